@@ -1,0 +1,220 @@
+"""Recipes: how the operands of a product are scaled. Field names and defaults are Transformer Engine's."""
+
+import dataclasses
+import enum
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+PRODUCTS = ("fprop", "dgrad", "wgrad")
+
+
+class Format(enum.Enum):
+    """The FP8 types in use. `E4M3` is for every tensor; `HYBRID` gives gradients the wider range of E5M2."""
+
+    E4M3 = "E4M3"
+    HYBRID = "HYBRID"
+
+    @property
+    def forward_dtype(self) -> jnp.dtype:
+        return jnp.dtype(jnp.float8_e4m3fn)
+
+    @property
+    def backward_dtype(self) -> jnp.dtype:
+        return jnp.dtype(jnp.float8_e5m2 if self is Format.HYBRID else jnp.float8_e4m3fn)
+
+
+@dataclasses.dataclass(frozen=True)
+class MMParams:
+    """How one product accumulates: split (promoted to float32 as it goes) or fast (the tensor cores' own sum)."""
+
+    use_split_accumulator: bool = True
+
+    def __post_init__(self) -> None:
+        _check_flags(self, "use_split_accumulator")
+
+
+_FAST, _SPLIT = MMParams(use_split_accumulator=False), MMParams(use_split_accumulator=True)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The fields that every recipe has.
+
+    Attributes:
+      fp8_format: A `Format` or its name.
+      fp8_gemm_fprop, fp8_gemm_dgrad, fp8_gemm_wgrad: Accumulation of the output, input gradient and weight gradient.
+      override_linear_precision: For (fprop, dgrad, wgrad), whether that product stays in high precision.
+      fp8_dpa, fp8_mha: TE's switches for FP8 attention. Only `False` is accepted.
+    """
+
+    fp8_format: Format = Format.HYBRID
+    fp8_gemm_fprop: MMParams = _FAST
+    fp8_gemm_dgrad: MMParams = _SPLIT
+    fp8_gemm_wgrad: MMParams = _SPLIT
+    override_linear_precision: tuple[bool, bool, bool] = (False, False, False)
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+
+    def __post_init__(self) -> None:
+        if type(self) is Recipe:
+            raise TypeError("Recipe is only a base class; use DelayedScaling() or another of its subclasses.")
+        if isinstance(self.fp8_format, str) and self.fp8_format.upper() in Format.__members__:
+            object.__setattr__(self, "fp8_format", Format[self.fp8_format.upper()])
+        _check(self, "fp8_format", isinstance(self.fp8_format, Format), "Format.E4M3 or Format.HYBRID")
+        for field in (f"fp8_gemm_{product}" for product in PRODUCTS):
+            _check(self, field, isinstance(getattr(self, field), MMParams), "MMParams(use_split_accumulator=...)")
+        flags = self.override_linear_precision
+        three_flags = isinstance(flags, tuple | list) and [type(flag) for flag in flags] == [bool] * 3
+        _check(self, "override_linear_precision", three_flags, "three booleans, for (fprop, dgrad, wgrad)")
+        object.__setattr__(self, "override_linear_precision", tuple(flags))
+        for field in ("fp8_dpa", "fp8_mha"):
+            _check(self, field, getattr(self, field) is False, "False, because attention runs in high precision")
+
+    def runs_in_fp8(self, product: str) -> bool:
+        """Whether "fprop", "dgrad" or "wgrad" takes FP8 operands."""
+        return not self.override_linear_precision[PRODUCTS.index(product)]
+
+    def splits_accumulator(self, product: str) -> bool:
+        """Whether "fprop", "dgrad" or "wgrad" uses split accumulation."""
+        return getattr(self, f"fp8_gemm_{product}").use_split_accumulator
+
+    def __repr__(self) -> str:
+        changed = [f.name for f in dataclasses.fields(self) if getattr(self, f.name) != f.default]
+        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class DelayedScaling(Recipe):
+    """One scale per tensor, computed from the largest magnitudes (amax) of earlier steps.
+
+    Attributes:
+      margin: Headroom in powers of two: `scale = fp8_max / 2**margin / amax`.
+      amax_history_len: How many steps the history covers.
+      amax_compute_algo: "max", "most_recent", or a function from a history `[length, columns]`, whose row 0 is the
+        current step, to an amax per column.
+      scaling_factor_compute_algo: A function `(amax, old_scale, fp8_max, recipe) -> scale` to replace the rule above.
+      reduce_amax: Whether the devices of an enclosing `shard_map` agree on one amax.
+    """
+
+    margin: int = 0
+    amax_history_len: int = 1024
+    amax_compute_algo: str | Callable[[jax.Array], jax.Array] = "max"
+    scaling_factor_compute_algo: Callable[[jax.Array, jax.Array, float, "DelayedScaling"], jax.Array] | None = None
+    reduce_amax: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check(self, "margin", _is_integer(self.margin) and abs(self.margin) <= 100, "an integer from -100 to 100")
+        length = self.amax_history_len
+        _check(self, "amax_history_len", _is_integer(length) and length >= 1, "an integer of at least 1")
+        algo, rule = self.amax_compute_algo, self.scaling_factor_compute_algo
+        known = callable(algo) or (isinstance(algo, str) and algo in ("max", "most_recent"))
+        _check(self, "amax_compute_algo", known, '"max", "most_recent" or a function of the history')
+        _check(self, "scaling_factor_compute_algo", rule is None or callable(rule), "None or a function")
+        _check_flags(self, "reduce_amax")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Float8CurrentScaling(Recipe):
+    """One scale per tensor, computed from the tensor itself. It keeps no state, and reads each tensor twice.
+
+    Attributes:
+      use_power_2_scales: Round each scale down to a power of two.
+    """
+
+    use_power_2_scales: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_flags(self, "use_power_2_scales")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Float8BlockScaling(Recipe):
+    """One scale per block of 1x128 (dimension 1) or 128x128 (dimension 2) values, as in DeepSeek-V3.
+
+    Attributes:
+      use_f32_scales: Keep the scales' mantissas rather than round them down to powers of two.
+      x_block_scaling_dim, w_block_scaling_dim, grad_block_scaling_dim: 1 or 2. At most one of them may be 2.
+    """
+
+    fp8_format: Format = Format.E4M3
+    fp8_gemm_fprop: MMParams = _SPLIT
+    use_f32_scales: bool = False
+    x_block_scaling_dim: int = 1
+    w_block_scaling_dim: int = 2
+    grad_block_scaling_dim: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_flags(self, "use_f32_scales")
+        square = 0
+        for field in ("x_block_scaling_dim", "w_block_scaling_dim", "grad_block_scaling_dim"):
+            _check(self, field, _is_integer(getattr(self, field)) and getattr(self, field) in (1, 2), "1 or 2")
+            square += getattr(self, field) == 2
+        if square > 1:
+            raise ValueError("Float8BlockScaling allows 128x128 blocks for one tensor only; set the other dims to 1.")
+        for product in PRODUCTS:
+            _check(self, f"fp8_gemm_{product}", self.splits_accumulator(product), "split, to apply the block scales")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Float8RowScaling(Recipe):
+    """One scale per row of the left operand and per column of the right operand of each product.
+
+    Attributes:
+      use_power_2_scales: Round each scale down to a power of two.
+    """
+
+    fp8_format: Format = Format.E4M3
+    use_power_2_scales: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_flags(self, "use_power_2_scales")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class MXFP8BlockScaling(Recipe):
+    """One power-of-two (E8M0) scale per 32 values. Hopper has no unit for this, so it is exact emulation.
+
+    Attributes:
+      margin: TE declares this field and never applies it. Only 0 is accepted.
+    """
+
+    fp8_format: Format = Format.E4M3
+    margin: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check(self, "margin", self.margin == 0, "0, because MXFP8 scales have no margin")
+
+
+def check_recipe(recipe: Any) -> None:
+    """Raise unless `recipe` is one of our recipes or None."""
+    if recipe is None or isinstance(recipe, Recipe):
+        return
+    if isinstance(recipe, type) and issubclass(recipe, Recipe):
+        raise TypeError(f"recipe is the class {recipe.__name__}; call it: {recipe.__name__}().")
+    raise TypeError(
+        f"recipe must be a jax_te recipe such as DelayedScaling(), or None, not {recipe!r}. "
+        "torch_shim.recipe_from_te converts Transformer Engine's recipes and mappings."
+    )
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _check(owner: Any, field: str, valid: bool, expected: str) -> None:
+    if not valid:
+        raise ValueError(f"{type(owner).__name__}.{field} must be {expected}; got {getattr(owner, field)!r}.")
+
+
+def _check_flags(owner: Any, *fields: str) -> None:
+    for field in fields:
+        _check(owner, field, isinstance(getattr(owner, field), bool), "True or False")
