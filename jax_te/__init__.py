@@ -1,5 +1,8 @@
 """FP8 training for JAX with the semantics of Transformer Engine. This package imports neither Flax nor torch."""
 
+from jax_te.dot import dot_general, einsum
+from jax_te.explanation import explain
+from jax_te.grad import value_and_grad
 from jax_te.recipes import (
     DelayedScaling,
     Float8BlockScaling,
@@ -10,6 +13,8 @@ from jax_te.recipes import (
     MXFP8BlockScaling,
     Recipe,
 )
+from jax_te.scope import autocast
+from jax_te.state import ScalingState, StaleScalesWarning
 
 __all__ = [
     "DelayedScaling",
@@ -20,4 +25,11 @@ __all__ = [
     "MMParams",
     "MXFP8BlockScaling",
     "Recipe",
+    "ScalingState",
+    "StaleScalesWarning",
+    "autocast",
+    "dot_general",
+    "einsum",
+    "explain",
+    "value_and_grad",
 ]

@@ -12,6 +12,20 @@ import jax.numpy as jnp
 PRODUCTS = ("fprop", "dgrad", "wgrad")
 
 
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _check(owner: Any, field: str, valid: bool, expected: str) -> None:
+    if not valid:
+        raise ValueError(f"{type(owner).__name__}.{field} must be {expected}; got {getattr(owner, field)!r}.")
+
+
+def _check_flags(owner: Any, *fields: str) -> None:
+    for field in fields:
+        _check(owner, field, isinstance(getattr(owner, field), bool), "True or False")
+
+
 class Format(enum.Enum):
     """The FP8 types in use. `E4M3` is for every tensor; `HYBRID` gives gradients the wider range of E5M2."""
 
@@ -204,17 +218,3 @@ def check_recipe(recipe: Any) -> None:
         f"recipe must be a jax_te recipe such as DelayedScaling(), or None, not {recipe!r}. "
         "torch_shim.recipe_from_te converts Transformer Engine's recipes and mappings."
     )
-
-
-def _is_integer(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
-def _check(owner: Any, field: str, valid: bool, expected: str) -> None:
-    if not valid:
-        raise ValueError(f"{type(owner).__name__}.{field} must be {expected}; got {getattr(owner, field)!r}.")
-
-
-def _check_flags(owner: Any, *fields: str) -> None:
-    for field in fields:
-        _check(owner, field, isinstance(getattr(owner, field), bool), "True or False")

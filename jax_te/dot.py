@@ -1,0 +1,146 @@
+"""`dot_general` and `einsum` in FP8."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import opt_einsum
+from jax.lax import DotDimensionNumbers, PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_te.chain import chain
+from jax_te.product import Mode, Product, Weight, calibrate, in_high_precision
+from jax_te.quantize import QuantizedTensor
+from jax_te.state import ScalingState
+
+
+def dot_general(
+    lhs: ArrayLike,
+    rhs: ArrayLike | QuantizedTensor,
+    dimension_numbers: DotDimensionNumbers,
+    state: ScalingState,
+    *,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: Any = None,
+) -> jax.Array:
+    """`jax.lax.dot_general` with the product and both of its gradients in FP8.
+
+    Args:
+      lhs: The input: float32, bfloat16 or float16, of any shape.
+      rhs: The weight.
+      dimension_numbers: `((lhs contracting, rhs contracting), (lhs batch, rhs batch))`.
+      state: The recipe and its scales, from `ScalingState.create`. `value_and_grad` advances it.
+      precision: Applies only to products that run in high precision.
+      preferred_element_type: The result's type. The default is that to which the operands promote.
+      out_sharding: As in JAX, for explicit meshes.
+    """
+    lhs, weight, dtype = _operands(lhs, rhs, preferred_element_type)
+    return general_product(lhs, Product(weight, state, precision=precision), dimension_numbers, dtype, out_sharding)
+
+
+def einsum(
+    subscripts: str,
+    lhs: ArrayLike,
+    rhs: ArrayLike | QuantizedTensor,
+    state: ScalingState,
+    *,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: Any = None,
+) -> jax.Array:
+    """`jnp.einsum` of two operands in FP8. `lhs` is the input and `rhs` the weight; the rest is as in `dot_general`."""
+    lhs, weight, dtype = _operands(lhs, rhs, preferred_element_type)
+    return einsum_product(subscripts, lhs, Product(weight, state, precision=precision), dtype, out_sharding)
+
+
+def _operands(lhs: Any, rhs: Any, dtype: DTypeLike | None) -> tuple[jax.Array, Weight, jnp.dtype]:
+    lhs = jnp.asarray(lhs)
+    if isinstance(rhs, QuantizedTensor):
+        return lhs, rhs, jnp.dtype(dtype or lhs.dtype)
+    rhs = jnp.asarray(rhs)
+    return lhs, rhs, jnp.dtype(dtype or jnp.promote_types(lhs.dtype, rhs.dtype))
+
+
+def general_product(
+    lhs: jax.Array, product: Product, dimension_numbers: DotDimensionNumbers, dtype: DTypeLike, out_sharding: Any = None
+) -> jax.Array:
+    """Bring any contraction into the form `[batch, rows, K] @ [batch, K, columns]`, and run it."""
+
+    def plain(lhs: jax.Array, weight: Weight) -> jax.Array:
+        operands = lhs.astype(dtype), in_high_precision(weight, dtype)
+        return jax.lax.dot_general(*operands, dimension_numbers, product.precision, out_sharding=out_sharding)
+
+    mode = Mode.of(product)
+    if mode.is_plain:
+        calibrate(product, mode, lhs)
+        return plain(lhs, product.weight)
+    result = jax.eval_shape(plain, lhs, product.weight)  # also raises JAX's own errors for axes that do not match
+    (lhs_contracted, rhs_contracted), (lhs_batch, rhs_batch) = dimension_numbers
+
+    def run(lhs: jax.Array, weight: Weight) -> jax.Array:
+        lhs_free = [axis for axis in range(lhs.ndim) if axis not in (*lhs_contracted, *lhs_batch)]
+        rhs_free = [axis for axis in range(weight.ndim) if axis not in (*rhs_contracted, *rhs_batch)]
+        x = _as_matrices(lhs, lhs_batch, lhs_free, lhs_contracted)
+        matrices = _as_matrices(weight, rhs_batch, rhs_contracted, rhs_free)
+        return chain(x, [dataclasses.replace(product, weight=matrices)], dtype).reshape(result.shape)
+
+    return run(lhs, product.weight)
+
+
+def _as_matrices(x: Any, batch: Any, rows: Any, columns: Any) -> Any:
+    order = (*batch, *rows, *columns)
+    shape = tuple(math.prod(x.shape[axis] for axis in group) for group in (batch, rows, columns))[0 if batch else 1 :]
+    if not isinstance(x, QuantizedTensor):
+        return x.transpose(order).reshape(shape)
+    if x.block is None:
+        return QuantizedTensor(x.data.transpose(order).reshape(shape), x.scale_inv)
+    if x.ndim != 2 or len(rows) != 1 or batch:
+        raise ValueError(f"A block-scaled weight must be a matrix with one contracted axis; got shape {x.shape}.")
+    return x if order == (0, 1) else x.transposed()
+
+
+def einsum_product(
+    subscripts: str, lhs: jax.Array, product: Product, dtype: DTypeLike, out_sharding: Any = None
+) -> jax.Array:
+    """Run a two-operand einsum as one `general_product`.
+
+    `jnp.einsum` cannot do this for us: it may swap the operands, and with them the roles of input and weight.
+    """
+    if not isinstance(subscripts, str) or subscripts.count(",") != 1:
+        raise ValueError(f"FP8 einsum takes exactly two operands, as in 'bi,io->bo'; got {subscripts!r}.")
+    plain = functools.partial(jnp.einsum, subscripts, precision=product.precision, out_sharding=out_sharding)
+    mode, rhs = Mode.of(product), product.weight
+    if mode.is_plain:
+        calibrate(product, mode, lhs)
+        return plain(lhs.astype(dtype), in_high_precision(rhs, dtype))
+    jax.eval_shape(lambda: plain(lhs.astype(dtype), in_high_precision(rhs, dtype)))  # JAX's errors for bad subscripts
+    inputs, output, _ = opt_einsum.parser.parse_einsum_input((subscripts, lhs.shape, rhs.shape), shapes=True)
+    left, right = inputs.split(",")
+    left_sizes, right_sizes = dict(zip(left, lhs.shape, strict=True)), dict(zip(right, rhs.shape, strict=True))
+    lhs, left = _reduce(lhs, left, right_sizes, output)
+    rhs, right = _reduce(rhs, right, left_sizes, output, shared=left)
+    lhs, left = _reduce(lhs, left, right_sizes, output, shared=right)
+    batch = [name for name in left if name in right and name in output]
+    contracted = [name for name in left if name in right and name not in output]
+    dimensions: Any = tuple(
+        tuple(tuple(map(names.index, group)) for names in (left, right)) for group in (contracted, batch)
+    )
+    names = [*batch, *(name for name in left if name not in right), *(name for name in right if name not in left)]
+    y = general_product(lhs, dataclasses.replace(product, weight=rhs), dimensions, dtype)
+    return y.transpose([names.index(name) for name in output])
+
+
+def _reduce(x: Any, names: str, other: dict[str, int], output: str, shared: str | None = None) -> tuple[Any, str]:
+    """Take diagonals, drop axes that broadcast, and sum those that nothing else names."""
+    sizes = dict(zip(names, x.shape, strict=True))
+    needed = output + ("".join(other) if shared is None else shared)
+    kept = "".join(n for n, size in sizes.items() if n in needed and not (size == 1 and other.get(n, 1) != 1))
+    if kept == names:
+        return x, names
+    if isinstance(x, QuantizedTensor):
+        raise ValueError("An FP8 weight cannot be summed or broadcast on its own in an einsum; dequantize it first.")
+    return jnp.einsum(f"{names}->{kept}", x), kept

@@ -1,0 +1,168 @@
+"""`explain`: what a compiled program really runs."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jax_te import hlo
+from jax_te.labels import read_label
+
+_FP8_BACKENDS = ("cuBLASLt", "Mosaic GPU", "Triton", "cuDNN")
+
+
+@dataclasses.dataclass(frozen=True)
+class ProductInfo:
+    """One matrix product. One inside a loop is listed once.
+
+    Attributes:
+      role: "fprop", "dgrad" or "wgrad" in an FP8 layer, "attention", or "other".
+      shape: `(M, N, K)`, after a batch size if there is one.
+      operands: The types in which the compiled program multiplies.
+      backend: What runs it. "emulation" takes FP8 values through a wider unit.
+      wants_fp8: Whether its recipe asked for FP8.
+      reason: Why it is not on the tuned path, if it is not.
+    """
+
+    role: str
+    shape: tuple[int, ...]
+    operands: tuple[str, ...]
+    backend: str
+    wants_fp8: bool
+    reason: str = ""
+
+    @property
+    def is_fp8(self) -> bool:
+        """Whether it runs on FP8 units."""
+        return self.backend in _FP8_BACKENDS and all(dtype.startswith("float8") for dtype in self.operands)
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelInfo:
+    """A kind of pass around the products, such as quantization or attention, and why it took this `backend`."""
+
+    name: str
+    backend: str
+    reason: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    """The result of `explain`. Print it for a table."""
+
+    products: tuple[ProductInfo, ...]
+    kernels: tuple[KernelInfo, ...]
+
+    def require_fp8(self) -> "Explanation":
+        """Raise `RuntimeError` unless every product that should run on FP8 units does, and there is at least one."""
+        wanted = [product for product in self.products if product.wants_fp8]
+        if not wanted:
+            raise RuntimeError(
+                "No product of this program asks for FP8. Convert the model, check for an enclosing "
+                f"autocast(enabled=False), and make sure that the function returns its results.\n{self}"
+            )
+        if missed := [product for product in wanted if not product.is_fp8]:
+            raise RuntimeError(
+                f"{len(missed)} of {len(wanted)} FP8 products do not run on FP8 units, which take a GPU of compute "
+                f"capability 8.9 or later and a recipe that it supports:\n{_product_table(missed)}"
+            )
+        return self
+
+    def __str__(self) -> str:
+        native = sum(product.is_fp8 for product in self.products)
+        parts = [f"{native} of {len(self.products)} products run on FP8 units", _product_table(self.products)]
+        if self.kernels:
+            parts.append(_table(("pass", "back end", "why"), [dataclasses.astuple(kernel) for kernel in self.kernels]))
+        return "\n\n".join(parts)
+
+
+def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
+    """Compile `fn` for these arguments, without running it, and list its products and kernels.
+
+    `fn` may be jitted or not, and the arguments may be `jax.ShapeDtypeStruct`s or NNX modules. The current `autocast`
+    scope applies. Call `.require_fp8()` on the result to raise if a product that should be FP8 is not.
+    """
+    if hasattr(fn, "lower"):
+        return explain_text(fn.lower(*args, **kwargs).compile().as_text())
+    leaves, structure = jax.tree.flatten((args, kwargs))
+    traced = {index: leaf for index, leaf in enumerate(leaves) if hasattr(leaf, "shape") and hasattr(leaf, "dtype")}
+
+    def call(traced: dict[int, Any]) -> Any:
+        args, kwargs = structure.unflatten([traced.get(index, leaf) for index, leaf in enumerate(leaves)])
+        result = fn(*args, **kwargs)
+        # The arguments count as results: a step may do no more than update its model in place.
+        return [leaf for leaf in jax.tree.leaves((result, args, kwargs)) if isinstance(leaf, jax.Array)]
+
+    return explain(jax.jit(call), traced)
+
+
+def explain_text(text: str) -> Explanation:
+    """The explanation of a compiled program's text."""
+    products: list[ProductInfo] = []
+    seen: dict[tuple[str, ...], dict[str, str]] = {}
+    found: set[tuple[str, ...]] = set()
+    kernels: dict[tuple[str, ...], KernelInfo] = {}
+    for instruction in hlo.instructions(text):
+        fields = read_label(instruction.op_name or (instruction.caller.op_name if instruction.caller else ""))
+        identity = tuple(fields.get(key, "") for key in ("kind", "role", "shape", "steps", "path"))
+        is_mosaic = instruction.target.startswith("mosaic_gpu")
+        if fields.get("kind") == "product":
+            seen.setdefault(identity, {}).update(fields)
+        elif fields.get("kind") == "attention":
+            kernels[*identity, fields.get("reason", "")] = KernelInfo(
+                "attention", fields["path"], fields.get("reason", "")
+            )
+        elif "kind" in fields and (is_mosaic or "reason" in fields):
+            name = " ".join(filter(None, (fields["kind"], fields.get("role"))))
+            name += f" ({fields['steps']})" if "steps" in fields else ""
+            kernel = KernelInfo(name, "Mosaic GPU" if is_mosaic else "XLA", fields.get("reason", ""))
+            kernels[dataclasses.astuple(kernel)] = kernel
+        if backend := _product_backend(instruction, is_mosaic and fields.get("kind") == "product"):
+            found.add(identity)
+            products.append(_describe(instruction, backend, fields))
+    for identity, fields in seen.items():  # XLA turns some small products into a multiplication and a sum
+        if identity not in found and "operands" in fields:
+            reason = fields.get("reason", "too small for a matrix unit")
+            products.append(ProductInfo(fields["role"], _shape(fields), ("float32",) * 2, "emulation", True, reason))
+    return Explanation(tuple(products), tuple(kernels.values()))
+
+
+def _product_backend(instruction: hlo.Instruction, is_our_kernel: bool) -> str | None:
+    if is_our_kernel:
+        return "Mosaic GPU"
+    if instruction.target.startswith(("__cublas$gemm", "__cublas$lt")):
+        return "cuBLASLt" if "$lt" in instruction.target else "cuBLAS"
+    if instruction.opcode not in ("dot", "ragged-dot"):
+        return None
+    fusion = instruction.caller.attributes if instruction.caller else ""
+    return "Triton" if "__triton" in fusion else "cuDNN" if "__cudnn" in fusion else "XLA"
+
+
+def _shape(fields: dict[str, str]) -> tuple[int, ...]:
+    return tuple(map(int, fields["shape"].split("x")))
+
+
+def _describe(instruction: hlo.Instruction, backend: str, fields: dict[str, str]) -> ProductInfo:
+    role = {"product": fields.get("role"), "attention": "attention"}.get(fields.get("kind", "")) or "other"
+    if backend == "Mosaic GPU":
+        shape = _shape(fields)
+        operands = tuple(operand.dtype for operand in instruction.operands if operand.dtype.startswith("float8"))[:2]
+    else:
+        shape, operands = instruction.product_shape(), tuple(operand.dtype for operand in instruction.operands[:2])
+    product = ProductInfo(role, shape, operands, backend, "operands" in fields, fields.get("reason", ""))
+    return dataclasses.replace(product, backend="emulation") if product.wants_fp8 and not product.is_fp8 else product
+
+
+def _product_table(products: Sequence[ProductInfo]) -> str:
+    rows = [
+        (str(count), p.role, " x ".join(map(str, p.shape)), ", ".join(p.operands), p.backend, p.reason)
+        for p, count in Counter(products).items()
+    ]
+    return _table(("count", "product", "M x N x K", "operands", "back end", "why"), rows)
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))

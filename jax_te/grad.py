@@ -1,0 +1,63 @@
+"""`value_and_grad` for plain JAX: gradients, and the FP8 state after the step."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jax_te import probes
+from jax_te.state import ScalingState
+
+
+def _is_state(node: Any) -> bool:
+    return isinstance(node, ScalingState)
+
+
+def value_and_grad(
+    fn: Callable[..., Any], has_aux: bool = False, *, argnums: int | Sequence[int] = 0
+) -> Callable[..., tuple[Any, Any, Any]]:
+    """Like `jax.value_and_grad`, for `fn(params, state, *args)`, whose `state` is a pytree that holds `ScalingState`s.
+
+    The new function returns `(value, grads, new_state)`. Each state that `fn` used has advanced once, however often it
+    was used; the others are as they were. No gradient is taken of the state.
+
+    Args:
+      fn: Returns a scalar, or `(scalar, aux)` with `has_aux`.
+      has_aux: Whether it returns that pair. `value` is then the pair.
+      argnums: The positions of the arguments to differentiate. Position 1 is the state.
+    """
+    positions = (argnums,) if isinstance(argnums, int) else tuple(argnums)
+    if any(position == 1 or position < 0 for position in positions):
+        raise ValueError(f"argnums must be non-negative and leave out 1, which is the FP8 state; got {argnums}.")
+
+    @functools.wraps(fn)
+    def wrapped(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+        paths_and_nodes, structure = jax.tree.flatten_with_path(args[1] if args[1:] else (), is_leaf=_is_state)
+        nodes = [node for _, node in paths_and_nodes]
+        misplaced = any(_is_state(n) and n.scale is not None for n in jax.tree.leaves(args[:1], is_leaf=_is_state))
+        if misplaced or not any(map(_is_state, nodes)):
+            raise TypeError(
+                "te.value_and_grad calls fn(params, state, ...): the ScalingStates belong in the second argument, and "
+                "none in the first. For a Flax model use the value_and_grad of jax_te.nnx or jax_te.linen."
+            )
+        probed = {
+            index: probes.make_probe(node, f"state{jax.tree_util.keystr(path)}")
+            for index, (path, node) in enumerate(paths_and_nodes)
+            if _is_state(node) and node.scale is not None
+        }
+
+        def with_probes(params: Any, probed: dict[int, probes.Probe], *rest: Any) -> Any:
+            state = [dataclasses.replace(n, probe=probed[i]) if i in probed else n for i, n in enumerate(nodes)]
+            return fn(params, structure.unflatten(state), *rest, **kwargs)
+
+        gradient = jax.value_and_grad(with_probes, (1, *positions), has_aux)
+        value, (reports, *grads) = gradient(args[0], probed, *args[2:])
+        probes.warn_of_missing_backward(list(probed.values()))
+        updated = probes.apply_reports([nodes[index] for index in probed], [reports[index] for index in probed])
+        for index, state in zip(probed, updated, strict=True):
+            nodes[index] = state
+        return value, grads[0] if isinstance(argnums, int) else tuple(grads), structure.unflatten(nodes)
+
+    return wrapped

@@ -1,0 +1,1 @@
+"""Kernels. Each has a plain-JAX reference and a Hopper version that is tested against it."""

@@ -1,0 +1,77 @@
+"""The FP8 linear layer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_te.chain import chain
+from jax_te.nnx.scaling import Scaling
+from jax_te.product import Product
+from jax_te.recipes import DelayedScaling, Recipe
+from jax_te.steps import Apply, Bias
+
+DEFAULT_RECIPE = DelayedScaling()
+DEFAULT_KERNEL_INIT = nnx.initializers.normal(0.023)  # TE's
+
+
+def compute_dtype(dtype: DTypeLike | None, x: jax.Array, *params: Any) -> jnp.dtype:
+    """Flax's rule: `dtype` if given, otherwise the type to which the input and parameters (or variables) promote."""
+    if dtype is not None:
+        return jnp.dtype(dtype)
+    values = (param.get_value() if isinstance(param, nnx.Variable) else param for param in params)
+    return jnp.result_type(x, *(value for value in values if hasattr(value, "dtype")))  # FP8 weights have no say
+
+
+class Linear(nnx.Module):
+    """`x @ kernel + bias`, with the product and both of its gradients in FP8.
+
+    Args:
+      in_features, out_features: `kernel` has the shape `[in_features, out_features]`.
+      use_bias: Whether to add a bias.
+      dtype: The output's type. The default is that to which the input and parameters promote.
+      param_dtype: The parameters' type. They are quantized straight from it.
+      recipe: How to scale; None is high precision.
+      kernel_init, bias_init: Initializers. The defaults are TE's.
+      kernel_metadata, bias_metadata: Flax's variable metadata, such as sharding.
+      rngs: For the initializers.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        use_bias: bool = True,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        recipe: Recipe | None = DEFAULT_RECIPE,
+        kernel_init: nnx.Initializer = DEFAULT_KERNEL_INIT,
+        bias_init: nnx.Initializer = nnx.initializers.zeros,
+        kernel_metadata: Mapping[str, Any] | None = None,
+        bias_metadata: Mapping[str, Any] | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.in_features, self.out_features, self.use_bias = in_features, out_features, use_bias
+        self.dtype, self.param_dtype = dtype, param_dtype
+        self.scaling = Scaling(recipe)
+        kernel = kernel_init(rngs.params(), (in_features, out_features), param_dtype)
+        self.kernel: nnx.Variable = nnx.Param(kernel, **(kernel_metadata or {}))
+        self.bias: nnx.Param | None = nnx.data(None)
+        if use_bias:
+            self.bias = nnx.Param(bias_init(rngs.params(), (out_features,), param_dtype), **(bias_metadata or {}))
+
+    def links(self) -> list[Apply | Product]:
+        """This layer as links of a chain."""
+        product = self.scaling.product(self.kernel[...])
+        if product.weight.ndim != 2:
+            raise ValueError(f"This kernel, {product.weight.shape}, is a stack of layers; call it under scan or vmap.")
+        return [product] if self.bias is None else [product, Apply(Bias(), (self.bias[...],))]
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        x = jnp.asarray(x)
+        dtype = compute_dtype(self.dtype, x, self.kernel, self.bias)
+        return chain(x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(dtype), self.links(), dtype)

@@ -1,0 +1,52 @@
+"""Weights that are stored as FP8."""
+
+import math
+from collections.abc import Callable
+
+import jax
+from flax import nnx
+
+from jax_te.nnx.scaling import dotted, scaling_of, stack_shape
+from jax_te.quantize import Quantizer
+
+
+class FrozenWeight(nnx.Variable):
+    """A kernel kept as FP8 bytes and their scales. It is no `nnx.Param`, so it gets no gradient."""
+
+
+def freeze_weights(model: nnx.Module, where: Callable[[str, nnx.Module], bool] | None = None) -> None:
+    """Replace the kernels of FP8 layers by FP8 ones, in place, for inference or LoRA. This rounding is for good.
+
+    A kernel takes one scale, or one per 128x128 block if that is what its recipe gives weights. Build the optimizer
+    afterwards. `where` selects layers as in `convert`.
+    """
+    layers = {
+        dotted(path): layer
+        for path, layer in nnx.iter_modules(model)
+        if (scaling := scaling_of(layer)) is not None and scaling.recipe is not None
+        if isinstance(getattr(layer, "kernel", None), nnx.Param) and (where is None or where(dotted(path), layer))
+    }
+    if not layers:
+        raise ValueError("No FP8 layer with a trainable kernel is selected. Call tenn.convert(model, recipe) first.")
+    chosen = {id(layer) for layer in layers.values()}
+    kernels = {id(layer.kernel): path for path, layer in layers.items()}  # type: ignore[attr-defined]
+    for path, module in nnx.iter_modules(model):
+        for name, value in vars(module).items():
+            if id(value) in kernels and id(module) not in chosen:
+                raise ValueError(
+                    f"The kernel of {kernels[id(value)]} is tied to {dotted((*path, name))}, which stays in high "
+                    "precision. Leave that layer out with where=."
+                )
+    frozen = {id(layer.kernel): _freeze(layer) for layer in layers.values()}  # type: ignore[attr-defined]
+    for layer in layers.values():
+        layer.kernel = frozen[id(layer.kernel)]  # type: ignore[attr-defined]
+
+
+def _freeze(layer: nnx.Module) -> FrozenWeight:
+    scaling, kernel, stack = scaling_of(layer), layer.kernel[...], stack_shape(layer)  # type: ignore[attr-defined]
+    assert scaling is not None and scaling.recipe is not None
+    quantizer = Quantizer.of(scaling.recipe, "weight")
+    if quantizer.block != (128, 128) or kernel.ndim - len(stack) != 2:
+        quantizer = Quantizer(quantizer.dtype)  # other blocks would suit only one of the weight's two products
+    quantized = jax.vmap(quantizer)(kernel.reshape(math.prod(stack), *kernel.shape[len(stack) :]))
+    return FrozenWeight(jax.tree.map(lambda leaf: leaf.reshape(stack + leaf.shape[1:]), quantized))

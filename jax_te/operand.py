@@ -1,0 +1,62 @@
+"""A tensor in the forms that the products around it need."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jax_te import floats
+from jax_te.quantize import QuantizedTensor, Quantizer
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """Which fields of an `Operand` to compute. `plain` is the type of the high-precision copy, if one is wanted."""
+
+    quantizer: Quantizer | None = None
+    rowwise: bool = False
+    columnwise: bool = False
+    plain: jnp.dtype | None = None
+    amax: bool = False
+    column_sum: bool = False
+
+    @property
+    def quantizes(self) -> bool:
+        return self.rowwise or self.columnwise
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """A matrix `[..., R, C]`. Forms that were not requested are None.
+
+    Attributes:
+      rowwise: FP8 `[..., R, C]`, for a product that contracts C.
+      columnwise: FP8 `[..., C, R]`, for a product that contracts R.
+      plain: High precision.
+      amax: The largest magnitude before quantization.
+      column_sum: The float32 sum over R. That of an output's gradient is the bias's gradient.
+    """
+
+    rowwise: QuantizedTensor | None = None
+    columnwise: QuantizedTensor | None = None
+    plain: jax.Array | None = None
+    amax: jax.Array | None = None
+    column_sum: jax.Array | None = None
+
+
+def make_operand(x: jax.Array, request: Request, scale: jax.Array | None) -> Operand:
+    """The reference for every quantizing kernel. `scale` is the delayed scale; None computes one from `x`."""
+    rowwise = columnwise = None
+    if request.quantizes:
+        assert request.quantizer is not None
+        rowwise = request.quantizer(x, scale)
+        if request.columnwise:
+            columnwise = rowwise.transposed() if rowwise.block is None else request.quantizer(x.mT)
+    return Operand(
+        rowwise if request.rowwise else None,
+        columnwise,
+        None if request.plain is None else x.astype(request.plain),
+        floats.amax(x) if request.amax else None,
+        jnp.sum(x, axis=-2, dtype=jnp.float32) if request.column_sum else None,
+    )

@@ -1,0 +1,107 @@
+"""How a step's amax values get from the products to the state update.
+
+A `Probe` is an always-zero input of the function being differentiated. Each product that uses the state writes a tally
+into the probe's cotangent, and `apply_reports` turns the sums into one update.
+"""
+
+import dataclasses
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jax_te import floats, manual_axes, tally
+from jax_te.recipes import DelayedScaling
+from jax_te.state import OPERAND_COLUMNS, UNSEEN, ScalingState, StaleScalesWarning, advance, spread_to_columns
+
+
+class Witness:
+    """Notes which passes were traced for one state. All compare equal, so that they cause no retracing."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.saw_forward = self.saw_backward = False
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Witness)
+
+    def __hash__(self) -> int:
+        return 0
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Probe:
+    """Tallies, `[..., 3, SLOTS]`, for a product's input, weight and output gradient.
+
+    `scale` is written only by a product that ran under another `DelayedScaling` than its state's own. That scope has
+    closed by the time of the update, so the product works out the next scales itself. Their bits are inverted: of
+    several proposals the smallest wins.
+    """
+
+    amax: jax.Array
+    scale: jax.Array
+    witness: Witness = dataclasses.field(metadata={"static": True})
+
+
+def make_probe(state: ScalingState, name: str) -> Probe:
+    state.check()
+    assert isinstance(state.recipe, DelayedScaling)
+    zeros = jnp.zeros((*state.scale.shape[:-1], len(OPERAND_COLUMNS), tally.SLOTS), jnp.float32)
+    # A tally is summed over the axes along which its probe is replicated, so it has to vary wherever its state does.
+    axes = manual_axes.varying(state) if state.recipe.reduce_amax else manual_axes.enclosing()
+    zeros = manual_axes.vary(zeros, axes)
+    return Probe(zeros, zeros, Witness(name))
+
+
+def report(state: ScalingState, recipe: DelayedScaling, amaxes: Sequence[jax.Array | None]) -> Probe:
+    """The cotangent of `state.probe` for a product that ran under `recipe` and saw these three magnitudes."""
+    state.probe.witness.saw_backward = True
+    bits = jnp.stack([jnp.int32(UNSEEN) if amax is None else floats.to_bits(amax) for amax in amaxes])
+    proposal = jnp.full_like(bits, UNSEEN)
+    if recipe != state.recipe:
+        scale = advance(ScalingState(recipe, state.scale, state.amax_history), spread_to_columns(bits)).scale
+        proposal = floats.MAGNITUDE_MASK - floats.to_bits(jnp.stack([scale[column] for column in OPERAND_COLUMNS]))
+    amax, scale = (manual_axes.vary(tally.write(b), manual_axes.varying(state.probe)) for b in (bits, proposal))
+    return Probe(amax, scale, state.probe.witness)
+
+
+def apply_reports(states: Sequence[ScalingState], reports: Sequence[Probe]) -> list[ScalingState]:
+    """Advance each state by its probe's cotangent. States of one kind are stacked, which keeps the kernels few."""
+    groups = defaultdict(list)
+    for index, state in enumerate(states):
+        groups[state.recipe, state.scale.shape, manual_axes.varying(state)].append(index)
+    updated = list(states)
+    for indices in groups.values():
+        members = [
+            (ScalingState(states[i].recipe, states[i].scale, states[i].amax_history), reports[i]) for i in indices
+        ]
+        stacked = _apply(*jax.tree.map(lambda *leaves: jnp.stack(leaves), *members))
+        for index, *arrays in zip(indices, jnp.unstack(stacked.scale), jnp.unstack(stacked.amax_history), strict=True):
+            updated[index] = ScalingState(stacked.recipe, *arrays)
+    return updated
+
+
+def _apply(state: ScalingState, probe: Probe) -> ScalingState:
+    assert isinstance(state.recipe, DelayedScaling)
+    amax, proposal = tally.read(probe.amax), tally.read(probe.scale)
+    if state.recipe.reduce_amax and (axes := manual_axes.untracked()):
+        amax, proposal = jax.lax.pmax((amax, proposal), axes)
+    state = advance(state, spread_to_columns(jnp.minimum(amax, floats.INFINITY_BITS)))
+    proposal = spread_to_columns(proposal)
+    scale = jnp.where(proposal == UNSEEN, state.scale, floats.from_bits(floats.MAGNITUDE_MASK - proposal))
+    return dataclasses.replace(state, scale=scale)
+
+
+def warn_of_missing_backward(probes: Sequence[Probe]) -> None:
+    names = [p.witness.name for p in probes if p.witness.saw_forward and not p.witness.saw_backward]
+    if names:
+        warnings.warn(
+            f"No gradient reaches these layers, so their delayed scales are not updated: {', '.join(names)}. "
+            "To freeze a layer, leave its parameters out of the gradient rather than stop the gradient at its output. "
+            "Or run it under te.autocast(recipe=te.Float8CurrentScaling()), which needs no updates.",
+            StaleScalesWarning,
+            stacklevel=3,
+        )

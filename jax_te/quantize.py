@@ -1,0 +1,138 @@
+"""FP8 tensors, and the arithmetic that makes them. This is the reference that the kernels are tested against."""
+
+import dataclasses
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jax_te import floats
+from jax_te.recipes import Float8BlockScaling, Float8RowScaling, MXFP8BlockScaling, Recipe
+
+Role = Literal["input", "weight", "grad_output"]
+WHOLE_ROW = -1
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class QuantizedTensor:
+    """FP8 `data` and the float32 factors that restore it.
+
+    `scale_inv` is a scalar if `block` is None. Otherwise it has one entry for each `block` of the last two axes,
+    partial ones included.
+    """
+
+    data: jax.Array
+    scale_inv: jax.Array
+    block: tuple[int, int] | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.data.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.data.ndim
+
+    def expanded_scale_inv(self) -> jax.Array:
+        """`scale_inv` in a shape that broadcasts against `data`."""
+        if self.block is None:
+            return self.scale_inv.reshape(self.scale_inv.shape + (1,) * (self.ndim - self.scale_inv.ndim))
+        return _expand(self.scale_inv, self.block, self.shape)
+
+    def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
+        # Without the barrier XLA may cancel this conversion against the one that made the data.
+        data = jax.lax.optimization_barrier(self.data)
+        return (data.astype(jnp.float32) * self.expanded_scale_inv()).astype(dtype)
+
+    def transposed(self) -> "QuantizedTensor":
+        """The same values with the last two axes swapped."""
+        if self.block is None:
+            return QuantizedTensor(self.data.mT, self.scale_inv)
+        return QuantizedTensor(self.data.mT, self.scale_inv.mT, (self.block[1], self.block[0]))
+
+    def __getitem__(self, index: Any) -> "QuantizedTensor":
+        if index is not Ellipsis:  # `[...]` is how Flax reads a variable
+            raise TypeError("An FP8 tensor cannot be indexed; call .dequantize() first.")
+        return self
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantizer:
+    """How one tensor becomes FP8: its type, the values that share a scale, and how that scale is rounded."""
+
+    dtype: jnp.dtype
+    block: tuple[int, int] | None = None
+    rounding: Literal["none", "power_of_two", "e8m0"] = "none"
+
+    @classmethod
+    def of(cls, recipe: Recipe, role: Role) -> "Quantizer":
+        dtype = recipe.fp8_format.backward_dtype if role == "grad_output" else recipe.fp8_format.forward_dtype
+        if isinstance(recipe, MXFP8BlockScaling):
+            return cls(dtype, (1, 32), "e8m0")
+        if isinstance(recipe, Float8BlockScaling):
+            prefix = {"input": "x", "weight": "w", "grad_output": "grad"}[role]
+            rows = 128 if getattr(recipe, f"{prefix}_block_scaling_dim") == 2 else 1
+            return cls(dtype, (rows, 128), "none" if recipe.use_f32_scales else "power_of_two")
+        block = (1, WHOLE_ROW) if isinstance(recipe, Float8RowScaling) else None
+        return cls(dtype, block, "power_of_two" if getattr(recipe, "use_power_2_scales", False) else "none")
+
+    @property
+    def fp8_max(self) -> float:
+        return float(jnp.finfo(self.dtype).max)
+
+    def scale_for(self, amax: jax.Array, source_dtype: DTypeLike = jnp.float32) -> jax.Array:
+        """The scale that maps `amax` to the largest FP8 value; 1 if `amax` is zero or infinite."""
+        # Where the quotient overflows, TE's block quantizer takes the limit of the tensor's own type.
+        largest = float(jnp.finfo(jnp.float32 if self.block is None else source_dtype).max)
+        scale = floats.divide(self.fp8_max, amax)
+        scale = jnp.where(floats.is_positive_and_finite(amax), jnp.where(jnp.isinf(scale), largest, scale), 1.0)
+        return floats.round_down_to_power_of_two(scale) if self.rounding == "power_of_two" else scale
+
+    def __call__(self, x: jax.Array, scale: jax.Array | None = None) -> QuantizedTensor:
+        """Quantize `x`, with blocks along its last axis. Without a `scale`, it is computed from `x`."""
+        if self.block is None:
+            scale = self.scale_for(floats.amax(x)) if scale is None else scale
+            return QuantizedTensor(saturating_cast(x, scale, self.dtype), floats.divide(1.0, scale))
+        block = (1, max(x.shape[-1], 1)) if self.block[1] == WHOLE_ROW else self.block
+        amax = _block_amax(x, block)
+        if self.rounding == "e8m0":
+            scale, scale_inv = _e8m0_scales(amax, self.fp8_max)
+        else:
+            scale = self.scale_for(amax, x.dtype)
+            scale_inv = floats.divide(1.0, scale)
+        return QuantizedTensor(saturating_cast(x, _expand(scale, block, x.shape), self.dtype), scale_inv, block)
+
+
+def saturating_cast(x: jax.Array, scale: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """`x * scale` rounded to the nearest FP8 value. Infinities saturate and NaN stays NaN."""
+    limit = float(jnp.finfo(dtype).max)
+    scaled = floats.multiply(x, scale)
+    return jnp.where(jnp.abs(scaled) > limit, jnp.copysign(limit, scaled), scaled).astype(dtype)
+
+
+def _block_amax(x: jax.Array, block: tuple[int, int]) -> jax.Array:
+    padding = [(0, -size % step) for size, step in zip(x.shape[-2:], block, strict=True)]
+    x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + padding)
+    rows, columns = x.shape[-2] // block[0], x.shape[-1] // block[1]
+    return floats.amax(x.reshape(*x.shape[:-2], rows, block[0], columns, block[1]), axis=(-3, -1))
+
+
+def _expand(scales: jax.Array, block: tuple[int, int], shape: tuple[int, ...]) -> jax.Array:
+    for axis in (-2, -1):
+        if scales.shape[axis] > 1:
+            scales = jax.lax.slice_in_dim(jnp.repeat(scales, block[axis], axis), 0, shape[axis], axis=axis)
+    return scales
+
+
+def _e8m0_scales(amax: jax.Array, fp8_max: float) -> tuple[jax.Array, jax.Array]:
+    """The scale and its inverse, which is `amax / fp8_max` rounded up to a power of two."""
+    bits = floats.to_bits(amax * (1 / fp8_max))
+    exponent = jnp.minimum((bits + floats.MANTISSA_MASK) >> 23, 254)
+    exponent = jnp.where(amax <= fp8_max * 2.0**-127, 0, jnp.maximum(exponent, 1))
+
+    def power(biased: jax.Array) -> jax.Array:
+        return floats.from_bits(jnp.where(biased == 0, 1 << 22, biased << 23))
+
+    return power(254 - exponent), power(exponent)

@@ -1,0 +1,53 @@
+"""The `autocast` scope."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+import jax
+
+from jax_te.recipes import Recipe, check_recipe
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    enabled: bool = True
+    recipe: Recipe | None = None
+    calibrating: bool = False
+
+    def recipe_for(self, own: Recipe | None) -> Recipe | None:
+        """The recipe that a layer runs, or calibrates, in this scope; None for plain high precision."""
+        return (self.recipe or own) if self.enabled or self.calibrating else None
+
+
+_scope = jax.make_user_context(Scope())  # part of jit's cache key, unlike a ContextVar
+
+
+def current_scope() -> Scope:
+    return _scope.value
+
+
+def autocast(
+    enabled: bool = True, recipe: Recipe | None = None, calibrating: bool = False
+) -> contextlib.AbstractContextManager[None]:
+    """Set the precision of the FP8 layers that are called inside a `with` block.
+
+    Scopes nest, and the innermost alone counts. A jitted function is traced again under each new setting, and a
+    backward pass keeps the setting of its forward pass.
+
+    Args:
+      enabled: False runs every layer in high precision and leaves its state alone.
+      recipe: The recipe for every layer. None gives each layer its own.
+      calibrating: Compute in high precision, whatever `enabled` says, and set delayed scales from what passes through.
+    """
+    for name, flag in (("enabled", enabled), ("calibrating", calibrating)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"autocast's {name} must be True or False, not {flag!r}. Pass a recipe as recipe=....")
+    check_recipe(recipe)
+    return _enter(Scope(enabled, recipe, calibrating))
+
+
+@contextlib.contextmanager
+def _enter(scope: Scope) -> Iterator[None]:
+    with _scope(scope):
+        yield
