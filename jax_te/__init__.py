@@ -1,5 +1,6 @@
 """FP8 training for JAX with the semantics of Transformer Engine. This package imports neither Flax nor torch."""
 
+from jax_te.attention.precision import attention_precision
 from jax_te.dot import dot_general, einsum
 from jax_te.explanation import explain
 from jax_te.grad import value_and_grad
@@ -27,6 +28,7 @@ __all__ = [
     "Recipe",
     "ScalingState",
     "StaleScalesWarning",
+    "attention_precision",
     "autocast",
     "dot_general",
     "einsum",

@@ -1,17 +1,35 @@
 """FP8 for Flax NNX."""
 
+from jax_te.nnx import ops
+from jax_te.nnx.batch_norm import GroupBatchNorm
 from jax_te.nnx.convert import convert
+from jax_te.nnx.dot_product_attention import DotProductAttention
 from jax_te.nnx.grad import value_and_grad
+from jax_te.nnx.layernorm_linear import LayerNormLinear, LayerNormMLP
 from jax_te.nnx.linear import Linear
+from jax_te.nnx.multihead_attention import MultiheadAttention
+from jax_te.nnx.ops.norms import LayerNorm, RMSNorm
+from jax_te.nnx.rope import RotaryPositionEmbedding
 from jax_te.nnx.scaling import Fp8State, set_recipe
+from jax_te.nnx.transformer import TransformerLayer
 from jax_te.nnx.weights import FrozenWeight, freeze_weights
 
 __all__ = [
+    "DotProductAttention",
     "Fp8State",
     "FrozenWeight",
+    "GroupBatchNorm",
+    "LayerNorm",
+    "LayerNormLinear",
+    "LayerNormMLP",
     "Linear",
+    "MultiheadAttention",
+    "RMSNorm",
+    "RotaryPositionEmbedding",
+    "TransformerLayer",
     "convert",
     "freeze_weights",
+    "ops",
     "set_recipe",
     "value_and_grad",
 ]

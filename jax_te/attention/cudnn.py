@@ -1,0 +1,89 @@
+"""The cuDNN path: what its fused kernel can do through JAX's public API, and how each mask gets there."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jax_te.attention.masks import Mask
+from jax_te.attention.scores import Scoring
+
+
+def obstacle(
+    q: jax.Array, v: jax.Array, mask: Mask, scoring: Scoring, capability: tuple[int, int] | None
+) -> str | None:
+    """Why cuDNN cannot run this attention on a GPU of that compute capability, or None if it can."""
+    if capability is None or capability < (8, 0):
+        return "cuDNN attention needs an NVIDIA GPU of compute capability 8.0 or more"
+    channels, widest = q.shape[-1], 256 if capability == (9, 0) else 128
+    bias, native = _bias(scoring), is_native(mask, scoring)
+    obstacles = {
+        f"cuDNN attention takes bfloat16 and float16, not {q.dtype}": q.dtype not in (jnp.bfloat16, jnp.float16),
+        f"cuDNN needs a head size that is a multiple of 8 up to {widest}": channels % 8 or channels > widest,
+        "cuDNN needs at least two queries and two keys": not q.size or min(_kernel_lengths(mask, native)) < 2,
+        "JAX's cuDNN attention needs keys and values of one head size": v.shape[-1] != channels,
+        "JAX's cuDNN attention has no dropout": scoring.dropout_key is not None,
+        "JAX's cuDNN attention has no softcap": scoring.softcap,
+        "JAX's cuDNN attention has no ALiBi": scoring.slopes is not None,
+        "JAX's cuDNN attention has no softmax offset": scoring.softmax_offset is not None,
+        "cuDNN needs even sequence lengths for a bias or a mask array": (
+            (bias is not None or not native) and (mask.q_len % 2 or mask.kv_len % 2)
+        ),
+    }
+    return next((reason for reason, applies in obstacles.items() if applies), None)
+
+
+def is_native(mask: Mask, scoring: Scoring) -> bool:
+    """Whether the kernel's own causal flag, window and lengths express the mask, so that it needs no array."""
+    band, has_bias = mask.band, _bias(scoring) is not None
+    if mask.hidden is not None or band.right not in (None, 0):
+        return False
+    if band.left is not None and (band.right is None or not mask.is_square or has_bias):
+        return False
+    if band.right == 0 and band.bottom_right and not mask.is_square:
+        return False
+    sides = [tokens for tokens in (mask.queries, mask.keys) if tokens is not None]
+    return all(tokens.at_front or (tokens.longest is not None and not has_bias) for tokens in sides)
+
+
+def attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scoring: Scoring) -> jax.Array:
+    """Attention over `[batch, length, heads, channels]`, for a case with no `obstacle`."""
+    bias = _bias(scoring)
+    if bias is not None:
+        bias = jnp.broadcast_to(bias.astype(q.dtype), (len(bias), q.shape[2], mask.q_len, mask.kv_len))
+    kernel = functools.partial(jax.nn.dot_product_attention, bias=bias, scale=scoring.scale, implementation="cudnn")
+    queries, keys, band = mask.queries, mask.keys, mask.band
+
+    if not is_native(mask, scoring):
+        if queries is not None and keys is not None:
+            q, k, v = queries.without_padding(q), keys.without_padding(k), keys.without_padding(v)
+        visible = mask.visible()
+        assert visible is not None
+        visible = jnp.broadcast_to(visible, (*visible.shape[:2], mask.q_len, mask.kv_len))
+        # The kernel has no answer for a query that sees nothing: let it see everything, and discard the result.
+        blind = ~visible.any(-1, keepdims=True)
+        out = kernel(q, k, v, mask=visible | blind, is_causal=band.right == 0 and mask.is_square)
+        return jnp.where(blind.swapaxes(1, 2), 0, out)
+
+    whole_window = band.left is None or band.left >= _kernel_lengths(mask, True)[1] - 1
+    window = None if whole_window else (band.left, 0)
+    kernel = functools.partial(kernel, is_causal=band.right == 0, local_window_size=window)
+    if queries is None or keys is None:
+        return kernel(q, k, v)
+    q, k, v = queries.unpack(q), keys.unpack(k), keys.unpack(v)
+    # An empty sequence becomes one token of zeros, whose value is the zero that a query with no keys should get.
+    q_lengths = jnp.clip(queries.lengths.ravel(), 1, q.shape[1])
+    kv_lengths = jnp.clip(keys.lengths.ravel(), 1, k.shape[1])
+    return queries.repack(kernel(q, k, v, query_seq_lengths=q_lengths, key_value_seq_lengths=kv_lengths))
+
+
+def _kernel_lengths(mask: Mask, native: bool) -> tuple[int, int]:
+    if native and mask.queries is not None and mask.keys is not None:
+        return mask.queries.longest or 0, mask.keys.longest or 0
+    return mask.q_len, mask.kv_len
+
+
+def _bias(scoring: Scoring) -> jax.Array | None:
+    if scoring.pre_scale_bias is not None:
+        return scoring.pre_scale_bias.astype(jnp.float32) * scoring.scale
+    return scoring.post_scale_bias

@@ -1,0 +1,56 @@
+"""The math path: attention as two products and a softmax, for any device, type and option."""
+
+import jax
+import jax.numpy as jnp
+
+from jax_te.attention.masks import Mask
+from jax_te.attention.precision import current_precision
+from jax_te.attention.scores import Scoring
+from jax_te.ops.dropout import dropout
+
+
+def attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scoring: Scoring) -> jax.Array:
+    """Attention over `[batch, length, heads, channels]`, with the scores and the softmax in at least float32."""
+    if mask.queries is not None and mask.keys is not None:  # a weight of zero would not hide a NaN in the padding
+        q, k, v = mask.queries.without_padding(q), mask.keys.without_padding(k), mask.keys.without_padding(v)
+    (batch, q_len, heads, _), (_, kv_len, groups, _) = q.shape, k.shape
+    # The precision is written into each product, and the derivative of a product inherits it.
+    precision, wide = current_precision(), jnp.promote_types(q.dtype, jnp.float32)
+
+    q = q.reshape(batch, q_len, groups, heads // groups, q.shape[-1])
+    scores = jnp.einsum("bqgrd,bkgd->bgrqk", q, k, precision=precision, preferred_element_type=wide)
+    scores = _adjust(scores.reshape(batch, heads, q_len, kv_len), mask, scoring)
+    weights = _softmax(scores, mask.visible(), scoring.softmax_offset)
+    weights = dropout(weights, scoring.dropout_rate, scoring.dropout_key).astype(v.dtype)
+    weights = weights.reshape(batch, groups, heads // groups, q_len, kv_len)
+    out = jnp.einsum("bgrqk,bkgd->bqgrd", weights, v, precision=precision)
+    return out.reshape(batch, q_len, heads, v.shape[-1])
+
+
+def _adjust(scores: jax.Array, mask: Mask, scoring: Scoring) -> jax.Array:
+    if scoring.pre_scale_bias is not None:
+        scores += scoring.pre_scale_bias.astype(scores.dtype)
+    scores *= scoring.scale
+    if scoring.softcap:
+        scores = scoring.softcap * jnp.tanh(scores / scoring.softcap)
+    if scoring.post_scale_bias is not None:
+        scores += scoring.post_scale_bias.astype(scores.dtype)
+    if scoring.slopes is not None:
+        scores -= scoring.slopes[:, :, None, None].astype(scores.dtype) * jnp.abs(mask.distance()).astype(scores.dtype)
+    return scores
+
+
+def _softmax(scores: jax.Array, visible: jax.Array | None, offset: jax.Array | None) -> jax.Array:
+    """A softmax that gives zeros, and zero gradients, for a query that sees no key."""
+    if visible is not None:
+        scores = jnp.where(visible, scores, -jnp.inf)
+    peak = scores.max(-1, keepdims=True, initial=jnp.finfo(scores.dtype).min)
+    if offset is not None:
+        offset = offset.astype(scores.dtype)[None, :, None, None]
+        peak = jnp.maximum(peak, offset)
+    peak = jax.lax.stop_gradient(peak)
+    weights = jnp.exp(scores - peak)
+    total = weights.sum(-1, keepdims=True)
+    if offset is not None:
+        total += jnp.exp(offset - peak)
+    return weights / jnp.where(total == 0, 1, total)

@@ -1,0 +1,133 @@
+"""Where the real tokens of a padded or packed batch are."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tokens:
+    """The sequences in each row of a batch. Padded batches have one per row; a packed batch is one row of many.
+
+    Attributes:
+      sequence: `[batch, length]`: the sequence of its row that each token belongs to, or -1 for padding.
+      position: `[batch, length]`: how many real tokens of its sequence come before each token.
+      lengths: `[batch, sequences]`: the real tokens of each sequence.
+      longest: A static bound on `lengths`, if one is known.
+      at_front: Whether each row is known to be one sequence followed by its padding.
+    """
+
+    sequence: jax.Array
+    position: jax.Array
+    lengths: jax.Array
+    longest: int | None
+    at_front: bool = False
+
+    @classmethod
+    def from_padding_mask(cls, name: str, mask: ArrayLike, batch: int, length: int) -> "Tokens":
+        """`mask` is `[batch, 1, 1, length]` and True on padding, which may be anywhere in a row."""
+        mask = jnp.asarray(mask)
+        if mask.dtype != bool or mask.shape != (batch, 1, 1, length):
+            raise ValueError(
+                f"For a padding mask type, {name} must be a boolean array of shape {(batch, 1, 1, length)} that is "
+                f'True on padding; got {mask.dtype}{list(mask.shape)}. Other masks need the mask type "arbitrary".'
+            )
+        real = ~mask[:, 0, 0]
+        count = jnp.cumsum(real, axis=1, dtype=jnp.int32)
+        return cls(jnp.where(real, 0, -1), jnp.where(real, count - 1, 0), count[:, -1:], length)
+
+    @classmethod
+    def from_lengths(cls, name: str, cu_seqlens: ArrayLike, batch: int, length: int) -> "Tokens":
+        """`cu_seqlens` holds the cumulative lengths of the rows, each of which is padded at its end."""
+        lengths = jnp.diff(_offsets(name, cu_seqlens, longest=length))[:, None]
+        if len(lengths) != batch:
+            raise ValueError(f"{name} must have batch + 1 = {batch + 1} entries; got {len(lengths) + 1}.")
+        index = jnp.arange(length, dtype=jnp.int32)
+        real = index < lengths
+        return cls(jnp.where(real, 0, -1), jnp.where(real, index, 0), lengths, length, at_front=True)
+
+    @classmethod
+    def packed(
+        cls, name: str, cu_seqlens: ArrayLike, cu_seqlens_padded: ArrayLike | None, total: int, longest: int | None
+    ) -> "Tokens":
+        """Sequences laid end to end in `total` tokens. `cu_seqlens_padded` gives their starts if there are gaps."""
+        if longest is not None and (not isinstance(longest, int | np.integer) or longest < 1):
+            raise ValueError(f"max_seqlen must be a positive Python integer, static under jit; got {longest!r}.")
+        starts = _offsets(name, cu_seqlens, longest=longest, total=total)
+        lengths = jnp.diff(starts)
+        if cu_seqlens_padded is not None:
+            starts = _offsets(f"{name}_padded", cu_seqlens_padded, total=total)
+            known = _known(cu_seqlens), _known(cu_seqlens_padded)
+            cramped = len(starts) != len(lengths) + 1
+            if known[0] is not None and known[1] is not None and not cramped:
+                cramped = bool((np.diff(known[1]) < np.diff(known[0])).any())
+            if cramped:
+                raise ValueError(f"{name}_padded must have as many entries as {name}, and room for each sequence.")
+        index = jnp.arange(total, dtype=jnp.int32)
+        sequence = jnp.searchsorted(starts[1:-1], index, side="right", method="compare_all")
+        position = index - starts[sequence]
+        real = position < lengths[sequence]
+        sequence, position = jnp.where(real, sequence, -1), jnp.where(real, position, 0)
+        return cls(sequence[None], position[None], lengths[None], None if longest is None else min(int(longest), total))
+
+    @property
+    def real(self) -> jax.Array:
+        return self.sequence >= 0
+
+    def without_padding(self, x: jax.Array) -> jax.Array:
+        """`x`, which is `[batch, length, heads, channels]`, with zeros on padding, in its gradient too."""
+        return jnp.where(self.real[:, :, None, None], x, 0)
+
+    def unpack(self, x: jax.Array) -> jax.Array:
+        """Give each sequence a row of its own, at its front: `[batch * sequences, longest, ...]`."""
+        if self.at_front:
+            return self.without_padding(x)
+        assert self.longest is not None
+        length, slots = x.shape[1], self.lengths.shape[1] * self.longest
+        invert = jax.vmap(lambda slot: jnp.full(slots, length).at[slot].set(jnp.arange(length), mode="drop"))
+        return _take(x, invert(self._slots())).reshape(-1, self.longest, *x.shape[2:])
+
+    def repack(self, x: jax.Array) -> jax.Array:
+        """The inverse of `unpack`, with zeros on padding."""
+        if self.at_front:
+            return self.without_padding(x)
+        return _take(x.reshape(len(self.lengths), -1, *x.shape[2:]), self._slots())
+
+    def _slots(self) -> jax.Array:
+        assert self.longest is not None
+        fits = self.real & (self.position < self.longest)
+        return jnp.where(fits, self.sequence * self.longest + self.position, self.lengths.shape[1] * self.longest)
+
+
+@jax.vmap
+def _take(row: jax.Array, index: jax.Array) -> jax.Array:
+    # Only indices past the end repeat, and those are dropped, so the gradient's scatter needs no atomics.
+    return row.at[index].get(mode="fill", fill_value=0, unique_indices=True)
+
+
+def _known(values: ArrayLike) -> np.ndarray | None:
+    try:
+        return np.asarray(values).astype(np.int64)
+    except jax.errors.TracerArrayConversionError:
+        return None
+
+
+def _offsets(name: str, offsets: ArrayLike, longest: int | None = None, total: int | None = None) -> jax.Array:
+    """`offsets` as int32, after every check that is possible at trace time."""
+    array = jnp.asarray(offsets)
+    if array.ndim != 1 or array.size < 2 or not jnp.issubdtype(array.dtype, jnp.integer):
+        raise ValueError(
+            f"{name} must be a vector of integers such as [0, 3, 8], one more than there are sequences; "
+            f"got {array.dtype}{list(array.shape)}."
+        )
+    if (known := _known(offsets)) is not None:
+        if known[0] != 0 or (np.diff(known) < 0).any():
+            raise ValueError(f"{name} holds cumulative lengths, so it must start at 0 and never fall; got {known}.")
+        if total is not None and known[-1] > total:
+            raise ValueError(f"{name} ends at {known[-1]}, but there are only {total} tokens.")
+        if longest is not None and np.diff(known).max() > longest:
+            raise ValueError(f"{name} has a sequence of {np.diff(known).max()} tokens, but the limit is {longest}.")
+    return array.astype(jnp.int32)

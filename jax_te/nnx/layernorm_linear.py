@@ -1,0 +1,157 @@
+"""A norm and the products after it: `LayerNormLinear` and `LayerNormMLP`."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jax_te.nnx.arguments import check_sizes, refuse
+from jax_te.nnx.linear import DEFAULT_KERNEL_INIT, DEFAULT_RECIPE, Linear
+from jax_te.nnx.ops.activations import make_activation
+from jax_te.nnx.ops.norms import make_norm
+from jax_te.nnx.ops.operation import Composite, linear_part, to_nodes
+from jax_te.ops.fuser import Call, Fork, count_extras, execute
+from jax_te.recipes import Recipe
+from jax_te.scope import current_scope
+from jax_te.steps import Activation
+
+
+def bias_output(layer: Linear) -> Call:
+    """The node that makes the layer's bias, or None, an extra output."""
+
+    def emit(x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        return x, None if layer.bias is None else layer.bias[...].astype(layer.dtype or layer.bias[...].dtype)
+
+    return Call("return_bias", emit, outputs=1)
+
+
+class LayerNormLinear(Composite, Linear):
+    """A norm and a linear layer. The norm's float32 result is quantized with no rounding in between.
+
+    The call returns `y`, or a tuple of `y`, the bias and the norm's output, as far as they were asked for.
+
+    Args:
+      init_method, bias_init: Initializers of `kernel` and `bias`, which may carry sharding annotations.
+      normalization: "LayerNorm" or "RMSNorm". Its parameters are in `layer_norm`.
+      return_bias: Return the bias instead of adding it.
+      return_layernorm_output: Also return the norm's output. That is rounded to `dtype` before it is quantized.
+      parameters_split: Names of equal parts of the output, or a mapping from names to sizes. One kernel is stored
+        either way; the parts are separate tensors in TE's checkpoints.
+      use_bias, dtype, param_dtype, recipe, rngs: As for `Linear`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        eps: float = 1e-5,
+        *,
+        init_method: nnx.Initializer | None = None,
+        bias_init: nnx.Initializer = nnx.initializers.zeros,
+        normalization: str = "LayerNorm",
+        return_bias: bool = False,
+        return_layernorm_output: bool = False,
+        parameters_split: Sequence[str] | Mapping[str, int] | None = None,
+        zero_centered_gamma: bool = False,
+        name: str | None = None,
+        use_bias: bool = True,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        recipe: Recipe | None = DEFAULT_RECIPE,
+        rngs: nnx.Rngs,
+        **unsupported: Any,
+    ) -> None:
+        refuse(self, unsupported)
+        check_sizes(in_features=in_features, out_features=out_features)
+        common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
+        self.parameters_split = None if parameters_split is None else _split_sizes(parameters_split, out_features)
+        self.layer_norm = make_norm(normalization, in_features, eps, zero_centered_gamma=zero_centered_gamma, **common)
+        inits = {"kernel_init": init_method or DEFAULT_KERNEL_INIT, "bias_init": bias_init}
+        Linear.__init__(self, in_features, out_features, use_bias=use_bias, recipe=recipe, **inits, **common)
+        self.return_bias, self.return_layernorm_output, self.name = return_bias, return_layernorm_output, name
+
+    def operations(self) -> Sequence[Any]:
+        return [
+            *([bias_output(self)] if self.return_bias else []),
+            self.layer_norm,
+            *([Fork()] if self.return_layernorm_output else []),
+            linear_part(self, "Linear", with_bias=not self.return_bias),
+        ]
+
+
+def _split_sizes(split: Sequence[str] | Mapping[str, int], total: int) -> tuple[tuple[str, int], ...]:
+    sizes = dict(split) if isinstance(split, Mapping) else {name: total // len(split) for name in split}
+    named = not isinstance(split, str) and all(isinstance(name, str) for name in sizes)
+    if not named or sum(sizes.values()) != total or min(sizes.values()) < 1:
+        raise ValueError(f"parameters_split must name parts that add up to out_features={total}; got {split!r}.")
+    return tuple((name.rstrip("_"), size) for name, size in sizes.items())
+
+
+class LayerNormMLP(Composite):
+    """`layer_norm`, `fc1`, an activation and `fc2`. Both products get their input quantized straight from float32.
+
+    The call returns `y`, or a tuple of `y`, the bias of `fc2` and the norm's output, as far as they were asked for.
+
+    Args:
+      init_method, output_layer_init_method: Initializers of the two kernels, which may carry sharding annotations.
+      activation: "gelu", "qgelu", "relu", "srelu" or "silu"; or a gated one, for which `fc1` is twice as wide:
+        "geglu", "qgeglu", "reglu", "sreglu", "swiglu", "clamped_swiglu" or "glu".
+      activation_params: Arguments of the activation's operation, such as `limit` for `ops.ClampedSwiGLU`.
+      checkpoint: Keep only the input for the backward pass, and compute the rest again.
+
+    The other arguments are as for `LayerNormLinear`.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        eps: float = 1e-5,
+        *,
+        return_bias: bool = False,
+        init_method: nnx.Initializer | None = None,
+        normalization: str = "LayerNorm",
+        activation: str = "gelu",
+        activation_params: Mapping[str, Any] | None = None,
+        output_layer_init_method: nnx.Initializer | None = None,
+        return_layernorm_output: bool = False,
+        zero_centered_gamma: bool = False,
+        name: str | None = None,
+        checkpoint: bool = False,
+        use_bias: bool = True,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        recipe: Recipe | None = DEFAULT_RECIPE,
+        rngs: nnx.Rngs,
+        **unsupported: Any,
+    ) -> None:
+        refuse(self, unsupported)
+        check_sizes(hidden_size=hidden_size, ffn_hidden_size=ffn_hidden_size)
+        common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
+        linear = functools.partial(Linear, use_bias=use_bias, recipe=recipe, **common)
+        self.activation = make_activation(activation, activation_params)
+        self.layer_norm = make_norm(normalization, hidden_size, eps, zero_centered_gamma=zero_centered_gamma, **common)
+        width = ffn_hidden_size * (2 if Activation(activation).gated else 1)
+        self.fc1 = linear(hidden_size, width, kernel_init=init_method or DEFAULT_KERNEL_INIT)
+        self.fc2 = linear(ffn_hidden_size, hidden_size, kernel_init=output_layer_init_method or DEFAULT_KERNEL_INIT)
+        self.hidden_size, self.ffn_hidden_size, self.name = hidden_size, ffn_hidden_size, name
+        self.return_bias, self.return_layernorm_output = return_bias, return_layernorm_output
+        self.checkpoint = checkpoint
+
+    def operations(self) -> Sequence[Any]:
+        operations = [
+            *([bias_output(self.fc2)] if self.return_bias else []),
+            self.layer_norm,
+            *([Fork()] if self.return_layernorm_output else []),
+            self.fc1,
+            self.activation,
+            linear_part(self.fc2, "Linear", with_bias=False) if self.return_bias else self.fc2,
+        ]
+        if not self.checkpoint or current_scope().calibrating:  # calibration writes state, which a replay may not
+            return operations
+        nodes = to_nodes(operations)
+        return [Call("LayerNormMLP, recomputed", jax.checkpoint(lambda x: execute(nodes, x)), *count_extras(nodes))]

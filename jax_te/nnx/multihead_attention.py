@@ -1,0 +1,233 @@
+"""Attention with its projections."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jax_te.attention.core import from_batch_first, to_batch_first
+from jax_te.attention.rope import angles_for, rotate, split_qkv
+from jax_te.attention.tokens import Tokens
+from jax_te.nnx.arguments import check_choice, check_sizes, refuse
+from jax_te.nnx.dot_product_attention import DotProductAttention
+from jax_te.nnx.layernorm_linear import LayerNormLinear, bias_output
+from jax_te.nnx.linear import DEFAULT_KERNEL_INIT, DEFAULT_RECIPE, Linear
+from jax_te.nnx.ops.norms import L2Normalization, make_norm
+from jax_te.nnx.ops.operation import linear_part, run
+from jax_te.ops.fuser import Call
+from jax_te.recipes import Recipe
+
+
+class MultiheadAttention(nnx.Module):
+    """An optional norm, the projections to queries, keys and values, `core_attention`, and the projection `proj`.
+
+    Self-attention has one kernel, `[all Q | all K | all V]`, in `layernorm_qkv` or `qkv`. Cross-attention has
+    `layernorm_query` or `query_layer`, and `key_value`, which is `[all K | all V]`.
+
+    Args:
+      kv_channels: The head size; by default `hidden_size / num_attention_heads`.
+      init_method, output_layer_init_method: Initializers of the input projections and of `proj`.
+      input_layernorm: Whether a norm comes first. It never applies to `encoder_output`.
+      attention_type: "self" or "cross".
+      fuse_qkv_params, qkv_weight_interleaved: The layout of TE's checkpoints. They do not change the storage here.
+      rotary_pos_interleaved: RoPE pairs channel 2i with 2i + 1, rather than i with i + dim / 2.
+      qk_norm_type: "RMSNorm", "LayerNorm" or "L2Normalization" for each head's queries and keys, or None.
+      qk_norm_before_rope: By default that norm follows RoPE.
+
+    The other arguments are as for `DotProductAttention` and `LayerNormLinear`.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_attention_heads: int,
+        kv_channels: int | None = None,
+        attention_dropout: float = 0.1,
+        layernorm_epsilon: float = 1e-5,
+        init_method: nnx.Initializer | None = None,
+        output_layer_init_method: nnx.Initializer | None = None,
+        layer_number: int | None = None,
+        attn_mask_type: str = "causal",
+        window_size: Sequence[int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        softcap: float = 0.0,
+        *,
+        num_gqa_groups: int | None = None,
+        return_bias: bool = False,
+        return_layernorm_output: bool = False,
+        input_layernorm: bool = False,
+        attention_type: str = "self",
+        fuse_qkv_params: bool = False,
+        zero_centered_gamma: bool = False,
+        qkv_weight_interleaved: bool = True,
+        rotary_pos_interleaved: bool = False,
+        normalization: str = "LayerNorm",
+        qkv_format: str = "sbhd",
+        name: str | None = None,
+        qk_norm_type: str | None = None,
+        qk_norm_eps: float = 1e-6,
+        qk_norm_before_rope: bool = False,
+        softmax_type: str = "vanilla",
+        use_bias: bool = True,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        recipe: Recipe | None = DEFAULT_RECIPE,
+        rngs: nnx.Rngs,
+        **unsupported: Any,
+    ) -> None:
+        refuse(self, unsupported)
+        check_sizes(hidden_size=hidden_size, num_attention_heads=num_attention_heads)
+        check_choice("normalization", normalization, ("LayerNorm", "RMSNorm"))
+        check_choice("qk_norm_type", qk_norm_type, (None, "RMSNorm", "LayerNorm", "L2Normalization"))
+        if return_layernorm_output and not input_layernorm:
+            raise ValueError("return_layernorm_output=True needs input_layernorm=True.")
+        channels = hidden_size // num_attention_heads if kv_channels is None else kv_channels
+        check_sizes(kv_channels=channels)
+        self.core_attention = DotProductAttention(
+            num_attention_heads,
+            channels,
+            num_gqa_groups,
+            attention_dropout,
+            qkv_format,
+            attn_mask_type,
+            window_size,
+            bottom_right_diagonal,
+            softcap,
+            layer_number=layer_number,
+            attention_type=attention_type,
+            softmax_type=softmax_type,
+            rngs=rngs,
+        )
+        self.hidden_size, self.num_attention_heads, self.kv_channels = hidden_size, num_attention_heads, channels
+        self.num_gqa_groups, self.attention_type = self.core_attention.num_gqa_groups, attention_type
+        self.fuse_qkv_params, self.qkv_weight_interleaved = fuse_qkv_params, fuse_qkv_params and qkv_weight_interleaved
+        self.input_layernorm, self.return_layernorm_output = input_layernorm, return_layernorm_output
+        self.rotary_pos_interleaved, self.qk_norm_before_rope = rotary_pos_interleaved, qk_norm_before_rope
+        self.qkv_format, self.return_bias = qkv_format, return_bias
+        self.layer_number, self.name = layer_number, name
+
+        common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
+        product: dict[str, Any] = {"use_bias": use_bias, "recipe": recipe, **common}
+        linear = functools.partial(Linear, hidden_size, kernel_init=init_method or DEFAULT_KERNEL_INIT, **product)
+        q_width, kv_width = num_attention_heads * channels, 2 * self.num_gqa_groups * channels
+        width = q_width + kv_width if attention_type == "self" else q_width
+        if input_layernorm:
+            first: Linear = LayerNormLinear(
+                hidden_size,
+                width,
+                layernorm_epsilon,
+                init_method=init_method,
+                normalization=normalization,
+                return_layernorm_output=return_layernorm_output,
+                zero_centered_gamma=zero_centered_gamma,
+                **product,
+            )
+        else:
+            first = linear(width)
+        setattr(self, self._first_name(), first)
+        if attention_type == "cross":
+            self.key_value = linear(kv_width)
+        self.proj = Linear(q_width, hidden_size, kernel_init=output_layer_init_method or DEFAULT_KERNEL_INIT, **product)
+
+        def head_norm() -> Any:
+            if qk_norm_type == "L2Normalization":
+                return L2Normalization(eps=qk_norm_eps)
+            return None if qk_norm_type is None else make_norm(qk_norm_type, channels, qk_norm_eps, **common)
+
+        self.q_norm, self.k_norm = nnx.data(head_norm()), nnx.data(head_norm())
+
+    def _first_name(self) -> str:
+        if self.attention_type == "self":
+            return "layernorm_qkv" if self.input_layernorm else "qkv"
+        return "layernorm_query" if self.input_layernorm else "query_layer"
+
+    def __call__(
+        self,
+        hidden_states: jax.Array,
+        attention_mask: Any = None,
+        encoder_output: jax.Array | None = None,
+        attn_mask_type: str | None = None,
+        window_size: Sequence[int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        *,
+        rotary_pos_emb: Any = None,
+        **options: Any,
+    ) -> Any:
+        """Returns `y`, or a tuple of `y`, the bias of `proj` and the norm's output, as far as they were asked for.
+
+        Args:
+          hidden_states: `[..., hidden_size]`, with the leading axes of `qkv_format`.
+          encoder_output: The source of cross-attention's keys and values, in the same format.
+          rotary_pos_emb: Angles from `RotaryPositionEmbedding`, or a pair of them for queries and keys.
+          options: Further arguments of `DotProductAttention`'s call, such as `cu_seqlens_q` or `deterministic`.
+        """
+        operations = self.operations(
+            encoder_output,
+            rotary_pos_emb,
+            attention_mask=attention_mask,
+            attn_mask_type=attn_mask_type,
+            window_size=window_size,
+            bottom_right_diagonal=bottom_right_diagonal,
+            **options,
+        )
+        return run(operations, hidden_states)
+
+    def operations(self, encoder_output: jax.Array | None, rotary_pos_emb: Any, **options: Any) -> Sequence[Any]:
+        """One call as a list of operations, to which `TransformerLayer` adds its residual."""
+        if (encoder_output is None) == (self.attention_type == "cross"):
+            raise ValueError(
+                f"Cross-attention needs encoder_output, and self-attention takes none; this is {self.attention_type}."
+            )
+        if "qkv_format" in options:
+            raise TypeError("qkv_format is an argument of the constructor here, not of the call.")
+        attend = functools.partial(self._attend, encoder_output, rotary_pos_emb, options)
+        return [
+            *([bias_output(self.proj)] if self.return_bias else []),
+            getattr(self, self._first_name()),
+            Call("attention", attend),
+            linear_part(self.proj, "Linear", with_bias=False) if self.return_bias else self.proj,
+        ]
+
+    def _attend(self, encoder_output: Any, tables: Any, options: dict[str, Any], projected: jax.Array) -> jax.Array:
+        heads, groups, interleaved = self.num_attention_heads, self.num_gqa_groups, self.rotary_pos_interleaved
+        projected = self._batch_first("hidden_states", projected)
+        source = projected
+        if encoder_output is not None:
+            source = self._batch_first("encoder_output", self.key_value(encoder_output))
+        q_table, k_table = tables if isinstance(tables, tuple | list) and len(tables) == 2 else (tables, tables)
+        angles = self._angles(q_table, projected, "q", options), self._angles(k_table, source, "kv", options)
+        norm_first = self.q_norm is not None and self.qk_norm_before_rope
+        early, late = ((None, None), angles) if norm_first else (angles, (None, None))
+
+        if encoder_output is None:
+            q, k, v = split_qkv(projected, heads, groups, *early, interleaved)
+        else:
+            q = rotate(projected.reshape(*projected.shape[:2], heads, self.kv_channels), early[0], interleaved)
+            _, k, v = split_qkv(source, 0, groups, None, early[1], interleaved)
+        if self.q_norm is not None:
+            q, k = self.q_norm(q).astype(v.dtype), self.k_norm(k).astype(v.dtype)
+        q, k = rotate(q, late[0], interleaved), rotate(k, late[1], interleaved)
+        # XLA cancels these transposes against those that core_attention starts with.
+        return self.core_attention(*(from_batch_first(x, self.qkv_format) for x in (q, k, v)), **options)
+
+    def _batch_first(self, name: str, x: jax.Array) -> jax.Array:
+        if x.ndim != len(self.qkv_format) - 1:
+            axes = {"sbhd": "sequence, batch", "bshd": "batch, sequence", "thd": "tokens"}[self.qkv_format]
+            raise ValueError(f"In the format {self.qkv_format!r}, {name} is [{axes}, hidden]; it has {x.ndim} axes.")
+        return to_batch_first(x, self.qkv_format)
+
+    def _angles(self, table: Any, x: jax.Array, side: str, options: dict[str, Any]) -> jax.Array | None:
+        if table is None:
+            return None
+        side = "q" if options.get(f"cu_seqlens_{side}") is None else side
+        name, packed = f"cu_seqlens_{side}", None
+        if self.qkv_format == "thd":
+            if options.get(name) is None:
+                raise ValueError('Packed sequences ("thd") need cu_seqlens_q.')
+            starts, longest = options.get(f"{name}_padded"), options.get(f"max_seqlen_{side}")
+            packed = Tokens.packed(name, options[name], starts, x.shape[1], longest)
+        return angles_for(table, x.shape[1], self.kv_channels, packed)

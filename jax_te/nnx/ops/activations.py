@@ -1,0 +1,138 @@
+"""TE's activations. A gated one splits its last axis into halves `[a | b]` and returns `activation(a) * b`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jax_te.nnx.arguments import check_choice, check_sizes, refuse
+from jax_te.nnx.ops.operation import Operation
+from jax_te.ops.steps import Deinterleave, SiTUGate
+from jax_te.steps import Activation, Apply, Step
+
+
+class _Activation(Operation):
+    _name: str
+    glu_interleave_size: int | None = None
+
+    def __init__(self, **unsupported: Any) -> None:
+        refuse(self, unsupported)
+
+    def _step(self) -> Step:
+        return Activation(self._name)
+
+    def steps(self) -> Sequence[Apply]:
+        regroup = [] if self.glu_interleave_size is None else [Apply(Deinterleave(self.glu_interleave_size))]
+        return [*regroup, Apply(self._step())]
+
+
+class _Interleavable(_Activation):
+    def __init__(self, *, glu_interleave_size: int | None = None, **unsupported: Any) -> None:
+        super().__init__(**unsupported)
+        if glu_interleave_size is not None:
+            check_sizes(glu_interleave_size=glu_interleave_size)
+        self.glu_interleave_size = glu_interleave_size
+
+
+class GELU(_Activation):
+    """GELU in its tanh form."""
+
+    _name = "gelu"
+
+
+class QGELU(_Activation):
+    """Quick GELU: `x * sigmoid(1.702 x)`."""
+
+    _name = "qgelu"
+
+
+class ReLU(_Activation):
+    """`max(x, 0)`."""
+
+    _name = "relu"
+
+
+class SReLU(_Activation):
+    """Squared ReLU."""
+
+    _name = "srelu"
+
+
+class SiLU(_Activation):
+    """`x * sigmoid(x)`."""
+
+    _name = "silu"
+
+
+class GLU(_Activation):
+    """`sigmoid(a) * b`. PyTorch's own GLU gates with the second half instead."""
+
+    _name = "glu"
+
+
+class GEGLU(_Activation):
+    """`GELU(a) * b`."""
+
+    _name = "geglu"
+
+
+class QGEGLU(_Activation):
+    """`QGELU(a) * b`."""
+
+    _name = "qgeglu"
+
+
+class ReGLU(_Activation):
+    """`ReLU(a) * b`."""
+
+    _name = "reglu"
+
+
+class SReGLU(_Activation):
+    """`SReLU(a) * b`."""
+
+    _name = "sreglu"
+
+
+class SwiGLU(_Interleavable):
+    """`SiLU(a) * b`. With `glu_interleave_size`, `a` and `b` alternate in blocks of that size."""
+
+    _name = "swiglu"
+
+
+class ClampedSwiGLU(_Interleavable):
+    """`c * sigmoid(alpha * c) * (clip(b, -limit, limit) + glu_linear_offset)`, where `c = min(a, limit)`."""
+
+    _name = "clamped_swiglu"
+
+    def __init__(
+        self, *, limit: float = 7.0, alpha: float = 1.702, glu_linear_offset: float = 1.0, **options: Any
+    ) -> None:
+        super().__init__(**options)
+        self.limit, self.alpha, self.glu_linear_offset = float(limit), float(alpha), float(glu_linear_offset)
+
+    def _step(self) -> Step:
+        return Activation(self._name, self.limit, self.alpha, self.glu_linear_offset)
+
+
+class SiTUGLU(_Interleavable):
+    """`beta1 * tanh(a / beta1) * sigmoid(a) * beta2 * tanh(b / beta2)`."""
+
+    def __init__(self, *, beta1: float = 4.0, beta2: float = 25.0, **options: Any) -> None:
+        super().__init__(**options)
+        if not (beta1 > 0 and beta2 > 0):
+            raise ValueError(f"beta1 and beta2 must be positive; got {beta1!r} and {beta2!r}.")
+        self.beta1, self.beta2 = float(beta1), float(beta2)
+
+    def _step(self) -> Step:
+        return SiTUGate(self.beta1, self.beta2)
+
+
+_BY_NAME = {
+    kind._name: kind
+    for kind in (GELU, QGELU, ReLU, SReLU, SiLU, GLU, GEGLU, QGEGLU, ReGLU, SReGLU, SwiGLU, ClampedSwiGLU)
+}
+
+
+def make_activation(name: str, params: Mapping[str, Any] | None) -> Operation:
+    """The operation for a layer's `activation` and `activation_params`."""
+    check_choice("activation", name, _BY_NAME)
+    return _BY_NAME[name](**(params or {}))

@@ -1,0 +1,52 @@
+"""Dropout as an operation."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+from flax import nnx
+
+from jax_te.nnx.ops.operation import Operation
+from jax_te.ops.dropout import check_rate, dropout
+from jax_te.ops.fuser import Call, Node
+
+
+class Dropout(Operation):
+    """Zeroes values with probability `p` and scales up the rest, until `model.eval()`.
+
+    A call may also pass `deterministic`. Switched off, it does not keep its neighbours from fusing.
+
+    Args:
+      broadcast_dims: Axes along which one draw is shared.
+      rngs: Its "dropout" stream is forked and kept as state. Not needed if `p` is 0.
+    """
+
+    def __init__(
+        self, p: float, *, broadcast_dims: Sequence[int] = (), deterministic: bool = False, rngs: nnx.Rngs | None = None
+    ) -> None:
+        self.p, self.broadcast_dims, self.deterministic = check_rate("p", p), tuple(broadcast_dims), deterministic
+        if self.p and rngs is None:
+            raise ValueError(f"Dropout with probability {p} needs random numbers; pass rngs=nnx.Rngs(seed).")
+        self.rngs = nnx.data(rngs["dropout"].fork() if self.p and rngs is not None else None)
+
+    def next_key(self, deterministic: bool | None = None) -> jax.Array | None:
+        """Advance the stream, or return None if dropout is off."""
+        if not self._is_on(deterministic):
+            return None
+        if self.rngs is None:
+            raise ValueError("This Dropout was built with p=0, so it has no random stream; build a new one.")
+        return self.rngs()
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """The hook of `nnx.view`."""
+        if deterministic is not None:
+            self.deterministic = deterministic
+
+    def _is_on(self, deterministic: bool | None) -> bool:
+        return self.p > 0 and not (self.deterministic if deterministic is None else deterministic)
+
+    def _nodes(self, deterministic: bool | None = None) -> list[Node]:
+        return [Call("Dropout", functools.partial(self._drop, deterministic))] if self._is_on(deterministic) else []
+
+    def _drop(self, deterministic: bool | None, x: jax.Array) -> jax.Array:
+        return dropout(x, self.p, self.next_key(deterministic), self.broadcast_dims)

@@ -1,0 +1,100 @@
+"""Norms over the last axes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jax_te import steps
+from jax_te.nnx.arguments import check_choice, check_eps, check_sizes, refuse
+from jax_te.nnx.ops.operation import Operation
+from jax_te.ops.fuser import Call, Node, execute
+from jax_te.ops.steps import UnitLength
+from jax_te.steps import Apply
+
+
+class _Norm(Operation):
+    _subtracts_mean: ClassVar[bool]
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        *,
+        zero_centered_gamma: bool = False,
+        dtype: DTypeLike | None = None,
+        param_dtype: Any = jnp.float32,
+        scale_init: nnx.Initializer | None = None,
+        bias_init: nnx.Initializer | None = None,
+        rngs: nnx.Rngs | None = None,
+        **unsupported: Any,
+    ) -> None:
+        refuse(self, unsupported)
+        if bias_init is not None and not self._subtracts_mean:
+            raise TypeError("RMSNorm has no bias, so it takes no bias_init.")
+        shape = tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
+        for size in shape or (0,):
+            check_sizes(normalized_shape=size)
+        self.normalized_shape, self.eps = shape, check_eps("eps", eps)
+        self.zero_centered_gamma, self.dtype, self.param_dtype = zero_centered_gamma, dtype, param_dtype
+        rngs = nnx.Rngs(0) if rngs is None else rngs
+        scale_init = scale_init or (nnx.initializers.zeros if zero_centered_gamma else nnx.initializers.ones)
+        self.scale = nnx.Param(scale_init(rngs.params(), shape, param_dtype))
+        self.bias: nnx.Param | None = nnx.data(None)
+        if self._subtracts_mean:
+            self.bias = nnx.Param((bias_init or nnx.initializers.zeros)(rngs.params(), shape, param_dtype))
+
+    def steps(self) -> Sequence[Apply]:
+        params = [param[...] for param in (self.scale, self.bias) if param is not None]
+        if len(self.normalized_shape) > 1:
+            params = [param.ravel() for param in params]
+        return [Apply(steps.Norm(self._subtracts_mean, self.eps, self.zero_centered_gamma), tuple(params))]
+
+    def _nodes(self) -> list[Node]:
+        nodes, shape = super()._nodes(), self.normalized_shape
+
+        def over_several_axes(x: jax.Array) -> jax.Array:
+            if x.shape[-len(shape) :] != shape:
+                raise ValueError(f"This norm takes input whose shape ends in {shape}; got {x.shape}.")
+            return execute(nodes, x.reshape(*x.shape[: -len(shape)], math.prod(shape))).reshape(x.shape)
+
+        return nodes if len(shape) == 1 else [Call(type(self).__name__, over_several_axes)]
+
+
+class LayerNorm(_Norm):
+    """`(x - mean) / sqrt(var + eps) * scale + bias` over the last axes, computed in float32.
+
+    Args:
+      normalized_shape: The size of the last axis, or of several. Only a norm over one axis is fused.
+      zero_centered_gamma: Multiply by `1 + scale`, with `scale` starting at 0.
+      dtype: The result's type. The default is that to which the input and parameters promote.
+      scale_init, bias_init, rngs: For other initial values, or for sharding annotations.
+    """
+
+    _subtracts_mean = True
+
+
+class RMSNorm(_Norm):
+    """`x / sqrt(mean(x**2) + eps) * scale`. The arguments are those of `LayerNorm`."""
+
+    _subtracts_mean = False
+
+
+class L2Normalization(Operation):
+    """`x / sqrt(sum(x**2) + eps)` over the last axis, with no parameters."""
+
+    def __init__(self, *, eps: float = 1e-6, **unsupported: Any) -> None:
+        refuse(self, unsupported)
+        self.eps = check_eps("eps", eps)
+
+    def steps(self) -> Sequence[Apply]:
+        return [Apply(UnitLength(self.eps))]
+
+
+def make_norm(normalization: str, size: int, eps: float, **options: Any) -> LayerNorm | RMSNorm:
+    check_choice("normalization", normalization, ("LayerNorm", "RMSNorm"))
+    return (LayerNorm if normalization == "LayerNorm" else RMSNorm)(size, eps, **options)

@@ -1,0 +1,96 @@
+"""The base classes of operations, and the translation of modules into the fuser's nodes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jax_te.nnx.arguments import refuse
+from jax_te.nnx.linear import Linear
+from jax_te.ops.fuser import Call, Node, Part, execute
+from jax_te.ops.fusions import apply_fusions
+from jax_te.ops.plan import Plan, make_plan
+from jax_te.steps import Apply
+
+
+class Operation(nnx.Module):
+    """A building block of `Sequential`. To write one, define one of these:
+
+    - `steps`, for arithmetic on each row. It is fused with its neighbours and with the quantization around products.
+    - `__call__(x, *extra_inputs)`, for anything else. It returns `y`, or `(y, *extra_outputs)`.
+
+    Attributes:
+      dtype: The result's type. None is the type to which the input and the steps' parameters promote.
+      num_extra_inputs, num_extra_outputs: For an operation that defines `__call__`.
+    """
+
+    dtype: DTypeLike | None = None
+    num_extra_inputs: int = 0
+    num_extra_outputs: int = 0
+
+    def steps(self) -> Sequence[Apply]:
+        """The operation's arithmetic, as a list of `ops.step(function, *params)`."""
+        raise NotImplementedError(f"{type(self).__name__} must define steps() or __call__().")
+
+    def _nodes(self) -> list[Node]:
+        steps = self.steps()
+        if not isinstance(steps, Sequence) or not all(isinstance(step, Apply) for step in steps):
+            raise TypeError(f"{type(self).__name__}.steps must return a list of ops.step(function, *params).")
+        return [Part(type(self).__name__, steps, self.dtype)]
+
+    def __call__(self, x: Any, *extra_inputs: Any, **options: Any) -> Any:
+        return execute(self._nodes(**options), x, *extra_inputs)
+
+
+class Composite(nnx.Module):
+    """A module that is a list of operations. Inside another, its operations are fused with their new neighbours."""
+
+    def operations(self) -> Sequence[Any]:
+        """Modules, functions or nodes, in order."""
+        raise NotImplementedError
+
+    def plan(self, dtype: DTypeLike = jnp.float32) -> Plan:
+        """What is fused, forward and backward, for an input of `dtype` in the current `autocast` scope. Print it."""
+        return make_plan(to_nodes(self.operations()), dtype)
+
+    def __call__(self, x: Any, *extra_inputs: Any, **unsupported: Any) -> Any:
+        """The result, followed in a tuple by the extra outputs if there are any."""
+        refuse(self, unsupported)
+        return run(self.operations(), x, *extra_inputs)
+
+
+def run(operations: Iterable[Any], x: Any, *extra_inputs: Any) -> Any:
+    return execute(to_nodes(operations), x, *extra_inputs)
+
+
+def to_nodes(operations: Iterable[Any]) -> list[Node]:
+    return [node for operation in _flatten(apply_fusions(list(_flatten(operations)))) for node in _nodes(operation)]
+
+
+def linear_part(layer: Linear, name: str, with_bias: bool = True) -> Part:
+    return Part(name, layer.links()[: None if with_bias else 1], layer.dtype)
+
+
+def _calls_as(module: Any, base: type) -> bool:
+    """A subclass with a `__call__` of its own cannot be taken apart."""
+    return isinstance(module, base) and type(module).__call__ is base.__call__
+
+
+def _flatten(operations: Iterable[Any]) -> Iterator[Any]:
+    for operation in operations:
+        yield from _flatten(operation.operations()) if _calls_as(operation, Composite) else [operation]
+
+
+def _nodes(operation: Any) -> list[Node]:
+    if isinstance(operation, Node):
+        return [operation]
+    if _calls_as(operation, Operation):
+        return operation._nodes()
+    name = getattr(operation, "__name__", type(operation).__name__)
+    if _calls_as(operation, Linear):
+        return [linear_part(operation, name)]
+    if isinstance(operation, Operation):
+        return [Call(name, operation, operation.num_extra_inputs, operation.num_extra_outputs)]
+    return [Call(name, operation)]

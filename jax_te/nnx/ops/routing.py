@@ -1,0 +1,99 @@
+"""Operations that scale, reshape, branch or move their input."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import jax
+
+from jax_te.nnx.arguments import refuse
+from jax_te.nnx.ops.operation import Operation
+from jax_te.ops import collectives
+from jax_te.ops.fuser import Add, Call, Fork, Node
+from jax_te.ops.steps import Scale
+from jax_te.steps import Apply
+
+
+class Identity(Operation):
+    """Returns its input."""
+
+    def _nodes(self) -> list[Node]:
+        return []
+
+
+class ConstantScale(Operation):
+    """Multiplies by a fixed number."""
+
+    def __init__(self, scale: float) -> None:
+        self.scale = float(scale)
+
+    def steps(self) -> Sequence[Apply]:
+        return [Apply(Scale(self.scale))]
+
+
+class Reshape(Operation):
+    """Reshapes to `shape`, of which one entry may be -1."""
+
+    def __init__(self, shape: Iterable[int]) -> None:
+        self.shape = tuple(shape)
+
+    def _nodes(self) -> list[Node]:
+        return [Call("Reshape", lambda x: x.reshape(self.shape))]
+
+
+class AddExtraInput(Operation):
+    """Adds the next extra input of the call: the end of a residual branch."""
+
+    num_extra_inputs = 1
+
+    def __init__(self, **unsupported: Any) -> None:
+        refuse(self, unsupported)
+
+    def _nodes(self) -> list[Node]:
+        return [Add("AddExtraInput")]
+
+
+class MakeExtraOutput(Operation):
+    """Also returns its input as an extra output of the call: the start of a residual branch."""
+
+    num_extra_outputs = 1
+
+    def __init__(self, **unsupported: Any) -> None:
+        refuse(self, unsupported)
+
+    def _nodes(self) -> list[Node]:
+        return [Fork("MakeExtraOutput")]
+
+
+class _Collective(Operation):
+    def __init__(self, axis_name: Hashable, **unsupported: Any) -> None:
+        refuse(self, unsupported)
+        if axis_name is None:
+            raise ValueError(f"{type(self).__name__} needs the name of a mesh axis; JAX has no default group.")
+        self.axis_name = axis_name
+
+    def _exchange(self, x: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def _nodes(self) -> list[Node]:
+        return [Call(type(self).__name__, self._exchange)]
+
+
+class AllGather(_Collective):
+    """Joins the first axes of the devices along `axis_name`, inside a `shard_map`."""
+
+    def _exchange(self, x: jax.Array) -> jax.Array:
+        return collectives.all_gather(x, self.axis_name)
+
+
+class AllReduce(_Collective):
+    """Sums over the devices along `axis_name`, inside a `shard_map`."""
+
+    def _exchange(self, x: jax.Array) -> jax.Array:
+        return collectives.all_reduce(x, self.axis_name)
+
+
+class ReduceScatter(_Collective):
+    """Sums over the devices along `axis_name` and leaves each a share of the first axis, inside a `shard_map`."""
+
+    def _exchange(self, x: jax.Array) -> jax.Array:
+        return collectives.reduce_scatter(x, self.axis_name)

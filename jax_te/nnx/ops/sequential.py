@@ -1,0 +1,48 @@
+"""The container of operations."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from flax import nnx
+
+from jax_te.nnx.ops.operation import Composite
+
+
+class Sequential(Composite):
+    """Runs modules in order, and fuses each run of operations among them. `plan()` shows how.
+
+    Any other module or function may sit between operations. Call it as `model(x, *extra_inputs)`, with one extra
+    input for each `AddExtraInput`. With `MakeExtraOutput`s it returns `(y, *extra_outputs)`.
+    """
+
+    def __init__(self, *modules: Callable[..., Any]) -> None:
+        self.layers = nnx.List[Any]()
+        self.extend(modules)
+
+    def operations(self) -> Sequence[Any]:
+        return list(self.layers)
+
+    def append(self, module: Callable[..., Any]) -> "Sequential":
+        if isinstance(module, type):
+            raise TypeError(f"Sequential takes instances, not classes; write {module.__name__}(...).")
+        if not callable(module):
+            raise TypeError(
+                f"Sequential takes modules and functions, each as an argument; got {type(module).__name__}."
+            )
+        self.layers.append(module)
+        return self
+
+    def extend(self, modules: Iterable[Callable[..., Any]]) -> "Sequential":
+        for module in list(modules):
+            self.append(module)
+        return self
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.operations())
+
+    def __getitem__(self, index: int | slice) -> Any:
+        """One module, or a `Sequential` that shares a slice of them."""
+        return Sequential(*self.operations()[index]) if isinstance(index, slice) else self.operations()[index]

@@ -1,0 +1,240 @@
+"""A whole transformer block."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jax_te.nnx.arguments import check_choice, refuse
+from jax_te.nnx.layernorm_linear import LayerNormMLP
+from jax_te.nnx.linear import DEFAULT_RECIPE
+from jax_te.nnx.multihead_attention import MultiheadAttention
+from jax_te.nnx.ops.dropout import Dropout
+from jax_te.nnx.ops.norms import make_norm
+from jax_te.nnx.ops.operation import run
+from jax_te.ops.dropout import check_rate
+from jax_te.ops.fuser import Add, Fork
+from jax_te.recipes import Recipe
+
+_QUERY_LENGTHS = ("cu_seqlens_q", "cu_seqlens_q_padded", "max_seqlen_q")
+_KEY_LENGTHS = ("cu_seqlens_kv", "cu_seqlens_kv_padded", "max_seqlen_kv")
+
+
+class TransformerLayer(nnx.Module):
+    """`self_attention`, then `inter_attention` in a decoder, then `layernorm_mlp`, each as `x + dropout(block(x))`.
+
+    Args:
+      hidden_dropout: On the output of each block.
+      self_attn_mask_type, window_size, bottom_right_diagonal: The mask of self-attention.
+      enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal: The mask of cross-attention.
+      apply_residual_connection_post_layernorm: Each residual is the block's normalized input instead of its input.
+      output_layernorm: Self-attention has no norm, and `layernorm` follows the MLP, as in BERT.
+      parallel_attention_mlp: `x + dropout(attention(x) + mlp(x))`, each with its own norm, as in Falcon.
+      layer_type: "encoder", or "decoder" for a layer with cross-attention. GPT and Llama are "encoder" layers.
+      drop_path_rate: The probability that a whole sample skips self-attention, or the MLP.
+      attn_input_format: "sbhd" (sequence first), "bshd", or "thd" for packed sequences.
+
+    The other arguments are as for `MultiheadAttention` and `LayerNormMLP`, which keep them.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        num_attention_heads: int,
+        num_gqa_groups: int | None = None,
+        layernorm_epsilon: float = 1e-5,
+        hidden_dropout: float = 0.1,
+        attention_dropout: float = 0.1,
+        init_method: nnx.Initializer | None = None,
+        output_layer_init_method: nnx.Initializer | None = None,
+        layer_number: int | None = None,
+        kv_channels: int | None = None,
+        self_attn_mask_type: str = "causal",
+        window_size: Sequence[int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        softcap: float = 0.0,
+        enc_dec_attn_mask_type: str = "no_mask",
+        enc_dec_bottom_right_diagonal: bool | None = None,
+        enc_dec_window_size: Sequence[int] | None = None,
+        *,
+        apply_residual_connection_post_layernorm: bool = False,
+        output_layernorm: bool = False,
+        parallel_attention_mlp: bool = False,
+        layer_type: str = "encoder",
+        drop_path_rate: float = 0.0,
+        fuse_qkv_params: bool = False,
+        rotary_pos_interleaved: bool = False,
+        zero_centered_gamma: bool = False,
+        qkv_weight_interleaved: bool = True,
+        activation: str = "gelu",
+        activation_params: Mapping[str, Any] | None = None,
+        normalization: str = "LayerNorm",
+        attn_input_format: str = "sbhd",
+        name: str | None = None,
+        qk_norm_type: str | None = None,
+        qk_norm_eps: float = 1e-6,
+        qk_norm_before_rope: bool = False,
+        softmax_type: str = "vanilla",
+        use_bias: bool = True,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        recipe: Recipe | None = DEFAULT_RECIPE,
+        rngs: nnx.Rngs,
+        **unsupported: Any,
+    ) -> None:
+        refuse(self, unsupported, ub_overlap_ag=True, ub_overlap_rs=True, ub_bulk_dgrad=True, ub_bulk_wgrad=True)
+        check_choice("layer_type", layer_type, ("encoder", "decoder"))
+        post_norm, decoder = apply_residual_connection_post_layernorm, layer_type == "decoder"
+        cross_mask = enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal
+        if parallel_attention_mlp and (decoder or post_norm or output_layernorm):
+            raise ValueError(
+                'parallel_attention_mlp works only with layer_type="encoder", and with neither output_layernorm nor '
+                "apply_residual_connection_post_layernorm."
+            )
+        if not decoder and cross_mask != ("no_mask", None, None):
+            raise ValueError('The enc_dec_* arguments are for cross-attention, which needs layer_type="decoder".')
+        if check_rate("drop_path_rate", drop_path_rate) and attn_input_format == "thd":
+            raise NotImplementedError('drop_path_rate drops whole samples, so it needs "sbhd" or "bshd", not "thd".')
+        self.hidden_size, self.layer_type, self.attn_input_format = hidden_size, layer_type, attn_input_format
+        self.apply_residual_connection_post_layernorm = post_norm
+        self.output_layernorm, self.parallel_attention_mlp = output_layernorm, parallel_attention_mlp
+        self.layer_number, self.name, self.dtype = layer_number, name, dtype
+
+        norm: dict[str, Any] = {"zero_centered_gamma": zero_centered_gamma, "dtype": dtype, "param_dtype": param_dtype}
+        block: dict[str, Any] = {"normalization": normalization, "use_bias": use_bias, "recipe": recipe, **norm}
+        attention = functools.partial(
+            MultiheadAttention,
+            hidden_size,
+            num_attention_heads,
+            kv_channels,
+            attention_dropout,
+            layernorm_epsilon,
+            init_method,
+            output_layer_init_method,
+            layer_number,
+            softcap=softcap,
+            num_gqa_groups=num_gqa_groups,
+            fuse_qkv_params=fuse_qkv_params,
+            qkv_weight_interleaved=qkv_weight_interleaved,
+            rotary_pos_interleaved=rotary_pos_interleaved,
+            qkv_format=attn_input_format,
+            qk_norm_type=qk_norm_type,
+            qk_norm_eps=qk_norm_eps,
+            qk_norm_before_rope=qk_norm_before_rope,
+            softmax_type=softmax_type,
+            rngs=rngs,
+            **block,
+        )
+        self.self_attention = attention(
+            self_attn_mask_type,
+            window_size,
+            bottom_right_diagonal,
+            input_layernorm=not output_layernorm,
+            return_layernorm_output=post_norm and not output_layernorm,
+        )
+        self.inter_attention: MultiheadAttention | None = nnx.data(None)
+        if decoder:
+            self.inter_attention = attention(
+                *cross_mask, attention_type="cross", input_layernorm=True, return_layernorm_output=post_norm
+            )
+        self.layernorm_mlp = LayerNormMLP(
+            hidden_size,
+            ffn_hidden_size,
+            layernorm_epsilon,
+            init_method=init_method,
+            activation=activation,
+            activation_params=activation_params,
+            output_layer_init_method=output_layer_init_method,
+            return_layernorm_output=post_norm,
+            rngs=rngs,
+            **block,
+        )
+        last = make_norm(normalization, hidden_size, layernorm_epsilon, **norm) if output_layernorm else None
+        self.layernorm = nnx.data(last)
+        self.dropout = Dropout(check_rate("hidden_dropout", hidden_dropout), rngs=rngs)
+        within_sample = (0, 2) if attn_input_format == "sbhd" else (1, 2)
+        self.drop_path = Dropout(drop_path_rate, broadcast_dims=within_sample, rngs=rngs)
+
+    def __call__(
+        self,
+        hidden_states: jax.Array,
+        attention_mask: Any = None,
+        self_attn_mask_type: str | None = None,
+        window_size: Sequence[int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        encoder_output: jax.Array | None = None,
+        enc_dec_attn_mask: Any = None,
+        enc_dec_attn_mask_type: str | None = None,
+        enc_dec_window_size: Sequence[int] | None = None,
+        enc_dec_bottom_right_diagonal: bool | None = None,
+        *,
+        rotary_pos_emb: Any = None,
+        deterministic: bool | None = None,
+        **options: Any,
+    ) -> jax.Array:
+        """Run the layer on `[..., hidden_size]`. Mask options that are None keep the constructor's value.
+
+        Args:
+          attention_mask, enc_dec_attn_mask: For self-attention and cross-attention, as in `DotProductAttention`.
+          encoder_output: What a decoder attends to.
+          rotary_pos_emb: Angles from `RotaryPositionEmbedding`. As in TE, cross-attention applies them too.
+          deterministic: True switches all dropout off for this call.
+          options: Further arguments of `DotProductAttention`'s call, for both attentions. In a decoder,
+            `cu_seqlens_kv` and its kin describe `encoder_output`.
+        """
+        x = jnp.asarray(hidden_states, self.dtype)
+        own = _mask_options(attention_mask, self_attn_mask_type, window_size, bottom_right_diagonal)
+        cross = _mask_options(
+            enc_dec_attn_mask, enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal
+        )
+        options["deterministic"] = deterministic
+        if self.inter_attention is None:
+            if encoder_output is not None or any(value is not None for value in cross.values()):
+                raise ValueError('encoder_output and the enc_dec_* arguments need layer_type="decoder".')
+            own_options = options
+        else:
+            own_options, options = self._share_lengths(self.inter_attention, options, own, cross)
+        attention = self.self_attention.operations(None, rotary_pos_emb, **own, **own_options)
+        dropout, drop_path = self.dropout._nodes(deterministic), self.drop_path._nodes(deterministic)
+
+        if self.parallel_attention_mlp:
+            attended, x = run([Fork(), *attention], x)
+            both, x = run([Fork(), self.layernorm_mlp, Add()], x, attended)
+            return run([*dropout, *drop_path, Add()], both, x)
+        # Where the residual follows the norm, the block forks by itself.
+        post_norm, join = self.apply_residual_connection_post_layernorm, Add(joins=True)
+        fork = [] if post_norm else [Fork()]
+        x = run([*([Fork()] if self.output_layernorm else fork), *attention, *dropout, *drop_path, join], x)
+        if self.inter_attention is not None:
+            attention = self.inter_attention.operations(encoder_output, rotary_pos_emb, **cross, **options)
+            x = run([*fork, *attention, *dropout, join], x)
+        x = run([*fork, self.layernorm_mlp, *dropout, *drop_path, join], x)
+        return x if self.layernorm is None else self.layernorm(x)
+
+    def _share_lengths(
+        self, inter_attention: MultiheadAttention, options: dict[str, Any], own: dict[str, Any], cross: dict[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The options of a decoder's two attentions. Sequence lengths go to whichever has a use for them."""
+
+        def needs_lengths(attention: MultiheadAttention, mask: dict[str, Any]) -> bool:
+            kind = mask["attn_mask_type"] or attention.core_attention.attn_mask_type
+            return "padding" in kind and mask["attention_mask"] is None
+
+        def without(*names: str) -> dict[str, Any]:
+            return {name: value for name, value in options.items() if name not in names}
+
+        # Lengths that neither needs stay in, so that they raise.
+        if needs_lengths(self.self_attention, own):
+            return without(*_KEY_LENGTHS), options if needs_lengths(inter_attention, cross) else without(
+                *_QUERY_LENGTHS
+            )
+        return without(*_QUERY_LENGTHS, *_KEY_LENGTHS), options
+
+
+def _mask_options(*values: Any) -> dict[str, Any]:
+    return dict(zip(("attention_mask", "attn_mask_type", "window_size", "bottom_right_diagonal"), values, strict=True))

@@ -1,0 +1,47 @@
+"""Fusions that users register: replacements for runs of operations."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Fusion:
+    pattern: tuple[type, ...]
+    fuse: Callable[..., Any]
+
+
+_registered: list[_Fusion] = []
+
+
+def register_fusion(pattern: Sequence[type], fuse: Callable[..., Any]) -> contextlib.ExitStack:
+    """Replace each run of operations of the classes in `pattern` by `fuse(*operations)`, unless that is None.
+
+    The replacement is an `Operation` or a function of one array, and must compute the same. It serves both passes:
+    use `jax.custom_vjp` for a backward pass of your own. Fusions apply in `Sequential` and inside the layers, earliest
+    first, before the built-in ones, and only to functions traced afterwards.
+
+    Returns:
+      A handle that removes the fusion on `close()`, or at the end of a `with` block.
+    """
+    if not isinstance(pattern, Sequence) or not pattern or not all(isinstance(kind, type) for kind in pattern):
+        raise TypeError(f"pattern must be a sequence of classes, such as (ops.Bias, ops.ReLU); got {pattern!r}.")
+    if not callable(fuse):
+        raise TypeError(f"fuse must be a function of the matched operations; got {fuse!r}.")
+    fusion, handle = _Fusion(tuple(pattern), fuse), contextlib.ExitStack()
+    _registered.append(fusion)
+    handle.callback(_registered.remove, fusion)
+    return handle
+
+
+def apply_fusions(operations: Sequence[Any]) -> list[Any]:
+    result = list(operations)
+    for fusion in _registered:
+        start, size = 0, len(fusion.pattern)
+        while start + size <= len(result):
+            run = result[start : start + size]
+            if all(map(isinstance, run, fusion.pattern)) and (fused := fusion.fuse(*run)) is not None:
+                result[start : start + size] = [fused]
+            start += 1
+    return result

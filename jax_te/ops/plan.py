@@ -1,0 +1,68 @@
+"""What the fuser will do, in words."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jax_te.ops.fuser import Add, Call, Node, Run, next_run
+from jax_te.ops.rounding import Rounding
+from jax_te.product import Mode, Product
+from jax_te.steps import Bias
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The passes over memory of each direction, in order. What one pass does is joined by " + "."""
+
+    forward: tuple[str, ...]
+    backward: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return "\n".join(["\n  ".join(["forward", *self.forward]), "\n  ".join(["backward", *self.backward])])
+
+
+def make_plan(nodes: Sequence[Node], dtype: DTypeLike) -> Plan:
+    """The plan for an input of `dtype` in the current scope. A `Call` is taken to keep its input's type."""
+    forward: list[list[str]] = []
+    mirrored: list[list[str]] = []  # the backward passes, last first
+    dtype = jnp.dtype(dtype)
+    while nodes:
+        if isinstance(nodes[0], Call):
+            forward.append([nodes[0].name])
+            mirrored.append([nodes[0].name])
+            nodes = nodes[1:]
+        else:
+            run, nodes = next_run(nodes, dtype)
+            dtype = run.dtype
+            _describe(run, forward, mirrored)
+    backward = [names[::-1] for names in reversed(mirrored)]
+    return Plan(*(tuple(" + ".join(names) for names in passes if names) for passes in (forward, backward)))
+
+
+def _describe(run: Run, forward: list[list[str]], mirrored: list[list[str]]) -> None:
+    forward.append([])
+    mirrored.append([run.fork.name] if run.fork else [])
+    after_product = False
+    for part in run.parts:
+        named = False
+        for link in part.links:
+            if isinstance(link, Product):
+                mode = Mode.of(link)
+                forward[-1] += ["quantize"] * mode.in_fp8("fprop")
+                forward += [[part.name], []]
+                mirrored += [[part.name], ["quantize"] * (mode.in_fp8("dgrad") or mode.in_fp8("wgrad"))]
+            elif after_product and isinstance(link.step, Bias):
+                forward[-2].append("bias")
+                mirrored[-1].append("bias")
+            elif not named:
+                forward[-1].append(part.name)
+                mirrored[-1].append(part.name)
+                named = True
+            after_product = isinstance(link, Product)
+    if isinstance(run.end, Add):
+        forward[-2 if run.multiplies and not forward[-1] else -1].append(run.end.name)
+    elif isinstance(run.end, Rounding) and run.end.mode.recipe is not None and not run.end.mode.calibrating:
+        forward[-1] += [run.end.name] * run.end.forward
+        mirrored[-1] += [run.end.name] * run.end.backward

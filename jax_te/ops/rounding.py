@@ -1,0 +1,85 @@
+"""Rounding a tensor, or its gradient, to FP8 and back, away from any product."""
+
+import dataclasses
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_te import floats, manual_axes, probes
+from jax_te.product import Mode, Product, calibrate, warn_if_never_updated
+from jax_te.quantize import Quantizer, Role
+from jax_te.recipes import DelayedScaling
+from jax_te.state import ScalingState, StaleScalesWarning
+
+
+@dataclasses.dataclass(frozen=True)
+class Rounding:
+    """Uses the input and output-gradient scales of `state`. `record` is as for a `Product`."""
+
+    name: str
+    forward: bool
+    backward: bool
+    state: ScalingState
+    record: Callable[[ScalingState], None] | None = None
+
+    @property
+    def mode(self) -> Mode:
+        return Mode.of(self._as_product())
+
+    def _as_product(self) -> Product:
+        return Product(jnp.zeros((0, 0)), self.state, record=self.record)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """The gradient passes straight through the forward rounding."""
+        mode = self.mode
+        if mode.is_plain:
+            if self.forward:
+                calibrate(self._as_product(), mode, x)
+            return x
+        if self.forward:
+            warn_if_never_updated(self.state, mode)
+        if mode.reports:
+            self.state.probe.witness.saw_forward = True
+        args = (x, self.state)
+        return _round_trip(mode, self.forward, self.backward, *manual_axes.vary(args, manual_axes.varying(args)))
+
+
+def _rounded(x: jax.Array, role: Role, mode: Mode, state: ScalingState) -> jax.Array:
+    if mode.recipe is None or mode.calibrating:
+        return x
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return Quantizer.of(mode.recipe, role)(rows, mode.scale(state, role)).dequantize(x.dtype).reshape(x.shape)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _round_trip(mode: Mode, forward: bool, backward: bool, x: jax.Array, state: ScalingState) -> jax.Array:
+    return _rounded(x, "input", mode, state) if forward else x
+
+
+def _forward(mode: Mode, forward: bool, backward: bool, x: jax.Array, state: ScalingState) -> Any:
+    amax = floats.amax(x) if forward and mode.reports else None
+    return _round_trip(mode, forward, backward, x, state), (state, amax)
+
+
+def _backward(mode: Mode, forward: bool, backward: bool, residuals: Any, dy: jax.Array) -> Any:
+    state, amax = residuals
+    report = None
+    if mode.reports:
+        assert isinstance(mode.recipe, DelayedScaling)
+        probe = probes.report(state, mode.recipe, (amax, None, floats.amax(dy) if backward else None))
+        report = ScalingState(state.recipe, probe=probe)
+    elif mode.is_delayed:
+        warnings.warn(
+            "This gradient leaves the delayed scales of Quantize as they are. Differentiate with tenn.value_and_grad.",
+            StaleScalesWarning,
+            stacklevel=2,
+        )
+    return _rounded(dy, "grad_output", mode, state) if backward else dy, report
+
+
+_round_trip.defvjp(_forward, _backward)

@@ -1,0 +1,79 @@
+"""The steps that only the operation-based API needs. No kernel covers them; XLA fuses them with their stage."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_te.steps import Apply, Step
+
+
+@dataclasses.dataclass(frozen=True)
+class Scale(Step):
+    factor: float
+
+    def __call__(self, x: jax.Array, *params: Any) -> jax.Array:
+        return x * self.factor
+
+
+@dataclasses.dataclass(frozen=True)
+class UnitLength(Step):
+    eps: float
+
+    def __call__(self, x: jax.Array, *params: Any) -> jax.Array:
+        return x * jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + self.eps)
+
+
+@dataclasses.dataclass(frozen=True)
+class Deinterleave(Step):
+    """Turn alternating blocks of `size` features, `a b a b ...`, into halves `[a | b]`."""
+
+    size: int
+
+    def __call__(self, x: jax.Array, *params: Any) -> jax.Array:
+        pairs, rest = divmod(x.shape[-1], 2 * self.size)
+        if rest:
+            raise ValueError(
+                f"glu_interleave_size={self.size} needs a multiple of {2 * self.size} features: {x.shape}."
+            )
+        return x.reshape(*x.shape[:-1], pairs, 2, self.size).swapaxes(-3, -2).reshape(x.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class SiTUGate(Step):
+    """SwiGLU with both linear factors softly capped, at `beta1` and `beta2`."""
+
+    beta1: float
+    beta2: float
+
+    def __call__(self, x: jax.Array, *params: Any) -> jax.Array:
+        if x.shape[-1] % 2:
+            raise ValueError(f"SiTUGLU splits its input in halves, so it needs an even width; got {x.shape[-1]}.")
+        a, b = jnp.split(x, 2, axis=-1)
+        return self.beta1 * jnp.tanh(a / self.beta1) * jax.nn.sigmoid(a) * self.beta2 * jnp.tanh(b / self.beta2)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Function(Step):
+    function: Callable[..., jax.Array]
+
+    def __call__(self, x: jax.Array, *params: Any) -> jax.Array:
+        y = self.function(x, *params)
+        if y.shape[:-1] != x.shape[:-1]:
+            raise ValueError(
+                f"A step may change only the last axis, but {self.function} turned {x.shape} into {y.shape}. "
+                "For anything else, define the operation's __call__ instead of its steps."
+            )
+        return y.astype(jnp.float32)
+
+
+def step(function: Callable[..., jax.Array], *params: jax.Array) -> Apply:
+    """One fusible piece of an `Operation`: `function(x, *params)`.
+
+    `x` is float32 `[..., features]`. Its leading axes may have been merged, so each row must be treated on its own.
+    Pass every array as one of `params`, never through a closure. For a backward rule or a kernel of your own, make
+    `function` a `jax.custom_vjp`.
+    """
+    return Apply(function if isinstance(function, Step) else _Function(function), params)
