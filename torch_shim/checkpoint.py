@@ -1,0 +1,217 @@
+"""A checkpoint with its container and its trainer's wrapping taken off: one flat state dict under TE's keys."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from torch_shim import extra_state, quantized
+from torch_shim.adam import AdamState
+from torch_shim.columns import Versions
+from torch_shim.containers.files import Contents, flattened
+from torch_shim.errors import CheckpointError
+from torch_shim.extra_state import ExtraState
+from torch_shim.recipes import Fields
+from torch_shim.standins import Record, Unlisted, unlisted_in
+from torch_shim.tensors import Fp8Weight, Tensor, Weight
+
+_MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module")
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_fpw_module)\.")
+_PARAMETER = re.compile(r"(weight|bias)\d*$|_extra_state$")
+
+Entry = Weight | ExtraState
+
+
+@dataclasses.dataclass
+class Checkpoint:
+    """Weights, which stay in their files until they are read, and decoded FP8 state.
+
+    Attributes:
+      entries: By key, in the checkpoint's order. Weights are `[out, in]`, as in torch.
+      versions: The releases of TE that can have written it.
+      stated_recipe: A recipe that the user supplied, for entries that store none.
+      ordered: Whether `entries` are in the order of the module's parameters.
+      ties_embeddings: Whether the trainer's configuration says that the output layer shares the embedding's weight.
+      skipped: What else the container holds.
+    """
+
+    container: str
+    entries: dict[str, Entry]
+    versions: Versions = dataclasses.field(default_factory=Versions)
+    optimizer: AdamState | None = None
+    megatron_args: dict[str, Any] = dataclasses.field(default_factory=dict)
+    stated_recipe: Fields | None = None
+    ordered: bool = False
+    ties_embeddings: bool = False
+    skipped: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def weights(self) -> dict[str, Weight]:
+        return {key: entry for key, entry in self.entries.items() if not isinstance(entry, ExtraState)}
+
+    @property
+    def states(self) -> dict[str, ExtraState]:
+        return {key: entry for key, entry in self.entries.items() if isinstance(entry, ExtraState)}
+
+    def recipes(self) -> list[Fields]:
+        """The different recipes of the linear layers. Attention may have one of its own, which is left out."""
+        if self.stated_recipe:
+            return [self.stated_recipe]
+        stored = [state.recipe for state in self.states.values() if state.recipe and state.kind != "attention"]
+        return list({repr(fields): fields for fields in stored}.values())
+
+
+def from_contents(
+    contents: Contents,
+    te_version: str | None = None,
+    model_key: str | None = None,
+    wanted: Callable[[str], bool] = lambda key: True,
+) -> Checkpoint:
+    """Find the model in what a container holds.
+
+    Entries that are not `wanted` are listed and never looked into. The weights among them stay in `entries`, because
+    the optimizer's state is numbered by them.
+    """
+    stated, tree = Versions.parse(te_version), contents.tree
+    model_path = _find_model(tree) if model_key is None else tuple(filter(None, model_key.split("/")))
+    flat = without_wrappers(flattened(_branch(tree, model_path)))
+    optimizer_path, optimizer = find_optimizer(tree)
+    skipped = list(_clutter(tree, [model_path, *([optimizer_path] if optimizer else [])]))
+    unwanted = [key for key in flat if not wanted(key)]
+    skipped += unwanted
+    for key in unwanted:
+        if not isinstance(flat[key], Tensor | Fp8Weight) or key.endswith(extra_state.KEY):
+            del flat[key]
+
+    weights, blobs = {}, {}
+    for key, value in flat.items():
+        if key.rpartition(".")[2] == extra_state.KEY:
+            blobs[key] = value
+        elif isinstance(value, Unlisted):
+            raise value.refusal(key)
+        elif value is None or (isinstance(value, Tensor) and value.shape == (0,) and re.search(r"bias\d*$", key)):
+            continue  # how some releases spell "no bias"
+        elif isinstance(value, Tensor | Fp8Weight):
+            weights[key] = value
+        else:
+            skipped.append(_described(key, value))
+    weights = quantized.pair_with_scales(weights, contents.config)
+    owners = {key.rpartition(".")[0] for key in weights}
+    kinds = {key: _kind(key.removesuffix(extra_state.KEY), weights, owners) for key in blobs}
+    states, versions = extra_state.decode_all(blobs, kinds, stated)
+    entries: dict[str, Entry] = {}
+    for key in flat:
+        if key in weights or key in states:  # TE 1.6 and 1.7 kept attention's state one level further down
+            moved = re.sub(r"fused_attention\.(?=_extra_state$)", "", key)
+            entries[key if moved in flat else moved] = weights.get(key) or states[key]
+
+    notes = list(contents.notes)
+    if versions and versions.last < (2, 0) and any(state.recipe for state in states.values()):
+        notes.append("TE before 2.0 stores no recipe. Its margin and amax algorithm are taken to be the defaults.")
+    args = tree.get("args")
+    is_megatron = isinstance(args, Record) and "tensor_model_parallel_size" in args.fields
+    return Checkpoint(
+        contents.container,
+        entries,
+        versions,
+        optimizer,
+        megatron_args={k: v for k, v in args.fields.items() if isinstance(v, int | float | str)} if is_megatron else {},
+        ordered=contents.ordered,
+        ties_embeddings=contents.config.get("tie_word_embeddings") is True,
+        skipped=skipped,
+        notes=notes,
+    )
+
+
+def without_wrappers(flat: dict[str, Any]) -> dict[str, Any]:
+    """The keys without the names that DDP, FSDP, activation checkpointing and torch.compile add."""
+    keys = [_WRAPPERS.sub("", key) for key in flat]
+    while keys and all(key.startswith("module.") for key in keys):
+        keys = [key.removeprefix("module.") for key in keys]
+    if len(set(keys)) < len(keys):
+        raise CheckpointError("Two keys are the same once the prefixes of DDP, FSDP and torch.compile are removed.")
+    return dict(zip(keys, flat.values(), strict=True))
+
+
+def _branch(tree: Any, path: tuple[Any, ...]) -> dict[Any, Any]:
+    for name in path:
+        if not isinstance(tree, dict) or name not in tree:
+            found = list(map(str, tree))[:10] if isinstance(tree, dict) else []
+            raise CheckpointError(f"There is no entry {name!r}; there are {found}.")
+        tree = tree[name]
+    place = "/".join(map(str, path)) or "The file"
+    if isinstance(tree, Unlisted):
+        raise tree.refusal(place)
+    if not isinstance(tree, dict):
+        raise CheckpointError(f"{place} holds a {type(tree).__name__}, not a state dict.")
+    return tree
+
+
+def _is_optimizer(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("state"), dict) and "param_groups" in value
+
+
+def _has_parameters(value: Any) -> bool:
+    if not isinstance(value, dict) or _is_optimizer(value):
+        return False
+    return any(
+        _has_parameters(item) if isinstance(item, dict) else _PARAMETER.search(str(k)) for k, item in value.items()
+    )
+
+
+def _find_model(tree: Any, path: tuple[Any, ...] = ()) -> tuple[Any, ...]:
+    branch = _branch(tree, path)
+    found = [key for key in _MODEL_KEYS if isinstance(branch.get(key), dict)]
+    if not found:
+        tensors = [key for key, value in branch.items() if isinstance(value, Tensor | Fp8Weight)]
+        if any(_PARAMETER.search(str(key)) for key in branch) or (tensors and len(tensors) == len(branch)):
+            return path
+        found = [key for key, value in branch.items() if _has_parameters(value)]
+        found = found or [key for key in _MODEL_KEYS if isinstance(branch.get(key), Unlisted)]
+    if len(found) == 1:
+        return _find_model(tree, (*path, found[0]))
+    if not found:
+        raise CheckpointError(f"No model was found among {list(map(str, branch))[:10]}. Pass model_key= (--model-key).")
+    choices = ["/".join(map(str, (*path, key))) for key in found]
+    raise CheckpointError(f"Several entries could be the model: {choices}. Pass one as model_key= (--model-key).")
+
+
+def find_optimizer(tree: Any) -> tuple[tuple[Any, ...], AdamState | None]:
+    """The one Adam optimizer in a trainer's dictionary, and its place."""
+
+    def search(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], AdamState | None]]:
+        if _is_optimizer(value):
+            yield path, AdamState.of(value)
+        elif isinstance(value, dict | list):
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from search(item, (*path, key))
+
+    found = list(search(tree, ()))
+    return found[0] if len(found) == 1 else ((), None)
+
+
+def _clutter(tree: Any, used: list[tuple[Any, ...]], path: tuple[Any, ...] = ()) -> Iterator[str]:
+    if path in used:
+        return
+    if not any(place[: len(path)] == path for place in used):
+        yield _described("/".join(map(str, path)), tree)
+        return
+    for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        yield from _clutter(value, used, (*path, key))
+
+
+def _described(key: str, value: Any) -> str:
+    names = sorted(set(unlisted_in(value)))
+    return f"{key} (holds {', '.join(names)}; not loaded)" if names else key
+
+
+def _kind(prefix: str, weights: dict[str, Weight], owners: Collection[str]) -> str:
+    """What sort of module has its state under `prefix`, going by the parameters beside it."""
+    if f"{prefix}fc1_weight" in weights:
+        return "mlp"
+    weight = weights.get(f"{prefix}weight")
+    if f"{prefix}weight0" in weights or (weight is not None and len(weight.shape) == 3):
+        return "grouped"
+    has_weights = prefix.removesuffix(".") in owners and f"{prefix}softmax_offset" not in weights
+    return "linear" if has_weights or not re.search(r"attention|attn", prefix) else "attention"

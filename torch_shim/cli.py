@@ -1,0 +1,81 @@
+"""The `jax-te` command."""
+
+import argparse
+import json
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from torch_shim import inspection
+from torch_shim.convert import convert_checkpoint, export_checkpoint
+from torch_shim.errors import CheckpointError
+from torch_shim.recipe_sources import recipe_from_te
+
+# Exit codes. The first that matches applies; argparse also gives 2.
+_FAILURES = ((CheckpointError, 3), (FileNotFoundError, 4), (FileExistsError, 5), (ValueError, 2), (OSError, 1))
+_EPILOG = """exit codes: 0 done; 1 input or output failed; 2 wrong usage or recipe; 3 damaged, unsafe or ambiguous
+checkpoint; 4 the source does not exist; 5 the destination exists; 130 interrupted"""
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="jax-te", description="Move checkpoints between Transformer Engine and JAX.", epilog=_EPILOG
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    inspect = commands.add_parser("inspect", help="show a checkpoint's layers, recipe, scales and warnings")
+    convert = commands.add_parser("convert", help="convert a PyTorch checkpoint to an Orbax folder")
+    export = commands.add_parser("export", help="write a checkpoint as one file that Transformer Engine loads")
+    for command in (inspect, convert, export):
+        command.add_argument("source", help="a checkpoint's file or folder")
+        command.add_argument("--te-version", metavar="X.Y", help="the release that wrote it, if that cannot be told")
+        command.add_argument("--model-key", metavar="KEY", help="the model's place in a trainer's dictionary")
+        command.add_argument("--json", action="store_true", help="describe the checkpoint in JSON")
+    for command, destination in ((convert, "the folder to make"), (export, "a .pt or .safetensors file")):
+        command.add_argument("destination", help=destination)
+        command.add_argument("--skip", metavar="REGEX", help="leave out the keys that match")
+        command.add_argument("--overwrite", action="store_true", help="replace the destination")
+        command.add_argument("--quiet", action="store_true", help="show no progress bar and no summary")
+    convert.add_argument("--recipe", metavar="FILE", help="a TE, Megatron-LM or Accelerate configuration to store")
+    export.add_argument("--with-optimizer", action="store_true", help='write {"model": ..., "optimizer": ...}')
+    export.add_argument(
+        "--dequantize", dest="keep_fp8_weights", action="store_false", help="write FP8 weights as float32"
+    )
+    return parser
+
+
+def _run(command: str, as_json: bool, options: dict[str, Any]) -> list[str]:
+    if command == "inspect":
+        description = inspection.inspect_checkpoint(**options)
+        lines = [*inspection.table(description), "", *inspection.summary(description)]
+    else:
+        quiet = options.pop("quiet")
+        if command == "convert":
+            options["recipe"] = recipe_from_te(options["recipe"])
+        run: Any = convert_checkpoint if command == "convert" else export_checkpoint
+        description = run(**options, progress=not quiet)
+        lines = [] if quiet else [*inspection.summary(description), f"Wrote {options['destination']}"]
+    return [json.dumps(description, indent=1)] if as_json else lines
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit code."""
+    options = vars(_parser().parse_args(argv))
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that partial output is removed
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"jax-te: warning: {message}", file=sys.stderr)  # type: ignore[assignment]
+            for line in _run(options.pop("command"), options.pop("json"), options):
+                print(line, flush=True)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        return 130
+    except (ValueError, OSError) as error:
+        print(f"jax-te: error: {error}", file=sys.stderr)
+        return next(code for kind, code in _FAILURES if isinstance(error, kind))
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return 0

@@ -1,0 +1,1 @@
+"""One reader, and where needed one writer, for each way of storing a checkpoint."""

@@ -1,0 +1,81 @@
+"""Tell what kind of container a path is, by its content, and read it."""
+
+from pathlib import Path
+from typing import Any
+
+from torch_shim.containers import distributed, megatron, safetensors_file, torch_save
+from torch_shim.containers.files import Contents, member, open_file, read_json
+from torch_shim.errors import CheckpointError, parsing
+from torch_shim.tensors import Span
+
+_USUAL_FILES = (
+    "model.safetensors.index.json",
+    "model.safetensors",
+    "pytorch_model.bin.index.json",
+    "pytorch_model.bin",
+)
+_OTHER_FILES = ("*.index.json", "*.safetensors", "*.pt", "*.pth", "*.bin", "*.ckpt")
+
+
+def is_binary(span: Span) -> bool:
+    return span.head(4).startswith((b"PK\3\4", b"\x80")) or safetensors_file.matches(span)
+
+
+def read(path: Path) -> Contents:
+    if not path.exists():
+        raise FileNotFoundError(f"There is no checkpoint at {path}.")
+    if path.name == distributed.METADATA or path.suffix == ".distcp":
+        path = path.parent
+    if not path.is_dir():
+        return _read_weights(path)
+    if (path / megatron.TRACKER).exists():
+        path = megatron.latest_iteration(path)
+        if not path.is_dir():
+            raise CheckpointError(f"{path} is missing, though {megatron.TRACKER} names it.")
+    if (path / distributed.METADATA).exists() or any(path.glob("*.distcp")):
+        entries, paths = distributed.read_entries(path)
+        if megatron.is_distributed(path, entries):
+            return megatron.read_distributed(path, entries)
+        with parsing(path):
+            return Contents("torch.distributed.checkpoint", distributed.nest(entries, paths))
+    if any(path.glob("mp_rank_*")):
+        return megatron.read_ranks(path)
+    for pattern in (*_USUAL_FILES, *_OTHER_FILES):
+        if len(files := sorted(path.glob(pattern))) == 1:
+            return _read_weights(files[0])
+        if files:
+            names = ", ".join(file.name for file in files[:5])
+            raise CheckpointError(f"{path} holds several checkpoints and no index ({names}). Name the one to read.")
+    raise CheckpointError(
+        f"{path} holds no checkpoint: no weights file, index, {distributed.METADATA} or mp_rank folder."
+    )
+
+
+def _read_weights(path: Path) -> Contents:
+    contents = _read_shards(path) if path.suffix.lower() == ".json" else _read_file(path)
+    config = path.with_name("config.json")
+    if config.is_file() and (path.name in _USUAL_FILES or contents.container.endswith("safetensors")):
+        contents.config = read_json(config)
+    return contents
+
+
+def _read_file(path: Path) -> Contents:
+    span = open_file(path)
+    if path.suffix.lower() == ".safetensors" or safetensors_file.matches(span):
+        return Contents("safetensors", safetensors_file.read(span))
+    return Contents("torch.save", torch_save.read(span), ordered=True)
+
+
+def _read_shards(index: Path) -> Contents:
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not files or not all(isinstance(name, str) for name in files.values()):
+        raise CheckpointError(f"{index} is not the index of a sharded checkpoint: it lacks a weight_map of file names.")
+    shards = {name: _read_file(member(index, name)) for name in dict.fromkeys(files.values())}
+    tree: dict[str, Any] = {}
+    for key, name in files.items():
+        if not isinstance(shards[name].tree, dict) or key not in shards[name].tree:
+            raise CheckpointError(f"{index.parent / name} lacks {key}, which {index.name} says that it has.")
+        tree[key] = shards[name].tree[key]
+    for shard in shards.values():  # a key that the index forgot is still part of the checkpoint
+        tree |= {key: value for key, value in shard.tree.items() if key not in tree}
+    return Contents(f"sharded {next(iter(shards.values())).container}", tree)

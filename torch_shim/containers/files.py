@@ -1,0 +1,110 @@
+"""What all containers share: the result of reading one, checks on its files, and atomic output."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from torch_shim.errors import MAX_METADATA_BYTES, CheckpointError, parsing
+from torch_shim.tensors import Span
+
+
+@dataclasses.dataclass
+class Contents:
+    """What a container holds.
+
+    Attributes:
+      tree: The saved object, with stand-ins and lazy tensors.
+      config: Hugging Face's config.json, if there is one.
+      notes: What the reader did or left out that the user should know.
+      ordered: Whether the keys are still in the order of the module's parameters.
+    """
+
+    container: str
+    tree: Any
+    config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    ordered: bool = False
+
+
+def open_file(path: Path) -> Span:
+    """All of a file, unless it is plainly not what it is meant to be."""
+    if not path.is_file():
+        raise CheckpointError(f"{path} is missing or is not a regular file. Copy or download the whole checkpoint.")
+    span = Span.of(path.absolute())
+    if span.size == 0:
+        raise CheckpointError(f"{path} is empty. Copy or download it again.")
+    if span.head(32).startswith(b"version https://git-lfs"):
+        raise CheckpointError(
+            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository."
+        )
+    return span
+
+
+def read_metadata(span: Span) -> bytes:
+    if span.size > MAX_METADATA_BYTES:
+        raise CheckpointError(f"{span.name} has {span.size} bytes of metadata; the limit is {MAX_METADATA_BYTES}.")
+    return span.head(span.size)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with parsing(path):
+        value = json.loads(read_metadata(open_file(path)))  # from bytes, json copes with byte-order marks
+        if not isinstance(value, dict):
+            raise TypeError("it is not a JSON object")
+        return value
+
+
+def member(index: Path, name: Any) -> Path:
+    """The file that `index` names, which must be in the same folder or below.
+
+    The name is checked, not where links lead: the Hugging Face cache makes every file a link out of its folder.
+    """
+    relative = PurePosixPath(name)
+    if relative.is_absolute() or ".." in relative.parts or "\\" in name or ":" in name:
+        raise CheckpointError(f"{index} points outside its folder, to {name!r}.")
+    return index.parent / relative
+
+
+@contextlib.contextmanager
+def atomic_output(path: Path, overwrite: bool) -> Iterator[Path]:
+    """A temporary place to write a file or folder. It moves to `path` only if the block succeeds."""
+
+    def check() -> None:
+        if not overwrite and os.path.lexists(path):
+            raise FileExistsError(f"{path} exists. Choose another path, or pass overwrite=True (--overwrite).")
+
+    check()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    staging = Path(tempfile.mkdtemp(prefix=f".{path.name[:64]}.", suffix=".partial", dir=path.parent)).absolute()
+    new, old = staging / "new", staging / "old"
+    try:
+        yield new
+        for file in new.rglob("*") if new.is_dir() else [new]:
+            if file.is_file():
+                with open(file, "rb+") as written:
+                    os.fsync(written.fileno())
+        check()
+        if new.is_dir() and os.path.lexists(path):
+            path.rename(old)  # a folder cannot replace another in one step
+        new.replace(path)
+    finally:
+        if os.path.lexists(old) and not os.path.lexists(path):
+            old.rename(path)
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def flattened(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested dictionaries as one, with dotted keys. FP8 state, which can itself be a dictionary, is left whole."""
+    flat = {}
+    for key, value in tree.items():
+        if isinstance(value, dict) and not str(key).endswith("_extra_state"):
+            flat.update(flattened(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat

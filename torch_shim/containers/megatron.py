@@ -1,0 +1,194 @@
+"""Megatron-LM's checkpoints, as the one model that their ranks hold between them."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torch_shim import extra_state
+from torch_shim.containers import distributed, torch_save
+from torch_shim.containers.files import Contents, flattened, open_file, read_metadata
+from torch_shim.errors import CheckpointError, parsing
+from torch_shim.standins import Record
+from torch_shim.tensors import Fp8Weight, Tensor, Weight, concatenate, plain, same_bits
+
+TRACKER = "latest_checkpointed_iteration.txt"
+_COMMON_STATE = "common_state/shard_0_1"
+_LAYER = re.compile(r"(?<![^.])(layers\.)(\d+)(?=\.)")
+_STACKED_LAYERS = re.compile(r"(?<![^.])layers\.(?!\d+\.)")
+_STACKED_EXPERTS = "experts.experts."
+_FIRST_OF_MLP = {"linear_fc1": "linear_fc2", "dense_h_to_4h": "dense_4h_to_h", "fc1": "fc2"}
+_SPLIT_BY_OUTPUT = {
+    *_FIRST_OF_MLP,
+    *("linear_qkv", "linear_q", "linear_kv", "query_key_value", "layernorm_qkv", "qkv"),
+    *("layernorm_query", "query_layer", "query", "key", "value", "key_value"),
+    *("linear_q_proj", "linear_q_up_proj", "linear_kv_up_proj"),
+    *("word_embeddings", "word_embeddings_for_head", "output_layer"),
+}
+_SPLIT_BY_INPUT = {*_FIRST_OF_MLP.values(), "linear_proj", "proj", "dense"}
+
+
+def latest_iteration(folder: Path) -> Path:
+    with parsing(folder / TRACKER):
+        latest = read_metadata(open_file(folder / TRACKER)).decode("utf-8-sig").strip()
+        return folder / ("release" if latest == "release" else f"iter_{int(latest):07d}")
+
+
+def _args(saved: dict[str, Any]) -> dict[str, Any]:
+    return saved["args"].fields if isinstance(saved.get("args"), Record) else {}
+
+
+def _config(args: dict[str, Any]) -> dict[str, Any]:
+    return {"tie_word_embeddings": args.get("untie_embeddings_and_output_weights") is False}
+
+
+def read_ranks(folder: Path) -> Contents:
+    """Merge the tensor- and pipeline-parallel `mp_rank_*` folders of one iteration."""
+    found = [re.fullmatch(r"mp_rank_(\d\d)(?:_(\d{3}))?(_\d{3})?", path.name) for path in folder.glob("mp_rank_*")]
+    ranks = {(int(name[1]), int(name[2] or 0)): folder / name[0] for name in found if name}
+    saved = {rank: torch_save.read(open_file(path / "model_optim_rng.pt")) for rank, path in sorted(ranks.items())}
+    with parsing(folder):
+        first = next(iter(saved.values()), {})
+        args = _args(first)
+        if (args.get("expert_model_parallel_size") or 1) > 1 or any(name and name[3] for name in found):
+            raise CheckpointError(
+                "expert-parallel mp_rank folders are not supported. Save with --ckpt-format torch_dist."
+            )
+        tensor_ranks = max(args.get("tensor_model_parallel_size", 1), *(t + 1 for t, _ in ranks))
+        stages = max(args.get("pipeline_model_parallel_size", 1), *(p + 1 for _, p in ranks))
+        for t, p in itertools.product(range(min(tensor_ranks, 101)), range(min(stages, 1001))):
+            if (t, p) not in saved:
+                raise CheckpointError(f"the folder mp_rank_{t:02d}{f'_{p:03d}' * (stages > 1)} is missing.")
+        chunks = sorted((key for key in first if re.fullmatch(r"model\d*", key)), key=lambda key: int(key[5:] or 0))
+        order = itertools.product(chunks, range(stages))  # virtual stages go round the pipeline
+        shards = [[flattened(saved[t, p][chunk]) for t in range(tensor_ranks)] for chunk, p in order]
+        model = _join_stages([_join_ranks(stage, folder) for stage in shards], folder)
+        stored = sum(isinstance(value, Fp8Weight) for stage in shards for value in stage[0].values())
+    contents = Contents("Megatron-LM ranks", {k: v for k, v in first.items() if k not in chunks}, _config(args))
+    contents.tree["model"] = model
+    if len(saved) > 1:
+        contents.notes.append(f"Merged {tensor_ranks} tensor-parallel ranks and {stages} pipeline stages.")
+    if stored > sum(isinstance(value, Fp8Weight) for value in model.values()):
+        contents.notes.append("FP8 weights whose shards have scales that cannot be joined were dequantized.")
+    is_split = len(saved) > 1 or any(folder.glob("mp_rank_*/distrib_optim.pt"))
+    if is_split and contents.tree.pop("optimizer", None):
+        contents.notes.append("The optimizer state is split over ranks without names, and is not read.")
+    return contents
+
+
+def _join_stages(stages: Sequence[dict[str, Any]], folder: Path) -> dict[str, Any]:
+    """Each stage numbers its layers from 0."""
+    model: dict[str, Any] = {}
+    before: dict[str, int] = {}  # how many layers each stack has in the stages so far
+    for stage in stages:
+        after = dict(before)
+        for key, value in stage.items():
+            if layer := _LAYER.search(key):
+                stack = key[: layer.end(1)]
+                number = before.get(stack, 0) + int(layer[2])
+                after[stack] = max(after.get(stack, 0), number + 1)
+                key = f"{stack}{number}{key[layer.end() :]}"
+            shared = isinstance(model.get(key), Tensor) and not key.endswith(extra_state.KEY)
+            model[key] = _replicated(key, [model[key], value], folder) if shared else value
+        before = after
+    return model
+
+
+def _join_ranks(ranks: Sequence[dict[str, Any]], folder: Path) -> dict[str, Any]:
+    if len(ranks) == 1:
+        return ranks[0]
+    if differing := {key for rank in ranks for key in rank.keys() ^ ranks[0].keys()}:
+        raise CheckpointError(f"the tensor-parallel ranks do not all have {sorted(differing)}.")
+    joined: dict[str, Any] = {}
+    for key, value in ranks[0].items():
+        parts = [rank[key] for rank in ranks]
+        if key.endswith(extra_state.KEY):
+            joined[key] = extra_state.Replicas(parts)
+        elif not isinstance(value, Tensor | Fp8Weight):
+            joined[key] = value
+        else:
+            with parsing(key):
+                joined[key] = _join_parameter(key, parts, ranks[0], folder)
+    return joined
+
+
+def _join_parameter(key: str, parts: list[Weight], rank: dict[str, Any], folder: Path) -> Weight:
+    named = re.fullmatch(r"(.*\.)?(\w+?)([._])(weight|bias)(\d*)", key)
+    if named is None:
+        return concatenate(parts) if key.endswith("softmax_offset") else _replicated(key, parts, folder)
+    parent, layer, separator, kind, expert = named.groups("")
+    if layer in _SPLIT_BY_OUTPUT:
+        gated = False
+        if layer in _FIRST_OF_MLP:  # a gated layer has twice as many outputs as the next one has inputs
+            second = rank[f"{parent}{_FIRST_OF_MLP[layer]}{separator}weight{expert}"]
+            gated = parts[0].shape[-2 if kind == "weight" else -1] == 2 * second.shape[-1]
+        return concatenate(parts, -2 if kind == "weight" else -1, halves=gated)
+    if layer in _SPLIT_BY_INPUT and kind == "weight":
+        return concatenate(parts, -1)
+    return _replicated(key, parts, folder)
+
+
+def _replicated(key: str, parts: Sequence[Weight], folder: Path) -> Tensor:
+    def check(values: np.ndarray) -> np.ndarray:
+        if not all(same_bits(values, plain(part).read()) for part in parts[1:]):
+            raise CheckpointError(f"{folder}: {key} differs between ranks, and no rule says how it is split.")
+        return values
+
+    return plain(parts[0]).map(check, parts[0].shape)
+
+
+def is_distributed(folder: Path, entries: dict[str, Any]) -> bool:
+    return (folder / "common.pt").exists() or _COMMON_STATE in entries
+
+
+def read_distributed(folder: Path, entries: dict[str, Any]) -> Contents:
+    """The `torch_dist` format, with its stacked layers taken apart and numbered."""
+    common = entries.pop(_COMMON_STATE, None) or [torch_save.read(open_file(folder / "common.pt"))]
+    with parsing(folder):
+        tree = dict(common[0])
+        args, model = _args(tree), {}
+        moments: dict[str, dict[str, Any]] = {}
+        for key, value in _unstacked(entries, args).items():
+            if state := re.fullmatch(r"optimizer\.state\.(\w+)\.(.*)", key):
+                name = "master_param" if state[1] in ("fp32_param", "param") else state[1]
+                moments.setdefault(state[2], {})[name] = value
+            elif re.match(r"(chained_\d+\.)?optimizer\.|rng_state|rerun_state", key):
+                tree[re.split(r"[./]", key)[0] + " shards"] = None
+            else:
+                model[key] = value
+        if moments:
+            groups = flattened(tree.get("optimizer", {})).items()
+            groups = next((value for key, value in groups if key.endswith("param_groups")), [{}])
+            tree["optimizer"] = {
+                "state": moments,
+                "param_groups": [{"step": tree.get("iteration")} | g for g in groups],
+            }
+    return Contents("Megatron-LM torch_dist", tree | {"model": model}, _config(args))
+
+
+def _unstacked(entries: dict[str, Any], args: dict[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    experts: dict[str, dict[int, Any]] = {}
+    for key, value in entries.items():
+        if shard := re.fullmatch(rf"(.*{extra_state.KEY})/shard_([\d.]+)_([\d.]+)", key):
+            key, offsets, (blob,) = shard[1], list(map(int, shard[2].split("."))), value
+            if _STACKED_LAYERS.search(key):
+                key = _STACKED_LAYERS.sub(f"layers.{offsets[0]}.", key, count=1)
+            if _STACKED_EXPERTS in key:
+                experts.setdefault(key, dict.fromkeys(range(min(int(shard[3].split(".")[-1]), len(entries))), ...))
+                experts[key][offsets[-1]] = blob
+            flat[key] = blob
+        elif not isinstance(value, distributed.Chunked):
+            flat[key] = value
+        elif _STACKED_LAYERS.search(key):
+            for layer in range(value.shape[0] if value.chunks else 0):
+                flat[_STACKED_LAYERS.sub(f"layers.{layer}.", key, count=1)] = value.tensor(layer)
+        else:
+            flat[key] = value.tensor()
+    for key, blobs in experts.items():
+        per_module = len(blobs) // (args.get("expert_model_parallel_size") or 1) if args.get("moe_grouped_gemm") else 1
+        flat[key] = extra_state.ExpertSlices(list(blobs.values()), per_module if args else None)
+    return {key.replace(_STACKED_EXPERTS, "experts."): value for key, value in flat.items()}

@@ -1,0 +1,125 @@
+"""An Orbax checkpoint, written one tensor at a time.
+
+Arrays are uncompressed Zarr. A kernel `[in, out]` in Fortran order has the same bytes as torch's weight `[out, in]`,
+so converting transposes nothing, and reading a tensor back is reading a range of a file.
+"""
+
+import dataclasses
+import json
+import logging
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import orbax.checkpoint as ocp
+
+from torch_shim.tensors import Tensor, raw_bytes
+
+TreePath = tuple[str, ...]
+
+
+@dataclasses.dataclass(eq=False)
+class _Leaf:
+    """One array of the tree, made of tensors in torch's layout: experts, each in a chunk, or pieces of one chunk."""
+
+    transposed: bool
+    experts: bool
+    tensors: list[Tensor] = dataclasses.field(default_factory=list)
+
+    def chunk_name(self, index: int) -> str:
+        rank = len(self.tensors[0].shape) + self.experts
+        return ".".join([str(index * self.experts)] + ["0"] * (rank - 1))
+
+    def write(self, folder: Path, advance: Callable[[int], Any]) -> None:
+        first = self.tensors[0]
+        chunk = list(first.shape)
+        if not self.experts and len(self.tensors) > 1:
+            chunk[0] = sum(tensor.shape[0] for tensor in self.tensors)
+        chunk = chunk[:: -1 if self.transposed else 1]
+        description = {
+            "zarr_format": 2,
+            "shape": [len(self.tensors)] * self.experts + chunk,
+            "chunks": [1] * self.experts + [max(size, 1) for size in chunk],
+            "dtype": first.dtype.name
+            if "float8" in first.dtype.name or "bfloat" in first.dtype.name
+            else first.dtype.str,
+            "order": "F" if self.transposed else "C",
+            "dimension_separator": ".",
+        } | dict.fromkeys(("compressor", "fill_value", "filters"))
+        folder.mkdir()
+        (folder / ".zarray").write_text(json.dumps(description))
+        for index, tensor in enumerate(self.tensors):
+            with open(folder / self.chunk_name(index), "ab") as file:
+                file.write(raw_bytes(tensor.read()))
+            advance(tensor.nbytes)
+
+
+class _LeafHandler(ocp.type_handlers.NumpyHandler):
+    """Writes our leaves one after another, where Orbax's own handler would first gather them all in memory."""
+
+    def __init__(self, advance: Callable[[int], Any]) -> None:
+        super().__init__()
+        self.advance = advance
+
+    async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> list[Any]:
+        for leaf, info in zip(values, infos, strict=True):
+            leaf.write(Path(info.parent_dir) / info.name, self.advance)
+        return []
+
+    def memory_size(self, values: Sequence[Any]) -> list[tuple[int, int]]:
+        return [(0, 0)] * len(values)
+
+
+class OrbaxTree:
+    """Collects the leaves, and says where each tensor's bytes will lie."""
+
+    def __init__(self) -> None:
+        self.leaves: dict[TreePath, _Leaf] = {}
+        self.branches: set[TreePath] = set()
+        self.located: dict[Tensor, dict[str, Any]] = {}
+
+    def add(
+        self, path: TreePath, tensor: Tensor, transposed: bool = False, experts: bool = False, piece: bool = False
+    ) -> dict[str, Any]:
+        if tensor in self.located and not piece:  # a tied weight is stored once
+            return self.located[tensor]
+        path = tuple(re.sub(r"[^\w-]", "_", name, flags=re.ASCII) or "_" for name in path)
+        leaf = self.leaves.get(path)
+        joins = (
+            piece and leaf and (leaf.tensors[0].dtype, leaf.tensors[0].shape[1:]) == (tensor.dtype, tensor.shape[1:])
+        )
+        if not joins or (experts and leaf and leaf.tensors[0].shape != tensor.shape):
+            clashes = path in self.branches or any(path[:n] in self.leaves for n in range(1, len(path) + 1))
+            if clashes or len(".".join(path)) > 240:
+                path = ("other", str(len(self.leaves)))
+            self.leaves[path] = _Leaf(transposed, experts)
+            self.branches.update(path[:n] for n in range(len(path)))
+        leaf = self.leaves[path]
+        offset = 0 if leaf.experts else sum(earlier.nbytes for earlier in leaf.tensors)
+        leaf.tensors.append(tensor)
+        file = f"{'.'.join(path)}/{leaf.chunk_name(len(leaf.tensors) - 1)}"
+        self.located[tensor] = {"file": file, "offset": offset, "shape": tensor.shape, "dtype": tensor.dtype.name}
+        return self.located[tensor]
+
+    def save(self, folder: Path, advance: Callable[[int], Any]) -> None:
+        tree: dict[str, Any] = {}
+        for path, leaf in self.leaves.items():
+            branch = tree
+            for name in path[:-1]:
+                branch = branch.setdefault(name, {})
+            branch[path[-1]] = leaf
+        registry = ocp.type_handlers.create_type_handler_registry((_Leaf, _LeafHandler(advance)))
+        logger = logging.getLogger("absl")
+        logger.addFilter(_is_relevant)
+        try:
+            handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=False, type_handler_registry=registry)
+            with ocp.Checkpointer(handler) as checkpointer:
+                checkpointer.save(folder, tree)
+        finally:
+            logger.removeFilter(_is_relevant)
+
+
+def _is_relevant(record: logging.LogRecord) -> bool:
+    """Orbax warns that it is not using two features that this format does without."""
+    return not re.search("Skipping merge of OCDBT|No jax.Array in TypeHandlerRegistry", str(record.msg))

@@ -1,0 +1,105 @@
+"""From one stored form to another, with no model and one tensor in memory at a time."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import tqdm
+
+from jax_te.recipes import check_recipe
+from torch_shim import converted, recipes, save
+from torch_shim.checkpoint import Checkpoint
+from torch_shim.errors import CheckpointError
+from torch_shim.inspection import describe
+from torch_shim.sources import PathLike, Source, read_checkpoint
+
+
+def convert_checkpoint(
+    source: Source,
+    destination: PathLike,
+    *,
+    recipe: Any = None,
+    skip: str | None = None,
+    te_version: str | None = None,
+    model_key: str | None = None,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> dict[str, Any]:
+    """Convert a PyTorch checkpoint to an Orbax folder that `load_checkpoint` and Orbax itself restore.
+
+    Weights, FP8 state and Adam's state are all kept bit for bit. Returns what `inspect_checkpoint` would.
+
+    Args:
+      recipe: One of our recipes, to store with a checkpoint that does not say which it ran with.
+      skip: A regular expression for keys to leave out.
+      te_version, model_key: As in `load_checkpoint`.
+      overwrite: Replace an earlier conversion. A folder with anything else in it is never replaced.
+      progress: Show a progress bar.
+    """
+    check_recipe(recipe)
+    checkpoint = _read(source, skip, te_version, model_key)
+    if recipe is not None:
+        checkpoint.stated_recipe, lacking = recipes.to_fields(recipe)
+        if lacking:
+            raise ValueError(f"The recipe cannot be stored: TE has no equivalent of {', '.join(lacking)}.")
+    with _bar(checkpoint, checkpoint.optimizer is not None, progress) as bar:
+        converted.write(checkpoint, Path(destination).expanduser(), overwrite, _advance(bar))
+    return describe(checkpoint)
+
+
+def export_checkpoint(
+    source: Source,
+    destination: PathLike,
+    *,
+    with_optimizer: bool = False,
+    keep_fp8_weights: bool = True,
+    skip: str | None = None,
+    te_version: str | None = None,
+    model_key: str | None = None,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> dict[str, Any]:
+    """Write a converted checkpoint, or any other, as one `.pt` or `.safetensors` file that today's TE loads.
+
+    Args:
+      with_optimizer: Write `{"model": ..., "optimizer": ...}` rather than the bare state dict.
+      keep_fp8_weights, overwrite: As in `save_checkpoint`.
+      skip, te_version, model_key, progress: As in `convert_checkpoint`.
+    """
+    checkpoint, optimizer = _read(source, skip, te_version, model_key), None
+    if with_optimizer:
+        if (adam := checkpoint.optimizer) is None:
+            raise CheckpointError("The checkpoint holds no state of an Adam optimizer to export.")
+        groups = [{k: tuple(v) if k == "betas" else v for k, v in group.items()} for group in adam.groups]
+        optimizer = {"state": adam.state, "param_groups": groups}
+    elif checkpoint.optimizer:
+        checkpoint.skipped.append("the optimizer's state")
+        checkpoint.optimizer = None
+    with _bar(checkpoint, with_optimizer, progress) as bar:
+        path = Path(destination).expanduser()
+        save.write(checkpoint.entries, path, keep_fp8_weights, overwrite, _advance(bar), optimizer)
+    return describe(checkpoint)
+
+
+def _read(source: Source, skip: str | None, te_version: str | None, model_key: str | None) -> Checkpoint:
+    try:
+        pattern = re.compile("(?!)" if skip is None else skip)
+    except re.error as error:
+        raise ValueError(f"skip must be a regular expression: {error}.") from error
+    checkpoint = read_checkpoint(source, te_version, model_key, wanted=lambda key: not pattern.search(key))
+    for key in [key for key in checkpoint.entries if pattern.search(key)]:
+        checkpoint.skipped += [key] * (key not in checkpoint.skipped)
+        checkpoint.ordered &= key in checkpoint.states  # positions no longer name the optimizer's parameters
+        del checkpoint.entries[key]
+    return checkpoint
+
+
+def _bar(checkpoint: Checkpoint, with_optimizer: bool, shown: bool) -> tqdm.tqdm:
+    total = sum(weight.nbytes for weight in set(checkpoint.weights.values()))
+    if with_optimizer and checkpoint.optimizer:
+        total += sum(tensor.nbytes for entry in checkpoint.optimizer.state.values() for tensor in entry.values())
+    return tqdm.tqdm(total=total, unit="B", unit_scale=True, disable=not shown, leave=False)
+
+
+def _advance(bar: tqdm.tqdm) -> Any:
+    return lambda size: bar.update(min(size, bar.total - bar.n))  # FP8 state is not in the total

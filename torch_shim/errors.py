@@ -1,0 +1,74 @@
+"""The errors that a checkpoint can cause, and the limits on what is read."""
+
+import contextlib
+import importlib
+import pickle
+import struct
+import zipfile
+from collections.abc import Iterable, Iterator
+from types import ModuleType
+
+MAX_METADATA_BYTES = 256 * 2**20  # one pickle, index or header
+MAX_EXTRA_STATE_BYTES = 64 * 2**20
+MAX_CONFIG_BYTES = 2**20
+MAX_OBJECTS = 20_000_000  # in one pickle, counting an object once for each place that refers to it
+MAX_NESTING = 64
+
+# What parsing raises when the bytes are not what their format promises.
+_DAMAGE = (
+    ArithmeticError,
+    AttributeError,
+    EOFError,
+    LookupError,
+    NotImplementedError,
+    RecursionError,
+    TypeError,
+    ValueError,
+    pickle.PickleError,
+    struct.error,
+    zipfile.BadZipFile,
+)
+
+
+class CheckpointError(ValueError):
+    """A checkpoint cannot be read or written: it is damaged, unsafe, ambiguous or of an unsupported kind."""
+
+
+class MismatchError(CheckpointError):
+    """A checkpoint does not fit a model. `problems` lists every reason, and the model is unchanged."""
+
+    def __init__(self, problems: Iterable[str]) -> None:
+        self.problems = tuple(problems)
+        super().__init__(self.problems)
+
+    def __str__(self) -> str:
+        return (
+            "The checkpoint does not fit the model, which is unchanged:\n"
+            + "".join(f"  {problem}\n" for problem in self.problems)
+            + "If only the names differ, pass rename=. A key renamed to None is left out."
+        )
+
+
+@contextlib.contextmanager
+def parsing(name: object) -> Iterator[None]:
+    """Report any failure to parse as a `CheckpointError` that starts with `name`."""
+    try:
+        yield
+    except CheckpointError as error:
+        if str(name) in str(error):
+            raise
+        raise CheckpointError(f"{name}: {error}") from error
+    except _DAMAGE as error:
+        detail = f"{type(error).__name__}: {str(error)[:200]}"
+        raise CheckpointError(f"{name} is truncated or corrupt ({detail}). Copy or download it again.") from error
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"{purpose} needs {module.partition('.')[0]}, which failed to import ({error}). "
+            f"In jax-te's source folder, run: pip install '.[{extra}]'"
+        ) from error

@@ -1,0 +1,306 @@
+"""TE's `_extra_state` entries: every form that it has written, and the one that its current releases read."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import jax_te as te
+from torch_shim import columns, pickles, recipes
+from torch_shim.columns import Versions
+from torch_shim.containers import torch_save
+from torch_shim.errors import MAX_EXTRA_STATE_BYTES, CheckpointError, parsing
+from torch_shim.standins import Record, Unlisted
+from torch_shim.tensors import Span, Tensor
+
+KEY = "_extra_state"
+_ARRAYS = ("scale_fwd", "amax_history_fwd", "scale_bwd", "amax_history_bwd")
+_OPERATION_PARTS = {"forward": "fwd", "backward": "bwd", "input": "fwd", "param": "fwd", "grad_output": "bwd"}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ExtraState:
+    """One module's FP8 state, in our column order.
+
+    Attributes:
+      kind: "linear", "mlp", "grouped", "attention", or "operation" for anything in TE's operation API.
+      recipe: The recipe's fields, if they were stored.
+      scale, history: float32 `[products, 5]` and `[products, length, 5]`, under delayed scaling.
+      widths: How many forward and backward columns an operation has.
+      pending: Whether the last step's update is still to be applied, as in TE up to 1.5.
+    """
+
+    kind: str = "linear"
+    recipe: recipes.Fields | None = None
+    scale: Any = None
+    history: Any = None
+    widths: tuple[int, int] = (2, 1)
+    pending: bool = False
+
+    @property
+    def touched(self) -> bool:
+        return self.scale is not None and bool(_touched(self.scale, self.history).any())
+
+    def product(self, index: int) -> "ExtraState":
+        if self.scale is None:
+            return self
+        return dataclasses.replace(self, scale=self.scale[index : index + 1], history=self.history[index : index + 1])
+
+
+@dataclasses.dataclass(frozen=True)
+class Replicas:
+    """The entries of one module on several tensor-parallel ranks."""
+
+    entries: Sequence[Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpertSlices:
+    """The entries into which Megatron-LM cuts the state of grouped experts, `per_module` of them to each module."""
+
+    entries: Sequence[Any]
+    per_module: int | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Stored:
+    """An entry in TE's own column order: scale and history, forward and then backward, or none of them."""
+
+    versions: Versions
+    recipe: recipes.Fields | None = None
+    arrays: tuple[np.ndarray, ...] = ()
+    operation: bool = False
+    pending: bool = False
+
+    def joined(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.concatenate(self.arrays[::2]), np.concatenate(self.arrays[1::2], axis=1)
+
+
+def _touched(scale: np.ndarray, history: np.ndarray) -> np.ndarray:
+    return (scale != 1) | (history != 0).any(axis=-2)  # a history of length 1 is always zero
+
+
+def combined(states: Sequence[ExtraState]) -> ExtraState:
+    """The state of one product that takes over from several: the largest amax and the smallest scale in use."""
+    used = [state for state in states if state.scale is not None]
+    if len(used) < 2:
+        return used[0] if used else states[0]
+    if len({state.history.shape for state in used}) > 1:
+        raise CheckpointError("its parts have FP8 histories of different shapes.")
+    scales = np.min([np.where(_touched(s.scale, s.history), s.scale, np.inf) for s in used], axis=0)
+    history = functools.reduce(np.fmax, [state.history for state in used])
+    return dataclasses.replace(used[0], scale=np.where(np.isinf(scales), 1, scales).astype(np.float32), history=history)
+
+
+def stacked(states: Sequence[ExtraState]) -> ExtraState:
+    """The products of several states, in order. One that has no scales counts as a single fresh product."""
+    first = next((state for state in states if state.scale is not None), None)
+    if first is None:
+        return states[0]
+    if len({state.history.shape[1] for state in states if state.scale is not None}) > 1:
+        raise CheckpointError("its parts have FP8 histories of different lengths.")
+    fresh = dataclasses.replace(first, scale=np.ones_like(first.scale), history=np.zeros_like(first.history))
+    parts = [fresh if state.scale is None else state for state in states]
+    scale, history = np.concatenate([p.scale for p in parts]), np.concatenate([p.history for p in parts])
+    return dataclasses.replace(first, scale=scale, history=history)
+
+
+def decode_all(
+    entries: Mapping[str, Any], kinds: Mapping[str, str], stated: Versions
+) -> tuple[dict[str, ExtraState], Versions]:
+    """Decode a checkpoint's entries together, since one may reveal the version of TE that another needs."""
+    stored, evidence = {}, Versions()
+    for key, entry in entries.items():
+        with parsing(key):
+            stored[key] = _unpack(entry)
+            for part in stored[key]:
+                layouts = _likeliest(part, kinds[key], Versions())
+                evidence &= part.versions & (layouts[0].versions if len(layouts) == 1 else Versions())
+    states = {}
+    for key, parts in stored.items():
+        with parsing(key):
+            arranged = [_arrange(part, kinds[key], stated, evidence) for part in parts]
+            states[key] = (stacked if isinstance(entries[key], ExpertSlices) else combined)(arranged)
+    return states, evidence if stated == Versions() else stated
+
+
+def _unpack(entry: Any) -> list[_Stored]:
+    if not isinstance(entry, Replicas | ExpertSlices):
+        return [_read(entry)]
+    parts = [_read(part) for part in entry.entries]
+    if isinstance(entry, Replicas) or not parts[0].arrays:
+        return parts
+    if entry.per_module is None:
+        raise CheckpointError("the experts' FP8 state cannot be put together without Megatron-LM's saved args.")
+    modules = []
+    for start in range(0, len(parts), entry.per_module):
+        slices = zip(*(part.arrays for part in parts[start : start + entry.per_module]), strict=True)
+        arrays = tuple(np.stack(same, axis=-1).reshape(*same[0].shape[:-1], -1) for same in slices)
+        modules.append(dataclasses.replace(parts[start], arrays=arrays))
+    return modules
+
+
+def _read(entry: Any) -> _Stored:
+    versions = Versions()
+    if isinstance(entry, Tensor):
+        if entry.nbytes == 0:
+            return _Stored(Versions(first=(2, 4)) if entry.dtype == np.uint8 else versions)
+        if entry.dtype != np.uint8 or len(entry.shape) != 1:
+            raise CheckpointError(f"it is a {entry.dtype} tensor, not TE's bytes. Was the whole state dict cast?")
+        _check_size(entry.nbytes)
+        entry = entry.read().tobytes()
+    if isinstance(entry, bytes):
+        _check_size(len(entry))
+        versions = Versions(last=(1, 13)) if entry.startswith(b"PK") else versions
+        entry = torch_save.read(Span.of(entry)) if entry else None
+    if entry is None:
+        return _Stored(versions)
+    if isinstance(entry, Unlisted):
+        raise entry.refusal("it")
+    if isinstance(entry, list) and len(entry) == 10:
+        entry, versions = dict(zip(_ARRAYS, entry, strict=False)) | {"global_fp8_buffer": None}, Versions(last=(0, 2))
+    if isinstance(entry, dict) and entry.keys() <= _OPERATION_PARTS.keys():
+        return _read_operation(entry)
+    if not isinstance(entry, dict) or not entry.keys() & {"recipe", *_ARRAYS}:
+        raise CheckpointError("it is not the FP8 state of a Transformer Engine module.")
+    arrays = _checked([_array(entry[name]) for name in _ARRAYS]) if entry.keys() & set(_ARRAYS) else ()
+    if "recipe" in entry:
+        recipe, versions = _recipe(entry["recipe"])
+        return _Stored(versions, recipe, arrays)
+    pending = "global_fp8_buffer" in entry
+    versions &= Versions(last=(1, 5)) if pending else Versions((1, 6), (1, 13))
+    return _Stored(versions, _assumed_recipe(arrays, entry), arrays, pending=pending)
+
+
+def _read_operation(entry: dict[str, Any]) -> _Stored:
+    parts = {name: entry[name] for name in _OPERATION_PARTS if entry.get(name) is not None}
+    for part in parts.values():
+        if isinstance(part, Unlisted):
+            raise part.refusal("it")
+    arrays: tuple[np.ndarray, ...] = ()
+    found = {
+        name: [_array(part[name]) for part in parts.values() if name in part] for name in _ARRAYS
+    }  # TE 1.13 keeps the input's and the weight's columns apart
+    if histories := found["amax_history_fwd"] + found["amax_history_bwd"]:
+        nothing = [np.zeros(0, np.float32), np.zeros((len(histories[0]), 0), np.float32)] * 2
+        arrays = _checked([np.concatenate([e, *found[n]], axis=-1) for n, e in zip(_ARRAYS, nothing, strict=True)])
+    for part in parts.values():
+        if "recipe" in part:
+            recipe, versions = _recipe(part["recipe"])
+            return _Stored(versions & Versions(first=(2, 3)), recipe, arrays, operation=True)
+    if not arrays:
+        return _Stored(Versions((1, 13), (2, 8)), operation=True)
+    versions = Versions((2, 0), (2, 2)) if parts.keys() & {"forward", "backward"} else Versions((1, 13), (1, 13))
+    return _Stored(versions, _assumed_recipe(arrays, list(parts.values())[-1]), arrays, operation=True)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_EXTRA_STATE_BYTES:
+        raise CheckpointError(f"it has {size} bytes; the limit for FP8 state is {MAX_EXTRA_STATE_BYTES}.")
+
+
+def _array(tensor: Any) -> np.ndarray:
+    if isinstance(tensor, Unlisted):
+        raise tensor.refusal("it")
+    if not isinstance(tensor, Tensor) or tensor.dtype != np.float32:
+        raise TypeError("a scale or history is not a float32 tensor")
+    _check_size(tensor.nbytes)
+    return tensor.read()
+
+
+def _checked(arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
+    length = max(len(arrays[1]), 1)
+    for scale, history in (arrays[:2], arrays[2:]):
+        if scale.ndim != 1 or history.shape != (length, len(scale)):
+            raise ValueError(f"scales {scale.shape} do not go with a history {history.shape} of length {length}")
+        if not (np.isfinite(scale) & (scale > 0)).all():
+            raise ValueError("a scale is not a positive number")
+    return tuple(arrays)
+
+
+def _recipe(recipe: Any) -> tuple[recipes.Fields, Versions]:
+    if isinstance(recipe, Unlisted):
+        raise recipe.refusal("its recipe")
+    if not isinstance(recipe, Record):
+        raise TypeError("its recipe is not an object")
+    fields = recipes.fields_of(recipe)
+    if "backward_override" in fields:
+        return fields, Versions(first=(2, 15))
+    if "interval" in fields:
+        return fields, Versions((2, 0), (2, 1))
+    return fields, Versions((2, 8 if "use_power_2_scales" in fields else 2 * (fields["class"] != "MXFP8BlockScaling")))
+
+
+def _assumed_recipe(arrays: Sequence[np.ndarray], entry: dict[str, Any]) -> recipes.Fields:
+    """What can be told of a recipe that was not stored. The rest takes TE's defaults."""
+    narrow = (entry.get("extra_fp8_variables") or {}).get("fp8_max_bwd") == recipes.FORMAT_LIMITS["E4M3"][1]
+    recipe = te.DelayedScaling(amax_history_len=len(arrays[1]), fp8_format=te.Format["E4M3" if narrow else "HYBRID"])
+    return recipes.to_fields(recipe)[0] or {}
+
+
+def _likeliest(stored: _Stored, kind: str, versions: Versions) -> list[columns.Layout]:
+    if not stored.arrays or stored.operation:
+        return []
+    forward, backward = len(stored.arrays[0]), len(stored.arrays[2])
+    if backward and forward == 2 * backward:
+        return [columns.WITHOUT_OUTPUTS]
+    if not forward or forward % 3 or 2 * forward != 3 * backward or (kind == "mlp" and forward != 6):
+        raise CheckpointError(f"no version of TE gives this module {forward} forward and {backward} backward columns.")
+    allowed = stored.versions if versions == Versions() else versions
+    return columns.likeliest(kind, _touched(*stored.joined()), allowed)
+
+
+def _arrange(stored: _Stored, kind: str, stated: Versions, evidence: Versions) -> ExtraState:
+    kind = "operation" if stored.operation else kind
+    if not stored.arrays:
+        return ExtraState(kind, stored.recipe)
+    scale, history = stored.joined()
+    widths = len(stored.arrays[0]), len(stored.arrays[2])
+    if stored.operation:
+        indices = columns.of_operation(*widths)
+    else:
+        layouts = _likeliest(stored, kind, stated)
+        layouts = [layout for layout in layouts if layout.versions & evidence] or layouts
+        if len(layouts) > 1 and not columns.agree(layouts, _touched(scale, history)):
+            raise CheckpointError(
+                f"the order of its FP8 columns differs between TE {' and '.join(str(o.versions) for o in layouts)}, "
+                'and the checkpoint does not tell which wrote it. Pass te_version="X.Y" (--te-version).'
+            )
+        indices = layouts[0].indices(widths[1] if layouts[0] is columns.WITHOUT_OUTPUTS else widths[0] // 3)
+    scale, history = np.append(scale, np.float32(1)), np.pad(history, ((0, 0), (0, 1)))  # what ABSENT picks
+    recipe = stored.recipe
+    if recipe and "amax_history_len" in recipe:
+        recipe = recipe | {"amax_history_len": len(history)}
+    return ExtraState(kind, recipe, scale[indices], history[:, indices].swapaxes(0, 1), widths, stored.pending)
+
+
+def encode(state: ExtraState) -> Tensor:
+    """The entry that TE 2.4 and later read. A recipe without state is written too; the newest releases skip it."""
+    if state.recipe is None or state.recipe["class"] == "CustomRecipe":
+        if state.scale is None:
+            return Tensor.of(np.zeros(0, np.uint8))
+        state = dataclasses.replace(state, recipe=_assumed_recipe((state.scale, state.history[0]), {}))
+    assert state.recipe is not None
+    recipe, products = recipes.pickled(state.recipe), {"mlp": 2, "attention": 3}.get(state.kind, 1)
+    forward: dict[str, Any] = {}
+    backward: dict[str, Any] = {}
+    widths = state.widths
+    if state.scale is not None:
+        products = len(state.scale)
+        widths = widths if state.kind == "operation" else (3 * products, 2 * products)
+        indices = columns.of_operation(*widths) if state.kind == "operation" else columns.CURRENT.indices(products)
+        order = np.argsort(indices, axis=None)[-sum(widths) :]
+        scale, history = state.scale.reshape(-1), state.history.swapaxes(0, 1).reshape(-1, 5 * products)
+        for part, side, chosen in ((forward, "fwd", order[: widths[0]]), (backward, "bwd", order[widths[0] :])):
+            part[f"scale_{side}"] = torch_save.inline_tensor(scale[chosen])
+            part[f"amax_history_{side}"] = torch_save.inline_tensor(history[:, chosen])
+    if state.kind == "operation":
+        sides = zip(("forward", "backward"), (forward, backward), widths, strict=True)
+        entry = {mode: {"recipe": recipe, **part, "extra_fp8_variables": {}} for mode, part, width in sides if width}
+    else:
+        limits = recipes.FORMAT_LIMITS[state.recipe["fp8_format"]]
+        extras = {"fp8_checkpoint": True, "num_gemms": products, "fp8_max_fwd": limits[0], "fp8_max_bwd": limits[1]}
+        entry = {"recipe": recipe, **forward, **backward, "extra_fp8_variables": extras}  # type: ignore[dict-item]
+    return Tensor.of(np.frombuffer(pickles.serialize(entry, protocol=3), np.uint8))

@@ -1,0 +1,283 @@
+"""Where each array of an NNX model lives in the state dict of its twin in PyTorch. Loading and saving both use this."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+import jax_te.nnx as tenn
+from jax_te.nnx.scaling import Scaling, scaling_of, stack_shape
+from torch_shim.extra_state import KEY
+
+_TORCH_NAMES = {"kernel": "weight", "scale": "weight", "embedding": "weight"}
+_STATISTICS = {"mean": "running_mean", "var": "running_var"}
+_TRANSIENT = (tenn.Fp8State, nnx.RngState, nnx.Cache, nnx.Intermediate, nnx.Perturbation)
+_FLAX_PRODUCTS = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Slot:
+    """One variable, and its form in PyTorch.
+
+    Attributes:
+      keys: The key of the whole tensor, then other keys that are accepted for it.
+      stack: The leading axes of stacked layers. The rest describes one layer.
+      axes, shape: PyTorch's tensor is the variable with its axes in this order, reshaped to this shape.
+      parts: The keys and row counts of its pieces, such as query, key and value, or (with no count) of its experts.
+      split: Whether the twin stores those pieces rather than the whole.
+      interleaving: For fused projections of attention, our row for each row of TE's interleaved order.
+      interleaved: Whether the twin uses that order.
+    """
+
+    owner: nnx.Module
+    path: tuple[str, ...]
+    keys: tuple[str, ...]
+    stack: tuple[int, ...]
+    axes: tuple[int, ...]
+    shape: tuple[int, ...]
+    parts: tuple[tuple[str, int | None], ...] = ()
+    split: bool = False
+    interleaving: np.ndarray | None = None
+    interleaved: bool = False
+
+    @property
+    def variable(self) -> nnx.Variable:
+        return getattr(self.owner, self.path[-1])
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        """A checkpoint numbers stacked layers along one axis."""
+        return (math.prod(self.stack),) if self.stack else ()
+
+    def to_torch(self, array: np.ndarray) -> np.ndarray:
+        return array.transpose(self._order()).reshape(self.layers + self.shape)
+
+    def from_torch(self, array: np.ndarray) -> np.ndarray:
+        shape = self.variable.get_value().shape
+        return array.reshape([shape[axis] for axis in self._order()]).transpose(np.argsort(self._order()))
+
+    def _order(self) -> list[int]:
+        return [*range(len(self.stack)), *(len(self.stack) + axis for axis in self.axes)]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class StateSlot:
+    """One `_extra_state` entry.
+
+    Attributes:
+      kind: As in `ExtraState`; or "absent" for a Flax layer that is not converted, whose twin has no such entry.
+      scalings: The products that share the entry, by the key under which each may also come alone.
+      stack, experts: The leading axes of their state.
+      neighbour: For attention, the product whose recipe its entry takes.
+    """
+
+    owner: nnx.Module
+    key: str
+    kind: str
+    scalings: dict[str, Scaling] = dataclasses.field(default_factory=dict)
+    stack: tuple[int, ...] = ()
+    experts: tuple[int, ...] = ()
+    widths: tuple[int, int] = (2, 1)
+    neighbour: Scaling | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Constant:
+    """A buffer of the twin that our layer computes from its arguments."""
+
+    key: str
+    value: np.ndarray
+
+
+Place = Slot | StateSlot | Constant
+
+
+def places(model: nnx.Module) -> list[Place]:
+    """Everything in the twin's state dict. A module that is used in two places appears twice, as it does in torch."""
+    if not isinstance(model, nnx.Module):
+        raise TypeError(
+            f"model must be an NNX module, not {type(model).__name__}. The model comes first, then the path."
+        )
+    return list(_visit(model, (), "", ()))
+
+
+def _visit(node: Any, path: tuple[str, ...], prefix: str, above: tuple[Any, ...]) -> Iterator[Place]:
+    if isinstance(node, Scaling | nnx.Rngs) or any(node is ancestor for ancestor in above):
+        return
+    children = _children(node)
+
+    def descend(*names: str) -> Iterator[Place]:
+        for name in names or children:
+            if name in children and not isinstance(children[name], nnx.Variable):
+                numbered = name == "layers" and isinstance(node, nnx.Sequential | tenn.ops.Sequential)
+                yield from _visit(children[name], (*path, name), prefix + f"{name}." * (not numbered), (*above, node))
+
+    if isinstance(node, tenn.LayerNormMLP):
+        yield from _mlp(node, path, prefix)
+    elif isinstance(node, tenn.ops.Linear):
+        yield from _linear(node, path, f"{prefix}basic_ops.0.", bias_prefix=f"{prefix}basic_ops.1.")
+    elif isinstance(node, tenn.Linear) or _is_grouped(node):
+        yield from _linear(node, path, prefix, attention=above[-1] if above else None)
+        yield from descend(*(name for name in children if name != "layer_norm"))
+    elif isinstance(node, tenn.RotaryPositionEmbedding):
+        yield Constant(f"{prefix}inv_freq", np.asarray(node.inv_freq, np.float32))
+    else:
+        if isinstance(node, nnx.Module):
+            yield from _variables(node, path, prefix)
+            yield from _state_of_other(node, prefix, above[-1] if above else None)
+        yield from descend()
+
+
+def _children(node: Any) -> dict[str, Any]:
+    if isinstance(node, list | tuple | nnx.List):
+        items: Any = enumerate(node)
+    elif isinstance(node, dict | nnx.Dict):
+        items = node.items()
+    else:
+        items = vars(node).items() if isinstance(node, nnx.Module) else ()
+    kinds = (nnx.Module, nnx.Variable, nnx.List, nnx.Dict, list, tuple, dict)
+    return {str(name): child for name, child in items if isinstance(child, kinds)}
+
+
+def _is_grouped(node: Any) -> bool:
+    return any(cls.__name__ == "GroupedLinear" for cls in type(node).__mro__) and scaling_of(node) is not None
+
+
+def _stack(layer: Any) -> tuple[int, ...]:
+    return tuple(layer.kernel.get_value().shape[:-3]) if _is_grouped(layer) else stack_shape(layer)
+
+
+def _variables(module: nnx.Module, path: tuple[str, ...], prefix: str, own: str = "") -> Iterator[Slot]:
+    """A module's own variables. TE folds some modules into their parent, with `own` in front of their names."""
+    variables = {name: v for name, v in vars(module).items() if isinstance(v, nnx.Variable)}
+    variables = {name: v for name, v in variables.items() if not isinstance(v, _TRANSIENT)}
+    for name in sorted(variables, key=lambda name: name == "bias"):
+        variable = variables[name]
+        if not hasattr(variable.get_value(), "shape"):
+            continue
+        torch_name = (_STATISTICS if isinstance(variable, nnx.BatchStat) else _TORCH_NAMES).get(name, name)
+        if torch_name == "weight" and len(variables.keys() & {"weight", *_TORCH_NAMES}) > 1 and name != "kernel":
+            torch_name = name
+        keys = [prefix + own + torch_name, prefix + own.replace("_", ".") + torch_name]
+        keys += [prefix + name] * (name != "kernel" and not own)
+        yield Slot(module, (*path, name), tuple(dict.fromkeys(keys)), *_geometry(module, name))
+
+
+def _geometry(module: Any, name: str) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
+    """A variable's `stack`, `axes` and `shape`."""
+    shape = tuple(getattr(module, name).get_value().shape)
+    is_product = isinstance(module, (*_FLAX_PRODUCTS, tenn.Linear)) or _is_grouped(module)
+    if is_product and name in ("kernel", "bias"):
+        stack = _stack(module)
+    elif isinstance(module, nnx.Embed):
+        stack = shape[:-2]
+    elif isinstance(module, nnx.LayerNorm | nnx.RMSNorm | nnx.BatchNorm | tenn.ops.Operation):
+        stack = shape[: -np.size(getattr(module, "normalized_shape", 0))]
+    else:
+        stack = ()
+    shape = shape[len(stack) :]
+    axes = list(range(len(shape)))
+    if isinstance(module, nnx.Conv) and name == "kernel":
+        axes = [*axes[:-3:-1], *axes[:-2]]
+    elif name == "kernel" and (is_product or len(shape) == 2):
+        batch, outputs, inputs = _roles(module, axes)
+        sizes = [math.prod(shape[axis] for axis in group) for group in (outputs, inputs)]
+        return stack, (*batch, *outputs, *inputs), (*(shape[axis] for axis in batch), *sizes)
+    elif name == "bias" and is_product:
+        return stack, tuple(axes), _geometry(module, "kernel")[2][:-1] if _spans_outputs(module, shape) else shape
+    return stack, tuple(axes), tuple(shape[axis] for axis in axes)
+
+
+def _spans_outputs(layer: Any, bias: tuple[int, ...]) -> bool:
+    return math.prod(bias) == math.prod(_geometry(layer, "kernel")[2][:-1])
+
+
+def _roles(layer: Any, axes: list[int]) -> tuple[list[int], list[int], list[int]]:
+    """A kernel's batch, output and input axes."""
+    if isinstance(layer, nnx.Einsum):
+        operands, result = layer.einsum_str.replace(" ", "").split("->")
+        x, kernel = operands.split(",")
+        inputs = [axis for axis in axes if kernel[axis] not in result]
+        batch = [axis for axis in axes if axis not in inputs and kernel[axis] in x]
+        return batch, [axis for axis in axes if axis not in batch + inputs], inputs
+    if isinstance(layer, nnx.LinearGeneral):
+        first, last = len(layer.batch_axis), len(axes) - len(layer.out_features)
+        return axes[:first], axes[last:], axes[first:last]
+    return axes[:-2], axes[-1:], axes[-2:-1]
+
+
+def _linear(
+    layer: Any, path: tuple[str, ...], prefix: str, attention: Any = None, bias_prefix: str | None = None
+) -> Iterator[Place]:
+    if isinstance(layer, tenn.LayerNormLinear):
+        yield from _variables(layer.layer_norm, (*path, "layer_norm"), prefix, "layer_norm_")
+    is_operation = isinstance(layer, tenn.ops.Linear | tenn.ops.BasicLinear)
+    kind = "operation" if is_operation else "grouped" if _is_grouped(layer) else "linear"
+    experts = tuple(layer.kernel.get_value().shape[-3:-2]) if kind == "grouped" else ()
+    for slot in _variables(layer, path, prefix):
+        name = slot.keys[0].removeprefix(prefix)
+        if name not in ("weight", "bias"):
+            yield slot
+        elif bias_prefix:  # some releases also keep the names of the composite
+            outer = prefix.removesuffix("basic_ops.0.") + name
+            yield dataclasses.replace(slot, keys=((prefix if name == "weight" else bias_prefix) + name, outer))
+        elif experts:
+            yield dataclasses.replace(
+                slot, parts=tuple((f"{prefix}{name}{i}", None) for i in range(*experts)), split=True
+            )
+        else:
+            yield _with_parts(slot, prefix, name, attention)
+    yield StateSlot(layer, prefix + KEY, kind, {prefix + KEY: layer.scaling}, _stack(layer), experts)
+    if bias_prefix and layer.bias is not None:
+        yield StateSlot(layer, bias_prefix + KEY, "operation", stack=_stack(layer))
+
+
+def _with_parts(slot: Slot, prefix: str, name: str, attention: Any) -> Slot:
+    """Add how a projection is split into named parameters, and how attention interleaves them when it is not."""
+    sizes = dict(getattr(slot.owner, "parameters_split", None) or ())
+    split, interleaving = bool(sizes), None
+    role = slot.path[-2] if isinstance(attention, tenn.MultiheadAttention) else None
+    if role in ("qkv", "layernorm_qkv", "key_value", "layernorm_query"):
+        groups, width = attention.num_gqa_groups, attention.kv_channels
+        heads = {"query": attention.num_attention_heads, "key": groups, "value": groups}
+        wanted = {"key_value": ("key", "value"), "layernorm_query": ("query",)}.get(role, tuple(heads))
+        sizes, split = {part: heads[part] * width for part in wanted}, not attention.fuse_qkv_params
+        if len(sizes) > 1:
+            rows = np.split(np.arange(sum(sizes.values())), np.cumsum(list(sizes.values()))[:-1])
+            interleaving = np.concatenate([part.reshape(groups, -1) for part in rows], axis=1).reshape(-1)
+    parts = tuple((f"{prefix}{part.rstrip('_')}_{name}", size) for part, size in sizes.items())
+    interleaved = interleaving is not None and attention.qkv_weight_interleaved
+    return dataclasses.replace(slot, parts=parts, split=split, interleaving=interleaving, interleaved=interleaved)
+
+
+def _mlp(layer: Any, path: tuple[str, ...], prefix: str) -> Iterator[Place]:
+    for name in ("layer_norm", "fc1", "fc2"):
+        yield from _variables(getattr(layer, name), (*path, name), prefix, f"{name}_")
+    scalings = {f"{prefix}{name}.{KEY}": getattr(layer, name).scaling for name in ("fc1", "fc2")}
+    yield StateSlot(layer, prefix + KEY, "mlp", scalings, _stack(layer.fc1))
+
+
+def _state_of_other(module: Any, prefix: str, parent: Any) -> Iterator[StateSlot]:
+    key, scaling = prefix + KEY, scaling_of(module)
+    inside_attention = isinstance(parent, tenn.MultiheadAttention)
+    stack = _stack(parent.proj) if inside_attention else ()
+    if isinstance(module, tenn.ops.Quantize):
+        assert scaling is not None
+        widths = int(module.forward), int(module.backward)
+        yield StateSlot(module, key, "operation", {key: scaling}, np.shape(scaling.read().scale)[:-1], widths=widths)
+    elif isinstance(module, tenn.DotProductAttention):
+        yield StateSlot(
+            module, key, "attention", stack=stack, neighbour=parent.proj.scaling if inside_attention else None
+        )
+    elif isinstance(module, tenn.ops.Operation):
+        is_part_of_layer = isinstance(parent, tenn.TransformerLayer | tenn.DotProductAttention)
+        if not (is_part_of_layer and isinstance(module, tenn.ops.Dropout)):  # TE's layers use plain dropout
+            own = [slot.stack for slot in _variables(module, (), prefix)]
+            yield StateSlot(module, key, "operation", stack=own[0] if own else stack)
+    elif scaling is not None:
+        yield StateSlot(module, key, "linear", {key: scaling}, stack_shape(module))
+    elif isinstance(module, _FLAX_PRODUCTS):
+        yield StateSlot(module, key, "absent")

@@ -1,0 +1,260 @@
+"""Matching a checkpoint's weights and Adam's moments with a model's variables."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import jax_te.nnx as tenn
+from jax_te.nnx.scaling import scaling_of
+from jax_te.quantize import QuantizedTensor
+from torch_shim import renaming, tensors
+from torch_shim.adam import AdamState
+from torch_shim.errors import MismatchError
+from torch_shim.layouts import Constant, Slot
+from torch_shim.plan import Plan, placed
+from torch_shim.tensors import Fp8Weight, Tensor, Weight, plain
+
+_OUTPUT_LAYER = re.compile(r"(^|\.)(lm_head|output_layer)\.weight$")
+_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|word_embeddings|wte|tok_embeddings|embed_in)\.weight$")
+_MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq"}
+
+
+class Source:
+    """Renamed weights, from which each slot takes its own. `unused` holds the rest."""
+
+    def __init__(self, weights: Mapping[str, Weight], rename: renaming.Rename, qkv_interleaved: bool | None) -> None:
+        self.original, self.qkv_interleaved = weights, qkv_interleaved
+        self.weights, self.origins = renaming.renamed(weights, rename)
+        self.unused = dict(self.weights)
+        self.function = renaming.as_function(rename)
+
+    def keys_for(self, slot: Slot) -> list[str]:
+        """The keys that hold the slot's value, if it is all there."""
+        parts = [key for key, _ in slot.parts]
+        choices = [[key] for key in slot.keys]
+        choices.insert(0 if slot.split else len(choices), parts)
+        return next((keys for keys in choices if keys and all(key in self.weights for key in keys)), [])
+
+    def take(self, slot: Slot, problems: list[str]) -> Weight | None:
+        """The slot's value as one tensor in torch's layout, with the rows in our order."""
+        keys = self.keys_for(slot)
+        rows = dict(slot.parts)
+        shapes = {key: slot.layers + slot.shape for key in slot.keys}
+        shapes |= {key: slot.layers + (() if n is None else (n,)) + slot.shape[1:] for key, n in slot.parts}
+        wrong = [key for key in keys if self.weights[key].shape != shapes[key]]
+        problems += [
+            f"{self.name(k)} has shape {self.weights[k].shape}, and the model needs {shapes[k]}" for k in wrong
+        ]
+        for key in keys:
+            self.unused.pop(key, None)
+        if wrong:
+            return None
+        values, axis = [self.weights[key] for key in keys], -len(slot.shape)
+        if keys[0] in rows and rows[keys[0]] is None:
+            if not slot.stack:
+                return tensors.stack(values)
+            return tensors.stack([tensors.stack([tensors.select(v, i) for v in values]) for i in range(*slot.layers)])
+        if keys[0] in rows:
+            return tensors.concatenate(values, axis)
+        if slot.interleaving is None or renaming.JOIN in (self.function(self.origins[keys[0]][0]) or ""):
+            return values[0]
+        if self.qkv_interleaved is None and slot.split:
+            problems.append(
+                f"{self.name(keys[0])} is fused, and the model has fuse_qkv_params=False. Say how its rows are ordered "
+                "with qkv_interleaved=True (the default of TE and Megatron-LM) or False"
+            )
+        interleaved = slot.interleaved if self.qkv_interleaved is None else self.qkv_interleaved
+        return tensors.take_rows(values[0], np.argsort(slot.interleaving), axis) if interleaved else values[0]
+
+    def name(self, key: str) -> str:
+        return key if self.origins[key] == [key] else f"{key} (from {', '.join(self.origins[key][:3])})"
+
+    def old_keys(self, slot: Slot) -> list[str]:
+        return [old for key in self.keys_for(slot) for old in self.origins[key]]
+
+
+def with_tied_output(weights: dict[str, Weight]) -> dict[str, Weight]:
+    """Give back the output layer's weight, which trainers leave out when it is the embedding's."""
+    embeddings = [key for key in weights if _EMBEDDING.search(key)]
+    if len(embeddings) != 1 or any(_OUTPUT_LAYER.search(key) for key in weights):
+        return weights
+    output = "output_layer.weight" if "embedding.word_embeddings" in embeddings[0] else "lm_head.weight"
+    return weights | {output: weights[embeddings[0]]}
+
+
+def by_variable(slots: Sequence[Slot]) -> list[list[Slot]]:
+    """Tied weights are one variable in several slots."""
+    groups: dict[int, list[Slot]] = {}
+    for slot in slots:
+        groups.setdefault(id(slot.variable), []).append(slot)
+    return list(groups.values())
+
+
+def plan_weights(plan: Plan, source: Source, slots: Sequence[Slot], keep_fp8: bool, allow_missing: str | None) -> None:
+    for tied in by_variable(slots):
+        found = {slot: source.take(slot, plan.problems) for slot in tied if source.keys_for(slot)}
+        values = {slot: value for slot, value in found.items() if value is not None}
+        if not found:
+            _plan_missing(plan, source, tied[0], allow_missing)
+        if not values:
+            continue
+        slot, value = next(iter(values.items()))
+        plan.problems += [
+            f"{slot.keys[0]} and {other.keys[0]} differ, but are one tied weight in the model"
+            for other, twin in values.items()
+            if not _equal(value, twin)
+        ]
+        old_keys = [old for each in values for old in source.old_keys(each)]
+        plan.keys["loaded"] += old_keys
+        was_fp8 = any(isinstance(source.original[old], Fp8Weight) for old in old_keys)
+        if (keep_fp8 and was_fp8) or isinstance(slot.variable, tenn.FrozenWeight):
+            _plan_frozen(plan, tied, value, was_fp8)
+        else:
+            plan.keys["dequantized"] += old_keys * was_fp8
+            _plan_array(plan, slot, slot.variable, value)
+
+
+def _equal(a: Weight, b: Weight) -> bool:
+    return a is b or (a.shape == b.shape and tensors.same_bits(plain(a).read(), plain(b).read()))
+
+
+def _plan_missing(plan: Plan, source: Source, slot: Slot, allow_missing: str | None) -> None:
+    is_needed = isinstance(slot.variable, nnx.Param | nnx.BatchStat | tenn.FrozenWeight)
+    if not is_needed or (allow_missing is not None and re.search(allow_missing, slot.keys[0])):
+        plan.note("Not in the checkpoint, and left as it was", slot.keys[0])
+        return
+    present = [key for key, _ in slot.parts if source.unused.pop(key, None)]
+    keys = [key for key, _ in slot.parts if key not in present] if slot.split or present else slot.keys[:1]
+    plan.problems += [f"missing: {key}" for key in keys]
+
+
+def _plan_array(plan: Plan, slot: Slot, variable: nnx.Variable, value: Weight) -> None:
+    dtype = variable.get_value().dtype
+    if jnp.issubdtype(dtype, jnp.floating) != jnp.issubdtype(value.dtype, jnp.floating):
+        plan.problems.append(f"{slot.keys[0]} is {value.dtype}, and the model needs {dtype}")
+    elif isinstance(value, Tensor) and value.dtype.itemsize == 1 and jnp.issubdtype(value.dtype, jnp.floating):
+        if dtype != value.dtype:
+            plan.problems.append(f"{slot.keys[0]} is {value.dtype}, but has no {slot.keys[0]}_scale_inv")
+    elif isinstance(value, Tensor) and not np.can_cast(value.dtype, dtype, "safe"):
+        plan.note(f"Rounded from {value.dtype} to the model's {dtype}", slot.keys[0])
+    plan.assign(variable, lambda: slot.from_torch(plain(value).read()))
+
+
+def _plan_frozen(plan: Plan, tied: list[Slot], value: Weight, was_fp8: bool) -> None:
+    slot, old = tied[0], tied[0].variable.get_value()
+    key, rank = slot.keys[0], len(slot.shape)
+    is_matrix = slot.axes == (*range(rank - 2), rank - 1, rank - 2)
+    if not was_fp8:
+        plan.problems.append(f"{key} is frozen in the model but not FP8 in the checkpoint; load first, then freeze")
+    elif not isinstance(value, Fp8Weight) or (value.block and not is_matrix):
+        plan.problems.append(f"{key} cannot stay FP8, because its scales do not survive the change of layout")
+    elif not all(each.path[-1] == "kernel" and scaling_of(each.owner) for each in tied):
+        plan.problems.append(f"{key} cannot stay FP8, because its layer is not an FP8 one; see tenn.convert")
+    else:
+        plan.keys["frozen"].append(key)
+        like = old.data if isinstance(old, QuantizedTensor) else old
+        scales_like = old.scale_inv if isinstance(old, QuantizedTensor) else None
+
+        def write(weight: QuantizedTensor) -> None:
+            fits = scales_like is not None and scales_like.shape == weight.scale_inv.shape
+            scale_inv = placed(weight.scale_inv, scales_like if fits else None)
+            frozen = dataclasses.replace(weight, data=placed(weight.data, like), scale_inv=scale_inv)
+            if isinstance(slot.variable, tenn.FrozenWeight):
+                slot.variable.set_value(frozen)
+                return
+            variable = tenn.FrozenWeight(frozen)
+            for each in tied:
+                setattr(each.owner, each.path[-1], variable)
+
+        plan.change(functools.partial(_read_frozen, slot, value), write)
+
+
+def _read_frozen(slot: Slot, weight: Fp8Weight) -> QuantizedTensor:
+    data: Any = slot.from_torch(weight.data.read())
+    scales: Any = weight.scale_inv.read()
+    scales = scales.reshape(slot.stack + scales.shape[len(slot.layers) :])
+    if weight.block is None:
+        return QuantizedTensor(data, scales)
+    return QuantizedTensor(data, scales.swapaxes(-1, -2), (weight.block[1], weight.block[0]))
+
+
+def check_constant(plan: Plan, source: Source, constant: Constant) -> None:
+    if (stored := source.unused.pop(constant.key, None)) is None:
+        return
+    values = plain(stored).read()
+    fits = values.shape == constant.value.shape and jnp.issubdtype(values.dtype, jnp.floating)
+    tolerance = max(float(jnp.finfo(values.dtype).eps), 1e-5) if fits else 0
+    if not fits or not np.allclose(values.astype(np.float32), constant.value, rtol=tolerance, atol=1e-7):
+        plan.problems.append(f"{constant.key} is not what the model computes; check its dim and rotary_base")
+    plan.keys["ignored"].append(constant.key)
+
+
+def plan_surplus(plan: Plan, source: Source, made_up: Sequence[str]) -> None:
+    """A weight that no variable took is an error, unless it repeats one that was loaded."""
+    loaded = {key: source.original[key] for key in plan.keys["loaded"] if key in source.original}
+    for key, value in source.unused.items():
+        old = source.origins[key][0]
+        is_output = _OUTPUT_LAYER.search(old)
+        twin = next((k for k, w in loaded.items() if w is value), None)
+        twin = twin or next(
+            (k for k, w in loaded.items() if is_output and _EMBEDDING.search(k) and _equal(w, value)), None
+        )
+        if twin and old not in made_up:
+            plan.note("Tied to a weight that was loaded", f"{old} to {twin}")
+        elif key.endswith("num_batches_tracked"):
+            plan.keys["ignored"].append(old)
+        elif old not in made_up:
+            plan.problems.append(f"surplus: {source.name(key)} of shape {value.shape}")
+
+
+def plan_optimizer(
+    plan: Plan, optimizer: nnx.Optimizer, adam: AdamState, moments: Mapping[str, Source], slots: Sequence[Slot]
+) -> None:
+    """Fill every `mu` and `nu` in the Optax state, and set every step count, so that schedules carry on too."""
+    tied_by_path = {slot.path: tied for tied in by_variable(slots) for slot in tied}
+    step = np.array(adam.step())
+    if not adam.steps():
+        plan.problems.append("the optimizer's state has no step count")
+    if len(adam.steps()) > 1:
+        plan.note("The parameters' step counts differ, and all take the largest", str(step))
+    for setting, refused in (("amsgrad", True), ("maximize", True), ("bias_correction", False)):
+        if any(group.get(setting) is refused for group in adam.groups):
+            plan.problems.append(f"the optimizer ran with {setting}={refused}, which optax.adamw does not do")
+    if any(group.get("decoupled_weight_decay") is False and group.get("weight_decay") for group in adam.groups):
+        plan.note("Weight decay was added to the gradient; chain optax.add_decayed_weights before Adam", "optimizer")
+    plan.assign(optimizer.step, lambda: step)
+    has_moments = False
+    leaves = jax.tree.leaves_with_path(optimizer.opt_state, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    for path, variable in leaves:
+        fields = [i for i, entry in enumerate(path) if isinstance(entry, jax.tree_util.GetAttrKey)]
+        field = path[fields[-1]].name if fields else None
+        if field in ("count", "gradient_step"):
+            plan.assign(variable, lambda: step)
+        elif field in _MOMENTS:
+            has_moments = True
+            names = tuple(jax.tree_util.keystr((entry,), simple=True) for entry in path[fields[-1] + 1 :])
+            if names not in tied_by_path:
+                raise MismatchError([f"the optimizer has state for {'.'.join(names)}, which is not in the model"])
+            _plan_moment(plan, moments[_MOMENTS[field]], tied_by_path[names], variable)
+    if not has_moments:
+        plan.problems.append("the Optax optimizer keeps no Adam moments; build it with optax.adamw or optax.adam")
+    for key in moments["exp_avg"].unused:
+        plan.note("The checkpoint has moments for what the optimizer here does not train", key)
+
+
+def _plan_moment(plan: Plan, source: Source, tied: list[Slot], variable: nnx.Variable) -> None:
+    slot = next((slot for slot in tied if source.keys_for(slot)), None)
+    if slot is None:
+        plan.note("The checkpoint has no moments, so they start from zero", tied[0].keys[0])
+        plan.assign(variable, lambda: np.zeros(variable.get_value().shape, np.float32))
+    elif isinstance(slot.variable, tenn.FrozenWeight) or slot.keys[0] in plan.keys["frozen"]:
+        plan.problems.append(f"{slot.keys[0]} is to be frozen, yet the optimizer trains it; build that after loading")
+    elif (value := source.take(slot, plan.problems)) is not None:
+        _plan_array(plan, slot, variable, value)

@@ -1,0 +1,169 @@
+"""The ways in which FP8 weights are stored: TE's quantized tensor objects, and Hugging Face's weights with scales."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from torch_shim.errors import CheckpointError, parsing
+from torch_shim.pickles import Call, Global
+from torch_shim.standins import Builder
+from torch_shim.tensors import DTYPES, Fp8Weight, Tensor, Weight, checked_sizes, scale_shape
+
+_E4M3, _E5M2 = DTYPES["float8_e4m3fn"], DTYPES["float8_e5m2"]
+_TE = "transformer_engine.pytorch"
+_SQUARE = (128, 128)
+_MAKE_PER_TENSOR = f"{_TE}.tensor.float8_tensor._make_float8_tensor_in_reduce_ex"
+_MAKE_BLOCKWISE = f"{_TE}.tensor.float8_blockwise_tensor._make_float8_blockwise_tensor_in_reduce_ex"
+
+
+def _payload(data: Tensor, te_dtype: Any) -> Tensor:
+    """TE keeps FP8 values as uint8. E4M3 was 6 before TE 2.4; 7 was E5M2 then, but no recipe gave weights that."""
+    code = te_dtype.args[0] if te_dtype.args else te_dtype.state
+    dtype = {6: _E4M3, 7: _E4M3, 8: _E5M2}[code]
+    if data.dtype.itemsize != 1:
+        raise ValueError("the values of an FP8 weight are not bytes")
+    return data.map(lambda values: values.view(dtype), data.shape, dtype)
+
+
+def _transposed(tensor: Tensor) -> Tensor:
+    return tensor.map(np.transpose, tensor.shape[::-1])
+
+
+def _cropped(data: Tensor, scales: Tensor, block: tuple[int, int], dtype: np.dtype) -> Fp8Weight:
+    """A block-scaled weight, without the padding that TE gives its scales."""
+    rows, columns = scale_shape(data.shape, block)
+    shape = min(rows, scales.shape[0]), min(columns, scales.shape[1])
+    return Fp8Weight(data, scales.map(lambda values: values[:rows, :columns], shape), block, _nominal(dtype))
+
+
+def _nominal(dtype: Any) -> np.dtype:
+    return dtype if isinstance(dtype, np.dtype) else DTYPES["float32"]
+
+
+def _per_tensor(
+    data: Any, te_dtype: Any, scale_inv: Tensor, dtype: Any = None, shape: Any = None, transpose: Any = None
+) -> Fp8Weight:
+    if scale_inv.nbytes != 4:
+        raise ValueError("an FP8 weight does not have one float32 scale")
+    data = _payload(_transposed(transpose) if data is None else data, te_dtype)
+    leading = data.shape[:-2]
+    scales = scale_inv.map(lambda scale: np.full(leading, scale.item(), np.float32), leading)
+    return Fp8Weight(data, scales, None, _nominal(dtype))
+
+
+def _blockwise(
+    shape: Any,
+    rows: Any,
+    row_scales: Any,
+    columns: Any,
+    column_scales: Any,
+    te_dtype: Any,
+    dtype: Any,
+    quantizer: Any,
+    square: bool,
+    *_: Any,
+) -> Fp8Weight:
+    if rows is not None:
+        scales, block = (row_scales, _SQUARE) if square else (_transposed(row_scales), (1, 128))
+        return _cropped(_payload(rows, te_dtype), scales, block, dtype)
+    scales, block = (_transposed(column_scales), _SQUARE) if square else (column_scales, (128, 1))
+    return _cropped(_payload(_transposed(columns), te_dtype), scales, block, dtype)
+
+
+def _mxfp8(
+    rows: Any,
+    row_scales: Any,
+    columns: Any,
+    column_scales: Any,
+    te_dtype: Any,
+    dtype: Any,
+    shape: Any = None,
+    quantizer: Any = None,
+    swizzled: bool = False,
+) -> Fp8Weight:
+    if swizzled:
+        raise CheckpointError("an MXFP8 weight has swizzled scales, which are not supported. Dequantize it in TE.")
+    data, scales, block = (columns, column_scales, (32, 1)) if rows is None else (rows, row_scales, (1, 32))
+    return _cropped(_payload(data, te_dtype), _float32_scales(scales), block, dtype)
+
+
+def _float32_scales(scales: Tensor) -> Tensor:
+    """Scales stored as bytes are E8M0 exponents."""
+    stored = DTYPES["float8_e8m0fnu"] if scales.dtype == np.uint8 else scales.dtype
+    return scales.map(lambda values: values.view(stored).astype(np.float32), scales.shape, np.float32)
+
+
+BUILDERS: dict[str, Builder] = {
+    f"{_TE}.float8_tensor.Float8Tensor._make_in_reduce_ex": _per_tensor,
+    f"{_TE}.tensor.float8_tensor.Float8Tensor._make_in_reduce_ex": _per_tensor,
+    _MAKE_PER_TENSOR: _per_tensor,
+    f"{_TE}.tensor.float8_blockwise_tensor.Float8BlockwiseQTensor._make_in_reduce_ex": _blockwise,
+    _MAKE_BLOCKWISE: _blockwise,
+    f"{_TE}.tensor.mxfp8_tensor.MXFP8Tensor._make_in_reduce_ex": _mxfp8,
+    f"{_TE}.tensor.mxfp8_tensor._make_mxfp8_tensor_in_reduce_ex": _mxfp8,
+}
+
+
+def has_te_object(weight: Fp8Weight) -> bool:
+    """Whether TE's object can be rebuilt. With one-dimensional blocks it holds a second quantization that we lack."""
+    return len(weight.shape) == 2 and weight.block in (None, _SQUARE)
+
+
+def te_object(weight: Fp8Weight, pickled: Callable[[Tensor], Call]) -> Call:
+    """The call that makes TE's quantized tensor. `pickled` gives the call that makes a plain tensor."""
+    data = weight.data.map(lambda values: values.view(np.uint8), weight.shape, np.uint8)
+    te_dtype = Call(Global(f"{_TE}.constants.DType"), (7 if weight.data.dtype == _E4M3 else 8,))
+    dtype, shape = Global(f"torch.{weight.dtype.name}"), Call(Global("torch.Size"), (weight.shape,))
+    if weight.block is None:
+        scale = weight.scale_inv.map(np.atleast_1d, (1,))
+        return Call(Global(_MAKE_PER_TENSOR), (pickled(data), te_dtype, pickled(scale), dtype, shape))
+
+    def padded(scales: Tensor) -> Call:
+        rows, columns = scales.shape
+        extra = -columns % 4
+        return pickled(scales.map(lambda values: np.pad(values, ((0, 0), (0, extra))), (rows, columns + extra)))
+
+    quantizer = {
+        "rowwise_usage": True,
+        "columnwise_usage": True,
+        "internal": False,
+        "optimize_for_gemm": False,
+        "dtype": te_dtype,
+        "block_len": 128,
+        "force_pow_2_scales": bool((np.frexp(weight.scale_inv.read())[0] == 0.5).all()),
+        "amax_epsilon": 0.0,
+        "block_scaling_dim": 2,
+    }
+    layouts = pickled(data), padded(weight.scale_inv), pickled(_transposed(data)), padded(_transposed(weight.scale_inv))
+    made = Call(Global(f"{_TE}.tensor.float8_blockwise_tensor.Float8BlockQuantizer"), state=quantizer, new=True)
+    return Call(Global(_MAKE_BLOCKWISE), (shape, *layouts, te_dtype, dtype, made, True, None))
+
+
+def pair_with_scales(weights: Mapping[str, Weight], config: Mapping[str, Any]) -> dict[str, Weight]:
+    """Join each FP8 tensor with its `<key>_scale_inv` or `<key>_scale`. `config` is Hugging Face's config.json."""
+    paired = dict(weights)
+    for key, data in weights.items():
+        scale_key = next((k for k in (f"{key}_scale_inv", f"{key}_scale") if k in weights), None)
+        if scale_key is None or not isinstance(data, Tensor) or data.dtype not in (_E4M3, _E5M2):
+            continue
+        with parsing(key):
+            scales = paired.pop(scale_key)
+            if not isinstance(scales, Tensor):
+                raise TypeError("its scales are quantized")
+            block = _block_size(data.shape, scales.shape, config)
+            scales = _float32_scales(scales)
+            if block is None:
+                scales = scales.map(lambda values: values.reshape(()), ())
+            dtype = DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), DTYPES["bfloat16"])
+            paired[key] = Fp8Weight(data, scales, block, dtype)
+    return paired
+
+
+def _block_size(shape: tuple[int, ...], scales: tuple[int, ...], config: Mapping[str, Any]) -> tuple[int, int] | None:
+    if scales in ((), (1,)):
+        return None
+    if stated := (config.get("quantization_config") or {}).get("weight_block_size"):
+        rows, columns = checked_sizes(stated)
+        return rows, columns
+    return (1, shape[-1]) if scales == (*shape[:-1], 1) else _SQUARE

@@ -1,0 +1,71 @@
+"""Rename rules, and the marks with which they join several keys into one."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch_shim import extra_state, tensors
+from torch_shim.errors import CheckpointError, MismatchError
+from torch_shim.extra_state import ExtraState
+
+Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
+JOIN, STACK = "#", "@"
+
+
+def as_function(rename: Rename) -> Callable[[str], str | None]:
+    """A mapping holds regular expressions and their replacements, applied in turn. None drops the key."""
+    if callable(rename):
+        return rename
+    if not isinstance(rename, Mapping | None):
+        raise TypeError(f"rename must be a function or a mapping from patterns to replacements, not {rename!r}.")
+
+    def apply(key: str) -> str | None:
+        for pattern, replacement in (rename or {}).items():
+            if replacement is not None:
+                key = re.sub(pattern, replacement, key)
+            elif re.search(pattern, key):
+                return None
+        return key
+
+    return apply
+
+
+def renamed(entries: Mapping[str, Any], rename: Rename) -> tuple[dict[str, Any], dict[str, list[str]]]:
+    """The entries under their new keys, and for each new key the old ones behind it.
+
+    Keys that end in `#0`, `#1`, ... are joined row after row. Those that end in `@0`, `@1`, ... are stacked.
+    """
+    function, problems = as_function(rename), []
+    result: dict[str, Any] = {}
+    origins: dict[str, list[str]] = {}
+    for old, value in entries.items():
+        if (new := function(old)) is None:
+            continue
+        if new in result:
+            problems.append(f"{origins[new][0]} and {old} are both renamed to {new}")
+        result[new], origins[new] = value, [old]
+    for mark in (JOIN, STACK):
+        groups: dict[str, dict[int, str]] = {}
+        for key in result:
+            if part := re.search(rf"{mark}(\d+)(?=([{JOIN}{STACK}]\d+)?$)", key):
+                groups.setdefault(key[: part.start()] + key[part.end() :], {})[int(part[1])] = key
+        for whole, parts in groups.items():
+            keys = [parts[number] for number in sorted(parts)]
+            values, sources = [result.pop(key) for key in keys], [old for key in keys for old in origins.pop(key)]
+            try:
+                if whole in result or sorted(parts) != list(range(len(parts))):
+                    raise CheckpointError(f"its parts must be numbered from 0 with no gap, and are {keys}.")
+                result[whole], origins[whole] = _merged(values, mark), sources
+            except CheckpointError as error:
+                problems.append(f"{whole}: {error}")
+    if problems:
+        raise MismatchError(problems)
+    return result, origins
+
+
+def _merged(values: Sequence[Any], mark: str) -> Any:
+    if len({isinstance(value, ExtraState) for value in values}) > 1:
+        raise CheckpointError("weights and FP8 state cannot be parts of one entry.")
+    if isinstance(values[0], ExtraState):
+        return (extra_state.combined if mark == JOIN else extra_state.stacked)(values)
+    return (tensors.concatenate if mark == JOIN else tensors.stack)(values)

@@ -1,0 +1,189 @@
+"""From an NNX model to a state dict, and from a state dict to a file, for Transformer Engine to load."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+import jax_te as te
+from jax_te.quantize import QuantizedTensor
+from jax_te.state import COLUMNS
+from torch_shim import extra_state, quantized, recipes, renaming, tensors
+from torch_shim.checkpoint import Entry
+from torch_shim.containers import memory, safetensors_file, torch_save
+from torch_shim.containers.files import atomic_output
+from torch_shim.errors import CheckpointError
+from torch_shim.extra_state import ExtraState
+from torch_shim.layouts import Slot, StateSlot, places
+from torch_shim.load_states import CARRIED
+from torch_shim.sources import PathLike
+from torch_shim.tensors import Fp8Weight, Tensor, Weight
+
+_TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+
+
+def to_state_dict(model: nnx.Module, *, rename: renaming.Rename = None) -> dict[str, Any]:
+    """The model as torch tensors under TE's keys, `_extra_state` included. It needs torch, but not TE.
+
+    Frozen FP8 weights come as the float32 values that they stand for.
+
+    Args:
+      rename: From the model's keys to the state dict's, in the form that `load_checkpoint` takes.
+    """
+    return memory.to_torch(_encoded(_entries(model, rename), keep_fp8=False))
+
+
+def save_checkpoint(
+    model: nnx.Module,
+    path: PathLike,
+    *,
+    rename: renaming.Rename = None,
+    keep_fp8_weights: bool = True,
+    overwrite: bool = False,
+) -> None:
+    """Write a file that the model's twin in TE loads with `strict=True`. It needs neither torch nor TE.
+
+    Args:
+      path: It ends in `.pt` (or `.pth`, `.bin`, `.ckpt`) or `.safetensors`. It appears complete or not at all.
+      rename: From the model's keys to the file's, in the form that `load_checkpoint` takes.
+      keep_fp8_weights: In a `.pt` file, write frozen weights as TE's FP8 tensors rather than as float32 values.
+      overwrite: Replace an existing file.
+    """
+    write(_entries(model, rename), Path(path).expanduser(), keep_fp8_weights, overwrite)
+
+
+def write(
+    entries: Mapping[str, Entry],
+    path: Path,
+    keep_fp8: bool,
+    overwrite: bool,
+    advance: Callable[[int], Any] = lambda size: None,
+    optimizer: dict[str, Any] | None = None,
+) -> None:
+    """Write a state dict; with an `optimizer`, a dictionary of the two."""
+    is_torch = path.suffix.lower() in _TORCH_SUFFIXES
+    if not is_torch and path.suffix.lower() != ".safetensors":
+        raise ValueError(f"{path} must end in .safetensors or in one of {', '.join(_TORCH_SUFFIXES)}.")
+    if optimizer and not is_torch:
+        raise ValueError(f"A safetensors file cannot hold an optimizer. Write {path.with_suffix('.pt')} instead.")
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Name a file to write.")
+    state = _encoded(entries, keep_fp8 and is_torch)
+    with atomic_output(path, overwrite) as temporary:
+        if is_torch:
+            torch_save.write({"model": state, "optimizer": optimizer} if optimizer else state, temporary, advance)
+        else:
+            safetensors_file.write(state, temporary, advance)
+
+
+def _encoded(entries: Mapping[str, Entry], keep_fp8: bool) -> dict[str, Any]:
+    def encode(entry: Entry) -> Weight:
+        if isinstance(entry, ExtraState):
+            return extra_state.encode(entry)
+        return (
+            entry
+            if keep_fp8 and isinstance(entry, Fp8Weight) and quantized.has_te_object(entry)
+            else tensors.plain(entry)
+        )
+
+    return {key: encode(entry) for key, entry in entries.items()}
+
+
+def _entries(model: nnx.Module, rename: renaming.Rename) -> dict[str, Entry]:
+    found: list[tuple[str, Entry]] = []
+    tied: dict[int, Weight] = {}
+    for place in places(model):
+        if isinstance(place, Slot):
+            weight = tied.setdefault(id(place.variable), _weight(place))
+            for mark, index in _layers(place.stack):
+                one = weight if index is None else tensors.select(weight, index)
+                found += [(key + mark, part) for key, part in _parts(place, one)]
+        elif not isinstance(place, StateSlot):
+            found.append((place.key, Tensor.of(place.value)))
+        elif place.kind != "absent":
+            found += [(place.key + mark, _state(place, index or 0)) for mark, index in _layers(place.stack)]
+    function, entries = renaming.as_function(rename), {}
+    for old, entry in found:
+        if (key := function(old)) is None:
+            continue
+        if renaming.STACK in key:
+            raise CheckpointError(
+                f"{key} belongs to stacked layers, which PyTorch keeps apart. Say where the layer's number goes, "
+                r"""as in rename={r"^blocks\.(.*)@(\d+)": r"blocks.\2.\1"}."""
+            )
+        if key in entries:
+            raise CheckpointError(f"Two of the model's entries would both be saved as {key}. Check rename=.")
+        entries[key] = entry
+    return entries
+
+
+def _layers(stack: tuple[int, ...]) -> list[tuple[str, int | None]]:
+    return [(f"{renaming.STACK}{i}", i) for i in range(math.prod(stack))] if stack else [("", None)]
+
+
+def _weight(slot: Slot) -> Weight:
+    value, shape = slot.variable.get_value(), slot.layers + slot.shape
+    if not isinstance(value, QuantizedTensor):
+        return Tensor.of(value).map(slot.to_torch, shape)
+    scales, block = np.asarray(value.scale_inv), value.block and (value.block[1], value.block[0])
+    scales = scales.reshape(slot.layers + scales.shape[len(slot.stack) :])
+    if block:
+        scales = scales.swapaxes(-1, -2)
+    else:  # one scale may cover several matrices
+        scales = np.broadcast_to(scales.reshape(scales.shape + (1,) * (len(shape) - 2 - scales.ndim)), shape[:-2])
+    dtype = np.dtype(getattr(slot.owner, "param_dtype", np.float32))
+    return Fp8Weight(Tensor.of(value.data).map(slot.to_torch, shape), Tensor.of(scales), block, dtype)
+
+
+def _parts(slot: Slot, weight: Weight) -> Iterator[tuple[str, Weight]]:
+    """One layer's tensor, split or interleaved as the twin has it."""
+    axis, start = -len(slot.shape), 0
+    if slot.interleaved and slot.interleaving is not None:
+        yield slot.keys[0], tensors.take_rows(weight, slot.interleaving, axis)
+    elif not slot.split:
+        yield slot.keys[0], weight
+    for index, (key, rows) in enumerate(slot.parts if slot.split else ()):
+        if rows is None:
+            yield key, tensors.select(weight, index)
+        else:
+            yield key, tensors.take_rows(weight, np.arange(start, start := start + rows), axis)
+
+
+def _state(slot: StateSlot, layer: int) -> ExtraState:
+    def of_layer(array: Any, rank: int) -> np.ndarray:
+        return np.asarray(array).reshape(math.prod(slot.stack), -1, *array.shape[-rank:])[layer]
+
+    if slot.kind == "attention":
+        return _attention_state(slot, of_layer)
+    states = [scaling.read() for scaling in slot.scalings.values()]
+    if len({state.recipe for state in states}) > 1:
+        raise CheckpointError(f"TE keeps one recipe in {slot.key}, but its products have several. Use tenn.set_recipe.")
+    if not states or states[0].recipe is None or not any(slot.widths):
+        return ExtraState(slot.kind)
+    fields, lacking = recipes.to_fields(states[0].recipe)
+    if lacking:
+        warnings.warn(f"TE has no equivalent of {', '.join(lacking)}, which is left out of the export.", stacklevel=5)
+    if states[0].scale is None:
+        return ExtraState(slot.kind, None if slot.experts else fields, widths=slot.widths)
+    scale = np.concatenate([of_layer(state.scale, 1) for state in states])
+    history = np.concatenate([of_layer(state.amax_history, 2) for state in states])
+    return ExtraState(slot.kind, fields, scale, history, slot.widths)
+
+
+def _attention_state(slot: StateSlot, of_layer: Callable[[Any, int], np.ndarray]) -> ExtraState:
+    """What TE's attention saves: the state that it came with, or else, under delayed scaling, an untouched one."""
+    recipe = slot.neighbour and slot.neighbour.recipe
+    if hasattr(slot.owner, CARRIED[0]):
+        scale, history = (of_layer(getattr(slot.owner, name)[...], rank) for rank, name in enumerate(CARRIED, 1))
+        recipe = recipe if isinstance(recipe, te.DelayedScaling) else te.DelayedScaling()
+        recipe = dataclasses.replace(recipe, amax_history_len=history.shape[1])
+    elif isinstance(recipe, te.DelayedScaling):
+        scale, history = np.ones((3, COLUMNS), np.float32), np.zeros((3, recipe.amax_history_len, COLUMNS), np.float32)
+    else:
+        return ExtraState(slot.kind)
+    return ExtraState(slot.kind, recipes.to_fields(recipe)[0], scale, history)

@@ -1,0 +1,254 @@
+"""Tensors that stay in their file until they are needed, so that a checkpoint of any size opens at once."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from torch_shim.errors import CheckpointError
+
+# torch's name (also NumPy's), safetensors' name, and torch's storage class where it has one.
+DTYPE_NAMES = (
+    ("float64", "F64", "DoubleStorage"),
+    ("float32", "F32", "FloatStorage"),
+    ("float16", "F16", "HalfStorage"),
+    ("bfloat16", "BF16", "BFloat16Storage"),
+    ("float8_e4m3fn", "F8_E4M3", None),
+    ("float8_e5m2", "F8_E5M2", None),
+    ("float8_e8m0fnu", "F8_E8M0", None),
+    ("int64", "I64", "LongStorage"),
+    ("int32", "I32", "IntStorage"),
+    ("int16", "I16", "ShortStorage"),
+    ("int8", "I8", "CharStorage"),
+    ("uint64", "U64", None),
+    ("uint32", "U32", None),
+    ("uint16", "U16", None),
+    ("uint8", "U8", "ByteStorage"),
+    ("bool", "BOOL", "BoolStorage"),
+)
+DTYPES = {name: jnp.dtype(name) for name, _, _ in DTYPE_NAMES}
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """A range of bytes in a file or in memory. It holds no file open."""
+
+    source: Path | bytes = dataclasses.field(repr=False)
+    start: int
+    size: int
+
+    @classmethod
+    def of(cls, source: Path | bytes) -> "Span":
+        return cls(source, 0, len(source) if isinstance(source, bytes) else os.path.getsize(source))
+
+    @property
+    def name(self) -> str:
+        return "a nested archive" if isinstance(self.source, bytes) else str(self.source)
+
+    def part(self, start: int, size: int | None = None) -> "Span":
+        size = self.size - start if size is None else size
+        if not 0 <= start <= start + size <= self.size:
+            raise CheckpointError(
+                f"{self.name} is truncated or corrupt: it refers to bytes {start} to {start + size} of {self.size}."
+            )
+        return Span(self.source, self.start + start, size)
+
+    def head(self, size: int) -> bytes:
+        return self.part(0, min(size, self.size)).read().tobytes()
+
+    def read(self) -> np.ndarray:
+        if isinstance(self.source, bytes):
+            return np.frombuffer(self.source, np.uint8, self.size, self.start)
+        data = np.empty(self.size, np.uint8)
+        with open(self.source, "rb") as file:
+            file.seek(self.start)
+            if file.readinto(data.data) != self.size:
+                raise CheckpointError(f"{self.name} became shorter while it was being read.")
+        return data
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tensor:
+    """A shape, a dtype, and a function that reads the values. Tied weights are one and the same `Tensor`."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[], np.ndarray] = dataclasses.field(repr=False)
+
+    @classmethod
+    def of(cls, array: Any) -> "Tensor":
+        """A view of a NumPy or JAX array."""
+        return cls(tuple(array.shape), np.dtype(array.dtype), lambda: np.asarray(array))
+
+    @classmethod
+    def stored(cls, span: Span, shape: Sequence[int], dtype: np.dtype) -> "Tensor":
+        """The row-major values at the start of `span`."""
+        sizes = checked_sizes(shape)
+        span = span.part(0, math.prod(sizes) * dtype.itemsize)
+        return cls(sizes, dtype, lambda: span.read().view(dtype).reshape(sizes))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def map(self, fn: Callable[[np.ndarray], np.ndarray], shape: Sequence[int], dtype: Any = None) -> "Tensor":
+        """`fn` of the values, whose result has this shape and dtype."""
+        return Tensor(tuple(shape), self.dtype if dtype is None else np.dtype(dtype), lambda: fn(self.read()))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Fp8Weight:
+    """An FP8 weight `[..., out, in]` and its float32 inverse scales.
+
+    `block` is None for one scale per matrix. Otherwise `scale_inv` has one scale for each block of that many rows and
+    columns, partial edge blocks included. `dtype` is the type that the weight stands for.
+    """
+
+    data: Tensor
+    scale_inv: Tensor
+    block: tuple[int, int] | None
+    dtype: np.dtype
+
+    def __post_init__(self) -> None:
+        if len(self.shape) < 2 or self.scale_inv.shape != scale_shape(self.shape, self.block):
+            raise CheckpointError(
+                f"an FP8 weight of shape {self.shape} in blocks of {self.block} has scales of shape "
+                f"{self.scale_inv.shape}, which do not cover it."
+            )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.data.shape
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + self.scale_inv.nbytes
+
+    def dequantized(self) -> Tensor:
+        """The values in float32."""
+
+        def scaled(data: np.ndarray) -> np.ndarray:
+            values, scales = data.astype(np.float32), self.scale_inv.read()
+            if self.block is None:
+                values *= scales[..., None, None]
+                return values
+            rows, columns = self.block
+            scales = scales[..., np.arange(self.shape[-1]) // columns]
+            for i in range(scales.shape[-2]):  # band by band, so that the scales never reach the weight's size
+                values[..., i * rows : (i + 1) * rows, :] *= scales[..., i : i + 1, :]
+            return values
+
+        return self.data.map(scaled, self.shape, np.float32)
+
+
+Weight = Tensor | Fp8Weight
+
+
+def plain(weight: Weight) -> Tensor:
+    return weight.dequantized() if isinstance(weight, Fp8Weight) else weight
+
+
+def scale_shape(shape: Sequence[int], block: tuple[int, int] | None) -> tuple[int, ...]:
+    if block is None:
+        return tuple(shape[:-2])
+    return (*shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1]))
+
+
+def checked_sizes(sizes: Any) -> tuple[int, ...]:
+    """`sizes`, read from a file, as a shape or strides."""
+    if len(sizes) > 32 or not all(type(size) is int and 0 <= size < 2**63 for size in sizes):
+        raise ValueError("a tensor has impossible sizes")
+    return tuple(sizes)
+
+
+def raw_bytes(array: np.ndarray) -> memoryview:
+    """The row-major bytes of an array, without a copy where it is contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def same_bits(a: np.ndarray, b: np.ndarray) -> bool:
+    return a.dtype == b.dtype and np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}"))
+
+
+def concatenate(parts: Sequence[Weight], axis: int = 0, halves: bool = False) -> Weight:
+    """Join tensors along an axis; with `halves`, all their first halves and then all their second halves.
+
+    FP8 weights stay FP8 if their scales allow it, and are dequantized otherwise.
+    """
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    axis %= max(len(first.shape), 1)
+    if not first.shape or len({(len(p.shape), p.shape[:axis], p.shape[axis + 1 :]) for p in parts}) > 1:
+        raise CheckpointError(f"parts of shapes {[p.shape for p in parts]} cannot be joined along axis {axis}.")
+    pieces = 2 if halves else 1
+    if fp8 := _alike_fp8(parts):
+        block, from_end = fp8[0].block, axis - len(first.shape)
+        whole = fp8 if halves else fp8[:-1]  # only the last part may end in a partial block
+        if (
+            block is None
+            and from_end >= -2
+            and all(same_bits(p.scale_inv.read(), fp8[0].scale_inv.read()) for p in fp8)
+        ):
+            return dataclasses.replace(fp8[0], data=plain(concatenate([p.data for p in fp8], axis, halves)))
+        if block and (from_end < -2 or all(p.shape[axis] % (block[from_end] * pieces) == 0 for p in whole)):
+            data = plain(concatenate([p.data for p in fp8], axis, halves))
+            return Fp8Weight(data, plain(concatenate([p.scale_inv for p in fp8], axis, halves)), block, first.dtype)
+    tensors = [plain(part) for part in parts]
+    shape = (*first.shape[:axis], sum(p.shape[axis] for p in parts), *first.shape[axis + 1 :])
+    dtype = tensors[0].dtype if len({t.dtype for t in tensors}) == 1 else np.dtype(np.float32)
+
+    def read() -> np.ndarray:
+        joined, start = np.empty(shape, dtype), 0
+        targets = np.split(np.moveaxis(joined, axis, 0), pieces)
+        for tensor in tensors:
+            for target, piece in zip(targets, np.split(np.moveaxis(tensor.read(), axis, 0), pieces), strict=True):
+                target[start : start + len(piece)] = piece
+            start += tensor.shape[axis] // pieces
+        return joined
+
+    return Tensor(shape, dtype, read)
+
+
+def stack(parts: Sequence[Weight]) -> Weight:
+    """Join tensors of one shape along a new first axis."""
+    if len({part.shape for part in parts}) > 1:
+        raise CheckpointError(f"parts of shapes {[part.shape for part in parts]} cannot be stacked.")
+    if fp8 := _alike_fp8(parts):
+        data, scales = plain(stack([p.data for p in fp8])), plain(stack([p.scale_inv for p in fp8]))
+        return Fp8Weight(data, scales, fp8[0].block, fp8[0].dtype)
+    return concatenate([plain(part).map(lambda values: values[None], (1, *part.shape)) for part in parts])
+
+
+def select(weight: Weight, index: int) -> Weight:
+    """One entry of the first axis."""
+    if isinstance(weight, Fp8Weight):
+        data, scales = plain(select(weight.data, index)), plain(select(weight.scale_inv, index))
+        return dataclasses.replace(weight, data=data, scale_inv=scales)
+    return weight.map(lambda values: values[index, ...], weight.shape[1:])
+
+
+def take_rows(weight: Weight, rows: np.ndarray, axis: int) -> Weight:
+    """The given rows along `axis`, counted from the end. An FP8 weight stays FP8 if no block is torn apart."""
+    shape = list(weight.shape)
+    shape[axis] = len(rows)
+    if isinstance(weight, Fp8Weight):
+        data = plain(take_rows(weight.data, rows, axis))
+        if weight.block is None:
+            return dataclasses.replace(weight, data=data)
+        height = weight.block[axis]
+        blocks = rows[::height] // height
+        if np.array_equal(np.repeat(blocks, height)[: len(rows)], rows // height):
+            return dataclasses.replace(weight, data=data, scale_inv=plain(take_rows(weight.scale_inv, blocks, axis)))
+    return plain(weight).map(lambda values: values.take(rows, axis), shape)
+
+
+def _alike_fp8(parts: Sequence[Weight]) -> list[Fp8Weight]:
+    """`parts` if they are all FP8 weights of one kind, and otherwise nothing."""
+    fp8 = [part for part in parts if isinstance(part, Fp8Weight)]
+    return fp8 if len(fp8) == len(parts) and len({(p.block, p.data.dtype) for p in fp8}) == 1 else []

@@ -1,0 +1,98 @@
+"""The FP8 settings of Megatron-LM and Accelerate, each with its own defaults, as the recipe that TE ran with."""
+
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax_te as te
+from torch_shim.config import as_flag, normalised
+from torch_shim.recipes import from_fields, refuse
+
+_MEGATRON_CLASSES = {
+    "delayed": "DelayedScaling",
+    "tensorwise": "Float8CurrentScaling",
+    "blockwise": "Float8BlockScaling",
+    "mxfp8": "MXFP8BlockScaling",
+}
+_MEGATRON_DELAYED = {"margin": 0, "amax_history_len": 1, "amax_compute_algo": "most_recent", "interval": 1}
+_WIZARD_SPELLINGS = {"amax_history_length": "amax_history_len", "amax_compute_algorithm": "amax_compute_algo"}
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=4)
+
+
+def from_megatron(settings: Mapping[str, Any], ignore: Collection[str] = ()) -> te.Recipe | None:
+    """The recipe for Megatron-LM's flags, saved `args` or `TransformerConfig` fields. None if FP8 is off."""
+    related = ("fp8", "fp4", "first_last_layers_bf16", "tp_only_amax_red")
+    given = normalised(
+        {k: v for k, v in settings.items() if any(r in str(k).lower().replace("-", "_") for r in related)}
+    )
+    given = {key: value for key, value in given.items() if key not in ignore}
+    given.pop("fp4_recipe", None)  # has a default, and means nothing without a format
+    formats = {str(value).lower() for key in ("fp8", "fp8_format") if (value := given.pop(key, None))}
+    formats |= {name for name in ("e4m3", "hybrid") if given.pop(f"fp8_{name}", None)}  # the older switches
+    if len(formats) > 1:
+        raise ValueError(f"Megatron-LM's settings name several FP8 formats: {sorted(formats)}.")
+    if not formats:
+        refuse("Megatron-LM", {key: value for key, value in given.items() if key.startswith("fp4") and value})
+        return None
+    kind = str(given.pop("fp8_recipe", None) or "delayed").lower().rpartition(".")[2]
+    if kind not in _MEGATRON_CLASSES:
+        raise ValueError(f"Megatron-LM's fp8_recipe {kind!r} cannot be honoured; use one of {list(_MEGATRON_CLASSES)}.")
+    fields: dict[str, Any] = {"class": _MEGATRON_CLASSES[kind], "fp8_format": formats.pop()}
+    for key, default in _MEGATRON_DELAYED.items():
+        value = given.pop(f"fp8_{key}", default)
+        if kind == "delayed":
+            fields[key] = value
+        elif value != default:
+            _warn(f"fp8_{key}={value!r} has no effect on the {kind} recipe, here or in Megatron-LM.")
+    if (as_flag(given.pop("fp8_wgrad", True)) is False) | bool(given.pop("no_fp8_wgrad", False)):
+        _warn("fp8_wgrad=False keeps the weight gradient in high precision here. TE 2 ignores it.")
+        fields["override_linear_precision"] = (False, False, True)
+    for key in ("fp8_param", "fp8_param_gather", "reuse_grad_buf_for_mxfp8_param_ag"):
+        if given.pop(key, None):
+            _warn(f"{key} is about how Megatron-LM stores weights. Trainable weights are in high precision here.")
+    refuse("Megatron-LM", {key: value for key, value in given.items() if value})
+    return from_fields(fields, ignore)
+
+
+def from_accelerate(settings: Mapping[str, Any], ignore: Collection[str] = ()) -> te.Recipe | None:
+    """The recipe for Accelerate's YAML file, its `fp8_config`, or `TERecipeKwargs`. None if FP8 is off."""
+    given = normalised(settings)
+    if "fp8_config" in given or "mixed_precision" in given:
+        if str(given.get("mixed_precision", "fp8")).lower() != "fp8":
+            if given.get("fp8_config"):
+                _warn("fp8_config has no effect, because mixed_precision is not fp8.")
+            return None
+        if not isinstance(section := given.get("fp8_config") or {}, Mapping):
+            raise ValueError(f"Accelerate's fp8_config must be a mapping, not {section!r}.")
+        if stray := [key for key in given if key.startswith(("amax_", "fp8_")) and key != "fp8_config"]:
+            raise ValueError(f"{', '.join(stray)} must be indented under Accelerate's fp8_config.")
+        given = normalised(section)
+    given = {key.removeprefix("fp8_"): value for key, value in given.items() if key not in ignore and value is not None}
+    if str(backend := given.pop("backend", "te")).lower() != "te":
+        raise ValueError(f"Accelerate's FP8 backend {backend!r} cannot be honoured; only TE can.")
+    for wizard, read in _WIZARD_SPELLINGS.items():
+        if wizard in given:
+            _warn(
+                f"{wizard} is taken as {read}. Accelerate reads only the latter, so the run may have had its default."
+            )
+            given.setdefault(read, given.pop(wizard))
+    if as_flag(given.pop("use_autocast_during_eval", None)) is False:
+        _warn("use_autocast_during_eval=False is no part of a recipe. Evaluate inside te.autocast(enabled=False).")
+    if str(given.get("amax_compute_algo")).lower() == "most_recent":
+        _warn('Accelerate does not pass amax_compute_algo="most_recent" on, so TE ran with "max", as this recipe does.')
+        del given["amax_compute_algo"]
+    if as_flag(given.get("override_linear_precision")) is False:  # the wizard's answer for "none of the three"
+        del given["override_linear_precision"]
+    if "format" in given:
+        given["fp8_format"] = given.pop("format")
+    if not given.pop("use_mxfp8_block_scaling", False):
+        return from_fields(given | {"class": "DelayedScaling"}, ignore)
+    if str(given.get("fp8_format")).upper() == "HYBRID":
+        _warn('Accelerate does not pass fp8_format="HYBRID" on, so MXFP8 ran with E4M3, as this recipe does.')
+        del given["fp8_format"]
+    if given.get("amax_history_len") == 1024:
+        del given["amax_history_len"]
+    return from_fields(given | {"class": "MXFP8BlockScaling"}, ignore)
