@@ -1,7 +1,7 @@
 """A norm and the products after it: `LayerNormLinear` and `LayerNormMLP`."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -70,7 +70,7 @@ class LayerNormLinear(Composite, Linear):
         common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
         self.parameters_split = None if parameters_split is None else _split_sizes(parameters_split, out_features)
         self.layer_norm = make_norm(normalization, in_features, eps, zero_centered_gamma=zero_centered_gamma, **common)
-        inits = {"kernel_init": init_method or DEFAULT_KERNEL_INIT, "bias_init": bias_init}
+        inits: dict[str, Any] = {"kernel_init": init_method or DEFAULT_KERNEL_INIT, "bias_init": bias_init}
         Linear.__init__(self, in_features, out_features, use_bias=use_bias, recipe=recipe, **inits, **common)
         self.return_bias, self.return_layernorm_output, self.name = return_bias, return_layernorm_output, name
 
@@ -132,7 +132,7 @@ class LayerNormMLP(Composite):
         refuse(self, unsupported)
         check_sizes(hidden_size=hidden_size, ffn_hidden_size=ffn_hidden_size)
         common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
-        linear = functools.partial(Linear, use_bias=use_bias, recipe=recipe, **common)
+        linear: Callable[..., Linear] = functools.partial(Linear, use_bias=use_bias, recipe=recipe, **common)
         self.activation = make_activation(activation, activation_params)
         self.layer_norm = make_norm(normalization, hidden_size, eps, zero_centered_gamma=zero_centered_gamma, **common)
         width = ffn_hidden_size * (2 if Activation(activation).gated else 1)

@@ -1,7 +1,7 @@
 """Attention with its projections."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -112,7 +112,9 @@ class MultiheadAttention(nnx.Module):
 
         common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
         product: dict[str, Any] = {"use_bias": use_bias, "recipe": recipe, **common}
-        linear = functools.partial(Linear, hidden_size, kernel_init=init_method or DEFAULT_KERNEL_INIT, **product)
+        linear: Callable[..., Linear] = functools.partial(
+            Linear, hidden_size, kernel_init=init_method or DEFAULT_KERNEL_INIT, **product
+        )
         q_width, kv_width = num_attention_heads * channels, 2 * self.num_gqa_groups * channels
         width = q_width + kv_width if attention_type == "self" else q_width
         if input_layernorm:
@@ -212,7 +214,8 @@ class MultiheadAttention(nnx.Module):
             q, k = self.q_norm(q).astype(v.dtype), self.k_norm(k).astype(v.dtype)
         q, k = rotate(q, late[0], interleaved), rotate(k, late[1], interleaved)
         # XLA cancels these transposes against those that core_attention starts with.
-        return self.core_attention(*(from_batch_first(x, self.qkv_format) for x in (q, k, v)), **options)
+        q, k, v = (from_batch_first(x, self.qkv_format) for x in (q, k, v))
+        return self.core_attention(q, k, v, **options)
 
     def _batch_first(self, name: str, x: jax.Array) -> jax.Array:
         if x.ndim != len(self.qkv_format) - 1:

@@ -1,7 +1,7 @@
 """A whole transformer block."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -107,7 +107,7 @@ class TransformerLayer(nnx.Module):
 
         norm: dict[str, Any] = {"zero_centered_gamma": zero_centered_gamma, "dtype": dtype, "param_dtype": param_dtype}
         block: dict[str, Any] = {"normalization": normalization, "use_bias": use_bias, "recipe": recipe, **norm}
-        attention = functools.partial(
+        attention: Callable[..., MultiheadAttention] = functools.partial(
             MultiheadAttention,
             hidden_size,
             num_attention_heads,
