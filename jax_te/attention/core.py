@@ -1,5 +1,7 @@
 """Attention proper: the checks, the choice of path, and the input formats."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 
@@ -25,16 +27,21 @@ def attend(
     if reason is None:
         reason = "fused kernel" if cudnn.is_native(mask, scoring) else "fused kernel, reading the mask from an array"
 
-    def run(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    def run(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scoring: Scoring) -> jax.Array:
         with label(kind="attention", path=name, reason=reason):
             return _flag_overlong(path(q, k, v, mask, scoring), mask)
 
-    return (jax.checkpoint(run) if recompute else run)(q, k, v)
+    attention: Callable[..., jax.Array] = jax.checkpoint(run) if recompute else run
+    sharding = jax.typeof(q).sharding
+    if explicit := sharding.mesh.explicit_axes:  # cuDNN's call and the gathers around it have no typing rules for these
+        out_sharding = jax.sharding.PartitionSpec(*sharding.spec[:3])
+        attention = jax.sharding.auto_axes(attention, axes=explicit, out_sharding=sharding.update(spec=out_sharding))
+    return attention(q, k, v, mask, scoring)
 
 
 def _flag_overlong(out: jax.Array, mask: Mask) -> jax.Array:
     """Traced lengths cannot raise, so a sequence longer than its stated maximum turns the result into NaN."""
-    for tokens in dict.fromkeys((mask.queries, mask.keys)):
+    for tokens in (mask.queries, mask.keys):
         if tokens is not None and tokens.longest is not None:
             out = jnp.where((tokens.lengths > tokens.longest).any(1)[:, None, None, None], jnp.nan, out)
     return out

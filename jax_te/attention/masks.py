@@ -61,21 +61,21 @@ class Band:
         return cls(kind, left, right, bottom_right)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Mask:
-    """A band, the real tokens of the queries and keys (both or neither), and any further pairs to hide."""
+    """A band, the real tokens of the queries and keys (both or neither), and any further pairs to hide.
 
-    band: Band
-    q_len: int
-    kv_len: int
+    `is_square` says that queries and keys are known to be the same tokens, so that both diagonals are one.
+    """
+
+    band: Band = dataclasses.field(metadata={"static": True})
+    q_len: int = dataclasses.field(metadata={"static": True})
+    kv_len: int = dataclasses.field(metadata={"static": True})
+    is_square: bool = dataclasses.field(metadata={"static": True})
     queries: Tokens | None = None
     keys: Tokens | None = None
     hidden: jax.Array | None = None
-
-    @property
-    def is_square(self) -> bool:
-        """Whether queries and keys are known to be the same tokens, so that both diagonals are one."""
-        return self.q_len == self.kv_len and self.queries is self.keys
 
     def distance(self) -> jax.Array:
         """How far each key is after each query's diagonal, in real tokens: `[batch or 1, 1, q_len, kv_len]`."""
@@ -149,7 +149,8 @@ def make_mask(
                 f"The mask type {kind!r} would ignore {'cu_seqlens' if has_lengths else 'attention_mask'}. Use "
                 '"padding" or "padding_causal" to hide padding, or "arbitrary" for a full attention_mask.'
             )
-        return Mask(band, q_len, kv_len, hidden=_arbitrary(attention_mask, shape) if kind == "arbitrary" else None)
+        hidden = _arbitrary(attention_mask, shape) if kind == "arbitrary" else None
+        return Mask(band, q_len, kv_len, q_len == kv_len, hidden=hidden)
     if has_lengths == (attention_mask is not None):
         raise ValueError(f"The mask type {kind!r} needs either attention_mask or cu_seqlens_q, and not both.")
 
@@ -180,7 +181,7 @@ def make_mask(
         keys = tokens("kv", kv_marks, cu_seqlens_kv_padded, kv_len, max_seqlen_kv)
     if queries.lengths.shape != keys.lengths.shape:
         raise ValueError("cu_seqlens_q and cu_seqlens_kv must describe the same number of sequences.")
-    return Mask(band, q_len, kv_len, queries, keys)
+    return Mask(band, q_len, kv_len, queries is keys, queries, keys)
 
 
 def _arbitrary(attention_mask: Any, shape: tuple[int, ...]) -> jax.Array:

@@ -13,7 +13,8 @@ from jax_te.attention.masks import check_broadcasts
 BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Scoring:
     """`softmax(cap((q k + pre_scale_bias) * scale) + post_scale_bias - slopes * distance)`, then dropout.
 
@@ -24,13 +25,13 @@ class Scoring:
       dropout_key: None switches dropout off.
     """
 
-    scale: float
-    softcap: float = 0.0
+    scale: float = dataclasses.field(metadata={"static": True})
+    softcap: float = dataclasses.field(default=0.0, metadata={"static": True})
     pre_scale_bias: jax.Array | None = None
     post_scale_bias: jax.Array | None = None
     slopes: jax.Array | None = None
     softmax_offset: jax.Array | None = None
-    dropout_rate: float = 0.0
+    dropout_rate: float = dataclasses.field(default=0.0, metadata={"static": True})
     dropout_key: jax.Array | None = None
 
     def __post_init__(self) -> None:

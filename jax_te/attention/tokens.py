@@ -8,7 +8,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Tokens:
     """The sequences in each row of a batch. Padded batches have one per row; a packed batch is one row of many.
 
@@ -23,8 +24,8 @@ class Tokens:
     sequence: jax.Array
     position: jax.Array
     lengths: jax.Array
-    longest: int | None
-    at_front: bool = False
+    longest: int | None = dataclasses.field(metadata={"static": True})
+    at_front: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
     def from_padding_mask(cls, name: str, mask: ArrayLike, batch: int, length: int) -> "Tokens":

@@ -52,6 +52,17 @@ def test_both_paths_match_the_reference(name, kernel_calls):
     assert ["array" if "mask" in call else "flags" for call in kernel_calls] == ([case.cudnn] if case.cudnn else [])
 
 
+@pytest.mark.parametrize("name", ["causal", "padding_anywhere"])
+def test_explicit_sharding_of_batch_and_heads(name, kernel_calls):
+    case, spec = CASES[name], jax.P("data", None, "model")
+    devices = np.reshape(jax.devices("cpu")[:4], (2, 2))
+    mesh = jax.sharding.Mesh(devices, ("data", "model"), axis_types=(jax.sharding.AxisType.Explicit,) * 2)
+    with jax.set_mesh(mesh):
+        y, gradients = jax.jit(with_gradients(ours(case)))(*jax.device_put(inputs(case, 8, jnp.bfloat16), spec))
+    assert y.sharding.spec == spec and kernel_calls
+    assert_close((y, gradients), float32_reference(with_gradients(reference(case)), *inputs(case, 8)), 1e-2)
+
+
 @pytest.mark.parametrize(
     ("shape", "dtype", "options", "reason"),
     [
