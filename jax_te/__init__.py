@@ -4,6 +4,8 @@ from jax_te.attention.precision import attention_precision
 from jax_te.dot import dot_general, einsum
 from jax_te.explanation import explain
 from jax_te.grad import value_and_grad
+from jax_te.graph.capture import make_graphed_callables
+from jax_te.graph.programs import RecompilationError
 from jax_te.recipes import (
     DelayedScaling,
     Float8BlockScaling,
@@ -26,6 +28,7 @@ __all__ = [
     "MMParams",
     "MXFP8BlockScaling",
     "Recipe",
+    "RecompilationError",
     "ScalingState",
     "StaleScalesWarning",
     "attention_precision",
@@ -33,5 +36,6 @@ __all__ = [
     "dot_general",
     "einsum",
     "explain",
+    "make_graphed_callables",
     "value_and_grad",
 ]

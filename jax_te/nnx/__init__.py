@@ -12,6 +12,7 @@ from jax_te.nnx.ops.norms import LayerNorm, RMSNorm
 from jax_te.nnx.rope import RotaryPositionEmbedding
 from jax_te.nnx.scaling import Fp8State, set_recipe
 from jax_te.nnx.transformer import TransformerLayer
+from jax_te.nnx.weight_cache import microbatch_value_and_grad
 from jax_te.nnx.weights import FrozenWeight, freeze_weights
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "TransformerLayer",
     "convert",
     "freeze_weights",
+    "microbatch_value_and_grad",
     "ops",
     "set_recipe",
     "value_and_grad",

@@ -1,0 +1,1 @@
+"""Ahead-of-time capture of functions, modules and training steps."""

@@ -1,0 +1,160 @@
+"""The compiled programs of one callable, and the choice among them."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.extend.core
+
+from jax_te.graph.calls import Call, Form
+
+_ARRAY_TYPE = operator.attrgetter("shape", "dtype", "weak_type")
+
+with jax.core.eval_context():  # in case this module is first imported inside a trace
+    _TOP_LEVEL = jax.extend.core.get_opaque_trace_state()
+
+
+class CacheInfo(NamedTuple):
+    """Calls that found a program, calls that did not, and the programs held. Capture itself counts as neither."""
+
+    hits: int
+    misses: int
+    programs: int
+
+
+class RecompilationError(RuntimeError):
+    """A callable that was captured with `recompile=False` has no program for a call."""
+
+
+@jax.tree_util.register_static
+class _Settings:
+    """Stands for one state of all that `jit` keys its traces by: our scopes, the mesh, JAX's own options."""
+
+
+@jax.jit
+def _settings() -> _Settings:
+    return _Settings()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Program:
+    form: Form
+    settings: _Settings
+    types: list[Any]
+    compiled: jax.stages.Compiled
+
+    def misplaced(self, inputs: Sequence[Any]) -> list[int]:
+        """The inputs that are committed to other devices than this program takes them from."""
+
+        def fits(wanted: Any, leaf: Any) -> bool:
+            movable = wanted is None or not isinstance(leaf, jax.Array) or not leaf.committed
+            return movable or leaf.sharding.is_equivalent_to(wanted, leaf.ndim)
+
+        donated, kept = self.compiled.input_shardings[0]
+        return [
+            index
+            for index, wanted in zip(self.form.donated + self.form.kept, (*donated, *kept), strict=True)
+            if not jax.tree.all(jax.tree.map(lambda leaf, wanted: fits(wanted, leaf), inputs[index], wanted))
+        ]
+
+
+class Programs:
+    """`fn(bound objects, args, kwargs)`, compiled once for each form, setting, set of shapes and placement.
+
+    These are executables, not `jit`'s cache, which would also compile again, uncounted, for arrays that a checkpoint
+    reader has committed to the very same device.
+    """
+
+    def __init__(self, fn: Callable[..., Any], name: str, compiler_options: Mapping[str, Any] | None) -> None:
+        def program(form: Form, donated: list[Any], kept: list[Any]) -> Any:
+            return form.run(fn, donated, kept)
+
+        program.__name__ = self._name = name
+        jit = functools.partial(jax.jit, program, static_argnums=0)
+        self._standalone = jit(donate_argnums=1, compiler_options=dict(compiler_options or {}))
+        self._nested = jit()
+        self._programs: list[_Program] = []
+        self._routes: dict[Any, _Program] = {}
+        self.hits = self.misses = 0
+        self.may_compile = True
+
+    def info(self) -> CacheInfo:
+        return CacheInfo(self.hits, self.misses, len(self._programs))
+
+    def lower(self, call: Call) -> jax.stages.Lowered:
+        return self._standalone.lower(call.form, *call.form.split(call.inputs))
+
+    def run(self, call: Call) -> Any:
+        if is_staging():
+            self._check_shapes(call)
+            return self._nested(call.form, *call.form.split(call.inputs))
+        return self.find(call)(*call.form.split(call.inputs))
+
+    def find(self, call: Call) -> jax.stages.Compiled:
+        leaves, tree = jax.tree.flatten(call.inputs)
+        settings = _settings.eval_shape()
+        shardings = tuple([getattr(leaf, "sharding", None) for leaf in leaves])
+        route = (call.form, settings, tree, tuple(map(_ARRAY_TYPE, map(jax.typeof, leaves))), shardings)
+        program = self._routes.get(route) or self._search(call, settings)
+        if program is None:
+            self.misses += 1
+            if not self.may_compile:
+                raise self._refusal(min((_differences(p, call, settings) for p in self._programs), key=len))
+            program = _Program(call.form, settings, _types(call.inputs), self.lower(call).compile())
+            self._programs.append(program)
+        else:
+            self.hits += 1
+        self._routes.setdefault(route, program)
+        return program.compiled
+
+    def _search(self, call: Call, settings: _Settings) -> _Program | None:
+        alike = (p for p in self._programs if p.form is call.form and p.settings is settings)
+        return next((program for program in alike if not _differences(program, call, settings)), None)
+
+    def _check_shapes(self, call: Call) -> None:
+        """A transformation adds to the objects' state, so only the other arguments can be compared."""
+        if self.may_compile:
+            return
+        found, captured = _types(call.arrays), [p.types[len(p.form.structure.owners) :] for p in self._programs]
+        if found not in captured:
+            raise self._refusal([f"the arguments are {found}, not {captured[0]}"])
+
+    def _refusal(self, reasons: Sequence[str]) -> RecompilationError:
+        more = f"; and {len(reasons) - 3} more" if len(reasons) > 3 else ""
+        return RecompilationError(
+            f"{self._name} was captured with recompile=False, and this call needs another program: "
+            f"{'; '.join(reasons[:3])}{more}. Capture it for this call too, or allow recompile=True."
+        )
+
+
+def is_staging() -> bool:
+    """Whether calls go to a transformation such as `grad` or `jit`, or to the interpreter, and not to an executable."""
+    return jax.extend.core.get_opaque_trace_state() != _TOP_LEVEL or jax.config.jax_disable_jit
+
+
+def _types(inputs: Sequence[Any]) -> list[Any]:
+    def describe(leaf: Any) -> str:
+        aval = jax.typeof(leaf)
+        text = f"{'weak ' * aval.weak_type}{aval.dtype}{list(aval.shape)}"
+        return text + (f" split as {aval.sharding.spec}" if any(aval.sharding.spec) else "")
+
+    return jax.tree.map(describe, list(inputs))
+
+
+def _differences(program: _Program, call: Call, settings: _Settings) -> list[str]:
+    """Why the program cannot serve the call."""
+    reasons = []
+    if program.settings is not settings:
+        reasons.append("a scope differs, such as autocast, attention_precision, the mesh or an option of JAX")
+    if program.form.structure is not call.form.structure:
+        reasons.append("a module's structure or attributes differ, such as its recipe, history length or training mode")
+    elif program.form is not call.form:
+        reasons.append("the arguments' structure or a static argument differs")
+    else:
+        pairs = zip(call.form.names, _types(call.inputs), program.types, strict=True)
+        changed = [f"{name} is {new}, not {old}" for name, new, old in pairs if new != old]
+        reasons += changed or [f"{call.form.names[i]} is placed otherwise" for i in program.misplaced(call.inputs)]
+    return reasons

@@ -1,0 +1,196 @@
+"""NNX objects in captured calls.
+
+`nnx.jit` takes its arguments apart and rebuilds them on every call. Here that happens only when they have changed;
+otherwise a call reads and writes a list of variables that it already knows.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import operator
+import types
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jax_te.graph.objects import Binding, Framework, Structure
+from jax_te.nnx.scaling import dotted
+
+_OBJECT_TYPES = (nnx.Pytree, nnx.Variable)
+_metadata = operator.methodcaller("get_metadata")
+
+
+def _is_object(node: Any) -> bool:
+    # isinstance is slow with Flax's metaclasses, and most nodes are arrays.
+    return issubclass(type(node), _OBJECT_TYPES)
+
+
+def _is_variable(node: Any) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
+def _flatten(objects: Sequence[Any]) -> tuple[nnx.GraphDef, list[Any], list[Any]]:
+    """The graph, and the paths and leaves of its state: the variables themselves, and bare data."""
+    graphdef, state = nnx.split(list(objects), graph=True)
+    flat = list(nnx.to_flat_state(state))
+    return graphdef, [path for path, _ in flat], [leaf for _, leaf in flat]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _NewValues:
+    """The outcome of a call that only assigned to variables."""
+
+    result: Any
+    values: list[Any]
+    indices: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _NewGraph:
+    """The outcome of a call that changed its objects' structure, or returned one of them."""
+
+    result: list[Any]  # its leaves, with None for those that are in the graph
+    state: nnx.State
+    graphdef: nnx.GraphDef
+    result_tree: Any = dataclasses.field(metadata={"static": True})
+
+
+class _Structure(Structure):
+    def __init__(self, graphdef: nnx.GraphDef, paths: list[Any], leaves: list[Any]) -> None:
+        self.graphdef, self._paths = graphdef, paths
+        self.owners, self.names = [path[0] for path in paths], [dotted(path[1:]) for path in paths]
+        self._shells = [
+            jax.tree.structure(leaf, lambda node, leaf=leaf: node is not leaf or not _is_variable(leaf))  # type: ignore[misc]
+            for leaf in leaves
+        ]
+
+    def run(self, fn: Callable[[list[Any]], Any], values: Sequence[Any], donated: Sequence[int]) -> Any:
+        leaves = [shell.unflatten([value]) for shell, value in zip(self._shells, values, strict=True)]
+        with nnx.update_context(self):
+            with nnx.merge_context(self, True) as merging:
+                objects = merging.merge(self.graphdef, nnx.from_flat_state(zip(self._paths, leaves, strict=True)))
+            graphdef, _, leaves = _flatten(objects)
+            before, nodes = [jax.tree.flatten(value) for value in values], _nodes(objects)
+            result = fn(objects)
+
+            result_leaves, result_tree = jax.tree.flatten(result, _is_object)
+            returned = [leaf for leaf in result_leaves if _is_object(leaf)]
+            graphdef_after, _, leaves_after = _flatten(objects)
+            intact = graphdef_after == graphdef and _same(leaves_after + _nodes(objects), leaves + nodes)
+            known = set(map(id, nodes))
+            if intact and all(_is_variable(leaf) and id(leaf) not in known for leaf in returned):
+                return _new_values(result, leaves, before, set(donated))
+            with nnx.split_context(self) as splitting:
+                graphdef, state = splitting.split((objects, returned))
+        return _NewGraph([None if _is_object(leaf) else leaf for leaf in result_leaves], state, graphdef, result_tree)
+
+
+def _nodes(objects: list[Any]) -> list[Any]:
+    return [node for _, node in nnx.iter_graph(objects, graph=True) if _is_object(node)]
+
+
+def _same(these: Sequence[Any], those: Sequence[Any]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
+
+
+def _new_values(result: Any, leaves: list[Any], before: list[tuple[list[Any], Any]], donated: set[int]) -> _NewValues:
+    values = {}
+    for index, (leaf, (old_arrays, old_tree)) in enumerate(zip(leaves, before, strict=True)):
+        value = leaf.get_raw_value() if _is_variable(leaf) else leaf
+        arrays, tree = jax.tree.flatten(value)
+        if index in donated or tree != old_tree or not _same(arrays, old_arrays):
+            values[index] = value
+    return _NewValues(result, list(values.values()), tuple(values))
+
+
+class _Binding(Binding):
+    """It refers to the objects' attributes but not to the objects, so that it does not keep them alive."""
+
+    def __init__(self, objects: Sequence[Any], structure: _Structure, leaves: list[Any]) -> None:
+        self.structure = structure
+        self._leaves = leaves
+        self._readers = [leaf.get_raw_value if _is_variable(leaf) else lambda leaf=leaf: leaf for leaf in leaves]
+        self._variables = list(filter(_is_variable, leaves))
+        self._metadata = list(map(_metadata, self._variables))
+        seen: set[int] = set()
+        self._containers = [container for root in objects for container in _containers(root, seen)]
+        self._contents = list(itertools.chain.from_iterable(self._containers))
+
+    def is_current(self) -> bool:
+        contents = list(itertools.chain.from_iterable(self._containers))
+        return _same(contents, self._contents) and list(map(_metadata, self._variables)) == self._metadata
+
+    def read(self) -> list[Any]:
+        return [read() for read in self._readers]
+
+    def write(self, objects: Sequence[Any], outcome: Any) -> Any:
+        if isinstance(outcome, _NewValues):
+            for index, value in zip(outcome.indices, outcome.values, strict=True):
+                self._leaves[index].set_raw_value(value)
+            return outcome.result
+        with nnx.update_context(self):
+            with nnx.split_context(self) as splitting:
+                splitting.split(list(objects))
+            with nnx.merge_context(self, False) as merging:
+                returned = iter(merging.merge(outcome.graphdef, outcome.state)[1])
+        return outcome.result_tree.unflatten(next(returned) if leaf is None else leaf for leaf in outcome.result)
+
+
+def _containers(node: Any, seen: set[int]) -> Iterator[Collection[Any]]:
+    """Live views of everything under `node` in which an entry can be replaced."""
+    if id(node) in seen or _is_variable(node):
+        return
+    seen.add(id(node))
+    if isinstance(node, list | tuple):
+        children: Collection[Any] = node
+    elif isinstance(node, dict):
+        children = node.values()
+    elif isinstance(node, nnx.Pytree) or not jax.tree_util.all_leaves([node]):
+        children = getattr(node, "__dict__", {}).values()
+    else:
+        return
+    if children or not isinstance(node, tuple):
+        yield children
+    for child in children:
+        yield from _containers(child, seen)
+
+
+class Nnx(Framework):
+    def __init__(self) -> None:
+        self._structures: list[_Structure] = []
+        self._bindings: dict[tuple[int, ...], tuple[_Binding, list[weakref.ref]]] = {}
+
+    def is_object(self, node: Any) -> bool:
+        return _is_object(node)
+
+    def bind(self, objects: Sequence[Any]) -> Binding:
+        key = tuple(map(id, objects))
+        if key in self._bindings and self._bindings[key][0].is_current():
+            return self._bindings[key][0]
+        graphdef, paths, leaves = _flatten(objects)
+        # Searched, not hashed: as under nnx.jit, static attributes need only be comparable.
+        structure = next((known for known in self._structures if known.graphdef == graphdef), None)
+        if structure is None:
+            self._structures.append(structure := _Structure(graphdef, paths, leaves))
+        binding = _Binding(objects, structure, leaves)
+        if not any(map(_is_variable, objects)):  # which have no weak references
+            forget = functools.partial(self._bindings.pop, key)
+            self._bindings[key] = binding, [weakref.ref(node, forget) for node in objects]
+        return binding
+
+    def clone(self, tree: Any) -> Any:
+        return nnx.clone(tree, graph=True)
+
+    def captured_module(self, module: Any, methods: dict[str, Callable[..., Any]]) -> Any:
+        """An instance of a subclass that shares the module's `__dict__`, and so its variables and their paths."""
+        base, is_pytree = type(module), not jax.tree_util.all_leaves([module])
+        cls = types.new_class(base.__name__, (base,), {"pytree": is_pytree}, lambda body: body.update(methods))
+        view = object.__new__(cls)
+        object.__setattr__(view, "__dict__", vars(module))
+        return view

@@ -1,0 +1,166 @@
+"""Gradient accumulation that quantizes each weight once.
+
+The FP8 copies are made and dropped within one call, on a private copy of the model. So no optimizer update and no
+checkpoint can come between a copy and its use.
+"""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from opt_einsum.parser import parse_einsum_input
+
+from jax_te import probes, tally
+from jax_te.nnx.convert import Einsum, promote_all_but_kernel
+from jax_te.nnx.linear import Linear
+from jax_te.nnx.scaling import Fp8State, ProbeVariable, Scaling, dotted, find_scalings, scaling_of, stack_shape
+from jax_te.product import quantize_weight
+
+_FLAX_CALLS = tuple(cls.__call__ for cls in (nnx.Linear, nnx.LoRALinear, nnx.LinearGeneral, nnx.Einsum))
+
+
+class CacheVariable(Fp8State):
+    """Holds a `CachedWeight`. As an `Fp8State` it follows the state through the user's transforms."""
+
+
+def microbatch_value_and_grad(
+    fn: Callable[..., Any], has_aux: bool = False, *, wrt: nnx.filterlib.Filter = nnx.Param, cache_weights: bool = True
+) -> Callable[..., tuple[Any, Any]]:
+    """`value_and_grad` of the mean of `fn` over microbatches, which go forward and backward one at a time.
+
+    Call the result as `f(model, *microbatches, **shared)`. Every array in `microbatches` has a leading axis with one
+    entry for each microbatch; keyword arguments go to all of them. Gradients are added up in float32. The FP8 state
+    advances once, by the largest magnitudes of all microbatches.
+
+    Args:
+      fn: `fn(model, *microbatch, **shared)` returns a scalar, or `(scalar, aux)`. It must not assign to parameters.
+      has_aux: Whether it returns that pair. The `aux` of all microbatches are stacked.
+      wrt: The variables to differentiate.
+      cache_weights: Quantize the weights once, ahead of the loop, as TE does with `is_first_microbatch`. It costs two
+        bytes for each weight, and changes no result.
+    """
+    variables = nnx.All(wrt, nnx.Not(Fp8State))
+
+    @functools.wraps(fn)
+    def wrapped(model: nnx.Module, /, *microbatches: Any, **shared: Any) -> tuple[Any, Any]:
+        count = _count(microbatches)
+        if not isinstance(model, nnx.Pytree):
+            raise TypeError(f"The first argument must be the NNX model, not {type(model).__name__}.")
+        scalings = _stateful(model)
+        if any(scaling.probe is not None for scaling in scalings.values()):
+            raise ValueError("microbatch_value_and_grad takes the place of value_and_grad; do not nest the two.")
+        attached = [probes.make_probe(scaling.read(), name) for name, scaling in scalings.items()]
+        working = nnx.clone(model, graph=True)
+        if cache_weights:
+            _attach_caches(working)
+        graphdef, params, caches, rest = nnx.split(working, variables, CacheVariable, ..., graph=True)
+
+        def share_of_loss(params: nnx.State, attached: list[probes.Probe], rest: nnx.State, microbatch: Any) -> Any:
+            copy = nnx.merge(graphdef, params, caches, rest, copy=True)
+            for scaling, probe in zip(_stateful(copy).values(), attached, strict=True):
+                scaling.probe = ProbeVariable(probe)
+            output = fn(copy, *microbatch, **shared)
+            loss, aux = output if has_aux else (output, None)
+            rest = nnx.split(copy, (variables, CacheVariable, ProbeVariable), ..., graph=True)[-1]
+            return loss / count, (loss, aux, rest)
+
+        def accumulate(carry: Any, microbatch: Any) -> Any:
+            total, rest = carry
+            gradient = jax.grad(share_of_loss, (0, 1), has_aux=True)
+            (grads, reports), (loss, aux, rest) = gradient(params, attached, rest, microbatch)
+            return (jax.tree.map(jnp.add, total, grads), rest), (loss, aux, jax.tree.map(tally.read, reports))
+
+        zeros = jax.tree.map(lambda p: jnp.zeros_like(p, jnp.promote_types(p.dtype, jnp.float32)), params)
+        (total, rest), (losses, aux, observed) = jax.lax.scan(accumulate, (zeros, rest), microbatches)
+        nnx.update(model, rest)
+        probes.warn_of_missing_backward(attached)
+        reports = jax.tree.map(lambda bits: tally.write(bits.max(axis=0)), observed)
+        updated = probes.apply_reports([scaling.read() for scaling in scalings.values()], reports)
+        for scaling, state in zip(scalings.values(), updated, strict=True):
+            scaling.write(state)
+        grads = jax.tree.map(lambda grad, param: grad.astype(param.dtype), total, params)
+        return ((losses.mean(), aux) if has_aux else losses.mean()), grads
+
+    return wrapped
+
+
+def _stateful(model: Any) -> dict[str, Scaling]:
+    return {dotted(path): scaling for path, scaling in find_scalings(model) if scaling.scale is not None}
+
+
+def _count(microbatches: Any) -> int:
+    shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(microbatches)]
+    if len({shape[:1] for shape in shapes}) != 1 or shapes[0][:1] in ((), (0,)):
+        raise ValueError(
+            f"The arguments after the model need one leading axis that counts the microbatches; got shapes {shapes}. "
+            "Pass what all microbatches share by keyword."
+        )
+    return shapes[0][0]
+
+
+def _attach_caches(model: Any) -> None:
+    layers = [(node, scaling_of(node)) for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)]
+    users = Counter(id(scaling) for _, scaling in layers)
+    for layer, scaling in layers:
+        if scaling is None or users[id(scaling)] > 1 or (groups := _product_axes(layer)) is None:
+            continue
+        kernel = layer.kernel.get_value()  # type: ignore[attr-defined]
+        if not isinstance(kernel, jax.Array):  # frozen in FP8 already
+            continue
+        quantize = functools.partial(_quantize, groups)
+        for _ in stack_shape(layer):
+            quantize = jax.vmap(quantize)
+        if (cached := quantize(kernel, scaling.read())) is None:
+            continue
+        if isinstance(layer, nnx.Einsum):
+            scaling = layer.einsum_op = _CachedEinsum(scaling, layer.einsum_str)
+        scaling.cached = CacheVariable(cached)
+
+
+def _quantize(groups: Sequence[Sequence[int]], kernel: jax.Array, state: Any) -> Any:
+    shape = [math.prod(kernel.shape[axis] for axis in group) for group in groups]
+    matrices = kernel.transpose([axis for group in groups for axis in group]).reshape(shape[0 if groups[0] else 1 :])
+    return quantize_weight(matrices, state)
+
+
+def _product_axes(layer: Any) -> Sequence[Sequence[int]] | None:
+    """The kernel's batch, contracted and free axes; None if the layer might multiply by anything but its kernel."""
+    if isinstance(layer, Linear):
+        return ((), (0,), (1,)) if type(layer).links is Linear.links else None
+    if type(layer).__call__ not in _FLAX_CALLS or layer.promote_dtype is not promote_all_but_kernel:
+        return None
+    if isinstance(layer, nnx.Linear):
+        return (), (0,), (1,)
+    if isinstance(layer, nnx.LinearGeneral):
+        first_in = len(layer.batch_axis)
+        first_out = first_in + len(layer.in_features)
+        return range(first_in), range(first_in, first_out), range(first_out, first_out + len(layer.out_features))
+    left, right, output = layer.einsum_str.replace("->", ",").split(",")
+    if "." in right or len(set(right)) < len(right) or 1 in layer.kernel_shape or set(right) - set(left + output):
+        return None
+    batch = [right.index(name) for name in dict.fromkeys(left) if name in right and name in output]
+    contracted = [right.index(name) for name in dict.fromkeys(left) if name in right and name not in output]
+    return batch, contracted, [axis for axis, name in enumerate(right) if name not in left]
+
+
+class _CachedEinsum(Einsum):
+    """A call may bring other subscripts, or an input that broadcasts. The cached copy then has the wrong layout."""
+
+    def __init__(self, original: Scaling, subscripts: str) -> None:
+        super().__init__(None)
+        self.recipe, self.scale, self.amax_history = original.recipe, original.scale, original.amax_history
+        self.subscripts = subscripts
+
+    def __call__(self, subscripts: str, lhs: jax.Array, rhs: Any, *args: Any, **kwargs: Any) -> jax.Array:
+        left, right = parse_einsum_input((subscripts, lhs.shape, rhs.shape), shapes=True)[0].split(",")
+        broadcasts = any(size == 1 and name in right for name, size in zip(left, lhs.shape, strict=True))
+        target = self
+        if subscripts != self.subscripts or broadcasts:
+            target = nnx.clone(self, graph=True)
+            target.cached = nnx.data(None)
+        return Einsum.__call__(target, subscripts, lhs, rhs, *args, **kwargs)
