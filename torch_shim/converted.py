@@ -44,7 +44,9 @@ def _add_weight(
         kind = f"fused_{kind}"  # whether its rows are interleaved is for the model to say
     path, transposed = (*module, *filter(None, [child])), is_matrix and not is_embedding
     if isinstance(weight, Tensor):
-        return tree.add((*path, kind), weight, transposed, experts=bool(expert), piece=bool(part or expert))
+        return tree.add(
+            (*path, kind), weight, transposed, experts=bool(expert), piece=bool((part or expert) and weight.shape)
+        )
     path = (*path, f"{part}{kind}{expert}")
     data, scales = (tree.add((*path, name), getattr(weight, name), transposed) for name in ("data", "scale_inv"))
     return {"data": data, "scale_inv": scales, "block": weight.block, "dtype": weight.dtype.name}

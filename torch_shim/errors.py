@@ -55,7 +55,8 @@ def parsing(name: object) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
-        if str(name) in str(error):
+        before, named, _ = str(error).partition(str(name))
+        if named and " " not in before:  # it starts with the name already, perhaps as a longer path
             raise
         raise CheckpointError(f"{name}: {error}") from error
     except _DAMAGE as error:

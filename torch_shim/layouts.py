@@ -202,7 +202,8 @@ def _roles(layer: Any, axes: list[int]) -> tuple[list[int], list[int], list[int]
         x, kernel = operands.split(",")
         inputs = [axis for axis in axes if kernel[axis] not in result]
         batch = [axis for axis in axes if axis not in inputs and kernel[axis] in x]
-        return batch, [axis for axis in axes if axis not in batch + inputs], inputs
+        outputs = sorted(set(axes) - {*batch, *inputs}, key=lambda axis: result.find(kernel[axis]))
+        return batch, outputs, sorted(inputs, key=lambda axis: x.find(kernel[axis]))
     if isinstance(layer, nnx.LinearGeneral):
         first, last = len(layer.batch_axis), len(axes) - len(layer.out_features)
         return axes[:first], axes[last:], axes[first:last]

@@ -124,6 +124,8 @@ def _build(
     for name, value in kwargs.items():
         if name in parameters and isinstance(parameters[name].default, bool):
             kwargs[name] = config.as_flag(value)
+            if not isinstance(kwargs[name], bool):
+                raise ValueError(f"{name.removeprefix('use_')} must be True or False, not {value!r}.")
     ours = {"recipe": recipe, "rngs": rngs} | ({"param_dtype": dtypes.pop()} if dtypes else {})
     kwargs |= {name: value for name, value in ours.items() if name in parameters}
     return _linear(kwargs) if cls is tenn.Linear else cls(*args, **kwargs)

@@ -1,5 +1,7 @@
 """Every recorded checkpoint loads, and carries on as Transformer Engine did, within the recordings' bounds."""
 
+import operator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,20 +32,25 @@ def forward_and_backward(model, x, dy, args, kwargs):
 fp8_step = nnx.jit(forward_and_backward)
 
 
-def plain_step(model, *inputs):
+def plain_steps(model, xs, dys, *call):
+    """Each step with FP8 off."""
     graph, state = nnx.split(model)
-    with te.autocast(enabled=False):
-        return float32_reference(
-            lambda state, *rest: forward_and_backward(nnx.merge(graph, state), *rest), state, *inputs
+
+    def run(state, xs, dys, call):
+        return jax.lax.map(
+            lambda step: forward_and_backward(nnx.merge(graph, state, copy=True), *step, *call), (xs, dys)
         )
 
+    with te.autocast(enabled=False):
+        results = jax.device_get(float32_reference(run, state, xs, dys, call))
+    return [jax.tree.map(operator.itemgetter(step), results) for step in range(len(xs))]
 
-def inputs_of(case, trace, step):
-    call, x = case["call"], trace[f"step{step}/x"]
-    kwargs = under(trace, "call/")
+
+def call_arguments(case, trace):
+    call, kwargs = case["call"], under(trace, "call/")
     if "rope" in call:
-        kwargs["rotary_pos_emb"] = tenn.RotaryPositionEmbedding(**call["rope"])(max(x.shape[:2]))
-    return x, trace[f"step{step}/dy"], [np.array(call["m_splits"])] if "m_splits" in call else [], kwargs
+        kwargs["rotary_pos_emb"] = tenn.RotaryPositionEmbedding(**call["rope"])(max(trace["step0/x"].shape[:2]))
+    return [np.array(call["m_splits"])] if "m_splits" in call else [], kwargs
 
 
 def under_te_keys(model, grads, path):
@@ -66,35 +73,39 @@ def check_steps(name, version, tmp_path, keep_fp8_weights=False):
     assert (report.fresh, report.ignored, report.skipped, report.notes) == ((), (), (), ())
     assert_same_tree(te_state(model), recorded_state(trace, "saved"))
 
-    plain = plain_step(model, *inputs_of(case, trace, 0))
+    steps = [under(trace, f"step{step}/") for step in range(sum(key.endswith("/dy") for key in trace))]
+    call = call_arguments(case, trace)
+    plain = plain_steps(model, *(np.stack([step[key] for step in steps]) for key in ("x", "dy")), *call)
     for key in ("y", "dx"):
-        assert_close(plain[key], trace[f"plain/{key}"], 1e-4 if case["dtype"] == "float32" else 2e-2)
+        assert_close(plain[0][key], trace[f"plain/{key}"], 1e-4 if case["dtype"] == "float32" else 2e-2)
 
-    is_linear, requantized = case["module"].endswith("edLinear") or case["module"] == "Linear", bool(report.dequantized)
-    if is_linear:
-        bounds = dict.fromkeys(("y", "dx"), 3e-2 if requantized else 5e-3)
-    else:
-        bounds = {key: relative_error(trace[f"plain/{key}"], trace[f"step0/{key}"]) for key in ("y", "dx")}
-    for step in range(sum(key.endswith("/dy") for key in trace)):
-        ours = fp8_step(model, *inputs_of(case, trace, step))
-        for key, bound in bounds.items():
-            assert_close(ours[key], trace[f"step{step}/{key}"], bound)
-        check_state(te_state(model), recorded_state(trace, f"step{step}"), is_linear, case["fp8_params"])
-        if step == 0:
-            grads, plain_grads = (under_te_keys(model, result["grads"], file) for result in (ours, plain))
-            for key, expected in under(trace, "step0/grad/").items():
-                bound = 5e-3 if is_linear else max(relative_error(plain_grads[key], expected), ROUNDING)
-                if key not in report.frozen:
-                    assert relative_error(grads[key], expected) <= bound, key
+    is_linear = case["module"] in ("Linear", "GroupedLinear")
+    for number, step in enumerate(steps):
+        ours = fp8_step(model, step["x"], step["dy"], *call)
+        for key in ("y", "dx"):
+            bound = (
+                (3e-2 if report.dequantized else 5e-3) if is_linear else relative_error(plain[number][key], step[key])
+            )
+            assert_close(ours[key], step[key], bound)
+        state, expected = te_state(model), recorded_state(trace, f"step{number}")
+        if report.dequantized:  # the weight is quantized at each step now, so its column moves, which TE's did not
+            for key in [key for key in state if key.endswith("_fwd")]:
+                state[key], expected[key] = state[key][..., ::2], expected[key][..., ::2]
+        if is_linear:
+            assert_same_tree(state, expected)
+        assert_close(state, expected, relative_error(plain[number]["y"], step["y"]))
+        if number == 0:
+            grads, plain_grads = (joined(under_te_keys(model, result["grads"], file)) for result in (ours, plain[0]))
+            for key, value in joined(under(step, "grad/")).items():
+                bound = 5e-3 if is_linear else max(relative_error(plain_grads[key], value), ROUNDING)
+                assert key in report.frozen or relative_error(grads[key], value) <= bound, key
 
 
-def check_state(ours, expected, is_linear, fp8_params):
-    assert ours.keys() == expected.keys()
-    if fp8_params:  # TE records that weight's amax only when an optimizer writes to it
-        ours, expected = (jax.tree.map(lambda array: array[..., :1], state) for state in (ours, expected))
-    if is_linear:
-        assert_same_bits(ours, expected)
-    assert_close(ours, expected, 2e-2)
+def joined(grads):
+    """Softmax ignores the keys' bias, so that gradient alone is only noise. Compare the three biases as one."""
+    for key in [key for key in grads if key.endswith("key_bias")]:
+        grads[key] = np.concatenate([grads.pop(key.replace("key_", part)) for part in ("query_", "key_", "value_")])
+    return grads
 
 
 @pytest.mark.parametrize(("name", "version"), RUNNABLE)

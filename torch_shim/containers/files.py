@@ -80,7 +80,8 @@ def atomic_output(path: Path, overwrite: bool) -> Iterator[Path]:
             raise FileExistsError(f"{path} exists. Choose another path, or pass overwrite=True (--overwrite).")
 
     check()
-    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.parent.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
     staging = Path(tempfile.mkdtemp(prefix=f".{path.name[:64]}.", suffix=".partial", dir=path.parent)).absolute()
     new, old = staging / "new", staging / "old"
     try:
