@@ -166,7 +166,8 @@ def make_mask(
     if kv_marks is None:
         kv_marks = q_marks
         cu_seqlens_kv_padded = cu_seqlens_q_padded if cu_seqlens_kv_padded is None else cu_seqlens_kv_padded
-        max_seqlen_kv = max_seqlen_q if max_seqlen_kv is None else max_seqlen_kv
+    if packed and kv_marks is q_marks and max_seqlen_kv is None:
+        max_seqlen_kv = max_seqlen_q
 
     def tokens(side: str, marks: ArrayLike, starts: ArrayLike | None, length: int, longest: int | None) -> Tokens:
         if packed:
@@ -177,7 +178,7 @@ def make_mask(
 
     queries = keys = tokens("q", q_marks, cu_seqlens_q_padded, q_len, max_seqlen_q)
     same_marks = kv_marks is q_marks and cu_seqlens_kv_padded is cu_seqlens_q_padded
-    if not same_marks or (kv_len, max_seqlen_kv) != (q_len, max_seqlen_q):
+    if not same_marks or kv_len != q_len or (packed and max_seqlen_kv != max_seqlen_q):
         keys = tokens("kv", kv_marks, cu_seqlens_kv_padded, kv_len, max_seqlen_kv)
     if queries.lengths.shape != keys.lengths.shape:
         raise ValueError("cu_seqlens_q and cu_seqlens_kv must describe the same number of sequences.")

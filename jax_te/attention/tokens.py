@@ -58,13 +58,15 @@ class Tokens:
         if longest is not None and (not isinstance(longest, int | np.integer) or longest < 1):
             raise ValueError(f"max_seqlen must be a positive Python integer, static under jit; got {longest!r}.")
         starts = _offsets(name, cu_seqlens, longest=longest, total=total)
-        lengths = jnp.diff(starts)
+        lengths, known = jnp.diff(starts), _known(cu_seqlens)
+        if longest is None and known is not None:
+            longest = max(int(np.diff(known).max()), 1)
         if cu_seqlens_padded is not None:
             starts = _offsets(f"{name}_padded", cu_seqlens_padded, total=total)
-            known = _known(cu_seqlens), _known(cu_seqlens_padded)
+            known_starts = _known(cu_seqlens_padded)
             cramped = len(starts) != len(lengths) + 1
-            if known[0] is not None and known[1] is not None and not cramped:
-                cramped = bool((np.diff(known[1]) < np.diff(known[0])).any())
+            if known is not None and known_starts is not None and not cramped:
+                cramped = bool((np.diff(known_starts) < np.diff(known)).any())
             if cramped:
                 raise ValueError(f"{name}_padded must have as many entries as {name}, and room for each sequence.")
         index = jnp.arange(total, dtype=jnp.int32)

@@ -45,7 +45,7 @@ _GROUPS: dict[str, dict[str, Any]] = {
         "cp_stream": None,
         "cp_comm_type": "p2p",
     },
-    "Gradients are values in JAX; add them up, or use optax.MultiSteps.": {
+    "Gradients are values in JAX; tenn.microbatch_value_and_grad adds them up.": {
         "fuse_wgrad_accumulation": False,
         "accumulate_into_main_grad": False,
     },
@@ -53,7 +53,7 @@ _GROUPS: dict[str, dict[str, Any]] = {
     "Place arrays with jax.default_device or a mesh.": {"device": "cuda"},
     "JAX arrays are immutable, and XLA reuses their memory itself.": {"in_place": False},
     "Name a mesh axis with axis_name.": {"process_group": None},
-    "Weights are quantized on every call.": {"is_first_microbatch": None},
+    "tenn.microbatch_value_and_grad quantizes weights once per step.": {"is_first_microbatch": None},
     "There is no key-value cache.": {"inference_params": None},
     "Gaps between packed sequences follow from cu_seqlens_q_padded alone.": {"pad_between_seqs": None},
     "This attention option has no counterpart here.": {

@@ -1,4 +1,4 @@
-"""Every kind of attention mask and score option, and a reference that spells each out key by key."""
+"""Every kind of attention mask and score option, and a NumPy reference that spells each out key by key."""
 
 import dataclasses
 
@@ -154,6 +154,7 @@ def ours(case):
         if "offset" in operands:
             layer.softmax_offset = nnx.Param(operands["offset"])
         call = case.call | ({"core_attention_bias": operands["bias"]} if "bias" in operands else {})
+        call |= {name: jnp.add(value, 0) for name, value in call.items() if name.startswith("cu_")}  # traced
         qkv = [operands[name] for name in "qkv"]
         if case.init["qkv_format"] == "sbhd":
             return layer(*(x.swapaxes(0, 1) for x in qkv), **call).swapaxes(0, 1)
@@ -178,25 +179,41 @@ def geometry(case):
     return seen & ~case.call["attention_mask"] if kind == "arbitrary" else seen, distance
 
 
-def reference(case):
-    seen, distance = geometry(case)
-    kind = case.call.get("core_attention_bias_type")
+def reference(case, operands, dy):
+    """The output and the operands' gradients, by hand, in float64."""
+    (seen, distance), kind = geometry(case), case.call.get("core_attention_bias_type")
+    q, k, v = (np.nan_to_num(operands[name]).astype(np.float64).swapaxes(1, 2) for name in "qkv")
+    k, v = (x.repeat(HEADS // GROUPS, axis=1) for x in (k, v))
+    scale, cap = case.init.get("softmax_scale", q.shape[-1] ** -0.5), case.init.get("softcap")
+    scores = (q @ k.mT + (operands["bias"] if kind == "pre_scale_bias" else 0)) * scale
+    slope = (1 - np.tanh(scores / cap) ** 2 if cap else 1) * scale
+    scores = cap * np.tanh(scores / cap) if cap else scores
+    if kind == "post_scale_bias":
+        scores += operands["bias"]
+    if kind == "alibi":
+        slopes = case.call.get("alibi_slopes", np.array([[1 / 4, 1 / 16, 1 / 64, 1 / 256]]))
+        scores -= slopes[:, :, None, None] * distance
+    sink = np.exp(operands.get("offset", np.full(HEADS, 0 if "softmax_type" in case.init else -200.0)))[:, None, None]
+    total = (seen * np.exp(scores)).sum(-1, keepdims=True) + sink
+    weights = seen * np.exp(scores) / total
 
-    def run(operands):
-        q, k, v = (jnp.nan_to_num(operands[name]) for name in "qkv")
-        k, v = (jnp.repeat(x, HEADS // GROUPS, axis=2) for x in (k, v))
-        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) + (operands["bias"] if kind == "pre_scale_bias" else 0)
-        scores *= case.init.get("softmax_scale", q.shape[-1] ** -0.5)
-        if cap := case.init.get("softcap"):
-            scores = cap * jnp.tanh(scores / cap)
-        if kind == "post_scale_bias":
-            scores += operands["bias"]
-        if kind == "alibi":
-            slopes = case.call.get("alibi_slopes", np.float32([[1 / 4, 1 / 16, 1 / 64, 1 / 256]]))
-            scores -= slopes[:, :, None, None] * distance
-        sink = operands.get("offset", jnp.full(HEADS, 0.0 if "softmax_type" in case.init else -1e4))
-        sink = jnp.broadcast_to(sink[:, None, None], (*scores.shape[:3], 1))
-        weights = jax.nn.softmax(jnp.concatenate([jnp.where(seen, scores, -1e9), sink], -1))[..., :-1]
-        return jnp.einsum("bhqk,bkhd->bqhd", weights, v).reshape(*q.shape[:2], -1)
+    d_out = dy.reshape(*dy.shape[:2], HEADS, -1).swapaxes(1, 2)
+    d_weights = d_out @ v.mT
+    mean = (weights * d_weights).sum(-1, keepdims=True)
+    d_scores = weights * (d_weights - mean)
+    d_product = d_scores * slope
 
-    return run
+    def by_group(x):
+        return x.reshape(len(x), GROUPS, -1, *x.shape[2:]).sum(2).swapaxes(1, 2)
+
+    gradients = {
+        "q": (d_product @ k).swapaxes(1, 2),
+        "k": by_group(d_product.mT @ q),
+        "v": by_group(weights.mT @ d_out),
+    }
+    if "bias" in operands:
+        shared = tuple(axis for axis, size in enumerate(operands["bias"].shape) if size == 1)
+        gradients["bias"] = (d_product if kind == "pre_scale_bias" else d_scores).sum(shared, keepdims=True)
+    if "offset" in operands:
+        gradients["offset"] = -(sink / total * mean).sum((0, 2, 3))
+    return (weights @ v).swapaxes(1, 2).reshape(dy.shape), gradients

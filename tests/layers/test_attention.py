@@ -44,9 +44,9 @@ def attention_label(fn, *args):
 @pytest.mark.parametrize("name", CASES)
 def test_both_paths_match_the_reference(name, kernel_calls):
     case = CASES[name]
-    functions = [with_gradients(fn) for fn in (reference(case), ours(case), ours(case))]
-    arguments = [inputs(case, 8), inputs(case, 8), inputs(case, 8, jnp.bfloat16)]
-    expected, math, fused = float32_reference(lambda a: [f(*x) for f, x in zip(functions, a, strict=True)], arguments)
+    step, expected = with_gradients(ours(case)), reference(case, *inputs(case, 8))
+    arguments = inputs(case, 8), inputs(case, 8, jnp.bfloat16)
+    math, fused = float32_reference(lambda wide, narrow: (step(*wide), step(*narrow)), *arguments)
     assert_close(math, expected, 2e-6)
     assert_close(fused, expected, 1e-2)
     assert ["array" if "mask" in call else "flags" for call in kernel_calls] == ([case.cudnn] if case.cudnn else [])
@@ -60,7 +60,7 @@ def test_explicit_sharding_of_batch_and_heads(name, kernel_calls):
     with jax.set_mesh(mesh):
         y, gradients = jax.jit(with_gradients(ours(case)))(*jax.device_put(inputs(case, 8, jnp.bfloat16), spec))
     assert y.sharding.spec == spec and kernel_calls
-    assert_close((y, gradients), float32_reference(with_gradients(reference(case)), *inputs(case, 8)), 1e-2)
+    assert_close((y, gradients), reference(case, *inputs(case, 8)), 1e-2)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import jax_te as te
 import jax_te.nnx as tenn
 from tests.helpers import assert_close, assert_same_bits
 
@@ -80,16 +81,16 @@ def test_without_an_axis_it_is_ordinary_batch_norm_even_far_from_zero():
     assert_close(jax.jit(step)(state, X + 1000, DY), expected(1, X + 1000), 1e-4)
 
 
-def test_a_step_is_traced_once_per_shape_and_evaluation_uses_the_running_statistics():
+def test_a_captured_step_is_traced_once_per_shape_and_evaluation_uses_the_running_statistics():
     layer, traces = make(2, axis_name="data"), []
 
-    @nnx.jit
-    def step(layer, x):
+    def forward(layer, x):
         traces.append(x.shape)
         return layer(x)
 
     with jax.set_mesh(devices := mesh()):
         nnx.update(layer, jax.device_put(nnx.state(layer), NamedSharding(devices, P())))
+        step = te.make_graphed_callables(forward, (layer, X))
         for x in (X, X, X[:8], X):
             step(layer, x)
     assert traces == [X.shape, X[:8].shape]
@@ -97,7 +98,7 @@ def test_a_step_is_traced_once_per_shape_and_evaluation_uses_the_running_statist
     before = jax.device_get(nnx.state(layer))
     mean, var = before["mean"][...], before["var"][...]
     assert_close(mean, 0.1 * ((0.9**3 + 0.9**2 + 1) * X.mean((0, 1, 2)) + 0.9 * X[:8].mean((0, 1, 2))), 1e-5)
-    y = step(layer, X[:1].astype(jnp.bfloat16))
+    y = nnx.jit(forward)(layer, X[:1].astype(jnp.bfloat16))
     assert y.dtype == jnp.bfloat16
     assert_close(y, (X[:1] - mean) / np.sqrt(var + 1e-5) * SCALE + BIAS, 1e-2)
     assert_same_bits(nnx.state(layer), before)

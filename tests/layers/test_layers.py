@@ -140,7 +140,17 @@ def test_packed_sequences_equal_separate_calls():
     assert_close(*float32_reference(both, x, source), 1e-5)
 
 
-def test_a_decoder_routes_its_masks_and_bias():
+def test_packed_lengths_are_checked_against_the_rotary_table():
+    layer, _ = transformer(attn_input_format="thd", self_attn_mask_type="padding")
+    with pytest.raises(ValueError, match="covers 4 positions, but the sequence has 5"):
+        jax.eval_shape(lambda x: layer(x, rotary_pos_emb=np.zeros((4, 1, 1, 4)), cu_seqlens_q=[0, 1, 6]), X[0])
+
+
+def test_an_empty_batch_gives_an_empty_result():
+    assert jax.jit(lambda x: transformer()[0](x))(X[:0]).shape == (0, 6, 16)
+
+
+def test_a_decoder_routes_its_masks_and_lengths():
     layer, options = transformer(layer_type="decoder")
     key_padding = (np.arange(4) >= np.array([[3], [1]]))[:, None, None]
 
