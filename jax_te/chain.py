@@ -17,7 +17,9 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.typing import DTypeLike
 
 from jax_te import manual_axes, probes
+from jax_te.kernels import fused
 from jax_te.kernels import stage as stages
+from jax_te.kernels.matmul import Multiplication, evaluate
 from jax_te.kernels.stage import Stage
 from jax_te.labels import label
 from jax_te.operand import Operand, Request
@@ -43,7 +45,7 @@ class _Layer(NamedTuple):
 class _Saved(NamedTuple):
     x: Operand
     weight: Operand
-    y: jax.Array | None  # kept only if a stage follows
+    before: jax.Array | None  # the input of the stage that leads to this product, unless that stage is empty
     layer: _Layer  # without the weight
 
 
@@ -170,30 +172,37 @@ def _forward(
     first: Stage,
     layers: Sequence[_Layer],
     needs: Sequence[tuple[bool, bool]],
-) -> tuple[jax.Array, list[_Saved]]:
-    """`needs` says, for each product, whether the gradients of its input and of its weight will be wanted."""
+) -> tuple[jax.Array, list[_Saved], jax.Array | None]:
+    """The result, what each product keeps, and the input of the last stage.
+
+    `needs` says, for each product, whether the gradients of its input and of its weight will be wanted.
+    """
     stage, saved = first, []
+    flow: Multiplication | jax.Array = x
     for index, (layer, mode, (dgrad, wgrad)) in enumerate(zip(layers, plan.modes, needs, strict=True)):
-        _check_width(jax.eval_shape(run_in_float32, stage, x).shape if stage else x.shape, layer.weight)
+        _check_width(
+            jax.eval_shape(run_in_float32, stage, jax.ShapeDtypeStruct(flow.shape, flow.dtype)).shape, layer.weight
+        )
         with _describe(stage, "input"):
             request = mode.request("input", "fprop", "wgrad" if wgrad else None, plan.dtype)
-            inputs = stages.forward(stage, x, mode.scale(layer.state, "input"), request)
+            before, inputs = fused.forward(stage, flow, mode.scales(layer.state), request)
         with _describe((), "weight"):
             request = mode.request("weight", "dgrad" if dgrad else None, "fprop", plan.dtype)
-            weight = weight_operand(layer.weight, layer.cached, mode.scale(layer.state, "weight"), request)
-        x = mode.multiply("fprop", inputs, weight, plan.dtype, layer.bias, add if index == len(layers) - 1 else None)
-        stage = layer.after
+            weight = weight_operand(layer.weight, layer.cached, mode.scales(layer.state), request)
+        flow = mode.multiply("fprop", inputs, weight, plan.dtype, layer.bias, add if index == len(layers) - 1 else None)
         inputs_plain = inputs.plain if wgrad and not mode.in_fp8("wgrad") else None
         weight_plain = weight.plain if dgrad and not mode.in_fp8("dgrad") else None
         saved.append(
             _Saved(
                 Operand(columnwise=inputs.columnwise, plain=inputs_plain, amax=inputs.amax),
                 Operand(rowwise=weight.rowwise, plain=weight_plain, amax=weight.amax),
-                x if stage else None,
+                before if stage else None,
                 layer._replace(weight=None, cached=None),
             )
         )
-    return run_in_float32(stage, x).astype(plan.dtype), saved
+        stage = layer.after
+    y = evaluate(flow)
+    return run_in_float32(stage, y).astype(plan.dtype) if stage else y, saved, y if stage else None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -211,12 +220,12 @@ def _chain_forward(plan: _Plan, *primals: Any) -> Any:
         for index, layer in enumerate(layers)
     ]
     x, add, first, layers = custom_vjp_primal_tree_values(primals)
-    y, saved = _forward(plan, x, add, first, layers, needs)
-    return (y, x if plan.fork else None), (x if first else None, first, saved)
+    y, saved, last = _forward(plan, x, add, first, layers, needs)
+    return (y, x if plan.fork else None), (first, saved, last)
 
 
 def _chain_backward(plan: _Plan, residuals: Any, cotangents: Any) -> Any:
-    x, first, saved = residuals
+    first, saved, y = residuals
     dy, branch = cotangents
     if isinstance(dy, SymbolicZero):
         dy = manual_axes.vary(jnp.zeros(dy.shape, dy.dtype), manual_axes.varying(residuals))
@@ -224,29 +233,42 @@ def _chain_backward(plan: _Plan, residuals: Any, cotangents: Any) -> Any:
     add_gradient = dy if plan.adds else None
     gradients: list[_Layer] = []
     for index in reversed(range(len(saved))):
+        assert dy is not None  # only the first product can do without its dgrad
         dx_dtype = plan.input_dtype if index == 0 and not first else plan.dtype
-        dy, gradient = _layer_backward(plan.modes[index], saved[index], dy, plan, dx_dtype, plan.weight_dtypes[index])
+        dy, gradient = _layer_backward(
+            plan.modes[index], saved[index], y, dy, plan, dx_dtype, plan.weight_dtypes[index]
+        )
+        y = saved[index].before
         gradients.insert(0, gradient)
     if dy is None:
         return branch, add_gradient, None, tuple(gradients)
     with _describe(first, "grad_input"):
-        dx, first_gradients = stages.backward(first, x, dy, branch, None, Request(plain=plan.input_dtype))
+        dx, first_gradients = stages.backward(first, y, evaluate(dy), branch, None, Request(plain=plan.input_dtype))
     return dx.plain, add_gradient, first_gradients, tuple(gradients)
 
 
 def _layer_backward(
-    mode: Mode, saved: _Saved, dy: jax.Array, plan: _Plan, dx_dtype: jnp.dtype, weight_dtype: jnp.dtype | None
-) -> tuple[jax.Array | None, _Layer]:
+    mode: Mode,
+    saved: _Saved,
+    y: jax.Array | None,
+    dy: Multiplication | jax.Array,
+    plan: _Plan,
+    dx_dtype: jnp.dtype,
+    weight_dtype: jnp.dtype | None,
+) -> tuple[Multiplication | jax.Array | None, _Layer]:
     layer = saved.layer
     dgrad = saved.weight.rowwise is not None or saved.weight.plain is not None
     wgrad = saved.x.columnwise is not None or saved.x.plain is not None
     request = mode.request("grad_output", "dgrad" if dgrad else None, "wgrad" if wgrad else None, plan.dtype)
     request = dataclasses.replace(request, column_sum=layer.bias is not None)
     with _describe(layer.after, "grad_output"):
-        scale = mode.scale(layer.state, "grad_output")
-        gradient, after = stages.backward(layer.after, saved.y, dy, None, scale, request)
+        gradient, after = fused.backward(layer.after, y, dy, mode.scales(layer.state), request)
     dx = mode.multiply("dgrad", gradient, saved.weight, dx_dtype) if dgrad else None
-    weight = mode.multiply("wgrad", saved.x, gradient, weight_dtype) if wgrad and weight_dtype is not None else None
+    weight = (
+        evaluate(mode.multiply("wgrad", saved.x, gradient, weight_dtype))
+        if wgrad and weight_dtype is not None
+        else None
+    )
     bias = None if gradient.column_sum is None else gradient.column_sum.astype(layer.bias.dtype)
     state = None
     if mode.reports:

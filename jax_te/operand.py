@@ -11,7 +11,11 @@ from jax_te.quantize import QuantizedTensor, Quantizer
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """Which fields of an `Operand` to compute. `plain` is the type of the high-precision copy, if one is wanted."""
+    """Which fields of an `Operand` to compute.
+
+    `plain` is the type of the high-precision copy, if one is wanted. `column` is the operand's place among a state's
+    scales: kernels take all of those, because slicing out one would be a kernel of its own.
+    """
 
     quantizer: Quantizer | None = None
     rowwise: bool = False
@@ -19,6 +23,7 @@ class Request:
     plain: jnp.dtype | None = None
     amax: bool = False
     column_sum: bool = False
+    column: int = 0
 
     @property
     def quantizes(self) -> bool:
@@ -34,7 +39,7 @@ class Operand:
       rowwise: FP8 `[..., R, C]`, for a product that contracts C.
       columnwise: FP8 `[..., C, R]`, for a product that contracts R.
       plain: High precision.
-      amax: The largest magnitude before quantization.
+      amax: A vector whose maximum is the largest magnitude before quantization.
       column_sum: The float32 sum over R. That of an output's gradient is the bias's gradient.
     """
 
@@ -45,18 +50,18 @@ class Operand:
     column_sum: jax.Array | None = None
 
 
-def make_operand(x: jax.Array, request: Request, scale: jax.Array | None) -> Operand:
-    """The reference for every quantizing kernel. `scale` is the delayed scale; None computes one from `x`."""
+def make_operand(x: jax.Array, request: Request, scales: jax.Array | None) -> Operand:
+    """The reference for every quantizing kernel. Without delayed `scales`, it computes one from `x`."""
     rowwise = columnwise = None
     if request.quantizes:
         assert request.quantizer is not None
-        rowwise = request.quantizer(x, scale)
+        rowwise = request.quantizer(x, None if scales is None else scales[request.column])
         if request.columnwise:
             columnwise = rowwise.transposed() if rowwise.block is None else request.quantizer(x.mT)
     return Operand(
         rowwise if request.rowwise else None,
         columnwise,
         None if request.plain is None else x.astype(request.plain),
-        floats.amax(x) if request.amax else None,
+        floats.amax(x)[None] if request.amax else None,
         jnp.sum(x, axis=-2, dtype=jnp.float32) if request.column_sum else None,
     )

@@ -57,9 +57,11 @@ def make_probe(state: ScalingState, name: str) -> Probe:
 
 
 def report(state: ScalingState, recipe: DelayedScaling, amaxes: Sequence[jax.Array | None]) -> Probe:
-    """The cotangent of `state.probe` for a product that ran under `recipe` and saw these three magnitudes."""
+    """The cotangent of `state.probe` for a product that ran under `recipe` and saw three `Operand.amax`es."""
     state.probe.witness.saw_backward = True
-    bits = jnp.stack([jnp.int32(UNSEEN) if amax is None else floats.to_bits(amax) for amax in amaxes])
+    parts = [jnp.full(1, UNSEEN, jnp.int32) if amax is None else floats.to_bits(amax).ravel() for amax in amaxes]
+    length = max(map(len, parts))  # padded to one length, the three reduce in one kernel
+    bits = jnp.stack([jnp.pad(part, (0, length - len(part)), constant_values=UNSEEN) for part in parts]).max(axis=1)
     proposal = jnp.full_like(bits, UNSEEN)
     if recipe != state.recipe:
         scale = advance(ScalingState(recipe, state.scale, state.amax_history), spread_to_columns(bits)).scale
@@ -78,7 +80,9 @@ def apply_reports(states: Sequence[ScalingState], reports: Sequence[Probe]) -> l
         members = [
             (ScalingState(states[i].recipe, states[i].scale, states[i].amax_history), reports[i]) for i in indices
         ]
-        stacked = _apply(*jax.tree.map(lambda *leaves: jnp.stack(leaves), *members))
+        state, probe = jax.tree.map(lambda *leaves: jnp.stack(leaves), *members)
+        # Behind the barrier XLA no longer reads the single states, so it can overwrite donated ones without a copy.
+        stacked = _apply(jax.lax.optimization_barrier(state), probe)
         for index, *arrays in zip(indices, jnp.unstack(stacked.scale), jnp.unstack(stacked.amax_history), strict=True):
             updated[index] = ScalingState(stacked.recipe, *arrays)
     return updated

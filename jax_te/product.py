@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jax_te import floats
 from jax_te.kernels import stage
-from jax_te.kernels.matmul import matmul
+from jax_te.kernels.matmul import Multiplication
 from jax_te.labels import label
 from jax_te.operand import Operand, Request
 from jax_te.quantize import QuantizedTensor, Quantizer, Role
@@ -79,7 +79,11 @@ class Mode:
         uses = [which is not None and self.in_fp8(which) for which in (rowwise, columnwise)]
         plain = any(which is not None and not self.in_fp8(which) for which in (rowwise, columnwise))
         quantizer = Quantizer.of(self.recipe, role) if self.recipe and any(uses) else None
-        return Request(quantizer, uses[0], uses[1], jnp.dtype(dtype) if plain else None, amax=self.reports)
+        plain_dtype = jnp.dtype(dtype) if plain else None
+        return Request(quantizer, uses[0], uses[1], plain_dtype, amax=self.reports, column=_COLUMN[role])
+
+    def scales(self, state: ScalingState) -> jax.Array | None:
+        return state.scale if self.is_delayed else None
 
     def scale(self, state: ScalingState, role: Role) -> jax.Array | None:
         return state.scale[_COLUMN[role]] if self.is_delayed else None
@@ -92,8 +96,8 @@ class Mode:
         dtype: DTypeLike,
         bias: jax.Array | None = None,
         addend: jax.Array | None = None,
-    ) -> jax.Array:
-        """The "fprop" of (x, weight), the "dgrad" of (dy, weight) or the "wgrad" of (x, dy)."""
+    ) -> Multiplication | jax.Array:
+        """The "fprop" of (x, weight), the "dgrad" of (dy, weight) or the "wgrad" of (x, dy), to `evaluate`."""
         by_rows = (which != "wgrad", which == "dgrad")
         if not self.in_fp8(which):
             assert a.plain is not None and b.plain is not None
@@ -103,9 +107,7 @@ class Mode:
             return sum((jnp.broadcast_to(t.astype(dtype), y.shape) for t in (bias, addend) if t is not None), y)
         p, q = (operand.rowwise if rows else operand.columnwise for operand, rows in zip((a, b), by_rows, strict=True))
         assert p is not None and q is not None and self.recipe is not None
-        shape = "x".join(map(str, (*p.shape[:-1], *q.shape[-2:])))
-        with label(kind="product", role=which, shape=shape, operands=f"{p.data.dtype} {q.data.dtype}"):
-            return matmul(p, q, bias, addend, dtype=dtype, split=self.recipe.splits_accumulator(which))
+        return Multiplication(p, q, bias, addend, jnp.dtype(dtype), self.recipe.splits_accumulator(which), which)
 
 
 @jax.tree_util.register_dataclass
@@ -122,17 +124,17 @@ def quantize_weight(weight: jax.Array, state: ScalingState) -> CachedWeight | No
     mode = Mode.of(Product(weight, state))
     if mode.recipe is None or mode.calibrating:
         return None
-    request = Request(Quantizer.of(mode.recipe, "weight"), rowwise=True, columnwise=True, amax=mode.is_delayed)
-    weight, scale = jax.lax.stop_gradient((weight, mode.scale(state, "weight")))
+    request = Request(Quantizer.of(mode.recipe, "weight"), True, True, amax=mode.is_delayed, column=WEIGHT)
+    weight, scales = jax.lax.stop_gradient((weight, mode.scales(state)))
     with label(kind="quantize", role="weight"):
-        return CachedWeight(stage.forward((), weight, scale, request), mode.recipe)
+        return CachedWeight(stage.forward((), weight, scales, request), mode.recipe)
 
 
-def weight_operand(weight: Weight, cached: Operand | None, scale: jax.Array | None, request: Request) -> Operand:
+def weight_operand(weight: Weight, cached: Operand | None, scales: jax.Array | None, request: Request) -> Operand:
     if isinstance(weight, QuantizedTensor):
         cached = Operand(weight, weight.transposed())
     if cached is None:
-        return stage.forward((), weight, scale, request)  # type: ignore[arg-type]
+        return stage.forward((), weight, scales, request)  # type: ignore[arg-type]
     return Operand(
         cached.rowwise if request.rowwise else None,
         cached.columnwise if request.columnwise else None,

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -34,32 +34,31 @@ class Norm(Step):
     eps: float = 1e-5
     zero_centered_gamma: bool = False
 
-    def __call__(self, x: jax.Array, *params: Any) -> jax.Array:
-        gamma, *beta = (_per_feature("norm parameter", param, x) for param in params)
-        if self.subtract_mean:
-            x = x - jnp.mean(x, axis=-1, keepdims=True)
-        x = x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps)
-        x = x * (gamma + 1 if self.zero_centered_gamma else gamma)
+    def statistics(self, x: jax.Array) -> tuple[jax.Array, ...]:
+        """Each row's reciprocal deviation, then its mean if that is subtracted."""
+        mean = (jnp.mean(x, axis=-1, keepdims=True),) if self.subtract_mean else ()
+        x = x - mean[0] if mean else x
+        return jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps), *mean
+
+    def normalize(self, x: jax.Array, statistics: Sequence[jax.Array], params: Sequence[jax.Array]) -> jax.Array:
+        (reciprocal, *mean), (gamma, *beta) = statistics, params
+        x = (x - mean[0] if mean else x) * reciprocal * (gamma + 1.0 if self.zero_centered_gamma else gamma)
         return x + beta[0] if beta else x
 
-
-def _sigmoid(x: jax.Array) -> jax.Array:
-    return jax.lax.logistic(x)
-
-
-def _relu(x: jax.Array) -> jax.Array:
-    return jnp.where(x <= 0, 0.0, x)  # keeps NaN, and has no slope at 0
+    def __call__(self, x: jax.Array, *params: Any) -> jax.Array:
+        return self.normalize(x, self.statistics(x), [_per_feature("norm parameter", param, x) for param in params])
 
 
-_PLAIN: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "gelu": lambda x: x * _sigmoid(x * (1.59576912 + 0.07135482 * x * x)),  # the tanh form, as a sigmoid
-    "qgelu": lambda x: x * _sigmoid(1.702 * x),
-    "silu": lambda x: x * _sigmoid(x),
-    "relu": _relu,
-    "srelu": lambda x: _relu(x) * _relu(x),
+_GATED = {
+    "geglu": "gelu",
+    "qgeglu": "qgelu",
+    "swiglu": "silu",
+    "reglu": "relu",
+    "sreglu": "srelu",
+    "glu": "sigmoid",
+    "clamped_swiglu": "clamped_silu",
 }
-_GATES = {"geglu": "gelu", "qgeglu": "qgelu", "swiglu": "silu", "reglu": "relu", "sreglu": "srelu"}
-ACTIVATIONS = (*_PLAIN, *_GATES, "glu", "clamped_swiglu")
+ACTIVATIONS = ("gelu", "qgelu", "silu", "relu", "srelu", *_GATED)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,24 +73,38 @@ class Activation(Step):
     alpha: float = 1.702
     offset: float = 1.0
 
+    # x * sigmoid(linear * x + cubic * x**3). For gelu that is its tanh form.
+    SIGMOID_ARGUMENTS: ClassVar = {"gelu": (1.59576912, 0.07135482), "qgelu": (1.702, 0.0), "silu": (1.0, 0.0)}
+
     def __post_init__(self) -> None:
         if self.name not in ACTIVATIONS:
             raise ValueError(f"Unknown activation {self.name!r}; choose one of {', '.join(ACTIVATIONS)}.")
 
     @property
     def gated(self) -> bool:
-        return self.name not in _PLAIN
+        return self.name in _GATED
 
-    def elementwise(self, a: jax.Array, *gate: jax.Array) -> jax.Array:
+    @property
+    def base(self) -> str:
+        """The function of one value: of the whole input, or of its first half."""
+        return _GATED.get(self.name, self.name)
+
+    def elementwise(
+        self, a: jax.Array, *gate: jax.Array, sigmoid: Callable[[jax.Array], jax.Array] = jax.lax.logistic
+    ) -> jax.Array:
         """The activation of the whole input, or of its two halves."""
-        if not self.gated:
-            return _PLAIN[self.name](a)
-        (b,) = gate
-        if self.name == "clamped_swiglu":
-            a = jnp.where(a > self.limit, self.limit, a)
-            b = jnp.where(b > self.limit, self.limit, jnp.where(b < -self.limit, -self.limit, b))
-            return a * _sigmoid(self.alpha * a) * (b + self.offset)
-        return (_sigmoid if self.name == "glu" else _PLAIN[_GATES[self.name]])(a) * b
+        if self.base == "clamped_silu":
+            a, b = (jnp.where(half > self.limit, self.limit, half) for half in (a, *gate))
+            return a * sigmoid(self.alpha * a) * (jnp.where(b < -self.limit, -self.limit, b) + self.offset)
+        if self.base in self.SIGMOID_ARGUMENTS:
+            linear, cubic = self.SIGMOID_ARGUMENTS[self.base]
+            a = a * sigmoid(a * (linear + cubic * a * a) if cubic else a * linear)
+        elif self.base == "sigmoid":
+            a = sigmoid(a)
+        else:
+            a = jnp.where(a <= 0, 0.0, a)  # keeps NaN, and has no slope at 0
+            a = a * a if self.base == "srelu" else a
+        return a * gate[0] if self.gated else a
 
     def __call__(self, x: jax.Array, *params: Any) -> jax.Array:
         if self.gated and x.shape[-1] % 2:

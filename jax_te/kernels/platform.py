@@ -12,6 +12,7 @@ from jax_te.labels import label
 Result = TypeVar("Result")
 
 HOPPER = (9, 0)
+_H100_MULTIPROCESSORS = 132
 _assumed = jax.make_user_context(None)
 
 
@@ -22,10 +23,15 @@ def assume_gpu(compute_capability: tuple[int, int] = HOPPER, count: int = 1) -> 
         yield
 
 
+def _device() -> Any:
+    default = jax.config.jax_default_device
+    return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
+
+
 def _gpus() -> tuple[tuple[int, int] | None, int]:
     if _assumed.value is not None:
         return _assumed.value
-    device = jax.local_devices()[0]
+    device = _device()
     if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
         return None, 0
     major, minor = device.compute_capability.split(".")
@@ -37,7 +43,12 @@ def compute_capability() -> tuple[int, int] | None:
     return _gpus()[0]
 
 
-def _obstacle() -> str | None:
+def multiprocessors() -> int:
+    return _H100_MULTIPROCESSORS if _assumed.value is not None else _device().core_count
+
+
+def obstacle() -> str | None:
+    """Why no kernel can run in this trace; None if they can."""
     capability, count = _gpus()
     if capability != HOPPER:
         return "not a Hopper GPU"
@@ -51,13 +62,8 @@ def dispatch(
     kernel: Callable[..., Result], reference: Callable[..., Result], *args: Any, uncovered: str | None = None
 ) -> Result:
     """`kernel(*args)` on a Hopper GPU, unless `uncovered` says why not; otherwise `reference(*args)`, labelled so."""
-    if reason := _obstacle() or uncovered:
+    if reason := obstacle() or uncovered:
         with label(reason=reason):
             return reference(*args)
     axes = manual_axes.varying(args)
-
-    def typed(fn: Callable[..., Result]) -> Callable[..., Result]:
-        return lambda *args: manual_axes.vary(fn(*args), axes)
-
-    # A host with a GPU can still be asked to compile for its CPU.
-    return jax.lax.platform_dependent(*manual_axes.vary(args, axes), cuda=typed(kernel), default=typed(reference))
+    return manual_axes.vary(kernel(*manual_axes.vary(args, axes)), axes)

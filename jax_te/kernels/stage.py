@@ -1,17 +1,33 @@
 """A stage: the steps between two products, fused with the quantization of what the next product takes."""
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
+from jax_te.kernels import platform
 from jax_te.operand import Operand, Request, make_operand
-from jax_te.steps import Apply, run_in_float32
+from jax_te.steps import Activation, Apply, Norm, run_in_float32
 
 Stage = tuple[Apply, ...]
+TILE_MULTIPLE = 64
+_WIDEST_ROW = 8192  # a row has to fit a warpgroup's registers
 
 
-def forward(stage: Stage, x: jax.Array, scale: jax.Array | None, request: Request) -> Operand:
+def forward(stage: Stage, x: jax.Array, scales: jax.Array | None, request: Request) -> Operand:
     """The stage's output, in the requested forms."""
-    return forward_reference(stage, x, scale, request)
+    reference = functools.partial(forward_reference, request=request)
+    if not request.quantizes:
+        return reference(stage, x, scales)
+
+    def kernel(stage: Stage, x: jax.Array, scales: jax.Array | None) -> Operand:
+        from jax_te.kernels import stage_hopper
+
+        return stage_hopper.forward(stage, x, scales, request)
+
+    uncovered = tiles_uncovered(stage, (Norm, Activation), x, request)
+    return platform.dispatch(kernel, reference, stage, x, scales, uncovered=uncovered)
 
 
 def backward(
@@ -19,15 +35,61 @@ def backward(
     x: jax.Array | None,
     dy: jax.Array,
     addend: jax.Array | None,
-    scale: jax.Array | None,
+    scales: jax.Array | None,
     request: Request,
 ) -> tuple[Operand, Stage]:
     """The gradient of the stage's input plus `addend`, in the requested forms, and those of its parameters."""
-    return backward_reference(stage, x, dy, addend, scale, request)
+    reference = functools.partial(backward_reference, request=request)
+    if x is not None and len(stage) == 1 and type(stage[0].step) is Norm and request == Request(plain=request.plain):
+        norm_kernel = functools.partial(_norm_backward, dtype=request.plain)
+        return platform.dispatch(norm_kernel, reference, stage, x, dy, addend, None, uncovered=_rows_uncovered(x))
+    if not request.quantizes:
+        return reference(stage, x, dy, addend, scales)
+    assert addend is None  # only a chain's first stage has one, and no product comes before that
+
+    def kernel(
+        stage: Stage, x: jax.Array | None, dy: jax.Array, _: None, scales: jax.Array | None
+    ) -> tuple[Operand, Stage]:
+        from jax_te.kernels import stage_hopper
+
+        return stage_hopper.backward(stage, x, dy, scales, request), stage  # these steps have no parameters
+
+    uncovered = tiles_uncovered(stage, (Activation,), dy if x is None else x, request)
+    return platform.dispatch(kernel, reference, stage, x, dy, None, scales, uncovered=uncovered)
 
 
-def forward_reference(stage: Stage, x: jax.Array, scale: jax.Array | None, request: Request) -> Operand:
-    return make_operand(run_in_float32(stage, x) if stage else x, request, scale)
+def _norm_backward(
+    stage: Stage, x: jax.Array, dy: jax.Array, addend: jax.Array | None, _: None, dtype: jnp.dtype
+) -> tuple[Operand, Stage]:
+    from jax_te.kernels import norm_hopper
+
+    dx, gradients = norm_hopper.backward(stage[0], x, dy, addend, dtype)
+    return Operand(plain=dx), (gradients,)
+
+
+def _rows_uncovered(x: jax.Array) -> str | None:
+    if x.ndim > 2 or not x.size or x.shape[1] % 128 or x.shape[1] > _WIDEST_ROW:
+        return f"the norm kernel takes widths that are multiples of 128 up to {_WIDEST_ROW}"
+    return None
+
+
+def tiles_uncovered(stage: Stage, kinds: tuple[type, ...], x: Any, request: Request) -> str | None:
+    assert request.quantizer is not None
+    step = stage[0].step if stage else None
+    if len(stage) > 1 or (stage and type(step) not in kinds) or getattr(step, "name", "") == "clamped_swiglu":
+        return "no kernel for these steps"
+    if request.quantizer.block is not None:
+        return "no kernel for these scales"
+    if len(x.shape) > 2:
+        return "batch axes"
+    rows, width = x.shape[0], x.shape[1] // (1 + getattr(step, "gated", False))
+    if not rows * width or rows % TILE_MULTIPLE or width % TILE_MULTIPLE:
+        return f"{rows} x {width} is no multiple of {TILE_MULTIPLE} x {TILE_MULTIPLE}"
+    return _rows_uncovered(x) if isinstance(step, Norm) else None
+
+
+def forward_reference(stage: Stage, x: jax.Array, scales: jax.Array | None, request: Request) -> Operand:
+    return make_operand(run_in_float32(stage, x) if stage else x, request, scales)
 
 
 def backward_reference(
@@ -35,7 +97,7 @@ def backward_reference(
     x: jax.Array | None,
     dy: jax.Array,
     addend: jax.Array | None,
-    scale: jax.Array | None,
+    scales: jax.Array | None,
     request: Request,
 ) -> tuple[Operand, Stage]:
     gradients: Stage = ()
@@ -46,4 +108,4 @@ def backward_reference(
         gradients, dy = jax.vjp(run_in_float32, stage, x.astype(jnp.float32))[1](dy.astype(jnp.float32))
     if addend is not None:
         dy = dy.astype(jnp.float32) + addend.astype(jnp.float32)
-    return make_operand(dy, request, scale), gradients
+    return make_operand(dy, request, scales), gradients

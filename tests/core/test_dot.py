@@ -96,7 +96,8 @@ def test_accumulation_is_chosen_per_product():
         fn = lambda x, w: te.dot_general(x, w, MATMUL, te.ScalingState.create(recipe)).sum()  # noqa: E731
         jaxpr = jax.make_jaxpr(jax.grad(fn, (0, 1)))(normal(0, (16, 32)), normal(1, (32, 48))).jaxpr
         dots = [e for e in equations(jaxpr) if e.primitive.name == "dot_general"]
-        return [e.params["precision"][0] == jax.lax.Precision.HIGHEST for e in dots]
+        split = ((jax.lax.Precision.HIGHEST,) * 2, jax.lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32)
+        return [e.params["precision"] in split for e in dots]
 
     assert precisions(te.Float8CurrentScaling()) == [False, True, True]
     swapped = te.Float8CurrentScaling(fp8_gemm_fprop=te.MMParams(True), fp8_gemm_wgrad=te.MMParams(False))

@@ -19,7 +19,7 @@ DTYPES = {"e4m3": jnp.dtype(jnp.float8_e4m3fn), "e5m2": jnp.dtype(jnp.float8_e5m
 def quantize(quantizer, scale=None):
     request = Request(quantizer, rowwise=True, columnwise=True)
     trace = recording("quantizers")[1]
-    return jax.jit(lambda x, scale: stage.forward((), x, scale, request))(trace["input/x"], scale), trace
+    return jax.jit(lambda x, scales: stage.forward((), x, scales, request))(trace["input/x"], scale), trace
 
 
 def as_bytes(tensor):
@@ -32,7 +32,7 @@ def as_bytes(tensor):
 )
 def test_per_tensor_bytes_and_scales(kind, fmt):
     quantizer = Quantizer(DTYPES[fmt], rounding="power_of_two" if kind == "current_pow2" else "none")
-    ours, trace = quantize(quantizer, jnp.float32(1.7) if kind == "scale_1.7" else None)
+    ours, trace = quantize(quantizer, jnp.float32([1.7]) if kind == "scale_1.7" else None)
     np.testing.assert_array_equal(as_bytes(ours.rowwise), trace[f"{kind}/{fmt}/data"])
     np.testing.assert_array_equal(as_bytes(ours.columnwise), trace[f"{kind}/{fmt}/data"].T)
     assert_same_bits(ours.rowwise.scale_inv, trace[f"{kind}/{fmt}/scale_inv"][0])

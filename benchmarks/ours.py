@@ -1,0 +1,101 @@
+"""Our contenders: a plain Flax model after `convert`, and our own layers. The state update is inside the timed step."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+import jax_te as te
+import jax_te.nnx as tenn
+from benchmarks.jax_peers import BF16, compile_step, data, rotate
+from benchmarks.workloads import FFN, HEAD_DIM, HEADS, HIDDEN, KV_HEADS, SEQ, SMALL, Contender
+from jax_te.explanation import explain_text
+
+RECIPES = {"delayed": te.DelayedScaling(), "current": te.Float8CurrentScaling()}
+
+
+class PlainModel(nnx.Module):
+    """The NNX twin of `jax_peers.Model`, which knows nothing of FP8."""
+
+    def __init__(self, workload, rngs):
+        linear, norm = partial(nnx.Linear, use_bias=False, rngs=rngs, **BF16), partial(nnx.RMSNorm, rngs=rngs, **BF16)
+        self.workload = workload
+        if workload == "layer":
+            self.attention_norm, self.qkv = norm(HIDDEN), linear(HIDDEN, (HEADS + 2 * KV_HEADS) * HEAD_DIM)
+            self.out = linear(HIDDEN, HIDDEN)
+        self.up = linear(HIDDEN, FFN if workload == "linear" else 2 * FFN)
+        if workload != "linear":
+            self.mlp_norm, self.down = norm(HIDDEN), linear(FFN, HIDDEN)
+
+    def __call__(self, x):
+        if self.workload == "linear":
+            return self.up(x)
+        if self.workload == "layer":
+            qkv = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], -1, HEAD_DIM)
+            q, k, v = jnp.split(qkv, [HEADS, HEADS + KV_HEADS], 2)
+            mixed = jax.nn.dot_product_attention(rotate(q), rotate(k), v, is_causal=True, implementation="cudnn")
+            x += self.out(mixed.reshape(x.shape))
+        gate, up = jnp.split(self.up(self.mlp_norm(x)), 2, -1)
+        y = self.down(nnx.silu(gate) * up)
+        return x + y if self.workload == "layer" else y
+
+
+def converted(workload, recipe):
+    return tenn.convert(PlainModel(workload, nnx.Rngs(2)), recipe, verbose=False)
+
+
+def layers(workload, recipe):
+    common = dict(recipe=recipe, rngs=nnx.Rngs(2), **BF16)
+    llama = dict(normalization="RMSNorm", activation="swiglu", use_bias=False, **common)
+    layer = dict(hidden_dropout=0.0, attention_dropout=0.0, attn_input_format="bshd")
+    if workload == "linear":
+        return tenn.Linear(HIDDEN, FFN, use_bias=False, **common)
+    if workload == "mlp":
+        return tenn.LayerNormMLP(HIDDEN, FFN, **llama)
+    if workload == "layer":
+        return tenn.TransformerLayer(HIDDEN, FFN, HEADS, num_gqa_groups=KV_HEADS, **llama, **layer)
+    sizes = SMALL["hidden"], SMALL["ffn"], SMALL["heads"]
+    return nnx.Sequential(*(tenn.TransformerLayer(*sizes, **layer, **common) for _ in range(SMALL["layers"])))
+
+
+def step_function(graph):
+    def loss(model, x, dy, kwargs):
+        y = model(x, **kwargs)
+        return jnp.vdot(y, dy), y  # only its gradient, dy, is used
+
+    def step(state, params, x, dy, kwargs):
+        model = nnx.merge(graph, state, params)
+        (_, y), grads = tenn.value_and_grad(loss, has_aux=True, argnums=(0, 1))(model, x, dy, kwargs)
+        return nnx.state(model, tenn.Fp8State), y, grads
+
+    return step
+
+
+def call_arguments(workload, build):
+    has_rope = workload == "layer" and build is layers
+    return *data(workload), {"rotary_pos_emb": tenn.RotaryPositionEmbedding(HEAD_DIM)(SEQ)} if has_rope else {}
+
+
+def contender(workload, build, recipe):
+    graph, state, params = nnx.split(build(workload, recipe), tenn.Fp8State, ...)
+    args = (params, *call_arguments(workload, build))
+    compiled, facts = compile_step(jax.jit(step_function(graph), donate_argnums=0), state, *args)
+    if recipe is not None:
+        explanation = explain_text(compiled.as_text()).require_fp8()
+        facts["fp8_products"] = sum(product.is_fp8 for product in explanation.products)
+
+    def step():
+        nonlocal state
+        state, *results = compiled(state, *args)
+        return results
+
+    return Contender(step, jax.block_until_ready, facts)
+
+
+def builders(workload):
+    if workload == "small":
+        recipes = {"BF16": None, "delayed": RECIPES["delayed"]}
+        return {f"jax-te {name}": partial(contender, workload, layers, recipe) for name, recipe in recipes.items()}
+    found = {f"jax-te {name}": partial(contender, workload, layers, recipe) for name, recipe in RECIPES.items()}
+    return found | {"jax-te convert, delayed": partial(contender, workload, converted, RECIPES["delayed"])}

@@ -1,0 +1,57 @@
+"""The shapes and the clock that every contender shares. docs/performance.md gives the method."""
+
+import dataclasses
+import statistics
+import time
+import traceback
+from collections.abc import Callable
+
+HIDDEN, FFN, HEADS, KV_HEADS, HEAD_DIM = 4096, 14336, 32, 8, 128  # one Llama-3-8B layer
+BATCH, SEQ = 2, 4096
+SMALL = dict(layers=12, hidden=768, ffn=3072, heads=12, batch=2, seq=512)  # GPT-2-small, launch-bound
+WORKLOADS = ("linear", "mlp", "layer", "small")
+
+
+def shapes(workload):
+    """Those of the input and of the output."""
+    x = (SMALL["batch"], SMALL["seq"], SMALL["hidden"]) if workload == "small" else (BATCH, SEQ, HIDDEN)
+    return x, (*x[:-1], FFN) if workload == "linear" else x
+
+
+@dataclasses.dataclass
+class Contender:
+    """`step` starts one forward and backward pass, and `wait` takes its result and blocks until that is done."""
+
+    step: Callable
+    wait: Callable
+    facts: dict = dataclasses.field(default_factory=dict)
+
+
+def prepare(builders):
+    """Build and warm up each contender. One that fails is reported and left out."""
+    ready = {}
+    for name, build in builders.items():
+        try:
+            start = time.perf_counter()
+            contender = build()
+            for _ in range(3):
+                contender.wait(contender.step())
+            ready[name] = contender
+            print(f"  {name}: ready in {time.perf_counter() - start:.0f} s", flush=True)
+        except Exception:
+            print(f"  {name} FAILED: {traceback.format_exc()[-1500:]}", flush=True)
+    return ready
+
+
+def clock(contenders, rounds=5, calls=10):
+    """Each contender's milliseconds a call. They take turns, so that all share the card's heat and power state."""
+    times = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            contender.wait(contender.step())
+            start = time.perf_counter()
+            for _ in range(calls):
+                result = contender.step()
+            contender.wait(result)
+            times[name].append((time.perf_counter() - start) * 1e3 / calls)
+    return {name: dict(ms=statistics.median(t), least=min(t), most=max(t)) for name, t in times.items()}

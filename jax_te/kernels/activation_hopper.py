@@ -1,0 +1,31 @@
+"""Activations and their gradients on float32 tiles, inside a Hopper kernel."""
+
+import jax
+import jax.numpy as jnp
+
+from jax_te.steps import Activation
+
+
+def activate(step: Activation, *halves: jax.Array) -> list[jax.Array]:
+    return [step.elementwise(*halves, sigmoid=_sigmoid)]
+
+
+def gradient(step: Activation, dy: jax.Array, *halves: jax.Array) -> list[jax.Array]:
+    """The gradient of each half. It is written out because Mosaic cannot lower the sums that autodiff emits."""
+    value, slope = _value_and_slope(step.base, halves[0])
+    return [dy * halves[1] * slope, dy * value] if step.gated else [dy * slope]
+
+
+def _sigmoid(x: jax.Array) -> jax.Array:
+    root = jax.lax.rsqrt(1.0 + jnp.exp(-x))  # one instruction, where a division would branch
+    return root * root
+
+
+def _value_and_slope(name: str, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    if name in ("relu", "srelu"):
+        positive = jnp.where(x <= 0, 0.0, x)
+        return (positive, jnp.where(x <= 0, 0.0, 1.0)) if name == "relu" else (positive * positive, 2.0 * positive)
+    linear, cubic = Activation.SIGMOID_ARGUMENTS.get(name, (1.0, 0.0))
+    gate = _sigmoid(x * (linear + cubic * x * x) if cubic else x * linear)
+    gate_slope = gate * (1.0 - gate) * (linear + 3 * cubic * x * x if cubic else linear)
+    return (gate, gate_slope) if name == "sigmoid" else (x * gate, gate + x * gate_slope)

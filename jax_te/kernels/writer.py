@@ -1,0 +1,91 @@
+"""The end of every quantizing Hopper kernel: from float32 tiles in registers to an `Operand` in global memory."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jax_te.kernels import mosaic
+from jax_te.operand import Operand, Request
+from jax_te.quantize import QuantizedTensor
+
+
+@dataclasses.dataclass(frozen=True)
+class OperandWriter:
+    """Writes a matrix of `rows` by `parts` times `width`, one `tile` of each part at a time."""
+
+    request: Request
+    rows: int
+    width: int
+    parts: int
+    tile: tuple[int, int]
+
+    @property
+    def forms(self) -> dict[str, Any]:
+        """The type of each matrix that was requested."""
+        request = self.request
+        fp8 = request.quantizer.dtype if request.quantizer else None
+        wanted = {"rowwise": request.rowwise, "columnwise": request.columnwise, "plain": request.plain is not None}
+        return {name: request.plain if name == "plain" else fp8 for name, flag in wanted.items() if flag}
+
+    def outputs(self) -> dict[str, Any]:
+        shape = (self.rows, self.width * self.parts)
+        outputs = {name: jax.ShapeDtypeStruct(_oriented(name, shape), dtype) for name, dtype in self.forms.items()}
+        return outputs | ({"scale_inv": jax.ShapeDtypeStruct((1,), jnp.float32)} if self.request.quantizes else {})
+
+    def scratch(self, warpgroups: int) -> dict[str, Any]:
+        return {
+            name: [mosaic.shared_tile((warpgroups, *_oriented(name, self.tile)), dtype)] * self.parts
+            for name, dtype in self.forms.items()
+        }
+
+    def scale(self, given: dict[str, Any]) -> jax.Array | None:
+        return given["scales"][self.request.column] if self.request.quantizes else None
+
+    def stage(self, results: Sequence[jax.Array], scale: Any, shared: dict[str, Any], warpgroup: Any) -> Any:
+        """Put the tiles into shared memory. Returns the amax of each of their rows, if that was requested."""
+        forms = self.forms
+        for part, result in enumerate(results):
+            for name, dtype in forms.items():
+                buffer = shared[name][part].at[warpgroup]
+                value = (result if name == "plain" else result * scale).astype(dtype)  # Hopper's FP8 cast saturates
+                if name == "columnwise":
+                    mosaic.store_transposed(buffer, value)
+                else:
+                    buffer[...] = value
+        if not self.request.amax:
+            return None
+        return functools.reduce(jnp.maximum, (jnp.max(mosaic.magnitudes(result), axis=1) for result in results))
+
+    def send(self, shared: dict[str, Any], warpgroup: Any, made: dict[str, Any], row: Any, column: Any) -> None:
+        """Start the copies of what was staged."""
+        plgpu.commit_smem()
+        for name in self.forms:
+            for part, buffer in enumerate(shared[name]):
+                window = (pl.ds(row, self.tile[0]), pl.ds(part * self.width + column, self.tile[1]))
+                plgpu.copy_smem_to_gmem(buffer.at[warpgroup], made[name].at[_oriented(name, window)])
+
+    def write_scale_inv(self, made: dict[str, Any], scale: jax.Array | None) -> None:
+        if scale is not None:
+            made["scale_inv"][0] = mosaic.reciprocal(scale)
+
+
+def _oriented(name: str, pair: tuple[Any, Any]) -> tuple[Any, Any]:
+    return (pair[1], pair[0]) if name == "columnwise" else pair
+
+
+def as_operand(made: dict[str, jax.Array]) -> Operand:
+    """A kernel's outputs as an operand."""
+    rowwise, columnwise = (
+        QuantizedTensor(made[name], made["scale_inv"].reshape(())) if name in made else None
+        for name in ("rowwise", "columnwise")
+    )
+    amax = made["amax"].ravel() if "amax" in made else None
+    return Operand(
+        rowwise, columnwise, made.get("plain"), amax, made["column_sum"].sum(0) if "column_sum" in made else None
+    )

@@ -1,0 +1,69 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jax_te as te
+import jax_te.nnx as tenn
+
+X = np.ones((128, 64), np.float32)
+
+
+def step(model, x):
+    return tenn.value_and_grad(lambda model, x: jnp.square(model(x)).sum(), argnums=(0, 1))(model, x)
+
+
+def model(**options):
+    linear = tenn.Linear(64, 192, recipe=te.DelayedScaling(**options), rngs=nnx.Rngs(0))
+    return nnx.Sequential(linear, nnx.Linear(192, 32, rngs=nnx.Rngs(1)))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, nnx.jit], ids=["plain", "jax.jit", "nnx.jit"])
+def test_each_product_is_listed_with_its_shape(wrap):
+    products = te.explain(wrap(step), model(), X).products
+    ours = {p.role: (sorted(p.shape[:2]), p.shape[2]) for p in products if p.wants_fp8}
+    assert ours == {"fprop": ([128, 192], 64), "dgrad": ([64, 128], 192), "wgrad": ([64, 192], 128)}
+    assert [p.role for p in products if not p.wants_fp8] == ["other"] * 3
+
+
+def test_a_product_kept_in_high_precision_asks_for_no_fp8():
+    products = te.explain(step, model(override_linear_precision=(False, False, True)), X).products
+    assert {p.role for p in products if p.wants_fp8} == {"fprop", "dgrad"}
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="about the CPU")
+@pytest.mark.parametrize("rows", [1, 128])
+def test_emulation_is_named_and_can_raise(rows):
+    explanation = te.explain(step, model(), X[:rows])
+    assert [p.backend for p in explanation.products if p.wants_fp8] == ["emulation"] * 3
+    assert "not a Hopper GPU" in str(explanation)
+    with pytest.raises(RuntimeError, match="3 of 3 FP8 products do not run on FP8 units"):
+        explanation.require_fp8()
+
+
+def test_a_program_without_fp8_does_not_pass():
+    with te.autocast(enabled=False), pytest.raises(RuntimeError, match="No product of this program asks for FP8"):
+        te.explain(step, model(), X).require_fp8()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [128, 1, 77])
+def test_hopper_runs_all_three_products_on_fp8_units(rows):
+    explanation = te.explain(step, model(), X[:rows]).require_fp8()
+    operands = {p.role: p.operands for p in explanation.products if p.is_fp8}
+    e4m3, e5m2 = "float8_e4m3fn", "float8_e5m2"
+    assert operands == {"fprop": (e4m3, e4m3), "dgrad": (e5m2, e4m3), "wgrad": (e4m3, e5m2)}
+    cast = next(kernel for kernel in explanation.kernels if kernel.name == "quantize input")
+    assert cast.backend == ("Mosaic GPU" if rows == 128 else "XLA")
+    assert ("no multiple of" in cast.reason) == (rows != 128)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mapped", [False, True], ids=["batch axes", "vmap"])
+def test_batched_products_run_on_fp8_units(mapped):
+    state = te.ScalingState.create(te.Float8CurrentScaling())
+    product = lambda x, w: te.einsum("...ij,...jk->...ik", x, w, state)  # noqa: E731
+    loss = lambda x, w: jnp.square((jax.vmap(product) if mapped else product)(x, w)).sum()  # noqa: E731
+    x = np.ones((3, 64, 64), jnp.bfloat16)
+    assert len(te.explain(jax.grad(loss, (0, 1)), x, x).require_fp8().products) == 3

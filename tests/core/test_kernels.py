@@ -1,0 +1,221 @@
+"""Each Hopper kernel against its plain-JAX reference, and its lowering on machines without a GPU."""
+
+import contextlib
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_te import floats
+from jax_te.kernels import fused, matmul, platform, stage
+from jax_te.operand import Request
+from jax_te.quantize import QuantizedTensor, Quantizer
+from jax_te.steps import ACTIVATIONS, Activation, Apply, Norm
+from tests.helpers import assert_close, assert_same_bits, relative_error
+
+E4M3, E5M2 = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2)
+BF16 = jnp.dtype(jnp.bfloat16)
+SCALES = np.float32([1, 37.3, 1, 1, 1])
+BOTH = Request(Quantizer(E4M3), rowwise=True, columnwise=True, amax=True, column=1)
+
+
+def normal(seed, shape, dtype=jnp.bfloat16):
+    return np.random.default_rng(seed).normal(size=shape).astype(dtype)
+
+
+def lowered_for_cuda(fn, *args):
+    with contextlib.nullcontext() if not platform.obstacle() else platform.assume_gpu():
+        return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def on_hopper(fn, *args):
+    """Check that `fn` lowers to a kernel, which any machine can do, and say whether this one can also run it."""
+    assert "mosaic_gpu" in lowered_for_cuda(fn, *args)
+    return platform.compute_capability() == platform.HOPPER
+
+
+def run_kernel(fn, *args):
+    assert on_hopper(fn, *args)
+    return jax.jit(fn)(*args)
+
+
+def settled(operand):
+    """With one amax, and NaN bytes, whose sign is arbitrary, made equal."""
+    operand = jax.device_get(operand)
+    operand = dataclasses.replace(operand, amax=None if operand.amax is None else operand.amax.max(-1))
+    return jax.tree.map(lambda a: np.where(np.isnan(a), np.array(np.nan, a.dtype), a), operand)
+
+
+def norm_stage(subtract_mean, width=256):
+    params = (normal(1, width), normal(2, width, jnp.float32))[: 1 + subtract_mean]
+    return (Apply(Norm(subtract_mean, zero_centered_gamma=subtract_mean), params),)
+
+
+STAGES = {
+    "cast": (),
+    "rms_norm": norm_stage(False),
+    "layer_norm": norm_stage(True),
+    **{name: (Apply(Activation(name)),) for name in ACTIVATIONS if name != "clamped_swiglu"},
+}
+
+
+@pytest.mark.parametrize("name", ["cast", "rms_norm", "layer_norm", "gelu", "swiglu", "sreglu"])
+def test_stage_kernels_lower_for_cuda(name):
+    x = normal(0, (128, 256))
+    forward = functools.partial(stage.forward, STAGES[name], request=BOTH)
+    assert lowered_for_cuda(forward, x, SCALES).count("@mosaic_gpu") == 1 + ("norm" in name)
+    if "norm" not in name:
+        dy = x[:, : 128 if name.endswith("glu") else 256]
+        backward = functools.partial(stage.backward, STAGES[name], request=dataclasses.replace(BOTH, column_sum=True))
+        assert lowered_for_cuda(backward, x, dy, None, SCALES).count("@mosaic_gpu") == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scales", [SCALES, SCALES * np.float32(8e36), None], ids=["delayed", "huge", "current"])
+@pytest.mark.parametrize(("dtype", "fp8"), [(jnp.bfloat16, E4M3), (jnp.float16, E5M2), (jnp.float32, E4M3)], ids=str)
+def test_the_cast_kernel_gives_the_reference_bits(dtype, fp8, scales):
+    request = dataclasses.replace(BOTH, quantizer=Quantizer(fp8))
+    kernel, reference = (functools.partial(f, (), request=request) for f in (stage.forward, stage.forward_reference))
+    x = normal(0, (192, 320), np.float32) * np.logspace(-6, 3, 192, dtype=np.float32)[:, None]
+    awkward = x.copy()
+    awkward[5, :3], awkward[70] = (np.inf, -np.inf, np.nan), 0
+    for values in (x, awkward, 0 * x, x * 1e-42, np.full_like(x, np.nan)):
+        values = values.astype(dtype)
+        assert_same_bits(settled(run_kernel(kernel, values, scales)), settled(jax.jit(reference)(values, scales)))
+
+
+def assert_operands_agree(ours, reference):
+    """The kernel's float32 differs in its last bits, which moves a rare value to the neighbouring FP8 one."""
+    ours, reference = settled(ours), settled(reference)
+    assert_same_bits(ours.columnwise.data, ours.rowwise.data.T)
+    assert np.mean(ours.rowwise.data != reference.rowwise.data) < 1e-3
+    assert_close(ours.rowwise.data, reference.rowwise.data, 2e-3)
+    pick = lambda operand: (operand.rowwise.scale_inv, operand.amax, operand.column_sum)  # noqa: E731
+    assert_close(pick(ours), pick(reference), 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", STAGES)
+def test_fused_stages_match_their_references(name):
+    x, scales = normal(0, (192, 256)), None if name in ("geglu", "layer_norm") else SCALES
+    kernel, reference = (
+        functools.partial(f, STAGES[name], request=BOTH) for f in (stage.forward, stage.forward_reference)
+    )
+    assert_operands_agree(run_kernel(kernel, x, scales), jax.jit(reference)(x, scales))
+    extreme = x.copy()
+    extreme[0, 0], extreme[1, 1], extreme[2, 2], extreme[3], extreme[4, 4] = np.nan, np.inf, -np.inf, 0, -200
+    visible = [np.isnan(jax.jit(f)(extreme, scales).rowwise.data) for f in (kernel, reference)]
+    np.testing.assert_array_equal(*visible)
+    if "norm" not in name:
+        args = x, normal(3, (192, 128 if name.endswith("glu") else 256)), None, scales
+        request = dataclasses.replace(BOTH, quantizer=Quantizer(E5M2), column_sum=True)
+        kernel, reference = (
+            functools.partial(f, STAGES[name], request=request) for f in (stage.backward, stage.backward_reference)
+        )
+        assert_operands_agree(run_kernel(kernel, *args)[0], jax.jit(reference)(*args)[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("over", ["vmap", "scan", "checkpoint"])
+def test_the_cast_kernel_under_transformations(over):
+    def batched(fn):
+        each = functools.partial(fn, (), scales=SCALES, request=BOTH)
+        if over == "vmap":
+            return jax.vmap(each)
+        return functools.partial(jax.lax.map, jax.checkpoint(each) if over == "checkpoint" else each)
+
+    xs = normal(0, (3, 64, 128))
+    assert_same_bits(settled(run_kernel(batched(stage.forward), xs)), settled(batched(stage.forward_reference)(xs)))
+
+
+@pytest.mark.gpu
+def test_the_cast_kernel_past_two_to_the_31_elements():
+    band = normal(0, (64, 32768))
+    x = jax.jit(lambda band: jnp.zeros((65536 + 64, 32768), band.dtype).at[-64:].set(band))(band)
+    ours = jax.jit(functools.partial(stage.forward, (), request=BOTH))(x, SCALES)
+    reference = stage.forward_reference((), jnp.asarray(band), SCALES, BOTH)
+    assert_same_bits(ours.rowwise.data[-64:], reference.rowwise.data)
+    assert_same_bits(ours.columnwise.data[:, -64:], reference.columnwise.data)
+    assert ours.amax.max() == floats.amax(band) and not ours.rowwise.data[:64].astype(jnp.float32).any()
+
+
+def fp8_matrix(seed, shape, dtype):
+    return QuantizedTensor((30 * normal(seed, shape, np.float32)).astype(dtype), np.float32(0.0123 + seed))
+
+
+def exact(a, b):
+    return (a.data.astype(np.float64) * a.scale_inv) @ (b.data.astype(np.float64) * b.scale_inv).T
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
+@pytest.mark.parametrize("shape", [(256, 128, 384), (1032, 3136, 256), (5, 19, 33)], ids=str)
+def test_the_product_with_bias_and_addend(shape, dtype):
+    m, n, k = shape
+    a, b = fp8_matrix(0, (m, k), E5M2), fp8_matrix(1, (n, k), E4M3)
+    bias, addend = 99 * normal(2, n, dtype), 99 * normal(3, (m, n), dtype)
+    fn = functools.partial(matmul.matmul, dtype=dtype, split=True)
+    assert ("mosaic_gpu" in lowered_for_cuda(fn, a, b, bias, addend)) == (k != 33)
+    expected = exact(a, b) + np.float64(bias) + np.float64(addend)
+    assert_close(jax.jit(fn)(a, b, bias, addend), expected, 2.5e-3 if dtype == jnp.bfloat16 else 5e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("product", [matmul.matmul, matmul.reference], ids=["kernel", "cuBLASLt"])
+def test_split_accumulation_is_the_more_accurate(product):
+    a, b = fp8_matrix(0, (256, 8192), E4M3), fp8_matrix(1, (256, 8192), E4M3)
+    fast, split = (
+        relative_error(product(a, b, None, None, dtype=jnp.float32, split=s), exact(a, b)) for s in (False, True)
+    )
+    assert split < 3e-4 < fast < 5e-3
+
+
+@pytest.mark.parametrize(
+    ("subtract_mean", "shape", "dtype"),
+    [(False, (1100, 4096), jnp.bfloat16), (True, (5, 384), jnp.float32), (True, (64, 8192), jnp.float16)],
+)
+def test_the_norm_backward_kernel(subtract_mean, shape, dtype):
+    x, dy, addend = (normal(seed, shape, dtype) for seed in range(3))
+    x[1] = 0
+    args = norm_stage(subtract_mean, shape[1]), x, (dy / 64).astype(dtype), addend if subtract_mean else None, None
+    request = Request(plain=jnp.dtype(dtype))
+    kernel, reference = (functools.partial(f, request=request) for f in (stage.backward, stage.backward_reference))
+    if on_hopper(kernel, *args):
+        assert_close(jax.jit(kernel)(*args), jax.jit(reference)(*args), 3e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "split"), [("swiglu", 4096, False), ("gelu", 256, True), ("reglu", 512, False)]
+)
+def test_an_activation_in_the_epilogue_of_a_product(name, rows, split):
+    """The same product kernel feeds the separate stage, so the bits must be equal."""
+    a, b = (fp8_matrix(0, (size, 384), E4M3) for size in (rows, 3072))
+    product = matmul.Multiplication(a, b, None if name == "swiglu" else normal(2, 3072), None, BF16, split, "fprop")
+
+    def both_ways(product):
+        y = matmul.evaluate(product)
+        return fused.forward(STAGES[name], product, SCALES, BOTH), (y, stage.forward(STAGES[name], y, SCALES, BOTH))
+
+    if on_hopper(both_ways, product):
+        (y, together), (expected, apart) = jax.jit(both_ways)(product)
+        assert_same_bits(y, expected)
+        assert_operands_agree(together, apart)
+
+
+@pytest.mark.parametrize(("name", "rows"), [("swiglu", 4096), ("gelu", 256)])
+def test_an_activation_gradient_in_the_epilogue_of_a_product(name, rows):
+    a, b = fp8_matrix(0, (rows, 384), E5M2), fp8_matrix(0, (3072, 384), E4M3)
+    product = matmul.Multiplication(a, b, None, None, BF16, True, "dgrad")
+    x, request = (
+        normal(2, (rows, 3072 * (1 + (name == "swiglu")))),
+        dataclasses.replace(BOTH, quantizer=Quantizer(E5M2)),
+    )
+
+    def both_ways(x, product):
+        together = fused.backward(STAGES[name], x, product, SCALES, request)[0]
+        return together, stage.backward(STAGES[name], x, matmul.evaluate(product), None, SCALES, request)[0]
+
+    if on_hopper(both_ways, x, product):
+        assert_operands_agree(*jax.jit(both_ways)(x, product))
