@@ -1,0 +1,33 @@
+"""FP8 for Flax Linen. The scaling state lives in the variable collection "fp8"."""
+
+from jax_te.linen.convert import convert
+from jax_te.linen.grad import value_and_grad
+from jax_te.linen.layers import (
+    DotProductAttention,
+    GroupBatchNorm,
+    LayerNorm,
+    LayerNormLinear,
+    LayerNormMLP,
+    Linear,
+    MultiheadAttention,
+    RMSNorm,
+    RotaryPositionEmbedding,
+    TransformerLayer,
+)
+from jax_te.linen.state import set_recipe
+
+__all__ = [
+    "DotProductAttention",
+    "GroupBatchNorm",
+    "LayerNorm",
+    "LayerNormLinear",
+    "LayerNormMLP",
+    "Linear",
+    "MultiheadAttention",
+    "RMSNorm",
+    "RotaryPositionEmbedding",
+    "TransformerLayer",
+    "convert",
+    "set_recipe",
+    "value_and_grad",
+]

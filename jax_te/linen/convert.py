@@ -1,0 +1,196 @@
+"""Turning the dense layers of an ordinary Linen model into FP8 ones."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import jax
+from flax import linen as nn
+from flax import traverse_util
+from flax.core import copy, pop
+from flax.core.scope import in_filter, union_filters
+from flax.linen.dtypes import promote_dtype
+
+from jax_te.dot import general_product
+from jax_te.linen.state import (
+    COLLECTION,
+    LayerState,
+    get_nested,
+    layer_state,
+    may_borrow_params,
+    precision_for,
+    with_states,
+)
+from jax_te.nnx.convert import promote_all_but_kernel
+from jax_te.nnx.linear import DEFAULT_RECIPE
+from jax_te.product import Product
+from jax_te.recipes import Recipe, check_recipe
+
+Model = TypeVar("Model", bound=nn.Module)
+_STATE = ("scaling",)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Conversion:
+    recipe: Recipe | None
+    where: Callable[[str, nn.Module], bool] | None
+    depth: int  # of the converted model among its parents
+
+
+_conversion = jax.make_user_context(None)  # part of jit's cache key, which Linen's interceptors are not
+_layer: contextvars.ContextVar[nn.Module] = contextvars.ContextVar("layer")
+
+
+def convert(
+    model: Model, recipe: Recipe | None = DEFAULT_RECIPE, where: Callable[[str, nn.Module], bool] | None = None
+) -> Model:
+    """A copy of the model whose `Dense` and `DenseGeneral` layers multiply in FP8.
+
+    Its parameters and their paths are the model's. `init` adds the "fp8" collection, and warns of selected layers that
+    cannot be converted, such as `nn.Einsum`. The projections of `nn.MultiHeadDotProductAttention` are converted.
+
+    Args:
+      model: Any Linen module. Its uses of `nn.scan` and `nn.remat` need no change.
+      recipe: How to scale.
+      where: Takes a layer's dotted path, such as "Block_0.Dense_1", and the layer; returns whether to convert it.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"This convert takes a Linen module instance, not {model!r}. For NNX, see jax_te.nnx.")
+    if isinstance(model, _Converted):
+        raise ValueError("This model is converted already. set_recipe changes the recipe of its variables.")
+    if model.scope is not None:
+        raise ValueError("Convert the outermost model, before `init`. This module is bound; select it with where=.")
+    check_recipe(recipe)
+    fields = {field.name: getattr(model, field.name) for field in dataclasses.fields(model) if field.init}
+    return _converted_class(type(model), recipe, where)(**fields)
+
+
+class _Converted:
+    """Marks the classes that `convert` makes."""
+
+
+@functools.cache
+def _converted_class(base: type[nn.Module], recipe: Recipe | None, where: Any) -> type[Any]:
+    @contextlib.contextmanager
+    def converting(model: nn.Module) -> Iterator[None]:
+        intercept = nn.intercept_methods(_intercept) if _conversion.value is None else contextlib.nullcontext()
+        with intercept, _conversion(_Conversion(recipe, where, 0 if model.scope is None else len(model.path))):
+            yield
+
+    def converted(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method, updated=())
+        def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            with converting(self):
+                return method(self, *args, **kwargs)
+
+        return nn.nowrap(call)
+
+    # `init` and `apply` cover whatever method they are asked to run. The model's own methods cover its use after
+    # `bind`, and as a part of another model.
+    own = {name for cls in base.__mro__ if cls not in nn.Module.__mro__ for name in vars(cls)}
+    own -= {field.name for field in dataclasses.fields(base)} | {"setup"}
+    methods = {name: inspect.getattr_static(base, name) for name in own if name == "__call__" or name[0] != "_"}
+    methods |= {"apply": _with_apply(base.apply), "init_with_output": _with_init(base.init_with_output)}
+    body = {name: converted(method) for name, method in methods.items() if inspect.isfunction(method)}
+    return type(base.__name__, (base, _Converted), {**body, "__module__": base.__module__, "__doc__": base.__doc__})
+
+
+def _with_init(init_with_output: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(init_with_output)
+    def init(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        with may_borrow_params(True):
+            output, variables = init_with_output(self, *args, **kwargs)
+        variables = _out_of_params(variables)
+        if COLLECTION not in variables:
+            warnings.warn("The converted model called no Dense or DenseGeneral layer that runs in FP8.", stacklevel=2)
+        return output, variables
+
+    return init
+
+
+def _with_apply(base_apply: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(base_apply)
+    def apply(self: nn.Module, /, variables: Mapping[str, Any], *args: Any, mutable: Any = False, **kwargs: Any) -> Any:
+        states = traverse_util.flatten_dict(variables.get(COLLECTION, {}))
+        borrowers = {path: state for path, state in states.items() if getattr(state, "with_params", False)}
+        if not borrowers:
+            return base_apply(self, variables, *args, mutable=mutable, **kwargs)
+        params = traverse_util.unflatten_dict(traverse_util.flatten_dict(variables["params"], True) | borrowers)
+        variables = copy(variables, {"params": params})
+        wider = union_filters(mutable, "params") if in_filter(mutable, COLLECTION) else mutable
+        result = base_apply(self, variables, *args, mutable=wider, **kwargs)
+        if mutable is False:
+            return result
+        output, updates = result[0], _out_of_params(result[1])
+        for collection in ("params", COLLECTION):
+            if collection in updates and not in_filter(mutable, collection):
+                updates = pop(updates, collection)[0]
+        return output, updates
+
+    return apply
+
+
+def _out_of_params(variables: Any) -> Any:
+    """The variables, with the states that lie among the parameters moved to their own collection."""
+    params = traverse_util.flatten_dict(variables.get("params", {}), True)
+    moved = {path: params.pop(path) for path, value in list(params.items()) if isinstance(value, LayerState)}
+    if not moved:
+        return variables
+    variables = with_states(variables, traverse_util.flatten_dict(variables.get(COLLECTION, {})) | moved)
+    return copy(variables, {"params": traverse_util.unflatten_dict(params)})
+
+
+def _intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    layer, conversion = context.module, _conversion.value
+    if context.method_name != "__call__" or not isinstance(layer, nn.Dense | nn.DenseGeneral | nn.Einsum):
+        return method(*args, **kwargs)
+    path = ".".join(layer.path[conversion.depth :])
+    if conversion.where is not None and not conversion.where(path, layer):
+        return method(*args, **kwargs)
+    obstacle = _obstacle(layer)
+    with contextlib.nullcontext() if obstacle else _hooked(layer):
+        output = method(*args, **kwargs)
+    if layer.is_initializing() and not any(get_nested(layer, name, _STATE) for name in (COLLECTION, "params")):
+        reason = obstacle or "its __call__ does not use dot_general"
+        warnings.warn(f"{path or type(layer).__name__} stays in high precision: {reason}.", stacklevel=2)
+    return output
+
+
+def _obstacle(layer: Any) -> str | None:
+    if isinstance(layer, nn.Einsum):
+        return "nn.Einsum has no hook for its product; use nn.DenseGeneral"
+    if layer.dot_general not in (None, jax.lax.dot_general, _dot_general) or layer.dot_general_cls is not None:
+        return "it has a dot_general of its own"
+    return None
+
+
+@contextlib.contextmanager
+def _hooked(layer: Any) -> Iterator[None]:
+    """Modules are frozen, but a bound one is a copy that belongs to this call."""
+    hooks: dict[str, Any] = {"dot_general": _dot_general}
+    if layer.promote_dtype is promote_dtype:
+        hooks["promote_dtype"] = _promote
+    original, token = {name: getattr(layer, name) for name in hooks}, _layer.set(layer)
+    vars(layer).update(hooks)
+    try:
+        yield
+    finally:
+        vars(layer).update(original)
+        _layer.reset(token)
+
+
+def _promote(*args: Any, dtype: Any = None) -> Any:
+    return promote_all_but_kernel(args, dtype=dtype)
+
+
+def _dot_general(lhs: jax.Array, rhs: jax.Array, dimension_numbers: Any, precision: Any = None, **options: Any) -> Any:
+    layer = _layer.get()
+    state, record = layer_state(layer, _STATE, _conversion.value.recipe, rhs.ndim)
+    dtype = options.pop("preferred_element_type", None) or lhs.dtype
+    with precision_for(layer):
+        return general_product(lhs, Product(rhs, state, None, record, precision), dimension_numbers, dtype, **options)

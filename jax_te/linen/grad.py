@@ -1,0 +1,49 @@
+"""`value_and_grad` for Linen models."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from flax.core import copy
+
+from jax_te import grad
+from jax_te.linen.state import COLLECTION, find_states, with_states
+from jax_te.state import ScalingState
+
+
+def value_and_grad(
+    fn: Callable[..., Any], has_aux: bool = False, *, wrt: str = "params", argnums: int | Sequence[int] = 0
+) -> Callable[..., tuple[Any, Any, Any]]:
+    """Like `jax.value_and_grad`, for `fn(variables, *args)`, where `variables` is what `apply` takes.
+
+    The new function returns `(value, grads, variables)`. `grads` has the structure of `variables[wrt]`. In the
+    returned variables, the FP8 state of each layer that `fn` used has advanced once; the rest is as it was.
+
+    Args:
+      fn: Returns a scalar, or `(scalar, aux)` with `has_aux`.
+      has_aux: Whether it returns that pair. `value` is then the pair.
+      wrt: The collection to differentiate.
+      argnums: The positions of the arguments to differentiate. Position 0 is the variables.
+    """
+    if wrt == COLLECTION:
+        raise ValueError(f"The {COLLECTION!r} collection has no gradient.")
+    positions = (argnums,) if isinstance(argnums, int) else tuple(argnums)
+    shifted = tuple(position + (position > 0) for position in positions)  # the core takes the state in position 1
+
+    @functools.wraps(fn)
+    def wrapped(variables: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+        stored = find_states(variables)
+        if wrt not in variables:
+            raise ValueError(f"wrt={wrt!r} is not among the collections {list(variables)}.")
+
+        def holding(states: dict[str, ScalingState]) -> Any:
+            return with_states(variables, {path: old.holding(states["/".join(path)]) for path, old in stored.items()})
+
+        def call(params: Any, states: dict[str, ScalingState], *args: Any) -> Any:
+            return fn(copy(holding(states), {wrt: params}), *args, **kwargs)
+
+        states = {"/".join(path): old.read() for path, old in stored.items()} or {"": ScalingState(None)}
+        value, grads, states = grad.value_and_grad(call, has_aux, argnums=shifted)(variables[wrt], states, *args)
+        return value, grads[0] if isinstance(argnums, int) else grads, holding(states)
+
+    return wrapped

@@ -1,0 +1,107 @@
+"""TE's layers as Linen modules. Each call builds the NNX layer around the Linen module's variables."""
+
+import dataclasses
+import inspect
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from flax import nnx
+
+from jax_te import nnx as tenn
+from jax_te.linen.state import Path, get_nested, layer_state, precision_for, put_nested
+from jax_te.nnx.scaling import ProbeVariable, find_scalings
+
+
+class _Layer(nn.Module):
+    _twin: ClassVar[type[nnx.Module]]
+    _arguments: ClassVar[tuple[str, ...]]
+
+    @nn.compact
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Takes the arguments of the NNX layer's call."""
+        layer = nnx.eval_shape(lambda: self._build(jax.random.key(0)))
+        initializing = self.is_initializing()
+        if initializing and not all(get_nested(self, *place) is not None for place in _variables(layer)):
+            for place, variable in _variables(self._build(self.make_rng("params"))).items():
+                put_nested(self, *place, variable.get_value())
+        variables = _variables(layer)
+        values = {place: self._stored(*place, variable) for place, variable in variables.items()}
+        for place, variable in variables.items():
+            variable.set_raw_value(values[place])
+
+        calibrations = []
+        for path, scaling in find_scalings(layer):
+            state, record = layer_state(self, _names(path), scaling.recipe, kernel_ndim=2)
+            scaling.write(state)
+            scaling.probe = nnx.data(None if state.probe is None else ProbeVariable(state.probe))
+            calibrations.append((scaling, state, record))
+        for _, part in nnx.iter_modules(layer):
+            if isinstance(part, tenn.ops.Dropout):
+                part.deterministic = getattr(self, "deterministic", False)
+                part.rngs = nnx.static(lambda: self.make_rng("dropout"))
+            elif isinstance(part, tenn.GroupBatchNorm) and initializing:
+                part.use_running_average = True  # `init` needs no mesh, and leaves the statistics at their start
+
+        with precision_for(self):
+            output = layer(*args, **kwargs)  # type: ignore[operator]
+        for scaling, state, record in calibrations:
+            if (after := scaling.read()).scale is not state.scale:
+                record(after)
+        for place, variable in variables.items():
+            if variable.get_raw_value() is not values[place] and not initializing:
+                put_nested(self, *place, variable.get_raw_value())
+        return output
+
+    @nn.nowrap
+    def _build(self, key: jax.Array) -> nnx.Module:
+        rngs = {"rngs": nnx.Rngs(key)} if "rngs" in inspect.signature(self._twin.__init__).parameters else {}
+        return self._twin(**{name: getattr(self, name) for name in self._arguments}, **rngs)
+
+    @nn.nowrap
+    def _stored(self, collection: str, path: Path, variable: nnx.Variable) -> jax.Array:
+        value, expected = nn.meta.unbox((get_nested(self, collection, path), variable.get_raw_value()))
+        if value is None or jnp.shape(value) != expected.shape:
+            found = "is missing" if value is None else f"has the shape {jnp.shape(value)}"
+            name = "/".join((collection, *self.path, *path))
+            raise ValueError(f"{type(self).__name__} needs {name} of shape {expected.shape}, but it {found}.")
+        return jnp.asarray(value)
+
+
+def _names(path: tuple[Any, ...]) -> Path:
+    return tuple(map(str, path))
+
+
+def _variables(layer: nnx.Module) -> dict[tuple[str, Path], nnx.Variable]:
+    """The layer's parameters and statistics, by Linen collection and path."""
+    return {
+        ("params" if isinstance(node, nnx.Param) else "batch_stats", _names(path)): node
+        for path, node in nnx.iter_graph(layer)
+        if isinstance(node, nnx.Param | nnx.BatchStat)
+    }
+
+
+def _wrap(twin: type[nnx.Module]) -> Any:
+    """A Linen class with a field for each argument of `twin`, which is how Linen's transforms copy a module."""
+    parameters = list(inspect.signature(twin.__init__).parameters.values())[1:]
+    defaults = {p.name: p.default for p in parameters if p.kind != p.VAR_KEYWORD and p.name not in ("rngs", "name")}
+    arguments = tuple(defaults)
+    if "attention_dropout" in defaults:
+        defaults["deterministic"] = False
+    body = {name: dataclasses.field(default=v) for name, v in defaults.items() if v is not inspect.Parameter.empty}
+    doc = f"`jax_te.nnx.{twin.__name__}` for Linen, with the same arguments but `rngs`.\n\n{inspect.getdoc(twin)}"
+    head = {"__annotations__": dict.fromkeys(defaults, Any), "__doc__": doc, "__module__": __name__}
+    return type(twin.__name__, (_Layer,), {**head, **body, "_twin": twin, "_arguments": arguments})
+
+
+DotProductAttention = _wrap(tenn.DotProductAttention)
+GroupBatchNorm = _wrap(tenn.GroupBatchNorm)
+LayerNorm = _wrap(tenn.LayerNorm)
+LayerNormLinear = _wrap(tenn.LayerNormLinear)
+LayerNormMLP = _wrap(tenn.LayerNormMLP)
+Linear = _wrap(tenn.Linear)
+MultiheadAttention = _wrap(tenn.MultiheadAttention)
+RMSNorm = _wrap(tenn.RMSNorm)
+RotaryPositionEmbedding = _wrap(tenn.RotaryPositionEmbedding)
+TransformerLayer = _wrap(tenn.TransformerLayer)

@@ -1,0 +1,146 @@
+"""FP8 state as Linen variables."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+from flax import linen as nn
+from flax import struct, traverse_util
+from flax.core import copy
+
+from jax_te.recipes import DelayedScaling, Recipe, check_recipe
+from jax_te.scope import autocast
+from jax_te.state import ScalingState
+
+COLLECTION = "fp8"
+Path = tuple[str, ...]
+
+# True inside the `init` or `apply` of a converted model, which moves state into and out of "params".
+may_borrow_params = jax.make_user_context(False)
+
+
+@struct.dataclass
+class LayerState:
+    """The variable of one product: the fields of a `ScalingState`, and facts about its layer.
+
+    Attributes:
+      initial_recipe: The module's recipe at `init`, to tell a call of `set_recipe` from a change of the module.
+      kernel_ndim: The rank of one layer's kernel. Any more axes belong to a stack.
+      with_params: The layer is inside a transform, such as `nn.scan`, that lifts "params" but not our collection. For
+        the time of a call its state lies among the parameters.
+    """
+
+    scale: Any
+    amax_history: Any
+    probe: Any
+    recipe: Recipe | None = struct.field(pytree_node=False)
+    initial_recipe: Recipe | None = struct.field(pytree_node=False)
+    kernel_ndim: int = struct.field(pytree_node=False)
+    with_params: bool = struct.field(pytree_node=False)
+
+    def read(self) -> ScalingState:
+        return ScalingState(self.recipe, self.scale, self.amax_history, self.probe)
+
+    def holding(self, state: ScalingState) -> "LayerState":
+        return self.replace(**vars(state))  # type: ignore[attr-defined]
+
+
+def get_nested(module: nn.Module, collection: str, path: Path) -> Any:
+    """The variable at `path` under the module, or None."""
+    value = module.get_variable(collection, path[0])
+    for name in path[1:]:
+        value = value.get(name) if isinstance(value, Mapping) else None
+    return value
+
+
+def put_nested(module: nn.Module, collection: str, path: Path, value: Any) -> None:
+    module.put_variable(collection, path[0], traverse_util.unflatten_dict({path: value})[path[0]])
+
+
+def layer_state(
+    module: nn.Module, path: Path, recipe: Recipe | None, kernel_ndim: int
+) -> tuple[ScalingState, Callable[[ScalingState], None]]:
+    """The state of a product of `module`, which `init` creates, and the function that stores a calibration."""
+    where = "/".join(module.path + path[:-1]) or type(module).__name__
+    stored = get_nested(module, COLLECTION, path) or get_nested(module, "params", path)
+    if stored is None:
+        borrows = module.is_initializing() and not module.is_mutable_collection(COLLECTION)
+        creates = module.is_initializing() and (may_borrow_params.value or not borrows)
+        if not creates and (module.is_initializing() or isinstance(recipe, DelayedScaling)):
+            raise ValueError(
+                f"{where} cannot reach its FP8 state. Give `apply` the {COLLECTION!r} collection that `init` returns, "
+                f"and name it beside 'params' in every nn.scan or nn.vmap around the layer, as in "
+                f"variable_axes={{'params': 0, {COLLECTION!r}: 0}}."
+            )
+        fresh = ScalingState.create(recipe)
+        stored = LayerState(fresh.scale, fresh.amax_history, None, recipe, recipe, kernel_ndim, borrows)
+        if creates:
+            put_nested(module, "params" if borrows else COLLECTION, path, stored)
+    check_restored(stored, where)
+    if recipe not in (stored.initial_recipe, stored.recipe):
+        raise ValueError(
+            f"{where} asks for {recipe}, but its variables are for {stored.recipe}. Change them with "
+            "jax_te.linen.set_recipe(variables, recipe), or use te.autocast(recipe=...) for a while."
+        )
+
+    def record(state: ScalingState) -> None:
+        collection = "params" if stored.with_params else COLLECTION
+        if not module.is_mutable_collection(collection):
+            raise ValueError(f"Calibration updates the FP8 state: call apply(..., mutable={COLLECTION!r}).")
+        put_nested(module, collection, path, stored.holding(state))
+
+    return stored.read(), record
+
+
+def precision_for(module: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """`init` runs in high precision, because it has no scales yet."""
+    return autocast(enabled=False) if module.is_initializing() else contextlib.nullcontext()
+
+
+def check_restored(stored: Any, where: str) -> None:
+    if not isinstance(stored, LayerState):
+        raise TypeError(
+            f"The FP8 state at {where} is a {type(stored).__name__}, which has lost its recipe. Restore a checkpoint "
+            "into a target: the variables from `init`, or from jax.eval_shape of it."
+        )
+
+
+def find_states(variables: Any) -> dict[Path, LayerState]:
+    """The states in the variables of a model, by path."""
+    if not isinstance(variables, Mapping) or not {"params", COLLECTION} & set(variables):
+        raise TypeError(
+            f"Expected all variables of a Linen model, as in {{'params': ..., {COLLECTION!r}: ...}}; got "
+            f"{list(variables) if isinstance(variables, Mapping) else type(variables).__name__}."
+        )
+    states = traverse_util.flatten_dict(variables.get(COLLECTION, {}))
+    for path, state in states.items():
+        check_restored(state if isinstance(state, LayerState) else {}, "/".join(path[:-1]))
+    return states
+
+
+def with_states(variables: Mapping[str, Any], states: Mapping[Path, LayerState]) -> Any:
+    """A copy of `variables` that holds these states."""
+    return copy(variables, {COLLECTION: traverse_util.unflatten_dict(states)} if states else {})
+
+
+def set_recipe(variables: Mapping[str, Any], recipe: Recipe | None) -> Any:
+    """The variables with another recipe for every FP8 layer. Call it outside `jit`; steps retrace by themselves.
+
+    From one `DelayedScaling` to another, the scales stay and the history keeps its newest entries. Other recipes keep
+    no history.
+    """
+    check_recipe(recipe)
+    states = find_states(variables)
+    if not states:
+        raise ValueError(f"These variables have no {COLLECTION!r} collection. Convert the model, then call `init`.")
+    params = traverse_util.flatten_dict(nn.meta.unbox(variables.get("params", {})))
+
+    def changed(path: Path, state: LayerState) -> LayerState:
+        if state.scale is not None or not isinstance(recipe, DelayedScaling):
+            return state.holding(state.read().with_recipe(recipe))
+        if (kernel := params.get((*path[:-1], "kernel"))) is None:
+            raise ValueError(f"A new amax history takes its leading axes from params/{'/'.join(path[:-1])}/kernel.")
+        return state.holding(ScalingState.create(recipe, kernel.shape[: kernel.ndim - state.kernel_ndim]))
+
+    return with_states(variables, {path: changed(path, state) for path, state in states.items()})
