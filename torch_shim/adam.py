@@ -86,7 +86,7 @@ class AdamState:
         for number, group in enumerate(self.groups):
             for entry in (self.state[i] for i in group["params"] if i in self.state):
                 entries[entry["exp_avg"].shape].append((number, entry))
-        named = {}
+        named: dict[str, dict[str, Tensor]] = {}
         for shape, found in entries.items():
             certain = len({number for number, _ in found}) == 1 and (ordered or len(found) == 1)
             if not certain or len(found) != len(candidates[shape]):

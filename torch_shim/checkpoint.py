@@ -109,19 +109,25 @@ def from_contents(
     notes = list(contents.notes)
     if versions and versions.last < (2, 0) and any(state.recipe for state in states.values()):
         notes.append("TE before 2.0 stores no recipe. Its margin and amax algorithm are taken to be the defaults.")
-    args = tree.get("args")
-    is_megatron = isinstance(args, Record) and "tensor_model_parallel_size" in args.fields
     return Checkpoint(
         contents.container,
         entries,
         versions,
         optimizer,
-        megatron_args={k: v for k, v in args.fields.items() if isinstance(v, int | float | str)} if is_megatron else {},
+        megatron_args=_megatron_args(tree.get("args")),
         ordered=contents.ordered,
         ties_embeddings=contents.config.get("tie_word_embeddings") is True,
         skipped=skipped,
         notes=notes,
     )
+
+
+def _megatron_args(args: Any) -> dict[str, Any]:
+    """Megatron-LM's simple arguments. An object stays as its name, so that it is not taken as unset."""
+    if not isinstance(args, Record) or "tensor_model_parallel_size" not in args.fields:
+        return {}
+    named = {key: value.name if isinstance(value, Unlisted) else value for key, value in args.fields.items()}
+    return {key: value for key, value in named.items() if isinstance(value, int | float | str)}
 
 
 def without_wrappers(flat: dict[str, Any]) -> dict[str, Any]:

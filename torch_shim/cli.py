@@ -60,13 +60,17 @@ def _run(command: str, as_json: bool, options: dict[str, Any]) -> list[str]:
     return [json.dumps(description, indent=1)] if as_json else lines
 
 
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"jax-te: warning: {message}", file=sys.stderr)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit code."""
     options = vars(_parser().parse_args(argv))
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that partial output is removed
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: print(f"jax-te: warning: {message}", file=sys.stderr)  # type: ignore[assignment]
+            warnings.showwarning = _show_warning
             for line in _run(options.pop("command"), options.pop("json"), options):
                 print(line, flush=True)
     except BrokenPipeError:  # as under `| head`

@@ -4,6 +4,7 @@ import codecs
 import json
 import numbers
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,13 @@ def read_text(path: Path) -> str:
     encoding = json.detect_encoding(data)
     # Names and values are ASCII, so a stray byte from another code page can only be in a comment.
     text = codecs.decode(data, encoding, "replace")
-    return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ").rstrip("\x1a")
+    return re.sub(r"\r\n?", "\n", _as_typed(text)).rstrip("\x1a")
+
+
+def _as_typed(text: str) -> str:
+    """Undo what word processors do to spaces, quotes and the dashes of flags."""
+    text = re.sub(r"(?<!\w)[\u2013\u2014]-?(?=[a-z])", "--", unicodedata.normalize("NFKC", text))
+    return re.sub("[\u201c\u201d]", '"', re.sub("[\u2018\u2019]", "'", text))
 
 
 def parse_mapping(text: str, name: object) -> dict[str, Any]:
@@ -48,15 +55,16 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:python/tuple", lambda loader, node: loader.construct_sequence(node))
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.yaml_constructors["tag:yaml.org,2002:seq"])
 _Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: literal(node.value))  # 010 is ten, not octal
 
 
 def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     for key, value in pairs:
-        if mapping.setdefault(key, value) != value:
+        if key in mapping and mapping[key] != value:
             raise ValueError(f"{key} is given twice, with different values.")
+        mapping[key] = value
     return mapping
 
 
@@ -106,7 +114,7 @@ def as_flag(value: Any) -> Any:
 def parse_flags(flags: str | Iterable[str]) -> dict[str, Any]:
     """The `--name value`, `--name=value` and `--switch` options in a command line or a launch script."""
     text = flags if isinstance(flags, str) else " ".join(map(str, flags))
-    text = re.sub(r"(?m)(^|\s)#.*", " ", text)
+    text = re.sub(r"(?m)(^|\s)#.*", " ", _as_typed(text))
     words = re.sub(r"""["'`()\\,;=\[\]]""", " ", text).split()
     return {
         word: True if following.startswith("--") else following

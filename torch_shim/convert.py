@@ -1,6 +1,7 @@
 """From one stored form to another, with no model and one tensor in memory at a time."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -101,5 +102,5 @@ def _bar(checkpoint: Checkpoint, with_optimizer: bool, shown: bool) -> tqdm.tqdm
     return tqdm.tqdm(total=total, unit="B", unit_scale=True, disable=not shown, leave=False)
 
 
-def _advance(bar: tqdm.tqdm) -> Any:
-    return lambda size: bar.update(min(size, bar.total - bar.n))  # FP8 state is not in the total
+def _advance(bar: tqdm.tqdm) -> Callable[[int], Any]:
+    return lambda size: bar.update(min(size, (bar.total or 0) - bar.n))  # FP8 state is not in the total

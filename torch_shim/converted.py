@@ -59,6 +59,7 @@ def _add_state(tree: OrbaxTree, module: TreePath, state: ExtraState) -> dict[str
     if state.kind == "attention" and not state.touched:
         module = ("unused", *module[1:])
     arrays: dict[str, list[Any]] = {}
+    parts: dict[TreePath, np.ndarray]
     for name, array in (("scale", state.scale), ("amax_history", state.history)):
         if state.kind == "attention":
             parts = {(f"carried_{name}",): array}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -180,9 +181,8 @@ def _read_operation(entry: dict[str, Any]) -> _Stored:
         if isinstance(part, Unlisted):
             raise part.refusal("it")
     arrays: tuple[np.ndarray, ...] = ()
-    found = {
-        name: [_array(part[name]) for part in parts.values() if name in part] for name in _ARRAYS
-    }  # TE 1.13 keeps the input's and the weight's columns apart
+    # TE 1.13 keeps the input's and the weight's columns in separate parts.
+    found = {name: [_array(part[name]) for part in parts.values() if name in part] for name in _ARRAYS}
     if histories := found["amax_history_fwd"] + found["amax_history_bwd"]:
         nothing = [np.zeros(0, np.float32), np.zeros((len(histories[0]), 0), np.float32)] * 2
         arrays = _checked([np.concatenate([e, *found[n]], axis=-1) for n, e in zip(_ARRAYS, nothing, strict=True)])
@@ -230,7 +230,9 @@ def _recipe(recipe: Any) -> tuple[recipes.Fields, Versions]:
         return fields, Versions(first=(2, 15))
     if "interval" in fields:
         return fields, Versions((2, 0), (2, 1))
-    return fields, Versions((2, 8 if "use_power_2_scales" in fields else 2 * (fields["class"] != "MXFP8BlockScaling")))
+    if "use_power_2_scales" in fields:
+        return fields, Versions(first=(2, 8))
+    return fields, Versions(first=(2, 0) if fields["class"] == "MXFP8BlockScaling" else (2, 2))
 
 
 def _assumed_recipe(arrays: Sequence[np.ndarray], entry: dict[str, Any]) -> recipes.Fields:
@@ -278,9 +280,13 @@ def _arrange(stored: _Stored, kind: str, stated: Versions, evidence: Versions) -
 
 def encode(state: ExtraState) -> Tensor:
     """The entry that TE 2.4 and later read. A recipe without state is written too; the newest releases skip it."""
-    if state.recipe is None or state.recipe["class"] == "CustomRecipe":
-        if state.scale is None:
-            return Tensor.of(np.zeros(0, np.uint8))
+    is_writable = state.recipe is not None and state.recipe["class"] != "CustomRecipe"
+    # Without scales, the number of quantizers of these two kinds is unknown, and TE would believe a wrong one.
+    if state.scale is None and (not is_writable or state.kind in ("grouped", "operation")):
+        return Tensor.of(np.zeros(0, np.uint8))
+    if not is_writable:
+        if state.recipe:
+            warnings.warn("A CustomRecipe refers to code and is not written. Set it again in TE.", stacklevel=2)
         state = dataclasses.replace(state, recipe=_assumed_recipe((state.scale, state.history[0]), {}))
     assert state.recipe is not None
     recipe, products = recipes.pickled(state.recipe), {"mlp": 2, "attention": 3}.get(state.kind, 1)
@@ -298,9 +304,11 @@ def encode(state: ExtraState) -> Tensor:
             part[f"amax_history_{side}"] = torch_save.inline_tensor(history[:, chosen])
     if state.kind == "operation":
         sides = zip(("forward", "backward"), (forward, backward), widths, strict=True)
-        entry = {mode: {"recipe": recipe, **part, "extra_fp8_variables": {}} for mode, part, width in sides if width}
+        entry: dict[str, Any] = {
+            mode: {"recipe": recipe, **part, "extra_fp8_variables": {}} for mode, part, width in sides if width
+        }
     else:
         limits = recipes.FORMAT_LIMITS[state.recipe["fp8_format"]]
         extras = {"fp8_checkpoint": True, "num_gemms": products, "fp8_max_fwd": limits[0], "fp8_max_bwd": limits[1]}
-        entry = {"recipe": recipe, **forward, **backward, "extra_fp8_variables": extras}  # type: ignore[dict-item]
+        entry = {"recipe": recipe, **forward, **backward, "extra_fp8_variables": extras}
     return Tensor.of(np.frombuffer(pickles.serialize(entry, protocol=3), np.uint8))

@@ -56,7 +56,7 @@ def module_from_te(
     operations = []
     for entry in te_kwargs["ops"]:
         operation, *args = [entry] if isinstance(entry, str) else entry
-        kwargs = args.pop() if args and isinstance(args[-1], Mapping) else {}
+        kwargs: Any = args.pop() if args and isinstance(args[-1], Mapping) else {}
         operations.append(_build(_find(f"ops.{operation}"), args, kwargs, recipe, dtype, rngs))
     return tenn.ops.Sequential(*operations)
 

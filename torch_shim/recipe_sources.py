@@ -58,16 +58,9 @@ def _settings_of(source: Any) -> Mapping[str, Any]:
     settings = source.fields if isinstance(source, Record) else getattr(source, "__dict__", {})
     if type(source).__name__.endswith("RecipeKwargs"):
         return {key: value for key, value in settings.items() if key != "opt_level"}  # that one is for MS-AMP
-    return (
-        settings
-        if (_MEGATRON_KEYS | {"fp8_format"}) & set(settings) and _is_args(source)
-        else recipes.fields_of(source)
-    )
-
-
-def _is_args(source: Any) -> bool:
     name = source.name if isinstance(source, Record) else type(source).__name__
-    return name.endswith(("Namespace", "Config"))
+    is_megatron = name.endswith(("Namespace", "Config")) and settings.keys() & {*_MEGATRON_KEYS, "fp8_format"}
+    return settings if is_megatron else recipes.fields_of(source)
 
 
 def _dialect_of(settings: Mapping[Any, Any]) -> str:

@@ -62,9 +62,9 @@ def _plain(value: Any) -> Any:
 def from_fields(fields: Mapping[str, Any], ignore: Collection[str] = ()) -> te.Recipe:
     """Our recipe for TE's fields. Each that cannot be honoured is named in one error, unless it is in `ignore`."""
     given = {key: value for key, value in normalised(fields).items() if key not in ignore}
-    name = str(given.pop("class", "")).rpartition(".")[2]
+    name = str(given.pop("class", ""))
     classes = {cls.__name__.lower(): cls for cls in (*_CLASSES, te.Float8RowScaling)}
-    if (cls := classes.get(re.sub(r"[\s_-]", "", name.lower()))) is None:
+    if (cls := classes.get(re.sub(r"[\s_-]", "", name.lower().rpartition(".")[2]))) is None:
         known = ", ".join(cls.__name__ for cls in classes.values())
         raise ValueError(f"The recipe {name!r} cannot be honoured. The class must be one of {known}.")
     defaults = {field.name: field.default for field in dataclasses.fields(cls)}

@@ -169,7 +169,7 @@ def _state(slot: StateSlot, layer: int) -> ExtraState:
     if lacking:
         warnings.warn(f"TE has no equivalent of {', '.join(lacking)}, which is left out of the export.", stacklevel=5)
     if states[0].scale is None:
-        return ExtraState(slot.kind, None if slot.experts else fields, widths=slot.widths)
+        return ExtraState(slot.kind, fields)
     scale = np.concatenate([of_layer(state.scale, 1) for state in states])
     history = np.concatenate([of_layer(state.amax_history, 2) for state in states])
     return ExtraState(slot.kind, fields, scale, history, slot.widths)

@@ -138,3 +138,12 @@ def test_files_need_no_torch_and_state_dicts_say_how_to_get_it(monkeypatch, tmp_
     assert contents(tmp_path / "a.pt")["weight"].tolist() == [3, 3]
     with pytest.raises(ImportError, match=r"pip install '\.\[torch\]'"):
         torch_shim.to_state_dict(model)
+
+
+def test_ties_that_safetensors_dropped_are_restored(torch, tmp_path):
+    from safetensors.torch import save_model
+
+    model = torch.nn.Sequential(torch.nn.Embedding(3, 2), torch.nn.Linear(2, 3, bias=False))
+    model[1].weight = model[0].weight
+    save_model(model, tmp_path / "a.safetensors")
+    assert_same_tree(contents(tmp_path / "a.safetensors"), contents(model.state_dict()))

@@ -13,7 +13,7 @@ import pytest
 
 import jax_te as te
 import torch_shim
-from tests.shim.helpers import assert_same_tree, contents
+from tests.shim.helpers import abstract, assert_same_tree, contents
 from torch_shim.sources import read_checkpoint
 
 LAYERS, HIDDEN = 4, 4
@@ -187,3 +187,21 @@ def test_torch_dist_layers_experts_and_moments(torch, te_recipes, tmp_path):
     adam = read_checkpoint(tmp_path).optimizer
     assert (adam.step(), adam.settings()) == (7, [{"learning_rate": 0.5, "b1": 0.9, "b2": 0.95}])
     assert_same_tree(adam.state["decoder.layers.1.mlp.linear_fc1.weight"]["exp_avg"].read(), -fc1[1].numpy())
+
+
+def test_the_guides_rules_load_megatrons_layers_into_ours(torch, te_recipes, tmp_path):
+    whole = write_ranks(tmp_path, torch, te_recipes)
+    rename = {
+        r"^embedding|layers\.[123]": None,
+        r"^decoder\.layers\.0\.": "",
+        "linear_qkv": "layernorm_qkv",
+        "linear_proj": "proj",
+        r"mlp\.linear_": "layernorm_mlp.",
+    }
+    options = {"hidden_size": HIDDEN, "ffn_hidden_size": 6, "num_attention_heads": 2, "fuse_qkv_params": True}
+    layer = abstract("TransformerLayer", options | {"activation": "swiglu", "normalization": "RMSNorm"})
+    report = torch_shim.load_checkpoint(layer, tmp_path, rename=rename, allow_missing="mlp.layer_norm|fc2_bias")
+    assert "decoder.layers.3.mlp.linear_fc1.bias" in report.skipped
+    rows = whole["decoder.layers.0.self_attention.linear_qkv.bias"].astype(np.float32)  # each head's q, k and v
+    assert_same_tree(layer.self_attention.layernorm_qkv.bias[...], rows[[0, 1, 6, 7, 2, 3, 8, 9, 4, 5, 10, 11]])
+    assert layer.layernorm_mlp.fc1.scaling.amax_history[...][-1].tolist() == [1, 3, 0, 8, 0]

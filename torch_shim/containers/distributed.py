@@ -34,8 +34,8 @@ class Chunked:
             return whole
 
         def piece(offsets: tuple[int, ...], sizes: tuple[int, ...], span: Span) -> np.ndarray:
-            position = [i - offset for i, offset in zip(index, offsets, strict=False)]
-            return plain(_chunk(sizes, span)).read()[(*position, ...)].astype(self.dtype, copy=False)
+            position: Any = (*(i - offset for i, offset in zip(index, offsets, strict=False)), ...)
+            return plain(_chunk(sizes, span)).read()[position].astype(self.dtype, copy=False)
 
         def read() -> np.ndarray:
             if len(chunks) == 1:

@@ -51,7 +51,7 @@ def read_ranks(folder: Path) -> Contents:
     ranks = {(int(name[1]), int(name[2] or 0)): folder / name[0] for name in found if name}
     saved = {rank: torch_save.read(open_file(path / "model_optim_rng.pt")) for rank, path in sorted(ranks.items())}
     with parsing(folder):
-        first = next(iter(saved.values()), {})
+        first: dict[str, Any] = next(iter(saved.values()), {})
         args = _args(first)
         if (args.get("expert_model_parallel_size") or 1) > 1 or any(name and name[3] for name in found):
             raise CheckpointError(
@@ -160,8 +160,8 @@ def read_distributed(folder: Path, entries: dict[str, Any]) -> Contents:
             else:
                 model[key] = value
         if moments:
-            groups = flattened(tree.get("optimizer", {})).items()
-            groups = next((value for key, value in groups if key.endswith("param_groups")), [{}])
+            settings = flattened(tree.get("optimizer") or {})
+            groups: Any = next((value for key, value in settings.items() if key.endswith("param_groups")), [{}])
             tree["optimizer"] = {
                 "state": moments,
                 "param_groups": [{"step": tree.get("iteration")} | g for g in groups],

@@ -76,7 +76,7 @@ def _view(storage: Any, offset: int, shape: Any, strides: Any, dtype: Any = None
 _BUILDERS: dict[str, Builder] = quantized.BUILDERS | {
     "torch._utils._rebuild_tensor": _view,
     "torch._utils._rebuild_tensor_v2": lambda *args: _view(*args[:4]),
-    "torch._utils._rebuild_tensor_v3": lambda *args: _view(*args[:4], dtype=args[6]),
+    "torch._utils._rebuild_tensor_v3": lambda *args: _view(args[0], args[1], args[2], args[3], dtype=args[6]),
     "torch._utils._rebuild_parameter": lambda data, *_: data,
     "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
 }
