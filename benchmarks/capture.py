@@ -25,7 +25,11 @@ from flax import nnx
 import jax_te as te
 import jax_te.nnx as tenn
 
-VARIANTS = {"command buffers on": {}, "command buffers off": {"xla_gpu_enable_command_buffer": ""}}
+VARIANTS = {
+    # They are on by default, but XLA would launch kernel by kernel for as long as a profiler is watching.
+    "command buffers on": {"xla_enable_command_buffers_during_profiling": True},
+    "command buffers off": {"xla_gpu_enable_command_buffer": ""},
+}
 # Autotuning Triton's products takes most of a compilation, and the FP8 products do not use them.
 COMMON_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 KINDS = {
@@ -95,7 +99,7 @@ def summarize(profile):
                         launches[event.name] += 1
                     continue
                 kind = next(kind for kind, pattern in KINDS.items() if re.search(pattern, event.name, re.IGNORECASE))
-                in_graph = any("graph_id" in name and str(value) != "0" for name, value in event.stats)
+                in_graph = str(dict(event.stats).get("cuda_graph_id", 0)) != "0"
                 (inside if in_graph else outside)[kind] += 1
                 busy += event.duration_ns
                 if kind == "copy":

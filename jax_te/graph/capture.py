@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from jax_te.graph.calls import CallParser, select_arguments
 from jax_te.graph.objects import Framework, find_framework
-from jax_te.graph.programs import CacheInfo, Programs, is_staging
+from jax_te.graph.programs import CacheInfo, Programs, is_tracing
 from jax_te.recipes import Recipe
 from jax_te.scope import Scope, autocast, current_scope
 
@@ -81,7 +81,7 @@ def make_graphed_callables(
       compiler_options: XLA's options for these programs.
     """
     _refuse(unsupported)
-    if is_staging() and not jax.config.jax_disable_jit:
+    if is_tracing():
         raise RuntimeError("Call make_graphed_callables outside jit and grad. Its results can be used inside them.")
     if type(num_warmup_iters) is not int or num_warmup_iters < 0:
         raise ValueError(f"num_warmup_iters must be an integer of at least 0; got {num_warmup_iters!r}.")
@@ -150,7 +150,7 @@ class Capture:
         framework = self.parser.framework
         leaves, tree = jax.tree.flatten((bound, args, kwargs), framework.is_object)
         clones = iter(framework.clone([leaf for leaf in leaves if framework.is_object(leaf)]))
-        sample = tree.unflatten(next(clones) if framework.is_object(leaf) else _concrete(leaf) for leaf in leaves)
+        sample = jax.tree.unflatten(tree, [next(clones) if framework.is_object(x) else _concrete(x) for x in leaves])
         with self._scope():
             self.programs.find(self.parser(*sample))
             for iteration in range(iterations):
@@ -186,12 +186,15 @@ class CapturedFunction:
 
 
 def _as_module(module: Any, capture: Capture) -> Any:
-    # Each method passes `self` on, because a transformation calls it on a copy that holds tracers.
-    methods: dict[str, Callable[..., Any]] = {
-        "__call__": lambda self, /, *args, **kwargs: capture.run([self], args, kwargs),
-        "lower": lambda self, /, *args, **kwargs: capture.lower([self], args, kwargs),
-        "cache_info": lambda self: capture.programs.info(),
-    }
+    """Each method passes `self` on, because a transformation calls it on a copy that holds tracers."""
+
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return capture.run([self], args, kwargs)
+
+    def lower(self: Any, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        return capture.lower([self], args, kwargs)
+
+    methods = {"__call__": call, "lower": lower, "cache_info": staticmethod(capture.programs.info)}
     return capture.parser.framework.captured_module(module, methods)
 
 
@@ -209,16 +212,13 @@ def _unbind(fn: Any, framework: Framework) -> tuple[list[Any], Callable[..., Any
         return jax.tree_util.Partial(fn)
 
     leaves, tree = jax.tree.flatten(as_tree(fn), framework.is_object)
-    bound = {index: leaf for index, leaf in enumerate(leaves) if framework.is_object(leaf)}
-    others = {index: leaf for index, leaf in enumerate(leaves) if index not in bound}
+    others = [None if framework.is_object(leaf) else leaf for leaf in leaves]
 
     def call(objects: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         given = iter(objects)
-        return tree.unflatten(others[i] if i in others else next(given) for i in range(tree.num_leaves))(
-            *args, **kwargs
-        )
+        return jax.tree.unflatten(tree, [next(given) if leaf is None else leaf for leaf in others])(*args, **kwargs)
 
-    return list(bound.values()), call
+    return list(filter(framework.is_object, leaves)), call
 
 
 def _warn_of_closure(fn: Any, framework: Framework) -> None:

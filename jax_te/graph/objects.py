@@ -48,7 +48,7 @@ class Framework:
         """New objects that share the old ones' arrays."""
         return tree
 
-    def captured_module(self, module: Any, methods: dict[str, Callable[..., Any]]) -> Any:
+    def captured_module(self, module: Any, methods: dict[str, Any]) -> Any:
         """A view of `module` that has these methods."""
         raise NotImplementedError
 

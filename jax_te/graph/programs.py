@@ -1,8 +1,8 @@
 """The compiled programs of one callable, and the choice among them."""
 
+import collections
 import dataclasses
 import functools
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,8 +10,6 @@ import jax
 import jax.extend.core
 
 from jax_te.graph.calls import Call, Form
-
-_ARRAY_TYPE = operator.attrgetter("shape", "dtype", "weak_type")
 
 with jax.core.eval_context():  # in case this module is first imported inside a trace
     _TOP_LEVEL = jax.extend.core.get_opaque_trace_state()
@@ -45,6 +43,15 @@ class _Program:
     settings: _Settings
     types: list[Any]
     compiled: jax.stages.Compiled
+    served: collections.deque = dataclasses.field(default_factory=lambda: collections.deque(maxlen=8))
+
+    def recognizes(self, signature: Any) -> bool:
+        """Whether a recent call had this signature. The newest copy is kept: identical entries compare fastest."""
+        for index, known in enumerate(self.served):
+            if known == signature:
+                self.served[index] = signature
+                return True
+        return False
 
     def misplaced(self, inputs: Sequence[Any]) -> list[int]:
         """The inputs that are committed to other devices than this program takes them from."""
@@ -77,7 +84,6 @@ class Programs:
         self._standalone = jit(donate_argnums=1, compiler_options=dict(compiler_options or {}))
         self._nested = jit()
         self._programs: list[_Program] = []
-        self._routes: dict[Any, _Program] = {}
         self.hits = self.misses = 0
         self.may_compile = True
 
@@ -88,31 +94,30 @@ class Programs:
         return self._standalone.lower(call.form, *call.form.split(call.inputs))
 
     def run(self, call: Call) -> Any:
-        if is_staging():
+        if is_tracing() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             self._check_shapes(call)
             return self._nested(call.form, *call.form.split(call.inputs))
         return self.find(call)(*call.form.split(call.inputs))
 
     def find(self, call: Call) -> jax.stages.Compiled:
-        leaves, tree = jax.tree.flatten(call.inputs)
-        settings = _settings.eval_shape()
-        shardings = tuple([getattr(leaf, "sharding", None) for leaf in leaves])
-        route = (call.form, settings, tree, tuple(map(_ARRAY_TYPE, map(jax.typeof, leaves))), shardings)
-        program = self._routes.get(route) or self._search(call, settings)
+        settings, signature = _settings.eval_shape(), _signature(call.inputs)
+        alike = [p for p in self._programs if p.form is call.form and p.settings is settings]
+        program = next((p for p in alike if p.recognizes(signature)), None)
         if program is None:
-            self.misses += 1
-            if not self.may_compile:
-                raise self._refusal(min((_differences(p, call, settings) for p in self._programs), key=len))
-            program = _Program(call.form, settings, _types(call.inputs), self.lower(call).compile())
-            self._programs.append(program)
-        else:
-            self.hits += 1
-        self._routes.setdefault(route, program)
+            program = next((p for p in alike if not _differences(p, call, settings)), None)
+            if program is None:
+                return self._compile(call, settings)
+            program.served.appendleft(signature)
+        self.hits += 1
         return program.compiled
 
-    def _search(self, call: Call, settings: _Settings) -> _Program | None:
-        alike = (p for p in self._programs if p.form is call.form and p.settings is settings)
-        return next((program for program in alike if not _differences(program, call, settings)), None)
+    def _compile(self, call: Call, settings: _Settings) -> jax.stages.Compiled:
+        self.misses += 1
+        if not self.may_compile:
+            raise self._refusal(min((_differences(program, call, settings) for program in self._programs), key=len))
+        compiled = self.lower(call).compile()
+        self._programs.append(_Program(call.form, settings, _types(call.inputs), compiled))
+        return compiled
 
     def _check_shapes(self, call: Call) -> None:
         """A transformation adds to the objects' state, so only the other arguments can be compared."""
@@ -130,9 +135,17 @@ class Programs:
         )
 
 
-def is_staging() -> bool:
-    """Whether calls go to a transformation such as `grad` or `jit`, or to the interpreter, and not to an executable."""
-    return jax.extend.core.get_opaque_trace_state() != _TOP_LEVEL or jax.config.jax_disable_jit
+def is_tracing() -> bool:
+    """Whether calls go to a transformation such as `grad` or `jit`, which cannot run an executable."""
+    return jax.extend.core.get_opaque_trace_state() != _TOP_LEVEL
+
+
+def _signature(inputs: Sequence[Any]) -> Any:
+    """A quick description of the inputs. It tells apart more than a program does."""
+    leaves, tree = jax.tree.flatten(inputs)
+    leaves.reverse()  # what changes from call to call comes last
+    avals = [leaf.aval if hasattr(leaf, "aval") else jax.typeof(leaf) for leaf in leaves]
+    return avals, [getattr(leaf, "sharding", None) for leaf in leaves], tree
 
 
 def _types(inputs: Sequence[Any]) -> list[Any]:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -74,7 +74,6 @@ class _Converted:
     """Marks the classes that `convert` makes."""
 
 
-@functools.cache
 def _converted_class(base: type[nn.Module], recipe: Recipe | None, where: Any) -> type[Any]:
     @contextlib.contextmanager
     def converting(model: nn.Module) -> Iterator[None]:
@@ -115,7 +114,7 @@ def _with_init(init_with_output: Callable[..., Any]) -> Callable[..., Any]:
 
 def _with_apply(base_apply: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(base_apply)
-    def apply(self: nn.Module, /, variables: Mapping[str, Any], *args: Any, mutable: Any = False, **kwargs: Any) -> Any:
+    def apply(self: nn.Module, /, variables: Any, *args: Any, mutable: Any = False, **kwargs: Any) -> Any:
         states = traverse_util.flatten_dict(variables.get(COLLECTION, {}))
         borrowers = {path: state for path, state in states.items() if getattr(state, "with_params", False)}
         if not borrowers:

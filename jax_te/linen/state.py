@@ -48,7 +48,7 @@ class LayerState:
 
 def get_nested(module: nn.Module, collection: str, path: Path) -> Any:
     """The variable at `path` under the module, or None."""
-    value = module.get_variable(collection, path[0])
+    value: Any = module.get_variable(collection, path[0])
     for name in path[1:]:
         value = value.get(name) if isinstance(value, Mapping) else None
     return value
@@ -119,7 +119,7 @@ def find_states(variables: Any) -> dict[Path, LayerState]:
     return states
 
 
-def with_states(variables: Mapping[str, Any], states: Mapping[Path, LayerState]) -> Any:
+def with_states(variables: Any, states: Mapping[Path, LayerState]) -> Any:
     """A copy of `variables` that holds these states."""
     return copy(variables, {COLLECTION: traverse_util.unflatten_dict(states)} if states else {})
 

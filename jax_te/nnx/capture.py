@@ -4,7 +4,6 @@
 otherwise a call reads and writes a list of variables that it already knows.
 """
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -53,7 +52,7 @@ class _NewValues:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _NewGraph:
-    """The outcome of a call that changed its objects' structure, or returned one of them."""
+    """The outcome of a call that changed its objects' structure or bare arrays, or returned one of the objects."""
 
     result: list[Any]  # its leaves, with None for those that are in the graph
     state: nnx.State
@@ -71,7 +70,7 @@ class _Structure(Structure):
         ]
 
     def run(self, fn: Callable[[list[Any]], Any], values: Sequence[Any], donated: Sequence[int]) -> Any:
-        leaves = [shell.unflatten([value]) for shell, value in zip(self._shells, values, strict=True)]
+        leaves = [jax.tree.unflatten(shell, [value]) for shell, value in zip(self._shells, values, strict=True)]
         with nnx.update_context(self):
             with nnx.merge_context(self, True) as merging:
                 objects = merging.merge(self.graphdef, nnx.from_flat_state(zip(self._paths, leaves, strict=True)))
@@ -84,7 +83,8 @@ class _Structure(Structure):
             graphdef_after, _, leaves_after = _flatten(objects)
             intact = graphdef_after == graphdef and _same(leaves_after + _nodes(objects), leaves + nodes)
             known = set(map(id, nodes))
-            if intact and all(_is_variable(leaf) and id(leaf) not in known for leaf in returned):
+            stands_alone = all(_is_variable(leaf) and id(leaf) not in known for leaf in returned)
+            if intact and stands_alone and all(_is_variable(leaves[index]) for index in donated):
                 return _new_values(result, leaves, before, set(donated))
             with nnx.split_context(self) as splitting:
                 graphdef, state = splitting.split((objects, returned))
@@ -187,10 +187,11 @@ class Nnx(Framework):
     def clone(self, tree: Any) -> Any:
         return nnx.clone(tree, graph=True)
 
-    def captured_module(self, module: Any, methods: dict[str, Callable[..., Any]]) -> Any:
+    def captured_module(self, module: Any, methods: dict[str, Any]) -> Any:
         """An instance of a subclass that shares the module's `__dict__`, and so its variables and their paths."""
         base, is_pytree = type(module), not jax.tree_util.all_leaves([module])
+        methods = {**methods, "__module__": base.__module__}
         cls = types.new_class(base.__name__, (base,), {"pytree": is_pytree}, lambda body: body.update(methods))
-        view = object.__new__(cls)
+        view: Any = object.__new__(cls)
         object.__setattr__(view, "__dict__", vars(module))
         return view

@@ -58,7 +58,8 @@ def microbatch_value_and_grad(
         working = nnx.clone(model, graph=True)
         if cache_weights:
             _attach_caches(working)
-        graphdef, params, caches, rest = nnx.split(working, variables, CacheVariable, ..., graph=True)
+        graphdef, *states = nnx.split(working, variables, CacheVariable, ..., graph=True)
+        params, caches, rest = states
 
         def share_of_loss(params: nnx.State, attached: list[probes.Probe], rest: nnx.State, microbatch: Any) -> Any:
             copy = nnx.merge(graphdef, params, caches, rest, copy=True)

@@ -23,8 +23,8 @@ def linear(seed=0, recipe=RECIPE):
     return tenn.Linear(16, 16, recipe=recipe, rngs=nnx.Rngs(seed))
 
 
-def with_dropout(seed=0):
-    return tenn.ops.Sequential(linear(seed), tenn.ops.Dropout(0.25, rngs=nnx.Rngs(seed)))
+def with_dropout(recipe=RECIPE):
+    return tenn.ops.Sequential(linear(recipe=recipe), tenn.ops.Dropout(0.25, rngs=nnx.Rngs(0)))
 
 
 def with_optimizer(model):

@@ -150,7 +150,7 @@ def test_set_recipe():
         tel.convert(Stack(), te.Float8RowScaling()).apply(variables, x)
 
 
-@pytest.mark.parametrize("recipe", [RECIPE, CURRENT], ids=str)
+@pytest.mark.parametrize("recipe", [RECIPE, CURRENT], ids=["delayed", "current"])
 def test_checkpoints(recipe, tmp_path):
     model = tel.convert(nn.Dense(16), recipe)
     fresh = model.init(KEY, batch(0))

@@ -107,7 +107,7 @@ def test_scan_must_lift_the_state_unless_the_model_is_converted():
             scanned = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=3)
             return scanned(name="blocks")(x, None)[0]
 
-    with pytest.raises(ValueError, match="variable_axes={'params': 0, 'fp8': 0}"):
+    with pytest.raises(ValueError, match="'params': 0, 'fp8': 0"):
         jax.eval_shape(Stack().init, KEY, batch(0))
     model = tel.convert(Stack())
     variables = jax.eval_shape(model.init, KEY, batch(0))
