@@ -248,7 +248,7 @@ def _expendable(value: Any, donated: bool) -> Any:
     def copy(leaf: Any) -> Any:
         if isinstance(leaf, jax.Ref):
             return jax.new_ref(leaf[...])
-        return jax.device_put(leaf, may_alias=False) if donated and isinstance(leaf, jax.Array) else leaf
+        return jax.device_put(leaf, may_alias=False) if donated and isinstance(leaf, jax.Array) else _concrete(leaf)
 
     return jax.tree.map(copy, value)
 

@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_te as te
 import jax_te.nnx as tenn
+import torch_shim
 from jax_te.attention.precision import current_precision
 from jax_te.scope import Scope, current_scope
 from tests.capture.models import (
@@ -120,6 +121,20 @@ def test_loading_a_checkpoint_compiles_nothing(tmp_path):
             value = step(*ours, x)
         assert not compiled
         assert_same_bits((value, arrays(*ours)), expected)
+
+
+def test_a_te_checkpoint_loads_into_a_captured_module(tmp_path):
+    saved, x = linear(1, recipe=None), batch(0)
+    captured = te.make_graphed_callables(linear(recipe=None), (x,), recompile=False)
+    torch_shim.save_checkpoint(saved, tmp_path / "layer.pt")
+    torch_shim.load_checkpoint(captured, tmp_path / "layer.pt")
+    assert_same_bits(captured(x), nnx.jit(lambda model, x: model(x))(saved, x))
+
+
+def test_an_abstract_model_serves_as_the_sample():
+    build, x = partial(linear, recipe=None), batch(0)
+    captured = te.make_graphed_callables(loss, (nnx.eval_shape(build), x), recompile=False)
+    assert_same_bits(captured(build(), x), nnx.jit(loss)(build(), x))
 
 
 def test_a_new_recipe_never_replays_the_old_program():
