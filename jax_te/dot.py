@@ -11,8 +11,9 @@ import opt_einsum
 from jax.lax import DotDimensionNumbers, PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_te import explicit_axes
 from jax_te.chain import chain
-from jax_te.product import Mode, Product, Weight, calibrate, in_high_precision
+from jax_te.product import CachedWeight, Mode, Product, Weight, calibrate, in_high_precision
 from jax_te.quantize import QuantizedTensor
 from jax_te.state import ScalingState
 
@@ -81,14 +82,19 @@ def general_product(
     result = jax.eval_shape(plain, lhs, product.weight)  # also raises JAX's own errors for axes that do not match
     (lhs_contracted, rhs_contracted), (lhs_batch, rhs_batch) = dimension_numbers
 
-    def run(lhs: jax.Array, weight: Weight) -> jax.Array:
+    def run(lhs: jax.Array, weight: Weight, state: ScalingState, cached: CachedWeight | None) -> jax.Array:
         lhs_free = [axis for axis in range(lhs.ndim) if axis not in (*lhs_contracted, *lhs_batch)]
         rhs_free = [axis for axis in range(weight.ndim) if axis not in (*rhs_contracted, *rhs_batch)]
         x = _as_matrices(lhs, lhs_batch, lhs_free, lhs_contracted)
         matrices = _as_matrices(weight, rhs_batch, rhs_contracted, rhs_free)
-        return chain(x, [dataclasses.replace(product, weight=matrices)], dtype).reshape(result.shape)
+        return chain(x, [dataclasses.replace(product, weight=matrices, state=state, cached=cached)], dtype).reshape(
+            result.shape
+        )
 
-    return run(lhs, product.weight)
+    args = lhs, product.weight, product.state, product.cached
+    if explicit_axes.in_use():
+        return explicit_axes.run_automatically(run, result.sharding.spec, *args)
+    return run(*args) if out_sharding is None else jax.lax.with_sharding_constraint(run(*args), out_sharding)
 
 
 def _as_matrices(x: Any, batch: Any, rows: Any, columns: Any) -> Any:
@@ -117,7 +123,7 @@ def einsum_product(
     if mode.is_plain:
         calibrate(product, mode, lhs)
         return plain(lhs.astype(dtype), in_high_precision(rhs, dtype))
-    jax.eval_shape(lambda: plain(lhs.astype(dtype), in_high_precision(rhs, dtype)))  # JAX's errors for bad subscripts
+    result = jax.eval_shape(lambda: plain(lhs.astype(dtype), in_high_precision(rhs, dtype)))  # and JAX's own errors
     inputs, output, _ = opt_einsum.parser.parse_einsum_input((subscripts, lhs.shape, rhs.shape), shapes=True)
     left, right = inputs.split(",")
     left_sizes, right_sizes = dict(zip(left, lhs.shape, strict=True)), dict(zip(right, rhs.shape, strict=True))
@@ -130,7 +136,8 @@ def einsum_product(
         tuple(tuple(map(names.index, group)) for names in (left, right)) for group in (contracted, batch)
     )
     names = [*batch, *(name for name in left if name not in right), *(name for name in right if name not in left)]
-    y = general_product(lhs, dataclasses.replace(product, weight=rhs), dimensions, dtype)
+    spec = jax.P(*(result.sharding.spec[output.index(name)] for name in names)) if explicit_axes.in_use() else None
+    y = general_product(lhs, dataclasses.replace(product, weight=rhs), dimensions, dtype, spec)
     return y.transpose([names.index(name) for name in output])
 
 

@@ -16,8 +16,8 @@ def _is_state(node: Any) -> bool:
 
 
 def value_and_grad(
-    fn: Callable[..., Any], has_aux: bool = False, *, argnums: int | Sequence[int] = 0
-) -> Callable[..., tuple[Any, Any, Any]]:
+    fn: Callable[..., Any], has_aux: bool = False, *, argnums: int | Sequence[int] = 0, statistics: bool = False
+) -> Callable[..., tuple[Any, ...]]:
     """Like `jax.value_and_grad`, for `fn(params, state, *args)`, whose `state` is a pytree that holds `ScalingState`s.
 
     The new function returns `(value, grads, new_state)`. Each state that `fn` used has advanced once, however often it
@@ -27,13 +27,14 @@ def value_and_grad(
       fn: Returns a scalar, or `(scalar, aux)` with `has_aux`.
       has_aux: Whether it returns that pair. `value` is then the pair.
       argnums: The positions of the arguments to differentiate. Position 1 is the state.
+      statistics: Also return, last, what quantization did to the operands of each state's products.
     """
     positions = (argnums,) if isinstance(argnums, int) else tuple(argnums)
     if any(position == 1 or position < 0 for position in positions):
         raise ValueError(f"argnums must be non-negative and leave out 1, which is the FP8 state; got {argnums}.")
 
     @functools.wraps(fn)
-    def wrapped(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+    def wrapped(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
         paths_and_nodes, structure = jax.tree.flatten_with_path(args[1] if args[1:] else (), is_leaf=_is_state)
         nodes = [node for _, node in paths_and_nodes]
         misplaced = any(_is_state(n) and n.scale is not None for n in jax.tree.leaves(args[:1], is_leaf=_is_state))
@@ -43,9 +44,9 @@ def value_and_grad(
                 "none in the first. For a Flax model use the value_and_grad of jax_te.nnx or jax_te.linen."
             )
         probed = {
-            index: probes.make_probe(node, f"state{jax.tree_util.keystr(path)}")
+            index: probes.make_probe(node, f"state{jax.tree_util.keystr(path)}", statistics)
             for index, (path, node) in enumerate(paths_and_nodes)
-            if _is_state(node) and node.scale is not None
+            if _is_state(node) and (statistics or node.scale is not None)
         }
 
         def with_probes(params: Any, probed: dict[int, probes.Probe], *rest: Any) -> Any:
@@ -58,6 +59,7 @@ def value_and_grad(
         updated = probes.apply_reports([nodes[index] for index in probed], [reports[index] for index in probed])
         for index, state in zip(probed, updated, strict=True):
             nodes[index] = state
-        return value, grads[0] if isinstance(argnums, int) else tuple(grads), structure.unflatten(nodes)
+        results = value, grads[0] if isinstance(argnums, int) else tuple(grads), structure.unflatten(nodes)
+        return (*results, probes.read_statistics(list(reports.values()))) if statistics else results
 
     return wrapped

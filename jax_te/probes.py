@@ -8,11 +8,12 @@ import dataclasses
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jax_te import floats, manual_axes, tally
+from jax_te import floats, manual_axes, statistics, tally
 from jax_te.recipes import DelayedScaling
 from jax_te.state import OPERAND_COLUMNS, UNSEEN, ScalingState, StaleScalesWarning, advance, spread_to_columns
 
@@ -38,22 +39,33 @@ class Probe:
 
     `scale` is written only by a product that ran under another `DelayedScaling` than its state's own. That scope has
     closed by the time of the update, so the product works out the next scales itself. Their bits are inverted: of
-    several proposals the smallest wins.
+    several proposals the smallest wins. Both are None for a state without a history. `statistics` is there on request.
     """
 
-    amax: jax.Array
-    scale: jax.Array
+    amax: Any
+    scale: Any
     witness: Witness = dataclasses.field(metadata={"static": True})
+    statistics: Any = None
 
 
-def make_probe(state: ScalingState, name: str) -> Probe:
+def make_probe(state: ScalingState, name: str, measure: bool = False, stack: tuple[int, ...] = ()) -> Probe:
+    """A probe for `state`. `stack` gives the leading axes of a state that has no arrays to show them."""
     state.check()
-    assert isinstance(state.recipe, DelayedScaling)
-    zeros = jnp.zeros((*state.scale.shape[:-1], len(OPERAND_COLUMNS), tally.SLOTS), jnp.float32)
+    shape = (*(stack if state.scale is None else state.scale.shape[:-1]), len(OPERAND_COLUMNS))
     # A tally is summed over the axes along which its probe is replicated, so it has to vary wherever its state does.
-    axes = manual_axes.varying(state) if state.recipe.reduce_amax else manual_axes.enclosing()
-    zeros = manual_axes.vary(zeros, axes)
-    return Probe(zeros, zeros, Witness(name))
+    axes = manual_axes.varying(state) if getattr(state.recipe, "reduce_amax", True) else manual_axes.enclosing()
+
+    def zeros(width: int, wanted: bool) -> jax.Array | None:
+        return manual_axes.vary(jnp.zeros((*shape, width), jnp.float32), axes) if wanted else None
+
+    tallies = zeros(tally.SLOTS, state.scale is not None)
+    return Probe(tallies, tallies, Witness(name), zeros(statistics.WIDTH, measure))
+
+
+def read_statistics(reports: Sequence[Probe]) -> dict[str, statistics.Statistics]:
+    """The figures of each probe's layer, by its name."""
+    axes = manual_axes.untracked()
+    return {report.witness.name: statistics.summarize(jax.lax.psum(report.statistics, axes)) for report in reports}
 
 
 def report(state: ScalingState, recipe: DelayedScaling, amaxes: Sequence[jax.Array | None]) -> Probe:
@@ -74,7 +86,8 @@ def apply_reports(states: Sequence[ScalingState], reports: Sequence[Probe]) -> l
     """Advance each state by its probe's cotangent. States of one kind are stacked, which keeps the kernels few."""
     groups = defaultdict(list)
     for index, state in enumerate(states):
-        groups[state.recipe, state.scale.shape, manual_axes.varying(state)].append(index)
+        if state.scale is not None:
+            groups[state.recipe, state.scale.shape, manual_axes.varying(state)].append(index)
     updated = list(states)
     for indices in groups.values():
         members = [

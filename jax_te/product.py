@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_te import floats
+from jax_te import floats, statistics
 from jax_te.kernels import stage
 from jax_te.kernels.matmul import Multiplication
 from jax_te.labels import label
@@ -51,6 +51,7 @@ class Mode:
     calibrating: bool
     reports: bool  # whether a probe is there to take the amax values
     precision: Any = None
+    measures: bool = False  # whether that probe also takes statistics
 
     @classmethod
     def of(cls, product: Product) -> "Mode":
@@ -60,7 +61,8 @@ class Mode:
         recipe = scope.recipe_for(state.recipe)
         if delayed := isinstance(recipe, DelayedScaling):
             _check_fit(state, recipe)
-        return cls(recipe, scope.calibrating, delayed and state.probe is not None, product.precision)
+        measures = recipe is not None and getattr(state.probe, "statistics", None) is not None
+        return cls(recipe, scope.calibrating, delayed and state.probe is not None, product.precision, measures)
 
     def in_fp8(self, which: str) -> bool:
         return self.recipe is not None and not self.calibrating and self.recipe.runs_in_fp8(which)
@@ -68,7 +70,7 @@ class Mode:
     @property
     def is_plain(self) -> bool:
         """Whether ordinary autodiff of a high-precision product does all that is needed."""
-        return not self.reports and (self.recipe is None or self.calibrating)
+        return not (self.reports or self.measures) and (self.recipe is None or self.calibrating)
 
     @property
     def is_delayed(self) -> bool:
@@ -87,6 +89,11 @@ class Mode:
 
     def scale(self, state: ScalingState, role: Role) -> jax.Array | None:
         return state.scale[_COLUMN[role]] if self.is_delayed else None
+
+    def measure(self, x: jax.Array, state: ScalingState, role: Role) -> jax.Array:
+        """What quantizing `x` does to it, or would do if its products ran in FP8."""
+        assert self.recipe is not None
+        return statistics.measure(x, Quantizer.of(self.recipe, role), self.scale(state, role))
 
     def multiply(
         self,

@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,7 @@ from jax.lax import DotAlgorithmPreset
 from jax.typing import DTypeLike
 
 from jax_te import floats
-from jax_te.kernels import platform
+from jax_te.kernels import platform, shards
 from jax_te.labels import label
 from jax_te.quantize import QuantizedTensor
 
@@ -60,6 +62,8 @@ def matmul(
     split: bool,
 ) -> jax.Array:
     """`a @ b.T + bias + addend` for `a` of `[..., M, K]` and `b` of `[..., N, K]`, rounded once to `dtype`."""
+    if platform.needs_partitioning() and not (a.block or b.block) and a.ndim == 2 and a.data.size and b.data.size:
+        return _on_shards(a, b, bias, addend, dtype=dtype, split=split)
 
     def kernel(*args: QuantizedTensor | jax.Array | None) -> jax.Array:
         from jax_te.kernels import matmul_hopper
@@ -68,6 +72,25 @@ def matmul(
 
     plain = functools.partial(reference, dtype=dtype, split=split)
     return platform.dispatch(kernel, plain, a, b, bias, addend, uncovered=uncovered(a, b))
+
+
+def _on_shards(
+    a: QuantizedTensor, b: QuantizedTensor, bias: jax.Array | None, addend: jax.Array | None, **options: Any
+) -> jax.Array:
+    """Operands that are cut differently are moved as FP8: that is how FSDP gathers its weights."""
+    terms = {names: term for names, term in (("n", bias), ("mn", addend)) if term is not None}
+
+    def on(product: Callable[..., jax.Array], cut: shards.Split, *arrays: jax.Array) -> list[jax.Array]:
+        left, right = QuantizedTensor(arrays[0], arrays[2]), QuantizedTensor(arrays[1], arrays[3])
+        own = dict(zip(terms, arrays[4:], strict=True))
+        if not cut["k"]:
+            return [product(left, right, own.get("n"), own.get("mn"), **options)]
+        y = jax.lax.psum(product(left, right, None, None, **options), cut["k"])
+        return [sum((jnp.broadcast_to(term.astype(y.dtype), y.shape) for term in own.values()), y)]
+
+    operands = [("mk", a.data), ("nk", b.data), ("", a.scale_inv), ("", b.scale_inv), *terms.items()]
+    plain = functools.partial(on, reference, {"k": ()})
+    return shards.on_shards(functools.partial(on, matmul), plain, operands, ["mn"], contracted="k")[0]
 
 
 def uncovered(a: QuantizedTensor, b: QuantizedTensor) -> str | None:

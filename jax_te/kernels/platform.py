@@ -1,6 +1,7 @@
 """Which hardware a trace is for, and the choice between a kernel and its reference."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -12,50 +13,71 @@ from jax_te.labels import label
 Result = TypeVar("Result")
 
 HOPPER = (9, 0)
-_H100_MULTIPROCESSORS = 132
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpus:
+    compute_capability: tuple[int, int]
+    count: int
+    multiprocessors: int
+
+
 _assumed = jax.make_user_context(None)
 
 
 @contextlib.contextmanager
-def assume_gpu(compute_capability: tuple[int, int] = HOPPER, count: int = 1) -> Iterator[None]:
-    """Trace as if these GPUs were present, to lower or compile for them on another machine."""
-    with _assumed((compute_capability, count)):
+def assume_gpu(
+    compute_capability: tuple[int, int] = HOPPER, count: int = 1, multiprocessors: int = 132
+) -> Iterator[None]:
+    """Trace as if these GPUs were present, to lower or compile for them on another machine. The default is an H100."""
+    with _assumed(Gpus(compute_capability, count, multiprocessors)):
         yield
 
 
-def _device() -> Any:
-    default = jax.config.jax_default_device
-    return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
-
-
-def _gpus() -> tuple[tuple[int, int] | None, int]:
+def gpus() -> Gpus | None:
+    """The NVIDIA GPUs that the trace is for; None if there are none."""
     if _assumed.value is not None:
         return _assumed.value
-    device = _device()
+    default = jax.config.jax_default_device
+    device = default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
     if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
-        return None, 0
+        return None
     major, minor = device.compute_capability.split(".")
-    return (int(major), int(minor)), jax.device_count()
+    return Gpus((int(major), int(minor)), jax.device_count(), device.core_count)
+
+
+def on_one_shard(of: Gpus | None) -> contextlib.AbstractContextManager[None]:
+    assert of is not None
+    return assume_gpu(of.compute_capability, 1, of.multiprocessors)
 
 
 def compute_capability() -> tuple[int, int] | None:
-    """That of the NVIDIA GPU which the trace is for; None if there is none."""
-    return _gpus()[0]
+    return found.compute_capability if (found := gpus()) else None
 
 
 def multiprocessors() -> int:
-    return _H100_MULTIPROCESSORS if _assumed.value is not None else _device().core_count
+    found = gpus()
+    assert found is not None
+    return found.multiprocessors
+
+
+def _may_be_sharded() -> bool:
+    found, mesh = gpus(), jax.sharding.get_abstract_mesh()
+    if found is None or found.count == 1:
+        return False
+    return mesh.empty or (mesh.size > 1 and not mesh.are_all_axes_manual)
+
+
+def needs_partitioning() -> bool:
+    """Whether XLA may cut this trace's arrays across GPUs, so that a kernel has to go through `shards`."""
+    return _may_be_sharded() and not manual_axes.enclosing()
 
 
 def obstacle() -> str | None:
-    """Why no kernel can run in this trace; None if they can."""
-    capability, count = _gpus()
-    if capability != HOPPER:
+    """Why no kernel can be called directly in this trace; None if they can."""
+    if compute_capability() != HOPPER:
         return "not a Hopper GPU"
-    mesh = jax.sharding.get_abstract_mesh()
-    if count > 1 and (mesh.empty or not mesh.are_all_axes_manual):
-        return "several devices outside shard_map"
-    return None
+    return "no kernel for this under automatic sharding" if _may_be_sharded() else None
 
 
 def dispatch(

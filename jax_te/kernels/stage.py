@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_te.kernels import platform
+from jax_te.kernels import platform, stage_shards
 from jax_te.operand import Operand, Request, make_operand
 from jax_te.steps import Activation, Apply, Norm, run_in_float32
 
@@ -20,6 +20,9 @@ def forward(stage: Stage, x: jax.Array, scales: jax.Array | None, request: Reque
     reference = functools.partial(forward_reference, request=request)
     if not request.quantizes:
         return reference(stage, x, scales)
+    if _is_partitioned(stage, (Norm, Activation), x, request):
+        local, plain = (lambda *args, fn=fn: (fn(*args), ()) for fn in (forward, forward_reference))
+        return stage_shards.run(local, plain, stage, (x,), scales, request, is_backward=False)[0]
 
     def kernel(stage: Stage, x: jax.Array, scales: jax.Array | None) -> Operand:
         from jax_te.kernels import stage_hopper
@@ -40,7 +43,10 @@ def backward(
 ) -> tuple[Operand, Stage]:
     """The gradient of the stage's input plus `addend`, in the requested forms, and those of its parameters."""
     reference = functools.partial(backward_reference, request=request)
-    if x is not None and len(stage) == 1 and type(stage[0].step) is Norm and request == Request(plain=request.plain):
+    is_norm = len(stage) == 1 and type(stage[0].step) is Norm and request == Request(plain=request.plain)
+    if (is_norm or request.quantizes) and _is_partitioned(stage, (Norm if is_norm else Activation,), dy, request):
+        return stage_shards.run(backward, backward_reference, stage, (x, dy, addend), scales, request, is_backward=True)
+    if is_norm and x is not None:
         norm_kernel = functools.partial(_norm_backward, dtype=request.plain)
         return platform.dispatch(norm_kernel, reference, stage, x, dy, addend, None, uncovered=_rows_uncovered(x))
     if not request.quantizes:
@@ -56,6 +62,16 @@ def backward(
 
     uncovered = tiles_uncovered(stage, (Activation,), dy if x is None else x, request)
     return platform.dispatch(kernel, reference, stage, x, dy, None, scales, uncovered=uncovered)
+
+
+def _is_partitioned(stage: Stage, kinds: tuple[type, ...], x: jax.Array, request: Request) -> bool:
+    per_tensor = request.quantizer is None or request.quantizer.block is None
+    return platform.needs_partitioning() and _has_kernel(stage, kinds) and per_tensor and x.ndim == 2 and x.size > 0
+
+
+def _has_kernel(stage: Stage, kinds: tuple[type, ...]) -> bool:
+    steps = [link.step for link in stage]
+    return len(steps) <= 1 and all(type(s) in kinds and getattr(s, "name", "") != "clamped_swiglu" for s in steps)
 
 
 def _norm_backward(
@@ -76,7 +92,7 @@ def _rows_uncovered(x: jax.Array) -> str | None:
 def tiles_uncovered(stage: Stage, kinds: tuple[type, ...], x: Any, request: Request) -> str | None:
     assert request.quantizer is not None
     step = stage[0].step if stage else None
-    if len(stage) > 1 or (stage and type(step) not in kinds) or getattr(step, "name", "") == "clamped_swiglu":
+    if not _has_kernel(stage, kinds):
         return "no kernel for these steps"
     if request.quantizer.block is not None:
         return "no kernel for these scales"

@@ -78,6 +78,12 @@ def stack_shape(layer: Any) -> tuple[int, ...]:
     return shape[: len(shape) - rank]
 
 
+def stack_shapes(tree: Any) -> dict[int, tuple[int, ...]]:
+    """The leading axes of each `Scaling` that belongs to a kernel, by its `id`."""
+    layers = (node for _, node in nnx.iter_graph(tree) if isinstance(node, nnx.Module) and hasattr(node, "kernel"))
+    return {id(scaling): stack_shape(layer) for layer in layers if (scaling := scaling_of(layer)) is not None}
+
+
 def set_recipe(model: nnx.Module, recipe: Recipe | None) -> None:
     """Give every FP8 layer of `model` another recipe, in place. Call it outside `jit`; steps retrace by themselves.
 
@@ -85,11 +91,10 @@ def set_recipe(model: nnx.Module, recipe: Recipe | None) -> None:
     keeps no state, so the history is dropped; to leave FP8 for a while only, use `autocast`.
     """
     check_recipe(recipe)
-    owners = {id(scaling_of(node)): node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)}
+    stacks = stack_shapes(model)
     scalings = [scaling for _, scaling in find_scalings(model)]
     if not scalings:
         raise ValueError(f"This {type(model).__name__} has no FP8 layers. Call tenn.convert(model, recipe) instead.")
     for scaling in scalings:
-        owner = owners.get(id(scaling))
-        scaling.write(scaling.read().with_recipe(recipe, stack_shape(owner) if hasattr(owner, "kernel") else ()))
+        scaling.write(scaling.read().with_recipe(recipe, stacks.get(id(scaling), ())))
         scaling.cached = nnx.data(None)

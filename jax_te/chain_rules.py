@@ -1,0 +1,200 @@
+"""The forward and backward pass of a chain.
+
+Autodiff passes high-precision values between functions. Within one `custom_vjp`, a stage can instead hand the next
+product its input, and the previous product its gradient, already in FP8.
+"""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+
+from jax_te import manual_axes, probes
+from jax_te.kernels import fused
+from jax_te.kernels import stage as stages
+from jax_te.kernels.matmul import Multiplication, evaluate
+from jax_te.kernels.stage import Stage
+from jax_te.labels import label
+from jax_te.operand import Operand, Request
+from jax_te.product import Mode, Weight, in_high_precision, weight_operand
+from jax_te.quantize import QuantizedTensor
+from jax_te.recipes import DelayedScaling
+from jax_te.state import ScalingState, StaleScalesWarning
+from jax_te.steps import run_in_float32
+
+
+class Layer(NamedTuple):
+    """A product's arrays, and the stage that follows it."""
+
+    weight: Any
+    bias: Any
+    state: Any
+    cached: Any
+    after: Any
+
+
+class _Saved(NamedTuple):
+    x: Operand
+    weight: Operand
+    before: jax.Array | None  # the input of the stage that leads to this product, unless that stage is empty
+    layer: Layer  # without the weight
+    measured: tuple[jax.Array, ...]  # the statistics of the input and the weight, if they were asked for
+
+
+class Plan(NamedTuple):
+    modes: tuple[Mode, ...]
+    dtype: jnp.dtype
+    input_dtype: jnp.dtype
+    weight_dtypes: tuple[jnp.dtype | None, ...]
+    fork: bool
+    adds: bool
+
+
+def check_width(shape: tuple[int, ...], weight: Weight) -> None:
+    if not shape or shape[-1] != weight.shape[-2]:
+        raise ValueError(
+            f"A weight of shape {weight.shape} takes {weight.shape[-2]} features on its input's last axis, "
+            f"but the input has shape {shape}."
+        )
+
+
+def _describe(stage: Stage, role: str) -> Any:
+    return label(kind="quantize", role=role, steps=" ".join(type(link.step).__name__ for link in stage) or None)
+
+
+def _forward(
+    plan: Plan,
+    x: jax.Array,
+    add: jax.Array | None,
+    first: Stage,
+    layers: Sequence[Layer],
+    needs: Sequence[tuple[bool, bool]],
+) -> tuple[jax.Array, list[_Saved], jax.Array | None]:
+    """The result, what each product keeps, and the input of the last stage.
+
+    `needs` says, for each product, whether the gradients of its input and of its weight will be wanted.
+    """
+    stage, saved = first, []
+    flow: Multiplication | jax.Array = x
+    for index, (layer, mode, (dgrad, wgrad)) in enumerate(zip(layers, plan.modes, needs, strict=True)):
+        check_width(
+            jax.eval_shape(run_in_float32, stage, jax.ShapeDtypeStruct(flow.shape, flow.dtype)).shape, layer.weight
+        )
+        with _describe(stage, "input"):
+            request = mode.request("input", "fprop", "wgrad" if wgrad else None, plan.dtype)
+            before, inputs = fused.forward(stage, flow, mode.scales(layer.state), request)
+        with _describe((), "weight"):
+            request = mode.request("weight", "dgrad" if dgrad else None, "fprop", plan.dtype)
+            weight = weight_operand(layer.weight, layer.cached, mode.scales(layer.state), request)
+        flow = mode.multiply("fprop", inputs, weight, plan.dtype, layer.bias, add if index == len(layers) - 1 else None)
+        inputs_plain = inputs.plain if wgrad and not mode.in_fp8("wgrad") else None
+        weight_plain = weight.plain if dgrad and not mode.in_fp8("dgrad") else None
+        measured: tuple[jax.Array, ...] = ()
+        if mode.measures:
+            operands = {"input": run_in_float32(stage, before), "weight": in_high_precision(layer.weight, "float32").mT}
+            measured = tuple(mode.measure(value, layer.state, role) for role, value in operands.items())  # type: ignore[arg-type]
+        saved.append(
+            _Saved(
+                Operand(columnwise=inputs.columnwise, plain=inputs_plain, amax=inputs.amax),
+                Operand(rowwise=weight.rowwise, plain=weight_plain, amax=weight.amax),
+                before if stage else None,
+                layer._replace(weight=None, cached=None),
+                measured,
+            )
+        )
+        stage = layer.after
+    y = evaluate(flow)
+    return run_in_float32(stage, y).astype(plan.dtype) if stage else y, saved, y if stage else None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def run_chain(plan: Plan, x: jax.Array, add: jax.Array | None, first: Stage, layers: Sequence[Layer]) -> Any:
+    return _forward(plan, x, add, first, layers, [(False, False)] * len(layers))[0], x if plan.fork else None
+
+
+def _chain_forward(plan: Plan, *primals: Any) -> Any:
+    def perturbed(tree: Any) -> bool:
+        return any(leaf.perturbed for leaf in jax.tree.leaves(tree))
+
+    x, _, first, layers = primals
+    needs = [
+        (index > 0 or perturbed((x, first)), perturbed(layer.weight) and not isinstance(layer.weight, QuantizedTensor))
+        for index, layer in enumerate(layers)
+    ]
+    x, add, first, layers = custom_vjp_primal_tree_values(primals)
+    y, saved, last = _forward(plan, x, add, first, layers, needs)
+    return (y, x if plan.fork else None), (first, saved, last)
+
+
+def _chain_backward(plan: Plan, residuals: Any, cotangents: Any) -> Any:
+    first, saved, y = residuals
+    dy, branch = cotangents
+    if isinstance(dy, SymbolicZero):
+        dy = manual_axes.vary(jnp.zeros(dy.shape, dy.dtype), manual_axes.varying(residuals))
+    branch = None if isinstance(branch, SymbolicZero) else branch
+    add_gradient = dy if plan.adds else None
+    gradients: list[Layer] = []
+    for index in reversed(range(len(saved))):
+        assert dy is not None  # only the first product can do without its dgrad
+        dx_dtype = plan.input_dtype if index == 0 and not first else plan.dtype
+        dy, gradient = _layer_backward(
+            plan.modes[index], saved[index], y, dy, plan, dx_dtype, plan.weight_dtypes[index]
+        )
+        y = saved[index].before
+        gradients.insert(0, gradient)
+    if dy is None:
+        return branch, add_gradient, None, tuple(gradients)
+    with _describe(first, "grad_input"):
+        dx, first_gradients = stages.backward(first, y, evaluate(dy), branch, None, Request(plain=plan.input_dtype))
+    return dx.plain, add_gradient, first_gradients, tuple(gradients)
+
+
+def _layer_backward(
+    mode: Mode,
+    saved: _Saved,
+    y: jax.Array | None,
+    dy: Multiplication | jax.Array,
+    plan: Plan,
+    dx_dtype: jnp.dtype,
+    weight_dtype: jnp.dtype | None,
+) -> tuple[Multiplication | jax.Array | None, Layer]:
+    layer = saved.layer
+    dgrad = saved.weight.rowwise is not None or saved.weight.plain is not None
+    wgrad = saved.x.columnwise is not None or saved.x.plain is not None
+    request = mode.request("grad_output", "dgrad" if dgrad else None, "wgrad" if wgrad else None, plan.dtype)
+    request = dataclasses.replace(request, column_sum=layer.bias is not None)
+    with _describe(layer.after, "grad_output"):
+        gradient, after = fused.backward(layer.after, y, dy, mode.scales(layer.state), request)
+    dx = mode.multiply("dgrad", gradient, saved.weight, dx_dtype) if dgrad else None
+    weight = (
+        evaluate(mode.multiply("wgrad", saved.x, gradient, weight_dtype))
+        if wgrad and weight_dtype is not None
+        else None
+    )
+    bias = None if gradient.column_sum is None else gradient.column_sum.astype(layer.bias.dtype)
+    probe = probes.Probe(None, None, layer.state.probe.witness) if mode.measures else None
+    if mode.reports:
+        assert isinstance(mode.recipe, DelayedScaling)
+        probe = probes.report(layer.state, mode.recipe, (saved.x.amax, saved.weight.amax, gradient.amax))
+    elif mode.is_delayed:
+        warnings.warn(
+            "This gradient leaves the delayed FP8 scales as they are, so training with it runs at stale scales. "
+            "Differentiate with jax_te's value_and_grad (te, tenn or linen) instead of jax.grad or nnx.grad, and pass "
+            "the model or state as an argument to it. Float8CurrentScaling works with any gradient function.",
+            StaleScalesWarning,
+            stacklevel=2,
+        )
+    if mode.measures and probe:
+        exact = stages.backward_reference(layer.after, y, evaluate(dy), None, None, Request(plain=jnp.dtype("float32")))
+        assert exact[0].plain is not None
+        measured = jnp.stack([*saved.measured, mode.measure(exact[0].plain, layer.state, "grad_output")])
+        probe = dataclasses.replace(probe, statistics=manual_axes.vary(measured, manual_axes.varying(layer.state)))
+    return dx, Layer(weight, bias, probe and ScalingState(layer.state.recipe, probe=probe), None, after)
+
+
+run_chain.defvjp(_chain_forward, _chain_backward, symbolic_zeros=True)

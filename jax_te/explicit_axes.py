@@ -1,0 +1,36 @@
+"""Products under explicit meshes, where an array's type carries its sharding."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec
+
+from jax_te.quantize import QuantizedTensor
+
+
+def in_use() -> bool:
+    return bool(jax.sharding.get_abstract_mesh().explicit_axes)
+
+
+def spec_of(x: Any) -> PartitionSpec:
+    return jax.typeof(x.data if isinstance(x, QuantizedTensor) else x).sharding.spec
+
+
+def product_spec(x: jax.Array, weight: Any) -> PartitionSpec | None:
+    """The sharding of `x @ weight`: rows as in `x`, and columns as in the weight where the rows leave the axes free."""
+    if not in_use():
+        return None
+
+    def names(entry: Any) -> tuple[Any, ...]:
+        return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
+
+    rows = spec_of(x)[:-1]
+    taken = {name for entry in rows for name in names(entry)}
+    return PartitionSpec(*rows, tuple(name for name in names(spec_of(weight)[-1]) if name not in taken) or None)
+
+
+def run_automatically(fn: Callable[..., Any], out_specs: Any, *args: Any) -> Any:
+    """Leave the layouts inside `fn` to the compiler: quantization reshapes and transposes in ways that types forbid."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=out_specs)(*args)

@@ -1,0 +1,87 @@
+"""Kernels under automatic sharding. XLA cannot split a kernel, so this tells it how to run one on each shard."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_te.kernels import platform
+from jax_te.labels import label
+
+Split = dict[str, tuple[Hashable, ...]]  # the mesh axes along which each named dimension is cut
+
+
+def on_shards(
+    local: Callable[..., Sequence[jax.Array]],
+    reference: Callable[..., Sequence[jax.Array]],
+    operands: Sequence[tuple[str, jax.Array]],
+    results: Sequence[str],
+    *,
+    whole: str = "",
+    contracted: str = "",
+) -> Sequence[jax.Array]:
+    """Run `local(split, *shards)` on every device; it does its own collectives. `reference` is for `vmap`.
+
+    As in einsum, a letter names each dimension of the operands and `results`. A dimension is cut as it is in the
+    earliest operand that has it, and later operands are moved to fit. Those in `whole` are never cut, and those in
+    `contracted` only if all operands agree. A capital is cut like its small letter, but has another size.
+    A mesh axis that does not divide a dimension evenly does not cut it.
+    """
+    names, arrays = zip(*operands, strict=True)
+    gpus = platform.gpus()
+
+    def run(split: Split, *shards: jax.Array) -> Sequence[jax.Array]:
+        # XLA calls this while it compiles, outside the scopes of the trace but perhaps under an explicit mesh.
+        with platform.on_one_shard(gpus), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            return tuple(local(split, *shards))
+
+    def partition(mesh: Any, shapes: Sequence[Any], _: Any) -> Any:
+        split = _choose_split(mesh, names, shapes, whole, contracted)
+
+        def shardings(dimensions: Sequence[str]) -> tuple[NamedSharding, ...]:
+            return tuple(
+                NamedSharding(mesh, PartitionSpec(*(split[d.lower()] or None for d in each))) for each in dimensions
+            )
+
+        return mesh, lambda *shards: run(split, *shards), shardings(results), shardings(names)
+
+    letters = dict.fromkeys("".join((*names, *results)))
+    partitioned = custom_partitioning(lambda *arrays: run({d.lower(): () for d in letters}, *arrays))
+    rule = " -> ".join(", ".join(" ".join(each) for each in side) for side in (names, results))
+    partitioned.def_partition(
+        partition,
+        sharding_rule=rule,
+        need_replication_factors=tuple(d for d in letters if d in whole),
+        reduction_factors=tuple(d for d in letters if d in contracted),
+    )
+    call = jax.custom_batching.custom_vmap(lambda *arrays: partitioned(*arrays))
+
+    @call.def_vmap
+    def _(size: int, batched: Sequence[bool], *arrays: jax.Array) -> Any:
+        with label(reason="vmap on several devices"):
+            made = jax.vmap(reference, tuple(0 if flag else None for flag in batched))(*arrays)
+        return tuple(made), (True,) * len(results)
+
+    return call(*arrays)
+
+
+def _choose_split(mesh: Any, names: Sequence[str], shapes: Sequence[Any], whole: str, contracted: str) -> Split:
+    found: dict[str, list[tuple[Hashable, ...]]] = {}
+    sizes = {}
+    for dimensions, shape in zip(names, shapes, strict=True):
+        spec = (*getattr(shape.sharding, "spec", ()), *[None] * len(dimensions))
+        for name, size, axes in zip(dimensions.lower(), shape.shape, spec, strict=False):
+            found.setdefault(name, []).append(axes if isinstance(axes, tuple) else () if axes is None else (axes,))
+            sizes[name] = math.gcd(size, sizes.get(name, 0))
+    split: Split = {}
+    for name, candidates in found.items():
+        axes = [axis for axis in candidates[0] if not any(axis in taken for taken in split.values())]
+        if name in contracted:
+            axes = [axis for axis in axes if all(axis in other for other in candidates)]
+        while axes and (name in whole or sizes[name] % math.prod(mesh.shape[axis] for axis in axes)):
+            axes.pop()
+        split[name] = tuple(axes)
+    return split
