@@ -11,8 +11,14 @@ import jax_te.nnx as tenn
 from benchmarks.jax_peers import BF16, compile_step, data, rotate
 from benchmarks.workloads import FFN, HEAD_DIM, HEADS, HIDDEN, KV_HEADS, SEQ, SMALL, Contender
 from jax_te.explanation import explain_text
+from jax_te.nnx.scaling import find_scalings
 
-RECIPES = {"delayed": te.DelayedScaling(), "current": te.Float8CurrentScaling()}
+RECIPES = {
+    "delayed": te.DelayedScaling(),
+    "current": te.Float8CurrentScaling(),
+    "block": te.Float8BlockScaling(),
+    "row": te.Float8RowScaling(),
+}
 
 
 class PlainModel(nnx.Module):
@@ -78,10 +84,14 @@ def call_arguments(workload, build):
 
 
 def contender(workload, build, recipe):
-    graph, state, params = nnx.split(build(workload, recipe), tenn.Fp8State, ...)
-    args = (params, *call_arguments(workload, build))
+    return timed_step(build(workload, recipe), *call_arguments(workload, build))
+
+
+def timed_step(model, x, dy, kwargs):
+    graph, state, params = nnx.split(model, tenn.Fp8State, ...)
+    args = (params, x, dy, kwargs)
     compiled, facts = compile_step(jax.jit(step_function(graph), donate_argnums=0), state, *args)
-    if recipe is not None:
+    if any(scaling.recipe is not None for _, scaling in find_scalings(model)):
         explanation = explain_text(compiled.as_text()).require_fp8()
         facts["fp8_products"] = sum(product.is_fp8 for product in explanation.products)
 

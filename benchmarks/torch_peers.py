@@ -74,5 +74,5 @@ def floor(workload):
 def builders(workload):
     if workload == "small":
         return {"TE PyTorch delayed, graphed": partial(contender, workload, "delayed")}
-    found = {f"TE PyTorch {recipe}": partial(contender, workload, recipe) for recipe in ("delayed", "current")}
+    found = {f"TE PyTorch {recipe}": partial(contender, workload, recipe) for recipe in RECIPES}
     return found | {"Bare FP8 products": partial(floor, workload)}

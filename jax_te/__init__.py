@@ -6,6 +6,7 @@ from jax_te.explanation import explain
 from jax_te.grad import value_and_grad
 from jax_te.graph.capture import make_graphed_callables
 from jax_te.graph.programs import RecompilationError
+from jax_te.ragged import ragged_dot
 from jax_te.recipes import (
     DelayedScaling,
     Float8BlockScaling,
@@ -37,5 +38,6 @@ __all__ = [
     "einsum",
     "explain",
     "make_graphed_callables",
+    "ragged_dot",
     "value_and_grad",
 ]

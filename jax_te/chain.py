@@ -42,7 +42,7 @@ def chain(
         y = _add(_run_plain(x, links, dtype), add)
         return (y, x) if fork else y
     for product, mode in zip(products, modes, strict=True):
-        _check_types(x.dtype, product.weight, dtype)
+        check_types(x.dtype, product.weight, dtype)
         warn_if_never_updated(product.state, mode)
         if mode.reports:
             product.state.probe.witness.saw_forward = True
@@ -110,7 +110,7 @@ def _is_own_bias(link: Apply, layer: Layer) -> bool:
     return isinstance(link.step, Bias) and follows_product and link.params[0].shape == layer.weight.shape[-1:]
 
 
-def _check_types(input_dtype: jnp.dtype, weight: Weight, dtype: jnp.dtype) -> None:
+def check_types(input_dtype: jnp.dtype, weight: Weight, dtype: jnp.dtype) -> None:
     types = {"input": input_dtype, "weight": getattr(weight, "dtype", dtype), "result": dtype}
     for name, found in types.items():
         if found not in FLOAT_TYPES:

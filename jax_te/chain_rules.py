@@ -182,19 +182,23 @@ def _layer_backward(
         assert isinstance(mode.recipe, DelayedScaling)
         probe = probes.report(layer.state, mode.recipe, (saved.x.amax, saved.weight.amax, gradient.amax))
     elif mode.is_delayed:
-        warnings.warn(
-            "This gradient leaves the delayed FP8 scales as they are, so training with it runs at stale scales. "
-            "Differentiate with jax_te's value_and_grad (te, tenn or linen) instead of jax.grad or nnx.grad, and pass "
-            "the model or state as an argument to it. Float8CurrentScaling works with any gradient function.",
-            StaleScalesWarning,
-            stacklevel=2,
-        )
+        warn_of_plain_gradient()
     if mode.measures and probe:
         exact = stages.backward_reference(layer.after, y, evaluate(dy), None, None, Request(plain=jnp.dtype("float32")))
         assert exact[0].plain is not None
         measured = jnp.stack([*saved.measured, mode.measure(exact[0].plain, layer.state, "grad_output")])
         probe = dataclasses.replace(probe, statistics=manual_axes.vary(measured, manual_axes.varying(layer.state)))
     return dx, Layer(weight, bias, probe and ScalingState(layer.state.recipe, probe=probe), None, after)
+
+
+def warn_of_plain_gradient() -> None:
+    warnings.warn(
+        "This gradient leaves the delayed FP8 scales as they are, so training with it runs at stale scales. "
+        "Differentiate with jax_te's value_and_grad (te, tenn or linen) instead of jax.grad or nnx.grad, and pass "
+        "the model or state as an argument to it. Float8CurrentScaling works with any gradient function.",
+        StaleScalesWarning,
+        stacklevel=2,
+    )
 
 
 run_chain.defvjp(_chain_forward, _chain_backward, symbolic_zeros=True)

@@ -39,7 +39,7 @@ def dot_general(
       preferred_element_type: The result's type. The default is that to which the operands promote.
       out_sharding: As in JAX, for explicit meshes.
     """
-    lhs, weight, dtype = _operands(lhs, rhs, preferred_element_type)
+    lhs, weight, dtype = as_operands(lhs, rhs, preferred_element_type)
     return general_product(lhs, Product(weight, state, precision=precision), dimension_numbers, dtype, out_sharding)
 
 
@@ -54,11 +54,11 @@ def einsum(
     out_sharding: Any = None,
 ) -> jax.Array:
     """`jnp.einsum` of two operands in FP8. `lhs` is the input and `rhs` the weight; the rest is as in `dot_general`."""
-    lhs, weight, dtype = _operands(lhs, rhs, preferred_element_type)
+    lhs, weight, dtype = as_operands(lhs, rhs, preferred_element_type)
     return einsum_product(subscripts, lhs, Product(weight, state, precision=precision), dtype, out_sharding)
 
 
-def _operands(lhs: Any, rhs: Any, dtype: DTypeLike | None) -> tuple[jax.Array, Weight, jnp.dtype]:
+def as_operands(lhs: Any, rhs: Any, dtype: DTypeLike | None) -> tuple[jax.Array, Weight, jnp.dtype]:
     lhs = jnp.asarray(lhs)
     if isinstance(rhs, QuantizedTensor):
         return lhs, rhs, jnp.dtype(dtype or lhs.dtype)

@@ -90,7 +90,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     traced = {index: leaf for index, leaf in enumerate(leaves) if hasattr(leaf, "shape") and hasattr(leaf, "dtype")}
 
     def call(traced: dict[int, Any]) -> Any:
-        args, kwargs = structure.unflatten([traced.get(index, leaf) for index, leaf in enumerate(leaves)])
+        args, kwargs = jax.tree.unflatten(structure, [traced.get(index, leaf) for index, leaf in enumerate(leaves)])
         result = fn(*args, **kwargs)
         # The arguments count as results: a step may do no more than update its model in place.
         return [leaf for leaf in jax.tree.leaves((result, args, kwargs)) if isinstance(leaf, jax.Array)]

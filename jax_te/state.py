@@ -124,7 +124,7 @@ def advance(state: ScalingState, observed: jax.Array) -> ScalingState:
         scale = _custom_scale(recipe, window, state.scale)
     else:
         moves &= latest[..., 0, :] > 0  # as in TE, which treats an all-zero tensor as idle only under its own rules
-        limits = np.repeat(np.float32(_fp8_limits(recipe)), (GRAD_OUTPUT, COLUMNS - GRAD_OUTPUT))
+        limits = np.repeat(_fp8_limits(recipe), (GRAD_OUTPUT, COLUMNS - GRAD_OUTPUT))
         scale = _default_scale(_window_amax(recipe, window), state.scale, limits, recipe.margin)
     rolled = jnp.concatenate([window[..., 1:, :], latest], axis=-2)
     rolled = jnp.where(jax.lax.broadcasted_iota(jnp.int32, rolled.shape, rolled.ndim - 2) == 0, 0, rolled)

@@ -20,3 +20,17 @@ def pytest_runtest_setup(item):
         pytest.skip("needs Transformer Engine")
     if (marker := item.get_closest_marker("devices")) and jax.device_count() < marker.args[0]:
         pytest.skip(f"needs {marker.args[0]} devices")
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """Run the Hopper kernels on the CPU, in Mosaic's interpreter, as if on a GPU with two multiprocessors."""
+    if jax.__version_info__ < (0, 12):
+        pytest.skip("needs the Mosaic GPU interpreter of JAX 0.12")
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    from jax_te.kernels import mosaic, platform
+
+    monkeypatch.setattr(mosaic, "reciprocal", lambda scalar: 1 / scalar)  # inline PTX cannot be interpreted
+    with platform.assume_gpu(multiprocessors=2), plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()):
+        yield

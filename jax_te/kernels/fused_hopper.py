@@ -22,7 +22,7 @@ _CHUNK_BYTES = ROWS * 64 * 2  # in 16 bits, or in both FP8 layouts
 
 
 def _tiling(product: Multiplication) -> Tiling:
-    tiling = choose_tiling(*product.shape, product.split)
+    tiling = choose_tiling(product.shape[0], product.shape[1], product.split)
     return dataclasses.replace(tiling, columns=max(tiling.columns, 128))
 
 

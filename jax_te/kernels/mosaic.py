@@ -103,7 +103,7 @@ def reciprocal(scalar: jax.Array) -> jax.Array:
 
     @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct((), jnp.float32, layout=layout))
     def exact(_: Any, x: Any) -> Any:
-        value = llvm.inline_asm(x.mlir_dtype, [x.registers.item()], "rcp.rn.f32 $0, $1;", "=f,f")
+        value: Any = llvm.inline_asm(x.mlir_dtype, [x.registers.item()], "rcp.rn.f32 $0, $1;", "=f,f")
         return mgpu.FragmentedArray.splat(value, ())
 
     return exact(scalar)

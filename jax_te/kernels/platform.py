@@ -38,7 +38,7 @@ def gpus() -> Gpus | None:
     """The NVIDIA GPUs that the trace is for; None if there are none."""
     if _assumed.value is not None:
         return _assumed.value
-    default = jax.config.jax_default_device
+    default = jax.default_device.value
     device = default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
     if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
         return None

@@ -70,7 +70,7 @@ def on_shards(
 
 def _choose_split(mesh: Any, names: Sequence[str], shapes: Sequence[Any], whole: str, contracted: str) -> Split:
     found: dict[str, list[tuple[Hashable, ...]]] = {}
-    sizes = {}
+    sizes: dict[str, int] = {}
     for dimensions, shape in zip(names, shapes, strict=True):
         spec = (*getattr(shape.sharding, "spec", ()), *[None] * len(dimensions))
         for name, size, axes in zip(dimensions.lower(), shape.shape, spec, strict=False):

@@ -5,6 +5,7 @@ from jax_te.nnx.batch_norm import GroupBatchNorm
 from jax_te.nnx.convert import convert
 from jax_te.nnx.dot_product_attention import DotProductAttention
 from jax_te.nnx.grad import value_and_grad
+from jax_te.nnx.grouped_linear import GroupedLinear
 from jax_te.nnx.layernorm_linear import LayerNormLinear, LayerNormMLP
 from jax_te.nnx.linear import Linear
 from jax_te.nnx.multihead_attention import MultiheadAttention
@@ -20,6 +21,7 @@ __all__ = [
     "Fp8State",
     "FrozenWeight",
     "GroupBatchNorm",
+    "GroupedLinear",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",

@@ -87,7 +87,7 @@ def test_stacked_layers_under_scan_and_remat_equal_a_loop():
 
 
 @pytest.mark.devices(8)
-@pytest.mark.parametrize("kind", [AxisType.Auto])
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_sharding_annotations_give_the_one_device_result(kind):
     def make():
         init = nnx.initializers.normal(0.2)
