@@ -74,7 +74,7 @@ class Explanation:
         native = sum(product.is_fp8 for product in self.products)
         parts = [f"{native} of {len(self.products)} products run on FP8 units", _product_table(self.products)]
         if self.kernels:
-            parts.append(_table(("pass", "back end", "why"), [dataclasses.astuple(kernel) for kernel in self.kernels]))
+            parts.append(aligned(("pass", "back end", "why"), [dataclasses.astuple(kernel) for kernel in self.kernels]))
         return "\n\n".join(parts)
 
 
@@ -160,9 +160,9 @@ def _product_table(products: Sequence[ProductInfo]) -> str:
         (str(count), p.role, " x ".join(map(str, p.shape)), ", ".join(p.operands), p.backend, p.reason)
         for p, count in Counter(products).items()
     ]
-    return _table(("count", "product", "M x N x K", "operands", "back end", "why"), rows)
+    return aligned(("count", "product", "M x N x K", "operands", "back end", "why"), rows)
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def aligned(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))

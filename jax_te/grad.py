@@ -29,6 +29,17 @@ def value_and_grad(
       argnums: The positions of the arguments to differentiate. Position 1 is the state.
       statistics: Also return, last, what quantization did to the operands of each state's products.
     """
+    return differentiate(fn, has_aux, argnums, statistics, lambda path: (f"state{jax.tree_util.keystr(path)}", ()))
+
+
+def differentiate(
+    fn: Callable[..., Any],
+    has_aux: bool,
+    argnums: int | Sequence[int],
+    statistics: bool,
+    describe: Callable[[jax.tree_util.KeyPath], tuple[str, tuple[int, ...]]],
+) -> Callable[..., tuple[Any, ...]]:
+    """`value_and_grad`, where `describe` gives the name of the state at a path, and the leading axes of its layer."""
     positions = (argnums,) if isinstance(argnums, int) else tuple(argnums)
     if any(position == 1 or position < 0 for position in positions):
         raise ValueError(f"argnums must be non-negative and leave out 1, which is the FP8 state; got {argnums}.")
@@ -44,14 +55,15 @@ def value_and_grad(
                 "none in the first. For a Flax model use the value_and_grad of jax_te.nnx or jax_te.linen."
             )
         probed = {
-            index: probes.make_probe(node, f"state{jax.tree_util.keystr(path)}", statistics)
+            index: probes.make_probe(node, name, statistics, stack)
             for index, (path, node) in enumerate(paths_and_nodes)
             if _is_state(node) and (statistics or node.scale is not None)
+            for name, stack in [describe(path)]
         }
 
         def with_probes(params: Any, probed: dict[int, probes.Probe], *rest: Any) -> Any:
             state = [dataclasses.replace(n, probe=probed[i]) if i in probed else n for i, n in enumerate(nodes)]
-            return fn(params, structure.unflatten(state), *rest, **kwargs)
+            return fn(params, jax.tree.unflatten(structure, state), *rest, **kwargs)
 
         gradient = jax.value_and_grad(with_probes, (1, *positions), has_aux)
         value, (reports, *grads) = gradient(args[0], probed, *args[2:])
@@ -59,7 +71,7 @@ def value_and_grad(
         updated = probes.apply_reports([nodes[index] for index in probed], [reports[index] for index in probed])
         for index, state in zip(probed, updated, strict=True):
             nodes[index] = state
-        results = value, grads[0] if isinstance(argnums, int) else tuple(grads), structure.unflatten(nodes)
+        results = value, grads[0] if isinstance(argnums, int) else tuple(grads), jax.tree.unflatten(structure, nodes)
         return (*results, probes.read_statistics(list(reports.values()))) if statistics else results
 
     return wrapped

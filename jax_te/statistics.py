@@ -1,14 +1,20 @@
 """What quantization did to each operand of a step. Measurements add up over uses, so they can travel as cotangents."""
 
+import math
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_te import floats, tally
 from jax_te.quantize import Quantizer
 
 ROLES = ("input", "weight", "grad_output")
-_SUMS = 6
-WIDTH = 2 * tally.SLOTS + _SUMS
+FIGURES = ("scale", "amax", "clipped", "flushed", "not_finite", "error")
+# Squares span twice the exponents that float32 has. They are summed in three units, and the finest that fits is read.
+_UNITS = np.float32([2.0**80, 1, 2.0**-80])
+_COUNTS = 4
+WIDTH = 2 * tally.SLOTS + _COUNTS + 2 * len(_UNITS)
 Statistics = dict[str, dict[str, jax.Array]]
 
 
@@ -17,31 +23,40 @@ def measure(x: jax.Array, quantizer: Quantizer, scale: jax.Array | None) -> jax.
     x = x.astype(jnp.float32)
     if not x.size:
         return jnp.zeros(WIDTH, jnp.float32)
-    quantized = quantizer(x, scale)
+    quantized, amax = quantizer(x, scale), floats.amax(x)
     restored, finite = quantized.dequantize(), jnp.isfinite(x)
+    if scale is None:  # that of the block with the amax
+        scale = floats.divide(1.0, quantizer(amax.reshape(1, 1)).scale_inv.reshape(()))
     # A value that only rounds to the largest FP8 number is not clipped: the scale is meant to put the amax there.
-    limit = quantizer.fp8_max * (1 + float(jnp.finfo(quantizer.dtype).eps) / 2) * quantized.expanded_scale_inv()
-    counts = [jnp.abs(x) > limit, finite & (x != 0) & (restored == 0), ~finite]
-    squares = [jnp.square(jnp.where(finite, value, 0)) for value in (restored - x, x)]
-    sums = jnp.stack([jnp.float32(x.size), *(jnp.sum(value, dtype=jnp.float32) for value in counts + squares)])
-    extremes = floats.to_bits(jnp.stack([floats.amax(x), floats.amax(quantized.scale_inv)]))
-    return jnp.concatenate([tally.write(extremes).ravel(), sums])
+    half_step = float(jnp.finfo(quantizer.dtype).eps) * 2.0 ** (math.floor(math.log2(quantizer.fp8_max)) - 1)
+    clipped = jnp.abs(x) > (quantizer.fp8_max + half_step) * quantized.expanded_scale_inv()
+    flushed = finite & (x != 0) & (restored == 0)
+    counts = jnp.stack(
+        [jnp.float32(x.size), *(jnp.sum(mask, dtype=jnp.float32) for mask in (clipped, flushed, ~finite))]
+    )
+    parts = [jnp.where(finite, value, 0) for value in (restored - x, x)]
+    size = jnp.clip(floats.amax(parts[1]), 2.0**-126, 2.0**126)
+    squares = [jnp.sum(jnp.square(part / size)) * jnp.square(size * _UNITS) for part in parts]
+    # With its bits inverted, the smallest scale wins.
+    extremes = jnp.stack([floats.to_bits(amax), floats.MAGNITUDE_MASK - floats.to_bits(scale)])
+    return jnp.concatenate([tally.write(extremes).ravel(), counts, *squares])
 
 
 def summarize(total: jax.Array) -> Statistics:
     """From the sum of measurements, `[..., 3, WIDTH]`, to figures for each operand. One that was not seen has NaN."""
-    bits = tally.read(total[..., :-_SUMS].reshape(*total.shape[:-1], 2, tally.SLOTS))
-    amax, scale_inv = jnp.unstack(floats.from_bits(jnp.minimum(bits, floats.INFINITY_BITS)), axis=-1)
-    count, clipped, flushed, not_finite, error, energy = jnp.unstack(total[..., -_SUMS:], axis=-1)
-    figures = {
-        "scale": floats.divide(1.0, scale_inv),
-        "amax": amax,
-        "clipped": clipped / count,
-        "flushed": flushed / count,
-        "not_finite": not_finite / count,
-        "error": jnp.sqrt(jnp.where(energy > 0, error / energy, 0)),
-    }
+    *tallies, counts, error, energy = jnp.split(total, np.cumsum([tally.SLOTS, tally.SLOTS, _COUNTS, len(_UNITS)]), -1)
+    amax, inverted_scale = map(tally.read, tallies)
+    count, *faults = jnp.unstack(counts, axis=-1)
+    ratios = jnp.unstack(jnp.where(energy > 0, error / energy, 0), axis=-1)
+    figures = (
+        floats.from_bits(floats.MAGNITUDE_MASK - inverted_scale),
+        floats.from_bits(jnp.minimum(amax, floats.INFINITY_BITS)),
+        *(fault / count for fault in faults),
+        jnp.sqrt(jnp.select(jnp.unstack(energy < 2.0**120, axis=-1), ratios)),
+    )
     return {
-        role: {name: jnp.where(count > 0, value, jnp.nan)[..., index] for name, value in figures.items()}
+        role: {
+            name: jnp.where(count > 0, value, jnp.nan)[..., index] for name, value in zip(FIGURES, figures, strict=True)
+        }
         for index, role in enumerate(ROLES)
     }

@@ -58,7 +58,6 @@ def _joins(stage: Stage, product: object, stage_input: object, scales: jax.Array
         isinstance(product, Multiplication)
         and scales is not None
         and not (product.a.block or product.b.block)
-        and not (product.a.block or product.b.block)
         and len(stage) == 1
         and request.quantizes
         and request.plain is None

@@ -93,11 +93,21 @@ def _on_shards(
     return shards.on_shards(functools.partial(on, matmul), plain, operands, ["mn"], contracted="k")[0]
 
 
+def scales_uncovered(a: QuantizedTensor, b: QuantizedTensor) -> str | None:
+    """The kernels for scales of rows, blocks or groups pad their operands, so any other shape suits them."""
+    for operand in (a, b):
+        if not operand.data.size:
+            return "an operand is empty"
+        if operand.block and operand.scale_inv.shape[-1] > 1 and operand.block[1] != MULTIPLES[2]:
+            return f"Hopper has no unit for blocks of {operand.block[1]}, so this is exact emulation"
+    return None
+
+
 def uncovered(a: QuantizedTensor, b: QuantizedTensor) -> str | None:
-    if a.block or b.block:
-        return "the scales are not per tensor"
     if a.ndim > 2:
         return "batch axes"
+    if a.block or b.block:
+        return scales_uncovered(a, b)
     if any(size == 0 or size % multiple for size, multiple in zip((a.shape[0], *b.shape), MULTIPLES, strict=True)):
         return f"no multiple of {' x '.join(map(str, MULTIPLES))}"
     return None

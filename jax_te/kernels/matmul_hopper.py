@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_te.kernels import mosaic, platform
-from jax_te.kernels.mainloop import ROWS, Tile, Tiling, fp8_product
+from jax_te.kernels import mosaic, platform, scale_tables
+from jax_te.kernels.mainloop import DEPTH, ROWS, Tile, Tiling, fp8_product
 from jax_te.quantize import QuantizedTensor
 
 
@@ -38,14 +38,21 @@ def matmul(
 ) -> jax.Array:
     shape = (a.shape[0], b.shape[0])
     tiling = tiling or choose_tiling(*shape, split)
-    chunk = (ROWS, 128 // dtype.itemsize)  # each warpgroup has two buffers of this shape, which it fills in turn
-    corners = [
-        (row, column) for row in range(0, tiling.rows // 2, ROWS) for column in range(0, tiling.columns, chunk[1])
-    ]
-    inputs = scale_inputs(a, b)
+    operands, per_tensor = [a.data, b.data], not (a.block or b.block)
+    if per_tensor:
+        block_scales, inputs = None, scale_inputs(a, b)
+    else:
+        stepwise = scale_tables.varies_with_depth(a) or scale_tables.varies_with_depth(b)
+        tables = [scale_tables.table(operand, stepwise) for operand in (a, b)]
+        block_scales, inputs = scale_tables.arrange(tables[0], tables[1], b.block, tiling, stepwise)
+        operands = [scale_tables.padded(data, ROWS, DEPTH) for data in operands]
+        addend = None if addend is None else scale_tables.padded(addend, ROWS, ROWS)
+    row_bytes = 64 if block_scales else 128  # block scales need some of the room
+    chunk = (ROWS, row_bytes // dtype.itemsize)  # each warpgroup has two buffers of this shape, which it fills in turn
+    corners = tiling.corners(chunk[1])
     scratch = {"y": mosaic.shared_tile((2, 2, *chunk), dtype)}
     if bias is not None:
-        inputs["bias"] = mosaic.pad_to(bias, tiling.columns * (1 + (tiling.shared == "a")))
+        inputs["bias"] = mosaic.pad_to(bias, tiling.span[1])
     if addend is not None:
         inputs["addend"], scratch["added"] = addend.astype(dtype), plgpu.Barrier(num_barriers=4)
 
@@ -64,9 +71,11 @@ def matmul(
             for index, window in enumerate(windows):
                 fetch_addend(index) if index < 2 else plgpu.async_prefetch(given["addend"].at[window])
         blocks = tile.accumulate()
-        scale = given["a_scale"][0] * given["b_scale"][0]
+        scale = given["a_scale"][0] * given["b_scale"][0] if per_tensor else None
         for index, (row, column) in enumerate(corners):
-            y = blocks[row // ROWS][:, column : column + chunk[1]] * scale
+            y = blocks[row // ROWS][:, column : column + chunk[1]]
+            if not block_scales:
+                y = y * scale if per_tensor else scale_tables.scaled(y, tile, given, row, column)
             if bias is not None:
                 y += mosaic.load_vector(given["bias"].at[windows[index][1]], 1, chunk)
             if addend is None:
@@ -82,13 +91,14 @@ def matmul(
                 fetch_addend(index + 2)
 
     return fp8_product(
-        a.data,
-        b.data,
+        operands[0],
+        operands[1],
         split=split,
         tiling=tiling,
         epilogue=epilogue,
         inputs=inputs,
-        outputs={"y": jax.ShapeDtypeStruct(shape, dtype)},
+        outputs={"y": jax.ShapeDtypeStruct((len(operands[0]), len(operands[1])), dtype)},
         scratch=scratch,
-        scratch_bytes=4 * ROWS * 128,
-    )["y"]
+        scratch_bytes=4 * ROWS * row_bytes,
+        block_scales=block_scales,
+    )["y"][: shape[0], : shape[1]]

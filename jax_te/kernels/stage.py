@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_te.kernels import platform, stage_shards
+from jax_te.kernels.groups import BLOCK
 from jax_te.operand import Operand, Request, make_operand
 from jax_te.steps import Activation, Apply, Norm, run_in_float32
 
@@ -94,13 +95,14 @@ def tiles_uncovered(stage: Stage, kinds: tuple[type, ...], x: Any, request: Requ
     step = stage[0].step if stage else None
     if not _has_kernel(stage, kinds):
         return "no kernel for these steps"
-    if request.quantizer.block is not None:
+    if request.quantizer.rounding == "e8m0":
         return "no kernel for these scales"
     if len(x.shape) > 2:
         return "batch axes"
     rows, width = x.shape[0], x.shape[1] // (1 + getattr(step, "gated", False))
-    if not rows * width or rows % TILE_MULTIPLE or width % TILE_MULTIPLE:
-        return f"{rows} x {width} is no multiple of {TILE_MULTIPLE} x {TILE_MULTIPLE}"
+    multiple = TILE_MULTIPLE if request.quantizer.block is None else BLOCK
+    if not rows * width or rows % multiple or width % multiple:
+        return f"{rows} x {width} is no multiple of {multiple} x {multiple}"
     return _rows_uncovered(x) if isinstance(step, Norm) else None
 
 

@@ -3,8 +3,11 @@
 import functools
 
 import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jax_te.kernels import activation_hopper, norm_hopper
+from jax_te.kernels.blocks_hopper import quantize_blocks
 from jax_te.kernels.tiles import TileMap, quantize_tiles
 from jax_te.operand import Operand, Request
 from jax_te.steps import Activation, Apply, Norm
@@ -20,7 +23,7 @@ def forward(stage: tuple[Apply, ...], x: jax.Array, scales: jax.Array | None, re
         source = TileMap(functools.partial(activation_hopper.activate, step), x.shape[1] // (1 + step.gated), (x,))
     else:
         source = TileMap(lambda x: [x], x.shape[1], (x,))
-    return quantize_tiles(source, scales, request)
+    return _quantize(source, scales, request, jnp.float32 if stage else x.dtype)
 
 
 @functools.partial(jax.jit, static_argnames="request")
@@ -32,6 +35,12 @@ def backward(
     step = stage[0].step
     assert isinstance(step, Activation) and x is not None
     source = TileMap(functools.partial(activation_hopper.gradient, step), dy.shape[1], (dy, x), parts=1 + step.gated)
+    return _quantize(source, scales, request, jnp.float32)
+
+
+def _quantize(source: TileMap, scales: jax.Array | None, request: Request, source_dtype: DTypeLike) -> Operand:
+    if request.quantizer is not None and request.quantizer.block is not None:
+        return quantize_blocks(source, request, source_dtype)
     return quantize_tiles(source, scales, request)
 
 

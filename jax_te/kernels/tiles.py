@@ -32,6 +32,19 @@ class TileMap:
     column_vectors: tuple[jax.Array, ...] = ()
     parts: int = 1
 
+    def inputs(self) -> dict[str, jax.Array]:
+        kinds = {"matrix": self.matrices, "row": self.row_vectors, "column": self.column_vectors}
+        return {f"{kind}{n}": array for kind, arrays in kinds.items() for n, array in enumerate(arrays)}
+
+    def load_vectors(self, given: dict[str, Any], row: Any, column: Any, tile: tuple[int, int]) -> list[jax.Array]:
+        """In a kernel, `fn`'s vectors for the tile at this corner."""
+        kinds = (("row", self.row_vectors, row), ("column", self.column_vectors, column))
+        return [
+            mosaic.load_vector(given[f"{kind}{n}"].at[pl.ds(start, tile[axis])], axis, tile)
+            for axis, (kind, vectors, start) in enumerate(kinds)
+            for n in range(len(vectors))
+        ]
+
 
 def quantize_tiles(source: TileMap, scales: jax.Array | None, request: Request) -> Operand:
     """The requested forms of the map's result, under one scale for the whole tensor."""
@@ -47,9 +60,7 @@ def _run(source: TileMap, scales: jax.Array | None, request: Request) -> dict[st
     tile = (TILE[0], TILE[1])
     grid = (rows // tile[0], width // tile[1])
     pieces = [(f"matrix{n}", start) for n, m in enumerate(source.matrices) for start in range(0, m.shape[1], width)]
-    inputs = {f"matrix{n}": matrix for n, matrix in enumerate(source.matrices)}
-    inputs |= {f"row{n}": vector for n, vector in enumerate(source.row_vectors)}
-    inputs |= {f"column{n}": vector for n, vector in enumerate(source.column_vectors)}
+    inputs = source.inputs()
     if request.quantizes and scales is not None:
         inputs["scales"] = scales
     writer = OperandWriter(request, rows, width, source.parts, tile)
@@ -70,12 +81,7 @@ def _run(source: TileMap, scales: jax.Array | None, request: Request) -> dict[st
         for (name, start), buffer in zip(pieces, shared["loaded"], strict=True):
             window = given[name].at[pl.ds(row, tile[0]), pl.ds(start + column, tile[1])]
             plgpu.copy_gmem_to_smem(window, buffer, shared["arrival"])
-        vectors = [
-            mosaic.load_vector(given[name].at[pl.ds(start, tile[axis])], axis, tile)
-            for axis, (kind, start) in enumerate((("row", row), ("column", column)))
-            for name in inputs
-            if name.startswith(kind)
-        ]
+        vectors = source.load_vectors(given, row, column, tile)
         scale = writer.scale(given)
         plgpu.barrier_wait(shared["arrival"])
 

@@ -7,13 +7,18 @@ from typing import Any
 from flax.core import copy
 
 from jax_te import grad
-from jax_te.linen.state import COLLECTION, find_states, with_states
+from jax_te.linen.state import COLLECTION, find_states, stack_shapes, with_states
 from jax_te.state import ScalingState
 
 
 def value_and_grad(
-    fn: Callable[..., Any], has_aux: bool = False, *, wrt: str = "params", argnums: int | Sequence[int] = 0
-) -> Callable[..., tuple[Any, Any, Any]]:
+    fn: Callable[..., Any],
+    has_aux: bool = False,
+    *,
+    wrt: str = "params",
+    argnums: int | Sequence[int] = 0,
+    statistics: bool = False,
+) -> Callable[..., tuple[Any, ...]]:
     """Like `jax.value_and_grad`, for `fn(variables, *args)`, where `variables` is what `apply` takes.
 
     The new function returns `(value, grads, variables)`. `grads` has the structure of `variables[wrt]`. In the
@@ -24,6 +29,7 @@ def value_and_grad(
       has_aux: Whether it returns that pair. `value` is then the pair.
       wrt: The collection to differentiate.
       argnums: The positions of the arguments to differentiate. Position 0 is the variables.
+      statistics: Also return, last, what quantization did to the operands of each layer.
     """
     if wrt == COLLECTION:
         raise ValueError(f"The {COLLECTION!r} collection has no gradient.")
@@ -31,7 +37,7 @@ def value_and_grad(
     shifted = tuple(position + (position > 0) for position in positions)  # the core takes the state in position 1
 
     @functools.wraps(fn)
-    def wrapped(variables: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+    def wrapped(variables: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         stored = find_states(variables)
         if wrt not in variables:
             raise ValueError(f"wrt={wrt!r} is not among the collections {list(variables)}.")
@@ -43,7 +49,14 @@ def value_and_grad(
             return fn(copy(holding(states), {wrt: params}), *args, **kwargs)
 
         states = {"/".join(path): old.read() for path, old in stored.items()} or {"": ScalingState(None)}
-        value, grads, states = grad.value_and_grad(call, has_aux, argnums=shifted)(variables[wrt], states, *args)
-        return value, grads[0] if isinstance(argnums, int) else grads, holding(states)
+        stacks = stack_shapes(variables, stored) if statistics else {}
+        layers = {"/".join(path): ("/".join(path[:-1]) or "model", stacks.get(path, ())) for path in stored}
+        gradient = grad.differentiate(
+            call, has_aux, shifted, statistics, lambda path: layers.get(path[0].key, ("", ()))
+        )
+        value, grads, states, *figures = gradient(variables[wrt], states, *args)
+        if not stored and statistics:
+            raise ValueError(f"Statistics need the {COLLECTION!r} collection that `init` returns, under any recipe.")
+        return value, grads[0] if isinstance(argnums, int) else grads, holding(states), *figures
 
     return wrapped

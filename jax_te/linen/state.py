@@ -124,6 +124,13 @@ def with_states(variables: Any, states: Mapping[Path, LayerState]) -> Any:
     return copy(variables, {COLLECTION: traverse_util.unflatten_dict(states)} if states else {})
 
 
+def stack_shapes(variables: Any, states: Mapping[Path, LayerState]) -> dict[Path, tuple[int, ...]]:
+    """The leading axes of each state whose kernel is among the parameters."""
+    params = traverse_util.flatten_dict(nn.meta.unbox(variables.get("params", {})))
+    kernels = {path: kernel for path in states if (kernel := params.get((*path[:-1], "kernel"))) is not None}
+    return {path: kernel.shape[: kernel.ndim - states[path].kernel_ndim] for path, kernel in kernels.items()}
+
+
 def set_recipe(variables: Mapping[str, Any], recipe: Recipe | None) -> Any:
     """The variables with another recipe for every FP8 layer. Call it outside `jit`; steps retrace by themselves.
 
@@ -134,13 +141,13 @@ def set_recipe(variables: Mapping[str, Any], recipe: Recipe | None) -> Any:
     states = find_states(variables)
     if not states:
         raise ValueError(f"These variables have no {COLLECTION!r} collection. Convert the model, then call `init`.")
-    params = traverse_util.flatten_dict(nn.meta.unbox(variables.get("params", {})))
+    stacks = stack_shapes(variables, states)
 
     def changed(path: Path, state: LayerState) -> LayerState:
         if state.scale is not None or not isinstance(recipe, DelayedScaling):
             return state.holding(state.read().with_recipe(recipe))
-        if (kernel := params.get((*path[:-1], "kernel"))) is None:
+        if path not in stacks:
             raise ValueError(f"A new amax history takes its leading axes from params/{'/'.join(path[:-1])}/kernel.")
-        return state.holding(ScalingState.create(recipe, kernel.shape[: kernel.ndim - state.kernel_ndim]))
+        return state.holding(ScalingState.create(recipe, stacks[path]))
 
     return with_states(variables, {path: changed(path, state) for path, state in states.items()})

@@ -1,5 +1,6 @@
 """Turning the linear layers of an ordinary NNX model into FP8 ones."""
 
+import inspect
 import re
 import warnings
 from collections import Counter
@@ -93,7 +94,7 @@ def convert(
         elif not isinstance(layer, _CONVERTIBLE):
             reason = f"{type(layer).__name__} has no product to replace"
         elif _has_own_product(layer):
-            reason = "it has a dot_general or einsum_op of its own"
+            reason = "it multiplies in a dot_general, einsum_op or __call__ of its own"
             warnings.warn(f"{path} stays in high precision: {reason}.", stacklevel=2)
         else:
             chosen[path] = layer
@@ -116,6 +117,9 @@ def convert(
 
 
 def _has_own_product(layer: Any) -> bool:
+    names = getattr(getattr(inspect.unwrap(type(layer).__call__), "__code__", None), "co_names", ())
+    if not {"dot_general", "einsum_op", "__call__"} & set(names):  # a subclass that never reaches Flax's hook
+        return True
     if isinstance(layer, nnx.Einsum):
         return layer.einsum_op is not jnp.einsum
     return layer.dot_general not in (None, jax.lax.dot_general) or getattr(layer, "dot_general_cls", None) is not None

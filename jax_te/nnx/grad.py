@@ -64,7 +64,7 @@ def value_and_grad(
         attached = [
             probes.make_probe(s.read(), name, statistics, stacks.get(id(s), ())) for name, s in scalings.items()
         ]
-        targets = (0, *(nnx.DiffState(position + 2, variables) for position in positions))
+        targets: tuple[Any, ...] = (0, *(nnx.DiffState(position + 2, variables) for position in positions))
         gradient = nnx.value_and_grad(with_probes, argnums=targets, has_aux=has_aux, graph=True, graph_updates=True)
         value, (reports, *grads) = gradient(attached, kwargs, *args)
         probes.warn_of_missing_backward(attached)

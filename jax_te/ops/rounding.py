@@ -56,6 +56,11 @@ def _rounded(x: jax.Array, role: Role, mode: Mode, state: ScalingState) -> jax.A
     return Quantizer.of(mode.recipe, role)(rows, mode.scale(state, role)).dequantize(x.dtype).reshape(x.shape)
 
 
+def _measured(x: jax.Array, role: Role, mode: Mode, state: ScalingState, is_rounded: bool) -> Any:
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return mode.measure(rows if is_rounded else rows[:0], state, role) if mode.measures else None
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _round_trip(mode: Mode, forward: bool, backward: bool, x: jax.Array, state: ScalingState) -> jax.Array:
     return _rounded(x, "input", mode, state) if forward else x
@@ -63,23 +68,27 @@ def _round_trip(mode: Mode, forward: bool, backward: bool, x: jax.Array, state: 
 
 def _forward(mode: Mode, forward: bool, backward: bool, x: jax.Array, state: ScalingState) -> Any:
     amax = floats.amax(x) if forward and mode.reports else None
-    return _round_trip(mode, forward, backward, x, state), (state, amax)
+    return _round_trip(mode, forward, backward, x, state), (state, amax, _measured(x, "input", mode, state, forward))
 
 
 def _backward(mode: Mode, forward: bool, backward: bool, residuals: Any, dy: jax.Array) -> Any:
-    state, amax = residuals
-    report = None
+    state, amax, measured = residuals
+    probe = probes.Probe(None, None, state.probe.witness) if mode.measures else None
     if mode.reports:
         assert isinstance(mode.recipe, DelayedScaling)
         probe = probes.report(state, mode.recipe, (amax, None, floats.amax(dy) if backward else None))
-        report = ScalingState(state.recipe, probe=probe)
     elif mode.is_delayed:
         warnings.warn(
             "This gradient leaves the delayed scales of Quantize as they are. Differentiate with tenn.value_and_grad.",
             StaleScalesWarning,
             stacklevel=2,
         )
-    return _rounded(dy, "grad_output", mode, state) if backward else dy, report
+    if mode.measures and probe:
+        rows = jnp.stack([measured, jnp.zeros_like(measured), _measured(dy, "grad_output", mode, state, backward)])
+        probe = dataclasses.replace(probe, statistics=manual_axes.vary(rows, manual_axes.varying(state)))
+    return _rounded(dy, "grad_output", mode, state) if backward else dy, probe and ScalingState(
+        state.recipe, probe=probe
+    )
 
 
 _round_trip.defvjp(_forward, _backward)

@@ -77,6 +77,17 @@ def test_a_layer_with_its_own_product_is_reported_and_left():
         tenn.convert(model.layers[1])
 
 
+def test_a_subclass_is_converted_only_if_it_uses_the_product_of_flax():
+    class Direct(nnx.Linear):
+        def __call__(self, x):
+            return x @ self.kernel[...]
+
+    model = nnx.Sequential(Direct(2, 2, rngs=nnx.Rngs(0)), nnx.LoRALinear(2, 2, lora_rank=1, rngs=nnx.Rngs(0)))
+    with pytest.warns(UserWarning, match="layers.0 stays in high precision"):
+        tenn.convert(model)
+    assert [scaling_of(layer) is not None for layer in model.layers] == [False, True]
+
+
 def test_a_failing_filter_converts_nothing():
     model = Model()
     with pytest.raises(ZeroDivisionError):

@@ -1,0 +1,247 @@
+"""The Hopper kernel that maps tiles and quantizes them under scales for blocks, or for rows and columns.
+
+A warpgroup holds one 128 x 128 tile in registers, which is all that a block's scale depends on in either layout.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxlib.mlir.dialects import llvm
+
+from jax_te import floats
+from jax_te.kernels import mosaic, unaligned
+from jax_te.kernels.groups import BLOCK, Groups
+from jax_te.kernels.tiles import TileMap
+from jax_te.kernels.writer import OperandWriter
+from jax_te.operand import Operand, Request
+from jax_te.quantize import WHOLE_ROW, QuantizedTensor, Quantizer
+
+_STRIP = (BLOCK, 64)
+_STRIPS = BLOCK // _STRIP[1]
+_LOADED_BYTES = 64 << 10  # leaves room for two tiles on a multiprocessor
+_AXIS = {"rowwise": 0, "columnwise": 1}  # along which a layout's scales run
+
+
+def quantize_blocks(source: TileMap, request: Request, source_dtype: DTypeLike) -> Operand:
+    """The requested forms of the map's result. A row's scale is known only after a first pass over the whole row."""
+    quantizer, forms = request.quantizer, layouts(request)
+    assert quantizer is not None and quantizer.block is not None
+    tensors = {}
+    if quantizer.block[1] == WHOLE_ROW:
+        seen = run(source, Request(), measure=forms)
+        scales = {name: quantizer.scale_for(floats.amax(seen[f"{name}_amax"], 0), source_dtype) for name in forms}
+        made = run(source, request, scales={name: scale[None] for name, scale in scales.items()})
+        for name, scale in scales.items():
+            tensors[name] = QuantizedTensor(made[name], floats.divide(1.0, scale)[:, None], (1, made[name].shape[1]))
+    else:
+        made = run(source, request, source_dtype=source_dtype)
+        for name in forms:
+            scale_inv = made[f"{name}_scale_inv"][:, :: quantizer.block[0]].T
+            tensors[name] = QuantizedTensor(made[name], scale_inv, quantizer.block)
+    column_sum = made["column_sum"].sum(0) if request.column_sum else None
+    return Operand(tensors.get("rowwise"), tensors.get("columnwise"), made.get("plain"), column_sum=column_sum)
+
+
+def layouts(request: Request) -> list[str]:
+    return [name for name in _AXIS if getattr(request, name)]
+
+
+def run(
+    source: TileMap,
+    request: Request,
+    *,
+    scales: dict[str, jax.Array] | None = None,
+    measure: Sequence[str] = (),
+    groups: Groups | None = None,
+    source_dtype: DTypeLike = jnp.float32,
+) -> dict[str, jax.Array]:
+    """One pass. Vectors come out as tables: `[tiles across, rows]` row-wise and `[tiles down, columns]` column-wise.
+
+    Args:
+      source: What to quantize.
+      request: The forms to write.
+      scales: For each layout, such a table or a single row of one; or under "tile", one scale for each row of tiles.
+        Without them, the blocks' own are used, and their inverses come out as "<layout>_scale_inv".
+      measure: The layouts whose "<layout>_amax" is wanted.
+      groups: Takes each row of tiles from one of their blocks. The column-wise form is then `[blocks, columns, 128]`.
+      source_dtype: As for `Quantizer.scale_for`.
+    """
+    rows = len(source.matrices[0]) if groups is None else groups.blocks * BLOCK
+    width, forms = source.width * source.parts, layouts(request)
+    grid = (rows // BLOCK, width // BLOCK)
+    own_scales = forms if scales is None else []
+    table = {"rowwise": (grid[1], rows), "columnwise": (grid[0], width)}
+    writers = {
+        "rowwise": OperandWriter(dataclasses.replace(request, columnwise=False, amax=False), rows, width, 1, _STRIP),
+        "columnwise": OperandWriter(Request(request.quantizer, columnwise=request.columnwise), rows, width, 1, _STRIP),
+    }
+    writers = {name: writer for name, writer in writers.items() if writer.forms}
+    loader = _Loader(source, groups)
+    inputs = loader.inputs() | {f"{name}_scale": scale for name, scale in (scales or {}).items()}
+    outputs = {name: shape for w in writers.values() for name, shape in w.outputs().items() if name in w.forms}
+    if groups is not None and request.columnwise:
+        outputs["columnwise"] = outputs["columnwise"].update(shape=(grid[0], width, BLOCK))
+    vectors = {f"{name}_scale_inv": name for name in own_scales} | {f"{name}_amax": name for name in measure}
+    vectors |= {"column_sum": "columnwise"} if request.column_sum else {}
+    outputs |= {key: jax.ShapeDtypeStruct(table[name], jnp.float32) for key, name in vectors.items()}
+    scratch = loader.scratch() | {k: v for writer in writers.values() for k, v in writer.scratch(_STRIPS).items()}
+    square = bool(own_scales) and request.quantizer is not None and request.quantizer.block == (BLOCK, BLOCK)
+
+    def body(given: dict[str, Any], made: dict[str, Any], shared: dict[str, Any]) -> None:
+        rest, part = mosaic.divide(jax.lax.axis_index("tile"), source.parts)  # neighbours share their input in L2
+        i, j = mosaic.divide(rest, source.width // BLOCK)
+        strips = loader.strips(given, shared, i, j, part)
+        j += part * (source.width // BLOCK)
+        columns = [j * BLOCK + strip * _STRIP[1] for strip in range(_STRIPS)]
+        # A tile has one vector along its rows, and one along the columns of each strip.
+        spans = {"rowwise": [pl.ds(i * BLOCK, BLOCK)], "columnwise": [pl.ds(column, _STRIP[1]) for column in columns]}
+        line = {"rowwise": j, "columnwise": i}
+
+        def store(key: str, values: Sequence[jax.Array]) -> None:
+            for span, value in zip(spans[vectors[key]], values, strict=True):
+                made[key][line[vectors[key]], span] = value
+
+        amaxes = _amaxes(strips, {*own_scales, *measure}, square)
+        for name in measure:
+            store(f"{name}_amax", amaxes[name])
+        if request.column_sum:
+            store("column_sum", [jnp.sum(strip, axis=0) for strip in strips])
+        factors: dict[str, list[Any]] = {"rowwise": [None]}
+        for name in forms:
+            if scales is None:
+                assert request.quantizer is not None
+                pairs = [_scale_for(amax, _AXIS[name], request.quantizer, source_dtype) for amax in amaxes[name]]
+                store(f"{name}_scale_inv", [inverse for _, inverse in pairs])
+                factors[name] = [mosaic.spread(scale, _AXIS[name], _STRIP) for scale, _ in pairs]
+            elif "tile" in scales:
+                factors[name] = [given["tile_scale"][i]]
+            else:
+                ref = given[f"{name}_scale"].at[line[name] if len(scales[name]) > 1 else 0]
+                factors[name] = [mosaic.load_vector(ref.at[span], _AXIS[name], _STRIP) for span in spans[name]]
+        for strip, column in enumerate(columns):
+            for name, writer in writers.items():
+                writer.stage([strips[strip]], factors[name][strip % len(factors[name])], shared, strip)
+                if groups is not None and name == "columnwise":
+                    writer.send(shared, strip, {name: made[name].at[i]}, 0, column)
+                else:
+                    writer.send(shared, strip, made, i * BLOCK, column)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    mesh: dict[str, Any] = {"grid": (grid[0] * grid[1],), "grid_names": ("tile",)}
+    return mosaic.launch("quantize_blocks", body, outputs, scratch, **mesh)(inputs)
+
+
+class _Loader:
+    """Brings a tile of the map's result into registers, as strips of columns."""
+
+    def __init__(self, source: TileMap, groups: Groups | None) -> None:
+        self.source, self.groups = source, groups
+        self.pieces = [
+            (n, start) for n, m in enumerate(source.matrices) for start in range(0, m.shape[1], source.width)
+        ]
+        self.dtypes = [source.matrices[n].dtype for n, _ in self.pieces]
+        tile_bytes = BLOCK * BLOCK * sum(dtype.itemsize for dtype in self.dtypes)
+        self.slots = _STRIPS if tile_bytes <= _LOADED_BYTES else 1
+
+    def inputs(self) -> dict[str, jax.Array]:
+        inputs = self.source.inputs()
+        if self.groups is not None:
+            inputs |= {"first": self.groups.block_start, "filled": self.groups.block_size}
+        return inputs
+
+    def scratch(self) -> dict[str, Any]:
+        buffer = mosaic.shared_tile if self.groups is None else unaligned.shared_rows
+        return {
+            "loaded": [buffer((self.slots, *_STRIP), dtype) for dtype in self.dtypes],
+            "arrival": plgpu.Barrier(num_arrivals=len(self.pieces), num_barriers=_STRIPS),
+        }
+
+    def strips(self, given: dict[str, Any], shared: dict[str, Any], i: Any, j: Any, part: Any) -> list[jax.Array]:
+        row = i * BLOCK if self.groups is None else given["first"][i]
+        columns = [j * BLOCK + strip * _STRIP[1] for strip in range(_STRIPS)]
+
+        def fetch(strip: int, ahead: bool) -> None:
+            for (n, start), buffer in zip(self.pieces, shared["loaded"], strict=True):
+                window = given[f"matrix{n}"].at[pl.ds(row, BLOCK), pl.ds(start + columns[strip], _STRIP[1])]
+                if ahead:
+                    plgpu.async_prefetch(window)
+                else:
+                    plgpu.copy_gmem_to_smem(window, buffer.at[strip % self.slots], shared["arrival"].at[strip])
+
+        for strip in range(_STRIPS):
+            fetch(strip, ahead=strip >= self.slots)
+        strips = []
+        for strip, column in enumerate(columns):
+            vectors = self.source.load_vectors(given, row, column, _STRIP)
+            plgpu.barrier_wait(shared["arrival"].at[strip])
+            tiles = [self._read(buffer.at[strip % self.slots]) for buffer in shared["loaded"]]
+            if strip + self.slots < _STRIPS:
+                plgpu.commit_smem()  # every thread has read the buffers, so they can be filled again
+                fetch(strip + self.slots, ahead=False)
+            parts = [functools.partial(self._part, number, tiles, vectors) for number in range(self.source.parts)]
+            result = jax.lax.switch(part, parts)
+            if self.groups is not None:
+                index = plgpu.layout_cast(jax.lax.broadcasted_iota(jnp.int32, _STRIP, 0), mosaic.WGMMA)
+                result = jnp.where(index < given["filled"][i], result, 0.0)
+            strips.append(result)
+        return strips
+
+    def _read(self, buffer: Any) -> jax.Array:
+        if self.groups is None:
+            return plgpu.layout_cast(buffer[...], mosaic.WGMMA)
+        return mosaic.load(buffer, mosaic.WGMMA)
+
+    def _part(self, number: int, tiles: Sequence[jax.Array], vectors: Sequence[jax.Array]) -> jax.Array:
+        return self.source.fn(*(tile.astype(jnp.float32) for tile in tiles), *vectors)[number]
+
+
+def _amaxes(strips: Sequence[jax.Array], wanted: set[str], square: bool) -> dict[str, list[jax.Array]]:
+    """The largest magnitudes along the wanted layouts. If `square`, each entry is that of the whole tile."""
+    magnitudes = [mosaic.magnitudes(strip) for strip in strips]
+    folded = functools.reduce(jnp.maximum, magnitudes)
+    if square:
+        rows = jnp.max(mosaic.spread(jnp.max(folded, axis=0), 1, _STRIP), axis=1)
+        columns = jnp.max(mosaic.spread(jnp.max(folded, axis=1), 0, _STRIP), axis=0)
+        return {"rowwise": [rows], "columnwise": [columns] * _STRIPS}
+    return {
+        name: [jnp.max(folded, axis=1)] if name == "rowwise" else [jnp.max(tile, axis=0) for tile in magnitudes]
+        for name in sorted(wanted)
+    }
+
+
+def _scale_for(
+    amax: jax.Array, axis: int, quantizer: Quantizer, source_dtype: DTypeLike
+) -> tuple[jax.Array, jax.Array]:
+    """`Quantizer.scale_for` of a vector along a tile's `axis`, and its inverse."""
+    bits = jax.lax.bitcast_convert_type(amax, jnp.int32)
+    usable = (bits > 0) & (bits < floats.INFINITY_BITS)
+    if quantizer.rounding == "none":
+        scale = _divide(quantizer.fp8_max, amax, axis)
+        scale = jnp.where(usable, jnp.where(scale == jnp.inf, float(jnp.finfo(source_dtype).max), scale), 1.0)
+        return scale, _divide(1.0, scale, axis)
+    # The bits of a quotient are those of 1 plus the difference of the operands' bits, as far as the exponent goes.
+    one, limit = (int(np.float32(value).view(np.int32)) for value in (1, quantizer.fp8_max))
+    scale = jnp.where(usable, (jnp.minimum(limit - bits, one) + one) & floats.INFINITY_BITS, one)
+    return floats.from_bits(scale), floats.from_bits(jnp.maximum(2 * one - scale, 1 << 22))
+
+
+def _divide(numerator: float, vector: jax.Array, axis: int) -> jax.Array:
+    """The correctly rounded quotient. Mosaic's own division is approximate."""
+    layout = mosaic.WGMMA.reduce(1 - axis)
+    instruction = f"div.rn.f32 $0, 0f{np.float32(numerator).view(np.uint32):08X}, $1;"
+
+    @plgpu.inline_mgpu(
+        arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(vector.shape, jnp.float32, layout=layout)
+    )
+    def exact(_: Any, x: Any) -> Any:
+        return x.foreach(lambda value, _: llvm.inline_asm(value.type, [value], instruction, "=f,f"), create_array=True)
+
+    return exact(vector)

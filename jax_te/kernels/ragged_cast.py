@@ -1,0 +1,114 @@
+"""Quantizing groups of rows, each as if it were a tensor of its own.
+
+The FP8 forms are stacks of `Groups`' blocks: `[blocks, 128, C]` row-wise and `[blocks, C, 128]` column-wise. The amax
+and the column sum have a leading axis of groups.
+"""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jax_te import floats
+from jax_te.kernels import platform
+from jax_te.kernels.groups import BLOCK, Groups
+from jax_te.operand import Operand, Request, make_operand
+from jax_te.quantize import WHOLE_ROW, QuantizedTensor, Quantizer, saturating_cast
+
+
+def quantize(x: jax.Array, groups: Groups, scales: jax.Array | None, request: Request) -> Operand:
+    """The requested forms of `x`, `[rows, C]`. Delayed `scales` have one row for each group."""
+    plain = None if request.plain is None else x.astype(request.plain)
+    request = dataclasses.replace(request, plain=None)
+    paths = [functools.partial(path, request=request) for path in (_kernel, reference)]
+    if request.quantizes:
+        operand = platform.dispatch(paths[0], paths[1], x, groups, scales, uncovered=_uncovered(x, request))
+    else:
+        operand = paths[1](x, groups, scales)
+    return dataclasses.replace(operand, plain=plain)
+
+
+def _uncovered(x: jax.Array, request: Request) -> str | None:
+    assert request.quantizer is not None
+    if request.quantizer.rounding == "e8m0":
+        return "no kernel for these scales"
+    return None if x.size and x.shape[1] % BLOCK == 0 else f"{x.shape[1]} features are no multiple of {BLOCK}"
+
+
+def _tensor_scales(request: Request, groups: Groups, scales: jax.Array | None, amax: jax.Array | None) -> jax.Array:
+    """Each block's copy of its group's one scale."""
+    if scales is not None:
+        return scales[groups.owner, request.column]
+    assert request.quantizer is not None and amax is not None
+    return request.quantizer.scale_for(amax)[groups.owner]
+
+
+def _scaled_lines(data: jax.Array, scale: jax.Array) -> QuantizedTensor:
+    return QuantizedTensor(data, floats.divide(1.0, scale)[..., None], (1, max(data.shape[-1], 1)))
+
+
+def _column_scales(quantizer: Quantizer, groups: Groups, amaxes: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    """Under row scaling, a column's scale spans all blocks of its group."""
+    return quantizer.scale_for(groups.largest(amaxes), dtype)[groups.owner]
+
+
+@functools.partial(jax.jit, static_argnames="request")
+def reference(x: jax.Array, groups: Groups, scales: jax.Array | None, request: Request) -> Operand:
+    blocks, quantizer = groups.split(x), request.quantizer
+    amax = groups.largest(floats.amax(blocks, (1, 2)))
+    forms = Request(quantizer, request.rowwise, request.columnwise)
+    if quantizer is None or quantizer.block is not None:
+        operand = make_operand(blocks, forms, None)
+    else:
+        scale = _tensor_scales(request, groups, scales, amax)
+        operand = jax.vmap(lambda block, scale: make_operand(block, forms, scale[None]))(blocks, scale)
+    if request.columnwise and quantizer is not None and quantizer.block == (1, WHOLE_ROW):
+        scale = _column_scales(quantizer, groups, floats.amax(blocks, 1), x.dtype)
+        data = saturating_cast(blocks.mT, scale[..., None], quantizer.dtype)
+        operand = dataclasses.replace(operand, columnwise=_scaled_lines(data, scale))
+    column_sum = groups.total(jnp.sum(blocks, axis=1, dtype=jnp.float32)) if request.column_sum else None
+    return dataclasses.replace(operand, amax=amax[:, None] if request.amax else None, column_sum=column_sum)
+
+
+@functools.partial(jax.jit, static_argnames="request")
+def _kernel(x: jax.Array, groups: Groups, scales: jax.Array | None, request: Request) -> Operand:
+    from jax_te.kernels import blocks_hopper
+    from jax_te.kernels.tiles import TileMap
+
+    quantizer, forms, count, width = request.quantizer, blocks_hopper.layouts(request), groups.blocks, x.shape[1]
+    assert quantizer is not None
+    source = TileMap(lambda x: [x], width, (jnp.pad(x, ((0, max(BLOCK - len(x), 0)), (0, 0))),))
+    run = functools.partial(blocks_hopper.run, source, groups=groups, source_dtype=x.dtype)
+    shapes = {"rowwise": (count, BLOCK, width), "columnwise": (count, width, BLOCK)}
+
+    def group_amax(made: dict[str, jax.Array]) -> jax.Array:
+        return groups.largest(floats.amax(made["rowwise_amax"].reshape(-1, count, BLOCK), (0, 2)))
+
+    if quantizer.block is None:
+        amax = group_amax(run(Request(), measure=["rowwise"])) if scales is None else None
+        scale = _tensor_scales(request, groups, scales, amax)
+        made = run(request, scales={"tile": scale}, measure=["rowwise"] * request.amax)
+        tensors = {name: QuantizedTensor(made[name].reshape(shapes[name]), floats.divide(1.0, scale)) for name in forms}
+    elif quantizer.block[1] == WHOLE_ROW:
+        seen, lines = run(Request(), measure=forms), {}
+        if request.rowwise:
+            lines["rowwise"] = quantizer.scale_for(floats.amax(seen["rowwise_amax"], 0), x.dtype)[None]
+        if request.columnwise:
+            lines["columnwise"] = _column_scales(quantizer, groups, seen["columnwise_amax"], x.dtype)
+        made = run(request, scales=lines)
+        tensors = {
+            name: _scaled_lines(made[name].reshape(shapes[name]), lines[name].reshape(count, -1)) for name in forms
+        }
+    else:
+        made, tensors = run(request), {}
+        for name in forms:
+            table = made[f"{name}_scale_inv"][:, :: quantizer.block[0]]
+            scale_inv = table.T.reshape(count, -1, len(table)) if name == "rowwise" else table[..., None]
+            tensors[name] = QuantizedTensor(made[name].reshape(shapes[name]), scale_inv, quantizer.block)
+    return Operand(
+        tensors.get("rowwise"),
+        tensors.get("columnwise"),
+        amax=group_amax(made)[:, None] if request.amax else None,
+        column_sum=groups.total(made["column_sum"]) if request.column_sum else None,
+    )

@@ -1,0 +1,184 @@
+"""Saving and restoring a training run."""
+
+import math
+import operator
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jax_te.nnx.scaling import Fp8State, dotted, find_scalings
+from jax_te.state import ScalingState
+
+TreePath = tuple[str, ...]
+
+
+def save(
+    folder: str | os.PathLike[str],
+    step: int,
+    model: nnx.Module,
+    optimizer: nnx.Optimizer | None = None,
+    *,
+    keep: int | None = None,
+    **others: Any,
+) -> None:
+    """Add a checkpoint to the run in `folder`, with Orbax: every variable, FP8 state and RNG streams included.
+
+    It appears whole or not at all. With several processes, all of them call this.
+
+    Args:
+      step: The number of steps done. It must be above those already in the folder.
+      keep: How many of the latest checkpoints to keep. The default is all.
+      **others: More NNX objects to store, such as `rngs=rngs`.
+    """
+    from jax_te import checkpoints  # Orbax takes seconds to import
+
+    if (step := operator.index(step)) < 0 or (keep is not None and operator.index(keep) < 1):
+        raise ValueError(f"step must be at least 0, and keep at least 1 or None; got {step} and {keep}.")
+    leaves = _arrays(_states(model, optimizer, others))
+    if any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in leaves.values()):
+        raise TypeError("Only real arrays can be saved. Call tenn.save outside jit, on a model that is not abstract.")
+    checkpoints.write(folder, step, leaves, keep)
+
+
+def restore(
+    folder: str | os.PathLike[str],
+    model: nnx.Module,
+    optimizer: nnx.Optimizer | None = None,
+    *,
+    step: int | None = None,
+    adapt_fp8_state: bool = False,
+    **others: Any,
+) -> int:
+    """Fill these objects, in place, from a checkpoint that `save` wrote, and return its step.
+
+    Each array takes the sharding of the one that it replaces, so the mesh may differ from that of the save. The
+    objects may come from `nnx.eval_shape`. If they do not fit the checkpoint, this raises and changes nothing.
+
+    Args:
+      step: Which checkpoint of the run. The default is the latest.
+      adapt_fp8_state: Accept a checkpoint from another recipe, or from the unconverted model. FP8 state that it
+        lacks starts afresh, that which the model lacks is left out, and histories are resized as by `set_recipe`.
+      **others: More NNX objects, under the names that they were saved with.
+    """
+    from jax_te import checkpoints
+
+    stored, states = checkpoints.Stored(folder, step), _states(model, optimizer, others)
+    if stored.is_converted and len(states) > 1:
+        raise ValueError(f"{folder} was converted from PyTorch. Load its optimizer with torch_shim.load_checkpoint.")
+    targets = _arrays(states)
+    wanted = {path: checkpoints.stored_type(target) for path, target in targets.items()}
+    found = {path: kind for path, kind in stored.types.items() if path[0] in states}
+    problems = _differences(wanted, found)
+    fp8_paths = {(*p[:-1], name) for p in (*wanted, *found) if p[-1] == "amax_history" for name in ("scale", p[-1])}
+    adaptable = {path for path in problems if path in fp8_paths and _same_stack(wanted.get(path), found.get(path))}
+    if blocking := {path: why for path, why in problems.items() if not adapt_fp8_state or path not in adaptable}:
+        advice = "Build the model and the optimizer as they were at the save."
+        if stored.is_converted:
+            advice = "It was converted from PyTorch, so load it with torch_shim.load_checkpoint."
+        elif set(blocking) <= adaptable:
+            advice = "If the recipe or the FP8 layers have changed on purpose, pass adapt_fp8_state=True."
+        raise ValueError(f"{stored.folder} does not fit. {advice}\n{_listed(blocking)}")
+
+    def as_stored(path: TreePath) -> Any:
+        sharding = getattr(targets[path], "sharding", None)
+        return jax.ShapeDtypeStruct(found[path].shape, targets[path].dtype, sharding=sharding)
+
+    values = stored.read(
+        {path: as_stored(path) if path in problems else targets[path] for path in targets if path in found}
+    )
+    for name, node in ({"model": model} | others).items():
+        _adapt(name, node, adaptable, targets, values)
+    for name, node in ({"model": model, "optimizer": optimizer} | others).items():
+        if node is not None:
+            nnx.update(node, _map_arrays(lambda path, old: values.get(path, old), name, states[name]))
+    return stored.step
+
+
+def _states(model: Any, optimizer: Any, others: Mapping[str, Any]) -> dict[str, nnx.State]:
+    nodes = {"model": model, **({} if optimizer is None else {"optimizer": optimizer}), **others}
+    for name, node in nodes.items():
+        if not isinstance(node, nnx.Pytree) or name == "format_version":
+            raise TypeError(
+                f"{name} must be an NNX object, such as a module, an optimizer or nnx.Rngs; got "
+                f"{type(node).__name__}. Keep other values in the variables of one."
+            )
+    return {name: nnx.state(node, graph=True) for name, node in nodes.items()}
+
+
+def _scaling_path(name: str, path: Iterable[Any]) -> TreePath:
+    """A converted Flax layer stores its state under the same name as one of ours."""
+    *parents, holder = name, *map(str, path)
+    return (*parents, "scaling" if holder in ("dot_general", "einsum_op") else holder)
+
+
+def _map_arrays(fn: Callable[[TreePath, Any], Any], name: str, state: nnx.State) -> nnx.State:
+    """A copy of `state` with `fn(stored path, array)` for each array."""
+
+    def on_entry(path: tuple[Any, ...], entry: Any) -> Any:
+        is_variable = isinstance(entry, nnx.Variable)
+        prefix = (*_scaling_path(name, path[:-1]), path[-1]) if isinstance(entry, Fp8State) else (name, *path)
+
+        def on_array(keys: jax.tree_util.KeyPath, array: Any) -> Any:
+            inner = (jax.tree_util.keystr((key,), simple=True) for key in keys[is_variable:])
+            return fn((*map(str, prefix), *inner), array)
+
+        return jax.tree.map_with_path(on_array, entry)
+
+    return nnx.map_state(on_entry, state)
+
+
+def _arrays(states: Mapping[str, nnx.State]) -> dict[TreePath, Any]:
+    arrays: dict[TreePath, Any] = {}
+
+    def collect(path: TreePath, array: Any) -> Any:
+        if path in arrays:
+            raise ValueError(f"Two variables would be stored as {dotted(path)}. Rename one.")
+        if math.prod(getattr(array, "shape", ())):  # Orbax refuses empty arrays, and there is nothing to lose
+            arrays[path] = array
+        return array
+
+    for name, state in states.items():
+        _map_arrays(collect, name, state)
+    return arrays
+
+
+def _differences(wanted: Mapping[TreePath, Any], found: Mapping[TreePath, Any]) -> dict[TreePath, str]:
+    problems = {path: "is only in the checkpoint" for path in found if path not in wanted}
+    for path, ours in wanted.items():
+        if (theirs := found.get(path)) is None:
+            problems[path] = "is not in the checkpoint"
+        elif tuple(theirs.shape) != ours.shape or not _holds(ours.dtype, theirs.dtype):
+            problems[path] = f"is {ours.dtype}{list(ours.shape)}, but stored as {theirs.dtype}{list(theirs.shape)}"
+    return problems
+
+
+def _holds(ours: Any, theirs: Any) -> bool:
+    """Half-precision weights may become float32 master weights, as that loses nothing."""
+    return ours == theirs or (ours == jnp.float32 and theirs in (jnp.bfloat16, jnp.float16))
+
+
+def _same_stack(ours: Any, theirs: Any) -> bool:
+    if ours is None or theirs is None:
+        return True
+    return ours.ndim == len(theirs.shape) > 1 and ours.shape[:-2] == tuple(theirs.shape[:-2])
+
+
+def _adapt(
+    name: str, node: Any, paths: set[TreePath], targets: Mapping[TreePath, Any], values: dict[TreePath, Any]
+) -> None:
+    """Put FP8 state that suits the model's recipes into `values`, at these `paths`."""
+    for path, scaling in find_scalings(node):
+        scale, history = ((*_scaling_path(name, path), field) for field in ("scale", "amax_history"))
+        if history in paths and history in targets:
+            old = ScalingState(scaling.recipe, values.get(scale), values.get(history))
+            new = old.with_recipe(scaling.recipe, targets[scale].shape[:-1])
+            values[scale], values[history] = new.scale, new.amax_history
+
+
+def _listed(problems: Mapping[TreePath, str], most: int = 10) -> str:
+    lines = [f"  {dotted(path)} {why}" for path, why in sorted(problems.items())]
+    return "\n".join(lines[:most] + [f"  and {len(lines) - most} more"] * (len(lines) > most))

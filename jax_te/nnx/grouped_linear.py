@@ -1,0 +1,75 @@
+"""The linear layer of a mixture of experts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_te.nnx.arguments import check_sizes, refuse
+from jax_te.nnx.linear import DEFAULT_KERNEL_INIT, DEFAULT_RECIPE, compute_dtype
+from jax_te.nnx.scaling import Scaling
+from jax_te.ragged import ragged_product
+from jax_te.recipes import Recipe
+
+
+class GroupedLinear(nnx.Module):
+    """One linear layer for each of `num_gemms` experts, applied to that expert's rows of the input.
+
+    `kernel` is `[num_gemms, in_features, out_features]` and `bias` `[num_gemms, out_features]`. Each expert has its own
+    scales.
+
+    Args:
+      init_method, bias_init: Initializers, called once with those shapes. They may carry sharding annotations. Give one
+        that counts fan-in `batch_axis=0`.
+      return_bias: Return `(y, bias)` instead of adding the bias.
+      use_bias, dtype, param_dtype, recipe, rngs: As for `Linear`.
+    """
+
+    def __init__(
+        self,
+        num_gemms: int,
+        in_features: int,
+        out_features: int,
+        *,
+        init_method: nnx.Initializer | None = None,
+        bias_init: nnx.Initializer = nnx.initializers.zeros,
+        return_bias: bool = False,
+        name: str | None = None,
+        use_bias: bool = True,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        recipe: Recipe | None = DEFAULT_RECIPE,
+        rngs: nnx.Rngs,
+        **unsupported: Any,
+    ) -> None:
+        refuse(self, unsupported)
+        check_sizes(num_gemms=num_gemms, in_features=in_features, out_features=out_features)
+        self.num_gemms, self.in_features, self.out_features = num_gemms, in_features, out_features
+        self.return_bias, self.name, self.use_bias = return_bias, name, use_bias
+        self.dtype, self.param_dtype = dtype, param_dtype
+        self.scaling = Scaling(recipe, (num_gemms,))
+        kernel = (init_method or DEFAULT_KERNEL_INIT)(
+            rngs.params(), (num_gemms, in_features, out_features), param_dtype
+        )
+        self.kernel: nnx.Variable = nnx.Param(kernel)
+        self.bias: nnx.Param | None = nnx.data(None)
+        if use_bias:
+            self.bias = nnx.Param(bias_init(rngs.params(), (num_gemms, out_features), param_dtype))
+
+    def __call__(self, x: ArrayLike, m_splits: ArrayLike | Sequence[int], **unsupported: Any) -> Any:
+        """`x` is `[..., in_features]`. Its rows, in order, go to the experts: `m_splits[i]` of them to expert i.
+
+        `m_splits` may be traced, so a new routing compiles nothing. The rest is as in `te.ragged_dot`.
+        """
+        refuse(self, unsupported)
+        x = jnp.asarray(x)
+        dtype = compute_dtype(self.dtype, x, self.kernel, self.bias)
+        rows = jax.lax.collapse(jnp.atleast_2d(x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(dtype)), 0, -1)
+        bias = None if self.bias is None else self.bias[...]
+        product = self.scaling.product(self.kernel[...])
+        y = ragged_product(rows, product, None if self.return_bias else bias, m_splits, dtype)
+        y = y.reshape(*x.shape[:-1], y.shape[-1])
+        return (y, None if bias is None else bias.astype(dtype)) if self.return_bias else y

@@ -1,0 +1,156 @@
+"""Each kernel for fine-grained scales or groups against its reference. A GPU and the interpreter share these."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_te.kernels import ragged_cast, stage
+from jax_te.kernels.groups import Groups
+from jax_te.operand import Request
+from jax_te.quantize import WHOLE_ROW, QuantizedTensor, Quantizer
+from tests.core.test_kernels import BF16, E4M3, E5M2, STAGES, lowered_for_cuda, normal, settled
+from tests.helpers import assert_close, assert_same_bits
+
+QUANTIZERS = {
+    "tensor": Quantizer(E5M2),
+    "1x128": Quantizer(E4M3, (1, 128), "power_of_two"),
+    "1x128 float32": Quantizer(E5M2, (1, 128)),
+    "128x128": Quantizer(E4M3, (128, 128), "power_of_two"),
+    "128x128 float32": Quantizer(E4M3, (128, 128)),
+    "row": Quantizer(E4M3, (1, WHOLE_ROW)),
+}
+
+
+def both_layouts(name, **fields):
+    return Request(QUANTIZERS[name], rowwise=True, columnwise=True, **fields)
+
+
+def uneven(seed, shape, dtype=jnp.bfloat16):
+    """Rows and columns of very different sizes, so that a scale in the wrong place shows."""
+    rng = np.random.default_rng(seed)
+    gains = 2.0 ** (rng.uniform(-3, 3, (*shape[:-1], 1)) + rng.uniform(-3, 3, (*shape[:-2], 1, shape[-1])))
+    return (rng.normal(size=shape) * gains).astype(dtype)
+
+
+def awkward(x):
+    x = x.astype(np.float32)
+    x[5, :3], x[70], x[:, 9], x[-128:, -128:], x[11] = (np.inf, -np.inf, np.nan), 0, 0, 0, x[11] * 1e-38
+    return x
+
+
+def compiled_kernel(fn, *args):
+    assert jax.default_backend() != "gpu" or "mosaic_gpu" in lowered_for_cuda(fn, *args)
+    return jax.jit(fn)
+
+
+def assert_same_operand(ours, reference):
+    ours, reference = settled(ours), settled(reference)
+    assert_close(ours.column_sum, reference.column_sum, 1e-5)
+    assert_same_bits(*(dataclasses.replace(operand, column_sum=None) for operand in (ours, reference)))
+
+
+def check_cast(name, dtype, inputs):
+    request = both_layouts(name)
+    kernel, reference = (functools.partial(f, (), request=request) for f in (stage.forward, stage.forward_reference))
+    kernel, reference = compiled_kernel(kernel, inputs[0].astype(dtype), None), jax.jit(reference)
+    for x in inputs:
+        assert_same_operand(kernel(x.astype(dtype), None), reference(x.astype(dtype), None))
+
+
+def check_stage(name, steps, rows, backward):
+    """The kernel's float32 differs in its last bits, which moves a rare value to the neighbouring FP8 one."""
+    x, request = normal(0, (rows, 256)), both_layouts(name, column_sum=backward, plain=BF16 if backward else None)
+    args = (x, uneven(1, (rows, 128 if steps.endswith("glu") else 256)), None, None) if backward else (x, None)
+    pair = (stage.backward, stage.backward_reference) if backward else (stage.forward, stage.forward_reference)
+    kernel, reference = (functools.partial(f, STAGES[steps], request=request) for f in pair)
+    results = compiled_kernel(kernel, *args)(*args), jax.jit(reference)(*args)
+    ours, reference = (result[0] if backward else result for result in results)
+    values = jax.jit(lambda o: (o.rowwise.dequantize(), o.columnwise.dequantize(), o.plain, o.column_sum))
+    assert_close(values(ours), values(reference), 3e-3)
+
+
+def scaled_matrix(seed, shape, block, dtype=E4M3):
+    rng = np.random.default_rng(seed)
+    data = rng.normal(0, 30, shape).astype(dtype)
+    grid = shape[:-2] + (
+        () if block is None else tuple(-(-n // size) for n, size in zip(shape[-2:], block, strict=True))
+    )
+    return QuantizedTensor(data, np.asarray(2.0 ** rng.uniform(-6, -2, grid), np.float32), block)
+
+
+def exactly(q):
+    scales = np.asarray(q.scale_inv, np.float64)
+    if q.block is None:
+        return q.data.astype(np.float64) * scales[..., None, None]
+    scales = scales.repeat(q.block[0], -2).repeat(q.block[1], -1)
+    return q.data.astype(np.float64) * scales[..., : q.shape[-2], : q.shape[-1]]
+
+
+def bound(dtype, split=True):
+    return 2.5e-3 if dtype == jnp.bfloat16 or not split else 5e-4
+
+
+def check_product(product, shape, a_block, b_block, dtype, terms):
+    m, n, k = shape
+    a, b = scaled_matrix(0, (m, k), a_block, E5M2), scaled_matrix(1, (n, k), b_block)
+    bias, addend = (99 * normal(2, n, dtype), 99 * normal(3, (m, n), dtype)) if terms else (None, None)
+    expected = exactly(a) @ exactly(b).T + (np.float64(bias) + np.float64(addend) if terms else 0)
+    fn = functools.partial(product, dtype=jnp.dtype(dtype), split=True)
+    assert_close(compiled_kernel(fn, a, b, bias, addend)(a, b, bias, addend), expected, bound(dtype))
+
+
+def check_ragged_cast(name, delayed, dtype, rows, routings):
+    request = both_layouts(name, amax=delayed, column_sum=True, column=3)
+    scales = np.float32(np.arange(1, 1 + 5 * len(routings[0])).reshape(-1, 5) / 3) if delayed else None
+    x = uneven(0, (rows, 256), dtype)
+
+    def run(quantize, x, sizes):
+        return quantize(x, Groups.of(sizes, rows), scales, request)
+
+    kernel = compiled_kernel(functools.partial(run, ragged_cast.quantize), x, np.int32(routings[0]))
+    reference = jax.jit(functools.partial(run, ragged_cast.reference))
+    for sizes in map(np.int32, routings):
+        assert_same_operand(kernel(x, sizes), reference(x, sizes))
+
+
+def check_ragged_rows(product, shape, a_block, b_block, dtype, split, routings):
+    (rows, n, k), count = shape, len(routings[0])
+    a = scaled_matrix(0, (rows // 128 + count, 128, k), a_block, E5M2)
+    b, bias = scaled_matrix(1, (count, n, k), b_block), 99 * normal(2, (count, n), dtype)
+
+    def run(a, b, bias, sizes):
+        return product(a, b, bias, Groups.of(sizes, rows), dtype=jnp.dtype(dtype), split=split)
+
+    kernel, left, right = compiled_kernel(run, a, b, bias, np.int32(routings[0])), exactly(a).reshape(-1, k), exactly(b)
+    for sizes in routings:
+        y, start, first = np.asarray(kernel(a, b, bias, np.int32(sizes))), 0, 0
+        for group, size in enumerate(sizes):
+            expected = left[first : first + size] @ right[group].T + np.float64(bias[group])
+            assert_close(y[start : start + size], expected, 1.2 * bound(dtype, split))  # a group may be one row
+            start, first = start + size, first + 128 * max(1, -(-size // 128))
+        assert y.shape == (rows, n) and not y[start:].any()
+
+
+def check_ragged_groups(product, shape, a_block, b_block, dtype, split, routings):
+    (rows, m, n), count = shape, len(routings[0])
+    block_scales = a_block is not None
+
+    def run(a, b, sizes):
+        return product(a, b, Groups.of(sizes, rows), dtype=jnp.dtype(dtype), split=split, block_scales=block_scales)
+
+    kernel = None
+    for sizes in routings:
+        owner = np.repeat(np.arange(count), [max(1, -(-size // 128)) for size in sizes])
+        a = scaled_matrix(0, (rows // 128 + count, m, 128), a_block)
+        b = scaled_matrix(1, (rows // 128 + count, n, 128), b_block, E5M2)
+        for operand in (a, b):
+            operand.data[len(owner) :] = 0
+            if not block_scales:
+                operand.scale_inv[: len(owner)] = operand.scale_inv[owner]
+        terms = exactly(a)[: len(owner)] @ exactly(b)[: len(owner)].mT
+        expected = [terms[owner == group].sum(0) for group in range(count)]
+        kernel = kernel or compiled_kernel(run, a, b, np.int32(sizes))
+        assert_close(list(kernel(a, b, np.int32(sizes))), expected, bound(dtype, split))

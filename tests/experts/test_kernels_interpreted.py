@@ -1,0 +1,64 @@
+"""The kernels' logic on the CPU: tiles, schedules, barriers and edges, at the smallest shapes that have them."""
+
+import functools
+
+import jax.numpy as jnp
+import pytest
+
+from tests.experts import kernel_checks as checks
+
+ROUTINGS = [(0, 131, 1), (63, 0, 77)]
+
+
+@pytest.fixture(autouse=True)
+def without_inline_assembly(interpreted, monkeypatch):
+    from jax_te.kernels import blocks_hopper, mainloop
+
+    monkeypatch.setattr(mainloop, "_finished", lambda total: total)
+    monkeypatch.setattr(blocks_hopper, "_divide", lambda numerator, vector, axis: numerator / vector)
+
+
+def tiled(module, name, large):
+    from jax_te.kernels import mainloop, matmul_hopper, ragged_hopper
+
+    product = getattr({"dense": matmul_hopper, "ragged": ragged_hopper}[module], name)
+    return functools.partial(product, tiling=mainloop.Tiling(256, 128, "a") if large else None)
+
+
+@pytest.mark.parametrize("name", ["1x128", "1x128 float32", "128x128", "row"])
+def test_casts(name):
+    x = checks.uneven(0, (256, 256))
+    x[70], x[:, 9], x[-128:, -128:] = 0, 0, 0
+    checks.check_cast(name, jnp.bfloat16, [x])
+
+
+@pytest.mark.parametrize(("steps", "backward"), [("layer_norm", False), ("swiglu", True)])
+def test_stages(steps, backward):
+    checks.check_stage("1x128", steps, 128, backward)
+
+
+@pytest.mark.parametrize(
+    ("shape", "a_block", "b_block", "large"),
+    [
+        ((300, 200, 1100), (1, 128), (128, 128), True),
+        ((130, 70, 300), (1, 128), (1, 128), False),
+        ((130, 70, 200), (1, 200), (1, 200), False),
+    ],
+    ids=str,
+)
+def test_products(shape, a_block, b_block, large):
+    checks.check_product(tiled("dense", "matmul", large), shape, a_block, b_block, jnp.bfloat16, terms=not large)
+
+
+@pytest.mark.parametrize(("name", "delayed"), [("tensor", True), ("tensor", False), ("1x128", False), ("row", False)])
+def test_ragged_casts(name, delayed):
+    checks.check_ragged_cast(name, delayed, jnp.bfloat16, 140, ROUTINGS[:1])
+
+
+@pytest.mark.parametrize(
+    ("a_block", "b_block", "large"), [(None, None, False), ((1, 128), (128, 128), True)], ids=["tensor", "blocks"]
+)
+def test_ragged_products(a_block, b_block, large):
+    options = jnp.bfloat16, large, ROUTINGS
+    checks.check_ragged_rows(tiled("ragged", "by_rows", large), (140, 72, 200), a_block, b_block, *options)
+    checks.check_ragged_groups(tiled("ragged", "by_groups", large), (140, 72, 40), a_block, a_block, *options)
