@@ -13,6 +13,7 @@ import sys
 import sysconfig
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import jax
@@ -23,6 +24,7 @@ from flax import nnx
 
 import jax_te as te
 import jax_te.nnx as tenn
+from jax_te.explanation import explain_text
 
 # A seed sets the initial weights and the order of the batches, so the FP8 runs differ from the first in precision only.
 RUNS = {
@@ -37,10 +39,10 @@ TOLERANCE = 0.005
 
 @dataclasses.dataclass(frozen=True)
 class Size:
-    layers: int = 8
-    width: int = 512
-    ffn_width: int = 1536
-    heads: int = 8
+    layers: int = 4
+    width: int = 768
+    ffn_width: int = 2048
+    heads: int = 6
     context: int = 256
     batch: int = 32
     steps: int = 2000
@@ -75,8 +77,8 @@ class Model(nnx.Module):
         return self.head(x)
 
 
-def loss_at(model, starts, text, context):
-    tokens = text[starts[:, None] + jnp.arange(context + 1)].astype(jnp.int32)
+def loss_fn(model, batch):
+    tokens = batch.astype(jnp.int32)
     logits = model(tokens[:, :-1]).astype(jnp.float32)
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
@@ -94,36 +96,44 @@ def read_sources(limit):
     return [np.frombuffer(b"\n".join(part), np.uint8) for part in parts]
 
 
-def run(name, size, corpus, folder):
-    start, (recipe, seed) = time.perf_counter(), RUNS[name]
-    training, held_out = map(jax.device_put, np.load(corpus).values())
+def programs(size, recipe):
+    """One function makes the model and its optimizer; the other trains on many batches, then evaluates."""
     peak = size.learning_rate
     schedule = optax.warmup_cosine_decay_schedule(0, peak, size.steps // 10, size.steps, peak / 20)
     adam = optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule, b2=0.95, weight_decay=0.1))
 
-    @jax.jit
     def create(key):
         model = Model(size, recipe, nnx.Rngs(key))
         return model, nnx.Optimizer(model, adam, wrt=nnx.Param)
 
-    @jax.jit(donate_argnums=0)
-    def train_then_evaluate(state, training, starts, held_out, held_out_starts):
-        def step(state, starts):
-            model, optimizer = state
-            loss, grads = tenn.value_and_grad(loss_at)(model, starts, training, size.context)
-            optimizer.update(model, grads)
-            return (model, optimizer), loss
+    def step(state, batch):
+        model, optimizer = state
+        loss, grads = tenn.value_and_grad(loss_fn)(model, batch)
+        optimizer.update(model, grads)
+        return (model, optimizer), loss
 
-        state, losses = jax.lax.scan(step, state, starts)
-        held_out_losses = jax.lax.map(lambda at: loss_at(state[0], at, held_out, size.context), held_out_starts)
-        return state, losses, held_out_losses.mean()
+    def train_then_evaluate(state, batches, held_out):
+        state, losses = jax.lax.scan(step, state, batches)
+        return state, losses.mean(), jax.lax.map(lambda batch: loss_fn(state[0], batch), held_out).mean()
 
-    state = create(jax.random.key(seed))
-    starts = np.random.default_rng(seed).integers(len(training) - size.context, size=(size.steps, size.batch))
-    starts = starts.astype(np.int32).reshape(-1, size.steps_between_evaluations, size.batch)
-    evenly = np.linspace(0, len(held_out) - size.context - 1, size.held_out_batches * size.batch, dtype=np.int32)
-    evenly = evenly.reshape(size.batch, -1).T
-    compiled = train_then_evaluate.lower(state, training, starts[0], held_out, evenly).compile()
+    return jax.jit(create), jax.jit(train_then_evaluate, donate_argnums=0)
+
+
+def run(name, size, corpus, corpus_is_ready, folder):
+    start, (recipe, seed) = time.perf_counter(), RUNS[name]
+    create, train_then_evaluate = programs(size, recipe)
+    state, window = create(jax.random.key(seed)), size.context + 1
+    counts = size.steps_between_evaluations, size.held_out_batches
+    compiled = train_then_evaluate.lower(
+        state, *(np.zeros((n, size.batch, window), np.uint8) for n in counts)
+    ).compile()
+
+    corpus_is_ready.wait()
+    training, held_out = (np.lib.stride_tricks.sliding_window_view(text, window) for text in np.load(corpus).values())
+    starts = np.random.default_rng(seed).integers(len(training), size=(size.steps // counts[0], counts[0], size.batch))
+    evenly = np.linspace(0, len(held_out) - 1, size.held_out_batches * size.batch, dtype=int)
+    held_out = jnp.asarray(held_out[evenly.reshape(size.batch, -1).T])
+    products = explain_text(compiled.as_text()).products
     curve = dict(
         size=vars(size),
         recipe=repr(recipe),
@@ -131,14 +141,14 @@ def run(name, size, corpus, folder):
         jax=jax.__version__,
         parameters=sum(leaf.size for leaf in jax.tree.leaves(nnx.state(state[0], nnx.Param))),
         training_bytes=len(training),
-        products=str(te.explanation.explain_text(compiled.as_text())),
+        fp8_products=Counter(product.backend for product in products if product.wants_fp8),
         training_loss=[],
         held_out_loss=[],
     )
-    print(f"{name}: {curve['parameters']:,} parameters, compiled in {time.perf_counter() - start:.0f} s", flush=True)
+    print(f"{name}: ready after {time.perf_counter() - start:.0f} s, FP8 by {dict(curve['fp8_products'])}", flush=True)
     for chunk in starts:
-        state, losses, held_out_loss = compiled(state, training, chunk, held_out, evenly)
-        curve["training_loss"].append(float(np.mean(np.asarray(losses))))
+        state, training_loss, held_out_loss = compiled(state, training[chunk], held_out)
+        curve["training_loss"].append(float(training_loss))
         curve["held_out_loss"].append(float(held_out_loss))
         (folder / f"{name}.partial").write_text(json.dumps(curve, indent=1) + "\n")
         (folder / f"{name}.partial").replace(folder / f"{name}.json")
@@ -149,12 +159,14 @@ def train(folder, size, names):
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     os.environ["XLA_FLAGS"] = f"--xla_gpu_enable_triton_gemm=false {os.environ.get('XLA_FLAGS', '')}"
     folder.mkdir(parents=True, exist_ok=True)
+    spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as scratch:
-        np.savez(corpus := f"{scratch}/corpus.npz", *read_sources(size.text_bytes))
-        spawn = multiprocessing.get_context("spawn")
-        workers = {name: spawn.Process(target=run, args=(name, size, corpus, folder), daemon=True) for name in names}
+        corpus, ready = f"{scratch}/corpus.npz", spawn.Event()
+        workers = {n: spawn.Process(target=run, args=(n, size, corpus, ready, folder), daemon=True) for n in names}
         for worker in workers.values():
             worker.start()
+        np.savez(corpus, *read_sources(size.text_bytes))  # while they compile
+        ready.set()
         for worker in workers.values():
             worker.join()
     if failed := [name for name, worker in workers.items() if worker.exitcode]:

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import re
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -11,7 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from tqdm import trange
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+from tqdm import tqdm
 
 import jax_te as te
 import jax_te.nnx as tenn
@@ -38,7 +41,15 @@ PRESETS = {
 RECIPES = {
     "delayed": te.DelayedScaling(amax_history_len=16),
     "current": te.Float8CurrentScaling(),
+    "block": te.Float8BlockScaling(),
+    "row": te.Float8RowScaling(),
+    "mxfp8": te.MXFP8BlockScaling(),
     "none": None,
+}
+KERNEL_SPECS = {
+    **dict.fromkeys(("query", "key", "value", "up"), P("data", "model")),
+    "out": P("model", None, "data"),
+    "down": P("model", "data"),
 }
 
 
@@ -79,14 +90,24 @@ def loss_fn(model, batch):
     return optax.softmax_cross_entropy_with_integer_labels(model(batch[:, :-1]), batch[:, 1:]).mean()
 
 
-@nnx.jit(donate_argnums=(0, 1))
+def shard(state):
+    """FSDP over "data" and tensor parallelism over "model", for the blocks' kernels and their Adam moments."""
+
+    def constrain(path, array):
+        layer = re.search(r"(\w+)/kernel", jax.tree_util.keystr(path, simple=True, separator="/"))
+        return jax.lax.with_sharding_constraint(array, KERNEL_SPECS.get(layer and layer[1], P()))
+
+    return jax.tree.map_with_path(constrain, state)
+
+
+@jax.jit(donate_argnums=(0, 1))
 def train_step(model, optimizer, batch):
     loss, grads = tenn.value_and_grad(loss_fn)(model, batch)
     optimizer.update(model, grads)
-    return loss
+    return loss, shard((model, optimizer))
 
 
-@nnx.jit
+@jax.jit
 def next_byte(model, window, key):
     return jax.random.categorical(key, model(window[None])[0, -1] / 0.7)
 
@@ -99,8 +120,19 @@ def sample(model, prompt, length):
 
 
 def draw_batch(text, preset, seed):
+    """The step is the seed, so a resumed run sees the batches that it would have seen."""
     starts = np.random.default_rng(seed).integers(len(text) - preset.context, size=(preset.batch, 1))
-    return text[starts + np.arange(preset.context + 1)].astype(np.int32)
+    return jax.device_put(text[starts + np.arange(preset.context + 1)].astype(np.int32), P("data"))
+
+
+def create(preset, recipe):
+    model = GPT(preset, nnx.Rngs(0))
+    if recipe is not None:
+        model = tenn.convert(model, recipe, where=lambda path, layer: "head" not in path)
+    peak = preset.learning_rate
+    schedule = optax.warmup_cosine_decay_schedule(0, peak, preset.steps // 10, preset.steps, peak / 10)
+    optimizer = nnx.Optimizer(model, optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule)), wrt=nnx.Param)
+    return model, optimizer
 
 
 def parse_arguments(argv):
@@ -109,44 +141,71 @@ def parse_arguments(argv):
     parser.add_argument("--recipe", choices=RECIPES, default="delayed", help="none is high precision")
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's own help topics")
     parser.add_argument("--steps", type=int, help="default: the preset's")
+    parser.add_argument("--mesh", default="1x1", metavar="DATAxMODEL", help="devices for FSDP and tensor parallelism")
+    parser.add_argument("--checkpoints", type=Path, metavar="FOLDER", help="save the run here")
+    parser.add_argument("--save-every", type=int, default=100, metavar="STEPS", help="default: 100")
+    parser.add_argument("--resume", action="store_true", help="go on from the latest checkpoint")
     options = parser.parse_args(argv)
     preset = PRESETS[options.preset]
-    if options.steps is not None:
-        if options.steps < 1:
-            parser.error("--steps must be at least 1")
-        preset = dataclasses.replace(preset, steps=options.steps)
+    options.preset = preset = preset if options.steps is None else dataclasses.replace(preset, steps=options.steps)
+    if min(preset.steps, options.save_every) < 1:
+        parser.error("--steps and --save-every must be at least 1")
+    if options.resume and not options.checkpoints:
+        parser.error("--resume needs --checkpoints FOLDER")
+    if options.checkpoints and (latest := tenn.latest_step(options.checkpoints)) is not None and not options.resume:
+        parser.error(f"{options.checkpoints} holds step {latest} of a run; pass --resume, or choose another folder")
+    if options.resume and latest is None:
+        parser.error(f"{options.checkpoints} holds no checkpoint to resume from")
+
+    if not re.fullmatch(r"[1-9]\d*x[1-9]\d*", options.mesh):
+        parser.error(f"--mesh takes two sizes, such as 4x2; got {options.mesh}")
+    data, tensor = map(int, options.mesh.split("x"))
+    if data * tensor > jax.device_count():
+        parser.error(
+            f"--mesh needs {data * tensor} devices, not {jax.device_count()}; on a CPU set JAX_NUM_CPU_DEVICES"
+        )
+    if preset.batch % data or preset.heads % tensor:
+        parser.error(f"--mesh must divide the batch of {preset.batch} and the {preset.heads} heads")
+    options.mesh = jax.make_mesh((data, tensor), ("data", "model"), (AxisType.Auto,) * 2)
+
     try:
         text = options.text.read_bytes() if options.text else "\n".join(dict.fromkeys(topics.values())).encode()
     except OSError as error:
         parser.error(f"cannot read {options.text}: {error.strerror}")
     if len(text) < (least := 20 * (preset.context + 1)):
         parser.error(f"{options.text} has {len(text)} bytes, and this preset needs at least {least}")
-    return preset, RECIPES[options.recipe], np.frombuffer(text, np.uint8)
+    options.text = np.frombuffer(text, np.uint8)
+    return options
+
+
+def train(text, options):
+    preset, losses, start = options.preset, [], None
+    model, optimizer = jax.jit(lambda: shard(create(preset, RECIPES[options.recipe])))()
+    first = tenn.restore(options.checkpoints, model, optimizer) if options.resume else 0
+    for step in (bar := tqdm(range(first, preset.steps), "training", preset.steps, initial=first, mininterval=1)):
+        loss, (model, optimizer) = train_step(model, optimizer, draw_batch(text, preset, step))
+        losses.append(loss)
+        if len(losses) % 10 == 2:
+            bar.set_postfix(loss=f"{float(loss):.3f}", refresh=False)
+            start = start or time.perf_counter()  # compilation is over
+        if options.checkpoints and ((step + 1) % options.save_every == 0 or step + 1 == preset.steps):
+            tenn.save(options.checkpoints, step + 1, model, optimizer, keep=3)
+    losses = np.array(jax.device_get(losses))
+    if len(losses) > 2:
+        speed = (len(losses) - 2) * preset.batch * preset.context / (time.perf_counter() - start)
+        print(f"loss {losses[0]:.3f} -> {losses[-10:].mean():.3f}")
+        print(f"{speed:,.0f} tokens a second on {options.mesh.size} x {jax.devices()[0].device_kind}")
+    return model, losses
 
 
 def main(argv=None):
-    preset, recipe, text = parse_arguments(argv)
-    training, held_out = np.split(text, [len(text) * 19 // 20])
-    model = GPT(preset, nnx.Rngs(0))
-    if recipe is not None:
-        model = tenn.convert(model, recipe, where=lambda path, layer: "head" not in path)
-    peak = preset.learning_rate
-    schedule = optax.warmup_cosine_decay_schedule(0, peak, preset.steps // 10, preset.steps, peak / 10)
-    optimizer = nnx.Optimizer(model, optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule)), wrt=nnx.Param)
-
-    losses, start = [], None
-    for step in (bar := trange(preset.steps, desc="training", unit="step", mininterval=1)):
-        losses.append(train_step(model, optimizer, draw_batch(training, preset, step)))
-        if step % 10 == 0:
-            bar.set_postfix(loss=f"{float(losses[-1]):.3f}", refresh=False)
-            start = start or time.perf_counter()  # the first step compiles
-    losses = np.asarray(losses)
-    speed = (preset.steps - 1) * preset.batch * preset.context / (time.perf_counter() - start)
-
-    held_out_loss = nnx.jit(loss_fn)(model, draw_batch(held_out, preset, 0))
-    print(f"loss {losses[0]:.3f} -> {losses[-10:].mean():.3f}, held out {held_out_loss:.3f}")
-    print(f"{speed:,.0f} tokens a second on {jax.devices()[0].device_kind}")
-    print(f"sample:\n{sample(model, held_out[: preset.context], 300)}")
+    options = parse_arguments(argv)
+    preset, mesh = options.preset, options.mesh
+    training, held_out = np.split(options.text, [len(options.text) * 19 // 20])
+    with jax.set_mesh(mesh):
+        model, losses = train(training, options)
+        print(f"held-out loss {jax.jit(loss_fn)(model, draw_batch(held_out, preset, 0)):.3f}")
+        print(f"sample:\n{sample(model, held_out[: preset.context], 300)}")
     return losses
 
 

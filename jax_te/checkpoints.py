@@ -52,8 +52,8 @@ def _absolute(folder: PathLike) -> epath.Path:
     return epath.Path(name if "://" in name else os.path.abspath(os.path.expanduser(name)))
 
 
-def _steps(folder: epath.Path) -> list[int]:
-    """A save that did not finish is not among them."""
+def finished_steps(folder: PathLike) -> list[int]:
+    folder = _absolute(folder)
     return sorted(ocp.utils.checkpoint_steps(folder)) if folder.is_dir() else []
 
 
@@ -71,7 +71,7 @@ def stored_type(value: Any) -> Any:
 def write(folder: PathLike, step: int, leaves: Mapping[TreePath, Any], keep: int | None) -> None:
     """Add a step to the run in `folder`. It appears whole or not at all, and only then are older ones removed."""
     folder = _absolute(folder)
-    if (steps := _steps(folder)) and steps[-1] >= step:
+    if (steps := finished_steps(folder)) and steps[-1] >= step:
         raise FileExistsError(
             f"{folder} already holds step {steps[-1]}, so step {step} would not be its latest. Resume from that step, "
             "or save to another folder."
@@ -94,7 +94,7 @@ def write(folder: PathLike, step: int, leaves: Mapping[TreePath, Any], keep: int
 def is_run(folder: PathLike) -> bool:
     """Whether `write` made this folder, or this is one of its steps."""
     folder = _absolute(folder)
-    return any((folder / step / _ITEM / "_METADATA").exists() for step in ("", *map(str, _steps(folder))))
+    return any((folder / step / _ITEM / "_METADATA").exists() for step in ("", *map(str, finished_steps(folder))))
 
 
 class Stored:
@@ -107,7 +107,7 @@ class Stored:
 
     def __init__(self, folder: PathLike, step: int | None = None) -> None:
         folder = _absolute(folder)
-        steps = _steps(folder)
+        steps = finished_steps(folder)
         if step is not None and step not in steps:
             raise FileNotFoundError(f"{folder} has no step {step}; it has {steps or 'none'}.")
         if steps:

@@ -2,6 +2,7 @@
 
 from jax_te.nnx import ops
 from jax_te.nnx.batch_norm import GroupBatchNorm
+from jax_te.nnx.checkpoints import latest_step, restore, save
 from jax_te.nnx.convert import convert
 from jax_te.nnx.dot_product_attention import DotProductAttention
 from jax_te.nnx.grad import value_and_grad
@@ -32,8 +33,11 @@ __all__ = [
     "TransformerLayer",
     "convert",
     "freeze_weights",
+    "latest_step",
     "microbatch_value_and_grad",
     "ops",
+    "restore",
+    "save",
     "set_recipe",
     "value_and_grad",
 ]

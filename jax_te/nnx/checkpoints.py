@@ -98,6 +98,13 @@ def restore(
     return stored.step
 
 
+def latest_step(folder: str | os.PathLike[str]) -> int | None:
+    """The step of the latest finished checkpoint in `folder`, or None if there is none or no such folder."""
+    from jax_te import checkpoints
+
+    return max(checkpoints.finished_steps(folder), default=None)
+
+
 def _states(model: Any, optimizer: Any, others: Mapping[str, Any]) -> dict[str, nnx.State]:
     nodes = {"model": model, **({} if optimizer is None else {"optimizer": optimizer}), **others}
     for name, node in nodes.items():
