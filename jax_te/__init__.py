@@ -1,5 +1,6 @@
 """FP8 training for JAX with the semantics of Transformer Engine. This package imports neither Flax nor torch."""
 
+from jax_te import diagnostics
 from jax_te.attention.precision import attention_precision
 from jax_te.dot import dot_general, einsum
 from jax_te.explanation import explain
@@ -34,6 +35,7 @@ __all__ = [
     "StaleScalesWarning",
     "attention_precision",
     "autocast",
+    "diagnostics",
     "dot_general",
     "einsum",
     "explain",

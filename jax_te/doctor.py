@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_te import recipes
-from jax_te.attention import cudnn
+from jax_te.attention.core import attend
+from jax_te.attention.masks import Band, Mask
+from jax_te.attention.scores import Scoring
 from jax_te.dot import einsum
 from jax_te.explanation import aligned, explain_text
 from jax_te.grad import value_and_grad
@@ -58,8 +60,10 @@ def _version(package: str) -> str | None:
 
 
 def _attempt(trial: Callable[..., tuple[str, str]], *args: Any) -> dict[str, str]:
+    one_device = jax.make_mesh((1,), ("one",), (jax.sharding.AxisType.Auto,), devices=jax.local_devices()[:1])
     try:
-        status, detail = trial(*args)
+        with jax.set_mesh(one_device):
+            status, detail = trial(*args)
     except Exception as error:  # whatever breaks is the finding
         status, detail = "failed", f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
     return {"status": status, "detail": detail}
@@ -73,9 +77,8 @@ def _try_recipe(recipe: recipes.Recipe) -> tuple[str, str]:
         return jnp.sum(y * dy), y
 
     args = ((x, weight), ScalingState.create(recipe), dy)
-    with jax.set_mesh(jax.make_mesh((1,), ("one",), (jax.sharding.AxisType.Auto,), devices=jax.local_devices()[:1])):
-        compiled = jax.jit(value_and_grad(loss, has_aux=True)).lower(*args).compile()
-        (_, y), grads, _ = compiled(*args)
+    compiled = jax.jit(value_and_grad(loss, has_aux=True)).lower(*args).compile()
+    (_, y), grads, _ = compiled(*args)
     x, weight, dy = (array.astype(np.float32) for array in (x, weight, dy))
     pairs = zip((y, *grads), (x @ weight, dy @ weight.T, x.T @ dy), strict=True)
     error = np.max(
@@ -88,8 +91,10 @@ def _try_recipe(recipe: recipes.Recipe) -> tuple[str, str]:
 
 
 def _try_attention() -> tuple[str, str]:
+    mask = Mask(Band.create("causal", None, None), 128, 128, is_square=True)
+
     def loss(q: jax.Array) -> jax.Array:
-        return attend(q, q, q, MASK, SCORING).astype(jnp.float32).sum()
+        return attend(q, q, q, mask, Scoring(0.125)).astype(jnp.float32).sum()
 
     q = np.ones((1, 128, 2, 64), jnp.bfloat16)
     compiled = jax.jit(jax.grad(loss)).lower(q).compile()

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from jax_te import doctor
 from torch_shim import inspection
 from torch_shim.convert import convert_checkpoint, export_checkpoint
 from torch_shim.errors import CheckpointError
@@ -16,18 +17,22 @@ from torch_shim.recipe_sources import recipe_from_te
 
 # Exit codes. The first that matches applies; argparse also gives 2.
 _FAILURES = ((CheckpointError, 3), (FileNotFoundError, 4), (FileExistsError, 5), (ValueError, 2), (OSError, 1))
-_EPILOG = """exit codes: 0 done; 1 input or output failed; 2 wrong usage or recipe; 3 damaged, unsafe or ambiguous
-checkpoint; 4 the source does not exist; 5 the destination exists; 130 interrupted"""
+_EPILOG = """exit codes: 0 done; 1 input, output or a check failed; 2 wrong usage or recipe; 3 damaged, unsafe or
+ambiguous checkpoint; 4 the source does not exist; 5 the destination exists; 130 interrupted"""
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="jax-te", description="Move checkpoints between Transformer Engine and JAX.", epilog=_EPILOG
+        prog="jax-te",
+        description="Move checkpoints between Transformer Engine and JAX, and check an install.",
+        epilog=_EPILOG,
     )
     commands = parser.add_subparsers(dest="command", required=True)
     inspect = commands.add_parser("inspect", help="show a checkpoint's layers, recipe, scales and warnings")
     convert = commands.add_parser("convert", help="convert a PyTorch checkpoint to an Orbax folder")
     export = commands.add_parser("export", help="write a checkpoint as one file that Transformer Engine loads")
+    check = commands.add_parser("doctor", help="show the versions, the devices, and what is native or emulated here")
+    check.add_argument("--json", action="store_true", help="report in JSON")
     for command in (inspect, convert, export):
         command.add_argument("source", help="a checkpoint's file or folder")
         command.add_argument("--te-version", metavar="X.Y", help="the release that wrote it, if that cannot be told")
@@ -60,6 +65,12 @@ def _run(command: str, as_json: bool, options: dict[str, Any]) -> list[str]:
     return [json.dumps(description, indent=1)] if as_json else lines
 
 
+def _doctor(as_json: bool) -> int:
+    findings = doctor.examine()
+    print(json.dumps(findings, indent=1) if as_json else doctor.describe(findings), flush=True)
+    return int(any(path["status"] == "failed" for path in findings["paths"].values()))
+
+
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     print(f"jax-te: warning: {message}", file=sys.stderr)
 
@@ -71,6 +82,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
+            if options["command"] == "doctor":
+                return _doctor(options["json"])
             for line in _run(options.pop("command"), options.pop("json"), options):
                 print(line, flush=True)
     except BrokenPipeError:  # as under `| head`

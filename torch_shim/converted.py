@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jax_te.checkpoints import FORMAT_VERSION, MANIFEST, VERSION_PATH, check_version, version_leaf
 from torch_shim.adam import AdamState
 from torch_shim.checkpoint import Checkpoint, Entry
 from torch_shim.columns import Versions
@@ -17,8 +18,6 @@ from torch_shim.errors import CheckpointError, parsing
 from torch_shim.extra_state import KEY, ExtraState
 from torch_shim.tensors import DTYPES, Fp8Weight, Span, Tensor, checked_sizes
 
-MANIFEST = "jax_te.json"
-FORMAT_VERSION = 1
 _COPIED = ("stated_recipe", "megatron_args", "ordered", "ties_embeddings", "notes")  # fields of Checkpoint
 
 
@@ -103,7 +102,7 @@ def write(checkpoint: Checkpoint, path: Path, overwrite: bool, advance: Callable
             for i, entry in adam.state.items()
         ]
         manifest["optimizer"] = {"groups": adam.groups, "state": state}
-    tree.add(("format_version",), Tensor.of(np.array(FORMAT_VERSION, np.int32)))
+    tree.add(VERSION_PATH, Tensor.of(version_leaf()))
     with atomic_output(path, overwrite) as temporary:
         tree.save(temporary, advance)
         (temporary / MANIFEST).write_text(json.dumps(manifest, separators=(",", ":")) + "\n")
@@ -116,10 +115,7 @@ def matches(path: Path) -> bool:
 def read(folder: Path) -> Checkpoint:
     index = folder / MANIFEST
     manifest = read_json(index)
-    if (version := manifest.get("format_version")) != FORMAT_VERSION:
-        raise CheckpointError(
-            f"{index} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade jax-te."
-        )
+    check_version(version := manifest.get("format_version"), index, CheckpointError)
     tensors: dict[str, Tensor] = {}
 
     def tensor(place: dict[str, Any]) -> Tensor:

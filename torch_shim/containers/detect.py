@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from jax_te.checkpoints import is_run
 from torch_shim.containers import distributed, megatron, safetensors_file, torch_save
 from torch_shim.containers.files import Contents, member, open_file, read_json
 from torch_shim.errors import CheckpointError, parsing
@@ -46,6 +47,10 @@ def read(path: Path) -> Contents:
         if files:
             names = ", ".join(file.name for file in files[:5])
             raise CheckpointError(f"{path} holds several checkpoints and no index ({names}). Name the one to read.")
+    if is_run(path):
+        raise CheckpointError(
+            f"{path} is a JAX training run. Open it with tenn.restore; save_checkpoint then writes that model for TE."
+        )
     raise CheckpointError(
         f"{path} holds no checkpoint: no weights file, index, {distributed.METADATA} or mp_rank folder."
     )

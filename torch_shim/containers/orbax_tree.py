@@ -14,9 +14,8 @@ from typing import Any
 
 import orbax.checkpoint as ocp
 
+from jax_te.checkpoints import TreePath, nested
 from torch_shim.tensors import Tensor, raw_bytes
-
-TreePath = tuple[str, ...]
 
 
 @dataclasses.dataclass(eq=False)
@@ -103,19 +102,13 @@ class OrbaxTree:
         return self.located[tensor]
 
     def save(self, folder: Path, advance: Callable[[int], Any]) -> None:
-        tree: dict[str, Any] = {}
-        for path, leaf in self.leaves.items():
-            branch = tree
-            for name in path[:-1]:
-                branch = branch.setdefault(name, {})
-            branch[path[-1]] = leaf
         registry = ocp.type_handlers.create_type_handler_registry((_Leaf, _LeafHandler(advance)))
         logger = logging.getLogger("absl")
         logger.addFilter(_is_relevant)
         try:
             handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=False, type_handler_registry=registry)
             with ocp.Checkpointer(handler) as checkpointer:
-                checkpointer.save(folder, tree)
+                checkpointer.save(folder, nested(self.leaves))
         finally:
             logger.removeFilter(_is_relevant)
 
