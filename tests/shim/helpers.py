@@ -1,6 +1,7 @@
 """Recorded checkpoints, made-up ones, and comparisons of the two."""
 
 import json
+import operator
 
 import jax
 import numpy as np
@@ -86,6 +87,9 @@ def te_state(model):
         if isinstance(module, tenn.LayerNormMLP):
             inside_mlp |= {id(module.fc1), id(module.fc2)}
             scalings = [module.fc1.scaling, module.fc2.scaling]
+        elif isinstance(module, tenn.GroupedLinear):
+            state = module.scaling.read()
+            scalings = [jax.tree.map(operator.itemgetter(i), state) for i in range(module.num_gemms)]
         elif isinstance(module, tenn.Linear | nnx.Linear) and id(module) not in inside_mlp:
             scalings = [module.scaling if isinstance(module, tenn.Linear) else module.dot_general]
         else:

@@ -11,7 +11,7 @@ import jax_te as te
 import jax_te.nnx as tenn
 import torch_shim
 from tests.helpers import assert_close, assert_same_bits, relative_error
-from tests.shim.helpers import DELAYED, assert_same_tree, contents, recorded_file, te_state, twin
+from tests.shim.helpers import DELAYED, abstract, assert_same_tree, contents, randomised, recorded_file, te_state, twin
 
 pytestmark = pytest.mark.te
 
@@ -25,13 +25,15 @@ LAYER = {
 LLAMA = LAYER | {"num_gqa_groups": 2, "normalization": "RMSNorm", "activation": "swiglu", "fuse_qkv_params": True}
 OPS = {"ops": [["LayerNorm", 64], ["Linear", 64, 192], ["SwiGLU"], ["Linear", 96, 64]]}
 LINEAR = {"in_features": 64, "out_features": 64}
+GROUPED = LINEAR | {"num_gemms": 3}
 
 
 @pytest.fixture(autouse=True)
 def fresh_te(monkeypatch):
+    monkeypatch.setenv("NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE", "1")
+    monkeypatch.setenv("NVTE_TORCH_COMPILE", "0")  # read at import; it compiles only a residual addition here, slowly
     from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
-    monkeypatch.setenv("NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE", "1")
     FP8GlobalStateManager.reset()
 
 
@@ -55,20 +57,26 @@ def to_numpy(tensor):
     return tensor.detach().float().cpu().numpy()
 
 
-def te_step(module, recipe, x, dy):
+def with_weights_that_matter(state):
+    """TE's initial weights are so small that a layer's residual would hide every error of its products."""
+    rng = np.random.default_rng(1)
+    return state | {k: to_torch(rng.normal(size=v.shape) / v.shape[1] ** 0.5) for k, v in state.items() if v.ndim == 2}
+
+
+def te_step(module, recipe, x, dy, *args):
     import transformer_engine.pytorch as tep
 
     x = to_torch(x).requires_grad_()
     with tep.autocast(enabled=recipe is not None, recipe=torch_shim.recipe_to_te(recipe)):
-        y = module(x)
+        y = module(x, *args)
     y.backward(to_torch(dy))
     return {"y": to_numpy(y), "dx": to_numpy(x.grad)}
 
 
 @nnx.jit
-def train_step(model, optimizer, x, dy):
+def train_step(model, optimizer, x, dy, *args):
     def loss(model, x):
-        y = model(x)
+        y = model(x, *args)
         return jnp.vdot(y.astype(jnp.float32), dy.astype(jnp.float32)), y
 
     (_, y), (grads, dx) = tenn.value_and_grad(loss, has_aux=True, argnums=(0, 1))(model, x)
@@ -78,19 +86,27 @@ def train_step(model, optimizer, x, dy):
 
 @pytest.mark.parametrize(
     ("name", "kwargs", "file"),
-    [("Linear", LINEAR, "a.safetensors"), ("TransformerLayer", LLAMA, "a.pt"), ("ops.Sequential", OPS, None)],
+    [
+        ("Linear", LINEAR, "a.safetensors"),
+        ("TransformerLayer", LLAMA, "a.pt"),
+        ("ops.Sequential", OPS, None),
+        ("GroupedLinear", GROUPED, "a.pt"),
+    ],
 )
 def test_te_loads_a_model_trained_here_and_its_next_step_agrees(name, kwargs, file, tmp_path):
     import safetensors.torch
     import torch
 
     rng = np.random.default_rng(0)
-    shape = (16, 2, 64) if name == "TransformerLayer" else (32, 64)
+    shape = (16, 2, 64) if name == "TransformerLayer" else (64, 64)
+    splits = [[16, 0, 48]] if name == "GroupedLinear" else []
+    is_linear = name.endswith("Linear")
     batches = [[(rng.normal(size=shape) * gain).astype(jnp.bfloat16) for gain in (1, 0.01)] for _ in range(4)]
-    model = nnx.jit(lambda: torch_shim.module_from_te(name, kwargs, recipe=DELAYED, dtype="bfloat16"))()
+    model = abstract(name, kwargs, dtype="bfloat16")
+    torch_shim.load_checkpoint(model, with_weights_that_matter(te_module(name, kwargs).state_dict()))
     optimizer = nnx.Optimizer(model, optax.sgd(0.3), wrt=nnx.Param)
     for x, dy in batches[:3]:
-        train_step(model, optimizer, x, dy)
+        train_step(model, optimizer, x, dy, *map(np.array, splits))
     if file:
         torch_shim.save_checkpoint(model, tmp_path / file)
         state = (torch.load if file.endswith(".pt") else safetensors.torch.load_file)(tmp_path / file)
@@ -103,15 +119,16 @@ def test_te_loads_a_model_trained_here_and_its_next_step_agrees(name, kwargs, fi
     assert set(theirs.state_dict()) == set(state)
     assert_same_tree(contents(theirs.state_dict()), contents(state))
 
-    expected, ours = te_step(theirs, DELAYED, *batches[3]), train_step(model, optimizer, *batches[3])
+    expected = te_step(theirs, DELAYED, *batches[3], *splits)
+    ours = train_step(model, optimizer, *batches[3], *map(np.array, splits))
     after = nnx.clone(model)
     torch_shim.load_checkpoint(after, theirs.state_dict())
-    high_precision = te_step(plain, None, *batches[3])
+    high_precision = te_step(plain, None, *batches[3], *splits)
     for key in ("y", "dx"):
-        bound = 5e-3 if name == "Linear" else relative_error(high_precision[key], expected[key])
+        bound = 5e-3 if is_linear else relative_error(high_precision[key], expected[key])
         print(f"{name} {key}: error {relative_error(ours[key], expected[key]):.2e}, bound {bound:.2e}")
         assert_close(ours[key], expected[key], bound)
-    if name == "Linear":
+    if is_linear:
         assert_same_bits(te_state(model), te_state(after))
     assert_close(te_state(model), te_state(after), 0.1)  # an amax is one element, which FP8 moves by up to 12%
 
@@ -123,11 +140,12 @@ def test_te_loads_a_model_trained_here_and_its_next_step_agrees(name, kwargs, fi
         ("TransformerLayer", LAYER | {"output_layernorm": True, "qk_norm_type": "RMSNorm", "bias": False}, DELAYED),
         ("TransformerLayer", LAYER | {"qk_norm_type": "L2Normalization", "softmax_type": "learnable"}, None),
         ("LayerNormLinear", LINEAR | {"parameters_split": ("a", "b")}, te.Float8BlockScaling()),
+        ("GroupedLinear", GROUPED | {"bias": False}, te.Float8BlockScaling()),
         ("ops.Sequential", {"ops": [["Quantize"], ["BasicLinear", 64, 64], ["Bias", 64], ["GELU"]]}, DELAYED),
     ],
 )
 def test_te_has_exactly_the_keys_that_we_export(name, kwargs, recipe):
-    model = nnx.jit(lambda: torch_shim.module_from_te(name, kwargs, recipe=recipe, dtype="bfloat16"))()
+    model = randomised(lambda rngs: torch_shim.module_from_te(name, kwargs, recipe=recipe, dtype="bfloat16", rngs=rngs))
     state, theirs = torch_shim.to_state_dict(model), te_module(name, kwargs)
     assert set(theirs.state_dict()) == set(state)
     theirs.load_state_dict(state, strict=True)

@@ -15,7 +15,6 @@ import torch_shim
 from tests.helpers import assert_close, assert_same_bits, float32_reference, recording, relative_error
 from tests.shim.helpers import MODULE_CASES, assert_same_tree, recorded_file, te_state, twin, under
 
-RUNNABLE = [case for case in MODULE_CASES if case[0] != "grouped_linear" or hasattr(tenn, "GroupedLinear")]
 FP8_PARAMETERS = [case for case in MODULE_CASES if "fp8_params" in case[0]]
 ROUNDING = 5e-3  # what bfloat16 alone does to a gradient that FP8 has no part in
 
@@ -108,7 +107,7 @@ def joined(grads):
     return grads
 
 
-@pytest.mark.parametrize(("name", "version"), RUNNABLE)
+@pytest.mark.parametrize(("name", "version"), MODULE_CASES)
 def test_checkpoint_continues_as_te_did(name, version, tmp_path):
     check_steps(name, version, tmp_path)
 

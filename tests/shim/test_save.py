@@ -25,10 +25,8 @@ from tests.shim.helpers import (
 )
 from torch_shim import CheckpointError, load_checkpoint, save_checkpoint
 
-WITH_TWINS = [case for case in MODULE_CASES if case[0] != "grouped_linear" or hasattr(tenn, "GroupedLinear")]
 
-
-@pytest.mark.parametrize(("name", "version"), WITH_TWINS)
+@pytest.mark.parametrize(("name", "version"), MODULE_CASES)
 def test_a_recorded_checkpoint_goes_through_a_model_unchanged(name, version, tmp_path):
     source, model = recorded_file(name, version), twin(name, version)
     load_checkpoint(model, source, keep_fp8_weights=True)
