@@ -8,6 +8,7 @@ from typing import Any
 from torch_shim import extra_state, quantized
 from torch_shim.adam import AdamState
 from torch_shim.columns import Versions
+from torch_shim.config import as_flag, literal
 from torch_shim.containers.files import Contents, flattened
 from torch_shim.errors import CheckpointError
 from torch_shim.extra_state import ExtraState
@@ -116,7 +117,7 @@ def from_contents(
         optimizer,
         megatron_args=_megatron_args(tree.get("args")),
         ordered=contents.ordered,
-        ties_embeddings=contents.config.get("tie_word_embeddings") is True,
+        ties_embeddings=as_flag(literal(contents.config.get("tie_word_embeddings"))) is True,
         skipped=skipped,
         notes=notes,
     )

@@ -35,7 +35,8 @@ def _as_typed(text: str) -> str:
 
 
 def parse_mapping(text: str, name: object) -> dict[str, Any]:
-    """The mapping in JSON or YAML text."""
+    """The mapping in JSON or YAML text. Lines that are `//` comments or Markdown's code fences are passed over."""
+    text = re.sub(r"(?m)^[ \t]*(//|```).*", "", text)
     try:
         try:
             value = json.loads(text, object_pairs_hook=_without_repeats)

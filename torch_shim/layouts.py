@@ -119,7 +119,7 @@ def _visit(node: Any, path: tuple[str, ...], prefix: str, above: tuple[Any, ...]
         yield from _mlp(node, path, prefix)
     elif isinstance(node, tenn.ops.Linear):
         yield from _linear(node, path, f"{prefix}basic_ops.0.", bias_prefix=f"{prefix}basic_ops.1.")
-    elif isinstance(node, tenn.Linear) or _is_grouped(node):
+    elif isinstance(node, tenn.Linear | tenn.GroupedLinear):
         yield from _linear(node, path, prefix, attention=above[-1] if above else None)
         yield from descend(*(name for name in children if name != "layer_norm"))
     elif isinstance(node, tenn.RotaryPositionEmbedding):
@@ -142,12 +142,8 @@ def _children(node: Any) -> dict[str, Any]:
     return {str(name): child for name, child in items if isinstance(child, kinds)}
 
 
-def _is_grouped(node: Any) -> bool:
-    return any(cls.__name__ == "GroupedLinear" for cls in type(node).__mro__) and scaling_of(node) is not None
-
-
 def _stack(layer: Any) -> tuple[int, ...]:
-    return tuple(layer.kernel.get_value().shape[:-3]) if _is_grouped(layer) else stack_shape(layer)
+    return stack_shape(layer)[:-1] if isinstance(layer, tenn.GroupedLinear) else stack_shape(layer)
 
 
 def _variables(module: nnx.Module, path: tuple[str, ...], prefix: str, own: str = "") -> Iterator[Slot]:
@@ -169,7 +165,7 @@ def _variables(module: nnx.Module, path: tuple[str, ...], prefix: str, own: str 
 def _geometry(module: Any, name: str) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
     """A variable's `stack`, `axes` and `shape`."""
     shape = tuple(getattr(module, name).get_value().shape)
-    is_product = isinstance(module, (*_FLAX_PRODUCTS, tenn.Linear)) or _is_grouped(module)
+    is_product = isinstance(module, (*_FLAX_PRODUCTS, tenn.Linear, tenn.GroupedLinear))
     if is_product and name in ("kernel", "bias"):
         stack = _stack(module)
     elif isinstance(module, nnx.Embed):
@@ -216,7 +212,7 @@ def _linear(
     if isinstance(layer, tenn.LayerNormLinear):
         yield from _variables(layer.layer_norm, (*path, "layer_norm"), prefix, "layer_norm_")
     is_operation = isinstance(layer, tenn.ops.Linear | tenn.ops.BasicLinear)
-    kind = "operation" if is_operation else "grouped" if _is_grouped(layer) else "linear"
+    kind = "operation" if is_operation else "grouped" if isinstance(layer, tenn.GroupedLinear) else "linear"
     experts = tuple(layer.kernel.get_value().shape[-3:-2]) if kind == "grouped" else ()
     for slot in _variables(layer, path, prefix):
         name = slot.keys[0].removeprefix(prefix)

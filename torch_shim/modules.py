@@ -92,7 +92,7 @@ def _spelled_as_in_te(value: Any, key: str = "") -> Any:
 
 
 def _find(name: str) -> Any:
-    known = {layer: getattr(tenn, layer) for layer in _LAYERS if hasattr(tenn, layer)}
+    known = {layer: getattr(tenn, layer) for layer in _LAYERS}
     known |= {f"ops.{op}": cls for op in tenn.ops.__all__ if isinstance(cls := getattr(tenn.ops, op), type)}
     for known_name, cls in known.items():
         if known_name.lower() == name.lower():

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from torch_shim.config import as_integer, literal
 from torch_shim.errors import CheckpointError, parsing
 from torch_shim.pickles import Call, Global
 from torch_shim.standins import Builder
-from torch_shim.tensors import DTYPES, Fp8Weight, Tensor, Weight, checked_sizes, scale_shape
+from torch_shim.tensors import DTYPES, Fp8Weight, Tensor, Weight, scale_shape
 
 _E4M3, _E5M2 = DTYPES["float8_e4m3fn"], DTYPES["float8_e5m2"]
 _TE = "transformer_engine.pytorch"
@@ -164,6 +165,8 @@ def _block_size(shape: tuple[int, ...], scales: tuple[int, ...], config: Mapping
     if scales in ((), (1,)):
         return None
     if stated := (config.get("quantization_config") or {}).get("weight_block_size"):
-        rows, columns = checked_sizes(stated)
-        return rows, columns
+        match [as_integer(size) for size in literal(stated)] if isinstance(stated, list) else None:
+            case [int() as rows, int() as columns] if rows > 0 and columns > 0:
+                return rows, columns
+        raise CheckpointError(f"weight_block_size in config.json must be two positive integers, not {stated!r}.")
     return (1, shape[-1]) if scales == (*shape[:-1], 1) else _SQUARE

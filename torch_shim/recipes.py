@@ -118,7 +118,7 @@ def _typed(value: Any, default: Any) -> Any:
         case int():
             return as_integer(value)
         case te.Format():
-            return str(_plain(value)).rpartition(".")[2]
+            return re.sub(r"^.*\.(?=\w)", "", str(_plain(value)))
         case te.MMParams():
             split = normalised(_plain(value)) if not isinstance(value, int | str | list | None) else {}
             return te.MMParams(as_flag(*split.values())) if list(split) == ["use_split_accumulator"] else value

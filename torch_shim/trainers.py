@@ -36,6 +36,9 @@ def from_megatron(settings: Mapping[str, Any], ignore: Collection[str] = ()) -> 
         raise ValueError(f"Megatron-LM's settings name several FP8 formats: {sorted(formats)}.")
     if not formats:
         refuse("Megatron-LM", {key: value for key, value in given.items() if key.startswith("fp4") and value})
+        defaults = {f"fp8_{key}": value for key, value in _MEGATRON_DELAYED.items()} | {"fp8_recipe": "delayed"}
+        if idle := [key for key, default in defaults.items() if given.get(key) not in (default, None)]:
+            _warn(f"{', '.join(idle)} has no effect: FP8 is off, because no fp8_format is given.")
         return None
     kind = str(given.pop("fp8_recipe", None) or "delayed").lower().rpartition(".")[2]
     if kind not in _MEGATRON_CLASSES:

@@ -4,6 +4,7 @@ import json
 import operator
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -45,6 +46,15 @@ def randomised(make, seed=0):
     state = nnx.state(model, nnx.Any(nnx.Param, nnx.BatchStat, tenn.Fp8State))
     nnx.update(model, jax.tree.map(lambda x: jax.device_put(rng.uniform(0.5, 2, x.shape).astype(x.dtype)), state))
     return model
+
+
+def block_scaled(shape, block, seed=0):
+    """FP8 values, their scales, and what they stand for."""
+    rng = np.random.default_rng(seed)
+    data = rng.normal(size=shape).astype(jnp.float8_e4m3fn)
+    scales = rng.uniform(0.5, 2, [-(-size // side) for size, side in zip(shape, block, strict=True)]).astype(np.float32)
+    expanded = np.kron(scales, np.ones(block, np.float32))[: shape[0], : shape[1]]
+    return data, scales, data.astype(np.float32) * expanded
 
 
 def values(model):

@@ -7,12 +7,23 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from safetensors.numpy import save_file
 
 import jax_te as te
 import jax_te.nnx as tenn
 import torch_shim
 from tests.helpers import assert_close, assert_same_bits, recording
-from tests.shim.helpers import abstract, assert_same_tree, contents, randomised, recorded_file, twin, under, values
+from tests.shim.helpers import (
+    abstract,
+    assert_same_tree,
+    block_scaled,
+    contents,
+    randomised,
+    recorded_file,
+    twin,
+    under,
+    values,
+)
 from torch_shim import MismatchError, load_checkpoint, pickles, save_checkpoint
 from torch_shim.containers import torch_save
 from torch_shim.pickles import Call, Global
@@ -32,23 +43,10 @@ def linear(out_features, in_features, recipe=None):
     return abstract("Linear", options, recipe=recipe or te.Float8BlockScaling())
 
 
-def block_scaled(shape, block, seed=0):
-    """FP8 values, their scales, and what they stand for."""
-    rng = np.random.default_rng(seed)
-    data = rng.normal(size=shape).astype(E4M3)
-    scales = rng.uniform(0.5, 2, [-(-size // side) for size, side in zip(shape, block, strict=True)]).astype(np.float32)
-    expanded = np.kron(scales, np.ones(block, np.float32))[: shape[0], : shape[1]]
-    return data, scales, data.astype(np.float32) * expanded
-
-
 @pytest.mark.parametrize(("shape", "block"), [((130, 260), None), ((128, 128), None), ((70, 40), (64, 32))])
 def test_hugging_face_block_scales_with_partial_blocks(shape, block, tmp_path):
     data, scales, expected = block_scaled(shape, block or (128, 128))
-    torch_shim.export_checkpoint({"weight": data, "scales": scales}, tmp_path / "a.safetensors")
-    stored = (tmp_path / "a.safetensors").read_bytes()
-    size = int.from_bytes(stored[:8], "little")
-    header = stored[8 : 8 + size].replace(b'"scales"', b'"weight_scale_inv"')
-    (tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + stored[8 + size :])
+    save_file({"weight": data, "weight_scale_inv": scales}, tmp_path / "model.safetensors")
     if block:
         (tmp_path / "config.json").write_text(json.dumps({"quantization_config": {"weight_block_size": block}}))
     model = linear(*shape)
@@ -57,6 +55,29 @@ def test_hugging_face_block_scales_with_partial_blocks(shape, block, tmp_path):
     load_checkpoint(model, tmp_path, keep_fp8_weights=True)
     assert_same_bits([model.kernel[...].data, model.kernel[...].scale_inv], [data.T, scales.T])
     assert_same_bits(jax.jit(lambda weight: weight.dequantize())(model.kernel[...]), expected.T)
+
+
+@pytest.mark.parametrize("stated", [["64", "32"], [64.0, 32.0], [64], [0, 32], [None, 32], "n/a"])
+def test_a_block_size_is_read_as_people_type_it_or_named(stated, tmp_path):
+    data, scales, expected = block_scaled((70, 40), (64, 32))
+    save_file({"weight": data, "weight_scale_inv": scales}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": {"weight_block_size": stated}}))
+    if stated in (["64", "32"], [64.0, 32.0]):
+        load_checkpoint(model := linear(70, 40), tmp_path)
+        assert_same_bits(model.kernel[...], expected.T)
+    else:
+        with pytest.raises(torch_shim.CheckpointError, match=r"weight_block_size in config\.json must be two"):
+            contents(tmp_path)
+
+
+@pytest.mark.parametrize("block", [(128, 128), (1, 128)])
+def test_tes_padded_scales_with_partial_blocks(block):
+    data, scales, expected = block_scaled((130, 260), block)
+    stored = scales if block == (128, 128) else scales.T
+    padded = np.pad(stored, ((0, 0), (0, -stored.shape[1] % 4)), constant_values=np.nan)
+    arrays = torch_save.inline_tensor(data.view(np.uint8)), torch_save.inline_tensor(padded), None, None
+    make = "float8_blockwise_tensor._make_float8_blockwise_tensor_in_reduce_ex"
+    assert_same_bits(dequantized(make, data.shape, *arrays, *TYPES, None, block == (128, 128)), expected)
 
 
 def test_a_frozen_weight_with_partial_blocks_multiplies():

@@ -1,5 +1,4 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -9,8 +8,7 @@ from jax.sharding import PartitionSpec as P
 import jax_te as te
 import jax_te.nnx as tenn
 import torch_shim
-from jax_te.nnx.scaling import Scaling
-from tests.helpers import assert_close, assert_same_bits, float32_reference, recording
+from tests.helpers import assert_close, assert_same_bits, float32_reference
 from tests.shim.helpers import (
     DELAYED,
     abstract,
@@ -18,9 +16,7 @@ from tests.shim.helpers import (
     contents,
     randomised,
     recorded_file,
-    te_columns,
     twin,
-    under,
     values,
 )
 from torch_shim import MismatchError, load_checkpoint, save_checkpoint
@@ -159,8 +155,9 @@ def test_tied_embeddings(tmp_path):
     save_checkpoint(tied, tmp_path / "model.safetensors")
     with pytest.raises(MismatchError, match=r"missing: lm_head\.weight"):
         load_checkpoint(untied, tmp_path)
-    (tmp_path / "config.json").write_text('{"tie_word_embeddings": true}')
-    load_checkpoint(tied, tmp_path), load_checkpoint(untied, tmp_path)
+    for spelling in ("true", '"True"'):
+        (tmp_path / "config.json").write_text(f'{{"tie_word_embeddings": {spelling}}}')
+        load_checkpoint(tied, tmp_path), load_checkpoint(untied, tmp_path)
     assert_same_bits(untied.lm_head.kernel[...], table.T)
 
 
@@ -222,33 +219,6 @@ def test_rotary_frequencies_are_checked():
     assert load_checkpoint(tenn.RotaryPositionEmbedding(8), frequencies).ignored == ("inv_freq",)
     with pytest.raises(MismatchError, match="rotary_base"):
         load_checkpoint(tenn.RotaryPositionEmbedding(8, rotary_base=5e5), frequencies)
-
-
-class GroupedLinear(nnx.Module):
-    """All that the layout asks of a layer of experts."""
-
-    def __init__(self, rngs):
-        self.kernel, self.bias = (
-            nnx.Param(jnp.zeros((3, 32, 48), jnp.bfloat16)),
-            nnx.Param(jnp.zeros((3, 48), jnp.bfloat16)),
-        )
-        self.scaling = Scaling(DELAYED, (3,))
-
-
-def test_experts_load_from_either_form_and_go_back(tmp_path):
-    source, model = recorded_file("grouped_linear"), randomised(GroupedLinear)
-    load_checkpoint(model, source)
-    stored = weights_of(source)
-    whole = {name: np.stack([stored[f"{name}{i}"] for i in range(3)]) for name in ("weight", "bias")}
-    assert_same_bits(model.kernel[...], whole["weight"].swapaxes(1, 2))
-    experts = [jax.tree.map(lambda array, i=i: array[i], model.scaling) for i in range(3)]
-    assert_same_tree(te_columns(experts), under(recording("grouped_linear")[1], "saved/state/"))
-    save_checkpoint(model, tmp_path / "a.pt")
-    assert_same_tree(contents(tmp_path / "a.pt"), contents(source))
-
-    other = randomised(GroupedLinear)
-    load_checkpoint(other, whole)
-    assert_same_bits([other.kernel[...], other.bias[...]], [model.kernel[...], model.bias[...]])
 
 
 def test_arguments_of_the_wrong_kind():

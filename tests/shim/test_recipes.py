@@ -114,6 +114,7 @@ def test_accelerate_gives_what_te_ran_with_and_says_so():
         ("--fp8-format hybrid --no-fp8-wgrad", "fp8_wgrad"),
         ("--fp8-format hybrid --fp8-param-gather", "fp8_param_gather"),
         ("--fp8-format hybrid --fp8-recipe tensorwise --fp8-margin 2", "fp8_margin"),
+        ("--fp8-margin 2 --fp8-recipe blockwise", "fp8_margin, fp8_recipe has no effect: FP8 is off"),
         ({"backend": "TE", "use_autocast_during_eval": False}, "use_autocast_during_eval"),
     ],
 )
@@ -128,6 +129,7 @@ def test_settings_that_act_differently_here_are_named(source, named):
         ({"class": "DelayedScaling", "fp8_dpa": True, "marjin": 1}, "fp8_dpa=True, marjin=1"),
         ({"class": "DelayedScaling", "amax_compute_algo": max}, "amax_compute_algo"),
         ({"class": "DelayedScaling", "fp8_format": "E5M2"}, "fp8_format"),
+        ("--fp8-format hybrid.", r"got 'hybrid\.'"),
         ({"class": "DelayedScaling", "margin": 0.5}, "margin"),
         ({"class": "DelayedScaling", "margin": float("nan")}, "margin must be an integer"),
         ({"class": "DelayedScaling", "margin": 1, "Margin": 2}, "margin is given twice"),
@@ -163,8 +165,9 @@ def test_settings_can_be_ignored_on_purpose():
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: text.upper().encode(),
         lambda text: text.replace("16", '"16"').encode(),
+        lambda text: f"```text\n// from the wiki\n{text}\n```\n".encode(),
     ],
-    ids=["clean", "bom", "utf-16", "crlf", "upper case", "quoted numbers"],
+    ids=["clean", "bom", "utf-16", "crlf", "upper case", "quoted numbers", "pasted"],
 )
 def test_files_as_people_save_them(name, text, save, tmp_path):
     (tmp_path / name).write_bytes(save(text))

@@ -142,3 +142,15 @@ def test_equal_models_give_equal_files_and_other_suffixes_are_refused(tmp_path):
     assert zipfile.ZipFile(tmp_path / "a.pt").testzip() is None
     with pytest.raises(ValueError, match=r"must end in \.safetensors"):
         save_checkpoint(model, tmp_path / "a.npz")
+
+
+def test_block_and_mxfp8_recipes_are_stored_and_row_scaling_is_named(tmp_path):
+    def saved(recipe):
+        model = randomised(lambda rngs: tenn.Linear(2, 2, recipe=recipe, rngs=rngs))
+        save_checkpoint(model, tmp_path / "a.pt", overwrite=True)
+        return load_checkpoint(model, tmp_path / "a.pt").recipe
+
+    for recipe in (te.Float8BlockScaling(use_f32_scales=True), te.MXFP8BlockScaling(fp8_format=te.Format.HYBRID)):
+        assert saved(recipe) == recipe
+    with pytest.warns(UserWarning, match="no equivalent of Float8RowScaling"):
+        assert saved(te.Float8RowScaling()) is None
