@@ -54,7 +54,7 @@ def _absolute(folder: PathLike) -> epath.Path:
 
 def finished_steps(folder: PathLike) -> list[int]:
     folder = _absolute(folder)
-    return sorted(ocp.utils.checkpoint_steps(folder)) if folder.is_dir() else []
+    return sorted(found.step for found in ocp.step.standard_name_format().find_all(folder)) if folder.is_dir() else []
 
 
 def _is_key(value: Any) -> bool:

@@ -36,7 +36,8 @@ def measure(x: jax.Array, quantizer: Quantizer, scale: jax.Array | None) -> jax.
     )
     parts = [jnp.where(finite, value, 0) for value in (restored - x, x)]
     size = jnp.clip(floats.amax(parts[1]), 2.0**-126, 2.0**126)
-    squares = [jnp.sum(jnp.square(part / size)) * jnp.square(size * _UNITS) for part in parts]
+    in_units = jax.lax.optimization_barrier(size * _UNITS)  # or XLA squares the two factors apart
+    squares = [jnp.sum(jnp.square(part / size)) * jnp.square(in_units) for part in parts]
     # With its bits inverted, the smallest scale wins.
     extremes = jnp.stack([floats.to_bits(amax), floats.MAGNITUDE_MASK - floats.to_bits(scale)])
     return jnp.concatenate([tally.write(extremes).ravel(), counts, *squares])
