@@ -5,6 +5,7 @@ from jax_te.linen.grad import value_and_grad
 from jax_te.linen.layers import (
     DotProductAttention,
     GroupBatchNorm,
+    GroupedLinear,
     LayerNorm,
     LayerNormLinear,
     LayerNormMLP,
@@ -19,6 +20,7 @@ from jax_te.linen.state import set_recipe
 __all__ = [
     "DotProductAttention",
     "GroupBatchNorm",
+    "GroupedLinear",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",

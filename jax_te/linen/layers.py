@@ -11,7 +11,7 @@ from flax import nnx
 
 from jax_te import nnx as tenn
 from jax_te.linen.state import Path, get_nested, layer_state, precision_for, put_nested
-from jax_te.nnx.scaling import ProbeVariable, find_scalings
+from jax_te.nnx.scaling import ProbeVariable, find_scalings, stack_shapes
 
 
 class _Layer(nn.Module):
@@ -31,9 +31,9 @@ class _Layer(nn.Module):
         for place, variable in variables.items():
             variable.set_raw_value(values[place])
 
-        calibrations = []
+        calibrations, experts = [], stack_shapes(layer)
         for path, scaling in find_scalings(layer):
-            state, record = layer_state(self, _names(path), scaling.recipe, kernel_ndim=2)
+            state, record = layer_state(self, _names(path), scaling.recipe, 2, experts.get(id(scaling), ()))
             scaling.write(state)
             scaling.probe = nnx.data(None if state.probe is None else ProbeVariable(state.probe))
             calibrations.append((scaling, state, record))
@@ -97,6 +97,7 @@ def _wrap(twin: type[nnx.Module]) -> Any:
 
 DotProductAttention = _wrap(tenn.DotProductAttention)
 GroupBatchNorm = _wrap(tenn.GroupBatchNorm)
+GroupedLinear = _wrap(tenn.GroupedLinear)
 LayerNorm = _wrap(tenn.LayerNorm)
 LayerNormLinear = _wrap(tenn.LayerNormLinear)
 LayerNormMLP = _wrap(tenn.LayerNormMLP)

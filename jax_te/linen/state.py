@@ -59,7 +59,7 @@ def put_nested(module: nn.Module, collection: str, path: Path, value: Any) -> No
 
 
 def layer_state(
-    module: nn.Module, path: Path, recipe: Recipe | None, kernel_ndim: int
+    module: nn.Module, path: Path, recipe: Recipe | None, kernel_ndim: int, shape: tuple[int, ...] = ()
 ) -> tuple[ScalingState, Callable[[ScalingState], None]]:
     """The state of a product of `module`, which `init` creates, and the function that stores a calibration."""
     where = "/".join(module.path + path[:-1]) or type(module).__name__
@@ -73,7 +73,7 @@ def layer_state(
                 f"and name it beside 'params' in every nn.scan or nn.vmap around the layer, as in "
                 f"variable_axes={{'params': 0, {COLLECTION!r}: 0}}."
             )
-        fresh = ScalingState.create(recipe)
+        fresh = ScalingState.create(recipe, shape)
         stored = LayerState(fresh.scale, fresh.amax_history, None, recipe, recipe, kernel_ndim, borrows)
         if creates:
             put_nested(module, "params" if borrows else COLLECTION, path, stored)
