@@ -86,7 +86,8 @@ class Quantizer:
         """The scale that maps `amax` to the largest FP8 value; 1 if `amax` is zero or infinite."""
         # Where the quotient overflows, TE's block quantizer takes the limit of the tensor's own type.
         largest = float(jnp.finfo(jnp.float32 if self.block is None else source_dtype).max)
-        scale = floats.divide(self.fp8_max, amax)
+        divide = _power_of_two_quotient if self.rounding == "power_of_two" else floats.divide
+        scale = divide(self.fp8_max, amax)
         scale = jnp.where(floats.is_positive_and_finite(amax), jnp.where(jnp.isinf(scale), largest, scale), 1.0)
         return floats.round_down_to_power_of_two(scale) if self.rounding == "power_of_two" else scale
 
@@ -99,9 +100,14 @@ class Quantizer:
         amax = _block_amax(x, block)
         if self.rounding == "e8m0":
             scale, scale_inv = _e8m0_scales(amax, self.fp8_max)
+            # The scale of a block with an infinity is 2**-127. XLA may take that for zero, so it goes in two steps.
+            is_infinite = jnp.isinf(amax)
+            scale = jnp.where(is_infinite, 2.0**-126, scale)
+            x = jnp.where(_expand(is_infinite, block, x.shape), 0.5 * x, x)
         else:
             scale = self.scale_for(amax, x.dtype)
-            scale_inv = floats.divide(1.0, scale)
+            is_power = self.rounding == "power_of_two"
+            scale_inv = _power(254 - (floats.to_bits(scale) >> 23)) if is_power else floats.divide(1.0, scale)
         return QuantizedTensor(saturating_cast(x, _expand(scale, block, x.shape), self.dtype), scale_inv, block)
 
 
@@ -131,8 +137,13 @@ def _e8m0_scales(amax: jax.Array, fp8_max: float) -> tuple[jax.Array, jax.Array]
     bits = floats.to_bits(amax * (1 / fp8_max))
     exponent = jnp.minimum((bits + floats.MANTISSA_MASK) >> 23, 254)
     exponent = jnp.where(amax <= fp8_max * 2.0**-127, 0, jnp.maximum(exponent, 1))
+    return _power(254 - exponent), _power(exponent)
 
-    def power(biased: jax.Array) -> jax.Array:
-        return floats.from_bits(jnp.where(biased == 0, 1 << 22, biased << 23))
 
-    return power(254 - exponent), power(exponent)
+def _power_of_two_quotient(limit: float, amax: jax.Array) -> jax.Array:
+    """`limit / amax` rounded down to a power of two, for a limit of at least 256. A true division compiles slowly."""
+    return _power(jnp.minimum(((floats.to_bits(limit) - floats.to_bits(amax)) >> 23) + 127, 255))
+
+
+def _power(biased_exponent: jax.Array) -> jax.Array:
+    return floats.from_bits(jnp.where(biased_exponent == 0, 1 << 22, biased_exponent << 23))
