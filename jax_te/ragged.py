@@ -168,7 +168,7 @@ def _forward(plan: _Plan, dgrad: bool, wgrad: bool, *args: Any) -> tuple[jax.Arr
     weights, measured = dataclasses.replace(weights, columnwise=None, plain=weights_plain), []
     if mode.measures:
         of_weights = jax.vmap(lambda w, state: mode.measure(in_high_precision(w, jnp.float32), state, "weight"))
-        measured = [_measure(mode, x, state, groups, "input"), of_weights(weight, state)]
+        measured = [_measure(mode, x, state, groups, "input"), of_weights(weight, _without_probe(state))]
     return y, (inputs, weights, bias, state, groups, measured)
 
 
@@ -204,6 +204,8 @@ def _ragged_backward(plan: _Plan, residuals: Any, dy: Any) -> Any:
         warn_of_plain_gradient()
     if mode.measures and probe:
         measured = jnp.stack([*measured, _measure(mode, dy, state, groups, "grad_output")], axis=1)
+        if state.probe.statistics.ndim < measured.ndim:  # a plain state without a history has no axis of groups
+            measured = measured.sum(axis=0)
         probe = dataclasses.replace(probe, statistics=measured)
     dbias = None if gradient.column_sum is None else gradient.column_sum.astype(bias.dtype)
     return dx, dweight, dbias, probe and ScalingState(state.recipe, probe=probe), None
@@ -216,9 +218,13 @@ def _measure(mode: Mode, x: jax.Array, state: ScalingState, groups: Groups, role
         start, size, state = group
         rows = jnp.where(jnp.arange(len(x))[:, None] < size, jnp.roll(x, -start, axis=0), 0)
         count = size.astype(jnp.float32) * x.shape[1]  # without the zeros that stand in for other groups' rows
-        return mode.measure(rows, state, role).at[2 * tally.SLOTS].set(count)
+        return jnp.where(size > 0, mode.measure(rows, state, role).at[2 * tally.SLOTS].set(count), 0)
 
-    return jax.lax.map(of_group, (groups.block_start[groups.first_block], groups.size, state))
+    return jax.lax.map(of_group, (groups.block_start[groups.first_block], groups.size, _without_probe(state)))
+
+
+def _without_probe(state: ScalingState) -> ScalingState:
+    return dataclasses.replace(state, probe=None)
 
 
 def _report(mode: Mode, state: ScalingState, groups: Groups, x: Operand, weight: Operand, dy: Operand) -> probes.Probe:

@@ -35,7 +35,7 @@ def test_per_tensor_bytes_and_scales(kind, fmt):
     ours, trace = quantize(quantizer, jnp.float32([1.7]) if kind == "scale_1.7" else None)
     np.testing.assert_array_equal(as_bytes(ours.rowwise), trace[f"{kind}/{fmt}/data"])
     np.testing.assert_array_equal(as_bytes(ours.columnwise), trace[f"{kind}/{fmt}/data"].T)
-    assert_same_bits(ours.rowwise.scale_inv, trace[f"{kind}/{fmt}/scale_inv"][0])
+    assert_same_bits((ours.rowwise.scale_inv, ours.columnwise.scale_inv), [trace[f"{kind}/{fmt}/scale_inv"][0]] * 2)
 
 
 @pytest.mark.parametrize(("kind", "role"), [("block_1x128", "input"), ("block_128x128", "weight")])
