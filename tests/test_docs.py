@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import runpy
 import sys
 import types
 from pathlib import Path
@@ -41,3 +42,8 @@ def test_the_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)$", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_api_reference_follows_the_docstrings():
+    script = runpy.run_path(str(ROOT / "docs" / "make_api.py"))
+    assert script["PAGE"].read_text() == script["render"](), "run python docs/make_api.py"

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_te as te
 import jax_te.nnx as tenn
+from jax_te import hlo
 from jax_te.kernels import platform
 from tests.helpers import assert_close, assert_same_bits
 
@@ -90,14 +91,21 @@ def assert_same_step(actual, reference):
     ],
     ids=str,
 )
-def test_a_sharded_step_matches_one_device(layout, kind, recipe, per_shard):
+def test_a_sharded_step_matches_one_device(layout, kind, recipe, per_shard, tmp_path):
     """`per_shard` takes the path of several GPUs, with the references in the kernels' place."""
     mesh, reference = mesh_of(kind), expected(recipe)
     args = shard(build(recipe), inputs(), mesh, layout)
     with jax.set_mesh(mesh), platform.assume_gpu((8, 0), count=8) if per_shard else contextlib.nullcontext():
         lowered = jax.jit(step).lower(*args)
         assert ("CustomSPMDPartitioning" in lowered.as_text()) == per_shard
-        assert_same_step(lowered.compile()(*args), reference)
+        compiled = lowered.compile({"xla_dump_to": str(tmp_path), "xla_dump_hlo_pass_re": "spmd-partitioning"})
+        assert_same_step(compiled(*args), reference)
+    if layout in ("data", "fsdp"):
+        # Read the program as it is partitioned. A later pass widens FP8 collectives, on a CPU only.
+        (partitioned,) = tmp_path.glob("*after_spmd-partitioning*")
+        gathered = [i for i in hlo.instructions(partitioned.read_text()) if i.opcode in ("all-gather", "all-to-all")]
+        weights = [("float8_e4m3fn", 32, width) for width in (64, 64, 128, 128) if layout == "fsdp"]  # in two layouts
+        assert sorted((i.dtype, *sorted(i.shape)) for i in gathered) == weights
 
 
 @pytest.mark.parametrize("per_shard", [False, True])

@@ -185,7 +185,8 @@ def test_a_converted_checkpoint_has_the_same_format(tmp_path):
     trained = train(create(0), 0, 3)[0].down
     torch_shim.save_checkpoint(trained, tmp_path / "layer.pt")
     torch_shim.convert_checkpoint(tmp_path / "layer.pt", tmp_path / "converted")
-    assert tenn.restore(tmp_path / "converted", layer := create(1)[0].down) == 0
+    layer = create(1)[0].down
+    assert tenn.restore(tmp_path / "converted", layer) == 0
     assert_same_bits(layer, trained)
 
 

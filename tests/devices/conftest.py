@@ -1,0 +1,1 @@
+from tests.layers.conftest import quick_compiles  # noqa: F401

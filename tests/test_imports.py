@@ -1,0 +1,74 @@
+"""Imports go one way, and the core stays light."""
+
+import ast
+import graphlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+# A part may import from its own line and those above it. CONTRIBUTING.md says what each line is for.
+LAYERS = [
+    "floats hlo labels manual_axes recipes tally",
+    "explicit_axes operand quantize scope state statistics steps",
+    "kernels probes",
+    "chain chain_rules dot grad product ragged",
+    "attention ops",
+    "checkpoints diagnostics doctor explanation graph",
+    "nnx",
+    "linen",
+    "torch_shim",
+]
+DEPTH = {part: depth for depth, line in enumerate(LAYERS) for part in line.split()}
+FILES = {
+    ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
+    for package in ("jax_te", "torch_shim")
+    for file in (ROOT / package).rglob("*.py")
+}
+
+
+def imports(nodes):
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "use absolute imports"
+            yield from (m if (m := f"{node.module}.{alias.name}") in FILES else node.module for alias in node.names)
+
+
+@pytest.fixture(scope="module")
+def trees():
+    return {module: ast.parse(file.read_text()) for module, file in FILES.items()}
+
+
+def depth(module):
+    part = module.removeprefix("jax_te.").partition(".")[0]
+    assert part in DEPTH or part == "jax_te", f"give {part} a place in LAYERS"
+    return DEPTH.get(part, DEPTH["graph"])
+
+
+def test_each_part_imports_only_from_those_above_it(trees):
+    for module, tree in trees.items():
+        for imported in imports(ast.walk(tree)):
+            assert imported not in FILES or depth(imported) <= depth(module), f"{module} imports {imported}"
+            assert not imported.startswith("flax") or depth(module) >= DEPTH["nnx"], f"{module} imports Flax"
+            assert not imported.startswith("jax._src"), f"{module} imports JAX's private API"
+
+
+def test_there_are_no_cycles(trees):
+    order = graphlib.TopologicalSorter({module: set(imports(tree.body)) for module, tree in trees.items()})
+    assert set(order.static_order()) >= set(FILES)
+
+
+def test_importing_loads_no_framework_and_starts_no_device():
+    script = """
+import sys, jax_te
+assert not {"flax", "torch", "orbax", "matplotlib"} & set(sys.modules)
+import jax_te.nnx, jax_te.linen, torch_shim.cli
+assert not {"torch", "transformer_engine", "matplotlib"} & set(sys.modules)
+import jax
+jax.config.update("jax_num_cpu_devices", 3)  # like jax.distributed.initialize, it raises once a back end has started
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
