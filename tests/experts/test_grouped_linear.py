@@ -170,5 +170,5 @@ def test_bad_arguments_are_named():
 
 
 def test_the_example_learns():
-    losses = moe.main(["--steps", "100", "--recipe", "block"])
+    losses = moe.main(["--steps", "50", "--recipe", "block"])
     assert np.mean(losses[-5:]) < 0.3 * losses[0]

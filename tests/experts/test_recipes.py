@@ -37,15 +37,10 @@ def assert_products(run, recipe, rows, features, outputs):
         assert_close(run(*changed), products(*changed, recipe), BOUND[np.float32])
 
 
-@pytest.mark.parametrize(
-    "recipe",
-    [
-        te.Float8BlockScaling(use_f32_scales=True, x_block_scaling_dim=2, w_block_scaling_dim=1, fp8_format="HYBRID"),
-        te.Float8RowScaling(use_power_2_scales=True),
-    ],
-    ids=repr,
-)
-def test_dot_general_with_a_recipes_options(recipe):
+def test_dot_general_with_the_block_recipes_options():
+    options = {"use_f32_scales": True, "x_block_scaling_dim": 2, "w_block_scaling_dim": 1, "fp8_format": "HYBRID"}
+    recipe = te.Float8BlockScaling(**options)
+
     @jax.jit
     def run(x, w, dy):
         y, pullback = jax.vjp(lambda x, w: te.dot_general(x, w, MATMUL, te.ScalingState(recipe)), x, w)
@@ -65,7 +60,7 @@ def test_a_converted_layer_in_a_captured_step(recipe):
     assert_products(run, recipe, 130, 136, 140)
 
 
-@pytest.mark.parametrize("recipe", FINE, ids=repr)
+@pytest.mark.parametrize("recipe", [FINE[0], te.Float8RowScaling(use_power_2_scales=True), FINE[2]], ids=repr)
 def test_fused_layers_under_autocast(recipe):
     options = {"activation": "relu", "normalization": "RMSNorm", "use_bias": False}
     mlp = build(lambda rngs: tenn.LayerNormMLP(16, 40, rngs=rngs, **options))
