@@ -113,6 +113,6 @@ def check_choice(name: str, value: Any, choices: Collection[str | None]) -> None
 
 
 def check_eps(name: str, eps: Any) -> float:
-    if isinstance(eps, bool) or not isinstance(eps, numbers.Real) or not float(eps) >= 0:
-        raise ValueError(f"{name} must be a number of at least 0; got {eps!r}.")
+    if isinstance(eps, bool) or not isinstance(eps, numbers.Real) or not 0 <= float(eps) < float("inf"):
+        raise ValueError(f"{name} must be a finite number of at least 0; got {eps!r}.")
     return float(eps)

@@ -39,6 +39,7 @@ def test_tes_spellings_and_idle_arguments_are_taken():
         ("Linear", SIZES | {"params_dtype": jnp.float32}, ValueError, "disagree"),
         ("Linear", SIZES | {"bias": "no"}, ValueError, "bias must be True or False"),
         ("LayerNormLinear", SIZES | {"zero_centred_gamma": True}, TypeError, "zero_centred_gamma"),
+        ("LayerNormLinear", SIZES | {"eps": float("inf")}, ValueError, "eps must be"),
         ("ops.Sequential", {"layers": []}, ValueError, '"ops"'),
     ],
 )
