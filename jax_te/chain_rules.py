@@ -14,13 +14,13 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from jax_te import manual_axes, probes
+from jax_te import manual_axes, probes, recompute
 from jax_te.kernels import fused
 from jax_te.kernels import stage as stages
 from jax_te.kernels.matmul import Multiplication, evaluate
 from jax_te.kernels.stage import Stage
 from jax_te.labels import label
-from jax_te.operand import Operand, Request
+from jax_te.operand import Again, Operand, Request
 from jax_te.product import Mode, Weight, in_high_precision, weight_operand
 from jax_te.quantize import QuantizedTensor
 from jax_te.recipes import DelayedScaling
@@ -42,8 +42,18 @@ class _Saved(NamedTuple):
     x: Operand
     weight: Operand
     before: jax.Array | None  # the input of the stage that leads to this product, unless that stage is empty
-    layer: Layer  # without the weight
+    layer: Layer  # without the weight, unless `weight_again` needs it
+    x_again: Again | None  # these two stand in for forms of `x` and `weight` that are not kept
+    weight_again: Again | None
     measured: tuple[jax.Array, ...]  # the statistics of the input and the weight, if they were asked for
+
+    @property
+    def has_dgrad(self) -> bool:
+        return any(form is not None for form in (self.weight.rowwise, self.weight.plain, self.weight_again))
+
+    @property
+    def has_wgrad(self) -> bool:
+        return any(form is not None for form in (self.x.columnwise, self.x.plain, self.x_again))
 
 
 class Plan(NamedTuple):
@@ -87,9 +97,12 @@ def _forward(
         )
         with _describe(stage, "input"):
             request = mode.request("input", "fprop", "wgrad" if wgrad else None, plan.dtype)
+            previous = plan.modes[index - 1] if index else None
+            request, x_again = recompute.of_input(mode, stage, flow, layer.state, request, previous)
             before, inputs = fused.forward(stage, flow, mode.scales(layer.state), request)
         with _describe((), "weight"):
             request = mode.request("weight", "dgrad" if dgrad else None, "fprop", plan.dtype)
+            request, weight_again = recompute.of_weight(mode, layer.weight, layer.state, request)
             weight = weight_operand(layer.weight, layer.cached, mode.scales(layer.state), request)
         flow = mode.multiply("fprop", inputs, weight, plan.dtype, layer.bias, add if index == len(layers) - 1 else None)
         inputs_plain = inputs.plain if wgrad and not mode.in_fp8("wgrad") else None
@@ -103,7 +116,9 @@ def _forward(
                 Operand(columnwise=inputs.columnwise, plain=inputs_plain, amax=inputs.amax),
                 Operand(rowwise=weight.rowwise, plain=weight_plain, amax=weight.amax),
                 before if stage else None,
-                layer._replace(weight=None, cached=None),
+                layer._replace(weight=layer.weight if weight_again else None, cached=None),
+                x_again,
+                weight_again,
                 measured,
             )
         )
@@ -139,44 +154,56 @@ def _chain_backward(plan: Plan, residuals: Any, cotangents: Any) -> Any:
     branch = None if isinstance(branch, SymbolicZero) else branch
     add_gradient = dy if plan.adds else None
     gradients: list[Layer] = []
-    for index in reversed(range(len(saved))):
+    inputs = [None if kept.x_again else kept.x for kept in saved]
+    output_gradients: list[Operand] = []
+    for index, (kept, mode) in reversed(list(enumerate(zip(saved, plan.modes, strict=True)))):
         assert dy is not None  # only the first product can do without its dgrad
+        again = saved[index + 1].x_again if gradients and not recompute.is_norm(kept.layer.after) else None
+        with _describe(kept.layer.after, "grad_output"):
+            request, scales = _gradient_request(mode, kept, plan.dtype), mode.scales(kept.layer.state)
+            gradient, after, output = fused.backward(kept.layer.after, y, dy, scales, request, again)
+        if output is not None:
+            inputs[index + 1] = output
+        bias = None if gradient.column_sum is None else gradient.column_sum.astype(kept.layer.bias.dtype)
+        gradients.insert(0, Layer(None, bias, _report(mode, kept, y, dy, gradient), None, after))
+        output_gradients.insert(0, gradient)
         dx_dtype = plan.input_dtype if index == 0 and not first else plan.dtype
-        dy, gradient = _layer_backward(
-            plan.modes[index], saved[index], y, dy, plan, dx_dtype, plan.weight_dtypes[index]
-        )
-        y = saved[index].before
-        gradients.insert(0, gradient)
+        y, dy = kept.before, _input_gradient(mode, kept, gradient, dx_dtype) if kept.has_dgrad else None
+    dy = None if dy is None else evaluate(dy)
+    for index, (kept, x, gradient) in enumerate(zip(saved, inputs, output_gradients, strict=True)):
+        if x is None:
+            stage = saved[index - 1].layer.after if index else first
+            with _describe(stage, "input"):
+                ready = dy, Operand(columnwise=gradient.columnwise)
+                (dy, gradient), x = recompute.after(ready, kept.x_again, stage, kept.before)
+        if kept.has_wgrad and (dtype := plan.weight_dtypes[index]) is not None:
+            weight = evaluate(plan.modes[index].multiply("wgrad", x, gradient, dtype))
+            gradients[index] = gradients[index]._replace(weight=weight)
     if dy is None:
         return branch, add_gradient, None, tuple(gradients)
     with _describe(first, "grad_input"):
-        dx, first_gradients = stages.backward(first, y, evaluate(dy), branch, None, Request(plain=plan.input_dtype))
+        dx, first_gradients = stages.backward(first, y, dy, branch, None, Request(plain=plan.input_dtype))
     return dx.plain, add_gradient, first_gradients, tuple(gradients)
 
 
-def _layer_backward(
-    mode: Mode,
-    saved: _Saved,
-    y: jax.Array | None,
-    dy: Multiplication | jax.Array,
-    plan: Plan,
-    dx_dtype: jnp.dtype,
-    weight_dtype: jnp.dtype | None,
-) -> tuple[Multiplication | jax.Array | None, Layer]:
+def _gradient_request(mode: Mode, saved: _Saved, dtype: jnp.dtype) -> Request:
+    uses = "dgrad" if saved.has_dgrad else None, "wgrad" if saved.has_wgrad else None
+    return dataclasses.replace(mode.request("grad_output", *uses, dtype), column_sum=saved.layer.bias is not None)
+
+
+def _input_gradient(mode: Mode, saved: _Saved, gradient: Operand, dtype: jnp.dtype) -> Multiplication | jax.Array:
+    weight = saved.weight
+    if saved.weight_again:
+        with _describe((), "weight"):
+            gradient, weight = recompute.after(Operand(gradient.rowwise), saved.weight_again, (), saved.layer.weight)
+    return mode.multiply("dgrad", gradient, weight, dtype)
+
+
+def _report(
+    mode: Mode, saved: _Saved, y: jax.Array | None, dy: Multiplication | jax.Array, gradient: Operand
+) -> ScalingState | None:
+    """The cotangent of the product's state."""
     layer = saved.layer
-    dgrad = saved.weight.rowwise is not None or saved.weight.plain is not None
-    wgrad = saved.x.columnwise is not None or saved.x.plain is not None
-    request = mode.request("grad_output", "dgrad" if dgrad else None, "wgrad" if wgrad else None, plan.dtype)
-    request = dataclasses.replace(request, column_sum=layer.bias is not None)
-    with _describe(layer.after, "grad_output"):
-        gradient, after = fused.backward(layer.after, y, dy, mode.scales(layer.state), request)
-    dx = mode.multiply("dgrad", gradient, saved.weight, dx_dtype) if dgrad else None
-    weight = (
-        evaluate(mode.multiply("wgrad", saved.x, gradient, weight_dtype))
-        if wgrad and weight_dtype is not None
-        else None
-    )
-    bias = None if gradient.column_sum is None else gradient.column_sum.astype(layer.bias.dtype)
     probe = probes.Probe(None, None, layer.state.probe.witness) if mode.measures else None
     if mode.reports:
         assert isinstance(mode.recipe, DelayedScaling)
@@ -188,7 +215,7 @@ def _layer_backward(
         assert exact[0].plain is not None
         measured = jnp.stack([*saved.measured, mode.measure(exact[0].plain, layer.state, "grad_output")])
         probe = dataclasses.replace(probe, statistics=manual_axes.vary(measured, manual_axes.varying(layer.state)))
-    return dx, Layer(weight, bias, probe and ScalingState(layer.state.recipe, probe=probe), None, after)
+    return probe and ScalingState(layer.state.recipe, probe=probe)
 
 
 def warn_of_plain_gradient() -> None:

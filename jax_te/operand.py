@@ -50,6 +50,15 @@ class Operand:
     column_sum: jax.Array | None = None
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Again:
+    """How a backward pass quantizes once more what its forward pass did not keep."""
+
+    scales: jax.Array
+    request: Request = dataclasses.field(metadata={"static": True})
+
+
 def make_operand(x: jax.Array, request: Request, scales: jax.Array | None) -> Operand:
     """The reference for every quantizing kernel. Without delayed `scales`, it computes one from `x`."""
     rowwise = columnwise = None

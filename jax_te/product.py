@@ -34,6 +34,7 @@ class Product:
       cached: What `quantize_weight` made of `weight` earlier.
       record: Stores the state after a forward-only calibration, for a framework whose state is mutable.
       precision: For whatever runs in high precision.
+      is_parameter: Whether `weight` stays in memory anyway, so that a backward pass can read it at no cost.
     """
 
     weight: Weight
@@ -41,6 +42,7 @@ class Product:
     cached: "CachedWeight | None" = None
     record: Callable[[ScalingState], None] | None = None
     precision: Any = None
+    is_parameter: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Mode:
     reports: bool  # whether a probe is there to take the amax values
     precision: Any = None
     measures: bool = False  # whether that probe also takes statistics
+    rereads: bool = False  # whether a backward pass may quantize the weight itself again
 
     @classmethod
     def of(cls, product: Product) -> "Mode":
@@ -62,7 +65,8 @@ class Mode:
         if delayed := isinstance(recipe, DelayedScaling):
             _check_fit(state, recipe)
         measures = recipe is not None and getattr(state.probe, "statistics", None) is not None
-        return cls(recipe, scope.calibrating, delayed and state.probe is not None, product.precision, measures)
+        rereads = product.is_parameter and product.cached is None and not isinstance(product.weight, QuantizedTensor)
+        return cls(recipe, scope.calibrating, delayed and state.probe is not None, product.precision, measures, rereads)
 
     def in_fp8(self, which: str) -> bool:
         return self.recipe is not None and not self.calibrating and self.recipe.runs_in_fp8(which)

@@ -29,8 +29,15 @@ def interpreted(monkeypatch):
         pytest.skip("needs the Mosaic GPU interpreter of JAX 0.12")
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from jax_te.kernels import mosaic, platform
+    from jax_te.kernels import mosaic, platform, registers
 
-    monkeypatch.setattr(mosaic, "reciprocal", lambda scalar: 1 / scalar)  # inline PTX cannot be interpreted
+    def store_transposed(ref, tile):
+        ref[...] = tile.T
+
+    # Inline PTX cannot be interpreted, so only a GPU tests it.
+    monkeypatch.setattr(registers, "store_transposed", store_transposed)
+    monkeypatch.setattr(registers, "thread_amax", lambda tile: mosaic.magnitudes(tile).reshape(-1, 128).max(0))
+    monkeypatch.setattr(registers, "divide", lambda numerator, values, layout: numerator / values)
+    monkeypatch.setattr(registers, "finished", lambda value: value)
     with platform.assume_gpu(multiprocessors=2), plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()):
         yield

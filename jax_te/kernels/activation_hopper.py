@@ -27,5 +27,6 @@ def _value_and_slope(name: str, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         return (positive, jnp.where(x <= 0, 0.0, 1.0)) if name == "relu" else (positive * positive, 2.0 * positive)
     linear, cubic = Activation.SIGMOID_ARGUMENTS.get(name, (1.0, 0.0))
     gate = _sigmoid(x * (linear + cubic * x * x) if cubic else x * linear)
-    gate_slope = gate * (1.0 - gate) * (linear + 3 * cubic * x * x if cubic else linear)
-    return (gate, gate_slope) if name == "sigmoid" else (x * gate, gate + x * gate_slope)
+    value = gate if name == "sigmoid" else x * gate
+    through_gate = (value - value * gate) * (linear + 3 * cubic * x * x if cubic else linear)
+    return value, through_gate if name == "sigmoid" else gate + through_gate

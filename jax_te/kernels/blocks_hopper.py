@@ -14,13 +14,12 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxlib.mlir.dialects import llvm
 
 from jax_te import floats
-from jax_te.kernels import mosaic, unaligned
+from jax_te.kernels import mosaic, registers, unaligned
 from jax_te.kernels.groups import BLOCK, Groups
 from jax_te.kernels.tiles import TileMap
-from jax_te.kernels.writer import OperandWriter
+from jax_te.kernels.writer import OperandWriter, send
 from jax_te.operand import Operand, Request
 from jax_te.quantize import WHOLE_ROW, QuantizedTensor, Quantizer
 
@@ -130,9 +129,9 @@ def run(
             for name, writer in writers.items():
                 writer.stage([strips[strip]], factors[name][strip % len(factors[name])], shared, strip)
                 if groups is not None and name == "columnwise":
-                    writer.send(shared, strip, {name: made[name].at[i]}, 0, column)
+                    send([writer], shared, strip, {name: made[name].at[i]}, 0, column)
                 else:
-                    writer.send(shared, strip, made, i * BLOCK, column)
+                    send([writer], shared, strip, made, i * BLOCK, column)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     mesh: dict[str, Any] = {"grid": (grid[0] * grid[1],), "grid_names": ("tile",)}
@@ -224,24 +223,11 @@ def _scale_for(
     bits = jax.lax.bitcast_convert_type(amax, jnp.int32)
     usable = (bits > 0) & (bits < floats.INFINITY_BITS)
     if quantizer.rounding == "none":
-        scale = _divide(quantizer.fp8_max, amax, axis)
+        layout = mosaic.WGMMA.reduce(1 - axis)
+        scale = registers.divide(quantizer.fp8_max, amax, layout)
         scale = jnp.where(usable, jnp.where(scale == jnp.inf, float(jnp.finfo(source_dtype).max), scale), 1.0)
-        return scale, _divide(1.0, scale, axis)
+        return scale, registers.divide(1.0, scale, layout)
     # The bits of a quotient are those of 1 plus the difference of the operands' bits, as far as the exponent goes.
     one, limit = (int(np.float32(value).view(np.int32)) for value in (1, quantizer.fp8_max))
     scale = jnp.where(usable, (jnp.minimum(limit - bits, one) + one) & floats.INFINITY_BITS, one)
     return floats.from_bits(scale), floats.from_bits(jnp.maximum(2 * one - scale, 1 << 22))
-
-
-def _divide(numerator: float, vector: jax.Array, axis: int) -> jax.Array:
-    """The correctly rounded quotient. Mosaic's own division is approximate."""
-    layout = mosaic.WGMMA.reduce(1 - axis)
-    instruction = f"div.rn.f32 $0, 0f{np.float32(numerator).view(np.uint32):08X}, $1;"
-
-    @plgpu.inline_mgpu(
-        arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(vector.shape, jnp.float32, layout=layout)
-    )
-    def exact(_: Any, x: Any) -> Any:
-        return x.foreach(lambda value, _: llvm.inline_asm(value.type, [value], instruction, "=f,f"), create_array=True)
-
-    return exact(vector)

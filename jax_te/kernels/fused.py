@@ -1,15 +1,15 @@
 """A product and the stage after it. On Hopper an activation, or its gradient, runs in the product's own kernel."""
 
+from typing import Any
+
 import jax
 
 from jax_te.kernels import matmul, platform
 from jax_te.kernels import stage as stages
 from jax_te.kernels.matmul import Multiplication, evaluate
 from jax_te.kernels.stage import Stage
-from jax_te.operand import Operand, Request
+from jax_te.operand import Again, Operand, Request
 from jax_te.steps import Activation
-
-ENABLED = {"forward": True, "backward": True}
 
 
 def forward(
@@ -27,32 +27,35 @@ def forward(
         with x.label():
             return fused_hopper.forward(stage[0].step, x, scales, request)
 
-    return (
-        platform.dispatch(together, apart, x, scales)
-        if ENABLED["forward"] and _joins(stage, x, x, scales, request)
-        else apart(x, scales)
-    )
+    return platform.dispatch(together, apart, x, scales) if joins(stage, x, x, scales, request) else apart(x, scales)
 
 
 def backward(
-    stage: Stage, x: jax.Array | None, dy: Multiplication | jax.Array, scales: jax.Array | None, request: Request
-) -> tuple[Operand, Stage]:
-    """The gradient of the stage's input in the requested forms, and those of its parameters."""
+    stage: Stage,
+    x: jax.Array | None,
+    dy: Multiplication | jax.Array,
+    scales: jax.Array | None,
+    request: Request,
+    again: Again | None = None,
+) -> tuple[Operand, Stage, Operand | None]:
+    """The gradient of the stage's input in the requested forms, those of its parameters, and its output `again`."""
 
-    def apart(x: jax.Array | None, dy: Multiplication | jax.Array, scales: jax.Array | None) -> tuple[Operand, Stage]:
-        return stages.backward(stage, x, evaluate(dy), None, scales, request)
+    def apart(x: Any, dy: Multiplication | jax.Array, scales: jax.Array | None, again: Again | None) -> Any:
+        output = again and stages.forward(stage, x, again.scales, again.request)
+        return *stages.backward(stage, x, evaluate(dy), None, scales, request), output
 
-    def together(x: jax.Array, dy: Multiplication, scales: jax.Array) -> tuple[Operand, Stage]:
+    def together(x: jax.Array, dy: Multiplication, scales: jax.Array, again: Again | None) -> Any:
         from jax_te.kernels import fused_hopper
 
         with dy.label():
-            return fused_hopper.backward(stage[0].step, x, dy, scales, request), stage
+            gradient, output = fused_hopper.backward(stage[0].step, x, dy, scales, request, again)
+        return gradient, stage, output
 
-    joins = ENABLED["backward"] and _joins(stage, dy, x, scales, request)
-    return platform.dispatch(together, apart, x, dy, scales) if joins else apart(x, dy, scales)
+    args = x, dy, scales, again
+    return platform.dispatch(together, apart, *args) if joins(stage, dy, x, scales, request) else apart(*args)
 
 
-def _joins(stage: Stage, product: object, stage_input: object, scales: jax.Array | None, request: Request) -> bool:
+def joins(stage: Stage, product: object, stage_input: object, scales: jax.Array | None, request: Request) -> bool:
     """Whether one kernel can do both. It has to know the scale beforehand, and it has no partial tiles."""
     return (
         isinstance(product, Multiplication)

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_te.kernels import activation_hopper, mosaic
+from jax_te.kernels import activation_hopper, mosaic, registers
 from jax_te.kernels.mainloop import ROWS, Tile, Tiling, fp8_product
 from jax_te.kernels.matmul import Multiplication
 from jax_te.kernels.matmul_hopper import choose_tiling, scale_inputs
-from jax_te.kernels.writer import OperandWriter, as_operand
-from jax_te.operand import Operand, Request
+from jax_te.kernels.writer import OperandWriter, as_operand, send
+from jax_te.operand import Again, Operand, Request
 from jax_te.steps import Activation
 
 _CHUNK = (ROWS, 64)
@@ -22,7 +22,7 @@ _CHUNK_BYTES = ROWS * 64 * 2  # in 16 bits, or in both FP8 layouts
 
 
 def _tiling(product: Multiplication) -> Tiling:
-    tiling = choose_tiling(product.shape[0], product.shape[1], product.split)
+    tiling = choose_tiling(product.shape[0], product.shape[1])
     return dataclasses.replace(tiling, columns=max(tiling.columns, 128))
 
 
@@ -63,7 +63,7 @@ def forward(
                 if part == 0:  # the arithmetic hides the wait for the first half's copy
                     results = activation_hopper.activate(step, *(half.astype(jnp.float32) for half in halves))
                     amaxes.append(writer.stage(results, scale, shared, tile.warpgroup))
-            writer.send(shared, tile.warpgroup, made, tile.row + row, tile.column + column)
+            send([writer], shared, tile.warpgroup, made, tile.row + row, tile.column + column)
         return _finish(writer, tile, made, scale, amaxes)
 
     made = fp8_product(
@@ -85,42 +85,53 @@ def forward(
 
 
 @functools.partial(jax.jit, static_argnames=("step", "request"))
-def backward(step: Activation, x: jax.Array, product: Multiplication, scales: jax.Array, request: Request) -> Operand:
+def backward(
+    step: Activation, x: jax.Array, product: Multiplication, scales: jax.Array, request: Request, again: Again | None
+) -> tuple[Operand, Operand | None]:
     """The gradient of the activation's input `x` as FP8, where `product` is that of its output and is never stored."""
     parts, tiling, (rows, width) = 1 + step.gated, _tiling(product), product.shape
-    writer, corners = OperandWriter(request, rows, width, parts, _CHUNK), _corners(tiling, 1)
+    writer, corners = OperandWriter(request, rows, width, parts, _CHUNK), tiling.corners(_CHUNK[1])
+    rewriter = again and OperandWriter(again.request, rows, width, 1, _CHUNK, prefix="again_")
 
     def epilogue(tile: Tile, given: dict[str, Any], made: dict[str, Any], shared: dict[str, Any]) -> jax.Array | None:
         buffers, arrival = [buffer.at[tile.warpgroup] for buffer in shared["x"]], shared["arrival"].at[tile.warpgroup]
 
-        def windows(row: int, column: int) -> list[Any]:
-            spans = (pl.ds(part * width + tile.column + column, _CHUNK[1]) for part in range(parts))
-            return [given["x"].at[pl.ds(tile.row + row, ROWS), span] for span in spans]
+        def corner(index: Any) -> tuple[jax.Array, jax.Array]:
+            down, across = mosaic.divide(index, tiling.columns // _CHUNK[1])
+            return tile.row + down * ROWS, tile.column + across * _CHUNK[1]
 
-        def fetch(row: int, column: int) -> None:
-            for window, buffer in zip(windows(row, column), buffers, strict=True):
+        def fetch(index: Any) -> None:
+            row, column = corner(index)
+            for part, buffer in enumerate(buffers):
+                window = given["x"].at[pl.ds(row, ROWS), pl.ds(part * width + column, _CHUNK[1])]
                 plgpu.copy_gmem_to_smem(window, buffer, arrival)
 
-        fetch(*corners[0])
-        for corner in corners[1:]:
-            for window in windows(*corner):
-                plgpu.async_prefetch(window)
-        blocks, amaxes = tile.accumulate(), []
+        fetch(0)
+        blocks = tile.accumulate()
         product_scale, scale = given["a_scale"][0] * given["b_scale"][0], writer.scale(given)
-        dys = [
-            mosaic.rounded(blocks[r // ROWS][:, c : c + _CHUNK[1]] * product_scale, product.dtype) for r, c in corners
-        ]
-        for index, ((row, column), dy) in enumerate(zip(corners, dys, strict=True)):
+        output_scale = rewriter and rewriter.scale(given)
+
+        def one_chunk(index: jax.Array, carried: tuple[list[jax.Array], Any]) -> tuple[list[jax.Array], Any]:
+            dys, amax = carried
             plgpu.barrier_wait(arrival)
             halves = [mosaic.load_tile(buffer) for buffer in buffers]
             plgpu.commit_smem()  # every thread has read the buffers, so they can be filled again
-            if index + 1 < len(corners):
-                fetch(*corners[index + 1])
-            results = activation_hopper.gradient(step, dy.astype(jnp.float32), *halves)
+            pl.when(index + 1 < len(corners))(lambda: fetch(index + 1))
+            results = activation_hopper.gradient(step, dys[0].astype(jnp.float32), *halves)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            amaxes.append(writer.stage(results, scale, shared, tile.warpgroup))
-            writer.send(shared, tile.warpgroup, made, tile.row + row, tile.column + column)
-        return _finish(writer, tile, made, scale, amaxes)
+            seen = writer.stage(results, scale, shared, tile.warpgroup)
+            if rewriter:
+                rewriter.stage(activation_hopper.activate(step, *halves), output_scale, shared, tile.warpgroup)
+            send([writer, rewriter] if rewriter else [writer], shared, tile.warpgroup, made, *corner(index))
+            return [*dys[1:], dys[-1]], None if seen is None else jnp.maximum(amax, seen)
+
+        # A loop, with the chunks moving up a queue of registers: unrolled, this spills and compiles slowly.
+        dys = [blocks[row // ROWS][:, column : column + _CHUNK[1]] * product_scale for row, column in corners]
+        dys = [mosaic.rounded(dy, product.dtype) for dy in dys]
+        amax = jax.lax.fori_loop(0, len(corners), one_chunk, (dys, registers.zeros() if request.amax else None))[1]
+        if rewriter:
+            _finish(rewriter, tile, made, output_scale, [])
+        return _finish(writer, tile, made, scale, [amax])
 
     scratch = {
         "x": [mosaic.shared_tile((2, *_CHUNK), x.dtype)] * parts,
@@ -132,10 +143,12 @@ def backward(step: Activation, x: jax.Array, product: Multiplication, scales: ja
         split=product.split,
         tiling=tiling,
         epilogue=epilogue,
-        inputs=scale_inputs(product.a, product.b) | {"scales": scales, "x": x},
-        outputs=writer.outputs(),
-        scratch=writer.scratch(2) | scratch,
-        scratch_bytes=4 * parts * _CHUNK_BYTES,
+        inputs=scale_inputs(product.a, product.b)
+        | {"scales": scales, "x": x}
+        | ({"again_scales": again.scales} if again else {}),
+        outputs=writer.outputs() | (rewriter.outputs() if rewriter else {}),
+        scratch=writer.scratch(2) | scratch | (rewriter.scratch(2) if rewriter else {}),
+        scratch_bytes=(4 * parts + bool(again)) * _CHUNK_BYTES,
         amax=request.amax,
     )
-    return as_operand(made)
+    return as_operand(made), rewriter and as_operand(made, rewriter.prefix)

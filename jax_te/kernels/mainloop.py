@@ -13,15 +13,14 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm
 
-from jax_te.kernels import mosaic, platform
+from jax_te.kernels import mosaic, platform, registers
 
 DEPTH = 128  # of one step along the contraction; split accumulation promotes to float32 after each
 ROWS = 64  # of one tensor-core instruction
 _SHARED_BYTES = 225 << 10
 _MULTIPLIERS = 2
+EXP: dict = {}
 _SCALE_LAPS = 2  # one warp frees a slot for all four, so the scales, which the others may still read, stay a lap longer
 
 
@@ -87,6 +86,15 @@ class Schedule:
         band = max(size for size in range(1, self.tiling.band + 1) if self.grid[0] % size == 0)
         rest, i = mosaic.divide(index, band)
         bands, j = mosaic.divide(rest, self.grid[1])
+        if EXP.get("snake"):
+            j = jnp.where(bands & 1 == 1, self.grid[1] - 1 - j, j)
+        if EXP.get("kflip"):
+            flip = mosaic.divide(index, 64 if EXP.get("even") else 66)[0] & 1 == 1
+            return Job(
+                *self.corner(bands * band + i, j),
+                self.steps,
+                lambda _, step: ((), jnp.where(flip, self.steps - 1 - step, step)),
+            )
         return Job(*self.corner(bands * band + i, j), self.steps)
 
     def corner(self, i: Any, j: Any) -> tuple[Any, Any]:
@@ -136,12 +144,14 @@ def fp8_product(
     """Run `epilogue(tile, inputs, outputs, scratch)` on every tile of `a @ b.T`.
 
     With `parts`, the columns are cut into that many equal ranges, and a tile holds matching columns of each. With
-    `amax`, the epilogue returns a vector of `ROWS` magnitudes, and their running maxima are a further output. With
+    `amax`, the epilogue returns a magnitude for each thread, and their running maxima are a further output. With
     `block_scales`, each step's sum is scaled before it joins the total.
     """
     width, part_columns, pair = b.shape[-2] // parts, tiling.columns // parts, 1 + bool(tiling.shared)
     schedule = schedule or Schedule(len(a), len(b), a.shape[1] // DEPTH, tiling, parts)
     workers = min(platform.multiprocessors() // pair, schedule.most_jobs)
+    if EXP.get("even"):
+        workers = pl.cdiv(schedule.most_jobs, pl.cdiv(schedule.most_jobs, workers))
     row_bytes = DEPTH + (_SCALE_LAPS * 4 if block_scales else 0)
     slots = min(8, (_SHARED_BYTES - scratch_bytes) // ((tiling.rows + tiling.columns) * row_bytes))
     own_rows = tiling.rows // _MULTIPLIERS
@@ -201,13 +211,15 @@ def fp8_product(
                 seen = epilogue(tile, given, made, shared)
                 return [] if seen is None else [jnp.maximum(largest[0], seen)]
 
-            start = [plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), mosaic.WGMMA.reduce(1))] if amax else []
+            start = [registers.zeros()] if amax else []
             for largest in work(one_tile, start)[1]:
                 made["amax"][worker, jax.lax.axis_index("pair") if tiling.shared else 0, warpgroup] = largest
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     if amax:
-        outputs = outputs | {"amax": jax.ShapeDtypeStruct((workers, pair, _MULTIPLIERS, ROWS), jnp.float32)}
+        outputs = outputs | {
+            "amax": jax.ShapeDtypeStruct((workers, pair, _MULTIPLIERS, registers.THREADS), jnp.float32)
+        }
     barrier = functools.partial(plgpu.ClusterBarrier, collective_axes=("pair",)) if tiling.shared else plgpu.Barrier
     ring_scratch = {
         "a": mosaic.shared_tile((slots, tiling.rows, DEPTH), a.dtype),
@@ -256,19 +268,6 @@ class _Ring:
         plgpu.wgmma(accumulator, self.a.at[slot, pl.ds(row, accumulator.shape[0])], self.b.at[slot].transpose((1, 0)))
 
 
-def _finished(total: jax.Array) -> jax.Array:
-    """Keep the assembler from starting the next sum while this one is being added: there are no registers for both."""
-
-    @plgpu.inline_mgpu()
-    def fence(_: Any) -> None:
-        # This only signals profilers, but nothing is scheduled across it.
-        llvm.inline_asm(ir.Type.parse("!llvm.void"), [], "pmevent 0;", "", has_side_effects=True)
-
-    total = jax.lax.optimization_barrier(total)
-    fence()
-    return total
-
-
 def _accumulate_fast(ring: _Ring, row: jax.Array, shape: tuple[int, int]) -> list[jax.Array]:
     def run(accumulator: Any) -> jax.Array:
         @pl.loop(0, ring.steps)
@@ -304,7 +303,7 @@ def _accumulate_split(ring: _Ring, row: jax.Array, shape: tuple[int, int]) -> li
                 plgpu.barrier_arrive(ring.free.at[slot])
             totals[index] += scale(term)  # while the other warpgroup has the tensor cores
             if (ring.scaled or not isinstance(ring.steps, int)) and index + 1 < len(totals):
-                totals[index] = _finished(totals[index])
+                totals[index] = registers.finished(totals[index])
         return totals
 
     zeros = plgpu.layout_cast(jnp.zeros(block, jnp.float32), mosaic.WGMMA)

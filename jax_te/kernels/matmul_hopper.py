@@ -9,11 +9,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_te.kernels import mosaic, platform, scale_tables
-from jax_te.kernels.mainloop import DEPTH, ROWS, Tile, Tiling, fp8_product
+from jax_te.kernels.mainloop import DEPTH, EXP, ROWS, Tile, Tiling, fp8_product
 from jax_te.quantize import QuantizedTensor
 
 
-def choose_tiling(rows: int, columns: int, split: bool) -> Tiling:
+def choose_tiling(rows: int, columns: int) -> Tiling:
     """The largest tiles that still give most multiprocessors some work."""
     for tiling in (Tiling(256, 128, "a"), Tiling(128, 128, None)):
         if pl.cdiv(rows, tiling.rows) * pl.cdiv(columns, tiling.columns) >= 0.7 * platform.multiprocessors():
@@ -37,7 +37,7 @@ def matmul(
     tiling: Tiling | None = None,
 ) -> jax.Array:
     shape = (a.shape[0], b.shape[0])
-    tiling = tiling or choose_tiling(*shape, split)
+    tiling = tiling or EXP.get("tiling") or choose_tiling(*shape)
     operands, per_tensor = [a.data, b.data], not (a.block or b.block)
     if per_tensor:
         block_scales, inputs = None, scale_inputs(a, b)

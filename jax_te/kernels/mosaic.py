@@ -5,10 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxlib.mlir.dialects import llvm
 
 WGMMA = plgpu.Layout.WGMMA
 
@@ -45,10 +43,13 @@ def launch(
 
 def shared_tile(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Shared memory that both the copy engine and a warpgroup reach without bank conflicts."""
+    return plgpu.SMEM(shape, dtype, transforms=tile_transforms(shape[-1], dtype))
+
+
+def tile_transforms(width: int, dtype: DTypeLike) -> tuple[Any, ...]:
     size = jnp.dtype(dtype).itemsize
-    swizzle = min(128, shape[-1] * size)
-    transforms = (plgpu.TilingTransform((8, swizzle // size)), plgpu.SwizzleTransform(swizzle))
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+    swizzle = min(128, width * size)
+    return plgpu.TilingTransform((8, swizzle // size)), plgpu.SwizzleTransform(swizzle)
 
 
 def load(ref: Any, layout: Any) -> jax.Array:
@@ -76,12 +77,6 @@ def magnitudes(tile: jax.Array) -> jax.Array:
     return jnp.where(tile > 0, tile, 0.0)
 
 
-def store_transposed(ref: Any, tile: jax.Array) -> None:
-    """Write an FP8 tile's transpose. Registers transpose only at 16 bits and more, and float16 holds FP8 exactly."""
-    wide = plgpu.layout_cast(tile.astype(jnp.float16), plgpu.Layout.WGMMA_TRANSPOSED)
-    ref.transpose((1, 0))[...] = wide.astype(tile.dtype)
-
-
 def divide(index: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
     """The quotient and remainder of a non-negative index."""
     return jax.lax.div(index, jnp.int32(size)), jax.lax.rem(index, jnp.int32(size))
@@ -95,15 +90,3 @@ def pad_to(vector: jax.Array, multiple: int) -> jax.Array:
 def rounded(tile: jax.Array, dtype: DTypeLike) -> jax.Array:
     """`tile.astype(dtype)`, kept in packed registers. Otherwise widening it again takes a slow instruction."""
     return jax.lax.optimization_barrier(tile.astype(dtype))
-
-
-def reciprocal(scalar: jax.Array) -> jax.Array:
-    """The correctly rounded `1 / scalar`. Mosaic's own division is approximate."""
-    layout = plgpu.Layout.WG_SPLAT(())
-
-    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct((), jnp.float32, layout=layout))
-    def exact(_: Any, x: Any) -> Any:
-        value: Any = llvm.inline_asm(x.mlir_dtype, [x.registers.item()], "rcp.rn.f32 $0, $1;", "=f,f")
-        return mgpu.FragmentedArray.splat(value, ())
-
-    return exact(scalar)

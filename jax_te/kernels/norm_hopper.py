@@ -33,6 +33,7 @@ def _center(step: Norm, x: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]
     return x, (jax.lax.rsqrt(_mean(x * x) + step.eps), *mean)
 
 
+@functools.partial(jax.jit, static_argnames="step")
 def statistics(step: Norm, x: jax.Array) -> tuple[jax.Array, ...]:
     """`Norm.statistics`, as vectors."""
     names = ("reciprocal", "mean")[: 1 + step.subtract_mean]
@@ -55,16 +56,15 @@ def backward(
     """The gradient of the input plus `addend`, and those of the parameters."""
     step, (rows, width) = norm.step, x.shape
     assert isinstance(step, Norm)
-    workers = min(rows, platform.multiprocessors() * (3 if width > 2048 else 4))  # as many as the registers allow
+    workers = min(rows, platform.multiprocessors() * (2 if width > 2048 else 4))  # as many as the registers allow
 
     def body(given: dict[str, Any], made: dict[str, Any], _: Any) -> None:
         worker = jax.lax.axis_index("worker")
 
         def one_row(turn: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
             row = worker + turn * workers
-            values, gradient, *extra = (
-                _load_row(given[name].at[row]) for name in ("x", "dy", "addend") if name in given
-            )
+            matrices = [given[name] for name in ("x", "dy", "addend") if name in given]
+            values, gradient, *extra = (_load_row(matrix.at[row]) for matrix in matrices)
             gamma = _load_row(given["gamma"])
             centered, (reciprocal, *_) = _center(step, values)
             unit, scaled = centered * reciprocal, gradient * (gamma + 1.0 if step.zero_centered_gamma else gamma)

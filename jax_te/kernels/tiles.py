@@ -11,10 +11,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_te import floats
 from jax_te.kernels import mosaic
-from jax_te.kernels.writer import OperandWriter, as_operand
+from jax_te.kernels.writer import OperandWriter, as_operand, send
 from jax_te.operand import Operand, Request
 
-TILE = [64, 64]
+TILE = (64, 64)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +57,7 @@ def quantize_tiles(source: TileMap, scales: jax.Array | None, request: Request) 
 
 def _run(source: TileMap, scales: jax.Array | None, request: Request) -> dict[str, jax.Array]:
     rows, width = len(source.matrices[0]), source.width
-    tile = (TILE[0], TILE[1])
+    tile = TILE
     grid = (rows // tile[0], width // tile[1])
     pieces = [(f"matrix{n}", start) for n, m in enumerate(source.matrices) for start in range(0, m.shape[1], width)]
     inputs = source.inputs()
@@ -75,7 +75,8 @@ def _run(source: TileMap, scales: jax.Array | None, request: Request) -> dict[st
     }
 
     def body(given: dict[str, Any], made: dict[str, Any], shared: dict[str, Any]) -> None:
-        index = jax.lax.axis_index("tile")
+        # From the end, because that is the part which the previous kernel has left in the cache.
+        index = grid[0] * grid[1] - 1 - jax.lax.axis_index("tile")
         i, j = mosaic.divide(index, grid[1])
         row, column = i * tile[0], j * tile[1]
         for (name, start), buffer in zip(pieces, shared["loaded"], strict=True):
@@ -86,12 +87,12 @@ def _run(source: TileMap, scales: jax.Array | None, request: Request) -> dict[st
         plgpu.barrier_wait(shared["arrival"])
 
         results = source.fn(*map(mosaic.load_tile, shared["loaded"]), *vectors)
-        row_amax = writer.stage(results, scale, shared, 0)
-        writer.send(shared, 0, made, row, column)
+        thread_amax = writer.stage(results, scale, shared, 0)
+        send([writer], shared, 0, made, row, column)
         for part, result in enumerate(results if request.column_sum else ()):
             made["column_sum"][i, pl.ds(part * width + column, tile[1])] = jnp.sum(result, axis=0)
         if request.amax:
-            made["amax"][index] = jnp.max(row_amax, axis=0)
+            made["amax"][index] = jnp.max(thread_amax)
         pl.when(index == 0)(lambda: writer.write_scale_inv(made, scale))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_te.kernels import mosaic
+from jax_te.kernels import mosaic, registers
 from jax_te.operand import Operand, Request
 from jax_te.quantize import QuantizedTensor
 
@@ -24,6 +24,7 @@ class OperandWriter:
     width: int
     parts: int
     tile: tuple[int, int]
+    prefix: str = ""  # of its names, where a kernel has a second writer
 
     @property
     def forms(self) -> dict[str, Any]:
@@ -36,51 +37,64 @@ class OperandWriter:
     def outputs(self) -> dict[str, Any]:
         shape = (self.rows, self.width * self.parts)
         outputs = {name: jax.ShapeDtypeStruct(_oriented(name, shape), dtype) for name, dtype in self.forms.items()}
-        return outputs | ({"scale_inv": jax.ShapeDtypeStruct((1,), jnp.float32)} if self.request.quantizes else {})
+        outputs |= {"scale_inv": jax.ShapeDtypeStruct((1,), jnp.float32)} if self.request.quantizes else {}
+        return {self.prefix + name: output for name, output in outputs.items()}
 
     def scratch(self, warpgroups: int) -> dict[str, Any]:
         return {
-            name: [mosaic.shared_tile((warpgroups, *_oriented(name, self.tile)), dtype)] * self.parts
+            self.prefix + name: [mosaic.shared_tile((warpgroups, *_oriented(name, self.tile)), dtype)] * self.parts
             for name, dtype in self.forms.items()
         }
 
     def scale(self, given: dict[str, Any]) -> jax.Array | None:
-        return given["scales"][self.request.column] if self.request.quantizes else None
+        return given[self.prefix + "scales"][self.request.column] if self.request.quantizes else None
 
     def stage(self, results: Sequence[jax.Array], scale: Any, shared: dict[str, Any], warpgroup: Any) -> Any:
-        """Put the tiles into shared memory. Returns the amax of each of their rows, if that was requested."""
+        """Put the tiles into shared memory. Returns each thread's amax, if that was requested."""
         forms = self.forms
         for part, result in enumerate(results):
             for name, dtype in forms.items():
-                buffer = shared[name][part].at[warpgroup]
+                buffer = shared[self.prefix + name][part].at[warpgroup]
                 value = (result if name == "plain" else result * scale).astype(dtype)  # Hopper's FP8 cast saturates
                 if name == "columnwise":
-                    mosaic.store_transposed(buffer, value)
+                    registers.store_transposed(buffer, value)
                 else:
                     buffer[...] = value
         if not self.request.amax:
             return None
-        return functools.reduce(jnp.maximum, (jnp.max(mosaic.magnitudes(result), axis=1) for result in results))
-
-    def send(self, shared: dict[str, Any], warpgroup: Any, made: dict[str, Any], row: Any, column: Any) -> None:
-        """Start the copies of what was staged."""
-        plgpu.commit_smem()
-        for name in self.forms:
-            for part, buffer in enumerate(shared[name]):
-                window = (pl.ds(row, self.tile[0]), pl.ds(part * self.width + column, self.tile[1]))
-                plgpu.copy_smem_to_gmem(buffer.at[warpgroup], made[name].at[_oriented(name, window)])
+        return functools.reduce(jnp.maximum, map(registers.thread_amax, results))
 
     def write_scale_inv(self, made: dict[str, Any], scale: jax.Array | None) -> None:
         if scale is not None:
-            made["scale_inv"][0] = mosaic.reciprocal(scale)
+            made[self.prefix + "scale_inv"][0] = registers.divide(1.0, scale, plgpu.Layout.WG_SPLAT(()))
+
+
+def send(
+    writers: Sequence[OperandWriter],
+    shared: dict[str, Any],
+    warpgroup: Any,
+    made: dict[str, Any],
+    row: Any,
+    column: Any,
+) -> None:
+    """Start the copies of what was staged, as one group."""
+    plgpu.commit_smem()
+    for writer in writers:
+        for name in writer.forms:
+            for part, buffer in enumerate(shared[writer.prefix + name]):
+                window = (pl.ds(row, writer.tile[0]), pl.ds(part * writer.width + column, writer.tile[1]))
+                target = made[writer.prefix + name].at[_oriented(name, window)]
+                plgpu.copy_smem_to_gmem(buffer.at[warpgroup], target, commit_group=False)
+    plgpu.commit_smem_to_gmem_group()
 
 
 def _oriented(name: str, pair: tuple[Any, Any]) -> tuple[Any, Any]:
     return (pair[1], pair[0]) if name == "columnwise" else pair
 
 
-def as_operand(made: dict[str, jax.Array]) -> Operand:
+def as_operand(made: dict[str, jax.Array], prefix: str = "") -> Operand:
     """A kernel's outputs as an operand."""
+    made = {name.removeprefix(prefix): output for name, output in made.items() if name.startswith(prefix)}
     rowwise, columnwise = (
         QuantizedTensor(made[name], made["scale_inv"].reshape(())) if name in made else None
         for name in ("rowwise", "columnwise")

@@ -1,5 +1,6 @@
 """The FP8 linear layer."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -66,7 +67,7 @@ class Linear(nnx.Module):
 
     def links(self) -> list[Apply | Product]:
         """This layer as links of a chain."""
-        product = self.scaling.product(self.kernel[...])
+        product = dataclasses.replace(self.scaling.product(self.kernel[...]), is_parameter=True)
         if product.weight.ndim != 2:
             raise ValueError(f"This kernel, {product.weight.shape}, is a stack of layers; call it under scan or vmap.")
         return [product] if self.bias is None else [product, Apply(Bias(), (self.bias[...],))]

@@ -11,7 +11,7 @@ import pytest
 
 from jax_te import floats
 from jax_te.kernels import fused, matmul, platform, stage
-from jax_te.operand import Request
+from jax_te.operand import Again, Request
 from jax_te.quantize import QuantizedTensor, Quantizer
 from jax_te.steps import ACTIVATIONS, Activation, Apply, Norm
 from tests.helpers import assert_close, assert_same_bits, relative_error
@@ -214,8 +214,12 @@ def test_an_activation_gradient_in_the_epilogue_of_a_product(name, rows):
     )
 
     def both_ways(x, product):
-        together = fused.backward(STAGES[name], x, product, SCALES, request)[0]
-        return together, stage.backward(STAGES[name], x, matmul.evaluate(product), None, SCALES, request)[0]
+        again = Again(SCALES * 3, Request(BOTH.quantizer, columnwise=True, column=1))
+        together, _, output = fused.backward(STAGES[name], x, product, SCALES, request, again)
+        apart = stage.backward(STAGES[name], x, matmul.evaluate(product), None, SCALES, request)[0]
+        return (together, apart), (output, stage.forward(STAGES[name], x, again.scales, again.request))
 
     if on_hopper(both_ways, x, product):
-        assert_operands_agree(*jax.jit(both_ways)(x, product))
+        gradients, outputs = jax.jit(both_ways)(x, product)
+        assert_operands_agree(*gradients)
+        assert_same_bits(*outputs)

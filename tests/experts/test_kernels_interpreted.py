@@ -8,14 +8,7 @@ import pytest
 from tests.experts import kernel_checks as checks
 
 ROUTINGS = [(0, 131, 1), (63, 0, 77)]
-
-
-@pytest.fixture(autouse=True)
-def without_inline_assembly(interpreted, monkeypatch):
-    from jax_te.kernels import blocks_hopper, mainloop
-
-    monkeypatch.setattr(mainloop, "_finished", lambda total: total)
-    monkeypatch.setattr(blocks_hopper, "_divide", lambda numerator, vector, axis: numerator / vector)
+pytestmark = pytest.mark.usefixtures("interpreted")
 
 
 def tiled(module, name, large):

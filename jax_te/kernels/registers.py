@@ -1,0 +1,110 @@
+"""Work on a warpgroup's registers that Pallas has no fast or no exact form of. Mosaic's interpreter cannot run it."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, math, vector
+
+from jax_te.kernels import mosaic
+
+THREADS = 128
+PER_THREAD = plgpu.Layout.WG_STRIDED((THREADS,), vec_size=1)
+
+# A thread holds two columns of rows g and g + 8, where g is its lane / 4. Two shuffles give it those of rows 2g and
+# 2g + 1 instead. Bytes that are neighbours in the transpose then form 16-bit units, which stmatrix can transpose.
+_STORE_TRANSPOSED = """{{
+.reg .b32 lane, offset, source, other, low, high, bits, upper, lower, first, second, mine<2>, out<4>;
+.reg .pred odd, late;
+mov.u32 offset, %tid.x;  and.b32 lane, offset, 31;  bfe.u32 offset, offset, 5, 2;
+and.b32 bits, lane, 4;  setp.ne.u32 odd, bits, 0;  setp.ge.u32 late, lane, 16;
+and.b32 bits, lane, 12;  and.b32 source, lane, 3;  mad.lo.u32 source, bits, 2, source;
+@late add.u32 source, source, 4;
+xor.b32 other, source, 4;  selp.b32 low, 0x1504, 0x5140, late;  add.u32 high, low, 0x2222;
+{exchanges}
+mad.lo.u32 offset, offset, 16, {first_row};  mad.lo.u32 offset, lane, {width}, offset;
+bfe.u32 bits, offset, 7, {swizzle_bits};  shl.b32 bits, bits, 4;  xor.b32 offset, offset, bits;
+add.u32 offset, offset, $0;
+stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [offset + {skipped}], {{out0, out1, out2, out3}};
+}}"""
+_EXCHANGE = """
+mov.b32 upper, {{${0}, ${2}}};  mov.b32 lower, {{${1}, ${3}}};
+selp.b32 mine0, lower, upper, odd;  shfl.sync.idx.b32 first, mine0, source, 31, -1;
+selp.b32 mine1, upper, lower, odd;  shfl.sync.idx.b32 second, mine1, other, 31, -1;
+prmt.b32 out{4}, first, second, low;  prmt.b32 out{5}, first, second, high;
+"""
+
+
+def _run(text: str, *operands: Any, constraints: str = "") -> None:
+    llvm.inline_asm(ir.Type.parse("!llvm.void"), list(operands), text, constraints, has_side_effects=True)
+
+
+def store_transposed(ref: Any, tile: jax.Array) -> None:
+    """Write the transpose of an FP8 tile, of 64 or 128 rows, into a `mosaic.shared_tile`."""
+    rows, columns = tile.shape
+    fill = functools.partial(
+        _STORE_TRANSPOSED.format,
+        exchanges=_EXCHANGE.format(1, 2, 3, 4, 0, 1) + _EXCHANGE.format(5, 6, 7, 8, 2, 3),
+        width=rows,
+        swizzle_bits=(rows // 16).bit_length() - 1,
+    )
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(mosaic.tile_transforms(rows, tile.dtype)), mosaic.WGMMA))
+    def store(_: Any, target: Any, values: Any) -> None:
+        i8, i16, i32 = map(ir.IntegerType.get_signless, (8, 16, 32))
+        address = llvm.ptrtoint(i32, utils.memref_ptr(target))
+        pairs = values.bitcast(i8, output_is_signed=False).registers.reshape(rows // 64, columns // 32, 8)
+        for down, across in np.ndindex(pairs.shape[:2]):
+            text = fill(first_row=64 * down, skipped=32 * across * rows)
+            _run(text, address, *(llvm.bitcast(i16, pair) for pair in pairs[down, across]), constraints="r" + ",h" * 8)
+
+    store(ref, tile)
+
+
+def zeros() -> jax.Array:
+    return plgpu.layout_cast(jnp.zeros(THREADS, jnp.float32), PER_THREAD)
+
+
+def thread_amax(tile: jax.Array) -> jax.Array:
+    """The largest magnitude among each thread's values, passing over NaN, in one instruction a value."""
+    result = plgpu.ShapeDtypeStruct((THREADS,), jnp.float32, layout=PER_THREAD)
+
+    @plgpu.inline_mgpu(arg_types=(mosaic.WGMMA,), return_type=result)
+    def largest(_: Any, values: Any) -> Any:
+        pairs = list(values.registers.flat)
+        pair = functools.reduce(arith.maxnumf, map(math.absf, pairs), mgpu.c(0.0, pairs[0].type))
+        value = arith.maxnumf(*(vector.extract(pair, [], [index]) for index in range(2)))
+        return mgpu.FragmentedArray.splat(value, (THREADS,), PER_THREAD.to_mgpu())
+
+    return largest(tile)
+
+
+def divide(numerator: float, values: jax.Array, layout: Any) -> jax.Array:
+    """The correctly rounded quotient. Mosaic's own division is approximate."""
+    text = f"div.rn.f32 $0, 0f{np.float32(numerator).view(np.uint32):08X}, $1;"
+
+    def quotient(value: Any, _: Any = None) -> Any:
+        return llvm.inline_asm(value.type, [value], text, "=f,f")
+
+    result = plgpu.ShapeDtypeStruct(values.shape, jnp.float32, layout=layout)
+
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=result)
+    def exact(_: Any, x: Any) -> Any:
+        if values.ndim:
+            return x.foreach(quotient, create_array=True)
+        return mgpu.FragmentedArray.splat(quotient(x.registers.item()), ())
+
+    return exact(values)
+
+
+def finished(value: jax.Array) -> jax.Array:
+    """Keep the assembler from starting later work before `value` is complete, where registers are too few for both."""
+    value = jax.lax.optimization_barrier(value)
+    plgpu.inline_mgpu()(lambda _: _run("pmevent 0;"))()  # only signals profilers, but nothing is moved across it
+    return value

@@ -1,0 +1,42 @@
+"""Operands that the backward pass makes again give the same step as those that are kept."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+
+import jax_te.nnx as tenn
+from jax_te import recompute
+from jax_te.kernels import platform
+from tests.core.test_kernels import normal
+from tests.helpers import assert_same_bits
+
+X = normal(0, (512, 256))
+
+
+def two_steps():
+    options = dict(normalization="RMSNorm", activation="swiglu", use_bias=False, dtype=jnp.bfloat16)
+    graph, state = nnx.split(tenn.LayerNormMLP(256, 512, **options, rngs=nnx.Rngs(0)))
+
+    def step(state, _):
+        model = nnx.merge(graph, state)
+        result = tenn.value_and_grad(lambda model, x: jnp.vdot(model(x), x), argnums=(0, 1))(model, jnp.asarray(X))
+        return nnx.state(model), result
+
+    return lambda: jax.lax.scan(step, state, length=2)
+
+
+def test_the_step_is_the_same_bit_for_bit(monkeypatch):
+    monkeypatch.setattr(recompute, "LARGEST_KEPT", 0)
+    again = jax.jit(two_steps())()
+    monkeypatch.setattr(recompute, "_postponed", lambda request, form, state: (request, None))
+    assert_same_bits(again, jax.jit(two_steps())())
+
+
+@pytest.mark.parametrize(("largest_kept", "matrices"), [(0, 0), (recompute.LARGEST_KEPT, 3)])
+def test_what_is_kept_on_hopper(largest_kept, matrices, monkeypatch):
+    monkeypatch.setattr(recompute, "LARGEST_KEPT", largest_kept)
+    model = tenn.LayerNormMLP(256, 512, activation="swiglu", use_bias=False, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    with platform.assume_gpu():
+        kept = jax.eval_shape(lambda model, x: jax.vjp(lambda model, x: model(x), model, x)[1], model, X)
+    assert sum(leaf.dtype == jnp.float8_e4m3fn for leaf in jax.tree.leaves(kept)) == matrices
