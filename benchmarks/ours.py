@@ -65,11 +65,12 @@ def layers(workload, recipe):
     return nnx.Sequential(*(tenn.TransformerLayer(*sizes, **layer, **common) for _ in range(SMALL["layers"])))
 
 
-def step_function(graph):
-    def loss(model, x, dy, kwargs):
-        y = model(x, **kwargs)
-        return jnp.vdot(y, dy), y  # only its gradient, dy, is used
+def loss(model, x, dy, kwargs):
+    y = model(x, **kwargs)
+    return jnp.vdot(y, dy), y  # only its gradient, dy, is used
 
+
+def step_function(graph):
     def step(state, params, x, dy, kwargs):
         model = nnx.merge(graph, state, params)
         (_, y), grads = tenn.value_and_grad(loss, has_aux=True, argnums=(0, 1))(model, x, dy, kwargs)
@@ -103,9 +104,48 @@ def timed_step(model, x, dy, kwargs):
     return Contender(step, jax.block_until_ready, facts)
 
 
+def small(recipe, on_module):
+    """Like TE's graphed step, this one writes its results over the previous ones, so that no address changes.
+
+    It takes the model's arrays as flat lists, or with `on_module` the model itself, which costs time in Python.
+    """
+    model, (x, dy) = layers("small", recipe), data("small")
+    results = [jnp.zeros_like(like) for like in (dy, *jax.tree.leaves(nnx.state(model, nnx.Param)), x)]
+    graph, *parts = nnx.split(model, tenn.Fp8State, ...)
+    (state, state_tree), (params, param_tree) = map(jax.tree.flatten, parts)
+
+    def on_model(model, previous, x, dy):
+        (_, y), grads = tenn.value_and_grad(loss, has_aux=True, argnums=(0, 1))(model, x, dy, {})
+        return jax.tree.leaves((y, grads))
+
+    def on_lists(state, previous, params, x, dy):
+        model = nnx.merge(graph, state_tree.unflatten(state), param_tree.unflatten(params))
+        results = on_model(model, previous, x, dy)
+        return jax.tree.leaves(nnx.state(model, tenn.Fp8State)), results
+
+    if on_module:
+        graphed, facts = te.make_graphed_callables(on_model, (model, results, x, dy), donate_argnums=(0, 1)), {}
+    else:
+        jitted = jax.jit(on_lists, donate_argnums=(0, 1), keep_unused=True)
+        graphed, facts = compile_step(jitted, state, results, params, x, dy)
+
+    def step():
+        nonlocal state, results
+        state, results = (
+            (state, graphed(model, results, x, dy)) if on_module else graphed(state, results, params, x, dy)
+        )
+        return results
+
+    return Contender(step, jax.block_until_ready, facts)
+
+
 def builders(workload):
     if workload == "small":
         recipes = {"BF16": None, "delayed": RECIPES["delayed"]}
-        return {f"jax-te {name}": partial(contender, workload, layers, recipe) for name, recipe in recipes.items()}
+        return {
+            f"jax-te {name}{form}": partial(small, recipe, on_module=bool(form))
+            for name, recipe in recipes.items()
+            for form in ("", ", on a module")
+        }
     found = {f"jax-te {name}": partial(contender, workload, layers, recipe) for name, recipe in RECIPES.items()}
     return found | {"jax-te convert, delayed": partial(contender, workload, converted, RECIPES["delayed"])}

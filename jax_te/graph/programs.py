@@ -81,7 +81,8 @@ class Programs:
 
         program.__name__ = self._name = name
         jit = functools.partial(jax.jit, program, static_argnums=0)
-        self._standalone = jit(donate_argnums=1, compiler_options=dict(compiler_options or {}))
+        # A donated buffer that is only overwritten is kept too: new addresses make XLA record its CUDA graphs again.
+        self._standalone = jit(donate_argnums=1, keep_unused=True, compiler_options=dict(compiler_options or {}))
         self._nested = jit()
         self._programs: list[_Program] = []
         self.hits = self.misses = 0

@@ -17,6 +17,7 @@ import jax
 from flax import nnx
 
 from jax_te.graph.objects import Binding, Framework, Structure
+from jax_te.graph.programs import is_tracing
 from jax_te.nnx.scaling import dotted
 
 _OBJECT_TYPES = (nnx.Pytree, nnx.Variable)
@@ -44,8 +45,8 @@ def _flatten(objects: Sequence[Any]) -> tuple[nnx.GraphDef, list[Any], list[Any]
 class _NewValues:
     """The outcome of a call that only assigned to variables."""
 
+    values: list[Any]  # first, because outputs claim donated buffers in order, and each should get its own back
     result: Any
-    values: list[Any]
     indices: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
 
@@ -54,8 +55,8 @@ class _NewValues:
 class _NewGraph:
     """The outcome of a call that changed its objects' structure or bare arrays, or returned one of the objects."""
 
-    result: list[Any]  # its leaves, with None for those that are in the graph
     state: nnx.State
+    result: list[Any]  # its leaves, with None for those that are in the graph
     graphdef: nnx.GraphDef
     result_tree: Any = dataclasses.field(metadata={"static": True})
 
@@ -88,7 +89,7 @@ class _Structure(Structure):
                 return _new_values(result, leaves, before, set(donated))
             with nnx.split_context(self) as splitting:
                 graphdef, state = splitting.split((objects, returned))
-        return _NewGraph([None if _is_object(leaf) else leaf for leaf in result_leaves], state, graphdef, result_tree)
+        return _NewGraph(state, [None if _is_object(leaf) else leaf for leaf in result_leaves], graphdef, result_tree)
 
 
 def _nodes(objects: list[Any]) -> list[Any]:
@@ -106,7 +107,22 @@ def _new_values(result: Any, leaves: list[Any], before: list[tuple[list[Any], An
         arrays, tree = jax.tree.flatten(value)
         if index in donated or tree != old_tree or not _same(arrays, old_arrays):
             values[index] = value
-    return _NewValues(result, list(values.values()), tuple(values))
+    return _NewValues(list(values.values()), result, tuple(values))
+
+
+def _quick_writer(leaf: Any) -> Any:
+    """`set_raw_value` for use outside traces. Flax's check of the trace level would cost a small step most of its time."""
+    if getattr(type(leaf), "set_raw_value", None) is nnx.Variable.set_raw_value and (slot := _value_slot()):
+        return functools.partial(slot.__set__, leaf)
+    return getattr(leaf, "set_raw_value", None)
+
+
+@functools.cache
+def _value_slot() -> Any:
+    """The slot in which this version of Flax keeps a variable's value, if it keeps it in one."""
+    probe = nnx.Variable(value := object())
+    slots = (slot for slot in vars(nnx.Variable).values() if isinstance(slot, types.MemberDescriptorType))
+    return next((slot for slot in slots if getattr(probe, slot.__name__, None) is value), None)
 
 
 class _Binding(Binding):
@@ -116,6 +132,7 @@ class _Binding(Binding):
         self.structure = structure
         self._leaves = leaves
         self._readers = [leaf.get_raw_value if _is_variable(leaf) else lambda leaf=leaf: leaf for leaf in leaves]
+        self._writers = list(map(_quick_writer, leaves))
         self._variables = list(filter(_is_variable, leaves))
         self._metadata = list(map(_metadata, self._variables))
         seen: set[int] = set()
@@ -131,8 +148,9 @@ class _Binding(Binding):
 
     def write(self, objects: Sequence[Any], outcome: Any) -> Any:
         if isinstance(outcome, _NewValues):
+            traced = is_tracing()
             for index, value in zip(outcome.indices, outcome.values, strict=True):
-                self._leaves[index].set_raw_value(value)
+                (self._leaves[index].set_raw_value if traced else self._writers[index])(value)
             return outcome.result
         with nnx.update_context(self):
             with nnx.split_context(self) as splitting:

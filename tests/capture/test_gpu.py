@@ -17,6 +17,6 @@ def test_a_step_runs_as_cuda_graphs_and_copies_nothing_to_the_host(tmp_path):
     options = benchmark.COMMON_OPTIONS | benchmark.VARIANTS["command buffers on"]
     step = te.make_graphed_callables(benchmark.train_step, args, donate_argnums=(0, 1), compiler_options=options)
     seen = benchmark.summarize(benchmark.record_trace(step, args, tmp_path))
-    assert seen["inside graphs"].keys() >= {"Mosaic GPU", "cuBLASLt", "XLA"}, seen
-    assert not seen["outside graphs"].keys() & {"Mosaic GPU", "cuBLASLt"}, seen
+    assert seen["inside graphs"].keys() >= {"Mosaic GPU", "XLA"}, seen
+    assert not seen["outside graphs"], seen
     assert seen["device-to-host copies"] == 0, seen
