@@ -215,7 +215,7 @@ def _report(
         assert exact[0].plain is not None
         measured = jnp.stack([*saved.measured, mode.measure(exact[0].plain, layer.state, "grad_output")])
         probe = dataclasses.replace(probe, statistics=manual_axes.vary(measured, manual_axes.varying(layer.state)))
-    return probe and ScalingState(layer.state.recipe, probe=probe)
+    return None if probe is None else ScalingState(layer.state.recipe, probe=probe)
 
 
 def warn_of_plain_gradient() -> None:

@@ -61,7 +61,7 @@ def _unpack(x: ArrayLike) -> tuple[jax.Array, jax.Array]:
 @jax.jit
 def divide(numerator: ArrayLike, denominator: ArrayLike) -> jax.Array:
     """The correctly rounded float32 quotient of positive, finite values."""
-    (top, top_exponent), (bottom, bottom_exponent) = _unpack(numerator), _unpack(denominator)
+    (top, top_exponent), (bottom, bottom_exponent) = map(_unpack, jnp.broadcast_arrays(numerator, denominator))
     smaller = (top < bottom).astype(jnp.int32)
     top, field = top << smaller, top_exponent - bottom_exponent - smaller + 127
     # A 25-bit estimate is off by a few units at most, so its remainder is exact although the products wrap around.

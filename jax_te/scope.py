@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+import threading
+from typing import Any
 
 import jax
 
@@ -18,6 +19,21 @@ class Scope:
     def recipe_for(self, own: Recipe | None) -> Recipe | None:
         """The recipe that a layer runs, or calibrates, in this scope; None for plain high precision."""
         return (self.recipe or own) if self.enabled or self.calibrating else None
+
+
+class Setting(contextlib.ContextDecorator):
+    """A value for one of JAX's user contexts. Unlike JAX's own object, it can be entered again, from any thread."""
+
+    def __init__(self, context: Any, value: Any) -> None:
+        self._context, self._value, self._threads = context, value, threading.local()
+
+    def __enter__(self) -> None:
+        entered = self._context(self._value)
+        entered.__enter__()
+        vars(self._threads).setdefault("entered", []).append(entered)
+
+    def __exit__(self, *error: Any) -> None:
+        self._threads.entered.pop().__exit__(*error)
 
 
 _scope = jax.make_user_context(Scope())  # part of jit's cache key, unlike a ContextVar
@@ -44,10 +60,4 @@ def autocast(
         if not isinstance(flag, bool):
             raise TypeError(f"autocast's {name} must be True or False, not {flag!r}. Pass a recipe as recipe=....")
     check_recipe(recipe)
-    return _enter(Scope(enabled, recipe, calibrating))
-
-
-@contextlib.contextmanager
-def _enter(scope: Scope) -> Iterator[None]:
-    with _scope(scope):
-        yield
+    return Setting(_scope, Scope(enabled, recipe, calibrating))

@@ -1,17 +1,17 @@
 """The scope that sets the float32 precision of attention's math path."""
 
 import contextlib
-from collections.abc import Iterator
 
 import jax
+
+from jax_te.scope import Setting
 
 # On a GPU, HIGH is TF32. Unlike the TF32 algorithm preset, it also runs on a CPU, as float32.
 _PRECISIONS = {"ieee": jax.lax.Precision.HIGHEST, "tf32": jax.lax.Precision.HIGH}
 _scope = jax.make_user_context(None)
 
 
-@contextlib.contextmanager
-def attention_precision(precision: str) -> Iterator[None]:
+def attention_precision(precision: str) -> contextlib.AbstractContextManager[None]:
     """Run the float32 products of attention's math path in true float32 ("ieee") or in TF32 ("tf32").
 
     No other product is affected. The backward pass keeps the setting of its forward pass, wherever it runs. Outside
@@ -19,8 +19,7 @@ def attention_precision(precision: str) -> Iterator[None]:
     """
     if not isinstance(precision, str) or precision not in _PRECISIONS:
         raise ValueError(f'attention_precision takes "ieee" or "tf32"; got {precision!r}.')
-    with _scope(precision):
-        yield
+    return Setting(_scope, precision)
 
 
 def current_precision() -> jax.lax.Precision | None:

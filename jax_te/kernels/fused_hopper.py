@@ -91,7 +91,7 @@ def backward(
     """The gradient of the activation's input `x` as FP8, where `product` is that of its output and is never stored."""
     parts, tiling, (rows, width) = 1 + step.gated, _tiling(product), product.shape
     writer, corners = OperandWriter(request, rows, width, parts, _CHUNK), tiling.corners(_CHUNK[1])
-    rewriter = again and OperandWriter(again.request, rows, width, 1, _CHUNK, prefix="again_")
+    rewriter = OperandWriter(again.request, rows, width, 1, _CHUNK, prefix="again_") if again else None
 
     def epilogue(tile: Tile, given: dict[str, Any], made: dict[str, Any], shared: dict[str, Any]) -> jax.Array | None:
         buffers, arrival = [buffer.at[tile.warpgroup] for buffer in shared["x"]], shared["arrival"].at[tile.warpgroup]
@@ -151,4 +151,4 @@ def backward(
         scratch_bytes=(4 * parts + bool(again)) * _CHUNK_BYTES,
         amax=request.amax,
     )
-    return as_operand(made), rewriter and as_operand(made, rewriter.prefix)
+    return as_operand(made), as_operand(made, rewriter.prefix) if rewriter else None

@@ -75,7 +75,7 @@ def matmul(
         for index, (row, column) in enumerate(corners):
             y = blocks[row // ROWS][:, column : column + chunk[1]]
             if not block_scales:
-                y = y * scale if per_tensor else scale_tables.scaled(y, tile, given, row, column)
+                y = y * scale if scale is not None else scale_tables.scaled(y, tile, given, row, column)
             if bias is not None:
                 y += mosaic.load_vector(given["bias"].at[windows[index][1]], 1, chunk)
             if addend is None:

@@ -48,7 +48,7 @@ def backward(
     if (is_norm or request.quantizes) and _is_partitioned(stage, (Norm if is_norm else Activation,), dy, request):
         return stage_shards.run(backward, backward_reference, stage, (x, dy, addend), scales, request, is_backward=True)
     if is_norm and x is not None:
-        norm_kernel = functools.partial(_norm_backward, dtype=request.plain)
+        norm_kernel = functools.partial(_norm_backward, dtype=jnp.dtype(request.plain or x.dtype))
         return platform.dispatch(norm_kernel, reference, stage, x, dy, addend, None, uncovered=_rows_uncovered(x))
     if not request.quantizes:
         return reference(stage, x, dy, addend, scales)

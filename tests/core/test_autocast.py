@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jax_te as te
+from jax_te.scope import current_scope
 from tests.helpers import assert_close, assert_same_bits
 
 RECIPE = te.DelayedScaling(amax_history_len=4)
@@ -113,3 +114,13 @@ def test_calibration_is_exact_and_yields_usable_scales():
             layer(W, state)
     assert_close((y, gradient), (X @ W, X.T @ np.ones_like(X)), 1e-6)
     assert_close(forward(state), X @ W, 0.05)
+
+
+def test_one_scope_object_can_be_entered_again_and_inside_itself():
+    off = te.autocast(enabled=False)
+    for _ in range(2):
+        with off:
+            with te.autocast(), off:
+                assert not current_scope().enabled
+            assert not current_scope().enabled
+        assert current_scope().enabled
