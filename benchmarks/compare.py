@@ -12,13 +12,18 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch share
 
 import jax
 
-from benchmarks import jax_peers, kernel_times, ours, torch_peers
+from benchmarks import experts, jax_peers, kernel_times, ours, torch_peers
 from benchmarks.workloads import WORKLOADS, clock, prepare
 
 
+def builders(workload):
+    if workload == "experts":
+        return experts.builders()
+    return ours.builders(workload) | torch_peers.builders(workload) | jax_peers.builders(workload)
+
+
 def measure(workload, options):
-    builders = jax_peers.builders(workload) | torch_peers.builders(workload) | ours.builders(workload)
-    contenders = prepare({name: build for name, build in builders.items() if re.search(options.only, name)})
+    contenders = prepare({name: build for name, build in builders(workload).items() if re.search(options.only, name)})
     results = clock(contenders, options.rounds)
     for name, result in results.items():
         result |= contenders[name].facts
@@ -41,7 +46,7 @@ def main():
     parser.add_argument("workloads", nargs="*", default=WORKLOADS, metavar="|".join(WORKLOADS))
     parser.add_argument("--only", default="", metavar="REGEX", help="the contenders to time")
     parser.add_argument("--profile", metavar="REGEX", help="the contenders whose kernels to time as well")
-    parser.add_argument("--rounds", type=int, default=5, help="turns of ten calls each")
+    parser.add_argument("--rounds", type=int, default=15, help="turns of ten calls each")
     parser.add_argument("--json", type=Path, metavar="FILE", help="where to write all figures")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):

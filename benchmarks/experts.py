@@ -1,14 +1,6 @@
-"""Time forward plus backward of a layer of unevenly loaded experts. Run: python -m benchmarks.experts"""
+"""The contenders for a layer of unevenly loaded experts."""
 
-import argparse
-import json
-import os
-import re
-import sys
 from functools import partial
-from pathlib import Path
-
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +8,9 @@ import numpy as np
 from flax import nnx
 
 import jax_te.nnx as tenn
-from benchmarks import kernel_times, ours, torch_peers
-from benchmarks.compare import show
+from benchmarks import ours, torch_peers
 from benchmarks.jax_peers import BF16, compile_step
-from benchmarks.workloads import Contender, clock, prepare
+from benchmarks.workloads import Contender
 
 FEATURES = 4096
 # 16384 tokens. TE takes only multiples of 16; none is a multiple of 32, so no group lines up with anyone's tiles.
@@ -112,38 +103,3 @@ def builders():
         found[f"TE PyTorch {recipe}"] = partial(te_grouped_linear, recipe)
         found[f"jax-te {recipe}"] = partial(grouped_linear, ours.RECIPES[recipe])
     return found
-
-
-def measure(options):
-    contenders = prepare({name: build for name, build in builders().items() if re.search(options.only, name)})
-    results = clock(contenders, options.rounds)
-    bf16 = {name: result["ms"] for name, result in results.items() if name.startswith("BF16")}
-    baselines = {"static": bf16.pop("BF16 static loop", None), "ragged": min(bf16.values(), default=None)}
-    for name, result in results.items():
-        result |= {f"speedup_over_{kind}_bf16": round(ms / result["ms"], 2) for kind, ms in baselines.items() if ms}
-        result |= contenders[name].facts
-        if options.profile and re.search(options.profile, name):
-            result["kernels"] = kernel_times.trace_kernels(contenders[name].step, contenders[name].wait)
-            result["classes"] = kernel_times.by_class(result["kernels"])
-    return results
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", metavar="REGEX", help="the contenders to time")
-    parser.add_argument("--profile", metavar="REGEX", help="the contenders whose kernels to time as well")
-    parser.add_argument("--rounds", type=int, default=5, help="turns of ten calls each")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="where to write all figures")
-    options = parser.parse_args()
-    if jax.default_backend() != "gpu":
-        sys.exit("This benchmark needs a GPU, and JAX finds none.")
-    report = {"device": jax.devices()[0].device_kind, "jax": jax.__version__, "sizes": SIZES}
-    print(report["device"], "with JAX", report["jax"], flush=True)
-    report["workloads"] = {"experts": measure(options)}
-    show("experts ", report["workloads"]["experts"])
-    if options.json:
-        options.json.write_text(json.dumps(report, indent=1) + "\n")
-
-
-if __name__ == "__main__":
-    main()

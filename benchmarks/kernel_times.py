@@ -9,7 +9,7 @@ import jax
 CLASSES = {
     "attention": ("sdpa", "fmha", "flash", "cudnn"),
     "products": ("nvjet", "gemm", "cutlass", "xmma", "fp8_product"),
-    "quantize kernels": ("mosaic", "cast_transpose", "transformer_engine"),
+    "quantize and norm": ("mosaic", "cast_transpose", "transformer_engine"),
 }
 
 

@@ -1,6 +1,7 @@
 """The shapes and the clock that every contender shares. docs/performance.md gives the method."""
 
 import dataclasses
+import random
 import statistics
 import time
 import traceback
@@ -9,7 +10,7 @@ from collections.abc import Callable
 HIDDEN, FFN, HEADS, KV_HEADS, HEAD_DIM = 4096, 14336, 32, 8, 128  # one Llama-3-8B layer
 BATCH, SEQ = 2, 4096
 SMALL = dict(layers=12, hidden=768, ffn=3072, heads=12, batch=2, seq=512)  # GPT-2-small, launch-bound
-WORKLOADS = ("linear", "mlp", "layer", "small")
+WORKLOADS = ("linear", "mlp", "layer", "small", "experts")
 
 
 def shapes(workload):
@@ -44,10 +45,13 @@ def prepare(builders):
 
 
 def clock(contenders, rounds=5, calls=10):
-    """Each contender's milliseconds a call. They take turns, so that all share the card's heat and power state."""
-    times = {name: [] for name in contenders}
+    """Each contender's milliseconds a call.
+
+    They take turns in a changing order, because the card's clock rate depends on the power that it has just drawn.
+    """
+    times, order = {name: [] for name in contenders}, random.Random(0)
     for _ in range(rounds):
-        for name, contender in contenders.items():
+        for name, contender in order.sample(list(contenders.items()), len(contenders)):
             contender.wait(contender.step())
             start = time.perf_counter()
             for _ in range(calls):
