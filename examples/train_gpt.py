@@ -152,6 +152,8 @@ def parse_arguments(argv):
         parser.error("--steps and --save-every must be at least 1")
     if options.resume and not options.checkpoints:
         parser.error("--resume needs --checkpoints FOLDER")
+    if options.checkpoints and options.checkpoints.is_file():
+        parser.error(f"--checkpoints takes a folder, but {options.checkpoints} is a file")
     if options.checkpoints and (latest := tenn.latest_step(options.checkpoints)) is not None and not options.resume:
         parser.error(f"{options.checkpoints} holds step {latest} of a run; pass --resume, or choose another folder")
     if options.resume and latest is None:

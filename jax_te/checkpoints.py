@@ -53,8 +53,8 @@ def _absolute(folder: PathLike) -> epath.Path:
 
 
 def finished_steps(folder: PathLike) -> list[int]:
-    folder = _absolute(folder)
-    return sorted(found.step for found in ocp.step.standard_name_format().find_all(folder)) if folder.is_dir() else []
+    run = _absolute(folder)
+    return sorted(found.step for found in ocp.step.standard_name_format().find_all(run)) if run.is_dir() else []
 
 
 def _is_key(value: Any) -> bool:
@@ -93,8 +93,8 @@ def write(folder: PathLike, step: int, leaves: Mapping[TreePath, Any], keep: int
 
 def is_run(folder: PathLike) -> bool:
     """Whether `write` made this folder, or this is one of its steps."""
-    folder = _absolute(folder)
-    return any((folder / step / _ITEM / "_METADATA").exists() for step in ("", *map(str, finished_steps(folder))))
+    steps = ("", *map(str, finished_steps(folder)))
+    return any((_absolute(folder) / step / _ITEM / "_METADATA").exists() for step in steps)
 
 
 class Stored:
@@ -105,8 +105,8 @@ class Stored:
       types: The shape and dtype of each array, by path.
     """
 
-    def __init__(self, folder: PathLike, step: int | None = None) -> None:
-        folder = _absolute(folder)
+    def __init__(self, source: PathLike, step: int | None = None) -> None:
+        folder = _absolute(source)
         steps = finished_steps(folder)
         if step is not None and step not in steps:
             raise FileNotFoundError(f"{folder} has no step {step}; it has {steps or 'none'}.")
@@ -155,6 +155,7 @@ def _like(target: Any, value: Any) -> Any:
         return np.asarray(value) if isinstance(target, np.ndarray) else type(target)(value)
     if not isinstance(value, jax.Array):
         # An array that was free to follow the others of a computation to their devices has to stay so.
-        placed = getattr(target, "committed", isinstance(target.sharding, jax.sharding.SingleDeviceSharding))
+        placed = getattr(target, "committed", not isinstance(target.sharding, NamedSharding | None))
         value = jax.device_put(value, target.sharding) if placed else jnp.asarray(value)
-    return jax.random.wrap_key_data(value, dtype=target.dtype) if _is_key(target) else value
+    dtype: Any = target.dtype
+    return jax.random.wrap_key_data(value, dtype=dtype) if _is_key(target) else value

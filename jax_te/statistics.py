@@ -12,7 +12,7 @@ from jax_te.quantize import Quantizer
 ROLES = ("input", "weight", "grad_output")
 FIGURES = ("scale", "amax", "clipped", "flushed", "not_finite", "error")
 # Squares span twice the exponents that float32 has. They are summed in three units, and the finest that fits is read.
-_UNITS = np.float32([2.0**80, 1, 2.0**-80])
+_UNITS = np.array([2.0**80, 1, 2.0**-80], np.float32)
 _COUNTS = 4
 WIDTH = 2 * tally.SLOTS + _COUNTS + 2 * len(_UNITS)
 Statistics = dict[str, dict[str, jax.Array]]

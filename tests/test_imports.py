@@ -14,7 +14,7 @@ LAYERS = [
     "floats hlo labels manual_axes recipes tally",
     "explicit_axes operand quantize scope state statistics steps",
     "kernels probes",
-    "chain chain_rules dot grad product ragged",
+    "chain chain_rules dot grad product ragged recompute",
     "attention ops",
     "checkpoints diagnostics doctor explanation graph",
     "nnx",

@@ -37,6 +37,7 @@ def test_it_learns_the_users_text_and_resumes_on_another_mesh(train, capsys, mon
         ("--text short", "needs at least"),
         ("--resume", "needs --checkpoints"),
         ("--resume --checkpoints empty", "no checkpoint to resume"),
+        ("--checkpoints text", "takes a folder"),
         ("--mesh 4", "two sizes"),
         ("--mesh 64x2", "needs 128 devices"),
         pytest.param("--mesh 3x1", "must divide", marks=pytest.mark.devices(3)),

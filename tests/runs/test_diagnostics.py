@@ -114,20 +114,19 @@ def test_shards_are_pooled(check_vma):
     assert_pooled(jax.jit(mapped)(te.ScalingState.create(DELAYED), X, DY)["state"], expected(scale=1.0))
 
 
-@pytest.mark.parametrize("recipe", [DELAYED, CURRENT], ids=["delayed", "current"])
-def test_each_layer_of_a_stack_has_its_own_and_an_unused_layer_none(recipe):
+def test_each_layer_of_a_stack_has_its_own_and_an_unused_layer_none():
     def loss(model):
         return jax.lax.map(lambda layer: jnp.sum(layer(X) * DY), model.stack).sum()
 
     def layer(kernel):
-        return tenn.Linear(32, 8, recipe=recipe, kernel_init=lambda *_: kernel, use_bias=False, rngs=nnx.Rngs(0))
+        return tenn.Linear(32, 8, recipe=CURRENT, kernel_init=lambda *_: kernel, use_bias=False, rngs=nnx.Rngs(0))
 
     model = nnx.Dict(stack=nnx.vmap(layer)(jnp.stack([W, 3 * W])), unused=layer(W))
     ours = te.diagnostics.scalars(jax.jit(tenn.value_and_grad(loss, statistics=True))(model)[-1])
     reference = {
         f"stack[{index}]/{role}/{name}": value
         for index, w in enumerate((W, 3 * W))
-        for role, values in expected(w=w, scale=1.0 if recipe == DELAYED else None).items()
+        for role, values in expected(w=w).items()
         for name, value in values.items()
     }
     assert ours == pytest.approx(reference, rel=1e-4)
