@@ -1,7 +1,10 @@
 """The rivals in JAX: plain BF16, Flax's FP8 and Transformer Engine's JAX side."""
 
+import contextlib
+import importlib
 import time
 from functools import partial
+from unittest import mock
 
 import flax.linen as nn
 import jax
@@ -63,13 +66,16 @@ class Model(nn.Module):
         return x + y if self.workload == "layer" else y
 
 
-def contender(workload, model, apply=lambda model, variables, x: model.apply(variables, x)):
+def contender(
+    workload, model, apply=lambda model, variables, x: model.apply(variables, x), backward=contextlib.nullcontext
+):
     x, dy = data(workload)
     variables = nn.meta.unbox(jax.jit(model.init)(jax.random.key(2), x))
 
     def step(variables, x, dy):
         y, pullback = jax.vjp(partial(apply, model), variables, x)
-        return y, *pullback(dy)
+        with backward():
+            return y, *pullback(dy)
 
     step, facts = compile_step(jax.jit(step), variables, x, dy)
     if workload in ("layer", "small") and "fused_attn" not in (text := step.as_text()) and "fmha" not in text:
@@ -79,21 +85,28 @@ def contender(workload, model, apply=lambda model, variables, x: model.apply(var
     return Contender(partial(step, variables, x, dy), jax.block_until_ready, facts)
 
 
-def te_contender(workload, recipe):
+def te_split_accumulation():
+    """TE's JAX side has one switch for all products, off by default. This turns it on for those that are traced here."""
+    gemm = importlib.import_module("transformer_engine.jax.cpp_extensions.gemm")
+    return mock.patch.object(gemm, "_get_high_precision_accumulation_from_env", lambda: True)
+
+
+def te_contender(workload, recipe, fast):
     import transformer_engine.jax as te
     from transformer_engine.common import recipe as recipes
     from transformer_engine.jax import flax as layers
     from transformer_engine.jax.sharding import MeshResource
 
     recipe = {"delayed": recipes.DelayedScaling, "current": recipes.Float8CurrentScaling}[recipe]()
+    timed = partial(contender, workload, backward=contextlib.nullcontext if fast else te_split_accumulation)
     with te.autocast(enabled=True, recipe=recipe, mesh_resource=MeshResource()):
         if workload == "linear":
-            return contender(workload, layers.DenseGeneral(FFN, use_bias=False, dtype=jnp.bfloat16))
+            return timed(layers.DenseGeneral(FFN, use_bias=False, dtype=jnp.bfloat16))
         if workload == "mlp":
             model = layers.LayerNormMLP(
                 FFN, layernorm_type="rmsnorm", activations=("silu", "linear"), dtype=jnp.bfloat16
             )
-            return contender(workload, model, lambda model, variables, x: model.apply(variables, x)[0])
+            return timed(model, lambda model, variables, x: model.apply(variables, x)[0])
         model = layers.TransformerLayer(
             HIDDEN, FFN, HEADS, KV_HEADS, layernorm_type="rmsnorm", mlp_activations=("silu", "linear"),
             hidden_dropout=0.0, attention_dropout=0.0, enable_relative_embedding=False,
@@ -101,14 +114,13 @@ def te_contender(workload, recipe):
             rotary_pos_emb_group_method="alternate", scale_attn_logits=True, scaled_query_init=False,
             dtype=jnp.bfloat16,
         )  # fmt: skip
-        return contender(workload, model)
+        return timed(model)
 
 
 def builders(workload):
-    found = {
-        "JAX BF16": partial(contender, workload, Model(workload)),
-        "Flax FP8 delayed": partial(contender, workload, Model(workload, nn.Fp8DirectDotGeneralOp)),
-    }
+    found = {"JAX BF16": partial(contender, workload, Model(workload))}
     if workload != "small":
-        found |= {f"TE JAX {recipe}": partial(te_contender, workload, recipe) for recipe in ("delayed", "current")}
-    return found
+        for recipe in ("delayed", "current"):
+            found[f"TE JAX {recipe}"] = partial(te_contender, workload, recipe, fast=False)
+            found[f"TE JAX {recipe}, fast"] = partial(te_contender, workload, recipe, fast=True)
+    return found | {"Flax FP8 delayed": partial(contender, workload, Model(workload, nn.Fp8DirectDotGeneralOp))}

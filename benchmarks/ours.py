@@ -13,9 +13,13 @@ from benchmarks.workloads import FFN, HEAD_DIM, HEADS, HIDDEN, KV_HEADS, SEQ, SM
 from jax_te.explanation import explain_text
 from jax_te.nnx.scaling import find_scalings
 
+# By default the backward products split their accumulation, as on TE's PyTorch side. On its JAX side none does.
+FAST = dict.fromkeys(("fp8_gemm_dgrad", "fp8_gemm_wgrad"), te.MMParams(use_split_accumulator=False))
 RECIPES = {
     "delayed": te.DelayedScaling(),
+    "delayed, fast": te.DelayedScaling(**FAST),
     "current": te.Float8CurrentScaling(),
+    "current, fast": te.Float8CurrentScaling(**FAST),
     "block": te.Float8BlockScaling(),
     "row": te.Float8RowScaling(),
 }

@@ -20,7 +20,6 @@ DEPTH = 128  # of one step along the contraction; split accumulation promotes to
 ROWS = 64  # of one tensor-core instruction
 _SHARED_BYTES = 225 << 10
 _MULTIPLIERS = 2
-EXP: dict = {}
 _SCALE_LAPS = 2  # one warp frees a slot for all four, so the scales, which the others may still read, stay a lap longer
 
 
@@ -86,15 +85,6 @@ class Schedule:
         band = max(size for size in range(1, self.tiling.band + 1) if self.grid[0] % size == 0)
         rest, i = mosaic.divide(index, band)
         bands, j = mosaic.divide(rest, self.grid[1])
-        if EXP.get("snake"):
-            j = jnp.where(bands & 1 == 1, self.grid[1] - 1 - j, j)
-        if EXP.get("kflip"):
-            flip = mosaic.divide(index, 64 if EXP.get("even") else 66)[0] & 1 == 1
-            return Job(
-                *self.corner(bands * band + i, j),
-                self.steps,
-                lambda _, step: ((), jnp.where(flip, self.steps - 1 - step, step)),
-            )
         return Job(*self.corner(bands * band + i, j), self.steps)
 
     def corner(self, i: Any, j: Any) -> tuple[Any, Any]:
@@ -150,8 +140,6 @@ def fp8_product(
     width, part_columns, pair = b.shape[-2] // parts, tiling.columns // parts, 1 + bool(tiling.shared)
     schedule = schedule or Schedule(len(a), len(b), a.shape[1] // DEPTH, tiling, parts)
     workers = min(platform.multiprocessors() // pair, schedule.most_jobs)
-    if EXP.get("even"):
-        workers = pl.cdiv(schedule.most_jobs, pl.cdiv(schedule.most_jobs, workers))
     row_bytes = DEPTH + (_SCALE_LAPS * 4 if block_scales else 0)
     slots = min(8, (_SHARED_BYTES - scratch_bytes) // ((tiling.rows + tiling.columns) * row_bytes))
     own_rows = tiling.rows // _MULTIPLIERS

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_te.kernels import mosaic, platform, scale_tables
-from jax_te.kernels.mainloop import DEPTH, EXP, ROWS, Tile, Tiling, fp8_product
+from jax_te.kernels.mainloop import DEPTH, ROWS, Tile, Tiling, fp8_product
 from jax_te.quantize import QuantizedTensor
 
 
@@ -37,7 +37,7 @@ def matmul(
     tiling: Tiling | None = None,
 ) -> jax.Array:
     shape = (a.shape[0], b.shape[0])
-    tiling = tiling or EXP.get("tiling") or choose_tiling(*shape)
+    tiling = tiling or choose_tiling(*shape)
     operands, per_tensor = [a.data, b.data], not (a.block or b.block)
     if per_tensor:
         block_scales, inputs = None, scale_inputs(a, b)

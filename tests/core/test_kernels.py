@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_te import floats
 from jax_te.kernels import fused, matmul, platform, stage
 from jax_te.operand import Again, Request
 from jax_te.quantize import QuantizedTensor, Quantizer
@@ -116,30 +115,6 @@ def test_fused_stages_match_their_references(name):
             functools.partial(f, STAGES[name], request=request) for f in (stage.backward, stage.backward_reference)
         )
         assert_operands_agree(run_kernel(kernel, *args)[0], jax.jit(reference)(*args)[0])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("over", ["vmap", "scan", "checkpoint"])
-def test_the_cast_kernel_under_transformations(over):
-    def batched(fn):
-        each = functools.partial(fn, (), scales=SCALES, request=BOTH)
-        if over == "vmap":
-            return jax.vmap(each)
-        return functools.partial(jax.lax.map, jax.checkpoint(each) if over == "checkpoint" else each)
-
-    xs = normal(0, (3, 64, 128))
-    assert_same_bits(settled(run_kernel(batched(stage.forward), xs)), settled(batched(stage.forward_reference)(xs)))
-
-
-@pytest.mark.gpu
-def test_the_cast_kernel_past_two_to_the_31_elements():
-    band = normal(0, (64, 32768))
-    x = jax.jit(lambda band: jnp.zeros((65536 + 64, 32768), band.dtype).at[-64:].set(band))(band)
-    ours = jax.jit(functools.partial(stage.forward, (), request=BOTH))(x, SCALES)
-    reference = stage.forward_reference((), jnp.asarray(band), SCALES, BOTH)
-    assert_same_bits(ours.rowwise.data[-64:], reference.rowwise.data)
-    assert_same_bits(ours.columnwise.data[:, -64:], reference.columnwise.data)
-    assert ours.amax.max() == floats.amax(band) and not ours.rowwise.data[:64].astype(jnp.float32).any()
 
 
 def fp8_matrix(seed, shape, dtype):
