@@ -47,12 +47,14 @@ def main():
     parser.add_argument("--only", default="", metavar="REGEX", help="the contenders to time")
     parser.add_argument("--profile", metavar="REGEX", help="the contenders whose kernels to time as well")
     parser.add_argument("--rounds", type=int, default=15, help="turns of ten calls each")
+    parser.add_argument("--triton", action="store_true", help="let XLA tune Triton's products for the rivals")
     parser.add_argument("--json", type=Path, metavar="FILE", help="where to write all figures")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"unknown workloads {sorted(unknown)}; choose from {WORKLOADS}")
     if jax.default_backend() != "gpu":
         sys.exit("This benchmark needs a GPU, and JAX finds none.")
+    jax_peers.RIVAL_OPTIONS["xla_gpu_enable_triton_gemm"] = options.triton
     report = {"device": jax.devices()[0].device_kind, "jax": jax.__version__, "workloads": {}}
     print(report["device"], "with JAX", report["jax"], flush=True)
     for workload in options.workloads:

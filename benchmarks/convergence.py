@@ -1,6 +1,7 @@
 """Does FP8 train as well as BF16? Five runs of one byte-level model on this machine's Python sources.
 
-`train` runs them side by side on one GPU and writes a curve for each. `report` compares the curves and draws them.
+`train` compiles them side by side, runs them in turn on one GPU, and writes a curve for each.
+`report` compares the curves and draws them.
 """
 
 import argparse
@@ -56,7 +57,7 @@ TINY = Size(2, 32, 64, 2, 16, 4, 20, 10, 2, 1_000_000, 1e-2)
 
 
 class Model(nnx.Module):
-    """Llama's architecture. The embedding and the head stay in BF16."""
+    """Llama's architecture. The embedding and the head stay in high precision."""
 
     def __init__(self, size, recipe, rngs):
         common = dict(normalization="RMSNorm", use_bias=False, dtype=jnp.bfloat16)
@@ -66,13 +67,14 @@ class Model(nnx.Module):
             shape = size.width, size.ffn_width, size.heads
             return tenn.TransformerLayer(*shape, **options, **common, recipe=recipe, rngs=nnx.Rngs(key))
 
-        self.embedding = nnx.Embed(256, size.width, dtype=jnp.bfloat16, rngs=rngs)
+        # In float32: the gradient adds up atomically, which for common tokens is slow and inexact in BF16.
+        self.embedding = nnx.Embed(256, size.width, rngs=rngs)
         self.rope = tenn.RotaryPositionEmbedding(size.width // size.heads)
         self.layers = nnx.vmap(layer)(jax.random.split(rngs.params(), size.layers))
         self.head = tenn.LayerNormLinear(size.width, 256, **common, recipe=None, rngs=rngs)
 
     def __call__(self, tokens):
-        x, angles = self.embedding(tokens), self.rope(tokens.shape[1])
+        x, angles = self.embedding(tokens).astype(jnp.bfloat16), self.rope(tokens.shape[1])
         x, _ = jax.lax.scan(lambda x, layer: (layer(x, rotary_pos_emb=angles), None), x, self.layers)
         return self.head(x)
 
@@ -119,7 +121,7 @@ def programs(size, recipe):
     return jax.jit(create), jax.jit(train_then_evaluate, donate_argnums=0)
 
 
-def run(name, size, corpus, corpus_is_ready, folder):
+def run(name, size, corpus, corpus_is_ready, gpu, folder):
     start, (recipe, seed) = time.perf_counter(), RUNS[name]
     create, train_then_evaluate = programs(size, recipe)
     state, window = create(jax.random.key(seed)), size.context + 1
@@ -146,12 +148,13 @@ def run(name, size, corpus, corpus_is_ready, folder):
         held_out_loss=[],
     )
     print(f"{name}: ready after {time.perf_counter() - start:.0f} s, FP8 by {dict(curve['fp8_products'])}", flush=True)
-    for chunk in starts:
-        state, training_loss, held_out_loss = compiled(state, training[chunk], held_out)
-        curve["training_loss"].append(float(training_loss))
-        curve["held_out_loss"].append(float(held_out_loss))
-        (folder / f"{name}.partial").write_text(json.dumps(curve, indent=1) + "\n")
-        (folder / f"{name}.partial").replace(folder / f"{name}.json")
+    with gpu:  # side by side, the runs would take longer in all
+        for chunk in starts:
+            state, training_loss, held_out_loss = compiled(state, training[chunk], held_out)
+            curve["training_loss"].append(float(training_loss))
+            curve["held_out_loss"].append(float(held_out_loss))
+            (folder / f"{name}.partial").write_text(json.dumps(curve, indent=1) + "\n")
+            (folder / f"{name}.partial").replace(folder / f"{name}.json")
     print(f"{name}: held-out loss {held_out_loss:.4f} after {time.perf_counter() - start:.0f} s", flush=True)
 
 
@@ -161,8 +164,8 @@ def train(folder, size, names):
     folder.mkdir(parents=True, exist_ok=True)
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as scratch:
-        corpus, ready = f"{scratch}/corpus.npz", spawn.Event()
-        workers = {n: spawn.Process(target=run, args=(n, size, corpus, ready, folder), daemon=True) for n in names}
+        corpus, ready, gpu = f"{scratch}/corpus.npz", spawn.Event(), spawn.Lock()
+        workers = {n: spawn.Process(target=run, args=(n, size, corpus, ready, gpu, folder), daemon=True) for n in names}
         for worker in workers.values():
             worker.start()
         np.savez(corpus, *read_sources(size.text_bytes))  # while they compile

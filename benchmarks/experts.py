@@ -9,7 +9,7 @@ from flax import nnx
 
 import jax_te.nnx as tenn
 from benchmarks import ours, torch_peers
-from benchmarks.jax_peers import BF16, compile_step
+from benchmarks.jax_peers import BF16, RIVAL_OPTIONS, compile_step
 from benchmarks.workloads import Contender
 
 FEATURES = 4096
@@ -45,7 +45,7 @@ def lax_step(w, x, dy, sizes):
 
 
 def lax_ragged(**compiler_options):
-    return compiled(lax_step, weights(), *data(), compiler_options=compiler_options)
+    return compiled(lax_step, weights(), *data(), compiler_options=RIVAL_OPTIONS | compiler_options)
 
 
 def pallas_step(w, x, dy, sizes, **tuning):
@@ -68,7 +68,7 @@ def static_loop():
         return [(x @ w, dy @ w.T, x.T @ dy) for w, x, dy in zip(ws, xs, dys, strict=True)]
 
     xs, dys = (jnp.split(rows, np.cumsum(SIZES)[:-1]) for rows in data()[:2])
-    return compiled(step, list(weights()), xs, dys)
+    return compiled(step, list(weights()), xs, dys, compiler_options=RIVAL_OPTIONS)
 
 
 def te_grouped_linear(recipe):

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from benchmarks.workloads import FFN, HEAD_DIM, HEADS, HIDDEN, KV_HEADS, SMALL, Contender, shapes
 
 BF16 = dict(dtype=jnp.bfloat16, param_dtype=jnp.bfloat16)
+# Tuning Triton's products takes minutes, only for cuBLASLt's to win. compare.py's --triton tunes them all the same.
+RIVAL_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
 
 def data(workload):
@@ -23,10 +25,10 @@ def data(workload):
     )
 
 
-def compile_step(jitted, *args):
+def compile_step(jitted, *args, options=None):
     """The compiled step, and what it cost."""
     start = time.perf_counter()
-    step = jitted.lower(*args).compile()
+    step = jitted.lower(*args).compile(options)
     scratch = step.memory_analysis().temp_size_in_bytes >> 20
     return step, dict(compile_s=round(time.perf_counter() - start, 1), scratch_mib=scratch)
 
@@ -77,7 +79,7 @@ def contender(
         with backward():
             return y, *pullback(dy)
 
-    step, facts = compile_step(jax.jit(step), variables, x, dy)
+    step, facts = compile_step(jax.jit(step), variables, x, dy, options=RIVAL_OPTIONS)
     if workload in ("layer", "small") and "fused_attn" not in (text := step.as_text()) and "fmha" not in text:
         raise RuntimeError("this contender's attention is not fused, so the comparison would be unfair")
     for _ in range(3):  # Flax and TE return their new scales as gradients; time them with settled scales
@@ -86,7 +88,7 @@ def contender(
 
 
 def te_split_accumulation():
-    """TE's JAX side has one switch for all products, off by default. This turns it on for those that are traced here."""
+    """TE's JAX side has one switch for all products, off by default. This turns it on for those traced here."""
     gemm = importlib.import_module("transformer_engine.jax.cpp_extensions.gemm")
     return mock.patch.object(gemm, "_get_high_precision_accumulation_from_env", lambda: True)
 

@@ -8,7 +8,7 @@ from flax import nnx
 
 import jax_te as te
 import jax_te.nnx as tenn
-from benchmarks.jax_peers import BF16, compile_step, data, rotate
+from benchmarks.jax_peers import BF16, RIVAL_OPTIONS, compile_step, data, rotate
 from benchmarks.workloads import FFN, HEAD_DIM, HEADS, HIDDEN, KV_HEADS, SEQ, SMALL, Contender
 from jax_te.explanation import explain_text
 from jax_te.nnx.scaling import find_scalings
@@ -118,6 +118,8 @@ def small(recipe, on_module):
     graph, *parts = nnx.split(model, tenn.Fp8State, ...)
     (state, state_tree), (params, param_tree) = map(jax.tree.flatten, parts)
 
+    options = RIVAL_OPTIONS if recipe is None else None
+
     def on_model(model, previous, x, dy):
         (_, y), grads = tenn.value_and_grad(loss, has_aux=True, argnums=(0, 1))(model, x, dy, {})
         return jax.tree.leaves((y, grads))
@@ -128,10 +130,15 @@ def small(recipe, on_module):
         return jax.tree.leaves(nnx.state(model, tenn.Fp8State)), results
 
     if on_module:
-        graphed, facts = te.make_graphed_callables(on_model, (model, results, x, dy), donate_argnums=(0, 1)), {}
+        graphed, facts = (
+            te.make_graphed_callables(
+                on_model, (model, results, x, dy), donate_argnums=(0, 1), compiler_options=options
+            ),
+            {},
+        )
     else:
         jitted = jax.jit(on_lists, donate_argnums=(0, 1), keep_unused=True)
-        graphed, facts = compile_step(jitted, state, results, params, x, dy)
+        graphed, facts = compile_step(jitted, state, results, params, x, dy, options=options)
 
     def step():
         nonlocal state, results

@@ -31,7 +31,9 @@ class Llama(nnx.Module):
         rngs,
     ):
         common = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
-        self.embedding = nnx.Embed(vocab_size, hidden_size, **common)
+        # In float32: the gradient adds up atomically, which for common tokens is slow and inexact in BF16.
+        self.embedding = nnx.Embed(vocab_size, hidden_size, param_dtype=param_dtype, rngs=rngs)
+        self.dtype = dtype
         self.rope = tenn.RotaryPositionEmbedding(hidden_size // num_attention_heads, rotary_base=500_000)
         self.layers = nnx.List(
             tenn.TransformerLayer(
@@ -55,7 +57,7 @@ class Llama(nnx.Module):
         )
 
     def __call__(self, tokens):
-        x, angles = self.embedding(tokens), self.rope(tokens.shape[1])
+        x, angles = self.embedding(tokens).astype(self.dtype), self.rope(tokens.shape[1])
         for layer in self.layers:
             x = layer(x, rotary_pos_emb=angles)
         return self.head(x)

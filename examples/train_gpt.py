@@ -76,14 +76,15 @@ class Block(nnx.Module):
 class GPT(nnx.Module):
     def __init__(self, preset, rngs):
         common = dict(dtype=preset.dtype, rngs=rngs)
-        self.tokens = nnx.Embed(256, preset.width, embedding_init=nnx.initializers.normal(0.5), **common)
-        self.positions = nnx.Embed(preset.context, preset.width, embedding_init=nnx.initializers.normal(0.5), **common)
+        # In float32: the gradient adds up atomically, which for common tokens is slow and inexact in BF16.
+        self.tokens = nnx.Embed(256, preset.width, embedding_init=nnx.initializers.normal(0.5), rngs=rngs)
+        self.positions = nnx.Embed(preset.context, preset.width, embedding_init=nnx.initializers.normal(0.5), rngs=rngs)
         self.blocks = nnx.Sequential(*(Block(preset, rngs) for _ in range(preset.layers)))
         self.norm, self.head = nnx.RMSNorm(preset.width, **common), nnx.Linear(preset.width, 256, **common)
 
     def __call__(self, tokens):
         x = self.tokens(tokens) + self.positions(jnp.arange(tokens.shape[1]))
-        return self.head(self.norm(self.blocks(x))).astype(jnp.float32)
+        return self.head(self.norm(self.blocks(x.astype(self.head.dtype)))).astype(jnp.float32)
 
 
 def loss_fn(model, batch):

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -92,7 +93,7 @@ class Activation(Step):
     def elementwise(
         self, a: jax.Array, *gate: jax.Array, sigmoid: Callable[[jax.Array], jax.Array] = jax.lax.logistic
     ) -> jax.Array:
-        """The activation of the whole input, or of its two halves."""
+        """The activation of one value, times `gate` if that is given."""
         if self.base == "clamped_silu":
             a, b = (jnp.where(half > self.limit, self.limit, half) for half in (a, *gate))
             return a * sigmoid(self.alpha * a) * (jnp.where(b < -self.limit, -self.limit, b) + self.offset)
@@ -104,12 +105,28 @@ class Activation(Step):
         else:
             a = jnp.where(a <= 0, 0.0, a)  # keeps NaN, and has no slope at 0
             a = a * a if self.base == "srelu" else a
-        return a * gate[0] if self.gated else a
+        return a * gate[0] if gate else a
 
     def __call__(self, x: jax.Array, *params: Any) -> jax.Array:
         if self.gated and x.shape[-1] % 2:
             raise ValueError(f"{self.name} splits its input in halves, so it needs an even width; got {x.shape[-1]}.")
-        return self.elementwise(*jnp.split(x, 1 + self.gated, axis=-1))
+        a, *gate = jnp.split(x, 1 + self.gated, axis=-1)
+        if self.base not in self.SIGMOID_ARGUMENTS:
+            return self.elementwise(a, *gate)
+        a = _with_one_slope(self.elementwise, a)
+        return a * gate[0] if gate else a
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_one_slope(fn: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """`fn(x)`. Autodiff would send a gradient through each term of the slope, and turn an infinite one into NaN."""
+    return fn(x)
+
+
+@_with_one_slope.defjvp
+def _slope_jvp(fn: Callable[[jax.Array], jax.Array], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    value, slope = jax.jvp(fn, primals, (jnp.ones_like(primals[0]),))
+    return value, slope * tangents[0]
 
 
 @jax.tree_util.register_dataclass

@@ -12,13 +12,13 @@ ROW_BYTES = 128
 
 
 def shared_rows(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-    """Like `mosaic.shared_tile`, whose copies move in steps of 8 rows. Only rows of `ROW_BYTES` avoid bank conflicts."""
+    """Like `mosaic.shared_tile`, whose copies move 8 rows at a time. Rows of `ROW_BYTES` avoid bank conflicts."""
     swizzled = shape[-1] * jnp.dtype(dtype).itemsize == ROW_BYTES
     return plgpu.SMEM(shape, dtype, transforms=(plgpu.SwizzleTransform(ROW_BYTES),) if swizzled else ())
 
 
 def send_rows(buffer: Any, target: Any, row: jax.Array, count: jax.Array, columns: Any) -> None:
-    """Copy the first `count` rows of `buffer`, as one group of copies. A copy's size is fixed, so each bit takes one."""
+    """Copy the first `count` rows of `buffer`, as one group. A copy's size is fixed, so each bit takes one."""
     height = buffer.shape[0]
 
     def send(start: Any, size: int, wanted: Any = None) -> None:

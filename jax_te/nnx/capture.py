@@ -111,7 +111,7 @@ def _new_values(result: Any, leaves: list[Any], before: list[tuple[list[Any], An
 
 
 def _quick_writer(leaf: Any) -> Any:
-    """`set_raw_value` for use outside traces. Flax's check of the trace level would cost a small step most of its time."""
+    """`set_raw_value` for use outside traces. Flax's check of the trace level would dominate a small step."""
     if getattr(type(leaf), "set_raw_value", None) is nnx.Variable.set_raw_value and (slot := _value_slot()):
         return functools.partial(slot.__set__, leaf)
     return getattr(leaf, "set_raw_value", None)

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 import jax_te as te
 from jax_te.nnx import ops
 from jax_te.nnx.ops.activations import make_activation
+from jax_te.steps import Activation
 from tests.helpers import assert_close, assert_same_bits, float32_reference
 from tests.layers import references as ref
 from tests.layers.references import build, normal, parameters, reference_step, step
@@ -160,3 +161,8 @@ def test_misuse_raises():
         ops.AddExtraInput(in_place=True)
     with pytest.raises(ValueError, match="multiple of 6"):
         jax.eval_shape(ops.SwiGLU(glu_interleave_size=3), X)
+
+
+def test_an_infinite_gradient_stays_infinite_through_an_activation():
+    (gradient,) = jax.vjp(Activation("silu"), jnp.array([-3.0, -0.5, 2.0]))[1](jnp.full(3, jnp.inf))
+    np.testing.assert_array_equal(gradient, [-np.inf, np.inf, np.inf])
