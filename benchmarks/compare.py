@@ -38,7 +38,7 @@ def show(workload, results):
         ratio = f"{results['JAX BF16']['ms'] / result['ms']:5.2f}x BF16" if "JAX BF16" in results else ""
         facts = {key: value for key, value in result.items() if key not in ("ms", "least", "most", "kernels")}
         spread = f"({result['least']:.3f}..{result['most']:.3f})"
-        print(f"{workload:7}{name:28}{result['ms']:7.3f} ms {spread} {ratio} {facts or ''}", flush=True)
+        print(f"{workload:8}{name:32}{result['ms']:7.3f} ms {spread} {ratio} {facts or ''}", flush=True)
 
 
 def main():

@@ -48,7 +48,7 @@ class Size:
     batch: int = 32
     steps: int = 2000
     steps_between_evaluations: int = 100
-    held_out_batches: int = 32
+    held_out_batches: int = 128
     text_bytes: int = 48_000_000
     learning_rate: float = 1e-3
 
@@ -85,6 +85,10 @@ def loss_fn(model, batch):
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 
+def evaluate(model, batches):
+    return jax.lax.map(lambda batch: loss_fn(model, batch), batches).mean()
+
+
 def read_sources(limit):
     """Training and held-out text. Files are taken in a scrambled order, and each goes whole to one of the two."""
     roots = {*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), Path(jax.__file__).parents[1]}
@@ -116,7 +120,7 @@ def programs(size, recipe):
 
     def train_then_evaluate(state, batches, held_out):
         state, losses = jax.lax.scan(step, state, batches)
-        return state, losses.mean(), jax.lax.map(lambda batch: loss_fn(state[0], batch), held_out).mean()
+        return state, losses.mean(), evaluate(state[0], held_out)
 
     return jax.jit(create), jax.jit(train_then_evaluate, donate_argnums=0)
 
@@ -129,6 +133,9 @@ def run(name, size, corpus, corpus_is_ready, gpu, folder):
     compiled = train_then_evaluate.lower(
         state, *(np.zeros((n, size.batch, window), np.uint8) for n in counts)
     ).compile()
+
+    with te.autocast(enabled=False):
+        without_fp8 = jax.jit(evaluate).lower(state[0], np.zeros((counts[1], size.batch, window), np.uint8)).compile()
 
     corpus_is_ready.wait()
     training, held_out = (np.lib.stride_tricks.sliding_window_view(text, window) for text in np.load(corpus).values())
@@ -153,6 +160,8 @@ def run(name, size, corpus, corpus_is_ready, gpu, folder):
             state, training_loss, held_out_loss = compiled(state, training[chunk], held_out)
             curve["training_loss"].append(float(training_loss))
             curve["held_out_loss"].append(float(held_out_loss))
+            if len(curve["held_out_loss"]) == len(starts):
+                curve["without_fp8"] = float(without_fp8(state[0], held_out))
             (folder / f"{name}.partial").write_text(json.dumps(curve, indent=1) + "\n")
             (folder / f"{name}.partial").replace(folder / f"{name}.json")
     print(f"{name}: held-out loss {held_out_loss:.4f} after {time.perf_counter() - start:.0f} s", flush=True)
@@ -190,10 +199,12 @@ def report(folder, picture):
         sys.exit(f"The BF16 runs in {folder} did not finish.")
     gaps = {name: loss / losses["bf16-seed-0"][: len(loss)] - 1 for name, loss in losses.items()}
     allowed = max(TOLERANCE, abs(gaps["bf16-seed-1"][-1]))
-    print(f"| Run | Steps | Held-out loss | Against BF16 | Within {allowed:.2%} |\n|---|---|---|---|---|")
+    print(f"| Run | Steps | Held-out loss | Against BF16 | Within {allowed:.2%} | Evaluated without FP8 |")
+    print("|---" * 6 + "|")
     for name, loss in losses.items():
         verdict = "unfinished" if name not in finished else "yes" if abs(gaps[name][-1]) <= allowed else "no"
-        print(f"| {name} | {len(loss) * every} | {loss[-1]:.4f} | {gaps[name][-1]:+.2%} | {verdict} |")
+        plain = curves[name].get("without_fp8", np.nan)
+        print(f"| {name} | {len(loss) * every} | {loss[-1]:.4f} | {gaps[name][-1]:+.2%} | {verdict} | {plain:.4f} |")
     if picture:
         title = f"{first['parameters'] / 1e6:.1f}M parameters, {first['training_bytes'] / 1e6:.0f} MB of Python"
         draw(picture, f"{title}, {first['device']}", every, losses, gaps)

@@ -5,6 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.flatten_util import ravel_pytree
 
 import jax_te as te
 import jax_te.nnx as tenn
@@ -108,55 +109,58 @@ def timed_step(model, x, dy, kwargs):
     return Contender(step, jax.block_until_ready, facts)
 
 
-def small(recipe, on_module):
-    """Like TE's graphed step, this one writes its results over the previous ones, so that no address changes.
+def overwrite(model, previous, x, dy):
+    """Like TE's graphed step, this one writes its results over the previous ones, so that no address changes."""
+    (_, y), grads = tenn.value_and_grad(loss, has_aux=True, argnums=(0, 1))(model, x, dy, {})
+    return jax.tree.leaves((y, grads))
 
-    It takes the model's arrays as flat lists, or with `on_module` the model itself, which costs time in Python.
-    """
+
+def small_arguments(recipe):
     model, (x, dy) = layers("small", recipe), data("small")
     results = [jnp.zeros_like(like) for like in (dy, *jax.tree.leaves(nnx.state(model, nnx.Param)), x)]
-    graph, *parts = nnx.split(model, tenn.Fp8State, ...)
-    (state, state_tree), (params, param_tree) = map(jax.tree.flatten, parts)
+    return model, results, x, dy, RIVAL_OPTIONS if recipe is None else None
 
-    options = RIVAL_OPTIONS if recipe is None else None
 
-    def on_model(model, previous, x, dy):
-        (_, y), grads = tenn.value_and_grad(loss, has_aux=True, argnums=(0, 1))(model, x, dy, {})
-        return jax.tree.leaves((y, grads))
+def small(recipe, packed=True):
+    """The host's time goes by the array, so this takes the FP8 state as one vector and the parameters as a list."""
+    model, results, x, dy, options = small_arguments(recipe)
+    graph, state, params = nnx.split(model, tenn.Fp8State, ...)
+    pack = ravel_pytree if packed else lambda tree: (jax.tree.leaves(tree), jax.tree.structure(tree).unflatten)
+    (state, unpack), (params, structure) = pack(state), jax.tree.flatten(params)
 
-    def on_lists(state, previous, params, x, dy):
-        model = nnx.merge(graph, state_tree.unflatten(state), param_tree.unflatten(params))
-        results = on_model(model, previous, x, dy)
-        return jax.tree.leaves(nnx.state(model, tenn.Fp8State)), results
+    def on_arrays(state, previous, params, x, dy):
+        model = nnx.merge(graph, unpack(state), structure.unflatten(params))
+        results = overwrite(model, previous, x, dy)
+        return pack(nnx.state(model, tenn.Fp8State))[0], results
 
-    if on_module:
-        graphed, facts = (
-            te.make_graphed_callables(
-                on_model, (model, results, x, dy), donate_argnums=(0, 1), compiler_options=options
-            ),
-            {},
-        )
-    else:
-        jitted = jax.jit(on_lists, donate_argnums=(0, 1), keep_unused=True)
-        graphed, facts = compile_step(jitted, state, results, params, x, dy, options=options)
+    jitted = jax.jit(on_arrays, donate_argnums=(0, 1), keep_unused=True)
+    compiled, facts = compile_step(jitted, state, results, params, x, dy, options=options)
 
     def step():
         nonlocal state, results
-        state, results = (
-            (state, graphed(model, results, x, dy)) if on_module else graphed(state, results, params, x, dy)
-        )
+        state, results = compiled(state, results, params, x, dy)
         return results
 
     return Contender(step, jax.block_until_ready, facts)
 
 
+def small_on_a_module(recipe):
+    model, results, x, dy, options = small_arguments(recipe)
+    sample = model, results, x, dy
+    graphed = te.make_graphed_callables(overwrite, sample, donate_argnums=(0, 1), compiler_options=options)
+
+    def step():
+        nonlocal results
+        results = graphed(model, results, x, dy)
+        return results
+
+    return Contender(step, jax.block_until_ready)
+
+
 def builders(workload):
     if workload == "small":
         recipes = {"BF16": None, "delayed": RECIPES["delayed"]}
-        return {
-            f"jax-te {name}{form}": partial(small, recipe, on_module=bool(form))
-            for name, recipe in recipes.items()
-            for form in ("", ", on a module")
-        }
+        forms = {"": small, ", state in a list": partial(small, packed=False), ", on a module": small_on_a_module}
+        return {f"jax-te {name}{form}": partial(forms[form], recipes[name]) for name in recipes for form in forms}
     found = {f"jax-te {name}": partial(contender, workload, layers, recipe) for name, recipe in RECIPES.items()}
     return found | {"jax-te convert, delayed": partial(contender, workload, converted, RECIPES["delayed"])}

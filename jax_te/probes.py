@@ -96,9 +96,14 @@ def apply_reports(states: Sequence[ScalingState], reports: Sequence[Probe]) -> l
         state, probe = jax.tree.map(lambda *leaves: jnp.stack(leaves), *members)
         # Behind the barrier XLA no longer reads the single states, so it can overwrite donated ones without a copy.
         stacked = _apply(jax.lax.optimization_barrier(state), probe)
-        for index, *arrays in zip(indices, jnp.unstack(stacked.scale), jnp.unstack(stacked.amax_history), strict=True):
+        for index, *arrays in zip(indices, _unstack(stacked.scale), _unstack(stacked.amax_history), strict=True):
             updated[index] = ScalingState(stacked.recipe, *arrays)
     return updated
+
+
+def _unstack(values: jax.Array) -> list[jax.Array]:
+    """XLA makes a copy of each plain slice, but one kernel of all slices that are also converted."""
+    return [floats.from_bits(bits) for bits in jnp.unstack(jax.lax.optimization_barrier(floats.to_bits(values)))]
 
 
 def _apply(state: ScalingState, probe: Probe) -> ScalingState:
