@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,7 @@ from jax_te import explicit_axes, floats, manual_axes, probes, tally
 from jax_te.chain import check_types
 from jax_te.chain_rules import warn_of_plain_gradient
 from jax_te.dot import as_operands
-from jax_te.kernels import ragged_cast, ragged_matmul
+from jax_te.kernels import platform, ragged_cast, ragged_matmul
 from jax_te.kernels.groups import Groups
 from jax_te.labels import label
 from jax_te.operand import Operand
@@ -72,6 +73,7 @@ def ragged_product(x: jax.Array, product: Product, bias: jax.Array | None, sizes
     else:
         check_types(x.dtype, weight, dtype)
         warn_if_never_updated(state, mode)
+        _warn_of_automatic_sharding()
     if mode.reports:
         state.probe.witness.saw_forward = True
     run = functools.partial(_run, _Plan(mode, dtype, x.dtype, getattr(weight, "dtype", None)))
@@ -87,6 +89,15 @@ def _run(plan: _Plan, x: jax.Array, weight: Weight, bias: Any, state: ScalingSta
     if not plan.mode.is_plain:
         return _ragged(plan, *args)
     return _plain_rows(x.astype(plan.dtype), in_high_precision(weight, plan.dtype), bias, groups, plan.mode.precision)
+
+
+def _warn_of_automatic_sharding() -> None:
+    if platform.compute_capability() == platform.HOPPER and platform.obstacle():
+        warnings.warn(
+            "With several GPUs, the ragged FP8 kernels run only inside a shard_map over all mesh axes, or under "
+            "jax.set_mesh with a mesh of one device. This product takes XLA's much slower path.",
+            stacklevel=4,
+        )
 
 
 def _checked_sizes(sizes: Any, count: int, rows: int) -> jax.Array:

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jax_te.kernels import fused, platform
+from jax_te.kernels import fused, matmul, platform
 from jax_te.kernels import stage as stages
 from jax_te.kernels.stage import Stage
 from jax_te.operand import Again, Operand, Request
@@ -41,6 +41,7 @@ def of_input(
             and all(each.in_fp8(which) for each in (previous, mode) for which in ("dgrad", "wgrad"))
             and fused.joins(stage, x, x, state.scale, request)
             and x.bias is None
+            and matmul.MIXES_TYPES
         )
     return _postponed(request, "columnwise", state) if wanted else (request, None)
 

@@ -6,6 +6,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import pytest
 
+if jax.__version_info__ < (0, 11):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")  # compiles twice as fast
 jax.config.update("jax_num_cpu_devices", 8)
 
 
@@ -20,6 +22,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs Transformer Engine")
     if (marker := item.get_closest_marker("devices")) and jax.device_count() < marker.args[0]:
         pytest.skip(f"needs {marker.args[0]} devices")
+
+
+@pytest.fixture(autouse=True)
+def quick_compiles(request):
+    """On a CPU these tiny programs spend nearly all their time in LLVM's optimiser."""
+    quick = jax.default_backend() == "cpu" and not request.node.get_closest_marker("optimized")
+    jax.config.update("jax_disable_most_optimizations", quick)
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from examples import train_gpt
-from tests.layers.conftest import quick_compiles  # noqa: F401
 
 
 @pytest.fixture

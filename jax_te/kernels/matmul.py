@@ -17,6 +17,7 @@ from jax_te.labels import label
 from jax_te.quantize import QuantizedTensor
 
 MULTIPLES = (8, 64, 128)  # of M, N and K, for the Hopper kernel
+MIXES_TYPES = jax.__version_info__ >= (0, 11)  # whether Mosaic multiplies E5M2 by E4M3
 _FIRST_WITH_FP8_UNITS = (8, 9)
 
 
@@ -62,7 +63,7 @@ def matmul(
     split: bool,
 ) -> jax.Array:
     """`a @ b.T + bias + addend` for `a` of `[..., M, K]` and `b` of `[..., N, K]`, rounded once to `dtype`."""
-    if platform.needs_partitioning() and not (a.block or b.block) and a.ndim == 2 and a.data.size and b.data.size:
+    if platform.needs_partitioning() and a.ndim == 2 and not scales_uncovered(a, b):
         return _on_shards(a, b, bias, addend, dtype=dtype, split=split)
 
     def kernel(*args: QuantizedTensor | jax.Array | None) -> jax.Array:
@@ -81,16 +82,30 @@ def _on_shards(
     terms = {names: term for names, term in (("n", bias), ("mn", addend)) if term is not None}
 
     def on(product: Callable[..., jax.Array], cut: shards.Split, *arrays: jax.Array) -> list[jax.Array]:
-        left, right = QuantizedTensor(arrays[0], arrays[2]), QuantizedTensor(arrays[1], arrays[3])
+        left, right = QuantizedTensor(arrays[0], arrays[2], a.block), QuantizedTensor(arrays[1], arrays[3], b.block)
         own = dict(zip(terms, arrays[4:], strict=True))
         if not cut["k"]:
             return [product(left, right, own.get("n"), own.get("mn"), **options)]
         y = jax.lax.psum(product(left, right, None, None, **options), cut["k"])
         return [sum((jnp.broadcast_to(term.astype(y.dtype), y.shape) for term in own.values()), y)]
 
-    operands = [("mk", a.data), ("nk", b.data), ("", a.scale_inv), ("", b.scale_inv), *terms.items()]
+    (a_scales, a_whole), (b_scales, b_whole) = _scale_dimensions(a, "mk", "u"), _scale_dimensions(b, "nk", "v")
+    operands = [("mk", a.data), ("nk", b.data), (a_scales, a.scale_inv), (b_scales, b.scale_inv), *terms.items()]
+    whole = a_whole + b_whole
     plain = functools.partial(on, reference, {"k": ()})
-    return shards.on_shards(functools.partial(on, matmul), plain, operands, ["mn"], contracted="k")[0]
+    return shards.on_shards(functools.partial(on, matmul), plain, operands, ["mn"], whole=whole, contracted="k")[0]
+
+
+def _scale_dimensions(q: QuantizedTensor, names: str, single: str) -> tuple[str, str]:
+    """The dimensions of an operand's scales, and those that cannot be cut because they end in a partial block."""
+    dimensions = whole = ""
+    for name, size, block, count in zip(names, q.shape, q.block or (), q.scale_inv.shape, strict=False):
+        if count == 1:  # every shard needs this scale
+            dimensions += single.upper() if dimensions == single else single
+        else:
+            dimensions += name if block == 1 else name.upper()
+            whole += name * (size % block != 0)
+    return dimensions, whole
 
 
 def scales_uncovered(a: QuantizedTensor, b: QuantizedTensor) -> str | None:
@@ -103,7 +118,13 @@ def scales_uncovered(a: QuantizedTensor, b: QuantizedTensor) -> str | None:
     return None
 
 
+def types_uncovered(a: QuantizedTensor, b: QuantizedTensor) -> str | None:
+    return None if MIXES_TYPES or a.data.dtype == b.data.dtype else "a kernel for E5M2 with E4M3 needs JAX 0.11"
+
+
 def uncovered(a: QuantizedTensor, b: QuantizedTensor) -> str | None:
+    if reason := types_uncovered(a, b):
+        return reason
     if a.ndim > 2:
         return "batch axes"
     if a.block or b.block:

@@ -46,7 +46,7 @@ def by_groups(
 def _uncovered(a: QuantizedTensor, b: QuantizedTensor, groups: Groups) -> str | None:
     if not groups.rows:
         return "there are no rows"
-    return matmul.scales_uncovered(a, b)
+    return matmul.types_uncovered(a, b) or matmul.scales_uncovered(a, b)
 
 
 def by_rows_reference(

@@ -55,7 +55,7 @@ def on_shards(
         partition,
         sharding_rule=rule,
         need_replication_factors=tuple(d for d in letters if d in whole),
-        reduction_factors=tuple(d for d in letters if d in contracted),
+        reduction_factors=tuple(d for d in letters if d in contracted and d not in whole),
     )
     call = jax.custom_batching.custom_vmap(lambda *arrays: partitioned(*arrays))
 
@@ -73,8 +73,10 @@ def _choose_split(mesh: Any, names: Sequence[str], shapes: Sequence[Any], whole:
     sizes: dict[str, int] = {}
     for dimensions, shape in zip(names, shapes, strict=True):
         spec = (*getattr(shape.sharding, "spec", ()), *[None] * len(dimensions))
-        for name, size, axes in zip(dimensions.lower(), shape.shape, spec, strict=False):
-            found.setdefault(name, []).append(axes if isinstance(axes, tuple) else () if axes is None else (axes,))
+        for letter, size, axes in zip(dimensions, shape.shape, spec, strict=False):
+            name, cut = letter.lower(), axes if isinstance(axes, tuple) else () if axes is None else (axes,)
+            if letter == name or name not in contracted:
+                found.setdefault(name, []).append(cut)
             sizes[name] = math.gcd(size, sizes.get(name, 0))
     split: Split = {}
     for name, candidates in found.items():

@@ -9,6 +9,8 @@ from jax_te import floats, tally
 from jax_te.quantize import Quantizer, saturating_cast
 from tests.helpers import assert_same_bits
 
+pytestmark = pytest.mark.optimized
+
 
 def random_floats(seed, count):
     """Positive and finite, with every exponent as likely as any other."""

@@ -16,6 +16,7 @@ from jax_te.steps import ACTIVATIONS, Activation, Apply, Norm
 from tests.helpers import assert_close, assert_same_bits, relative_error
 
 E4M3, E5M2 = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2)
+GRADIENT = E5M2 if matmul.MIXES_TYPES else E4M3
 BF16 = jnp.dtype(jnp.bfloat16)
 SCALES = np.float32([1, 37.3, 1, 1, 1])
 BOTH = Request(Quantizer(E4M3), rowwise=True, columnwise=True, amax=True, column=1)
@@ -129,12 +130,18 @@ def exact(a, b):
 @pytest.mark.parametrize("shape", [(256, 128, 384), (1032, 3136, 256), (5, 19, 33)], ids=str)
 def test_the_product_with_bias_and_addend(shape, dtype):
     m, n, k = shape
-    a, b = fp8_matrix(0, (m, k), E5M2), fp8_matrix(1, (n, k), E4M3)
+    a, b = fp8_matrix(0, (m, k), GRADIENT), fp8_matrix(1, (n, k), E4M3)
     bias, addend = 99 * normal(2, n, dtype), 99 * normal(3, (m, n), dtype)
     fn = functools.partial(matmul.matmul, dtype=dtype, split=True)
     assert ("mosaic_gpu" in lowered_for_cuda(fn, a, b, bias, addend)) == (k != 33)
     expected = exact(a, b) + np.float64(bias) + np.float64(addend)
     assert_close(jax.jit(fn)(a, b, bias, addend), expected, 2.5e-3 if dtype == jnp.bfloat16 else 5e-4)
+
+
+def test_mixed_types_take_the_xla_path_where_jax_has_no_kernel_for_them():
+    a, b = fp8_matrix(0, (128, 128), E5M2), fp8_matrix(1, (128, 128), E4M3)
+    text = lowered_for_cuda(functools.partial(matmul.matmul, dtype=BF16, split=True), a, b)
+    assert ("mosaic_gpu" in text) == (jax.__version_info__ >= (0, 11)) == (matmul.uncovered(a, b) is None)
 
 
 @pytest.mark.gpu
@@ -181,7 +188,7 @@ def test_an_activation_in_the_epilogue_of_a_product(name, rows, split):
 
 @pytest.mark.parametrize(("name", "rows"), [("swiglu", 4096), ("gelu", 256)])
 def test_an_activation_gradient_in_the_epilogue_of_a_product(name, rows):
-    a, b = fp8_matrix(0, (rows, 384), E5M2), fp8_matrix(0, (3072, 384), E4M3)
+    a, b = fp8_matrix(0, (rows, 384), GRADIENT), fp8_matrix(0, (3072, 384), E4M3)
     product = matmul.Multiplication(a, b, None, None, BF16, True, "dgrad")
     x, request = (
         normal(2, (rows, 3072 * (1 + (name == "swiglu")))),

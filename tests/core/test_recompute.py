@@ -7,7 +7,7 @@ from flax import nnx
 
 import jax_te.nnx as tenn
 from jax_te import recompute
-from jax_te.kernels import platform
+from jax_te.kernels import matmul, platform
 from tests.core.test_kernels import normal
 from tests.helpers import assert_same_bits
 
@@ -39,4 +39,4 @@ def test_what_is_kept_on_hopper(largest_kept, matrices, monkeypatch):
     model = tenn.LayerNormMLP(256, 512, activation="swiglu", use_bias=False, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     with platform.assume_gpu():
         kept = jax.eval_shape(lambda model, x: jax.vjp(lambda model, x: model(x), model, x)[1], model, X)
-    assert sum(leaf.dtype == jnp.float8_e4m3fn for leaf in jax.tree.leaves(kept)) == matrices
+    assert sum(leaf.dtype == jnp.float8_e4m3fn for leaf in jax.tree.leaves(kept)) == matrices + (not matmul.MIXES_TYPES)

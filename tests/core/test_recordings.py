@@ -13,6 +13,8 @@ from jax_te.operand import Request
 from jax_te.quantize import Quantizer
 from tests.helpers import assert_close, assert_same_bits, recording
 
+pytestmark = pytest.mark.optimized
+
 DTYPES = {"e4m3": jnp.dtype(jnp.float8_e4m3fn), "e5m2": jnp.dtype(jnp.float8_e5m2)}
 
 

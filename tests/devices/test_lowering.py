@@ -8,7 +8,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_te as te
-from jax_te.kernels import platform
+from jax_te.kernels import matmul, platform
 from tests.devices.test_sharding import DELAYED, build, inputs, step
 from tests.helpers import assert_close, equations
 
@@ -30,15 +30,18 @@ def test_under_shard_map_each_kernel_takes_its_own_shard():
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     kernels = [line for line in text.splitlines() if "@mosaic_gpu" in line]
     assert kernels and all("3072x" not in line.rpartition(" : ")[2] for line in kernels)
-    assert not {"all_gather", "dot_general"} & {e.primitive.name for e in equations(traced.jaxpr.jaxpr)}
+    primitives = {equation.primitive.name for equation in equations(traced.jaxpr.jaxpr)}
+    assert "all_gather" not in primitives and ("dot_general" in primitives) != matmul.MIXES_TYPES
 
 
 @pytest.mark.gpu
-def test_the_sharded_paths_run_the_kernels_on_one_gpu():
-    args = build(DELAYED, hidden=128, ffn=128), inputs((1, 128, 128))
+@pytest.mark.parametrize("recipe", [DELAYED, te.Float8BlockScaling()], ids=["delayed", "block"])
+def test_the_sharded_paths_run_the_kernels_on_one_gpu(recipe):
+    args = build(recipe, hidden=256, ffn=128), inputs((1, 256, 256))
     expected = jax.jit(step)(*args)
     mapped = jax.jit(mapped_step(jax.make_mesh((1,), ("data",), (AxisType.Auto,))))
     with platform.assume_gpu(count=2, multiprocessors=platform.multiprocessors()):
         for fn in (mapped, jax.jit(step)):
             assert {product.backend for product in te.explain(fn, *args).products} == {"Mosaic GPU"}
-            assert_close(fn(*args), expected, 1e-6)
+            # XLA quantizes blocks under automatic sharding, and its float32 moves a rare value to the next FP8 one.
+            assert_close(fn(*args), expected, 1e-6 if recipe is DELAYED else 3e-3)

@@ -1,6 +1,7 @@
 """A training step on several devices equals the step on one."""
 
 import contextlib
+import dataclasses
 import functools
 
 import jax
@@ -14,7 +15,9 @@ from jax.sharding import PartitionSpec as P
 import jax_te as te
 import jax_te.nnx as tenn
 from jax_te import hlo
-from jax_te.kernels import platform
+from jax_te.kernels import matmul, platform
+from jax_te.quantize import Quantizer
+from tests.experts.kernel_checks import uneven
 from tests.helpers import assert_close, assert_same_bits
 
 pytestmark = pytest.mark.devices(8)
@@ -87,7 +90,7 @@ def assert_same_step(actual, reference):
         ("tensor", AxisType.Explicit, DELAYED, False),
         ("tensor", AxisType.Explicit, None, False),
         ("fsdp and tensor", AxisType.Auto, DELAYED, True),
-        ("fsdp and tensor", AxisType.Auto, te.Float8BlockScaling(), False),
+        ("fsdp and tensor", AxisType.Auto, te.Float8BlockScaling(), True),
     ],
     ids=str,
 )
@@ -113,11 +116,41 @@ def test_uneven_shards_give_the_right_answer(per_shard):
     mesh, shape = mesh_of(AxisType.Auto), (3, 5, 32)
     reference = expected(DELAYED, "gelu", shape)
 
-    def uneven(model, x):
+    def constrained(model, x):
         return step(model, jax.lax.with_sharding_constraint(x, P("data", "model")))
 
     with jax.set_mesh(mesh), platform.assume_gpu((8, 0), count=8) if per_shard else contextlib.nullcontext():
-        assert_same_step(jax.jit(uneven)(build(DELAYED, "gelu"), inputs(shape)), reference)
+        assert_same_step(jax.jit(constrained)(build(DELAYED, "gelu"), inputs(shape)), reference)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "sizes", "specs", "shard_shape"),
+    [
+        (te.Float8BlockScaling(), (16, 512, 256), (P(None, "model"), P("data", "model")), (16, 128, 128)),
+        (te.Float8BlockScaling(), (16, 200, 200), (P("data", "model"), P(None, "model")), (8, 200, 200)),
+        (te.Float8BlockScaling(), (16, 256, 512), (P("data"), P("model")), (8, 256, 128)),
+        (te.Float8RowScaling(), (16, 200, 24), (P(None, "model"), P("data", "model")), (16, 50, 12)),
+    ],
+    ids=["blocks", "partial blocks", "whole contraction", "rows"],
+)
+def test_products_with_fine_scales_are_cut_between_blocks(recipe, sizes, specs, shard_shape, monkeypatch):
+    (m, k, n), mesh, seen = sizes, mesh_of(AxisType.Auto), []
+    a, b = (Quantizer.of(recipe, role)(uneven(0, (rows, k))) for role, rows in (("input", m), ("weight", n)))
+    reference = matmul.reference(a, b, None, None, dtype=jnp.float32, split=True)
+    monkeypatch.setattr(matmul, "uncovered", lambda a, b: seen.append((*a.shape, b.shape[0])))
+    a, b = (
+        dataclasses.replace(q, data=jax.device_put(q.data, NamedSharding(mesh, spec)))
+        for q, spec in zip((a, b), specs, strict=True)
+    )
+    with platform.assume_gpu((8, 0), count=8):
+        assert_close(jax.jit(functools.partial(matmul.matmul, dtype=jnp.float32, split=True))(a, b), reference, 1e-6)
+    assert seen[-1] == shard_shape
+
+
+def test_a_ragged_product_warns_that_it_has_no_kernel_under_automatic_sharding():
+    ragged = functools.partial(te.ragged_dot, group_sizes=[3, 5], state=te.ScalingState.create(CURRENT))
+    with platform.assume_gpu(count=8), pytest.warns(UserWarning, match="shard_map"):
+        jax.eval_shape(ragged, inputs((1, 8, 32))[0], inputs((2, 32, 32)))
 
 
 def test_vmap_on_a_host_with_several_gpus():

@@ -14,7 +14,6 @@ import jax_te.nnx as tenn
 from examples import moe
 from tests.experts.oracle import ragged_products, rounded, slices, uneven
 from tests.helpers import assert_close, assert_same_bits, float32_reference
-from tests.layers.conftest import quick_compiles  # noqa: F401
 from tests.layers.references import build
 
 DELAYED, BLOCK = te.DelayedScaling(amax_history_len=2), te.Float8BlockScaling()

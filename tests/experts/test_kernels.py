@@ -26,6 +26,8 @@ def test_a_ragged_step_lowers_to_kernels_alone(recipe, kernels):
         return te.value_and_grad(lambda p, state: te.ragged_dot(*p, sizes, state).sum())((x, weight), state)
 
     args = normal(0, (200, 256)), normal(1, (2, 256, 128)), np.int32([1, 2]), te.ScalingState.create(recipe, (2,))
+    if recipe.fp8_format == te.Format.HYBRID and not matmul.MIXES_TYPES:
+        args = *args[:3], te.ScalingState.create(te.DelayedScaling(fp8_format=te.Format.E4M3), (2,))
     text = lowered_for_cuda(step, *args)
     assert text.count("@mosaic_gpu") == kernels and "dot_general" not in text
 

@@ -9,7 +9,6 @@ import pytest
 import jax_te as te
 from tests.experts.oracle import BOUND, ragged_products, slices, uneven, with_holes
 from tests.helpers import assert_close, assert_same_bits
-from tests.layers.conftest import quick_compiles  # noqa: F401
 
 BF16, F16, F32 = ml_dtypes.bfloat16, np.float16, np.float32
 DELAYED = te.DelayedScaling(amax_history_len=3)

@@ -17,7 +17,6 @@ from jax_te.operand import Request
 from jax_te.quantize import Quantizer
 from tests.experts.oracle import BOUND, mxfp8, products, uneven, with_holes
 from tests.helpers import assert_close, assert_same_bits, recording
-from tests.layers.conftest import quick_compiles  # noqa: F401
 from tests.layers.references import build
 
 FINE = te.Float8BlockScaling(), te.Float8RowScaling(), te.MXFP8BlockScaling()

@@ -1,1 +1,0 @@
-from tests.layers.conftest import quick_compiles  # noqa: F401
