@@ -50,7 +50,7 @@ def equations(jaxpr):
             yield from equations(inner)
 
 
-def float32_reference(fn, *args, compiler_options=None):
+def float32_reference(fn, *args):
     """`fn(*args)` with true float32 products. It fails if one of them could run as TF32 on a GPU."""
     with jax.default_matmul_precision("highest"):
         traced = jax.jit(fn).trace(*args)
@@ -59,4 +59,4 @@ def float32_reference(fn, *args, compiler_options=None):
                 precision = equation.params["precision"]
                 true_float32 = ((jax.lax.Precision.HIGHEST,) * 2, jax.lax.DotAlgorithmPreset.F32_F32_F32)
                 assert precision in true_float32, f"the reference has a float32 product with precision {precision}"
-        return traced.lower().compile(compiler_options)(*args)
+        return traced.lower().compile()(*args)

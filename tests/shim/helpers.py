@@ -1,6 +1,5 @@
 """Recorded checkpoints, made-up ones, and comparisons of the two."""
 
-import functools
 import json
 import operator
 
@@ -18,31 +17,12 @@ from torch_shim.sources import read_checkpoint
 from torch_shim.tensors import Fp8Weight
 
 DELAYED = te.DelayedScaling(amax_history_len=4)
-# These tiny programs run once. On a CPU, XLA's older code generator with no LLVM passes compiles them 3 times as fast.
-QUICK = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {}
-QUICK |= {"xla_cpu_use_fusion_emitters": False} if QUICK and jax.__version_info__ < (0, 11) else {}
 HF_LLAMA = RECORDINGS / "te-2.21" / "hf_llama"
 MODULE_CASES = [
     (path.parent.name, path.parent.parent.name.removeprefix("te-"))
     for path in sorted(RECORDINGS.glob("te-*/*/checkpoint.pt"))
     if path.parent.name != "hf_llama"
 ]
-
-
-def quick_jit(fn):
-    """`nnx.jit`, which takes no compiler options, for a function that changes only its arguments' values."""
-
-    @functools.partial(jax.jit, compiler_options=QUICK)
-    def pure(graph, state):
-        args = nnx.merge(graph, state, copy=True)
-        return fn(*args), nnx.state(args, nnx.Variable)
-
-    def call(*args):
-        result, state = pure(*nnx.split(args))
-        nnx.update(args, state)
-        return result
-
-    return call
 
 
 def recorded_file(name, version="2.21"):

@@ -12,7 +12,7 @@ import jax_te.nnx as tenn
 import torch_shim
 from examples import migrate_smollm2
 from tests.helpers import assert_close, float32_reference, recording
-from tests.shim.helpers import DELAYED, HF_LLAMA, QUICK, assert_same_tree, contents, quick_jit, te_state, under, values
+from tests.shim.helpers import DELAYED, HF_LLAMA, assert_same_tree, contents, te_state, under, values
 
 TRACE = recording("hf_llama")[1]
 WIDTH, HEAD = 32, 16
@@ -79,7 +79,7 @@ def unloaded():
 
 def plain_logits(model):
     with te.autocast(enabled=False):
-        return float32_reference(lambda model: model(TRACE["step0/tokens"]), model, compiler_options=QUICK)
+        return float32_reference(lambda model: model(TRACE["step0/tokens"]), model)
 
 
 @pytest.mark.parametrize("name", ["legacy.pt", "trainer.pt", "pretrained", "dcp"])
@@ -97,7 +97,7 @@ def test_three_more_adamw_steps_follow_te():
     assert report.optimizer == ({"learning_rate": 1e-3, "b1": 0.9, "b2": 0.999, "eps": 1e-8, "weight_decay": 0.01},)
     assert (report.recipe, report.skipped, int(optimizer.step[...])) == (DELAYED, ("step",), 3)
     assert_close(plain_logits(model), TRACE["plain/logits"], 1e-4)
-    train_step = quick_jit(migrate_smollm2.train_step.__wrapped__)
+    train_step = nnx.jit(migrate_smollm2.train_step.__wrapped__)
     for step in range(3):
         loss = train_step(model, optimizer, TRACE[f"step{step}/tokens"])
         assert_close(loss, TRACE[f"step{step}/loss"], 5e-3)

@@ -13,7 +13,7 @@ import jax_te as te
 import jax_te.nnx as tenn
 import torch_shim
 from tests.helpers import assert_close, assert_same_bits, float32_reference, recording, relative_error
-from tests.shim.helpers import MODULE_CASES, QUICK, assert_same_tree, quick_jit, recorded_file, te_state, twin, under
+from tests.shim.helpers import MODULE_CASES, assert_same_tree, recorded_file, te_state, twin, under
 
 FP8_PARAMETERS = [case for case in MODULE_CASES if "fp8_params" in case[0]]
 ROUNDING = 5e-3  # what bfloat16 alone does to a gradient that FP8 has no part in
@@ -28,7 +28,7 @@ def forward_and_backward(model, x, dy, args, kwargs):
     return {"y": y, "dx": dx, "grads": grads}
 
 
-fp8_step = quick_jit(forward_and_backward)
+fp8_step = nnx.jit(forward_and_backward)
 
 
 def plain_steps(model, xs, dys, *call):
@@ -41,7 +41,7 @@ def plain_steps(model, xs, dys, *call):
         )
 
     with te.autocast(enabled=False):
-        results = jax.device_get(float32_reference(run, state, xs, dys, call, compiler_options=QUICK))
+        results = jax.device_get(float32_reference(run, state, xs, dys, call))
     return [jax.tree.map(operator.itemgetter(step), results) for step in range(len(xs))]
 
 
