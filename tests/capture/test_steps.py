@@ -48,6 +48,7 @@ def capture_step(model, optimizer, x, **options):
     return te.make_graphed_callables(train_step, (model, optimizer, x), donate_argnums=(0, 1), **options)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("build", [transformer_layer, sequential])
 def test_twenty_captured_steps_equal_twenty_jit_steps(build):
     ours, theirs = with_optimizer(build()), with_optimizer(build())
