@@ -34,6 +34,7 @@ def interpreted(monkeypatch):
     """Run the Hopper kernels on the CPU, in Mosaic's interpreter, as if on a GPU with two multiprocessors."""
     if jax.__version_info__ < (0, 12):
         pytest.skip("needs the Mosaic GPU interpreter of JAX 0.12")
+    from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     from jax_te.kernels import mosaic, platform, registers
@@ -41,6 +42,10 @@ def interpreted(monkeypatch):
     def store_transposed(ref, tile):
         ref[...] = tile.T
 
+    def copy_if(*refs, predicate=None, copy=plgpu.copy_smem_to_gmem, **options):
+        pl.when(True if predicate is None else predicate)(lambda: copy(*refs, **options))
+
+    monkeypatch.setattr(plgpu, "copy_smem_to_gmem", copy_if)  # the interpreter's own takes no predicate
     # Inline PTX cannot be interpreted, so only a GPU tests it.
     monkeypatch.setattr(registers, "store_transposed", store_transposed)
     monkeypatch.setattr(registers, "thread_amax", lambda tile: mosaic.magnitudes(tile).reshape(-1, 128).max(0))
