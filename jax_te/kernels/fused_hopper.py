@@ -26,10 +26,6 @@ def _tiling(product: Multiplication) -> Tiling:
     return dataclasses.replace(tiling, columns=max(tiling.columns, 128))
 
 
-def _corners(tiling: Tiling, parts: int) -> list[tuple[int, int]]:
-    return [(r, c) for r in range(0, tiling.rows // 2, ROWS) for c in range(0, tiling.columns // parts, _CHUNK[1])]
-
-
 def _finish(writer: OperandWriter, tile: Tile, made: dict[str, Any], scale: Any, amaxes: list[Any]) -> jax.Array | None:
     pl.when((tile.row == 0) & (tile.column == 0))(lambda: writer.write_scale_inv(made, scale))
     return functools.reduce(jnp.maximum, amaxes) if writer.request.amax else None
@@ -47,7 +43,7 @@ def forward(
     def epilogue(tile: Tile, given: dict[str, Any], made: dict[str, Any], shared: dict[str, Any]) -> jax.Array | None:
         blocks, buffer, amaxes = tile.accumulate(), shared["y"].at[tile.warpgroup], []
         product_scale, scale = given["a_scale"][0] * given["b_scale"][0], writer.scale(given)
-        for row, column in _corners(tiling, parts):
+        for row, column in tiling.corners(_CHUNK[1], parts):
             halves, spans = [], [pl.ds(part * width + tile.column + column, _CHUNK[1]) for part in range(parts)]
             for part, span in enumerate(spans):
                 start = part * tiling.columns // parts + column

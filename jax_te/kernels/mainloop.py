@@ -37,10 +37,10 @@ class Tiling:
         """The rows and columns that a pair covers together."""
         return self.rows * (1 + (self.shared == "b")), self.columns * (1 + (self.shared == "a"))
 
-    def corners(self, width: int) -> list[tuple[int, int]]:
-        """Where the chunks of `ROWS` by `width` start within one warpgroup's part of a tile."""
+    def corners(self, width: int, parts: int = 1) -> list[tuple[int, int]]:
+        """Where the chunks of `ROWS` by `width` start in one warpgroup's rows of a tile's first part."""
         rows = range(0, self.rows // _MULTIPLIERS, ROWS)
-        return [(row, column) for row in rows for column in range(0, self.columns, width)]
+        return [(row, column) for row in rows for column in range(0, self.columns // parts, width)]
 
 
 class Job(NamedTuple):

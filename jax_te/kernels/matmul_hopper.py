@@ -52,7 +52,7 @@ def matmul(
     corners = tiling.corners(chunk[1])
     scratch = {"y": mosaic.shared_tile((2, 2, *chunk), dtype)}
     if bias is not None:
-        inputs["bias"] = mosaic.pad_to(bias, tiling.span[1])
+        inputs["bias"] = scale_tables.padded(bias, tiling.span[1])  # only the copy engine stops at an edge by itself
     if addend is not None:
         inputs["addend"], scratch["added"] = addend.astype(dtype), plgpu.Barrier(num_barriers=4)
 

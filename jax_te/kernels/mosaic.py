@@ -82,11 +82,6 @@ def divide(index: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
     return jax.lax.div(index, jnp.int32(size)), jax.lax.rem(index, jnp.int32(size))
 
 
-def pad_to(vector: jax.Array, multiple: int) -> jax.Array:
-    """The copy engine stops at a matrix's edge by itself, but a plain load of a vector does not."""
-    return jnp.pad(vector, (0, -len(vector) % multiple))
-
-
 def rounded(tile: jax.Array, dtype: DTypeLike) -> jax.Array:
     """`tile.astype(dtype)`, kept in packed registers. Otherwise widening it again takes a slow instruction."""
     return jax.lax.optimization_barrier(tile.astype(dtype))

@@ -8,14 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_te.kernels import mosaic, platform
+from jax_te.kernels import mosaic, platform, registers
 from jax_te.steps import Apply, Norm
-
-_THREADS = 128
 
 
 def _layout(width: int) -> Any:
-    return plgpu.Layout.WG_STRIDED((width,), vec_size=math.gcd(width // _THREADS, 8))
+    return plgpu.Layout.WG_STRIDED((width,), vec_size=math.gcd(width // registers.THREADS, 8))
 
 
 def _load_row(ref: Any) -> jax.Array:
