@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_te import explicit_axes, manual_axes
-from jax_te.chain_rules import Layer, Plan, check_width, run_chain
+from jax_te.chain_rules import ChainRule, Layer, check_width
 from jax_te.kernels.stage import Stage
-from jax_te.product import Mode, Product, Weight, calibrate, in_high_precision, warn_if_never_updated
+from jax_te.product import Mode, Product, Weight, calibrate, in_high_precision
+from jax_te.state import ScalingState
 from jax_te.steps import Apply, Bias, run_in_float32
 
 FLOAT_TYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
@@ -37,25 +38,22 @@ def chain(
     """
     dtype = jnp.dtype(dtype or x.dtype)
     first, products, layers = _group(links)
-    modes = tuple(map(Mode.of, products))
+    modes = tuple(Mode.of(product, x.dtype, dtype) for product in products)
     if all(mode.is_plain for mode in modes):
         y = _add(_run_plain(x, links, dtype), add)
         return (y, x) if fork else y
     for product, mode in zip(products, modes, strict=True):
         check_types(x.dtype, product.weight, dtype)
-        warn_if_never_updated(product.state, mode)
-        if mode.reports:
-            product.state.probe.witness.saw_forward = True
+        mode.announce(product.state)
     layers = [
-        layer._replace(cached=product.cached.operand)
-        if product.cached and product.cached.recipe == mode.recipe
-        else layer
+        layer._replace(cached=product.cached.operand) if product.cached and mode.weight_is_fp8 else layer
         for layer, product, mode in zip(layers, products, modes, strict=True)
     ]
     weight_dtypes = tuple(getattr(layer.weight, "dtype", None) for layer in layers)
     fused_add = add is not None and not layers[-1].after and add.shape == (*x.shape[:-1], layers[-1].weight.shape[-1])
-    run = functools.partial(_run_on_rows, Plan(modes, dtype, x.dtype, weight_dtypes, fork, fused_add))
-    args = (x, add.astype(dtype) if add is not None and fused_add else None, first, tuple(layers))
+    run = functools.partial(_run_on_rows, ChainRule(modes, dtype, x.dtype, weight_dtypes, fork, fused_add))
+    states = [product.state for product in products]
+    args = (x, add.astype(dtype) if add is not None and fused_add else None, first, tuple(layers), states)
     if explicit_axes.in_use():
         y_spec = explicit_axes.spec_of(add) if fused_add else explicit_axes.product_spec(x, layers[-1].weight)
         y, *branch = explicit_axes.run_automatically(run, (y_spec, explicit_axes.spec_of(x))[: 1 + fork], *args)
@@ -65,16 +63,22 @@ def chain(
     return (y, *branch) if fork else y
 
 
-def _run_on_rows(plan: Plan, x: jax.Array, add: jax.Array | None, first: Stage, layers: Sequence[Layer]) -> Any:
+def _run_on_rows(
+    rule: ChainRule,
+    x: jax.Array,
+    add: jax.Array | None,
+    first: Stage,
+    layers: Sequence[Layer],
+    states: Sequence[ScalingState],
+) -> Any:
     kept = layers[0].weight.ndim - 2  # batch axes, which only dot_general has
 
     def as_rows(array: jax.Array) -> jax.Array:
         return array.reshape(*array.shape[:kept], math.prod(array.shape[kept:-1]), array.shape[-1])
 
-    args = (as_rows(x), None if add is None else as_rows(add), first, layers)
-    y, branch = run_chain(plan, *manual_axes.vary(args, manual_axes.varying(args)))
+    y, branch = rule((as_rows(x), None if add is None else as_rows(add), first, layers), states)
     y = y.reshape(*x.shape[:-1], y.shape[-1])
-    if not plan.fork:
+    if not rule.fork:
         return (y,)
     # A fork that came back varying along more mesh axes than x would be summed over them twice.
     return y, branch.reshape(x.shape) if manual_axes.varying(branch) == manual_axes.varying(x) else x
@@ -95,7 +99,7 @@ def _group(links: Sequence[Apply | Product]) -> tuple[Stage, list[Product], list
     for link in links:
         if isinstance(link, Product):
             products.append(link)
-            layers.append(Layer(link.weight, None, link.state, None, ()))
+            layers.append(Layer(link.weight, None, None, ()))
         elif not layers:
             first += (link,)
         elif _is_own_bias(link, layers[-1]):

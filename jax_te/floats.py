@@ -82,7 +82,7 @@ def split_product(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     exponent = jnp.clip(a_exponent + b_exponent, -252, 252)
     half = exponent >> 1
     first = from_bits(a_significand + ((half + 126) << 23)) * from_bits(b_significand + (126 << 23))
-    return first, from_bits((exponent - half + 127) << 23)
+    return jnp.where(jnp.isnan(a) | jnp.isnan(b), jnp.nan, first), from_bits((exponent - half + 127) << 23)
 
 
 def multiply(x: jax.Array, scale: jax.Array) -> jax.Array:

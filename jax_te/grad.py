@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 
 from jax_te import probes
+from jax_te.stacks import Stack
 from jax_te.state import ScalingState
 
 
@@ -29,7 +30,9 @@ def value_and_grad(
       argnums: The positions of the arguments to differentiate. Position 1 is the state.
       statistics: Also return, last, what quantization did to the operands of each state's products.
     """
-    return differentiate(fn, has_aux, argnums, statistics, lambda path: (f"state{jax.tree_util.keystr(path)}", ()))
+    return differentiate(
+        fn, has_aux, argnums, statistics, lambda path, state: (f"state{jax.tree_util.keystr(path)}", Stack.of(state))
+    )
 
 
 def differentiate(
@@ -37,9 +40,9 @@ def differentiate(
     has_aux: bool,
     argnums: int | Sequence[int],
     statistics: bool,
-    describe: Callable[[jax.tree_util.KeyPath], tuple[str, tuple[int, ...]]],
+    describe: Callable[[jax.tree_util.KeyPath, ScalingState], tuple[str, Stack]],
 ) -> Callable[..., tuple[Any, ...]]:
-    """`value_and_grad`, where `describe` gives the name of the state at a path, and the leading axes of its layer."""
+    """`value_and_grad`, where `describe` gives the name of the state at a path, and the stack that holds it."""
     positions = (argnums,) if isinstance(argnums, int) else tuple(argnums)
     if any(position == 1 or position < 0 for position in positions):
         raise ValueError(f"argnums must be non-negative and leave out 1, which is the FP8 state; got {argnums}.")
@@ -54,24 +57,27 @@ def differentiate(
                 "te.value_and_grad calls fn(params, state, ...): the ScalingStates belong in the second argument, and "
                 "none in the first. For a Flax model use the value_and_grad of jax_te.nnx or jax_te.linen."
             )
-        probed = {
-            index: probes.make_probe(node, name, statistics, stack)
+        layers = {
+            index: probes.Tracked(name, node, stack)
             for index, (path, node) in enumerate(paths_and_nodes)
             if _is_state(node) and (statistics or node.scale is not None)
-            for name, stack in [describe(path)]
+            for name, stack in [describe(path, node)]
         }
 
-        def with_probes(params: Any, probed: dict[int, probes.Probe], *rest: Any) -> Any:
-            state = [dataclasses.replace(n, probe=probed[i]) if i in probed else n for i, n in enumerate(nodes)]
-            return fn(params, jax.tree.unflatten(structure, state), *rest, **kwargs)
+        def holding(states: Iterable[ScalingState]) -> Any:
+            new = dict(zip(layers, states, strict=True))
+            return jax.tree.unflatten(structure, [new.get(index, node) for index, node in enumerate(nodes)])
 
-        gradient = jax.value_and_grad(with_probes, (1, *positions), has_aux)
-        value, (reports, *grads) = gradient(args[0], probed, *args[2:])
-        probes.warn_of_missing_backward(list(probed.values()))
-        updated = probes.apply_reports([nodes[index] for index in probed], [reports[index] for index in probed])
-        for index, state in zip(probed, updated, strict=True):
-            nodes[index] = state
-        results = value, grads[0] if isinstance(argnums, int) else tuple(grads), jax.tree.unflatten(structure, nodes)
-        return (*results, probes.read_statistics(list(reports.values()))) if statistics else results
+        def with_probes(params: Any, attached: list[probes.Probe], *rest: Any) -> Any:
+            pairs = zip(layers.values(), attached, strict=True)
+            return fn(params, holding(dataclasses.replace(layer.state, probe=p) for layer, p in pairs), *rest, **kwargs)
+
+        def run(attached: list[probes.Probe]) -> Any:
+            gradient = jax.value_and_grad(with_probes, (1, *positions), has_aux)
+            value, (reports, *grads) = gradient(args[0], attached, *args[2:])
+            return (value, grads[0] if isinstance(argnums, int) else tuple(grads)), reports
+
+        results, updated, figures = probes.track(run, list(layers.values()), statistics)
+        return (*results, holding(updated), figures) if statistics else (*results, holding(updated))
 
     return wrapped

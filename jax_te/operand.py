@@ -1,6 +1,7 @@
 """A tensor in the forms that the products around it need."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +56,7 @@ class Operand:
 class Again:
     """How a backward pass quantizes once more what its forward pass did not keep."""
 
-    scales: jax.Array
+    scales: Any
     request: Request = dataclasses.field(metadata={"static": True})
 
 

@@ -1,21 +1,35 @@
 """How a step's amax values get from the products to the state update.
 
 A `Probe` is an always-zero input of the function being differentiated. Each product that uses the state writes a tally
-into the probe's cotangent, and `apply_reports` turns the sums into one update.
+into the probe's cotangent, and `track` turns the sums into one update.
 """
 
 import dataclasses
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_te import floats, manual_axes, statistics, tally
 from jax_te.recipes import DelayedScaling
-from jax_te.state import OPERAND_COLUMNS, UNSEEN, ScalingState, StaleScalesWarning, advance, spread_to_columns
+from jax_te.stacks import Stack
+from jax_te.state import (
+    OPERAND_COLUMNS,
+    UNSEEN,
+    ScalingState,
+    StaleScalesWarning,
+    advance,
+    format_ratio,
+    rescaled,
+    scales_under,
+    spread_to_columns,
+)
+
+Result = TypeVar("Result")
 
 
 class Witness:
@@ -48,10 +62,53 @@ class Probe:
     statistics: Any = None
 
 
-def make_probe(state: ScalingState, name: str, measure: bool = False, stack: tuple[int, ...] = ()) -> Probe:
-    """A probe for `state`. `stack` gives the leading axes of a state that has no arrays to show them."""
+class Tracked(NamedTuple):
+    """A state that a gradient function advances or measures, with the name of its layer."""
+
+    name: str
+    state: ScalingState
+    stack: Stack
+
+
+def track(
+    differentiate: Callable[[list[Probe]], tuple[Result, Sequence[Probe]]], layers: Sequence[Tracked], measure: bool
+) -> tuple[Result, list[ScalingState], dict[str, statistics.Statistics]]:
+    """One step of any gradient function.
+
+    Args:
+      differentiate: Puts a probe into each layer's state, and returns its own result and the probes' cotangents.
+        Those may have a leading axis of microbatches.
+      layers: The states.
+      measure: Whether to take statistics.
+
+    Returns:
+      That result, the states after the step, and the statistics of each layer by its name.
+    """
+    states = [layer.stack.to_front(layer.state) for layer in layers]
+    attached = [_make_probe(state, layer, measure) for layer, state in zip(layers, states, strict=True)]
+    result, reports = differentiate(attached)
+    _warn_of_missing_backward(attached)
+    reports = [_in_front(*each) for each in zip(layers, attached, reports, strict=True)]
+    updated = [layer.stack.from_front(s) for layer, s in zip(layers, _apply_reports(states, reports), strict=True)]
+    axes = manual_axes.untracked()
+    figures = {
+        layer.name: statistics.summarize(jax.lax.psum(report.statistics, axes))
+        for layer, report in zip(layers, reports, strict=True)
+        if measure
+    }
+    return result, updated, figures
+
+
+def _in_front(layer: Tracked, probe: Probe, report: Probe) -> Probe:
+    """A cotangent with its stack in front. Of those of several microbatches, the largest counts, and exactly."""
+    if np.ndim(report.amax) == np.ndim(probe.amax):
+        return layer.stack.to_front(report)
+    return jax.tree.map(lambda each: tally.write(tally.read(each).max(axis=0)), jax.vmap(layer.stack.to_front)(report))
+
+
+def _make_probe(state: ScalingState, layer: Tracked, measure: bool) -> Probe:
     state.check()
-    shape = (*(stack if state.scale is None else state.scale.shape[:-1]), len(OPERAND_COLUMNS))
+    shape = (*layer.stack.shape, len(OPERAND_COLUMNS))
     # A tally is summed over the axes along which its probe is replicated, so it has to vary wherever its state does.
     axes = manual_axes.varying(state) if getattr(state.recipe, "reduce_amax", True) else manual_axes.enclosing()
 
@@ -59,16 +116,10 @@ def make_probe(state: ScalingState, name: str, measure: bool = False, stack: tup
         return manual_axes.vary(jnp.zeros((*shape, width), jnp.float32), axes) if wanted else None
 
     tallies = zeros(tally.SLOTS, state.scale is not None)
-    return Probe(tallies, tallies, Witness(name), zeros(statistics.WIDTH, measure))
+    return layer.stack.from_front(Probe(tallies, tallies, Witness(layer.name), zeros(statistics.WIDTH, measure)))
 
 
-def read_statistics(reports: Sequence[Probe]) -> dict[str, statistics.Statistics]:
-    """The figures of each probe's layer, by its name."""
-    axes = manual_axes.untracked()
-    return {report.witness.name: statistics.summarize(jax.lax.psum(report.statistics, axes)) for report in reports}
-
-
-def report(state: ScalingState, recipe: DelayedScaling, amaxes: Sequence[jax.Array | None]) -> Probe:
+def report(recipe: DelayedScaling, state: ScalingState, amaxes: Sequence[jax.Array | None]) -> Probe:
     """The cotangent of `state.probe` for a product that ran under `recipe` and saw three `Operand.amax`es."""
     state.probe.witness.saw_backward = True
     parts = [jnp.full(1, UNSEEN, jnp.int32) if amax is None else floats.to_bits(amax).ravel() for amax in amaxes]
@@ -76,13 +127,15 @@ def report(state: ScalingState, recipe: DelayedScaling, amaxes: Sequence[jax.Arr
     bits = jnp.stack([jnp.pad(part, (0, length - len(part)), constant_values=UNSEEN) for part in parts]).max(axis=1)
     proposal = jnp.full_like(bits, UNSEEN)
     if recipe != state.recipe:
-        scale = advance(ScalingState(recipe, state.scale, state.amax_history), spread_to_columns(bits)).scale
+        assert state.recipe is not None
+        borrowed = ScalingState(recipe, scales_under(state, recipe), state.amax_history)
+        scale = rescaled(advance(borrowed, spread_to_columns(bits)), format_ratio(recipe, state.recipe))
         proposal = floats.MAGNITUDE_MASK - floats.to_bits(jnp.stack([scale[column] for column in OPERAND_COLUMNS]))
     amax, scale = (manual_axes.vary(tally.write(b), manual_axes.varying(state.probe)) for b in (bits, proposal))
     return Probe(amax, scale, state.probe.witness)
 
 
-def apply_reports(states: Sequence[ScalingState], reports: Sequence[Probe]) -> list[ScalingState]:
+def _apply_reports(states: Sequence[ScalingState], reports: Sequence[Probe]) -> list[ScalingState]:
     """Advance each state by its probe's cotangent. States of one kind are stacked, which keeps the kernels few."""
     groups = defaultdict(list)
     for index, state in enumerate(states):
@@ -117,7 +170,7 @@ def _apply(state: ScalingState, probe: Probe) -> ScalingState:
     return dataclasses.replace(state, scale=scale)
 
 
-def warn_of_missing_backward(probes: Sequence[Probe]) -> None:
+def _warn_of_missing_backward(probes: Sequence[Probe]) -> None:
     names = [p.witness.name for p in probes if p.witness.saw_forward and not p.witness.saw_backward]
     if names:
         warnings.warn(
@@ -125,5 +178,5 @@ def warn_of_missing_backward(probes: Sequence[Probe]) -> None:
             "To freeze a layer, leave its parameters out of the gradient rather than stop the gradient at its output. "
             "Or run it under te.autocast(recipe=te.Float8CurrentScaling()), which needs no updates.",
             StaleScalesWarning,
-            stacklevel=3,
+            stacklevel=4,
         )

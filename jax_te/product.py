@@ -1,9 +1,10 @@
 """One product `x @ weight + bias` under a recipe: its operands' forms and its three matrix multiplications."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +13,14 @@ from jax.typing import DTypeLike
 
 from jax_te import floats, statistics
 from jax_te.kernels import stage
+from jax_te.kernels.groups import Groups
 from jax_te.kernels.matmul import Multiplication
 from jax_te.labels import label
 from jax_te.operand import Operand, Request
 from jax_te.quantize import QuantizedTensor, Quantizer, Role
 from jax_te.recipes import DelayedScaling, Recipe
 from jax_te.scope import current_scope
-from jax_te.state import GRAD_OUTPUT, INPUT, WEIGHT, ScalingState, StaleScalesWarning
+from jax_te.state import GRAD_OUTPUT, INPUT, UNSEEN, WEIGHT, ScalingState, StaleScalesWarning, scales_under
 
 Weight = jax.Array | QuantizedTensor
 _COLUMN = {"input": INPUT, "weight": WEIGHT, "grad_output": GRAD_OUTPUT}
@@ -45,6 +47,20 @@ class Product:
     is_parameter: bool = False
 
 
+class Needs(NamedTuple):
+    """Which gradients a product has to give: that of its input, and that of its weight."""
+
+    dgrad: bool
+    wgrad: bool
+
+
+class Observation(NamedTuple):
+    """What a pass saw of one operand, as far as the mode asks: `Operand.amax`, and `statistics.measure`."""
+
+    amax: Any = None
+    statistics: Any = None
+
+
 @dataclasses.dataclass(frozen=True)
 class Mode:
     """What the scope means for one product. It is read once, outside the derivative rules, which may run later."""
@@ -55,18 +71,29 @@ class Mode:
     precision: Any = None
     measures: bool = False  # whether that probe also takes statistics
     rereads: bool = False  # whether a backward pass may quantize the weight itself again
+    weight_is_fp8: bool = False  # whether it comes frozen or cached
+    is_float16: bool = False  # whether an infinity may be an overflow that loss scaling has to see
 
     @classmethod
-    def of(cls, product: Product) -> "Mode":
+    def of(cls, product: Product, *dtypes: DTypeLike) -> "Mode":
+        """The mode in the current scope, for an input and a result of these types."""
         state, scope = product.state, current_scope()
         if not isinstance(state, ScalingState):
             raise TypeError(f"state must be a ScalingState, not {state!r}. Make one with ScalingState.create(recipe).")
         recipe = scope.recipe_for(state.recipe)
         if delayed := isinstance(recipe, DelayedScaling):
             _check_fit(state, recipe)
-        measures = recipe is not None and getattr(state.probe, "statistics", None) is not None
-        rereads = product.is_parameter and product.cached is None and not isinstance(product.weight, QuantizedTensor)
-        return cls(recipe, scope.calibrating, delayed and state.probe is not None, product.precision, measures, rereads)
+        is_fp8 = product.cached is not None or isinstance(product.weight, QuantizedTensor)
+        return cls(
+            recipe,
+            scope.calibrating,
+            reports=delayed and state.probe is not None,
+            precision=product.precision,
+            measures=recipe is not None and getattr(state.probe, "statistics", None) is not None,
+            rereads=product.is_parameter and not is_fp8,
+            weight_is_fp8=isinstance(product.weight, QuantizedTensor) or getattr(product.cached, "recipe", 0) == recipe,
+            is_float16=jnp.float16 in map(jnp.dtype, dtypes),
+        )
 
     def in_fp8(self, which: str) -> bool:
         return self.recipe is not None and not self.calibrating and self.recipe.runs_in_fp8(which)
@@ -80,24 +107,75 @@ class Mode:
     def is_delayed(self) -> bool:
         return isinstance(self.recipe, DelayedScaling)
 
-    def request(self, role: Role, rowwise: str | None, columnwise: str | None, dtype: DTypeLike) -> Request:
-        """The forms of an operand whose rows and columns the named products contract; None where none does."""
-        uses = [which is not None and self.in_fp8(which) for which in (rowwise, columnwise)]
-        plain = any(which is not None and not self.in_fp8(which) for which in (rowwise, columnwise))
-        quantizer = Quantizer.of(self.recipe, role) if self.recipe and any(uses) else None
-        plain_dtype = jnp.dtype(dtype) if plain else None
-        return Request(quantizer, uses[0], uses[1], plain_dtype, amax=self.reports, column=_COLUMN[role])
+    def announce(self, state: ScalingState) -> None:
+        """Note a forward pass. Scales that are still 1 show only outside `jit`: a check on the device would stall."""
+        if self.reports:
+            state.probe.witness.saw_forward = True
+        elif self.is_delayed and not isinstance(state.scale, jax.core.Tracer) and np.all(np.asarray(state.scale) == 1):
+            warnings.warn(
+                "A layer is evaluated with delayed scales that were never set. Train it with value_and_grad, run a "
+                "few batches under te.autocast(calibrating=True), or use Float8CurrentScaling.",
+                StaleScalesWarning,
+                stacklevel=3,
+            )
+
+    def request(self, role: Role, needs: Needs, dtype: DTypeLike) -> Request:
+        """The forms of an operand that the forward product and the needed gradients take."""
+        dgrad, wgrad = "dgrad" if needs.dgrad else None, "wgrad" if needs.wgrad else None
+        # The products that contract the operand's rows and its columns.
+        users = {"input": ("fprop", wgrad), "weight": (dgrad, "fprop"), "grad_output": (dgrad, wgrad)}[role]
+        rowwise, columnwise = (which is not None and self.in_fp8(which) for which in users)
+        plain = jnp.dtype(dtype) if any(which and not self.in_fp8(which) for which in users) else None
+        quantizer = Quantizer.of(self.recipe, role) if self.recipe and (rowwise or columnwise) else None
+        amax = self.reports or (self.is_float16 and role != "weight")
+        return Request(quantizer, rowwise, columnwise, plain, amax, column=_COLUMN[role])
 
     def scales(self, state: ScalingState) -> jax.Array | None:
-        return state.scale if self.is_delayed else None
+        return scales_under(state, self.recipe) if isinstance(self.recipe, DelayedScaling) else None
 
     def scale(self, state: ScalingState, role: Role) -> jax.Array | None:
-        return state.scale[_COLUMN[role]] if self.is_delayed else None
+        scales = self.scales(state)
+        return None if scales is None else scales[..., _COLUMN[role]]
 
-    def measure(self, x: jax.Array, state: ScalingState, role: Role) -> jax.Array:
-        """What quantizing `x` does to it, or would do if its products ran in FP8."""
+    def observe(
+        self,
+        state: ScalingState,
+        role: Role,
+        amax: jax.Array | None,
+        exact: Callable[[], jax.Array],
+        groups: Groups | None = None,
+    ) -> Observation:
+        """An operand's amax and, on request, what quantizing its `exact` values does or would do to them."""
+        if groups is not None and role != "weight" and amax is not None:  # as in TE, an idle expert's weight counts
+            amax = floats.from_bits(jnp.where((groups.size == 0)[:, None], UNSEEN, floats.to_bits(amax)))
+        if not self.measures:
+            return Observation(amax)
         assert self.recipe is not None
-        return statistics.measure(x, Quantizer.of(self.recipe, role), self.scale(state, role))
+        measure = functools.partial(statistics.measure, Quantizer.of(self.recipe, role))
+        # The forward product contracts a weight's rows, so that is where its blocks run.
+        x, scale = exact().mT if role == "weight" else exact(), self.scale(state, role)
+        if groups is None:
+            return Observation(amax, measure(x, scale))
+        if role == "weight":
+            return Observation(amax, jax.vmap(measure)(x, scale))
+
+        def of_group(group: tuple[jax.Array, jax.Array, jax.Array | None]) -> jax.Array:
+            start, size, scale = group
+            rows = jnp.where(jnp.arange(len(x))[:, None] < size, jnp.roll(x, -start, axis=0), 0)
+            return jnp.where(size > 0, measure(rows, scale, size.astype(jnp.float32) * x.shape[1]), 0)
+
+        return Observation(amax, jax.lax.map(of_group, (groups.block_start[groups.first_block], groups.size, scale)))
+
+    def flag_overflow(self, gradient: Operand, x: Observation) -> Operand:
+        """A cast saturates, which would hide a float16 overflow from loss scaling. NaN scales pass it on."""
+        if not self.is_float16:
+            return gradient
+        overflowed = jnp.stack([jnp.isinf(amax).any() for amax in (gradient.amax, x.amax) if amax is not None]).any()
+        rowwise, columnwise = (
+            form and dataclasses.replace(form, scale_inv=jnp.where(overflowed, jnp.nan, form.scale_inv))
+            for form in (gradient.rowwise, gradient.columnwise)
+        )
+        return dataclasses.replace(gradient, rowwise=rowwise, columnwise=columnwise)
 
     def multiply(
         self,
@@ -154,7 +232,7 @@ def weight_operand(weight: Weight, cached: Operand | None, scales: jax.Array | N
     )
 
 
-def in_high_precision(weight: Weight, dtype: DTypeLike) -> jax.Array:
+def in_high_precision(weight: Weight, dtype: DTypeLike = jnp.float32) -> jax.Array:
     if isinstance(weight, QuantizedTensor):
         return jax.lax.stop_gradient(weight.dequantize(dtype))
     return weight.astype(dtype)
@@ -174,19 +252,6 @@ def calibrate(product: Product, mode: Mode, x: jax.Array) -> None:
         return
     amaxes = (floats.amax(jax.lax.stop_gradient(v)) for v in (x, in_high_precision(product.weight, jnp.float32)))
     product.record(product.state.calibrated(next(amaxes), next(amaxes), mode.recipe))
-
-
-def warn_if_never_updated(state: ScalingState, mode: Mode) -> None:
-    """Scales that are still 1 can be seen only outside `jit`: a check on the device would stall every call."""
-    if not mode.is_delayed or mode.reports or isinstance(state.scale, jax.core.Tracer):
-        return
-    if np.all(np.asarray(state.scale) == 1):
-        warnings.warn(
-            "A layer is evaluated with delayed scales that were never set. Train it with value_and_grad, run a few "
-            "batches under te.autocast(calibrating=True), or use Float8CurrentScaling.",
-            StaleScalesWarning,
-            stacklevel=2,
-        )
 
 
 def _check_fit(state: ScalingState, recipe: DelayedScaling) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_te import floats
-from jax_te.recipes import DelayedScaling, Recipe, check_recipe
+from jax_te.recipes import DelayedScaling, Format, Recipe, check_recipe
 
 # Transformer Engine's three forward and two backward columns. OUTPUT and GRAD_INPUT are only carried.
 INPUT, WEIGHT, OUTPUT, GRAD_OUTPUT, GRAD_INPUT = range(5)
@@ -69,7 +69,7 @@ class ScalingState:
         return ScalingState(self.recipe, scale, floats.from_bits(_staged(self.amax_history, observed)))
 
     def with_recipe(self, recipe: Recipe | None, shape: tuple[int, ...] = ()) -> "ScalingState":
-        """The state under another recipe. A history that changes length keeps its newest entries and its scales.
+        """The state under another recipe. Scales follow its format and margin, and a history keeps its newest entries.
 
         `shape` gives the leading axes for a state that had no history before.
         """
@@ -79,7 +79,9 @@ class ScalingState:
         missing = recipe.amax_history_len - self.amax_history.shape[-2]
         padding = jnp.zeros((*past.shape[:-2], max(missing, 0), COLUMNS), jnp.float32)
         history = jnp.concatenate([pending, padding, past[..., max(-missing, 0) :, :]], axis=-2)
-        return ScalingState(recipe, self.scale, history)
+        assert isinstance(self.recipe, DelayedScaling)
+        headroom = np.float32(2.0 ** np.clip(self.recipe.margin - recipe.margin, -100, 100))
+        return ScalingState(recipe, rescaled(self, format_ratio(self.recipe, recipe) * headroom), history)
 
     def check(self) -> None:
         """Raise if the arrays do not fit the recipe."""
@@ -106,6 +108,36 @@ class ScalingState:
         return spread_to_columns(jnp.stack([jnp.broadcast_to(b, self.scale.shape[:-1]) for b in bits], axis=-1))
 
 
+def format_ratio(old: Recipe, new: Recipe) -> np.ndarray:
+    """By how much each column's scale grows from one recipe's FP8 types to another's."""
+    return _column_limits(new) / _column_limits(old)
+
+
+def rescaled(state: ScalingState, factors: np.ndarray) -> jax.Array:
+    """The state's scales times `factors`. Those that were never set stay 1."""
+    if np.all(factors == 1):
+        return state.scale
+    is_set = (state.scale != 1) | (floats.amax(state.amax_history, axis=-2) > 0)
+    scale = state.scale * jnp.broadcast_to(factors, state.scale.shape)
+    return jnp.where(is_set, jnp.minimum(scale, jnp.finfo(jnp.float32).max), state.scale)
+
+
+def scales_under(state: ScalingState, recipe: DelayedScaling) -> jax.Array:
+    """The scales with which `recipe` quantizes. A state keeps its own in terms of its own recipe's FP8 types.
+
+    Arrays that were restored from a HYBRID run carry no recipe. Their history shows that they would overflow E4M3.
+    """
+    assert state.recipe is not None
+    scale = rescaled(state, format_ratio(state.recipe, recipe))
+    if recipe.fp8_format is Format.HYBRID or recipe.scaling_factor_compute_algo or callable(recipe.amax_compute_algo):
+        return scale
+    history = state.amax_history if recipe.amax_compute_algo == "max" else state.amax_history[..., -1:, :]
+    amax, shrink = floats.amax(history, axis=-2), format_ratio(DelayedScaling(), recipe)
+    limits = np.expand_dims(_column_limits(recipe), tuple(range(scale.ndim - 1)))
+    is_foreign = jnp.isfinite(amax) & (scale != 1) & (scale * amax > 16 * 2.0 ** max(-recipe.margin, 0) * limits)
+    return jnp.where(is_foreign, scale * shrink.reshape(limits.shape), scale)
+
+
 def spread_to_columns(bits: jax.Array) -> jax.Array:
     """From one entry per operand, `[..., 3]`, to one per column."""
     unseen = jnp.full_like(bits[..., :1], UNSEEN)
@@ -124,8 +156,7 @@ def advance(state: ScalingState, observed: jax.Array) -> ScalingState:
         scale = _custom_scale(recipe, window, state.scale)
     else:
         moves &= latest[..., 0, :] > 0  # as in TE, which treats an all-zero tensor as idle only under its own rules
-        limits = np.repeat(_fp8_limits(recipe), (GRAD_OUTPUT, COLUMNS - GRAD_OUTPUT))
-        scale = _default_scale(_window_amax(recipe, window), state.scale, limits, recipe.margin)
+        scale = _default_scale(_window_amax(recipe, window), state.scale, _column_limits(recipe), recipe.margin)
     rolled = jnp.concatenate([window[..., 1:, :], latest], axis=-2)
     rolled = jnp.where(jax.lax.broadcasted_iota(jnp.int32, rolled.shape, rolled.ndim - 2) == 0, 0, rolled)
     history = floats.from_bits(jnp.where(moves[..., None, :], rolled, window))
@@ -141,6 +172,10 @@ def _staged(history: jax.Array, observed: jax.Array) -> jax.Array:
 
 def _fp8_limits(recipe: Recipe) -> list[float]:
     return [float(jnp.finfo(t).max) for t in (recipe.fp8_format.forward_dtype, recipe.fp8_format.backward_dtype)]
+
+
+def _column_limits(recipe: Recipe) -> np.ndarray:
+    return np.repeat(np.float32(_fp8_limits(recipe)), (GRAD_OUTPUT, COLUMNS - GRAD_OUTPUT))
 
 
 def _window_amax(recipe: DelayedScaling, window: jax.Array) -> jax.Array:

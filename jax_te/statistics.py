@@ -18,8 +18,11 @@ WIDTH = 2 * tally.SLOTS + _COUNTS + 2 * len(_UNITS)
 Statistics = dict[str, dict[str, jax.Array]]
 
 
-def measure(x: jax.Array, quantizer: Quantizer, scale: jax.Array | None) -> jax.Array:
-    """One use of one operand, as a vector of `WIDTH`. Block scales run along the last axis of `x`."""
+def measure(quantizer: Quantizer, x: jax.Array, scale: jax.Array | None, count: jax.Array | None = None) -> jax.Array:
+    """One use of one operand, as a vector of `WIDTH`.
+
+    Block scales run along the last axis of `x`. `count` says how many of its values are real, if zeros pad it.
+    """
     x = x.astype(jnp.float32)
     if not x.size:
         return jnp.zeros(WIDTH, jnp.float32)
@@ -31,9 +34,8 @@ def measure(x: jax.Array, quantizer: Quantizer, scale: jax.Array | None) -> jax.
     half_step = float(jnp.finfo(quantizer.dtype).eps) * 2.0 ** (math.floor(math.log2(quantizer.fp8_max)) - 1)
     clipped = jnp.abs(x) > (quantizer.fp8_max + half_step) * quantized.expanded_scale_inv()
     flushed = finite & (x != 0) & (restored == 0)
-    counts = jnp.stack(
-        [jnp.float32(x.size), *(jnp.sum(mask, dtype=jnp.float32) for mask in (clipped, flushed, ~finite))]
-    )
+    faults = [jnp.sum(mask, dtype=jnp.float32) for mask in (clipped, flushed, ~finite)]
+    counts = jnp.stack([jnp.float32(x.size) if count is None else count, *faults])
     parts = [jnp.where(finite, value, 0) for value in (restored - x, x)]
     size = jnp.clip(floats.amax(parts[1]), 2.0**-126, 2.0**126)
     in_units = jax.lax.optimization_barrier(size * _UNITS)  # or XLA squares the two factors apart

@@ -11,10 +11,10 @@ import pytest
 ROOT = Path(__file__).parents[1]
 # A part may import from its own line and those above it. CONTRIBUTING.md says what each line is for.
 LAYERS = [
-    "floats hlo labels manual_axes recipes tally",
-    "explicit_axes operand quantize scope state statistics steps",
+    "backend floats hlo labels manual_axes recipes tally",
+    "explicit_axes operand quantize scope stacks state statistics steps",
     "kernels probes",
-    "chain chain_rules dot grad product ragged recompute",
+    "chain chain_rules derivatives dot grad product ragged recompute",
     "attention ops",
     "checkpoints diagnostics doctor explanation graph",
     "nnx",
@@ -54,7 +54,9 @@ def test_each_part_imports_only_from_those_above_it(trees):
         for imported in imports(ast.walk(tree)):
             assert imported not in FILES or depth(imported) <= depth(module), f"{module} imports {imported}"
             assert not imported.startswith("flax") or depth(module) >= DEPTH["nnx"], f"{module} imports Flax"
-            assert not imported.startswith("jax._src"), f"{module} imports JAX's private API"
+            assert not imported.startswith("jax._src") or module.startswith("jax_te.backend"), (
+                f"{module} imports JAX's private API"
+            )
 
 
 def test_there_are_no_cycles(trees):

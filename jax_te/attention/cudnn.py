@@ -1,12 +1,14 @@
-"""The cuDNN path: what its fused kernel can do through JAX's public API, and how each mask gets there."""
+"""The cuDNN path: what its fused kernel can do, and how each mask gets there."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
 
+from jax_te.attention import fused
 from jax_te.attention.masks import Mask
 from jax_te.attention.scores import Scoring
+from jax_te.backend.cudnn import Settings, hiding_bias
 
 
 def obstacle(
@@ -51,30 +53,28 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scoring: Scorin
     bias = _bias(scoring)
     if bias is not None:
         bias = jnp.broadcast_to(bias.astype(q.dtype), (len(bias), q.shape[2], mask.q_len, mask.kv_len))
-    kernel = functools.partial(jax.nn.dot_product_attention, bias=bias, scale=scoring.scale, implementation="cudnn")
     queries, keys, band = mask.queries, mask.keys, mask.band
 
     if not is_native(mask, scoring):
-        if queries is not None and keys is not None:
-            q, k, v = queries.without_padding(q), keys.without_padding(k), keys.without_padding(v)
         visible = mask.visible()
         assert visible is not None
         visible = jnp.broadcast_to(visible, (*visible.shape[:2], mask.q_len, mask.kv_len))
         # The kernel has no answer for a query that sees nothing: let it see everything, and discard the result.
         blind = ~visible.any(-1, keepdims=True)
-        out = kernel(q, k, v, mask=visible | blind, is_causal=band.right == 0 and mask.is_square)
-        return jnp.where(blind.swapaxes(1, 2), 0, out)
+        hiding = jnp.where(visible | blind, 0, hiding_bias(q.dtype))
+        settings = Settings(scoring.scale, causal=band.right == 0 and mask.is_square)
+        kernel = functools.partial(fused.attend, settings, bias=hiding if bias is None else bias + hiding)
+        return mask.isolating(lambda q, k, v: jnp.where(blind.swapaxes(1, 2), 0, kernel(q=q, k=k, v=v)), q, k, v)
 
-    whole_window = band.left is None or band.left >= _kernel_lengths(mask, True)[1] - 1
-    window = None if whole_window else (band.left, 0)
-    kernel = functools.partial(kernel, is_causal=band.right == 0, local_window_size=window)
+    window = None if band.left is None or band.left >= _kernel_lengths(mask, True)[1] - 1 else band.left + 1
+    kernel = functools.partial(fused.attend, Settings(scoring.scale, band.right == 0, window), bias=bias)
     if queries is None or keys is None:
-        return kernel(q, k, v)
+        return kernel(q=q, k=k, v=v)
     q, k, v = queries.unpack(q), keys.unpack(k), keys.unpack(v)
     # An empty sequence becomes one token of zeros, whose value is the zero that a query with no keys should get.
     q_lengths = jnp.clip(queries.lengths.ravel(), 1, q.shape[1])
     kv_lengths = jnp.clip(keys.lengths.ravel(), 1, k.shape[1])
-    return queries.repack(kernel(q, k, v, query_seq_lengths=q_lengths, key_value_seq_lengths=kv_lengths))
+    return queries.repack(kernel(q=q, k=k, v=v, q_lengths=q_lengths, kv_lengths=kv_lengths))
 
 
 def _kernel_lengths(mask: Mask, native: bool) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_te.attention.tokens import Tokens
+from jax_te.backend.primitives import finite_cotangent
 
 FORMATS = ("sbhd", "bshd", "thd")
 MASK_TYPES = (
@@ -101,6 +102,39 @@ class Mask:
             conditions.append(~self.hidden)
         return functools.reduce(jnp.logical_and, conditions) if conditions else None
 
+    def isolating(self, attend: Callable[..., jax.Array], q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        """`attend(q, k, v)`, for a path that hides a key by a weight of zero, which does not hide a NaN or an infinity.
+
+        Such a value in the padding changes nothing. One in a packed sequence, or in its gradient, spoils only that.
+        """
+        if self.queries is None or self.keys is None:
+            return attend(q, k, v)
+        sides = self.queries, self.keys, self.keys
+        operands = [tokens.without_padding(x) for tokens, x in zip(sides, (q, k, v), strict=True)]
+        if self.queries.lengths.shape[1] == 1:
+            return attend(*operands)
+        out = finite_cotangent(attend(*(jnp.where(jnp.isfinite(x), x, 0) for x in operands)))
+        # Zero or NaN for each sequence. Its transpose takes a gradient that is not finite to the whole sequence too.
+        spoilt = sum(tokens.sum_by_sequence(0 * x) for tokens, x in zip(sides, operands, strict=True))
+        spoilt = jnp.take_along_axis(jnp.asarray(spoilt), self.queries.sequence, axis=1)[:, :, None, None]
+        return (out.astype(spoilt.dtype) + self.queries.without_padding(spoilt)).astype(out.dtype)
+
+
+def shared_starts(
+    cu_seqlens_q: Any, cu_seqlens_kv: Any, q_starts: ArrayLike | None, kv_starts: ArrayLike | None
+) -> tuple[Any, Any]:
+    """The padded starts of self-attention's queries and keys. Those of one side hold for both if the lengths agree."""
+    if (q_starts is None) == (kv_starts is None):
+        return q_starts, kv_starts
+    given, own = (kv_starts, cu_seqlens_q) if q_starts is None else (q_starts, cu_seqlens_kv)
+    if cu_seqlens_kv is None or cu_seqlens_kv is cu_seqlens_q:
+        return given, given
+    if not np.shape(cu_seqlens_q) == np.shape(cu_seqlens_kv) == np.shape(given):  # type: ignore[arg-type]
+        return q_starts, kv_starts
+    with jax.ensure_compile_time_eval():
+        other = jnp.where(jnp.array_equal(cu_seqlens_q, cu_seqlens_kv), jnp.asarray(given), jnp.asarray(own))
+    return (other, given) if q_starts is None else (given, other)
+
 
 def check_format(qkv_format: str) -> str:
     if qkv_format not in FORMATS:
@@ -163,9 +197,10 @@ def make_mask(
             "Queries and keys are different tokens here, so give the padding of both: cu_seqlens_q and cu_seqlens_kv, "
             "or attention_mask=(query_mask, key_mask)."
         )
-    if kv_marks is None:
-        kv_marks = q_marks
-        cu_seqlens_kv_padded = cu_seqlens_q_padded if cu_seqlens_kv_padded is None else cu_seqlens_kv_padded
+    if not cross and q_len == kv_len:
+        starts = shared_starts(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded)
+        cu_seqlens_q_padded, cu_seqlens_kv_padded = starts
+    kv_marks = q_marks if kv_marks is None else kv_marks
     if packed and kv_marks is q_marks and max_seqlen_kv is None:
         max_seqlen_kv = max_seqlen_q
 

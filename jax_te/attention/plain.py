@@ -1,5 +1,7 @@
 """The math path: attention as two products and a softmax, for any device, type and option."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
@@ -11,8 +13,10 @@ from jax_te.ops.dropout import dropout
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scoring: Scoring) -> jax.Array:
     """Attention over `[batch, length, heads, channels]`, with the scores and the softmax in at least float32."""
-    if mask.queries is not None and mask.keys is not None:  # a weight of zero would not hide a NaN in the padding
-        q, k, v = mask.queries.without_padding(q), mask.keys.without_padding(k), mask.keys.without_padding(v)
+    return mask.isolating(functools.partial(_attend, mask, scoring), q, k, v)
+
+
+def _attend(mask: Mask, scoring: Scoring, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     (batch, q_len, heads, _), (_, kv_len, groups, _) = q.shape, k.shape
     # The precision is written into each product, and the derivative of a product inherits it.
     precision, wide = current_precision(), jnp.promote_types(q.dtype, jnp.float32)

@@ -1,6 +1,7 @@
 """Where the real tokens of a padded or packed batch are."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -83,6 +84,11 @@ class Tokens:
     def without_padding(self, x: jax.Array) -> jax.Array:
         """`x`, which is `[batch, length, heads, channels]`, with zeros on padding, in its gradient too."""
         return jnp.where(self.real[:, :, None, None], x, 0)
+
+    def sum_by_sequence(self, x: jax.Array) -> jax.Array:
+        """The sum of each sequence's values in at least float32, `[batch, sequences]`."""
+        add = functools.partial(jax.ops.segment_sum, num_segments=self.lengths.shape[1])
+        return jax.vmap(add)(x.sum((2, 3), jnp.promote_types(x.dtype, jnp.float32)), self.sequence)
 
     def unpack(self, x: jax.Array) -> jax.Array:
         """Give each sequence a row of its own, at its front: `[batch * sequences, longest, ...]`."""

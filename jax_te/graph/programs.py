@@ -3,12 +3,13 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.extend.core
 
+from jax_te.backend import jit_cache
 from jax_te.graph.calls import Call, Form
 
 with jax.core.eval_context():  # in case this module is first imported inside a trace
@@ -27,20 +28,10 @@ class RecompilationError(RuntimeError):
     """A callable that was captured with `recompile=False` has no program for a call."""
 
 
-@jax.tree_util.register_static
-class _Settings:
-    """Stands for one state of all that `jit` keys its traces by: our scopes, the mesh, JAX's own options."""
-
-
-@jax.jit
-def _settings() -> _Settings:
-    return _Settings()
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Program:
     form: Form
-    settings: _Settings
+    settings: Hashable
     types: list[Any]
     compiled: jax.stages.Compiled
     served: collections.deque = dataclasses.field(default_factory=lambda: collections.deque(maxlen=8))
@@ -101,8 +92,8 @@ class Programs:
         return self.find(call)(*call.form.split(call.inputs))
 
     def find(self, call: Call) -> jax.stages.Compiled:
-        settings, signature = _settings.eval_shape(), _signature(call.inputs)
-        alike = [p for p in self._programs if p.form is call.form and p.settings is settings]
+        settings, signature = jit_cache.settings(), _signature(call.inputs)
+        alike = [p for p in self._programs if p.form is call.form and p.settings == settings]
         program = next((p for p in alike if p.recognizes(signature)), None)
         if program is None:
             program = next((p for p in alike if not _differences(p, call, settings)), None)
@@ -112,7 +103,7 @@ class Programs:
         self.hits += 1
         return program.compiled
 
-    def _compile(self, call: Call, settings: _Settings) -> jax.stages.Compiled:
+    def _compile(self, call: Call, settings: Hashable) -> jax.stages.Compiled:
         self.misses += 1
         if not self.may_compile:
             raise self._refusal(min((_differences(program, call, settings) for program in self._programs), key=len))
@@ -158,10 +149,10 @@ def _types(inputs: Sequence[Any]) -> list[Any]:
     return jax.tree.map(describe, list(inputs))
 
 
-def _differences(program: _Program, call: Call, settings: _Settings) -> list[str]:
+def _differences(program: _Program, call: Call, settings: Hashable) -> list[str]:
     """Why the program cannot serve the call."""
     reasons = []
-    if program.settings is not settings:
+    if program.settings != settings:
         reasons.append("a scope differs, such as autocast, attention_precision, the mesh or an option of JAX")
     if program.form.structure is not call.form.structure:
         reasons.append("a module's structure or attributes differ, such as its recipe, history length or training mode")

@@ -33,20 +33,21 @@ def quantize_blocks(source: TileMap, request: Request, source_dtype: DTypeLike) 
     """The requested forms of the map's result. A row's scale is known only after a first pass over the whole row."""
     quantizer, forms = request.quantizer, layouts(request)
     assert quantizer is not None and quantizer.block is not None
-    tensors = {}
+    tensors, measure = {}, ["rowwise"] if request.amax else []
     if quantizer.block[1] == WHOLE_ROW:
         seen = run(source, Request(), measure=forms)
         scales = {name: quantizer.scale_for(floats.amax(seen[f"{name}_amax"], 0), source_dtype) for name in forms}
-        made = run(source, request, scales={name: scale[None] for name, scale in scales.items()})
+        made = run(source, request, scales={name: scale[None] for name, scale in scales.items()}, measure=measure)
         for name, scale in scales.items():
             tensors[name] = QuantizedTensor(made[name], floats.divide(1.0, scale)[:, None], (1, made[name].shape[1]))
     else:
-        made = run(source, request, source_dtype=source_dtype)
+        made = run(source, request, measure=measure, source_dtype=source_dtype)
         for name in forms:
             scale_inv = made[f"{name}_scale_inv"][:, :: quantizer.block[0]].T
             tensors[name] = QuantizedTensor(made[name], scale_inv, quantizer.block)
     column_sum = made["column_sum"].sum(0) if request.column_sum else None
-    return Operand(tensors.get("rowwise"), tensors.get("columnwise"), made.get("plain"), column_sum=column_sum)
+    amax = made["rowwise_amax"].ravel() if request.amax else None
+    return Operand(tensors.get("rowwise"), tensors.get("columnwise"), made.get("plain"), amax, column_sum)
 
 
 def layouts(request: Request) -> list[str]:

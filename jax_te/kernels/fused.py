@@ -27,7 +27,8 @@ def forward(
         with x.label():
             return fused_hopper.forward(stage[0].step, x, scales, request)
 
-    return platform.dispatch(together, apart, x, scales) if joins(stage, x, x, scales, request) else apart(x, scales)
+    is_fused = scales is not None and joins(stage, x, x, request)
+    return platform.dispatch(together, apart, x, scales) if is_fused else apart(x, scales)
 
 
 def backward(
@@ -51,15 +52,14 @@ def backward(
             gradient, output = fused_hopper.backward(stage[0].step, x, dy, scales, request, again)
         return gradient, stage, output
 
-    args = x, dy, scales, again
-    return platform.dispatch(together, apart, *args) if joins(stage, dy, x, scales, request) else apart(*args)
+    args, is_fused = (x, dy, scales, again), scales is not None and joins(stage, dy, x, request)
+    return platform.dispatch(together, apart, *args) if is_fused else apart(*args)
 
 
-def joins(stage: Stage, product: object, stage_input: object, scales: jax.Array | None, request: Request) -> bool:
-    """Whether one kernel can do both. It has to know the scale beforehand, and it has no partial tiles."""
+def joins(stage: Stage, product: object, stage_input: object, request: Request) -> bool:
+    """Whether one kernel can do both, given delayed scales. It has no partial tiles."""
     return (
         isinstance(product, Multiplication)
-        and scales is not None
         and not (product.a.block or product.b.block)
         and len(stage) == 1
         and request.quantizes

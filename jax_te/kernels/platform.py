@@ -47,8 +47,7 @@ def gpus() -> Gpus | None:
 
 
 def on_one_shard(of: Gpus | None) -> contextlib.AbstractContextManager[None]:
-    assert of is not None
-    return assume_gpu(of.compute_capability, 1, of.multiprocessors)
+    return _assumed(of and dataclasses.replace(of, count=1))
 
 
 def compute_capability() -> tuple[int, int] | None:

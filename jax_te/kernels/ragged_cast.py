@@ -81,6 +81,7 @@ def _kernel(x: jax.Array, groups: Groups, scales: jax.Array | None, request: Req
     source = TileMap(lambda x: [x], width, (jnp.pad(x, ((0, max(BLOCK - len(x), 0)), (0, 0))),))
     run = functools.partial(blocks_hopper.run, source, groups=groups, source_dtype=x.dtype)
     shapes = {"rowwise": (count, BLOCK, width), "columnwise": (count, width, BLOCK)}
+    measure = ["rowwise"] if request.amax else []
 
     def group_amax(made: dict[str, jax.Array]) -> jax.Array:
         return groups.largest(floats.amax(made["rowwise_amax"].reshape(-1, count, BLOCK), (0, 2)))
@@ -88,7 +89,7 @@ def _kernel(x: jax.Array, groups: Groups, scales: jax.Array | None, request: Req
     if quantizer.block is None:
         amax = group_amax(run(Request(), measure=["rowwise"])) if scales is None else None
         scale = _tensor_scales(request, groups, scales, amax)
-        made = run(request, scales={"tile": scale}, measure=["rowwise"] * request.amax)
+        made = run(request, scales={"tile": scale}, measure=measure)
         tensors = {name: QuantizedTensor(made[name].reshape(shapes[name]), floats.divide(1.0, scale)) for name in forms}
     elif quantizer.block[1] == WHOLE_ROW:
         seen, lines = run(Request(), measure=forms), {}
@@ -96,12 +97,12 @@ def _kernel(x: jax.Array, groups: Groups, scales: jax.Array | None, request: Req
             lines["rowwise"] = quantizer.scale_for(floats.amax(seen["rowwise_amax"], 0), x.dtype)[None]
         if request.columnwise:
             lines["columnwise"] = _column_scales(quantizer, groups, seen["columnwise_amax"], x.dtype)
-        made = run(request, scales=lines)
+        made = run(request, scales=lines, measure=measure)
         tensors = {
             name: _scaled_lines(made[name].reshape(shapes[name]), lines[name].reshape(count, -1)) for name in forms
         }
     else:
-        made, tensors = run(request), {}
+        made, tensors = run(request, measure=measure), {}
         for name in forms:
             table = made[f"{name}_scale_inv"][:, :: quantizer.block[0]]
             scale_inv = table.T.reshape(count, -1, len(table)) if name == "rowwise" else table[..., None]

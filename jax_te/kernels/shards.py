@@ -16,19 +16,21 @@ Split = dict[str, tuple[Hashable, ...]]  # the mesh axes along which each named 
 
 def on_shards(
     local: Callable[..., Sequence[jax.Array]],
-    reference: Callable[..., Sequence[jax.Array]],
+    reference: Callable[..., Sequence[jax.Array]] | None,
     operands: Sequence[tuple[str, jax.Array]],
     results: Sequence[str],
     *,
     whole: str = "",
     contracted: str = "",
+    optional: str = "",
 ) -> Sequence[jax.Array]:
     """Run `local(split, *shards)` on every device; it does its own collectives. `reference` is for `vmap`.
 
     As in einsum, a letter names each dimension of the operands and `results`. A dimension is cut as it is in the
     earliest operand that has it, and later operands are moved to fit. Those in `whole` are never cut, and those in
     `contracted` only if all operands agree. A capital is cut like its small letter, but has another size.
-    A mesh axis that does not divide a dimension evenly does not cut it.
+    A mesh axis that does not divide a dimension evenly does not cut it. If that dimension is a capital in
+    `optional`, it stays whole, and its small letter is still cut.
     """
     names, arrays = zip(*operands, strict=True)
     gpus = platform.gpus()
@@ -39,17 +41,17 @@ def on_shards(
             return tuple(local(split, *shards))
 
     def partition(mesh: Any, shapes: Sequence[Any], _: Any) -> Any:
-        split = _choose_split(mesh, names, shapes, whole, contracted)
+        split = _choose_split(mesh, names, shapes, whole, contracted, optional)
 
         def shardings(dimensions: Sequence[str]) -> tuple[NamedSharding, ...]:
-            return tuple(
-                NamedSharding(mesh, PartitionSpec(*(split[d.lower()] or None for d in each))) for each in dimensions
-            )
+            return tuple(NamedSharding(mesh, PartitionSpec(*(split[d] or None for d in each))) for each in dimensions)
 
         return mesh, lambda *shards: run(split, *shards), shardings(results), shardings(names)
 
     letters = dict.fromkeys("".join((*names, *results)))
-    partitioned = custom_partitioning(lambda *arrays: run({d.lower(): () for d in letters}, *arrays))
+    partitioned = custom_partitioning(
+        lambda *arrays: run(dict.fromkeys("".join(letters) + "".join(letters).lower(), ()), *arrays)
+    )
     rule = " -> ".join(", ".join(" ".join(each) for each in side) for side in (names, results))
     partitioned.def_partition(
         partition,
@@ -57,6 +59,8 @@ def on_shards(
         need_replication_factors=tuple(d for d in letters if d in whole),
         reduction_factors=tuple(d for d in letters if d in contracted and d not in whole),
     )
+    if reference is None:
+        return partitioned(*arrays)
     call = jax.custom_batching.custom_vmap(lambda *arrays: partitioned(*arrays))
 
     @call.def_vmap
@@ -68,7 +72,9 @@ def on_shards(
     return call(*arrays)
 
 
-def _choose_split(mesh: Any, names: Sequence[str], shapes: Sequence[Any], whole: str, contracted: str) -> Split:
+def _choose_split(
+    mesh: Any, names: Sequence[str], shapes: Sequence[Any], whole: str, contracted: str, optional: str
+) -> Split:
     found: dict[str, list[tuple[Hashable, ...]]] = {}
     sizes: dict[str, int] = {}
     for dimensions, shape in zip(names, shapes, strict=True):
@@ -77,7 +83,8 @@ def _choose_split(mesh: Any, names: Sequence[str], shapes: Sequence[Any], whole:
             name, cut = letter.lower(), axes if isinstance(axes, tuple) else () if axes is None else (axes,)
             if letter == name or name not in contracted:
                 found.setdefault(name, []).append(cut)
-            sizes[name] = math.gcd(size, sizes.get(name, 0))
+            counted = letter if letter in optional else name
+            sizes[counted] = math.gcd(size, sizes.get(counted, 0))
     split: Split = {}
     for name, candidates in found.items():
         axes = [axis for axis in candidates[0] if not any(axis in taken for taken in split.values())]
@@ -86,4 +93,7 @@ def _choose_split(mesh: Any, names: Sequence[str], shapes: Sequence[Any], whole:
         while axes and (name in whole or sizes[name] % math.prod(mesh.shape[axis] for axis in axes)):
             axes.pop()
         split[name] = tuple(axes)
+    for capital in [name.upper() for name in split]:
+        devices = math.prod(mesh.shape[axis] for axis in split[capital.lower()])
+        split[capital] = () if capital in optional and sizes[capital] % devices else split[capital.lower()]
     return split

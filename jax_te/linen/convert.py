@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -67,13 +67,15 @@ def convert(
         raise ValueError("Convert the outermost model, before `init`. This module is bound; select it with where=.")
     check_recipe(recipe)
     fields = {field.name: getattr(model, field.name) for field in dataclasses.fields(model) if field.init}
-    return _converted_class(type(model), recipe, where)(**fields)
+    make = _converted_class if isinstance(where, Hashable) else _converted_class.__wrapped__
+    return make(type(model), recipe, where)(**fields)
 
 
 class _Converted:
     """Marks the classes that `convert` makes."""
 
 
+@functools.lru_cache(maxsize=128)  # equal conversions give equal models, which share their compiled programs
 def _converted_class(base: type[nn.Module], recipe: Recipe | None, where: Any) -> type[Any]:
     @contextlib.contextmanager
     def converting(model: nn.Module) -> Iterator[None]:
@@ -96,7 +98,17 @@ def _converted_class(base: type[nn.Module], recipe: Recipe | None, where: Any) -
     methods = {name: inspect.getattr_static(base, name) for name in own if name == "__call__" or name[0] != "_"}
     methods |= {"apply": _with_apply(base.apply), "init_with_output": _with_init(base.init_with_output)}
     body = {name: converted(method) for name, method in methods.items() if inspect.isfunction(method)}
+
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        """Pickle finds classes by name, which leads to the base."""
+        return _unpickled, (base, recipe, where), vars(self)
+
+    body["__reduce_ex__"] = reduce
     return type(base.__name__, (base, _Converted), {**body, "__module__": base.__module__, "__doc__": base.__doc__})
+
+
+def _unpickled(base: type[nn.Module], recipe: Recipe | None, where: Any) -> Any:
+    return object.__new__(_converted_class.__wrapped__(base, recipe, where))
 
 
 def _with_init(init_with_output: Callable[..., Any]) -> Callable[..., Any]:
@@ -189,7 +201,7 @@ def _promote(*args: Any, dtype: Any = None) -> Any:
 
 def _dot_general(lhs: jax.Array, rhs: jax.Array, dimension_numbers: Any, precision: Any = None, **options: Any) -> Any:
     layer = _layer.get()
-    state, record = layer_state(layer, _STATE, _conversion.value.recipe, rhs.ndim)
+    state, record = layer_state(layer, _STATE, _conversion.value.recipe, rhs.shape)
     dtype = options.pop("preferred_element_type", None) or lhs.dtype
     with precision_for(layer):
         return general_product(lhs, Product(rhs, state, None, record, precision), dimension_numbers, dtype, **options)

@@ -7,7 +7,8 @@ from typing import Any
 from flax.core import copy
 
 from jax_te import grad
-from jax_te.linen.state import COLLECTION, find_states, stack_shapes, with_states
+from jax_te.linen.state import COLLECTION, find_states, stacks_of, with_states
+from jax_te.stacks import Stack
 from jax_te.state import ScalingState
 
 
@@ -49,10 +50,10 @@ def value_and_grad(
             return fn(copy(holding(states), {wrt: params}), *args, **kwargs)
 
         states = {"/".join(path): old.read() for path, old in stored.items()} or {"": ScalingState(None)}
-        stacks = stack_shapes(variables, stored) if statistics else {}
-        layers = {"/".join(path): ("/".join(path[:-1]) or "model", stacks.get(path, ())) for path in stored}
+        stacks = stacks_of(variables, stored)
+        layers = {"/".join(path): ("/".join(path[:-1]) or "model", stacks.get(path, Stack())) for path in stored}
         gradient = grad.differentiate(
-            call, has_aux, shifted, statistics, lambda path: layers.get(path[0].key, ("", ()))
+            call, has_aux, shifted, statistics, lambda path, _: layers.get(path[0].key, ("", Stack()))
         )
         value, grads, states, *figures = gradient(variables[wrt], states, *args)
         if not stored and statistics:

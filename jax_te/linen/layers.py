@@ -1,6 +1,7 @@
 """TE's layers as Linen modules. Each call builds the NNX layer around the Linen module's variables."""
 
 import dataclasses
+import functools
 import inspect
 from typing import Any, ClassVar
 
@@ -11,7 +12,8 @@ from flax import nnx
 
 from jax_te import nnx as tenn
 from jax_te.linen.state import Path, get_nested, layer_state, precision_for, put_nested
-from jax_te.nnx.scaling import ProbeVariable, find_scalings, stack_shapes
+from jax_te.nnx.arguments import UNSUPPORTED
+from jax_te.nnx.scaling import ProbeVariable, find_scalings, scaling_of, single_shape, stacks_of
 
 
 class _Layer(nn.Module):
@@ -21,19 +23,23 @@ class _Layer(nn.Module):
     @nn.compact
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Takes the arguments of the NNX layer's call."""
-        layer = nnx.eval_shape(lambda: self._build(jax.random.key(0)))
+        build = functools.partial(self._build, args[0] if args else kwargs.get("x"))
+        layer = nnx.eval_shape(lambda: build(jax.random.key(0)))
         initializing = self.is_initializing()
         if initializing and not all(get_nested(self, *place) is not None for place in _variables(layer)):
-            for place, variable in _variables(self._build(self.make_rng("params"))).items():
+            for place, variable in _variables(build(self.make_rng("params"))).items():
                 put_nested(self, *place, variable.get_value())
         variables = _variables(layer)
         values = {place: self._stored(*place, variable) for place, variable in variables.items()}
         for place, variable in variables.items():
             variable.set_raw_value(values[place])
 
-        calibrations, experts = [], stack_shapes(layer)
+        calibrations, experts = [], stacks_of(layer)
+        kernels = {id(scaling_of(part)): single_shape(part) for _, part in nnx.iter_modules(layer)}
         for path, scaling in find_scalings(layer):
-            state, record = layer_state(self, _names(path), scaling.recipe, 2, experts.get(id(scaling), ()))
+            state, record = layer_state(
+                self, _names(path), scaling.recipe, kernels[id(scaling)], experts[id(scaling)].shape
+            )
             scaling.write(state)
             scaling.probe = nnx.data(None if state.probe is None else ProbeVariable(state.probe))
             calibrations.append((scaling, state, record))
@@ -55,9 +61,17 @@ class _Layer(nn.Module):
         return output
 
     @nn.nowrap
-    def _build(self, key: jax.Array) -> nnx.Module:
+    def _build(self, x: Any, key: jax.Array) -> nnx.Module:
         rngs = {"rngs": nnx.Rngs(key)} if "rngs" in inspect.signature(self._twin.__init__).parameters else {}
-        return self._twin(**{name: getattr(self, name) for name in self._arguments}, **rngs)
+        arguments = {name: getattr(self, name) for name in self._arguments}
+        if arguments.get("out_features", 0) is None:  # one size is the output's, as for nn.Dense
+            arguments["in_features"], arguments["out_features"] = None, arguments["in_features"]
+        if arguments.get("in_features", 0) is None:
+            arguments["in_features"] = jnp.shape(x)[-1]
+        te_only = {
+            name: value for name in UNSUPPORTED.keys() - arguments if (value := getattr(self, name, None)) is not None
+        }
+        return self._twin(**arguments, **te_only, **rngs)
 
     @nn.nowrap
     def _stored(self, collection: str, path: Path, variable: nnx.Variable) -> jax.Array:
@@ -87,8 +101,12 @@ def _wrap(twin: type[nnx.Module]) -> Any:
     parameters = list(inspect.signature(twin.__init__).parameters.values())[1:]
     defaults = {p.name: p.default for p in parameters if p.kind != p.VAR_KEYWORD and p.name not in ("rngs", "name")}
     arguments = tuple(defaults)
+    if "out_features" in defaults:
+        defaults |= {"in_features": None, "out_features": None}
     if "attention_dropout" in defaults:
         defaults["deterministic"] = False
+    if parameters[-1].kind == inspect.Parameter.VAR_KEYWORD:  # TE's arguments, which the twin accepts or refuses
+        defaults |= dict.fromkeys(sorted(UNSUPPORTED.keys() - defaults))
     body = {name: dataclasses.field(default=v) for name, v in defaults.items() if v is not inspect.Parameter.empty}
     doc = f"`jax_te.nnx.{twin.__name__}` for Linen, with the same arguments but `rngs`.\n\n{inspect.getdoc(twin)}"
     head = {"__annotations__": dict.fromkeys(defaults, Any), "__doc__": doc, "__module__": __name__}

@@ -11,6 +11,7 @@ from flax.core import copy
 
 from jax_te.recipes import DelayedScaling, Recipe, check_recipe
 from jax_te.scope import autocast
+from jax_te.stacks import Stack
 from jax_te.state import ScalingState
 
 COLLECTION = "fp8"
@@ -26,7 +27,7 @@ class LayerState:
 
     Attributes:
       initial_recipe: The module's recipe at `init`, to tell a call of `set_recipe` from a change of the module.
-      kernel_ndim: The rank of one layer's kernel. Any more axes belong to a stack.
+      kernel_ndim, kernel_shape: Those of one layer's kernel, as far as known. Any more axes belong to a stack.
       with_params: The layer is inside a transform, such as `nn.scan`, that lifts "params" but not our collection. For
         the time of a call its state lies among the parameters.
     """
@@ -38,6 +39,7 @@ class LayerState:
     initial_recipe: Recipe | None = struct.field(pytree_node=False)
     kernel_ndim: int = struct.field(pytree_node=False)
     with_params: bool = struct.field(pytree_node=False)
+    kernel_shape: tuple[int | None, ...] | None = struct.field(pytree_node=False, default=None)
 
     def read(self) -> ScalingState:
         return ScalingState(self.recipe, self.scale, self.amax_history, self.probe)
@@ -59,7 +61,11 @@ def put_nested(module: nn.Module, collection: str, path: Path, value: Any) -> No
 
 
 def layer_state(
-    module: nn.Module, path: Path, recipe: Recipe | None, kernel_ndim: int, shape: tuple[int, ...] = ()
+    module: nn.Module,
+    path: Path,
+    recipe: Recipe | None,
+    kernel_shape: tuple[int | None, ...],
+    shape: tuple[int, ...] = (),
 ) -> tuple[ScalingState, Callable[[ScalingState], None]]:
     """The state of a product of `module`, which `init` creates, and the function that stores a calibration."""
     where = "/".join(module.path + path[:-1]) or type(module).__name__
@@ -74,7 +80,9 @@ def layer_state(
                 f"variable_axes={{'params': 0, {COLLECTION!r}: 0}}."
             )
         fresh = ScalingState.create(recipe, shape)
-        stored = LayerState(fresh.scale, fresh.amax_history, None, recipe, recipe, kernel_ndim, borrows)
+        stored = LayerState(
+            fresh.scale, fresh.amax_history, None, recipe, recipe, len(kernel_shape), borrows, kernel_shape
+        )
         if creates:
             put_nested(module, "params" if borrows else COLLECTION, path, stored)
     check_restored(stored, where)
@@ -124,30 +132,31 @@ def with_states(variables: Any, states: Mapping[Path, LayerState]) -> Any:
     return copy(variables, {COLLECTION: traverse_util.unflatten_dict(states)} if states else {})
 
 
-def stack_shapes(variables: Any, states: Mapping[Path, LayerState]) -> dict[Path, tuple[int, ...]]:
-    """The leading axes of each state whose kernel is among the parameters."""
+def stacks_of(variables: Any, states: Mapping[Path, LayerState]) -> dict[Path, Stack]:
+    """The stack of each state that has arrays, or a kernel among the parameters, to show it."""
     params = traverse_util.flatten_dict(nn.meta.unbox(variables.get("params", {})))
-    kernels = {path: kernel for path in states if (kernel := params.get((*path[:-1], "kernel"))) is not None}
-    return {path: kernel.shape[: kernel.ndim - states[path].kernel_ndim] for path, kernel in kernels.items()}
+    return {
+        path: Stack.of(state.read(), shape, state.kernel_shape or (None,) * state.kernel_ndim)
+        for path, state in states.items()
+        if (shape := getattr(params.get((*path[:-1], "kernel")), "shape", None)) or state.scale is not None
+    }
 
 
 def set_recipe(variables: Mapping[str, Any], recipe: Recipe | None) -> Any:
     """The variables with another recipe for every FP8 layer. Call it outside `jit`; steps retrace by themselves.
 
-    From one `DelayedScaling` to another, the scales stay and the history keeps its newest entries. Other recipes keep
-    no history.
+    From one `DelayedScaling` to another, the scales follow the new format and margin, and the history keeps its newest
+    entries. Other recipes keep no history.
     """
     check_recipe(recipe)
     states = find_states(variables)
     if not states:
         raise ValueError(f"These variables have no {COLLECTION!r} collection. Convert the model, then call `init`.")
-    stacks = stack_shapes(variables, states)
+    stacks = stacks_of(variables, states)
 
     def changed(path: Path, state: LayerState) -> LayerState:
-        if state.scale is not None or not isinstance(recipe, DelayedScaling):
-            return state.holding(state.read().with_recipe(recipe))
-        if path not in stacks:
+        if path not in stacks and isinstance(recipe, DelayedScaling):
             raise ValueError(f"A new amax history takes its leading axes from params/{'/'.join(path[:-1])}/kernel.")
-        return state.holding(ScalingState.create(recipe, stacks[path]))
+        return state.holding(stacks.get(path, Stack()).with_recipe(state.read(), recipe))
 
     return with_states(variables, {path: changed(path, state) for path, state in states.items()})

@@ -85,17 +85,17 @@ _GROUPS: dict[str, dict[str, Any]] = {
         "thd_attention_policy_dispatch": "auto",
     },
 }
-_UNSUPPORTED = {name: (default, advice) for advice, group in _GROUPS.items() for name, default in group.items()}
+UNSUPPORTED = {name: (default, advice) for advice, group in _GROUPS.items() for name, default in group.items()}
 
 
 def refuse(owner: object, arguments: Mapping[str, Any], **defaults: Any) -> None:
     """Raise for each of `arguments` that asks for something. `defaults` are TE's where `owner` has its own."""
     layer = type(owner).__name__
     for name, value in arguments.items():
-        if name not in _UNSUPPORTED:
+        if name not in UNSUPPORTED:
             hint = f" If this is TE's argument, it is spelt {_RENAMED[name]} here." if name in _RENAMED else ""
             raise TypeError(f"{layer} takes no argument {name!r}.{hint}")
-        default, advice = _UNSUPPORTED[name]
+        default, advice = UNSUPPORTED[name]
         plain = isinstance(value, bool | int | str)
         if value is not None and not (plain and value in (default, defaults.get(name, default))):
             raise NotImplementedError(f"{layer} does not support {name}={value!r}. {advice}")

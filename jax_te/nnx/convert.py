@@ -12,13 +12,16 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
+from jax_te.backend.tabulation import own_call
 from jax_te.dot import einsum_product, general_product
 from jax_te.nnx.linear import DEFAULT_RECIPE, compute_dtype
-from jax_te.nnx.scaling import Scaling, dotted, scaling_of, stack_shape
+from jax_te.nnx.own_products import multiplies_in_hook_alone, tracing_class
+from jax_te.nnx.scaling import Scaling, dotted, scaling_of, stack_of
 from jax_te.recipes import Recipe, check_recipe
 
 Model = TypeVar("Model", bound=nnx.Module)
 _CONVERTIBLE = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum)
+FLAX_CALLS = tuple(cls.__call__ for cls in (*_CONVERTIBLE, nnx.LoRALinear))
 
 
 class DotGeneral(Scaling):
@@ -101,11 +104,13 @@ def convert(
             continue
         left.setdefault(reason, []).append(path)
     for layer in chosen.values():
-        if isinstance(layer, nnx.Einsum):
-            layer.einsum_op = nnx.data(Einsum(recipe, stack_shape(layer)))
-        else:
-            layer.dot_general = nnx.data(DotGeneral(recipe, stack_shape(layer)))
-        if layer.promote_dtype is promote_dtype:
+        is_traced = own_call(type(layer)) not in FLAX_CALLS and not multiplies_in_hook_alone(layer)
+        name, hook = ("einsum_op", Einsum(None)) if isinstance(layer, nnx.Einsum) else ("dot_general", DotGeneral(None))
+        hook.write(stack_of(layer).with_recipe(hook.read(), recipe))
+        setattr(layer, name, nnx.data(hook))
+        if is_traced:
+            object.__setattr__(layer, "__class__", tracing_class(type(layer)))
+        elif layer.promote_dtype is promote_dtype:
             layer.promote_dtype = promote_all_but_kernel
     if not chosen:
         warnings.warn("tenn.convert found no Linear, LinearGeneral or Einsum layer left to convert.", stacklevel=2)

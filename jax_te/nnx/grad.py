@@ -1,13 +1,14 @@
 """`value_and_grad` for NNX models."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from flax import nnx
 
 from jax_te import probes
-from jax_te.nnx.scaling import Fp8State, ProbeVariable, Scaling, dotted, find_scalings, stack_shapes
+from jax_te.nnx.scaling import Fp8State, ProbeVariable, Scaling, dotted, find_scalings, stacks_of
 
 
 def value_and_grad(
@@ -35,43 +36,57 @@ def value_and_grad(
         raise TypeError(f"argnums must be non-negative integers; got {argnums!r}. Choose variables with wrt=.")
     variables = nnx.All(wrt, nnx.Not(Fp8State))
 
-    def stateful(args: Sequence[Any]) -> dict[str, Scaling]:
-        found = find_scalings([args[position] for position in positions])
-        return {
-            dotted(path[len(positions) == 1 : -1]) or "model": scaling
-            for path, scaling in found
-            if statistics or scaling.scale is not None
-        }
+    def selected(args: Sequence[Any]) -> Any:
+        return args[positions[0]] if len(positions) == 1 else [args[position] for position in positions]
 
     def with_probes(attached: list[probes.Probe], kwargs: dict[str, Any], *args: Any) -> Any:
-        scalings = stateful(args).values()
-        for scaling, probe in zip(scalings, attached, strict=True):
-            scaling.probe = ProbeVariable(probe)
-        try:
+        with probing(selected(args), attached, statistics):
             return fn(*args, **kwargs)
-        finally:
-            for scaling in scalings:
-                scaling.probe = nnx.data(None)
 
     @functools.wraps(fn)
     def wrapped(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
         if max(positions) >= len(args):
             raise TypeError(f"argnums={argnums} needs {max(positions) + 1} positional arguments; got {len(args)}.")
-        scalings = stateful(args)
-        if any(scaling.probe is not None for scaling in scalings.values()):
-            raise ValueError("tenn.value_and_grad cannot be nested for one model: FP8 has first derivatives only.")
-        stacks = stack_shapes(args) if statistics else {}
-        attached = [
-            probes.make_probe(s.read(), name, statistics, stacks.get(id(s), ())) for name, s in scalings.items()
-        ]
-        targets: tuple[Any, ...] = (0, *(nnx.DiffState(position + 2, variables) for position in positions))
-        gradient = nnx.value_and_grad(with_probes, argnums=targets, has_aux=has_aux, graph=True, graph_updates=True)
-        value, (reports, *grads) = gradient(attached, kwargs, *args)
-        probes.warn_of_missing_backward(attached)
-        updated = probes.apply_reports([scaling.read() for scaling in scalings.values()], reports)
-        for scaling, state in zip(scalings.values(), updated, strict=True):
-            scaling.write(state)
-        results = value, grads[0] if isinstance(argnums, int) else tuple(grads)
-        return (*results, probes.read_statistics(reports)) if statistics else results
+
+        def run(attached: list[probes.Probe]) -> Any:
+            targets: tuple[Any, ...] = (0, *(nnx.DiffState(position + 2, variables) for position in positions))
+            gradient = nnx.value_and_grad(with_probes, argnums=targets, has_aux=has_aux, graph=True, graph_updates=True)
+            value, (reports, *grads) = gradient(attached, kwargs, *args)
+            return (value, grads[0] if isinstance(argnums, int) else tuple(grads)), reports
+
+        return track(run, selected(args), statistics)
 
     return wrapped
+
+
+def track(differentiate: Callable[..., Any], models: Any, statistics: bool) -> tuple[Any, ...]:
+    """`probes.track` for the layers of `models`, in place. The statistics, if wanted, follow the results."""
+    scalings, stacks = _tracked(models, statistics), stacks_of(models)
+    if any(scaling.probe is not None for scaling in scalings.values()):
+        raise ValueError(
+            "tenn.value_and_grad and tenn.microbatch_value_and_grad cannot be nested for one model. One takes the "
+            "place of the other, and FP8 has no second derivatives."
+        )
+    layers = [probes.Tracked(name, scaling.read(), stacks[id(scaling)]) for name, scaling in scalings.items()]
+    results, updated, figures = probes.track(differentiate, layers, statistics)
+    for scaling, state in zip(scalings.values(), updated, strict=True):
+        scaling.write(state)
+    return (*results, figures) if statistics else results
+
+
+@contextlib.contextmanager
+def probing(models: Any, attached: Sequence[probes.Probe], statistics: bool) -> Iterator[None]:
+    """Give the layers of `models` the probes that `track` made for them."""
+    scalings = _tracked(models, statistics).values()
+    for scaling, probe in zip(scalings, attached, strict=True):
+        scaling.probe = ProbeVariable(probe)
+    try:
+        yield
+    finally:
+        for scaling in scalings:
+            scaling.probe = nnx.data(None)
+
+
+def _tracked(models: Any, statistics: bool) -> dict[str, Scaling]:
+    found = ((path, scaling) for path, scaling in find_scalings(models) if statistics or scaling.scale is not None)
+    return {dotted(path[:-1]) or "model": scaling for path, scaling in found}

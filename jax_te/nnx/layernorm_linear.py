@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jax_te.backend.tabulation import untabulated
 from jax_te.nnx.arguments import check_sizes, refuse
 from jax_te.nnx.linear import DEFAULT_KERNEL_INIT, DEFAULT_RECIPE, Linear
 from jax_te.nnx.ops.activations import make_activation
@@ -74,6 +75,7 @@ class LayerNormLinear(Composite, Linear):
         Linear.__init__(self, in_features, out_features, use_bias=use_bias, recipe=recipe, **inits, **common)
         self.return_bias, self.return_layernorm_output, self.name = return_bias, return_layernorm_output, name
 
+    @untabulated
     def operations(self) -> Sequence[Any]:
         return [
             *([bias_output(self)] if self.return_bias else []),
@@ -142,6 +144,7 @@ class LayerNormMLP(Composite):
         self.return_bias, self.return_layernorm_output = return_bias, return_layernorm_output
         self.checkpoint = checkpoint
 
+    @untabulated
     def operations(self) -> Sequence[Any]:
         operations = [
             *([bias_output(self.fc2)] if self.return_bias else []),

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_te.backend.tabulation import untabulated
 from jax_te.chain import chain
+from jax_te.nnx.arguments import refuse
 from jax_te.nnx.scaling import Scaling
 from jax_te.product import Product
 from jax_te.recipes import DelayedScaling, Recipe
@@ -55,7 +57,9 @@ class Linear(nnx.Module):
         kernel_metadata: Mapping[str, Any] | None = None,
         bias_metadata: Mapping[str, Any] | None = None,
         rngs: nnx.Rngs,
+        **unsupported: Any,
     ) -> None:
+        refuse(self, unsupported)
         self.in_features, self.out_features, self.use_bias = in_features, out_features, use_bias
         self.dtype, self.param_dtype = dtype, param_dtype
         self.scaling = Scaling(recipe)
@@ -65,6 +69,7 @@ class Linear(nnx.Module):
         if use_bias:
             self.bias = nnx.Param(bias_init(rngs.params(), (out_features,), param_dtype), **(bias_metadata or {}))
 
+    @untabulated
     def links(self) -> list[Apply | Product]:
         """This layer as links of a chain."""
         product = dataclasses.replace(self.scaling.product(self.kernel[...]), is_parameter=True)

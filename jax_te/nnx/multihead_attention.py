@@ -10,8 +10,10 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jax_te.attention.core import from_batch_first, to_batch_first
+from jax_te.attention.masks import shared_starts
 from jax_te.attention.rope import angles_for, rotate, split_qkv
 from jax_te.attention.tokens import Tokens
+from jax_te.backend.tabulation import untabulated
 from jax_te.nnx.arguments import check_choice, check_sizes, refuse
 from jax_te.nnx.dot_product_attention import DotProductAttention
 from jax_te.nnx.layernorm_linear import LayerNormLinear, bias_output
@@ -178,6 +180,7 @@ class MultiheadAttention(nnx.Module):
         )
         return run(operations, hidden_states)
 
+    @untabulated
     def operations(self, encoder_output: jax.Array | None, rotary_pos_emb: Any, **options: Any) -> Sequence[Any]:
         """One call as a list of operations, to which `TransformerLayer` adds its residual."""
         if (encoder_output is None) == (self.attention_type == "cross"):
@@ -200,6 +203,10 @@ class MultiheadAttention(nnx.Module):
         source = projected
         if encoder_output is not None:
             source = self._batch_first("encoder_output", self.key_value(encoder_output))
+        elif options.get("cu_seqlens_q") is not None:
+            names = "cu_seqlens_q_padded", "cu_seqlens_kv_padded"
+            starts = shared_starts(options["cu_seqlens_q"], *map(options.get, ("cu_seqlens_kv", *names)))
+            options = options | dict(zip(names, starts, strict=True))
         q_table, k_table = tables if isinstance(tables, tuple | list) and len(tables) == 2 else (tables, tables)
         angles = self._angles(q_table, projected, "q", options), self._angles(k_table, source, "kv", options)
         norm_first = self.q_norm is not None and self.qk_norm_before_rope

@@ -1,13 +1,17 @@
 """The NNX home of one product's `ScalingState`."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
+from jax_te.backend.tabulation import untabulated
 from jax_te.product import Product, Weight
 from jax_te.recipes import Recipe, check_recipe
+from jax_te.stacks import Stack
 from jax_te.state import ScalingState
 
 
@@ -17,6 +21,14 @@ class Fp8State(nnx.Variable):
 
 class ProbeVariable(Fp8State):
     """Exists only inside `value_and_grad`. As an `Fp8State` it follows the state through the user's transforms."""
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class CacheCandidate:
+    """Stands in for a cached weight in a trial trace, in which each weight that it would replace gets this name."""
+
+    name: str
 
 
 class Scaling(nnx.Module):
@@ -30,9 +42,11 @@ class Scaling(nnx.Module):
         self.cached: Any = nnx.data(None)
         self.write(ScalingState.create(recipe, shape))
 
+    @untabulated
     def read(self) -> ScalingState:
         return ScalingState(self.recipe, *map(_value, (self.scale, self.amax_history, self.probe)))
 
+    @untabulated
     def write(self, state: ScalingState) -> None:
         """Store `state`, in the existing variables where there are any."""
         if state.recipe != self.recipe:
@@ -44,9 +58,13 @@ class Scaling(nnx.Module):
             elif variable is not None or value is not None:
                 setattr(self, name, nnx.data(None if value is None else Fp8State(value)))
 
+    @untabulated
     def product(self, weight: Weight, precision: jax.lax.PrecisionLike = None) -> Product:
         """The link of a chain that multiplies by `weight` under this state."""
-        return Product(weight, self.read(), _value(self.cached), self.write, precision)
+        cached = _value(self.cached)
+        if isinstance(cached, CacheCandidate):
+            weight, cached = checkpoint_name(weight, cached.name), None
+        return Product(weight, self.read(), cached, self.write, precision)
 
 
 def _value(variable: nnx.Variable | None) -> Any:
@@ -68,33 +86,51 @@ def dotted(path: tuple[Any, ...]) -> str:
     return ".".join(map(str, path))
 
 
-def stack_shape(layer: Any) -> tuple[int, ...]:
-    """The leading axes that `nnx.vmap` gave a layer's kernel when it stacked the layer."""
+def single_shape(layer: Any) -> tuple[int | None, ...]:
+    """The shape of the kernel of one layer, or of one expert."""
     if isinstance(layer, nnx.LinearGeneral):
-        rank = len(layer.batch_axis) + len(layer.in_features) + len(layer.out_features)
-    else:
-        rank = len(layer.kernel_shape) if isinstance(layer, nnx.Einsum) else 2
-    shape = layer.kernel.get_value().shape
-    return shape[: len(shape) - rank]
+        return *layer.batch_axis.values(), *layer.in_features, *layer.out_features
+    if isinstance(layer, nnx.Einsum):
+        return tuple(layer.kernel_shape)
+    return getattr(layer, "in_features", None), getattr(layer, "out_features", None)
 
 
-def stack_shapes(tree: Any) -> dict[int, tuple[int, ...]]:
-    """The leading axes of each `Scaling` that belongs to a kernel, by its `id`."""
-    layers = (node for _, node in nnx.iter_graph(tree) if isinstance(node, nnx.Module) and hasattr(node, "kernel"))
-    return {id(scaling): stack_shape(layer) for layer in layers if (scaling := scaling_of(layer)) is not None}
+def stack_of(layer: Any) -> Stack:
+    """The stack that `nnx.vmap` made of a layer with a kernel."""
+    state = scaling.read() if (scaling := scaling_of(layer)) is not None else ScalingState(None)
+    return Stack.of(state, layer.kernel.get_value().shape, single_shape(layer))
+
+
+def stack_shape(layer: Any) -> tuple[int, ...]:
+    """The leading axes of a layer's kernel that belong to a stack, for code that takes no other stacks."""
+    if not (stack := stack_of(layer)).is_leading:
+        raise ValueError(
+            f"This {type(layer).__name__} is stacked along the axes {stack.axes}, but checkpoints of PyTorch and "
+            "frozen weights need a stack along axis 0. Build and scan the layers with axis 0."
+        )
+    return stack.shape
+
+
+def stacks_of(tree: Any) -> dict[int, Stack]:
+    """The stack of each `Scaling` under `tree`, by its `id`."""
+    nodes = [node for _, node in nnx.iter_graph(tree) if isinstance(node, nnx.Module)]
+    layers = [node for node in nodes if isinstance(getattr(node, "kernel", None), nnx.Variable)]
+    stacks = {id(scaling): stack_of(layer) for layer in layers if (scaling := scaling_of(layer)) is not None}
+    others = (node for node in nodes if isinstance(node, Scaling) and id(node) not in stacks)
+    return stacks | {id(scaling): Stack.of(scaling.read()) for scaling in others}
 
 
 def set_recipe(model: nnx.Module, recipe: Recipe | None) -> None:
     """Give every FP8 layer of `model` another recipe, in place. Call it outside `jit`; steps retrace by themselves.
 
-    From one `DelayedScaling` to another, the scales stay and the history keeps its newest entries. Any other recipe
-    keeps no state, so the history is dropped; to leave FP8 for a while only, use `autocast`.
+    From one `DelayedScaling` to another, the scales follow the new format and margin, and the history keeps its newest
+    entries. Any other recipe keeps no state, so the history is dropped; to leave FP8 for a while only, use `autocast`.
     """
     check_recipe(recipe)
-    stacks = stack_shapes(model)
+    stacks = stacks_of(model)
     scalings = [scaling for _, scaling in find_scalings(model)]
     if not scalings:
         raise ValueError(f"This {type(model).__name__} has no FP8 layers. Call tenn.convert(model, recipe) instead.")
     for scaling in scalings:
-        scaling.write(scaling.read().with_recipe(recipe, stacks.get(id(scaling), ())))
+        scaling.write(stacks[id(scaling)].with_recipe(scaling.read(), recipe))
         scaling.cached = nnx.data(None)

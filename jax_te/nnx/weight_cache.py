@@ -6,6 +6,7 @@ checkpoint can come between a copy and its use.
 
 import functools
 import math
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,13 +16,14 @@ import jax.numpy as jnp
 from flax import nnx
 from opt_einsum.parser import parse_einsum_input
 
-from jax_te import probes, tally
-from jax_te.nnx.convert import Einsum, promote_all_but_kernel
+from jax_te import probes
+from jax_te.backend import jaxprs
+from jax_te.nnx.convert import FLAX_CALLS, Einsum, promote_all_but_kernel
+from jax_te.nnx.grad import probing, track
 from jax_te.nnx.linear import Linear
-from jax_te.nnx.scaling import Fp8State, ProbeVariable, Scaling, dotted, find_scalings, scaling_of, stack_shape
+from jax_te.nnx.scaling import CacheCandidate, Fp8State, Scaling, scaling_of, stack_of
 from jax_te.product import quantize_weight
-
-_FLAX_CALLS = tuple(cls.__call__ for cls in (nnx.Linear, nnx.LoRALinear, nnx.LinearGeneral, nnx.Einsum))
+from jax_te.state import StaleScalesWarning
 
 
 class CacheVariable(Fp8State):
@@ -38,7 +40,8 @@ def microbatch_value_and_grad(
     advances once, by the largest magnitudes of all microbatches.
 
     Args:
-      fn: `fn(model, *microbatch, **shared)` returns a scalar, or `(scalar, aux)`. It must not assign to parameters.
+      fn: `fn(model, *microbatch, **shared)` returns a scalar, or `(scalar, aux)`. What it assigns to a
+        parameter is not kept.
       has_aux: Whether it returns that pair. The `aux` of all microbatches are stacked.
       wrt: The variables to differentiate.
       cache_weights: Quantize the weights once, ahead of the loop, as TE does with `is_first_microbatch`. It costs two
@@ -51,47 +54,36 @@ def microbatch_value_and_grad(
         count = _count(microbatches)
         if not isinstance(model, nnx.Pytree):
             raise TypeError(f"The first argument must be the NNX model, not {type(model).__name__}.")
-        scalings = _stateful(model)
-        if any(scaling.probe is not None for scaling in scalings.values()):
-            raise ValueError("microbatch_value_and_grad takes the place of value_and_grad; do not nest the two.")
-        attached = [probes.make_probe(scaling.read(), name) for name, scaling in scalings.items()]
-        working = nnx.clone(model, graph=True)
-        if cache_weights:
-            _attach_caches(working)
-        graphdef, *states = nnx.split(working, variables, CacheVariable, ..., graph=True)
-        params, caches, rest = states
 
-        def share_of_loss(params: nnx.State, attached: list[probes.Probe], rest: nnx.State, microbatch: Any) -> Any:
-            copy = nnx.merge(graphdef, params, caches, rest, copy=True)
-            for scaling, probe in zip(_stateful(copy).values(), attached, strict=True):
-                scaling.probe = ProbeVariable(probe)
-            output = fn(copy, *microbatch, **shared)
-            loss, aux = output if has_aux else (output, None)
-            rest = nnx.split(copy, (variables, CacheVariable, ProbeVariable), ..., graph=True)[-1]
-            return loss / count, (loss, aux, rest)
+        def run(attached: list[probes.Probe]) -> Any:
+            working = nnx.clone(model, graph=True)
+            if cache_weights:
+                one = jax.tree.map(lambda x: x[0], microbatches)
+                _attach_caches(working, lambda copy: fn(copy, *one, **shared))
+            graphdef, params, caches, rest = nnx.split(working, variables, CacheVariable, ..., graph=True)
 
-        def accumulate(carry: Any, microbatch: Any) -> Any:
-            total, rest = carry
-            gradient = jax.grad(share_of_loss, (0, 1), has_aux=True)
-            (grads, reports), (loss, aux, rest) = gradient(params, attached, rest, microbatch)
-            return (jax.tree.map(jnp.add, total, grads), rest), (loss, aux, jax.tree.map(tally.read, reports))
+            def share_of_loss(params: nnx.State, attached: list[probes.Probe], rest: nnx.State, microbatch: Any) -> Any:
+                copy = nnx.merge(graphdef, params, caches, rest, copy=True)
+                with probing(copy, attached, statistics=False):
+                    output = fn(copy, *microbatch, **shared)
+                loss, aux = output if has_aux else (output, None)
+                return loss / count, (loss, aux, nnx.split(copy, (variables, CacheVariable), ..., graph=True)[-1])
 
-        zeros = jax.tree.map(lambda p: jnp.zeros_like(p, jnp.promote_types(p.dtype, jnp.float32)), params)
-        (total, rest), (losses, aux, observed) = jax.lax.scan(accumulate, (zeros, rest), microbatches)
-        nnx.update(model, rest)
-        probes.warn_of_missing_backward(attached)
-        reports = jax.tree.map(lambda bits: tally.write(bits.max(axis=0)), observed)
-        updated = probes.apply_reports([scaling.read() for scaling in scalings.values()], reports)
-        for scaling, state in zip(scalings.values(), updated, strict=True):
-            scaling.write(state)
-        grads = jax.tree.map(lambda grad, param: grad.astype(param.dtype), total, params)
-        return ((losses.mean(), aux) if has_aux else losses.mean()), grads
+            def accumulate(carry: Any, microbatch: Any) -> Any:
+                total, rest = carry
+                gradient = jax.grad(share_of_loss, (0, 1), has_aux=True)
+                (grads, reports), (loss, aux, rest) = gradient(params, attached, rest, microbatch)
+                return (jax.tree.map(jnp.add, total, grads), rest), (loss, aux, reports)
+
+            zeros = jax.tree.map(lambda p: jnp.zeros_like(p, jnp.promote_types(p.dtype, jnp.float32)), params)
+            (total, rest), (losses, aux, reports) = jax.lax.scan(accumulate, (zeros, rest), microbatches)
+            nnx.update(model, rest)
+            grads = jax.tree.map(lambda grad, param: grad.astype(param.dtype), total, params)
+            return ((losses.mean(), aux) if has_aux else losses.mean(), grads), reports
+
+        return track(run, model, statistics=False)
 
     return wrapped
-
-
-def _stateful(model: Any) -> dict[str, Scaling]:
-    return {dotted(path): scaling for path, scaling in find_scalings(model) if scaling.scale is not None}
 
 
 def _count(microbatches: Any) -> int:
@@ -104,26 +96,49 @@ def _count(microbatches: Any) -> int:
     return shapes[0][0]
 
 
-def _attach_caches(model: Any) -> None:
+def _attach_caches(model: Any, call: Callable[[Any], Any]) -> None:
     layers = [(node, scaling_of(node)) for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)]
     users = Counter(id(scaling) for _, scaling in layers)
-    for layer, scaling in layers:
-        if scaling is None or users[id(scaling)] > 1 or (groups := _product_axes(layer)) is None:
-            continue
-        kernel = layer.kernel.get_value()  # type: ignore[attr-defined]
-        if not isinstance(kernel, jax.Array):  # frozen in FP8 already
-            continue
-        quantize = functools.partial(_quantize, groups)
-        for _ in stack_shape(layer):
+    candidates: dict[str, Any] = {
+        f"cached weight {index}": layer
+        for index, (layer, scaling) in enumerate(layers)
+        if scaling is not None and users[id(scaling)] == 1 and _product_axes(layer) is not None
+        if isinstance(layer.kernel.get_value(), jax.Array) and stack_of(layer).is_leading  # type: ignore[attr-defined]
+    }
+    for layer in _used_as_stored(model, candidates, call):
+        quantize, scaling = functools.partial(_quantize, _product_axes(layer)), scaling_of(layer)
+        assert scaling is not None
+        for _ in stack_of(layer).shape:
             quantize = jax.vmap(quantize)
-        if (cached := quantize(kernel, scaling.read())) is None:
+        if (cached := quantize(layer.kernel.get_value(), scaling.read())) is None:
             continue
         if isinstance(layer, nnx.Einsum):
             scaling = layer.einsum_op = _CachedEinsum(scaling, layer.einsum_str)
         scaling.cached = CacheVariable(cached)
 
 
-def _quantize(groups: Sequence[Sequence[int]], kernel: jax.Array, state: Any) -> Any:
+def _used_as_stored(model: Any, layers: dict[str, Any], call: Callable[[Any], Any]) -> list[Any]:
+    """The layers that `call` only ever multiplies by their stored kernels, unlike those under `nnx.WeightNorm`."""
+    if not layers:
+        return []
+
+    def trial(kernels: dict[str, jax.Array]) -> None:
+        copy, copies = nnx.clone((model, layers), graph=True)
+        for name, layer in copies.items():
+            layer.kernel.set_raw_value(kernels[owners[name]])
+            scaling_of(layer).cached = CacheVariable(CacheCandidate(name))  # type: ignore[union-attr]
+        call(copy)
+
+    first_user = {id(layer.kernel): name for name, layer in reversed(layers.items())}  # kernels may be tied
+    owners = {name: first_user[id(layer.kernel)] for name, layer in layers.items()}
+    kernels = {name: layers[name].kernel.get_value() for name in owners.values()}
+    with warnings.catch_warnings(action="ignore", category=StaleScalesWarning):
+        uses = set(jaxprs.named_sources(jax.make_jaxpr(trial)(kernels).jaxpr, sorted(kernels)))
+    computed = {name for name, source in uses if source != owners.get(name)}
+    return [layer for name, layer in layers.items() if (name, owners[name]) in uses and name not in computed]
+
+
+def _quantize(groups: Any, kernel: jax.Array, state: Any) -> Any:
     shape = [math.prod(kernel.shape[axis] for axis in group) for group in groups]
     matrices = kernel.transpose([axis for group in groups for axis in group]).reshape(shape[0 if groups[0] else 1 :])
     return quantize_weight(matrices, state)
@@ -133,7 +148,7 @@ def _product_axes(layer: Any) -> Sequence[Sequence[int]] | None:
     """The kernel's batch, contracted and free axes; None if the layer might multiply by anything but its kernel."""
     if isinstance(layer, Linear):
         return ((), (0,), (1,)) if type(layer).links is Linear.links else None
-    if type(layer).__call__ not in _FLAX_CALLS or layer.promote_dtype is not promote_all_but_kernel:
+    if type(layer).__call__ not in FLAX_CALLS or layer.promote_dtype is not promote_all_but_kernel:
         return None
     if isinstance(layer, nnx.Linear):
         return (), (0,), (1,)

@@ -1,17 +1,24 @@
 """Weights that are stored as FP8."""
 
-import math
+import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 from flax import nnx
 
 from jax_te.nnx.scaling import dotted, scaling_of, stack_shape
-from jax_te.quantize import Quantizer
+from jax_te.quantize import QuantizedTensor, Quantizer
 
 
 class FrozenWeight(nnx.Variable):
     """A kernel kept as FP8 bytes and their scales. It is no `nnx.Param`, so it gets no gradient."""
+
+    def replace(self, *args: Any, **metadata: Any) -> Any:
+        """`nnx.get_partition_spec` comes here with the kernel's one spec, which does not suit its scales."""
+        if args and isinstance(args[0], jax.P) and isinstance(weight := self.get_raw_value(), QuantizedTensor):
+            args = (dataclasses.replace(weight, data=args[0], scale_inv=jax.P()), *args[1:])  # type: ignore[arg-type]
+        return super().replace(*args, **metadata)
 
 
 def freeze_weights(model: nnx.Module, where: Callable[[str, nnx.Module], bool] | None = None) -> None:
@@ -48,5 +55,8 @@ def _freeze(layer: nnx.Module) -> FrozenWeight:
     quantizer = Quantizer.of(scaling.recipe, "weight")
     if quantizer.block != (128, 128) or kernel.ndim - len(stack) != 2:
         quantizer = Quantizer(quantizer.dtype)  # other blocks would suit only one of the weight's two products
-    quantized = jax.vmap(quantizer)(kernel.reshape(math.prod(stack), *kernel.shape[len(stack) :]))
-    return FrozenWeight(jax.tree.map(lambda leaf: leaf.reshape(stack + leaf.shape[1:]), quantized))
+    for _ in stack:
+        quantizer = jax.vmap(quantizer)  # type: ignore[assignment]
+    frozen = FrozenWeight(quantizer(kernel))
+    frozen.set_metadata(**layer.kernel.get_metadata())  # type: ignore[attr-defined]
+    return frozen

@@ -162,7 +162,7 @@ def _execute_run(run: Run, x: jax.Array, addend: ArrayLike | None) -> tuple[jax.
     x = x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(run.dtype)
     links = [link for part in run.parts for link in part.links]
     if isinstance(run.end, Rounding):
-        y = run.end(chain(x, links, jnp.float32)).astype(run.dtype)
+        y = run.end(chain(x, links, jnp.float32), run.dtype)
         return (y, x) if run.fork else (y,)
     if isinstance(run.end, Add) and addend is None:
         raise TypeError(f"The extra input of {run.end.name} is None; pass an array.")

@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Fusion:
@@ -12,7 +14,7 @@ class _Fusion:
     fuse: Callable[..., Any]
 
 
-_registered: list[_Fusion] = []
+_registered = jax.make_user_context(())  # part of the key of compiled programs
 
 
 def register_fusion(pattern: Sequence[type], fuse: Callable[..., Any]) -> contextlib.ExitStack:
@@ -20,7 +22,7 @@ def register_fusion(pattern: Sequence[type], fuse: Callable[..., Any]) -> contex
 
     The replacement is an `Operation` or a function of one array, and must compute the same. It serves both passes:
     use `jax.custom_vjp` for a backward pass of your own. Fusions apply in `Sequential` and inside the layers, earliest
-    first, before the built-in ones, and only to functions traced afterwards.
+    first, before the built-in ones. A jitted function is traced again when they change.
 
     Returns:
       A handle that removes the fusion on `close()`, or at the end of a `with` block.
@@ -30,14 +32,14 @@ def register_fusion(pattern: Sequence[type], fuse: Callable[..., Any]) -> contex
     if not callable(fuse):
         raise TypeError(f"fuse must be a function of the matched operations; got {fuse!r}.")
     fusion, handle = _Fusion(tuple(pattern), fuse), contextlib.ExitStack()
-    _registered.append(fusion)
-    handle.callback(_registered.remove, fusion)
+    _registered.set_global((*_registered.value, fusion))
+    handle.callback(lambda: _registered.set_global(tuple(other for other in _registered.value if other is not fusion)))
     return handle
 
 
 def apply_fusions(operations: Sequence[Any]) -> list[Any]:
     result = list(operations)
-    for fusion in _registered:
+    for fusion in _registered.value:
         start, size = 0, len(fusion.pattern)
         while start + size <= len(result):
             run = result[start : start + size]

@@ -1,3 +1,4 @@
+import dataclasses
 import threading
 
 import jax
@@ -96,7 +97,9 @@ def test_a_delayed_recipe_set_inside_the_loss_makes_the_update():
     start = te.ScalingState.create(RECIPE).update(9.0, 9.0, 9.0)
     states = jax.jit(te.value_and_grad(loss))(W, [start, start])[2]
     for state, recipe in zip(states, (other, RECIPE), strict=True):
-        assert_same_bits(state, start.with_recipe(recipe).update(np.abs(X).max(), np.abs(W).max(), 1.0))
+        expected = start.with_recipe(recipe).update(np.abs(X).max(), np.abs(W).max(), 1.0)
+        in_own_format = expected.with_recipe(dataclasses.replace(recipe, fp8_format=RECIPE.fp8_format))
+        assert_same_bits(state, in_own_format)
         assert state.recipe == RECIPE
 
 

@@ -31,14 +31,15 @@ def lowered_for_cuda(fn, *args):
         return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
 
 
-def on_hopper(fn, *args):
-    """Check that `fn` lowers to a kernel, which any machine can do, and say whether this one can also run it."""
+def require_hopper(fn, *args):
+    """Check that `fn` lowers to a kernel, which any machine can do, and skip the test if this one cannot run it."""
     assert "mosaic_gpu" in lowered_for_cuda(fn, *args)
-    return platform.compute_capability() == platform.HOPPER
+    if platform.compute_capability() != platform.HOPPER:
+        pytest.skip("lowered, but running it needs a Hopper GPU")
 
 
 def run_kernel(fn, *args):
-    assert on_hopper(fn, *args)
+    require_hopper(fn, *args)
     return jax.jit(fn)(*args)
 
 
@@ -164,8 +165,7 @@ def test_the_norm_backward_kernel(subtract_mean, shape, dtype):
     args = norm_stage(subtract_mean, shape[1]), x, (dy / 64).astype(dtype), addend if subtract_mean else None, None
     request = Request(plain=jnp.dtype(dtype))
     kernel, reference = (functools.partial(f, request=request) for f in (stage.backward, stage.backward_reference))
-    if on_hopper(kernel, *args):
-        assert_close(jax.jit(kernel)(*args), jax.jit(reference)(*args), 3e-4)
+    assert_close(run_kernel(kernel, *args), jax.jit(reference)(*args), 3e-4)
 
 
 @pytest.mark.parametrize(
@@ -180,10 +180,9 @@ def test_an_activation_in_the_epilogue_of_a_product(name, rows, split):
         y = matmul.evaluate(product)
         return fused.forward(STAGES[name], product, SCALES, BOTH), (y, stage.forward(STAGES[name], y, SCALES, BOTH))
 
-    if on_hopper(both_ways, product):
-        (y, together), (expected, apart) = jax.jit(both_ways)(product)
-        assert_same_bits(y, expected)
-        assert_operands_agree(together, apart)
+    (y, together), (expected, apart) = run_kernel(both_ways, product)
+    assert_same_bits(y, expected)
+    assert_operands_agree(together, apart)
 
 
 @pytest.mark.parametrize(("name", "rows"), [("swiglu", 4096), ("gelu", 256)])
@@ -201,7 +200,6 @@ def test_an_activation_gradient_in_the_epilogue_of_a_product(name, rows):
         apart = stage.backward(STAGES[name], x, matmul.evaluate(product), None, SCALES, request)[0]
         return (together, apart), (output, stage.forward(STAGES[name], x, again.scales, again.request))
 
-    if on_hopper(both_ways, x, product):
-        gradients, outputs = jax.jit(both_ways)(x, product)
-        assert_operands_agree(*gradients)
-        assert_same_bits(*outputs)
+    gradients, outputs = run_kernel(both_ways, x, product)
+    assert_operands_agree(*gradients)
+    assert_same_bits(*outputs)

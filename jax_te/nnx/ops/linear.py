@@ -1,9 +1,9 @@
 """Products, biases and explicit quantization as operations."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
@@ -18,28 +18,31 @@ from jax_te.ops.rounding import Rounding
 from jax_te.recipes import Recipe
 from jax_te.steps import Apply
 
-_LINEAR_OPTIONS = inspect.signature(linear.Linear.__init__).parameters
 
-
-def _linear_options(owner: object, options: dict[str, Any]) -> dict[str, Any]:
-    refuse(owner, {name: value for name, value in options.items() if name not in _LINEAR_OPTIONS})
-    return {name: value for name, value in options.items() if name in _LINEAR_OPTIONS}
+def _uniform_within_fan_in(key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+    bound = max(shape[-2], 1) ** -0.5
+    return jax.random.uniform(key, shape, jnp.float32, -bound, bound).astype(dtype)
 
 
 class Linear(linear.Linear):
-    """A product and a bias. It takes the arguments of `tenn.Linear`, and differs only in its TE checkpoint keys."""
+    """A product and a bias. It takes the arguments of `tenn.Linear`, and has the checkpoint keys of TE's operation.
+
+    As there, the kernel starts uniform within `1 / sqrt(in_features)`.
+    """
 
     def __init__(self, in_features: int, out_features: int, **options: Any) -> None:
-        super().__init__(in_features, out_features, **_linear_options(self, options))
+        super().__init__(in_features, out_features, **{"kernel_init": _uniform_within_fan_in, **options})
 
 
 class BasicLinear(linear.Linear):
-    """A product with no bias. It takes the arguments of `tenn.Linear` but `use_bias`."""
+    """A product with no bias. It takes the arguments of `ops.Linear` but `use_bias`."""
 
     def __init__(self, in_features: int, out_features: int, **options: Any) -> None:
         if "use_bias" in options:
             raise TypeError("BasicLinear has no bias and takes no use_bias; use ops.Linear, or add an ops.Bias.")
-        super().__init__(in_features, out_features, use_bias=False, **_linear_options(self, options))
+        super().__init__(
+            in_features, out_features, use_bias=False, **{"kernel_init": _uniform_within_fan_in, **options}
+        )
 
 
 class Bias(Operation):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jax_te.backend.tabulation import own_call, untabulated
 from jax_te.nnx.arguments import refuse
 from jax_te.nnx.linear import Linear
 from jax_te.ops.fuser import Call, Node, Part, execute
@@ -47,6 +48,7 @@ class Operation(nnx.Module):
 class Composite(nnx.Module):
     """A module that is a list of operations. Inside another, its operations are fused with their new neighbours."""
 
+    @untabulated
     def operations(self) -> Sequence[Any]:
         """Modules, functions or nodes, in order."""
         raise NotImplementedError
@@ -75,7 +77,7 @@ def linear_part(layer: Linear, name: str, with_bias: bool = True) -> Part:
 
 def _calls_as(module: Any, base: type) -> bool:
     """A subclass with a `__call__` of its own cannot be taken apart."""
-    return isinstance(module, base) and type(module).__call__ is base.__call__
+    return isinstance(module, base) and own_call(type(module)) is own_call(base)
 
 
 def _flatten(operations: Iterable[Any]) -> Iterator[Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from flax import nnx
 
+from jax_te.backend.tabulation import untabulated
 from jax_te.nnx.ops.operation import Composite
 
 
@@ -19,6 +20,7 @@ class Sequential(Composite):
         self.layers = nnx.List[Any]()
         self.extend(modules)
 
+    @untabulated
     def operations(self) -> Sequence[Any]:
         return list(self.layers)
 

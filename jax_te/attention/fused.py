@@ -1,0 +1,127 @@
+"""cuDNN's kernel under `grad`, `vmap` and sharding. Only the batch and the heads are ever cut."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import custom_vjp_primal_tree_values
+
+from jax_te import manual_axes
+from jax_te.backend import cudnn
+from jax_te.backend.primitives import first_order_only
+from jax_te.derivatives import instantiated
+from jax_te.kernels.shards import Split, on_shards
+
+Arrays = dict[str, jax.Array]
+# b: batch; h: query heads; H: key heads; q, k: lengths; c: channels
+_DIMENSIONS = {
+    **dict.fromkeys(("q", "out", "d_out"), "bqhc"),
+    **dict.fromkeys(("k", "v"), "bkHc"),
+    **dict.fromkeys(("q_lengths", "kv_lengths"), "b"),
+    "statistics": "bhq",
+    "bias": "bhqk",
+}
+
+
+def attend(settings: cudnn.Settings, **operands: jax.Array | None) -> jax.Array:
+    """`cudnn.forward`, differentiable. The batch and the heads of a bias may have size 1."""
+    given = {name: array for name, array in operands.items() if array is not None}
+    return _attend(settings, manual_axes.vary(given, manual_axes.varying(given)))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(settings: cudnn.Settings, operands: Arrays) -> jax.Array:
+    return _batched(settings, ("out",), operands)["out"]
+
+
+def _forward(settings: cudnn.Settings, operands: Any) -> Any:
+    bias_is_trained = "bias" in operands and operands["bias"].perturbed
+    operands = custom_vjp_primal_tree_values(operands)
+    made = first_order_only(_batched(settings, ("out", "statistics"), jax.lax.stop_gradient(operands)), operands)
+    # The residuals' structure has to be the same whatever is differentiated, so a shape carries the flag.
+    return made["out"], (operands, made, jnp.zeros((0, int(bias_is_trained))))
+
+
+def _backward(settings: cudnn.Settings, residuals: Any, d_out: Any) -> Any:
+    operands, made, flag = residuals
+    settings = dataclasses.replace(settings, bias_gradient=bool(flag.shape[1]))
+    given = operands | made | {"d_out": instantiated(d_out, made)}
+    wanted = ("q", "k", "v", "bias") if settings.bias_gradient else ("q", "k", "v")
+    return (
+        dict.fromkeys(operands) | first_order_only(_batched(settings, wanted, jax.lax.stop_gradient(given)), given),
+    )
+
+
+_attend.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+def _batched(settings: cudnn.Settings, wanted: tuple[str, ...], operands: Arrays) -> Arrays:
+    """The `wanted` results of either pass; gradients have their operands' names. `vmap` joins the batch."""
+    call = jax.custom_batching.custom_vmap(functools.partial(_sharded, settings, wanted))
+
+    @call.def_vmap
+    def _(size: int, is_batched: Any, operands: Arrays) -> Any:
+        examples = {name: x if is_batched[0][name] else x[None] for name, x in operands.items()}
+        batch = examples["q"].shape[1]
+
+        def joined(name: str, x: jax.Array) -> jax.Array:
+            if name == "bias" and x.shape[:2] == (1, 1) and name not in wanted:
+                return x[0]
+            return jnp.broadcast_to(x, (size, batch, *x.shape[2:])).reshape(size * batch, *x.shape[2:])
+
+        made = _batched(settings, wanted, {name: joined(name, x) for name, x in examples.items()})
+        made = {name: x.reshape(size, batch, *x.shape[1:]) for name, x in made.items()}
+        if "bias" in made and examples["bias"].shape[1] != batch:
+            made["bias"] = made["bias"].sum(1, jnp.float32, keepdims=True).astype(made["bias"].dtype)
+        return made, dict.fromkeys(made, True)
+
+    return call(operands)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _sharded(settings: cudnn.Settings, wanted: tuple[str, ...], operands: Arrays) -> Arrays:
+    names = [name for name in _DIMENSIONS if name in operands]  # the queries come first, and so choose the cut
+    dimensions = dict(_DIMENSIONS)
+    if "bias" in operands:
+        (batch, heads), full = operands["bias"].shape[:2], operands["q"].shape
+        dimensions["bias"] = ("b" if batch == full[0] else "x") + ("h" if heads == full[2] else "y") + "qk"
+
+    def local(split: Split, *shards: jax.Array) -> list[jax.Array]:
+        given = dict(zip(names, shards, strict=True))
+        to_all_heads: Callable[[jax.Array], jax.Array] | None = None
+        if split["H"] != split["h"]:
+            given, to_all_heads = _own_key_heads(given, split["h"])
+        if "d_out" not in given:
+            return cudnn.forward(settings, given, "statistics" in wanted)
+        dq, dk, dv, *d_bias = cudnn.backward(settings, given)
+        if to_all_heads:
+            dk, dv = map(to_all_heads, (dk, dv))
+        return [dq, dk, dv, *(jax.lax.psum(d_bias, split["b"]) if "x" in dimensions["bias"] else d_bias)]
+
+    mesh = jax.sharding.get_abstract_mesh()
+    if jax.device_count() == 1 or (mesh.manual_axes and mesh.are_all_axes_manual):
+        made = local(dict.fromkeys("bhH", ()), *map(operands.__getitem__, names))
+    else:
+        arrays, results = [(dimensions[name], operands[name]) for name in names], [dimensions[name] for name in wanted]
+        made = list(on_shards(local, None, arrays, results, whole="qkcxy", optional="H"))
+    return dict(zip(wanted, manual_axes.vary(made, manual_axes.varying(operands)), strict=True))
+
+
+def _own_key_heads(given: Arrays, axes: Any) -> tuple[Arrays, Callable[[jax.Array], jax.Array]]:
+    """Where the devices cannot share the key heads evenly, each has all, and picks those of its own queries.
+
+    Also returns the function that adds the devices' gradients of those heads up.
+    """
+    own, groups = given["q"].shape[2], given["k"].shape[2]
+    per_group = own * jax.lax.axis_size(axes) // groups
+    heads = (jax.lax.axis_index(axes) * own + jnp.arange(0, own, math.gcd(own, per_group))) // per_group
+
+    def to_all_heads(gradient: jax.Array) -> jax.Array:
+        total = jnp.zeros(given["k"].shape, jnp.float32).at[:, :, heads].add(gradient.astype(jnp.float32))
+        return jax.lax.psum(total, axes).astype(gradient.dtype)
+
+    return given | {name: given[name][:, :, heads] for name in "kv"}, to_all_heads

@@ -1,0 +1,67 @@
+"""Identity functions with derivative rules that `custom_jvp` and `custom_vjp` cannot express."""
+
+from typing import Any, NoReturn, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+Tree = TypeVar("Tree")
+
+
+def first_order_only(results: Tree, sources: Any) -> Tree:
+    """`results`, which a derivative rule made from `sources`. Their own derivative raises, but only if it is used.
+
+    An outer gradient that stops at them, as in first-order meta-learning, needs no second derivative and passes.
+    """
+    leaves = [leaf for leaf in jax.tree.leaves(sources) if _is_floating(leaf)]
+    return jax.tree.map(lambda leaf: _first_order_p.bind(leaf, *leaves) if _is_floating(leaf) else leaf, results)
+
+
+def finite_cotangent(x: jax.Array) -> jax.Array:
+    """`x`. The backward pass replaces whatever is not finite in its gradient by zero; forward mode still works."""
+    return _finite_cotangent_p.bind(x)
+
+
+def _is_floating(leaf: Any) -> bool:
+    return jnp.issubdtype(jax.typeof(leaf).dtype, jnp.floating)
+
+
+def _identity(name: str) -> Primitive:
+    """A primitive that returns its first operand."""
+    primitive = Primitive(name)
+    primitive.def_impl(lambda x, *_: x)
+    primitive.def_abstract_eval(lambda x, *_: x)
+    mlir.register_lowering(primitive, lambda context, x, *_: [x])
+    batching.primitive_batchers[primitive] = lambda operands, axes: (primitive.bind(*operands), axes[0])
+    return primitive
+
+
+def _refuse(*_: Any) -> NoReturn:
+    raise NotImplementedError(
+        "FP8 products and fused attention have no second derivatives, which a gradient penalty or a Hessian needs. "
+        "Compute that term under te.autocast(enabled=False), with attention in float32."
+    )
+
+
+def _first_order_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    nonzero = [tangent for tangent in tangents if not isinstance(tangent, ad.Zero)]
+    return _first_order_p.bind(*primals), _second_derivative_p.bind(primals[0], *nonzero)
+
+
+def _second_derivative_transpose(cotangent: Any, *operands: Any) -> list[None]:
+    return [None] * len(operands) if isinstance(cotangent, ad.Zero) else _refuse()
+
+
+_first_order_p = _identity("first_order_only")
+ad.primitive_jvps[_first_order_p] = _first_order_jvp
+
+_second_derivative_p = _identity("second_derivative")
+_second_derivative_p.def_impl(_refuse)
+mlir.register_lowering(_second_derivative_p, _refuse)
+ad.primitive_jvps[_second_derivative_p] = _refuse
+ad.primitive_transposes[_second_derivative_p] = _second_derivative_transpose
+
+_finite_cotangent_p = _identity("finite_cotangent")
+ad.deflinear2(_finite_cotangent_p, lambda cotangent, _: [jnp.where(jnp.isfinite(cotangent), cotangent, 0)])

@@ -1,0 +1,176 @@
+"""The one `custom_vjp` of all products. It keeps the books; a `Rule` does the arithmetic of the two passes."""
+
+import abc
+import dataclasses
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+
+from jax_te import floats, manual_axes, probes
+from jax_te.backend.primitives import first_order_only
+from jax_te.operand import Operand
+from jax_te.product import Mode, Needs, Observation
+from jax_te.quantize import QuantizedTensor
+from jax_te.recipes import DelayedScaling
+from jax_te.state import UNSEEN, ScalingState, StaleScalesWarning
+
+
+class Residual(NamedTuple):
+    """What one product keeps for its backward pass: `x` for wgrad, `weight` for dgrad, and what it saw of each."""
+
+    x: Operand
+    weight: Operand
+    observations: tuple[Observation, Observation]
+
+    @classmethod
+    def of(cls, mode: Mode, x: Operand, weight: Operand, observations: tuple[Observation, Observation]) -> "Residual":
+        """Without the forms that only the forward product takes."""
+        return cls(
+            Operand(columnwise=x.columnwise, plain=None if mode.in_fp8("wgrad") else x.plain),
+            Operand(rowwise=weight.rowwise, plain=None if mode.in_fp8("dgrad") else weight.plain),
+            observations,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule(abc.ABC):
+    """The static description of one or more products that are differentiated together, with a mode for each."""
+
+    modes: tuple[Mode, ...]
+
+    @abc.abstractmethod
+    def needs(self, operands: Any) -> Sequence[Needs]:
+        """The gradients that each product has to give. Ask `is_perturbed` which operands are differentiated."""
+
+    @abc.abstractmethod
+    def forward(
+        self, operands: Any, states: Sequence[ScalingState], needs: Sequence[Needs]
+    ) -> tuple[Any, Sequence[Residual], Any]:
+        """The outputs, each product's residual, and whatever else `backward` takes, which may not depend on `needs`."""
+
+    @abc.abstractmethod
+    def backward(
+        self,
+        saved: Any,
+        residuals: Sequence[Residual],
+        states: Sequence[ScalingState],
+        needs: Sequence[Needs],
+        cotangents: Any,
+    ) -> tuple[Any, Sequence[Observation]]:
+        """The gradients of the operands, and what each product saw of its output's gradient."""
+
+    def __call__(self, operands: Any, states: Sequence[ScalingState]) -> Any:
+        arguments = operands, tuple(states)
+        return _run(self, *manual_axes.vary(arguments, manual_axes.varying(arguments)))
+
+
+def is_perturbed(operands: Any) -> bool:
+    return not isinstance(operands, QuantizedTensor) and any(leaf.perturbed for leaf in jax.tree.leaves(operands))
+
+
+def instantiated(cotangent: Any, like: Any) -> jax.Array:
+    """A cotangent as an array. One that is a symbolic zero varies along the same mesh axes as `like`."""
+    if not isinstance(cotangent, SymbolicZero):
+        return cotangent
+    return manual_axes.vary(jnp.zeros(cotangent.shape, cotangent.dtype), manual_axes.varying(like))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _run(rule: Rule, operands: Any, states: Sequence[ScalingState]) -> Any:
+    return rule.forward(operands, states, [Needs(False, False)] * len(states))[0]
+
+
+def _forward(rule: Rule, operands: Any, states: Any) -> Any:
+    """JAX caches one structure of residuals with a jitted or rematerialized caller, whatever is differentiated.
+
+    That includes which of them are inputs. So only freshly quantized operands may depend on `needs`, and empty arrays
+    take the place of those that are not made.
+    """
+    needs, primals = rule.needs(operands), custom_vjp_primal_tree_values((operands, states))
+    kept = [
+        Needs(dgrad or mode.weight_is_fp8 or not mode.in_fp8("dgrad"), wgrad or not mode.in_fp8("wgrad"))
+        for mode, (dgrad, wgrad) in zip(rule.modes, needs, strict=True)
+    ]
+    operands, states = constants = jax.lax.stop_gradient(primals)
+    outputs, residuals, saved = rule.forward(operands, states, kept)
+    packed = [_pack(*pair) for pair in zip(residuals, needs, strict=True)]
+    # JAX makes no copy of a residual that it recognizes as an input, as it would for each turn of a scan.
+    originals = dict(zip(map(id, jax.tree.leaves(constants)), jax.tree.leaves(primals), strict=True))
+    everything = jax.tree.map(lambda leaf: originals.get(id(leaf), leaf), (packed, saved, states))
+    token = first_order_only(_empty(), primals)
+    return first_order_only(outputs, token), (everything, token)
+
+
+def _backward(rule: Rule, everything: Any, cotangents: Any) -> Any:
+    (packed, saved, states), token = jax.lax.stop_gradient(everything[0]), everything[1]
+    given = [leaf for leaf in jax.tree.leaves(cotangents) if not isinstance(leaf, SymbolicZero)]
+    cotangents = jax.tree.map(lambda c: c if isinstance(c, SymbolicZero) else jax.lax.stop_gradient(c), cotangents)
+    residuals, needs = zip(*map(_unpack, packed), strict=True)
+    gradients, observed = rule.backward(saved, residuals, states, needs, cotangents)
+    reports = [
+        _report(mode, state, (*residual.observations, of_gradient))
+        for mode, state, residual, of_gradient in zip(rule.modes, states, residuals, observed, strict=True)
+    ]
+    return first_order_only(gradients, (token, given)), tuple(reports)
+
+
+_run.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+def _empty(*static: int) -> Any:
+    """An array without values, whose shape carries numbers to the backward pass."""
+    return np.zeros((0, *static), np.float32)
+
+
+def _pack(residual: Residual, needs: Needs) -> Any:
+    tensors = [
+        (_empty(), _empty(), _empty(0)) if q is None else (q.data, q.scale_inv, _empty(*q.block or ()))
+        for q in (residual.x.columnwise, residual.weight.rowwise)
+    ]
+    return tensors, residual.x.plain, residual.weight.plain, residual.observations, _empty(*map(int, needs))
+
+
+def _unpack(packed: Any) -> tuple[Residual, Needs]:
+    tensors, x_plain, weight_plain, observations, needs = packed
+    x, weight = (
+        None if block.ndim == 2 else QuantizedTensor(data, scale_inv, block.shape[1:] or None)
+        for data, scale_inv, block in tensors
+    )
+    residual = Residual(Operand(columnwise=x, plain=x_plain), Operand(rowwise=weight, plain=weight_plain), observations)
+    return residual, Needs(*map(bool, needs.shape[1:]))
+
+
+def _report(mode: Mode, state: ScalingState, observations: Sequence[Observation]) -> ScalingState | None:
+    """The cotangent of a product's state, from what it saw of its input, its weight and its output's gradient."""
+    probe = probes.Probe(None, None, state.probe.witness) if mode.measures else None
+    if mode.reports:
+        assert isinstance(mode.recipe, DelayedScaling)
+        amaxes = [observation.amax for observation in observations]
+        if mode.is_float16:  # loss scaling skips that step, and an infinity would hold the scale for a whole history
+            amaxes = jax.tree.map(_unseen_if_infinite, amaxes)
+        report = functools.partial(probes.report, mode.recipe)
+        probe = (jax.vmap(report) if state.scale.ndim > 1 else report)(state, amaxes)
+    elif mode.is_delayed:
+        warnings.warn(
+            "This gradient leaves the delayed FP8 scales as they are, so training with it runs at stale scales. "
+            "Differentiate with jax_te's value_and_grad (te, tenn or linen) instead of jax.grad or nnx.grad, and pass "
+            "the model or state as an argument to it. Float8CurrentScaling works with any gradient function.",
+            StaleScalesWarning,
+            stacklevel=2,
+        )
+    if mode.measures and probe:
+        measured = jnp.stack([observation.statistics for observation in observations], axis=-2)
+        if measured.ndim > state.probe.statistics.ndim:  # a plain state without a history has no axis of groups
+            measured = measured.sum(axis=0)
+        probe = dataclasses.replace(probe, statistics=manual_axes.vary(measured, manual_axes.varying(state)))
+    return probe and ScalingState(state.recipe, probe=probe)
+
+
+def _unseen_if_infinite(amax: jax.Array) -> jax.Array:
+    return floats.from_bits(jnp.where(jnp.isinf(amax).any(-1, keepdims=True), UNSEEN, floats.to_bits(amax)))

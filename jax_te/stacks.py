@@ -1,0 +1,98 @@
+"""Where the layers of a stack lie in its arrays. `vmap` and `scan` can put them along any axis."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_te.state import COLUMNS, ScalingState
+
+Tree = TypeVar("Tree")
+Shape = tuple[int, ...]
+_AXES = (0, 1, -1)  # a layer's scales are a vector, so they can be stacked along no others
+
+
+@dataclasses.dataclass(frozen=True)
+class Stack:
+    """The size of each level of a stack, outermost first, and the `out_axes` of the `vmap` that made that level."""
+
+    shape: Shape = ()
+    axes: Shape = ()
+
+    @classmethod
+    def of(
+        cls, state: ScalingState, kernel: Shape | None = None, single: Sequence[int | None] = (None, None)
+    ) -> "Stack":
+        """The stack that holds `state`.
+
+        Args:
+          state: Its arrays, if it has any, show the stack.
+          kernel: The shape of the stacked kernel, which shows the stack of a state without arrays, and settles a tie.
+          single: The shape of one layer's kernel, with None for sizes that are not known.
+        """
+
+        def fits_kernel(axes: Shape) -> bool:
+            sizes = _front_shape(kernel, axes)[len(axes) :] if kernel else ()
+            return len(sizes) == len(single) and all(a in (None, b) for a, b in zip(single, sizes, strict=True))
+
+        if state.scale is None:
+            depth = max(len(kernel or ()) - len(single), 0)
+            return cls._first(_candidates(depth, fits_kernel), kernel or (), depth)
+        scale, history, depth = np.shape(state.scale), np.shape(state.amax_history), np.ndim(state.scale) - 1
+        rows = getattr(state.recipe, "amax_history_len", None)
+
+        def fits_state(axes: Shape) -> bool:
+            *stack, columns = _front_shape(scale, axes)
+            return columns == COLUMNS and _front_shape(history, axes) == (*stack, rows, COLUMNS)
+
+        found = _candidates(depth, fits_state) if len(history) == len(scale) + 1 > 1 else []
+        if len(found) > 1 and any(found[0]):
+            found = [axes for axes in found if fits_kernel(axes)] or found
+            if len({_order(len(history), axes) for axes in found}) > 1:
+                raise ValueError(
+                    f"FP8 state of shapes {scale} and {history} may be stacked along axis 1 or along the last axis. "
+                    "Stack these layers along axis 0."
+                )
+        return cls._first(found, scale, max(depth, 0))
+
+    @classmethod
+    def _first(cls, candidates: Sequence[Shape], shape: Shape, depth: int) -> "Stack":
+        axes = candidates[0] if candidates else (0,) * depth
+        return cls(_front_shape(shape, axes)[:depth], axes)
+
+    @property
+    def is_leading(self) -> bool:
+        return not any(self.axes)
+
+    def to_front(self, tree: Tree) -> Tree:
+        """The stack's arrays with its levels as their leading axes."""
+        return tree if self.is_leading else jax.tree.map(lambda x: jnp.transpose(x, _order(x.ndim, self.axes)), tree)
+
+    def from_front(self, tree: Tree) -> Tree:
+        """The inverse of `to_front`."""
+
+        def restore(x: jax.Array) -> jax.Array:
+            return jnp.transpose(x, np.argsort(_order(x.ndim, self.axes)).tolist())
+
+        return tree if self.is_leading else jax.tree.map(restore, tree)
+
+    def with_recipe(self, state: ScalingState, recipe: Any) -> ScalingState:
+        """`ScalingState.with_recipe`, for a state that is, or becomes, that of this stack."""
+        return self.from_front(self.to_front(state).with_recipe(recipe, self.shape))
+
+
+def _candidates(depth: int, fits: Callable[[Shape], bool]) -> list[Shape]:
+    return [axes for axes in itertools.product(_AXES, repeat=depth) if fits(axes)]
+
+
+def _order(rank: int, axes: Shape) -> Shape:
+    rest = list(range(rank))
+    return *[rest.pop(axis) for axis in axes], *rest
+
+
+def _front_shape(shape: Shape, axes: Shape) -> Shape:
+    return tuple(shape[axis] for axis in _order(len(shape), axes))
