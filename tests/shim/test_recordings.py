@@ -17,6 +17,8 @@ from tests.shim.helpers import MODULE_CASES, assert_same_tree, recorded_file, te
 
 FP8_PARAMETERS = [case for case in MODULE_CASES if "fp8_params" in case[0]]
 ROUNDING = 5e-3  # what bfloat16 alone does to a gradient that FP8 has no part in
+# FP8 must bring a deep layer nearer to TE than high precision does: this is the most of that distance it may keep.
+NEARER = {"y": 0.8, "dx": 0.95}
 
 
 def forward_and_backward(model, x, dy, args, kwargs):
@@ -65,6 +67,10 @@ def recorded_state(trace, moment):
     return {key: value for key, value in under(trace, f"{moment}/state/").items() if "core_attention" not in key}
 
 
+def assert_nearer_than_plain(key, ours, plain, recorded):
+    assert_close(ours[key], recorded[key], NEARER[key] * relative_error(plain[key], recorded[key]))
+
+
 def check_steps(name, version, tmp_path, keep_fp8_weights=False):
     case, trace = recording(name, version)
     model, file = twin(name, version), tmp_path / "grads.safetensors"
@@ -82,10 +88,10 @@ def check_steps(name, version, tmp_path, keep_fp8_weights=False):
     for number, step in enumerate(steps):
         ours = fp8_step(model, step["x"], step["dy"], *call)
         for key in ("y", "dx"):
-            bound = (
-                (3e-2 if report.dequantized else 5e-3) if is_linear else relative_error(plain[number][key], step[key])
-            )
-            assert_close(ours[key], step[key], bound)
+            if is_linear:
+                assert_close(ours[key], step[key], 3e-2 if report.dequantized else 5e-3)
+            else:
+                assert_nearer_than_plain(key, ours, plain[number], step)
         state, expected = te_state(model), recorded_state(trace, f"step{number}")
         if report.dequantized:  # the weight is quantized at each step now, so its column moves, which TE's did not
             for key in [key for key in state if key.endswith("_fwd")]:
@@ -110,6 +116,19 @@ def joined(grads):
 @pytest.mark.parametrize(("name", "version"), MODULE_CASES)
 def test_checkpoint_continues_as_te_did(name, version, tmp_path):
     check_steps(name, version, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["layer_decoder", "layer_default", "mlp_swiglu"])
+def test_a_layer_with_fp8_off_does_not_pass_for_tes(name):
+    case, trace = recording(name)
+    model, step, call = twin(name), under(trace, "step0/"), call_arguments(case, trace)
+    torch_shim.load_checkpoint(model, recorded_file(name))
+    (plain,) = plain_steps(model, step["x"][None], step["dy"][None], *call)
+    tenn.set_recipe(model, None)
+    ours = fp8_step(model, step["x"], step["dy"], *call)
+    for key in NEARER:
+        with pytest.raises(AssertionError, match="is over"):
+            assert_nearer_than_plain(key, ours, plain, step)
 
 
 @pytest.mark.parametrize(("name", "version"), FP8_PARAMETERS)
