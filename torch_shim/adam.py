@@ -1,16 +1,31 @@
-"""The saved state of torch's Adam and AdamW and of TE's FusedAdam, and which parameter each entry belongs to."""
+"""The saved state of torch's Adam and AdamW and of TE's FusedAdam, and where a trainer keeps it."""
 
-import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from torch_shim.errors import CheckpointError
+from torch_shim.errors import CheckpointError, abridged, parsing
 from torch_shim.tensors import DTYPES, Tensor, Weight
 
-_BUFFERS = ("inv_freq", "running_mean", "running_var", "num_batches_tracked")
+Place = tuple[Any, ...]
+
+_ADAMS_STATE = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "master_param"}
+# Optimizers that name their state as Adam does, by a setting that Adam lacks.
+_LOOK_ALIKES = {
+    "momentum_decay": "NAdam",
+    "buffer": "RAdam",
+    **dict.fromkeys(("grad_averaging", "max_coeff", "trust_clip", "always_adapt"), "LAMB"),
+    "final_lr": "AdaBound",
+    "wd_ratio": "AdamP",
+    "initial_accumulator": "Yogi",
+    "clip_exp": "ADOPT",
+    "shampoo_beta": "SOAP",
+    "update_proj_gap": "GaLore",
+}
+_FLAT_GROUP = re.compile(r"((?:.*?\.)?)param_groups?\..+\.lr")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +52,22 @@ class AdamState:
         if not state or not all({"exp_avg", "exp_avg_sq"} <= entry.keys() for entry in state.values()):
             return None
         groups = [{str(k): _setting(v) for k, v in group.items()} for group in _listed(saved["param_groups"])]
-        return cls([group | {"params": [_id(p) for p in group.get("params") or []]} for group in groups], state)
+        adam = cls([group | {"params": [_id(p) for p in group.get("params") or []]} for group in groups], state)
+        adam.step(), adam.settings()  # damage shows here, where it is reported with the file's name
+        return adam
+
+    def other_algorithm(self) -> str | None:
+        """What wrote this state, if it only looks like Adam's."""
+        for group in self.groups:
+            if setting := next((name for name in _LOOK_ALIKES if name in group), None):
+                return _LOOK_ALIKES[setting]
+            if {"betas", "maximize"} <= group.keys() and not group.keys() & {"amsgrad", "weight_decay"}:
+                return "SparseAdam"
+            if {"betas", "foreach"} <= group.keys() and "amsgrad" not in group:  # torch's Adam always has that setting
+                return "RAdam"
+        if extra := {name for entry in self.state.values() for name in entry} - _ADAMS_STATE:
+            return f"an optimizer that also keeps {abridged(sorted(extra))}"
+        return None
 
     def step(self) -> int:
         """AdamW counts steps for each parameter, FusedAdam for each group. Optax has one count, so take the largest."""
@@ -51,51 +81,65 @@ class AdamState:
         """Each group's hyperparameters, under Optax's names."""
         found = []
         for group in self.groups:
-            b1, b2 = group.get("betas") or (None, None)
+            b1, b2 = (group.get("betas") or (None, None))[:2]
             values = {"learning_rate": group.get("lr"), "b1": b1, "b2": b2}
             values |= {name: group.get(name) for name in ("eps", "weight_decay")}
             found.append({name: value for name, value in values.items() if value is not None})
         return found
 
-    def by_name(
-        self, weights: Mapping[str, Weight], ordered: bool, names: Sequence[str] | None
-    ) -> dict[str, dict[str, Tensor]]:
-        """The state under the parameters' names. torch numbers them, group after group, and rarely stores names."""
-        ids = [i for group in self.groups for i in group["params"]]
-        if names is None and all(isinstance(i, str) for i in self.state):
-            return {str(i): entry for i, entry in self.state.items()}
-        if names is None and all(group.get("param_names") for group in self.groups):
-            names = [name for group in self.groups for name in group["param_names"]]
-        if names is None:
-            return self._by_position(weights, ordered, ids)
-        if len(names) != len(ids):
-            raise CheckpointError(f"The optimizer has {len(ids)} parameters, but {len(names)} names were given.")
-        return {name: self.state[i] for i, name in zip(ids, names, strict=True) if i in self.state}
 
-    def _by_position(
-        self, weights: Mapping[str, Weight], ordered: bool, ids: list[Any]
-    ) -> dict[str, dict[str, Tensor]]:
-        first_keys = {weight: key for key, weight in reversed(list(weights.items()))}  # a tied weight counts once
-        keys = [k for k, w in weights.items() if first_keys[w] == k and not k.endswith(_BUFFERS)]
-        if ordered and len(self.groups) == 1 and len(keys) == len(ids):
-            return {key: self.state[i] for i, key in zip(ids, keys, strict=True) if i in self.state}
-        # Otherwise only shapes can tell, and only if a single group holds all the parameters of each shape.
-        candidates, entries = collections.defaultdict(list), collections.defaultdict(list)
-        for key in keys:
-            candidates[weights[key].shape].append(key)
-        for number, group in enumerate(self.groups):
-            for entry in (self.state[i] for i in group["params"] if i in self.state):
-                entries[entry["exp_avg"].shape].append((number, entry))
-        named: dict[str, dict[str, Tensor]] = {}
-        for shape, found in entries.items():
-            certain = len({number for number, _ in found}) == 1 and (ordered or len(found) == 1)
-            if not certain or len(found) != len(candidates[shape]):
-                raise CheckpointError(
-                    f"The optimizer's state has no names, and it is not certain which parameters of shape {shape} it "
-                    "belongs to. Pass optimizer_names=, the checkpoint's keys in the order that the optimizer got them."
-                )
-            named |= {key: entry for key, (_, entry) in zip(candidates[shape], found, strict=True)}
-        return named
+def is_optimizer(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("state"), dict) and "param_groups" in value
+
+
+def find_optimizer(tree: Any) -> tuple[list[Place], AdamState | None, list[str]]:
+    """Where a trainer's dictionary has optimizers, their state if it is one Adam's, and otherwise why not."""
+
+    def search(value: Any, path: Place) -> Iterator[tuple[Place, dict[str, Any]]]:
+        if is_optimizer(value):
+            yield path, value
+        elif isinstance(value, dict | list):
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from search(item, (*path, key))
+
+    found = dict(search(tree, ()))
+    with parsing("the optimizer's state"):
+        adams = [adam for saved in found.values() if (adam := AdamState.of(saved))]
+    state = {i: entry for adam in adams for i, entry in adam.state.items()}
+    # Several optimizers that share out the parameters by name, as pipeline stages do, amount to one.
+    share_out = all(isinstance(i, str) for i in state) and len(state) == sum(len(adam.state) for adam in adams)
+    if adams and len(adams) == len(found) and (len(adams) == 1 or share_out):
+        return list(found), AdamState([group for adam in adams for group in adam.groups], state), []
+    if len(found) > 1:
+        places = abridged("/".join(map(str, place)) for place in found)
+        return list(found), None, [f"There are several optimizers ({places}), so none is read."]
+    entries = [entry for saved in found.values() for entry in saved["state"].values() if isinstance(entry, dict)]
+    lacking = {str(name) for entry in entries if not {"exp_avg", "exp_avg_sq"} <= entry.keys() for name in entry}
+    notes = [f"The optimizer keeps {abridged(sorted(lacking))}, not Adam's two moments."] if lacking else []
+    return list(found), None, notes
+
+
+def with_nested_optimizers(tree: Any) -> Any:
+    """Undo torch's `flatten_optimizer_state_dict`, which makes `state.<key>.exp_avg` and `param_groups.<key>.lr`."""
+    if not isinstance(tree, dict) or is_optimizer(tree):
+        return tree
+    tree = {key: with_nested_optimizers(value) for key, value in tree.items()}
+    for prefix in {found[1] for key in tree if (found := _FLAT_GROUP.fullmatch(str(key)))}:
+        pattern = re.compile(rf"{re.escape(prefix)}(state|param_groups?)\.(.+)\.([^.]+)")
+        state: dict[str, dict[str, Any]] = {}
+        settings: dict[str, dict[str, Any]] = {}
+        for found in [found for key in tree if (found := pattern.fullmatch(str(key)))]:
+            (state if found[1] == "state" else settings).setdefault(found[2], {})[found[3]] = tree.pop(found[0])
+        groups: dict[str, dict[str, Any]] = {}
+        for name, own in settings.items():  # each parameter has a copy of its group's settings
+            if "params" in own:
+                groups[name] = own
+            else:
+                own.pop("param_names", None)
+                same = repr({key: _setting(value) for key, value in own.items()})
+                groups.setdefault(same, own | {"params": []})["params"].append(name)
+        tree[prefix.removesuffix(".") or "optimizer"] = {"state": state, "param_groups": list(groups.values())}
+    return tree
 
 
 def master_weight(weight: Weight, master: Tensor) -> Tensor:
@@ -127,6 +171,8 @@ def _setting(value: Any) -> Any:
     """As data that JSON can hold."""
     if isinstance(value, Tensor) and value.shape in ((), (1,)):
         return value.read().item()
+    if isinstance(value, dict) and value and all(isinstance(i, int) for i in value):  # a list, taken apart to be saved
+        value = _listed(value)
     if isinstance(value, list | tuple):
         return [_setting(item) for item in value]
     return value if isinstance(value, bool | int | float | str) else None

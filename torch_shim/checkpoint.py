@@ -1,17 +1,19 @@
 """A checkpoint with its container and its trainer's wrapping taken off: one flat state dict under TE's keys."""
 
+import collections
 import dataclasses
 import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from torch_shim import extra_state, quantized
-from torch_shim.adam import AdamState
+from torch_shim import extra_state, gpt2, published, torchao
+from torch_shim.adam import AdamState, Place, find_optimizer, is_optimizer, with_nested_optimizers
 from torch_shim.columns import Versions
 from torch_shim.config import as_flag, literal
 from torch_shim.containers.files import Contents, flattened
-from torch_shim.errors import CheckpointError
+from torch_shim.errors import CheckpointError, abridged
 from torch_shim.extra_state import ExtraState
+from torch_shim.quantized import FP8_TYPES
 from torch_shim.recipes import Fields
 from torch_shim.standins import Record, Unlisted, unlisted_in
 from torch_shim.tensors import Fp8Weight, Tensor, Weight
@@ -34,6 +36,7 @@ class Checkpoint:
       ordered: Whether `entries` are in the order of the module's parameters.
       ties_embeddings: Whether the trainer's configuration says that the output layer shares the embedding's weight.
       skipped: What else the container holds.
+      config: Hugging Face's config.json, for scales that only a rename pairs with their weights.
     """
 
     container: str
@@ -46,6 +49,7 @@ class Checkpoint:
     ties_embeddings: bool = False
     skipped: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
+    config: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def weights(self) -> dict[str, Weight]:
@@ -74,13 +78,18 @@ def from_contents(
     Entries that are not `wanted` are listed and never looked into. The weights among them stay in `entries`, because
     the optimizer's state is numbered by them.
     """
-    stated, tree = Versions.parse(te_version), contents.tree
-    model_path = _find_model(tree) if model_key is None else tuple(filter(None, model_key.split("/")))
-    flat = without_wrappers(flattened(_branch(tree, model_path)))
-    optimizer_path, optimizer = find_optimizer(tree)
-    skipped = list(_clutter(tree, [model_path, *([optimizer_path] if optimizer else [])]))
+    stated, tree = Versions.parse(te_version), with_nested_optimizers(contents.tree)
+    model_path = _find_model(tree) if model_key is None else _place(tree, model_key)
+    optimizer_paths, optimizer, notes = find_optimizer(tree)
+    notes = [*contents.notes, *notes]
+    model = _branch(tree, model_path)
+    inside = [path for path in optimizer_paths if path[: len(model_path)] == model_path and path != model_path]
+    for path in inside:  # some trainers put the model's keys at the top, beside the optimizer
+        model = _without(model, path[len(model_path) :])
+    flat = torchao.with_usual_keys(without_wrappers(flattened(model)))
+    skipped = list(_clutter(tree, [model_path, *(optimizer_paths if optimizer else [])]))
+    skipped += [] if optimizer else ["/".join(map(str, path)) for path in inside]
     unwanted = [key for key in flat if not wanted(key)]
-    skipped += unwanted
     for key in unwanted:
         if not isinstance(flat[key], Tensor | Fp8Weight) or key.endswith(extra_state.KEY):
             del flat[key]
@@ -97,7 +106,14 @@ def from_contents(
             weights[key] = value
         else:
             skipped.append(_described(key, value))
-    weights = quantized.pair_with_scales(weights, contents.config)
+    left_out = set(unwanted)
+    for key in unwanted:  # scales go with their weight
+        if key in weights and weights[key].dtype in FP8_TYPES:
+            scales = [scale for scale in (f"{key}_scale_inv", f"{key}_scale") if weights.pop(scale, None)]
+            skipped += [scale for scale in scales if scale not in left_out]
+    stored, weights = weights, published.pair_with_scales(weights, contents.config, notes)
+    skipped += [key for key in unwanted if key in weights or key not in stored]
+    weights = gpt2.with_usual_layout(weights, contents.config, notes)
     owners = {key.rpartition(".")[0] for key in weights}
     kinds = {key: _kind(key.removesuffix(extra_state.KEY), weights, owners) for key in blobs}
     states, versions = extra_state.decode_all(blobs, kinds, stated)
@@ -107,7 +123,7 @@ def from_contents(
             moved = re.sub(r"fused_attention\.(?=_extra_state$)", "", key)
             entries[key if moved in flat else moved] = weights.get(key) or states[key]
 
-    notes = list(contents.notes)
+    ties = contents.config.get("tie_word_embeddings", gpt2.is_described_by(contents.config))
     if versions and versions.last < (2, 0) and any(state.recipe for state in states.values()):
         notes.append("TE before 2.0 stores no recipe. Its margin and amax algorithm are taken to be the defaults.")
     return Checkpoint(
@@ -115,11 +131,12 @@ def from_contents(
         entries,
         versions,
         optimizer,
-        megatron_args=_megatron_args(tree.get("args")),
+        megatron_args=_megatron_args(_children(tree).get("args")),
         ordered=contents.ordered,
-        ties_embeddings=as_flag(literal(contents.config.get("tie_word_embeddings"))) is True,
+        ties_embeddings=as_flag(literal(ties)) is True,
         skipped=skipped,
         notes=notes,
+        config=contents.config,
     )
 
 
@@ -136,38 +153,61 @@ def without_wrappers(flat: dict[str, Any]) -> dict[str, Any]:
     keys = [_WRAPPERS.sub("", key) for key in flat]
     while keys and all(key.startswith("module.") for key in keys):
         keys = [key.removeprefix("module.") for key in keys]
-    if len(set(keys)) < len(keys):
-        raise CheckpointError("Two keys are the same once the prefixes of DDP, FSDP and torch.compile are removed.")
+    if twice := [key for key, count in collections.Counter(keys).items() if count > 1]:
+        raise CheckpointError(
+            f"Two keys are the same once the prefixes of DDP, FSDP and torch.compile are removed: {abridged(twice)}."
+        )
     return dict(zip(keys, flat.values(), strict=True))
 
 
-def _branch(tree: Any, path: tuple[Any, ...]) -> dict[Any, Any]:
+def _children(tree: Any) -> dict[Any, Any]:
+    return tree if isinstance(tree, dict) else dict(enumerate(tree)) if isinstance(tree, list | tuple) else {}
+
+
+def _place(tree: Any, model_key: str) -> Place:
+    """The path that `model_key` spells. A name on it may be a number, or have a slash of its own."""
+    path, rest = [], model_key
+    while rest.strip("/"):
+        children = _children(tree)
+        starts = [name for name in children if f"{rest}/".startswith(f"{name}/")]
+        if not starts and not rest.startswith("/"):
+            raise CheckpointError(f"There is no entry {rest!r}; there are [{abridged(map(repr, children), 10)}].")
+        if not starts:
+            rest = rest[1:]
+            continue
+        path.append(max(starts, key=lambda name: len(str(name))))
+        tree, rest = children[path[-1]], rest[len(str(path[-1])) + 1 :]
+    return tuple(path)
+
+
+def _without(tree: Any, path: Place) -> dict[Any, Any]:
+    rest = dict(_children(tree))
+    below = rest.pop(path[0])
+    return rest | {path[0]: _without(below, path[1:])} if len(path) > 1 else rest
+
+
+def _branch(tree: Any, path: Place) -> dict[Any, Any]:
     for name in path:
-        if not isinstance(tree, dict) or name not in tree:
-            found = list(map(str, tree))[:10] if isinstance(tree, dict) else []
-            raise CheckpointError(f"There is no entry {name!r}; there are {found}.")
         tree = tree[name]
     place = "/".join(map(str, path)) or "The file"
     if isinstance(tree, Unlisted):
         raise tree.refusal(place)
     if not isinstance(tree, dict):
-        raise CheckpointError(f"{place} holds a {type(tree).__name__}, not a state dict.")
+        inner = ["/".join(map(str, (*path, i))) for i, item in _children(tree).items() if _has_parameters(item)]
+        advice = f" Pass one of [{abridged(map(repr, inner))}] as model_key=." if inner else ""
+        raise CheckpointError(f"{place} holds a {type(tree).__name__}, not a state dict.{advice}")
     return tree
 
 
-def _is_optimizer(value: Any) -> bool:
-    return isinstance(value, dict) and isinstance(value.get("state"), dict) and "param_groups" in value
-
-
 def _has_parameters(value: Any) -> bool:
-    if not isinstance(value, dict) or _is_optimizer(value):
+    if not isinstance(value, dict) or is_optimizer(value):
         return False
     return any(
         _has_parameters(item) if isinstance(item, dict) else _PARAMETER.search(str(k)) for k, item in value.items()
     )
 
 
-def _find_model(tree: Any, path: tuple[Any, ...] = ()) -> tuple[Any, ...]:
+def _find_model(tree: Any, path: Place = ()) -> Place:
     branch = _branch(tree, path)
     found = [key for key in _MODEL_KEYS if isinstance(branch.get(key), dict)]
     if not found:
@@ -179,26 +219,17 @@ def _find_model(tree: Any, path: tuple[Any, ...] = ()) -> tuple[Any, ...]:
     if len(found) == 1:
         return _find_model(tree, (*path, found[0]))
     if not found:
-        raise CheckpointError(f"No model was found among {list(map(str, branch))[:10]}. Pass model_key= (--model-key).")
+        raise CheckpointError(
+            f"No model was found among {abridged(branch, 10)}. Pass its place as model_key= (--model-key), or "
+            f'"{"/".join(map(str, path))}" to take all of these.'
+        )
     choices = ["/".join(map(str, (*path, key))) for key in found]
-    raise CheckpointError(f"Several entries could be the model: {choices}. Pass one as model_key= (--model-key).")
+    raise CheckpointError(
+        f"Several entries could be the model: [{abridged(map(repr, choices), 10)}]. Pass one as model_key= (--model-key)."
+    )
 
 
-def find_optimizer(tree: Any) -> tuple[tuple[Any, ...], AdamState | None]:
-    """The one Adam optimizer in a trainer's dictionary, and its place."""
-
-    def search(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], AdamState | None]]:
-        if _is_optimizer(value):
-            yield path, AdamState.of(value)
-        elif isinstance(value, dict | list):
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                yield from search(item, (*path, key))
-
-    found = list(search(tree, ()))
-    return found[0] if len(found) == 1 else ((), None)
-
-
-def _clutter(tree: Any, used: list[tuple[Any, ...]], path: tuple[Any, ...] = ()) -> Iterator[str]:
+def _clutter(tree: Any, used: list[Place], path: Place = ()) -> Iterator[str]:
     if path in used:
         return
     if not any(place[: len(path)] == path for place in used):
@@ -210,7 +241,7 @@ def _clutter(tree: Any, used: list[tuple[Any, ...]], path: tuple[Any, ...] = ())
 
 def _described(key: str, value: Any) -> str:
     names = sorted(set(unlisted_in(value)))
-    return f"{key} (holds {', '.join(names)}; not loaded)" if names else key
+    return f"{key} (holds {abridged(names, 10)}; not loaded)" if names else key
 
 
 def _kind(prefix: str, weights: dict[str, Weight], owners: Collection[str]) -> str:

@@ -43,11 +43,19 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--skip", metavar="REGEX", help="leave out the keys that match")
         command.add_argument("--overwrite", action="store_true", help="replace the destination")
         command.add_argument("--quiet", action="store_true", help="show no progress bar and no summary")
-    convert.add_argument("--recipe", metavar="FILE", help="a TE, Megatron-LM or Accelerate configuration to store")
-    export.add_argument("--with-optimizer", action="store_true", help='write {"model": ..., "optimizer": ...}')
-    export.add_argument(
-        "--dequantize", dest="keep_fp8_weights", action="store_false", help="write FP8 weights as float32"
+    convert.add_argument(
+        "--recipe",
+        metavar="FILE",
+        type=os.path.expanduser,
+        help="a TE, Megatron-LM or Accelerate configuration to store",
     )
+    export.add_argument("--with-optimizer", action="store_true", help='write {"model": ..., "optimizer": ...}')
+    fp8 = export.add_mutually_exclusive_group()
+    for flag, keep, meaning in (
+        ("--keep-fp8-weights", True, "write every FP8 weight as FP8, even in a form that TE does not read"),
+        ("--dequantize", False, "write FP8 weights as float32"),
+    ):
+        fp8.add_argument(flag, dest="keep_fp8_weights", action="store_const", const=keep, help=meaning)
     return parser
 
 
@@ -78,7 +86,11 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit code."""
     options = vars(_parser().parse_args(argv))
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that partial output is removed
+    # These end the run as Ctrl-C does, so that partial output is removed. Under nohup, a hang-up stays ignored.
+    endings = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
+    previous = {
+        n: signal.signal(n, signal.default_int_handler) for n in endings if signal.getsignal(n) != signal.SIG_IGN
+    }
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -94,5 +106,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"jax-te: error: {error}", file=sys.stderr)
         return next(code for kind, code in _FAILURES if isinstance(error, kind))
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
     return 0

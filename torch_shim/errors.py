@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import pickle
+import re
 import struct
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -13,6 +14,7 @@ MAX_EXTRA_STATE_BYTES = 64 * 2**20
 MAX_CONFIG_BYTES = 2**20
 MAX_OBJECTS = 20_000_000  # in one pickle, counting an object once for each place that refers to it
 MAX_NESTING = 64
+_SHOWN_KEYS, _SHOWN_PROBLEMS = 4, 10
 
 # What parsing raises when the bytes are not what their format promises.
 _DAMAGE = (
@@ -42,11 +44,37 @@ class MismatchError(CheckpointError):
         super().__init__(self.problems)
 
     def __str__(self) -> str:
+        kinds: dict[str, list[str]] = {"missing": [], "surplus": [], "": []}  # so that one kind cannot hide another
+        for problem in self.problems:
+            kinds.get(problem.partition(":")[0], kinds[""]).append(problem)
+        lines = [shortened(problem, 500) for problems in kinds.values() for problem in problems[:_SHOWN_PROBLEMS]]
+        if hidden := len(self.problems) - len(lines):
+            lines.append(f"and {hidden} more, which are in this error's `problems`")
         return (
             "The checkpoint does not fit the model, which is unchanged:\n"
-            + "".join(f"  {problem}\n" for problem in self.problems)
+            + "".join(f"  {line}\n" for line in lines)
             + "If only the names differ, pass rename=. A key renamed to None is left out."
+            + (" allow_missing= is a pattern for the keys that may be missing." if kinds["missing"] else "")
+            + (" A key renamed to end in ^T is transposed." if any(" has shape " in line for line in lines) else "")
         )
+
+
+def shortened(text: str, length: int = 200) -> str:
+    return text if len(text) <= length else f"{text[: length // 2]}...{text[-length // 2 :]}"
+
+
+def abridged(items: Iterable[object], shown: int = _SHOWN_KEYS) -> str:
+    """The first few items, and the number of the others."""
+    items = list(items)
+    first = ", ".join(shortened(str(item)) for item in items[:shown])
+    return first if len(items) <= shown else f"{first} and {len(items) - shown} more"
+
+
+def compiled(pattern: str, argument: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"{pattern!r} in {argument} is not a regular expression: {error}.") from error
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from torch_shim.standins import Record, Unlisted
 from torch_shim.tensors import Span, Tensor
 
 KEY = "_extra_state"
+_LEAVE_OUT = "To go on without it, rename it to None (--skip)."
 _ARRAYS = ("scale_fwd", "amax_history_fwd", "scale_bwd", "amax_history_bwd")
 _OPERATION_PARTS = {"forward": "fwd", "backward": "bwd", "input": "fwd", "param": "fwd", "grad_output": "bwd"}
 
@@ -149,7 +150,9 @@ def _read(entry: Any) -> _Stored:
         if entry.nbytes == 0:
             return _Stored(Versions(first=(2, 4)) if entry.dtype == np.uint8 else versions)
         if entry.dtype != np.uint8 or len(entry.shape) != 1:
-            raise CheckpointError(f"it is a {entry.dtype} tensor, not TE's bytes. Was the whole state dict cast?")
+            raise CheckpointError(
+                f"it is a {entry.dtype} tensor, not TE's bytes. Was the whole state dict cast? {_LEAVE_OUT}"
+            )
         _check_size(entry.nbytes)
         entry = entry.read().tobytes()
     if isinstance(entry, bytes):
@@ -165,7 +168,7 @@ def _read(entry: Any) -> _Stored:
     if isinstance(entry, dict) and entry.keys() <= _OPERATION_PARTS.keys():
         return _read_operation(entry)
     if not isinstance(entry, dict) or not entry.keys() & {"recipe", *_ARRAYS}:
-        raise CheckpointError("it is not the FP8 state of a Transformer Engine module.")
+        raise CheckpointError(f"it is not the FP8 state of a Transformer Engine module. {_LEAVE_OUT}")
     arrays = _checked([_array(entry[name]) for name in _ARRAYS]) if entry.keys() & set(_ARRAYS) else ()
     if "recipe" in entry:
         recipe, versions = _recipe(entry["recipe"])

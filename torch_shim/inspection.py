@@ -8,12 +8,13 @@ import numpy as np
 from torch_shim import recipes, trainers
 from torch_shim.checkpoint import Checkpoint
 from torch_shim.columns import ROLES
+from torch_shim.errors import abridged, shortened
 from torch_shim.extra_state import ExtraState
-from torch_shim.report import abridged
 from torch_shim.sources import Source, read_checkpoint
 from torch_shim.tensors import Fp8Weight, Weight
 
 _SHOWN_ROLES = ("input", "weight", "grad_output")
+_SHOWN_SKIPPED = 20
 
 
 def inspect_checkpoint(
@@ -90,6 +91,8 @@ def _warnings(checkpoint: Checkpoint, has_recipe: bool) -> list[str]:
             "No FP8 state or recipe is stored: the last forward pass ran with FP8 off, or under a recipe without "
             "state. Delayed scaling would start afresh."
         )
+    if checkpoint.optimizer and (other := checkpoint.optimizer.other_algorithm()):
+        found.append(f"The optimizer's state is that of {other}, and does not load as Adam's.")
     if not checkpoint.versions:
         found.append("Its modules seem to come from different releases of TE.")
     checks = {
@@ -121,7 +124,9 @@ def summary(description: dict[str, Any]) -> list[str]:
         *(f"Recipe:      {text}" for text in [*map(line, description["recipes"])] or ["none stored"]),
     ]
     lines += [f"Optimizer:   Adam at step {optimizer['step']}, {optimizer['groups']}"] if optimizer else []
-    lines += [f"Skipped:     {key}" for key in description["skipped"]]
+    lines += [f"Skipped:     {shortened(key, 500)}" for key in description["skipped"][:_SHOWN_SKIPPED]]
+    if (hidden := len(description["skipped"]) - _SHOWN_SKIPPED) > 0:
+        lines.append(f"Skipped:     {hidden} more, which --json lists")
     return lines + [f"Warning:     {warning}" for warning in description["warnings"]]
 
 

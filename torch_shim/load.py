@@ -1,21 +1,24 @@
 """`load_checkpoint`."""
 
 import functools
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 
 from flax import nnx
 
 import jax_te as te
-from torch_shim import load_weights, recipes, renaming
+from torch_shim import adam_order, gpt2, load_weights, published, recipes, renaming, tensors
 from torch_shim.adam import AdamState, master_weight
-from torch_shim.checkpoint import Checkpoint, find_optimizer, without_wrappers
-from torch_shim.errors import CheckpointError, parsing
+from torch_shim.checkpoint import Checkpoint, without_wrappers
+from torch_shim.containers.megatron_layouts import ASSUMED_GATES
+from torch_shim.errors import CheckpointError, MismatchError, abridged, compiled
 from torch_shim.layouts import Constant, Slot, StateSlot, places
+from torch_shim.load_optimizer import plan_optimizer
 from torch_shim.load_states import plan_states
 from torch_shim.plan import Plan
 from torch_shim.report import LoadReport
-from torch_shim.sources import Source, read_checkpoint, read_contents
-from torch_shim.tensors import Fp8Weight
+from torch_shim.sources import Source, read_checkpoint, read_optimizer
+from torch_shim.tensors import Fp8Weight, Tensor, Weight
 
 
 def load_checkpoint(
@@ -31,7 +34,7 @@ def load_checkpoint(
     model_key: str | None = None,
     optimizer: nnx.Optimizer | None = None,
     optimizer_source: Source | None = None,
-    optimizer_names: Sequence[str] | None = None,
+    optimizer_names: Sequence[str] | str | None = None,
 ) -> LoadReport:
     """Load a PyTorch checkpoint's weights and FP8 state into `model`, in place. No code from the file is run.
 
@@ -42,6 +45,7 @@ def load_checkpoint(
       source: A state dict, or the path of a checkpoint in any supported container.
       rename: From the checkpoint's keys to the model's: a function, or a mapping from regular expressions to their
         replacements. None drops a key. Keys ending in `#0`, `#1`, ... are joined, and in `@0`, `@1`, ... stacked.
+        `^T` transposes a matrix.
       allow_missing: A regular expression for the model's weights that the checkpoint need not have.
       keep_fp8_weights: Keep FP8 parameters as frozen FP8 bytes, rather than make them trainable.
       adopt_recipe: Give each layer the recipe that its state was saved with.
@@ -51,6 +55,7 @@ def load_checkpoint(
       optimizer: An Adam or AdamW optimizer of `model`, to receive the moments and the step count.
       optimizer_source: The optimizer's own file or state dict, if `source` does not hold it.
       optimizer_names: The checkpoint's keys in the order of the torch optimizer's parameters, group after group.
+        Or the order within each group: "state_dict" for the module's own, or "sorted" for that of sorted names.
 
     Raises:
       MismatchError: It lists all missing, surplus and misshapen weights. Nothing has been changed.
@@ -60,17 +65,24 @@ def load_checkpoint(
         raise ValueError("optimizer_source and optimizer_names need an optimizer= to load into.")
     if not isinstance(optimizer, nnx.Optimizer | None):
         raise TypeError(f"optimizer must be an nnx.Optimizer, not {type(optimizer).__name__}.")
+    if isinstance(optimizer_names, str) and optimizer_names not in adam_order.ORDERS:
+        raise ValueError(f'optimizer_names must be "state_dict", "sorted" or a list of keys, not {optimizer_names!r}.')
+    may_miss = None if allow_missing is None else compiled(allow_missing, "allow_missing")
     targets, function, plan = places(model), renaming.as_function(rename), Plan()
     checkpoint = read_checkpoint(source, te_version, model_key, wanted=lambda key: function(key) is not None)
     slots = [place for place in targets if isinstance(place, Slot)]
     source_of = functools.partial(load_weights.Source, rename=function, qkv_interleaved=qkv_interleaved)
 
-    stored, adam, moments = checkpoint.weights, None, {}
+    stored, adam, naming, moments = _model_weights(plan, checkpoint, function, slots), None, adam_order.Naming({}), {}
     if optimizer is not None:
         adam = _adam_state(checkpoint, optimizer_source)
-        moments = without_wrappers(adam.by_name(stored, checkpoint.ordered, optimizer_names))
-        if unknown := [key for key in moments if key not in stored]:
-            plan.problems.append(f"the optimizer has state for {unknown}, which the checkpoint's model lacks")
+        as_stored = {weight: gpt2.as_stored(weight) for weight in stored.values()}
+        naming = adam_order.naming(
+            adam, {k: as_stored[w] for k, w in stored.items()}, checkpoint.ordered, optimizer_names
+        )
+        moments = _moments(adam, naming, stored)
+        if unknown := [key for key in moments if key not in stored and function(key) is not None]:
+            plan.problems.append(f"the optimizer has state for {abridged(unknown)}, which the checkpoint's model lacks")
         masters = {
             weight: master_weight(weight, moments[key]["master_param"])
             for key, weight in stored.items()
@@ -81,45 +93,87 @@ def load_checkpoint(
             plan.note("The optimizer's float32 master weights were loaded in place of the model's", "optimizer")
     complete = load_weights.with_tied_output(stored) if checkpoint.ties_embeddings else stored
     weights = source_of(complete)
-    load_weights.plan_weights(plan, weights, slots, keep_fp8_weights, allow_missing)
+    load_weights.plan_weights(plan, weights, slots, keep_fp8_weights, may_miss)
     for constant in (place for place in targets if isinstance(place, Constant)):
         load_weights.check_constant(plan, weights, constant)
-    load_weights.plan_surplus(plan, weights, made_up=[key for key in complete if key not in stored])
+    load_weights.plan_surplus(plan, weights, made_up=complete.keys() - stored.keys())
     plan_states(plan, checkpoint.states, function, [p for p in targets if isinstance(p, StateSlot)], adopt_recipe)
     if optimizer is not None and adam is not None:
         names = ("exp_avg", "exp_avg_sq")
         sources = {name: source_of({key: entry[name] for key, entry in moments.items()}) for name in names}
-        load_weights.plan_optimizer(plan, optimizer, adam, sources, slots)
+        plan_optimizer(plan, optimizer, adam, sources, slots)
     elif checkpoint.optimizer is not None:
         checkpoint.skipped.append("the optimizer's state (pass optimizer=)")
     if keep_fp8_weights and not plan.keys["frozen"]:
         plan.note("The checkpoint has no FP8 weights to keep; tenn.freeze_weights makes some", "keep_fp8_weights")
+    plan.check()
+    doubts = [note for note in checkpoint.notes if note.startswith(ASSUMED_GATES)]
+    for doubt in filter(None, [*doubts, naming.doubt]):  # before the commit, in case warnings are errors
+        warnings.warn(doubt, stacklevel=2)
     plan.commit()
 
     lists = {name: tuple(plan.keys[name]) for name in ("loaded", "fresh", "dequantized", "frozen", "ignored")}
     return LoadReport(
         recipe=_only_recipe(checkpoint),
         te_version=str(checkpoint.versions),
-        skipped=tuple(dict.fromkeys([*checkpoint.skipped, *(k for k in checkpoint.entries if function(k) is None)])),
+        skipped=tuple(
+            dict.fromkeys(
+                [*checkpoint.skipped, *plan.keys["skipped"], *(k for k in checkpoint.entries if function(k) is None)]
+            )
+        ),
         optimizer=tuple(adam.settings()) if adam else (),
-        notes=(*checkpoint.notes, *plan.notes),
+        notes=(*checkpoint.notes, *plan.notes, *filter(None, [naming.doubt])),
+        optimizer_names=tuple(naming.keys.values()),
         **lists,
     )
 
 
+def _model_weights(
+    plan: Plan, checkpoint: Checkpoint, rename: Callable[[str], str | None], slots: Sequence[Slot]
+) -> dict[str, Weight]:
+    """The weights, without the scales and masks that only inference in PyTorch needs, unless the model has them."""
+    weights = published.pair_with_scales(checkpoint.weights, checkpoint.config, checkpoint.notes, rename)
+    taken = {key for slot in slots for key in slot.keys}
+    unused = {
+        "Static scales of activations and the key-value cache are not used, since layers find their own": (
+            published.inference_scales(weights, rename)
+        ),
+        "Attention's stored causal mask is not used": gpt2.causal_masks(weights),
+    }
+    for message, keys in unused.items():
+        for key in keys:
+            if (name := rename(key)) is None or renaming.unmarked(name) not in taken:
+                del weights[key]
+                plan.keys["skipped"].append(key)
+                plan.note(message, key)
+    return weights
+
+
 def _adam_state(checkpoint: Checkpoint, separate: Source | None) -> AdamState:
-    adam = checkpoint.optimizer
-    if separate is not None:
-        tree = read_contents(separate).tree
-        with parsing("optimizer_source"):
-            _, adam = find_optimizer(tree)
+    adam, notes = (checkpoint.optimizer, checkpoint.notes) if separate is None else read_optimizer(separate)
     if adam is None:
         raise CheckpointError(
             "No state of exactly one Adam, AdamW or FusedAdam optimizer was found. "
-            + "".join(f"{note} " for note in checkpoint.notes if "optimizer" in note)
-            + "If it is in a file of its own, pass optimizer_source=."
+            + "".join(f"{note} " for note in notes if "optimizer" in note)
+            + "Pass the file or the state dict of one as optimizer_source=, or leave out optimizer= to start afresh."
+        )
+    if other := adam.other_algorithm():
+        raise MismatchError(
+            [f"the optimizer's state is that of {other}, not Adam's; leave out optimizer= to load the model alone"]
         )
     return adam
+
+
+def _moments(adam: AdamState, naming: adam_order.Naming, weights: Mapping[str, Weight]) -> dict[str, dict[str, Tensor]]:
+    """The optimizer's tensors, under the keys and in the layouts of their weights."""
+    moments = {key: adam.state[i] for i, key in naming.keys.items() if i in adam.state}
+    if not moments.keys() <= weights.keys():
+        moments = without_wrappers(moments)
+    for key, entry in moments.items():
+        if key in weights and weights[key].origin.get("transposed"):
+            matrices = {name: tensor for name, tensor in entry.items() if len(tensor.shape) == 2}
+            moments[key] = entry | {name: tensors.plain(tensors.transposed(m)) for name, m in matrices.items()}
+    return moments
 
 
 def _only_recipe(checkpoint: Checkpoint) -> te.Recipe | None:

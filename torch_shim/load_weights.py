@@ -3,10 +3,9 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -15,15 +14,12 @@ import jax_te.nnx as tenn
 from jax_te.nnx.scaling import scaling_of
 from jax_te.quantize import QuantizedTensor
 from torch_shim import renaming, tensors
-from torch_shim.adam import AdamState
-from torch_shim.errors import MismatchError
 from torch_shim.layouts import Constant, Slot
 from torch_shim.plan import Plan, placed
 from torch_shim.tensors import Fp8Weight, Tensor, Weight, plain
 
 _OUTPUT_LAYER = re.compile(r"(^|\.)(lm_head|output_layer)\.weight$")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|word_embeddings|wte|tok_embeddings|embed_in)\.weight$")
-_MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq"}
 
 
 class Source:
@@ -62,7 +58,7 @@ class Source:
                 return tensors.stack(values)
             return tensors.stack([tensors.stack([tensors.select(v, i) for v in values]) for i in range(*slot.layers)])
         if keys[0] in rows:
-            return tensors.concatenate(values, axis)
+            return tensors.concatenate(tensors.with_row_scales(values), axis)
         if slot.interleaving is None or renaming.JOIN in (self.function(self.origins[keys[0]][0]) or ""):
             return values[0]
         if self.qkv_interleaved is None and slot.split:
@@ -97,7 +93,9 @@ def by_variable(slots: Sequence[Slot]) -> list[list[Slot]]:
     return list(groups.values())
 
 
-def plan_weights(plan: Plan, source: Source, slots: Sequence[Slot], keep_fp8: bool, allow_missing: str | None) -> None:
+def plan_weights(
+    plan: Plan, source: Source, slots: Sequence[Slot], keep_fp8: bool, allow_missing: re.Pattern[str] | None
+) -> None:
     for tied in by_variable(slots):
         found = {slot: source.take(slot, plan.problems) for slot in tied if source.keys_for(slot)}
         values = {slot: value for slot, value in found.items() if value is not None}
@@ -118,30 +116,36 @@ def plan_weights(plan: Plan, source: Source, slots: Sequence[Slot], keep_fp8: bo
             _plan_frozen(plan, tied, value, was_fp8)
         else:
             plan.keys["dequantized"] += old_keys * was_fp8
-            _plan_array(plan, slot, slot.variable, value)
+            plan_array(plan, slot, slot.variable, value)
 
 
 def _equal(a: Weight, b: Weight) -> bool:
     return a is b or (a.shape == b.shape and tensors.same_bits(plain(a).read(), plain(b).read()))
 
 
-def _plan_missing(plan: Plan, source: Source, slot: Slot, allow_missing: str | None) -> None:
+def _plan_missing(plan: Plan, source: Source, slot: Slot, allow_missing: re.Pattern[str] | None) -> None:
     is_needed = isinstance(slot.variable, nnx.Param | nnx.BatchStat | tenn.FrozenWeight)
-    if not is_needed or (allow_missing is not None and re.search(allow_missing, slot.keys[0])):
+    absent = [key for key, _ in slot.parts if key not in source.unused]
+    is_partial = len(absent) < len(slot.parts)
+    keys = absent if slot.split or is_partial else list(slot.keys[:1])
+    is_allowed = allow_missing and (allow_missing.search(slot.keys[0]) or all(map(allow_missing.search, keys)))
+    if not is_needed or is_allowed:
         plan.note("Not in the checkpoint, and left as it was", slot.keys[0])
         return
-    present = [key for key, _ in slot.parts if source.unused.pop(key, None)]
-    keys = [key for key, _ in slot.parts if key not in present] if slot.split or present else slot.keys[:1]
+    for key, _ in slot.parts:
+        source.unused.pop(key, None)
     plan.problems += [f"missing: {key}" for key in keys]
 
 
-def _plan_array(plan: Plan, slot: Slot, variable: nnx.Variable, value: Weight) -> None:
+def plan_array(plan: Plan, slot: Slot, variable: nnx.Variable, value: Weight) -> None:
     dtype = variable.get_value().dtype
     if jnp.issubdtype(dtype, jnp.floating) != jnp.issubdtype(value.dtype, jnp.floating):
         plan.problems.append(f"{slot.keys[0]} is {value.dtype}, and the model needs {dtype}")
     elif isinstance(value, Tensor) and value.dtype.itemsize == 1 and jnp.issubdtype(value.dtype, jnp.floating):
         if dtype != value.dtype:
-            plan.problems.append(f"{slot.keys[0]} is {value.dtype}, but has no {slot.keys[0]}_scale_inv")
+            plan.problems.append(
+                f"{slot.keys[0]} is {value.dtype}, but has no {slot.keys[0]}_scale_inv; rename its scale to that"
+            )
     elif isinstance(value, Tensor) and not np.can_cast(value.dtype, dtype, "safe"):
         plan.note(f"Rounded from {value.dtype} to the model's {dtype}", slot.keys[0])
     plan.assign(variable, lambda: slot.from_torch(plain(value).read()))
@@ -154,7 +158,10 @@ def _plan_frozen(plan: Plan, tied: list[Slot], value: Weight, was_fp8: bool) -> 
     if not was_fp8:
         plan.problems.append(f"{key} is frozen in the model but not FP8 in the checkpoint; load first, then freeze")
     elif not isinstance(value, Fp8Weight) or (value.block and not is_matrix):
-        plan.problems.append(f"{key} cannot stay FP8, because its scales do not survive the change of layout")
+        plan.problems.append(
+            f"{key} cannot stay FP8, because its scales do not survive the change of layout; "
+            "load it into a model that is not frozen, without keep_fp8_weights"
+        )
     elif not all(each.path[-1] == "kernel" and scaling_of(each.owner) for each in tied):
         plan.problems.append(f"{key} cannot stay FP8, because its layer is not an FP8 one; see tenn.convert")
     else:
@@ -196,65 +203,18 @@ def check_constant(plan: Plan, source: Source, constant: Constant) -> None:
     plan.keys["ignored"].append(constant.key)
 
 
-def plan_surplus(plan: Plan, source: Source, made_up: Sequence[str]) -> None:
+def plan_surplus(plan: Plan, source: Source, made_up: Collection[str]) -> None:
     """A weight that no variable took is an error, unless it repeats one that was loaded."""
     loaded = {key: source.original[key] for key in plan.keys["loaded"] if key in source.original}
+    first_keys = {weight: key for key, weight in reversed(loaded.items())}
+    embeddings = [key for key in loaded if _EMBEDDING.search(key)]
     for key, value in source.unused.items():
-        old = source.origins[key][0]
-        is_output = _OUTPUT_LAYER.search(old)
-        twin = next((k for k, w in loaded.items() if w is value), None)
-        twin = twin or next(
-            (k for k, w in loaded.items() if is_output and _EMBEDDING.search(k) and _equal(w, value)), None
-        )
+        old, twin = source.origins[key][0], first_keys.get(value)
+        if twin is None and _OUTPUT_LAYER.search(old):
+            twin = next((k for k in embeddings if _equal(loaded[k], value)), None)
         if twin and old not in made_up:
             plan.note("Tied to a weight that was loaded", f"{old} to {twin}")
         elif key.endswith("num_batches_tracked"):
             plan.keys["ignored"].append(old)
         elif old not in made_up:
             plan.problems.append(f"surplus: {source.name(key)} of shape {value.shape}")
-
-
-def plan_optimizer(
-    plan: Plan, optimizer: nnx.Optimizer, adam: AdamState, moments: Mapping[str, Source], slots: Sequence[Slot]
-) -> None:
-    """Fill every `mu` and `nu` in the Optax state, and set every step count, so that schedules carry on too."""
-    tied_by_path = {slot.path: tied for tied in by_variable(slots) for slot in tied}
-    step = np.array(adam.step())
-    if not adam.steps():
-        plan.problems.append("the optimizer's state has no step count")
-    if len(adam.steps()) > 1:
-        plan.note("The parameters' step counts differ, and all take the largest", str(step))
-    for setting, refused in (("amsgrad", True), ("maximize", True), ("bias_correction", False)):
-        if any(group.get(setting) is refused for group in adam.groups):
-            plan.problems.append(f"the optimizer ran with {setting}={refused}, which optax.adamw does not do")
-    if any(group.get("decoupled_weight_decay") is False and group.get("weight_decay") for group in adam.groups):
-        plan.note("Weight decay was added to the gradient; chain optax.add_decayed_weights before Adam", "optimizer")
-    plan.assign(optimizer.step, lambda: step)
-    has_moments = False
-    leaves = jax.tree.leaves_with_path(optimizer.opt_state, is_leaf=lambda node: isinstance(node, nnx.Variable))
-    for path, variable in leaves:
-        fields = [i for i, entry in enumerate(path) if isinstance(entry, jax.tree_util.GetAttrKey)]
-        field = path[fields[-1]].name if fields else None
-        if field in ("count", "gradient_step"):
-            plan.assign(variable, lambda: step)
-        elif field in _MOMENTS:
-            has_moments = True
-            names = tuple(jax.tree_util.keystr((entry,), simple=True) for entry in path[fields[-1] + 1 :])
-            if names not in tied_by_path:
-                raise MismatchError([f"the optimizer has state for {'.'.join(names)}, which is not in the model"])
-            _plan_moment(plan, moments[_MOMENTS[field]], tied_by_path[names], variable)
-    if not has_moments:
-        plan.problems.append("the Optax optimizer keeps no Adam moments; build it with optax.adamw or optax.adam")
-    for key in moments["exp_avg"].unused:
-        plan.note("The checkpoint has moments for what the optimizer here does not train", key)
-
-
-def _plan_moment(plan: Plan, source: Source, tied: list[Slot], variable: nnx.Variable) -> None:
-    slot = next((slot for slot in tied if source.keys_for(slot)), None)
-    if slot is None:
-        plan.note("The checkpoint has no moments, so they start from zero", tied[0].keys[0])
-        plan.assign(variable, lambda: np.zeros(variable.get_value().shape, np.float32))
-    elif isinstance(slot.variable, tenn.FrozenWeight) or slot.keys[0] in plan.keys["frozen"]:
-        plan.problems.append(f"{slot.keys[0]} is to be frozen, yet the optimizer trains it; build that after loading")
-    elif (value := source.take(slot, plan.problems)) is not None:
-        _plan_array(plan, slot, variable, value)

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,8 +13,9 @@ from jax_te.nnx.arguments import refuse
 from jax_te.nnx.layernorm_linear import _split_sizes as split_sizes
 from jax_te.nnx.linear import DEFAULT_RECIPE
 from torch_shim import config
+from torch_shim.errors import abridged
 from torch_shim.recipe_sources import recipe_from_te
-from torch_shim.sources import PathLike
+from torch_shim.sources import PathLike, expanded
 
 _LAYERS = (
     *("Linear", "LayerNorm", "RMSNorm", "LayerNormLinear", "LayerNormMLP", "GroupedLinear"),
@@ -66,12 +66,12 @@ def module_from_config(path: PathLike, *, rngs: nnx.Rngs | None = None) -> nnx.M
 
     The recipe is anything that `recipe_from_te` takes, except a path.
     """
-    file = Path(path).expanduser()
+    file = expanded(path)
     settings = config.normalised(config.parse_mapping(config.read_text(file), file))
     try:
         if "module" not in settings or not settings.keys() <= _CONFIG_KEYS:
             raise ValueError(
-                f"it needs the key module, and may have only {sorted(_CONFIG_KEYS)}; it has {list(settings)}."
+                f"it needs the key module, and may have only {sorted(_CONFIG_KEYS)}; it has {abridged(settings, 10)}."
             )
         recipe = recipe_from_te(settings.get("recipe", DEFAULT_RECIPE))
         kwargs = _spelled_as_in_te(settings.get("kwargs") or {})

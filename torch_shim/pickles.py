@@ -86,7 +86,9 @@ def _construct(name: str, arg: Any, stack: list[Any], marked: list[Any]) -> None
     match name:
         case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
             stack.append(tuple(marked if name == "TUPLE" else pop(int(name[-1]))))
-        case "EMPTY_LIST" | "LIST" | "EMPTY_SET" | "FROZENSET":
+        case "FROZENSET":  # it may be a dictionary's key
+            stack.append(tuple(marked))
+        case "EMPTY_LIST" | "LIST" | "EMPTY_SET":
             stack.append(marked)
         case "EMPTY_DICT" | "DICT":
             stack.append(Call(Global("builtins.dict"), items=list(zip(marked[::2], marked[1::2], strict=True))))

@@ -9,8 +9,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from torch_shim.errors import MismatchError
-from torch_shim.report import abridged
+from torch_shim.errors import MismatchError, abridged
 
 
 @dataclasses.dataclass
@@ -32,7 +31,7 @@ class Plan:
 
     @property
     def notes(self) -> list[str]:
-        return [f"{message}: {abridged(list(dict.fromkeys(keys)))}." for message, keys in self._notes.items()]
+        return [f"{message}: {abridged(dict.fromkeys(keys))}." for message, keys in self._notes.items()]
 
     def change(self, read: Callable[[], Any], write: Callable[[Any], None]) -> None:
         self._changes.append((read, write))
@@ -44,9 +43,12 @@ class Plan:
             lambda new: variable.set_value(jax.tree.map(placed, new, variable.get_value())),
         )
 
-    def commit(self) -> None:
+    def check(self) -> None:
         if self.problems:
             raise MismatchError(self.problems)
+
+    def commit(self) -> None:
+        self.check()
         staged = collections.deque((read(), write) for read, write in self._changes)
         while staged:  # each host copy and each old value is freed as soon as it has been replaced
             value, write = staged.popleft()

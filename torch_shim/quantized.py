@@ -1,17 +1,16 @@
-"""The ways in which FP8 weights are stored: TE's quantized tensor objects, and Hugging Face's weights with scales."""
+"""TE's quantized tensor objects, read and written."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from torch_shim.config import as_integer, literal
-from torch_shim.errors import CheckpointError, parsing
+from torch_shim.errors import CheckpointError
 from torch_shim.pickles import Call, Global
 from torch_shim.standins import Builder
-from torch_shim.tensors import DTYPES, Fp8Weight, Tensor, Weight, scale_shape
+from torch_shim.tensors import DTYPES, Fp8Weight, Tensor, scale_shape
 
-_E4M3, _E5M2 = DTYPES["float8_e4m3fn"], DTYPES["float8_e5m2"]
+FP8_TYPES = _E4M3, _E5M2 = DTYPES["float8_e4m3fn"], DTYPES["float8_e5m2"]
 _TE = "transformer_engine.pytorch"
 _SQUARE = (128, 128)
 _MAKE_PER_TENSOR = f"{_TE}.tensor.float8_tensor._make_float8_tensor_in_reduce_ex"
@@ -86,10 +85,10 @@ def _mxfp8(
     if swizzled:
         raise CheckpointError("an MXFP8 weight has swizzled scales, which are not supported. Dequantize it in TE.")
     data, scales, block = (columns, column_scales, (32, 1)) if rows is None else (rows, row_scales, (1, 32))
-    return _cropped(_payload(data, te_dtype), _float32_scales(scales), block, dtype)
+    return _cropped(_payload(data, te_dtype), float32_scales(scales), block, dtype)
 
 
-def _float32_scales(scales: Tensor) -> Tensor:
+def float32_scales(scales: Tensor) -> Tensor:
     """Scales stored as bytes are E8M0 exponents."""
     stored = DTYPES["float8_e8m0fnu"] if scales.dtype == np.uint8 else scales.dtype
     return scales.map(lambda values: values.view(stored).astype(np.float32), scales.shape, np.float32)
@@ -139,34 +138,3 @@ def te_object(weight: Fp8Weight, pickled: Callable[[Tensor], Call]) -> Call:
     layouts = pickled(data), padded(weight.scale_inv), pickled(_transposed(data)), padded(_transposed(weight.scale_inv))
     made = Call(Global(f"{_TE}.tensor.float8_blockwise_tensor.Float8BlockQuantizer"), state=quantizer, new=True)
     return Call(Global(_MAKE_BLOCKWISE), (shape, *layouts, te_dtype, dtype, made, True, None))
-
-
-def pair_with_scales(weights: Mapping[str, Weight], config: Mapping[str, Any]) -> dict[str, Weight]:
-    """Join each FP8 tensor with its `<key>_scale_inv` or `<key>_scale`. `config` is Hugging Face's config.json."""
-    paired = dict(weights)
-    for key, data in weights.items():
-        scale_key = next((k for k in (f"{key}_scale_inv", f"{key}_scale") if k in weights), None)
-        if scale_key is None or not isinstance(data, Tensor) or data.dtype not in (_E4M3, _E5M2):
-            continue
-        with parsing(key):
-            scales = paired.pop(scale_key)
-            if not isinstance(scales, Tensor):
-                raise TypeError("its scales are quantized")
-            block = _block_size(data.shape, scales.shape, config)
-            scales = _float32_scales(scales)
-            if block is None:
-                scales = scales.map(lambda values: values.reshape(()), ())
-            dtype = DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), DTYPES["bfloat16"])
-            paired[key] = Fp8Weight(data, scales, block, dtype)
-    return paired
-
-
-def _block_size(shape: tuple[int, ...], scales: tuple[int, ...], config: Mapping[str, Any]) -> tuple[int, int] | None:
-    if scales in ((), (1,)):
-        return None
-    if stated := (config.get("quantization_config") or {}).get("weight_block_size"):
-        match [as_integer(size) for size in literal(stated)] if isinstance(stated, list) else None:
-            case [int() as rows, int() as columns] if rows > 0 and columns > 0:
-                return rows, columns
-        raise CheckpointError(f"weight_block_size in config.json must be two positive integers, not {stated!r}.")
-    return (1, shape[-1]) if scales == (*shape[:-1], 1) else _SQUARE

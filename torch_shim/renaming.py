@@ -1,15 +1,18 @@
 """Rename rules, and the marks with which they join several keys into one."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch_shim import extra_state, tensors
-from torch_shim.errors import CheckpointError, MismatchError
+from torch_shim.errors import CheckpointError, MismatchError, abridged
 from torch_shim.extra_state import ExtraState
+from torch_shim.rules import Rules
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
-JOIN, STACK = "#", "@"
+JOIN, STACK, TRANSPOSE = "#", "@", "^T"
+_MARKS = re.compile(rf"[{JOIN}{STACK}]\d+|{re.escape(TRANSPOSE)}")
 
 
 def as_function(rename: Rename) -> Callable[[str], str | None]:
@@ -18,22 +21,32 @@ def as_function(rename: Rename) -> Callable[[str], str | None]:
         return rename
     if not isinstance(rename, Mapping | None):
         raise TypeError(f"rename must be a function or a mapping from patterns to replacements, not {rename!r}.")
+    return functools.cache(Rules(rename)) if rename else lambda key: key
 
-    def apply(key: str) -> str | None:
-        for pattern, replacement in (rename or {}).items():
-            if replacement is not None:
-                key = re.sub(pattern, replacement, key)
-            elif re.search(pattern, key):
-                return None
-        return key
 
-    return apply
+def unmarked(key: str) -> str:
+    return _MARKS.sub("", key)
+
+
+def part_of(key: str) -> tuple[str, tuple[str, ...]]:
+    """The key without its marks, and the marks that say which part of that entry it is."""
+    return unmarked(key), tuple(mark for mark in _MARKS.findall(key) if mark != TRANSPOSE)
+
+
+def oriented(key: str, value: Any) -> tuple[str, Any]:
+    """Carry out the mark that transposes a matrix."""
+    if TRANSPOSE not in key:
+        return key, value
+    if isinstance(value, ExtraState) or len(value.shape) < 2:
+        raise CheckpointError(f"{key} is not a matrix, so {TRANSPOSE} cannot transpose it. Check rename=.")
+    return key.replace(TRANSPOSE, ""), tensors.transposed(value)
 
 
 def renamed(entries: Mapping[str, Any], rename: Rename) -> tuple[dict[str, Any], dict[str, list[str]]]:
     """The entries under their new keys, and for each new key the old ones behind it.
 
-    Keys that end in `#0`, `#1`, ... are joined row after row. Those that end in `@0`, `@1`, ... are stacked.
+    Keys that end in `#0`, `#1`, ... are joined row after row. Those that end in `@0`, `@1`, ... are stacked. `^T`
+    transposes an entry before either.
     """
     function, problems = as_function(rename), []
     result: dict[str, Any] = {}
@@ -41,6 +54,7 @@ def renamed(entries: Mapping[str, Any], rename: Rename) -> tuple[dict[str, Any],
     for old, value in entries.items():
         if (new := function(old)) is None:
             continue
+        new, value = oriented(new, value)
         if new in result:
             problems.append(f"{origins[new][0]} and {old} are both renamed to {new}")
         result[new], origins[new] = value, [old]
@@ -54,7 +68,7 @@ def renamed(entries: Mapping[str, Any], rename: Rename) -> tuple[dict[str, Any],
             values, sources = [result.pop(key) for key in keys], [old for key in keys for old in origins.pop(key)]
             try:
                 if whole in result or sorted(parts) != list(range(len(parts))):
-                    raise CheckpointError(f"its parts must be numbered from 0 with no gap, and are {keys}.")
+                    raise CheckpointError(f"its parts must be numbered from 0 with no gap, and are {abridged(keys)}.")
                 result[whole], origins[whole] = _merged(values, mark), sources
             except CheckpointError as error:
                 problems.append(f"{whole}: {error}")
@@ -68,4 +82,4 @@ def _merged(values: Sequence[Any], mark: str) -> Any:
         raise CheckpointError("weights and FP8 state cannot be parts of one entry.")
     if isinstance(values[0], ExtraState):
         return (extra_state.combined if mark == JOIN else extra_state.stacked)(values)
-    return (tensors.concatenate if mark == JOIN else tensors.stack)(values)
+    return tensors.concatenate(tensors.with_row_scales(values)) if mark == JOIN else tensors.stack(values)

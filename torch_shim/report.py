@@ -1,12 +1,10 @@
 """What `load_checkpoint` did."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import jax_te as te
-
-_SHOWN = 4
+from torch_shim.errors import abridged
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +21,7 @@ class LoadReport:
       skipped: Everything else in the container, and the keys that `rename` dropped.
       optimizer: If one was loaded, each parameter group's settings under the names of `optax.adamw`'s arguments.
       notes: Everything that was cut, changed or assumed.
+      optimizer_names: The keys that the optimizer's parameters were taken to have, group after group.
     """
 
     recipe: te.Recipe | None
@@ -35,6 +34,7 @@ class LoadReport:
     skipped: tuple[str, ...]
     optimizer: tuple[dict[str, Any], ...]
     notes: tuple[str, ...]
+    optimizer_names: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         lines = [f"Loaded {len(self.loaded)} entries. TE version: {self.te_version}. Recipe: {self.recipe or 'none'}."]
@@ -44,11 +44,8 @@ class LoadReport:
             "FP8 weights kept frozen": self.frozen,
             "Empty, ignored": self.ignored,
             "Skipped": self.skipped,
+            "Optimizer's parameters, in order": self.optimizer_names,
         }
         lines += [f"{title}: {abridged(keys)}" for title, keys in lists.items() if keys]
         lines += [f"Optimizer group: {settings}" for settings in self.optimizer]
         return "\n".join([*lines, *self.notes])
-
-
-def abridged(keys: Sequence[str]) -> str:
-    return ", ".join(keys[:_SHOWN]) + f" and {len(keys) - _SHOWN} more" * (len(keys) > _SHOWN)

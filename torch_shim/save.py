@@ -1,7 +1,9 @@
 """From an NNX model to a state dict, and from a state dict to a file, for Transformer Engine to load."""
 
 import dataclasses
+import functools
 import math
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -13,15 +15,15 @@ from flax import nnx
 import jax_te as te
 from jax_te.quantize import QuantizedTensor
 from jax_te.state import COLUMNS
-from torch_shim import extra_state, quantized, recipes, renaming, tensors
+from torch_shim import extra_state, gpt2, published, quantized, recipes, renaming, tensors
 from torch_shim.checkpoint import Entry
 from torch_shim.containers import memory, safetensors_file, torch_save
 from torch_shim.containers.files import atomic_output
-from torch_shim.errors import CheckpointError
+from torch_shim.errors import CheckpointError, abridged
 from torch_shim.extra_state import ExtraState
 from torch_shim.layouts import Slot, StateSlot, places
 from torch_shim.load_states import CARRIED
-from torch_shim.sources import PathLike
+from torch_shim.sources import PathLike, expanded
 from torch_shim.tensors import Fp8Weight, Tensor, Weight
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
@@ -35,7 +37,7 @@ def to_state_dict(model: nnx.Module, *, rename: renaming.Rename = None) -> dict[
     Args:
       rename: From the model's keys to the state dict's, in the form that `load_checkpoint` takes.
     """
-    return memory.to_torch(_encoded(_entries(model, rename), keep_fp8=False))
+    return memory.to_torch(_encoded(_entries(model, rename), keep_fp8=False, is_torch=True)[0])
 
 
 def save_checkpoint(
@@ -43,7 +45,7 @@ def save_checkpoint(
     path: PathLike,
     *,
     rename: renaming.Rename = None,
-    keep_fp8_weights: bool = True,
+    keep_fp8_weights: bool | None = None,
     overwrite: bool = False,
 ) -> None:
     """Write a file that the model's twin in TE loads with `strict=True`. It needs neither torch nor TE.
@@ -51,16 +53,18 @@ def save_checkpoint(
     Args:
       path: It ends in `.pt` (or `.pth`, `.bin`, `.ckpt`) or `.safetensors`. It appears complete or not at all.
       rename: From the model's keys to the file's, in the form that `load_checkpoint` takes.
-      keep_fp8_weights: In a `.pt` file, write frozen weights as TE's FP8 tensors rather than as float32 values.
+      keep_fp8_weights: By default, frozen weights are TE's FP8 tensors where the file can hold those, and otherwise
+        float32 values. True writes the others as FP8 too, with their scales under `<key>_scale_inv`, which inference
+        libraries read and TE does not. False writes all as float32.
       overwrite: Replace an existing file.
     """
-    write(_entries(model, rename), Path(path).expanduser(), keep_fp8_weights, overwrite)
+    write(_entries(model, rename), expanded(path), keep_fp8_weights, overwrite)
 
 
 def write(
     entries: Mapping[str, Entry],
     path: Path,
-    keep_fp8: bool,
+    keep_fp8: bool | None,
     overwrite: bool,
     advance: Callable[[int], Any] = lambda size: None,
     optimizer: dict[str, Any] | None = None,
@@ -73,25 +77,46 @@ def write(
         raise ValueError(f"A safetensors file cannot hold an optimizer. Write {path.with_suffix('.pt')} instead.")
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name a file to write.")
-    state = _encoded(entries, keep_fp8 and is_torch)
+    state, layouts = _encoded(entries, keep_fp8, is_torch)
     with atomic_output(path, overwrite) as temporary:
         if is_torch:
             torch_save.write({"model": state, "optimizer": optimizer} if optimizer else state, temporary, advance)
         else:
-            safetensors_file.write(state, temporary, advance)
+            safetensors_file.write(state, temporary, advance, layouts)
 
 
-def _encoded(entries: Mapping[str, Entry], keep_fp8: bool) -> dict[str, Any]:
-    def encode(entry: Entry) -> Weight:
+def _encoded(
+    entries: Mapping[str, Entry], keep_fp8: bool | None, is_torch: bool
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The state dict, and what a reader cannot tell from it about its layouts."""
+    state: dict[str, Any] = {}
+    layouts: dict[str, Any] = {}
+    as_stored = functools.cache(gpt2.as_stored)  # tied weights stay one
+    for key, entry in entries.items():
         if isinstance(entry, ExtraState):
-            return extra_state.encode(entry)
-        return (
-            entry
-            if keep_fp8 and isinstance(entry, Fp8Weight) and quantized.has_te_object(entry)
-            else tensors.plain(entry)
-        )
-
-    return {key: encode(entry) for key, entry in entries.items()}
+            state[key] = extra_state.encode(entry)
+            continue
+        if entry.origin.get("transposed"):
+            layouts.setdefault(gpt2.TRANSPOSED, []).append(key)
+        weight = as_stored(entry)
+        if not isinstance(weight, Fp8Weight) or (
+            is_torch and keep_fp8 is not False and quantized.has_te_object(weight)
+        ):
+            state[key] = weight
+        elif not keep_fp8:
+            state[key] = tensors.plain(weight)
+        else:
+            pair = published.as_tensors(key, weight)
+            if clash := [name for name in pair if name != key and name in entries]:
+                raise CheckpointError(f"The scales of {key} would replace {abridged(clash)}. Leave that key out.")
+            if weight.block and is_torch and not published.is_evident(weight):
+                raise CheckpointError(
+                    f"{key} has blocks of {weight.block}, which a .pt file cannot record. Write a .safetensors file."
+                )
+            if weight.block:
+                layouts.setdefault(published.BLOCKS, {})[key] = weight.block
+            state |= pair
+    return state, layouts
 
 
 def _entries(model: nnx.Module, rename: renaming.Rename) -> dict[str, Entry]:
@@ -112,10 +137,18 @@ def _entries(model: nnx.Module, rename: renaming.Rename) -> dict[str, Entry]:
         if (key := function(old)) is None:
             continue
         if renaming.STACK in key:
+            stack = re.escape(key.partition(".")[0] + ".") if "." in key else ""
+            rule = rf'r"^({stack})(.*)@(\d+)": r"\g<1>\3.\2"'
             raise CheckpointError(
                 f"{key} belongs to stacked layers, which PyTorch keeps apart. Say where the layer's number goes, "
-                r"""as in rename={r"^blocks\.(.*)@(\d+)": r"blocks.\2.\1"}."""
+                f"as in rename={{{rule}}}."
             )
+        if re.search(rf"{renaming.JOIN}\d", key):
+            raise CheckpointError(
+                f"{old} is renamed to {key}, but {renaming.JOIN} only joins keys in a load. Leave the mark out "
+                "to write the tensor whole."
+            )
+        key, entry = renaming.oriented(key, entry)
         if key in entries:
             raise CheckpointError(f"Two of the model's entries would both be saved as {key}. Check rename=.")
         entries[key] = entry

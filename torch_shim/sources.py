@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from torch_shim import converted
+from torch_shim.adam import AdamState, find_optimizer, with_nested_optimizers
 from torch_shim.checkpoint import Checkpoint, from_contents
 from torch_shim.columns import Versions
 from torch_shim.containers import detect, memory
@@ -16,6 +17,11 @@ PathLike = str | os.PathLike[str]
 Source = PathLike | Mapping[str, Any]
 
 
+def expanded(path: PathLike) -> Path:
+    """With `~` as the home folder. `Path.expanduser` would raise for a file whose name merely starts with one."""
+    return Path(os.path.expanduser(path))
+
+
 def read_contents(source: Source) -> Contents:
     if isinstance(source, Mapping):
         return Contents("state dict", memory.read(source), ordered=True)
@@ -23,7 +29,18 @@ def read_contents(source: Source) -> Contents:
         raise TypeError(
             f"A checkpoint is a path or a state dict, not a {type(source).__name__}. Pass its state_dict()."
         )
-    return detect.read(Path(source).expanduser())
+    return detect.read(expanded(source))
+
+
+def read_optimizer(source: Source) -> tuple[AdamState | None, list[str]]:
+    """Adam's state from a source that need not hold a model, and notes on what was not read."""
+    if isinstance(source, str | os.PathLike) and converted.matches(expanded(source)):
+        checkpoint = converted.read(expanded(source))
+        return checkpoint.optimizer, checkpoint.notes
+    contents = read_contents(source)
+    with parsing("optimizer_source" if isinstance(source, Mapping) else source):
+        _, adam, notes = find_optimizer(with_nested_optimizers(contents.tree))
+    return adam, [*contents.notes, *notes]
 
 
 def read_checkpoint(
@@ -33,8 +50,8 @@ def read_checkpoint(
     wanted: Callable[[str], bool] = lambda key: True,
 ) -> Checkpoint:
     Versions.parse(te_version)  # here, so that a wrong argument is not reported as a damaged file
-    if isinstance(source, str | os.PathLike) and converted.matches(Path(source).expanduser()):
-        return converted.read(Path(source).expanduser())
+    if isinstance(source, str | os.PathLike) and converted.matches(expanded(source)):
+        return converted.read(expanded(source))
     contents = read_contents(source)
     with parsing("The state dict" if isinstance(source, Mapping) else source):
         return from_contents(contents, te_version, model_key, wanted)

@@ -63,7 +63,7 @@ def resolve(parsed: Any, builders: Mapping[str, Builder], storage: Builder | Non
     """Turn a parsed pickle into data, within the limits on size and nesting.
 
     Args:
-      builders: Our own functions that stand in for further names.
+      builders: Our own functions that stand in for further names, or under `<package>.*` for its tensor subclasses.
       storage: Makes the object that a persistent id refers to.
     """
     return _Resolver(builders, storage).visit(parsed, 0)
@@ -117,7 +117,9 @@ class _Resolver:
             return self.storage(*self.visit(node.id, depth)) if self.storage else Unlisted("a persistent id")
         name = _dotted_name(node.function)
         if name in _DICTIONARIES:
-            return {self.visit(key, depth): self.visit(value, depth) for key, value in node.items}
+            # Python 2 gave an OrderedDict its items as an argument.
+            given = node.args[0] if node.args and isinstance(node.args[0], list) else []
+            return {self.visit(key, depth): self.visit(value, depth) for key, value in [*given, *node.items]}
         if name in _RECORDS:
             return Record(name.rpartition(".")[2], self.visit(node.args, depth), self.visit(node.state, depth))
         if name in self.builders:
@@ -133,7 +135,9 @@ class _Resolver:
                 return self.visit(node.state[0], depth)
             case "torch._tensor._rebuild_from_type_v2", (function, Global("torch.Tensor"), tuple() as args, _):
                 return self.build(Call(function, args), depth + 1)  # a plain tensor with attributes set on it
-            case "torch._tensor._rebuild_from_type_v2", (_, Global() as subclass, _, _):
+            case "torch._tensor._rebuild_from_type_v2", (_, Global() as subclass, args, state):
+                if build := self.builders.get(f"{subclass.name.partition('.')[0]}.*"):
+                    return build(subclass.name, self.visit(args, depth), self.visit(state, depth))
                 return Unlisted(subclass.name)
             case "builtins.getattr", (Global() as owner, str() as member) if owner.name == f"{TE_RECIPES}.Format":
                 return member  # some Python versions pickle an enum by name

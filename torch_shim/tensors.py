@@ -5,12 +5,12 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import jax.numpy as jnp
 import numpy as np
 
-from torch_shim.errors import CheckpointError
+from torch_shim.errors import CheckpointError, abridged
 
 # torch's name (also NumPy's), safetensors' name, and torch's storage class where it has one.
 DTYPE_NAMES = (
@@ -72,6 +72,15 @@ class Span:
         return data
 
 
+class Origin(TypedDict, total=False):
+    """How a published checkpoint spelled a weight, so that an export can spell it the same way."""
+
+    transposed: bool
+    scale_suffix: str
+    scale_shape: Sequence[int]
+    scale_dtype: str
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tensor:
     """A shape, a dtype, and a function that reads the values. Tied weights are one and the same `Tensor`."""
@@ -79,6 +88,7 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: np.dtype
     read: Callable[[], np.ndarray] = dataclasses.field(repr=False)
+    origin: Origin = dataclasses.field(default_factory=Origin)
 
     @classmethod
     def of(cls, array: Any) -> "Tensor":
@@ -113,6 +123,7 @@ class Fp8Weight:
     scale_inv: Tensor
     block: tuple[int, int] | None
     dtype: np.dtype
+    origin: Origin = dataclasses.field(default_factory=Origin)
 
     def __post_init__(self) -> None:
         if len(self.shape) < 2 or self.scale_inv.shape != scale_shape(self.shape, self.block):
@@ -185,7 +196,7 @@ def concatenate(parts: Sequence[Weight], axis: int = 0, halves: bool = False) ->
         return first
     axis %= max(len(first.shape), 1)
     if not first.shape or len({(len(p.shape), p.shape[:axis], p.shape[axis + 1 :]) for p in parts}) > 1:
-        raise CheckpointError(f"parts of shapes {[p.shape for p in parts]} cannot be joined along axis {axis}.")
+        raise CheckpointError(f"parts of shapes {_shapes(parts)} cannot be joined along axis {axis}.")
     pieces = 2 if halves else 1
     if fp8 := _alike_fp8(parts):
         block, from_end = fp8[0].block, axis - len(first.shape)
@@ -218,7 +229,7 @@ def concatenate(parts: Sequence[Weight], axis: int = 0, halves: bool = False) ->
 def stack(parts: Sequence[Weight]) -> Weight:
     """Join tensors of one shape along a new first axis."""
     if len({part.shape for part in parts}) > 1:
-        raise CheckpointError(f"parts of shapes {[part.shape for part in parts]} cannot be stacked.")
+        raise CheckpointError(f"parts of shapes {_shapes(parts)} cannot be stacked.")
     if fp8 := _alike_fp8(parts):
         data, scales = plain(stack([p.data for p in fp8])), plain(stack([p.scale_inv for p in fp8]))
         return Fp8Weight(data, scales, fp8[0].block, fp8[0].dtype)
@@ -246,6 +257,34 @@ def take_rows(weight: Weight, rows: np.ndarray, axis: int) -> Weight:
         if np.array_equal(np.repeat(blocks, height)[: len(rows)], rows // height):
             return dataclasses.replace(weight, data=data, scale_inv=plain(take_rows(weight.scale_inv, blocks, axis)))
     return plain(weight).map(lambda values: values.take(rows, axis), shape)
+
+
+def transposed(weight: Weight) -> Weight:
+    """With the last two axes swapped."""
+    if isinstance(weight, Tensor):
+        return weight.map(lambda values: values.swapaxes(-1, -2), (*weight.shape[:-2], *weight.shape[:-3:-1]))
+    data = plain(transposed(weight.data))
+    if weight.block is None:
+        return Fp8Weight(data, weight.scale_inv, None, weight.dtype)
+    return Fp8Weight(data, plain(transposed(weight.scale_inv)), (weight.block[1], weight.block[0]), weight.dtype)
+
+
+def with_row_scales(parts: Sequence[Weight]) -> Sequence[Weight]:
+    """FP8 matrices that each have a scale of their own stay FP8 when joined, if every row repeats that scale."""
+    fp8 = _alike_fp8(parts)
+    if not fp8 or fp8[0].block or all(same_bits(p.scale_inv.read(), fp8[0].scale_inv.read()) for p in fp8):
+        return parts
+
+    def by_row(weight: Fp8Weight) -> Fp8Weight:
+        shape = (*weight.shape[:-1], 1)
+        scales = weight.scale_inv.map(lambda values: np.broadcast_to(values[..., None, None], shape), shape)
+        return Fp8Weight(weight.data, scales, (1, weight.shape[-1]), weight.dtype)
+
+    return [by_row(weight) for weight in fp8]
+
+
+def _shapes(parts: Sequence[Weight]) -> str:
+    return abridged(dict.fromkeys(part.shape for part in parts))
 
 
 def _alike_fp8(parts: Sequence[Weight]) -> list[Fp8Weight]:

@@ -56,8 +56,13 @@ def test_the_next_step_is_torchs(torch):
 
 def test_groups_that_shapes_tell_apart():
     model, optimizer = two_layers()
-    torch_shim.load_checkpoint(model, saved([["0.bias", "1.bias"], ["0.weight", "1.weight"]]), optimizer=optimizer)
+    with pytest.warns(UserWarning, match="state dict's order.*optimizer_names"):
+        report = torch_shim.load_checkpoint(
+            model, saved([["0.bias", "1.bias"], ["0.weight", "1.weight"]]), optimizer=optimizer
+        )
     assert_moments_equal_weights(model, optimizer)
+    assert report.optimizer_names == ("0.bias", "1.bias", "0.weight", "1.weight")
+    assert "optimizer_names" in str(report)
 
 
 def test_other_groups_need_names():

@@ -1,12 +1,13 @@
 """Tell what kind of container a path is, by its content, and read it."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 from jax_te.checkpoints import is_run
-from torch_shim.containers import distributed, megatron, safetensors_file, torch_save
+from torch_shim.containers import deepspeed, distributed, megatron, safetensors_file, torch_save
 from torch_shim.containers.files import Contents, member, open_file, read_json
-from torch_shim.errors import CheckpointError, parsing
+from torch_shim.errors import CheckpointError, abridged, parsing
 from torch_shim.tensors import Span
 
 _USUAL_FILES = (
@@ -25,27 +26,38 @@ def is_binary(span: Span) -> bool:
 def read(path: Path) -> Contents:
     if not path.exists():
         raise FileNotFoundError(f"There is no checkpoint at {path}.")
-    if path.name == distributed.METADATA or path.suffix == ".distcp":
+    if path.is_file() and distributed.is_part(path):
         path = path.parent
     if not path.is_dir():
-        return _read_weights(path)
+        return deepspeed.read(path) if deepspeed.is_part(path) else _read_weights(path)
+    # transformers' Trainer puts a whole model beside DeepSpeed's steps, and that is the one to read.
+    if (path / deepspeed.TRACKER).is_file() and not any((path / name).exists() for name in _USUAL_FILES):
+        path = deepspeed.latest_tag(path)
+    if deepspeed.matches(path):
+        return deepspeed.read(path)
     if (path / megatron.TRACKER).exists():
         path = megatron.latest_iteration(path)
         if not path.is_dir():
             raise CheckpointError(f"{path} is missing, though {megatron.TRACKER} names it.")
-    if (path / distributed.METADATA).exists() or any(path.glob("*.distcp")):
+    if distributed.matches(path / "weights"):  # as NeMo has it
+        path /= "weights"
+    if distributed.matches(path):
         entries, paths = distributed.read_entries(path)
         if megatron.is_distributed(path, entries):
             return megatron.read_distributed(path, entries)
         with parsing(path):
-            return Contents("torch.distributed.checkpoint", distributed.nest(entries, paths))
-    if any(path.glob("mp_rank_*")):
+            ordered = bool(paths) or not any(isinstance(entry, distributed.Chunked) for entry in entries.values())
+            return Contents("torch.distributed.checkpoint", distributed.nest(entries, paths), ordered=ordered)
+    if megatron.rank_folders(path):
         return megatron.read_ranks(path)
     for pattern in (*_USUAL_FILES, *_OTHER_FILES):
-        if len(files := sorted(path.glob(pattern))) == 1:
+        files = sorted(path.glob(pattern))
+        if shards := [file.name for file in files if re.search(r"-\d+-of-0*(?!1\.)[1-9]\d*\.", file.name)]:
+            raise CheckpointError(f"{path} has shards ({abridged(shards)}) but not their .index.json. Copy that too.")
+        if len(files) == 1:
             return _read_weights(files[0])
         if files:
-            names = ", ".join(file.name for file in files[:5])
+            names = abridged(file.name for file in files)
             raise CheckpointError(f"{path} holds several checkpoints and no index ({names}). Name the one to read.")
     if is_run(path):
         raise CheckpointError(
@@ -60,14 +72,14 @@ def _read_weights(path: Path) -> Contents:
     contents = _read_shards(path) if path.suffix.lower() == ".json" else _read_file(path)
     config = path.with_name("config.json")
     if config.is_file() and (path.name in _USUAL_FILES or contents.container.endswith("safetensors")):
-        contents.config = read_json(config)
+        contents.config = read_json(config) | contents.config
     return contents
 
 
 def _read_file(path: Path) -> Contents:
     span = open_file(path)
-    if path.suffix.lower() == ".safetensors" or safetensors_file.matches(span):
-        return Contents("safetensors", safetensors_file.read(span))
+    if safetensors_file.matches(span) or (path.suffix.lower() == ".safetensors" and span.head(4) != b"PK\3\4"):
+        return Contents("safetensors", safetensors_file.read(span), safetensors_file.layouts(span))
     return Contents("torch.save", torch_save.read(span), ordered=True)
 
 

@@ -1,82 +1,179 @@
-"""Folders made by `torch.distributed.checkpoint`: pickled metadata, and chunks that are each a `torch.save` archive."""
+"""Folders made by `torch.distributed.checkpoint`: pickled metadata, and the chunks that it points to."""
 
+import collections
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from torch_shim.containers import torch_save
+from torch_shim import extra_state
+from torch_shim.containers import safetensors_file, torch_save
 from torch_shim.containers.files import member, open_file
-from torch_shim.errors import MAX_NESTING, CheckpointError, parsing
+from torch_shim.errors import MAX_NESTING, CheckpointError, abridged, parsing
 from torch_shim.standins import Record, Unlisted
-from torch_shim.tensors import Fp8Weight, Span, Tensor, Weight, checked_sizes, plain
+from torch_shim.tensors import Fp8Weight, Span, Tensor, Weight, checked_sizes, plain, same_bits
 
 METADATA = ".metadata"
+_RANK_FILE = re.compile(r"__(\d+)(\.metadata|_\d+\.distcp)")
+
+Sizes = tuple[int, ...]
+Chunk = tuple[Sizes, Sizes, Callable[[], Weight]]  # its offsets, its sizes, and how to open it
 
 
 @dataclasses.dataclass(frozen=True)
 class Chunked:
-    """A tensor that is stored as boxes: each has its offsets, its sizes, and the archive that holds it."""
+    """A tensor that is stored as boxes."""
 
-    shape: tuple[int, ...]
+    shape: Sizes
     dtype: np.dtype
-    chunks: list[tuple[tuple[int, ...], tuple[int, ...], Span]]
+    chunks: list[Chunk]
 
-    def tensor(self, *index: int) -> Weight:
-        """The tensor, or its part at `index` of the leading axes. Only the chunks that hold that part are read."""
-        skip = len(index)
-        chunks = [c for c in self.chunks if all(0 <= i - c[0][axis] < c[1][axis] for axis, i in enumerate(index))]
-        if not index and len(chunks) == 1 and isinstance(whole := _chunk(*chunks[0][1:]), Fp8Weight):
+    @property
+    def is_whole(self) -> bool:
+        return sum(math.prod(sizes) for _, sizes, _ in self.chunks) == math.prod(self.shape)
+
+    def tensor(self) -> Weight:
+        if len(self.chunks) == 1 and isinstance(whole := self.chunks[0][2](), Fp8Weight):
             return whole
+        return self.values()
 
-        def piece(offsets: tuple[int, ...], sizes: tuple[int, ...], span: Span) -> np.ndarray:
+    def values(self) -> Tensor:
+        return self._assembled(self.chunks)
+
+    def unstacked(self) -> list[Tensor]:
+        """The entries of the first axis. Each reads only the chunks that hold it."""
+        holders = collections.defaultdict(list)
+        for chunk in self.chunks:
+            for index in range(chunk[0][0], chunk[0][0] + chunk[1][0]):
+                holders[index].append(chunk)
+        return [self._assembled(chunks, index) for index, chunks in sorted(holders.items())]
+
+    def _assembled(self, chunks: list[Chunk], *index: int) -> Tensor:
+        skip = len(index)
+
+        def piece(offsets: Sizes, opened: Callable[[], Weight]) -> np.ndarray:
             position: Any = (*(i - offset for i, offset in zip(index, offsets, strict=False)), ...)
-            return plain(_chunk(sizes, span)).read()[position].astype(self.dtype, copy=False)
+            return plain(opened()).read()[position].astype(self.dtype, copy=False)
 
         def read() -> np.ndarray:
             if len(chunks) == 1:
-                return piece(*chunks[0])
+                return piece(chunks[0][0], chunks[0][2])
             values = np.zeros(self.shape[skip:], self.dtype)
-            for offsets, sizes, span in chunks:
+            for offsets, sizes, opened in chunks:
                 box = tuple(slice(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True))
-                values[box[skip:]] = piece(offsets, sizes, span)
+                values[box[skip:]] = piece(offsets, opened)
             return values
 
         return Tensor(self.shape[skip:], self.dtype, read)
 
 
-def _chunk(sizes: tuple[int, ...], span: Span) -> Weight:
-    value = torch_save.read(span)
-    if isinstance(value, Unlisted):
-        raise value.refusal(span.name)
-    if not isinstance(value, Tensor | Fp8Weight) or value.shape != sizes:
-        raise CheckpointError(f"{span.name} does not match {METADATA}. They may come from different saves.")
-    return value
+def is_part(file: Path) -> bool:
+    return file.name.endswith((METADATA, ".distcp"))
+
+
+def matches(folder: Path) -> bool:
+    return (
+        (folder / METADATA).exists()
+        or any(map(_RANK_FILE.fullmatch, (p.name for p in folder.glob("__*"))))
+        or any(folder.glob("*.distcp"))
+    )
+
+
+def _indexes(folder: Path) -> list[Path]:
+    """The one metadata file, or each rank's own after a save with `use_collectives=False`."""
+    names = [found for path in folder.glob("__*") if (found := _RANK_FILE.fullmatch(path.name))]
+    if (folder / METADATA).exists() or not any(found[2] == METADATA for found in names):
+        return [folder / METADATA]
+    ranks = {int(found[1]) for found in names}
+    return [folder / f"__{rank}{METADATA}" for rank in range(len(ranks))]  # a gap shows as a missing file
 
 
 def read_entries(folder: Path) -> tuple[dict[str, Any], dict[str, tuple[Any, ...]]]:
-    """Each flat key's `Chunked` tensor or other object, and each key's path in the saved dictionary."""
-    index = folder / METADATA
-    with parsing(index):
-        metadata = _fields(torch_save.read(open_file(index)))
-        data_file: Callable[[str], Span] = functools.cache(lambda name: open_file(member(index, name)))
-        spans = {}
-        for chunk_index, location in metadata["storage_data"].items():
-            which, where = _fields(chunk_index), _fields(location)
-            if where.get("transform_descriptors") or where["relative_path"].endswith(".safetensors"):
-                raise CheckpointError("its chunks are transformed or in safetensors. Save it with the default writer.")
-            span = data_file(where["relative_path"]).part(where["offset"], where["length"])
-            spans[which["fqn"], which.get("offset")] = span
-        entries = {
-            key: _chunked(key, _fields(entry), spans) if _fields(entry) else torch_save.read(spans[key, None])
-            for key, entry in metadata["state_dict_metadata"].items()
-        }
-        paths = metadata.get("planner_data")
-        return entries, paths if isinstance(paths, dict) else {}
+    """Each flat key's `Chunked` tensor or other object, and each key's path in the saved dictionary, in its order."""
+    copies: dict[str, list[Any]] = collections.defaultdict(list)
+    paths: dict[str, tuple[Any, ...]] = {}
+    indexes = _indexes(folder)
+    for index in indexes:
+        with parsing(index):
+            metadata = _fields(torch_save.read(open_file(index)))
+            for key, entry in _entries(index, metadata).items():
+                copies[key].append(entry)
+            paths |= metadata["planner_data"] if isinstance(metadata.get("planner_data"), dict) else {}
+    with parsing(indexes[0] if len(indexes) == 1 else folder):
+        if lost := [key for key in paths if key not in copies and len(indexes) == 1 and indexes[0].name == METADATA]:
+            raise CheckpointError(f"it has no data for {abridged(lost)}. Copy or download it again.")
+        return {key: _merged(key, copies[key], folder) for key in paths | copies if key in copies}, paths
+
+
+def _entries(index: Path, metadata: dict[str, Any]) -> dict[str, Any]:
+    data_file: Callable[[str], Span] = functools.cache(lambda name: open_file(member(index, name)))
+    embedded = functools.cache(lambda name, offset: safetensors_file.embedded(data_file(name).part(offset)))
+    places = {}
+    for chunk_index, location in metadata["storage_data"].items():
+        which, where = _fields(chunk_index), _fields(location)
+        if transforms := where.get("transform_descriptors"):
+            raise CheckpointError(f"its chunks are transformed by {abridged(transforms)}. Save it without extensions.")
+        span = data_file(where["relative_path"]).part(where["offset"], where["length"])
+        places[which["fqn"], which.get("offset")] = span, where["relative_path"], where["offset"]
+
+    def chunk(key: str, offsets: Sizes, sizes: Sizes, dtype: np.dtype) -> Chunk:
+        span, name, offset = places[key, offsets]
+        if math.prod(sizes) > span.size:
+            raise ValueError(f"a chunk of {key} is larger than its place")
+        # An archive is longer than its values. With `SerializationFormat.SAFETENSORS`, only the values are counted.
+        is_bare = span.size == math.prod(sizes) * dtype.itemsize and safetensors_file.matches(
+            data_file(name).part(offset)
+        )
+
+        def opened() -> Weight:
+            with parsing(span.name):
+                value = embedded(name, offset)[key] if is_bare else torch_save.read(span)
+            if isinstance(value, Unlisted):
+                raise value.refusal(span.name)
+            if not isinstance(value, Tensor | Fp8Weight) or value.shape != sizes:
+                raise CheckpointError(f"{span.name} does not match {index.name}. They may come from different saves.")
+            return value
+
+        return offsets, sizes, opened
+
+    return {
+        key: _chunked(key, _fields(entry), chunk) if _fields(entry) else torch_save.read(places[key, None][0])
+        for key, entry in metadata["state_dict_metadata"].items()
+    }
+
+
+def _merged(key: str, copies: list[Any], folder: Path) -> Any:
+    """One entry from what each rank wrote of it."""
+    first = copies[0]
+    if len(copies) > 1 and key.endswith(extra_state.KEY):  # equal states need not have equal bytes
+        return extra_state.Replicas([copy.tensor() if isinstance(copy, Chunked) else copy for copy in copies])
+    if not isinstance(first, Chunked):
+        return first
+    if len(copies) > 1 and all(copy.is_whole for copy in copies):
+        return dataclasses.replace(first, chunks=[((0,) * len(first.shape), first.shape, _agreed(key, copies, folder))])
+    merged = dataclasses.replace(first, chunks=list({c[0]: c for copy in copies for c in copy.chunks}.values()))
+    if not merged.is_whole or any(copy.shape != first.shape for copy in copies):
+        raise CheckpointError(
+            f"the chunks of {key} do not cover its shape {first.shape}. A rank's part may be missing."
+        )
+    return merged
+
+
+def _agreed(key: str, copies: list[Chunked], folder: Path) -> Callable[[], Weight]:
+    def checked(values: np.ndarray) -> np.ndarray:
+        if not all(same_bits(values, copy.values().read()) for copy in copies[1:]):
+            raise CheckpointError(
+                f"{folder}: {key} differs between ranks, and is not a DTensor that says how it is split. To go on "
+                "without it, rename it to None (--skip)."
+            )
+        return values
+
+    return lambda: copies[0].values().map(checked, copies[0].shape)
 
 
 def _fields(value: Any) -> dict[str, Any]:
@@ -87,7 +184,7 @@ def _fields(value: Any) -> dict[str, Any]:
     return value.fields
 
 
-def _chunked(key: str, entry: dict[str, Any], spans: dict[Any, Span]) -> Chunked | Unlisted:
+def _chunked(key: str, entry: dict[str, Any], located: Callable[..., Chunk]) -> Chunked | Unlisted:
     properties = entry["properties"]
     dtype = _fields(properties).get("dtype") or properties.state[0]
     if isinstance(dtype, Unlisted):
@@ -96,11 +193,9 @@ def _chunked(key: str, entry: dict[str, Any], spans: dict[Any, Span]) -> Chunked
     for chunk in map(_fields, entry["chunks"]):
         offsets, sizes = checked_sizes(chunk["offsets"]), checked_sizes(chunk["sizes"])
         if math.prod(sizes):
-            chunks[offsets] = offsets, sizes, spans[key, offsets]
-    inside = all(o + s <= n for chunk in chunks.values() for o, s, n in zip(*chunk[:2], shape, strict=True))
-    stored = all(math.prod(sizes) <= span.size for _, sizes, span in chunks.values())
-    if not inside or not stored or sum(math.prod(sizes) for _, sizes, _ in chunks.values()) != math.prod(shape):
-        raise CheckpointError(f"the chunks of {key} do not cover its shape {shape}. A rank's part may be missing.")
+            chunks[offsets] = located(key, offsets, sizes, np.dtype(dtype))
+    if not all(o + s <= n for chunk in chunks.values() for o, s, n in zip(*chunk[:2], shape, strict=True)):
+        raise ValueError(f"a chunk of {key} lies outside its shape {shape}")
     return Chunked(shape, np.dtype(dtype), list(chunks.values()))
 
 

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from torch_shim import extra_state
-from torch_shim.containers import distributed, torch_save
+from torch_shim.containers import distributed, megatron_layouts, torch_save
 from torch_shim.containers.files import Contents, flattened, open_file, read_metadata
-from torch_shim.errors import CheckpointError, parsing
+from torch_shim.errors import CheckpointError, abridged, parsing
 from torch_shim.standins import Record
 from torch_shim.tensors import Fp8Weight, Tensor, Weight, concatenate, plain, same_bits
 
 TRACKER = "latest_checkpointed_iteration.txt"
+_RANK = re.compile(r"mp_rank_(\d\d)(?:_(\d{3}))?(_\d{3})?")
 _COMMON_STATE = "common_state/shard_0_1"
 _LAYER = re.compile(r"(?<![^.])(layers\.)(\d+)(?=\.)")
 _STACKED_LAYERS = re.compile(r"(?<![^.])layers\.(?!\d+\.)")
@@ -45,29 +46,44 @@ def _config(args: dict[str, Any]) -> dict[str, Any]:
     return {"tie_word_embeddings": args.get("untie_embeddings_and_output_weights") is False}
 
 
+def rank_folders(folder: Path) -> list[re.Match[str]]:
+    return [name for path in folder.glob("mp_rank_*") if (name := _RANK.fullmatch(path.name)) and path.is_dir()]
+
+
+def _rank_file(folder: Path) -> Path:
+    names = ("model_optim_rng.pt", "model_rng.pt", "model_weights.ckpt")
+    return next((folder / name for name in names if (folder / name).exists()), folder / names[0])
+
+
 def read_ranks(folder: Path) -> Contents:
     """Merge the tensor- and pipeline-parallel `mp_rank_*` folders of one iteration."""
-    found = [re.fullmatch(r"mp_rank_(\d\d)(?:_(\d{3}))?(_\d{3})?", path.name) for path in folder.glob("mp_rank_*")]
-    ranks = {(int(name[1]), int(name[2] or 0)): folder / name[0] for name in found if name}
-    saved = {rank: torch_save.read(open_file(path / "model_optim_rng.pt")) for rank, path in sorted(ranks.items())}
+    found = rank_folders(folder)
+    ranks = {(int(name[1]), int(name[2] or 0)): folder / name[0] for name in found}
+    saved = {rank: torch_save.read(open_file(_rank_file(path))) for rank, path in sorted(ranks.items())}
     with parsing(folder):
         first: dict[str, Any] = next(iter(saved.values()), {})
+        chunks = sorted((key for key in first if re.fullmatch(r"model\d*", key)), key=lambda key: int(key[5:] or 0))
+        if not chunks:
+            raise CheckpointError("the ranks' files have no entry named model. Name one of them to read that part.")
         args = _args(first)
-        if (args.get("expert_model_parallel_size") or 1) > 1 or any(name and name[3] for name in found):
+        if (args.get("expert_model_parallel_size") or 1) > 1 or any(name[3] for name in found):
             raise CheckpointError(
                 "expert-parallel mp_rank folders are not supported. Save with --ckpt-format torch_dist."
             )
-        tensor_ranks = max(args.get("tensor_model_parallel_size", 1), *(t + 1 for t, _ in ranks))
-        stages = max(args.get("pipeline_model_parallel_size", 1), *(p + 1 for _, p in ranks))
+        tensor_ranks = max(args.get("tensor_model_parallel_size") or 1, *(t + 1 for t, _ in ranks))
+        stages = max(args.get("pipeline_model_parallel_size") or 1, *(p + 1 for _, p in ranks))
+        megatron_layouts.check_ranks(
+            args | {"tensor_model_parallel_size": tensor_ranks}, first.get("checkpoint_version")
+        )
         for t, p in itertools.product(range(min(tensor_ranks, 101)), range(min(stages, 1001))):
             if (t, p) not in saved:
-                raise CheckpointError(f"the folder mp_rank_{t:02d}{f'_{p:03d}' * (stages > 1)} is missing.")
-        chunks = sorted((key for key in first if re.fullmatch(r"model\d*", key)), key=lambda key: int(key[5:] or 0))
+                raise CheckpointError(f"the folder mp_rank_{t:02d}{f'_{p:03d}' if stages > 1 else ''} is missing.")
         order = itertools.product(chunks, range(stages))  # virtual stages go round the pipeline
         shards = [[flattened(saved[t, p][chunk]) for t in range(tensor_ranks)] for chunk, p in order]
-        model = _join_stages([_join_ranks(stage, folder) for stage in shards], folder)
+        model = _join_stages([_join_ranks(stage, args, folder) for stage in shards], folder)
+        notes = [*megatron_layouts.notes(args), *megatron_layouts.undo_interleaving(model, {}, args)]
         stored = sum(isinstance(value, Fp8Weight) for stage in shards for value in stage[0].values())
-    contents = Contents("Megatron-LM ranks", {k: v for k, v in first.items() if k not in chunks}, _config(args))
+    contents = Contents("Megatron-LM ranks", {k: v for k, v in first.items() if k not in chunks}, _config(args), notes)
     contents.tree["model"] = model
     if len(saved) > 1:
         contents.notes.append(f"Merged {tensor_ranks} tensor-parallel ranks and {stages} pipeline stages.")
@@ -76,6 +92,9 @@ def read_ranks(folder: Path) -> Contents:
     is_split = len(saved) > 1 or any(folder.glob("mp_rank_*/distrib_optim.pt"))
     if is_split and contents.tree.pop("optimizer", None):
         contents.notes.append("The optimizer state is split over ranks without names, and is not read.")
+    elif (settings := megatron_layouts.interleaved(model, args)) and contents.tree.pop("optimizer", None):
+        setting = abridged(dict.fromkeys(settings.values()))
+        contents.notes.append(f"The optimizer state is interleaved by {setting} and has no names, so it is not read.")
     return contents
 
 
@@ -97,11 +116,11 @@ def _join_stages(stages: Sequence[dict[str, Any]], folder: Path) -> dict[str, An
     return model
 
 
-def _join_ranks(ranks: Sequence[dict[str, Any]], folder: Path) -> dict[str, Any]:
+def _join_ranks(ranks: Sequence[dict[str, Any]], args: dict[str, Any], folder: Path) -> dict[str, Any]:
     if len(ranks) == 1:
         return ranks[0]
     if differing := {key for rank in ranks for key in rank.keys() ^ ranks[0].keys()}:
-        raise CheckpointError(f"the tensor-parallel ranks do not all have {sorted(differing)}.")
+        raise CheckpointError(f"the tensor-parallel ranks do not all have {abridged(sorted(differing))}.")
     joined: dict[str, Any] = {}
     for key, value in ranks[0].items():
         parts = [rank[key] for rank in ranks]
@@ -111,7 +130,13 @@ def _join_ranks(ranks: Sequence[dict[str, Any]], folder: Path) -> dict[str, Any]
             joined[key] = value
         else:
             with parsing(key):
-                joined[key] = _join_parameter(key, parts, ranks[0], folder)
+                count = megatron_layouts.ranks_of(key, args, len(parts))
+                copies = [
+                    _join_parameter(key, parts[i : i + count], ranks[0], folder) for i in range(0, len(parts), count)
+                ]
+                joined[key] = (
+                    _replicated(key, copies, folder) if isinstance(copies[0], Tensor) and copies[1:] else copies[0]
+                )
     return joined
 
 
@@ -123,7 +148,9 @@ def _join_parameter(key: str, parts: list[Weight], rank: dict[str, Any], folder:
     if layer in _SPLIT_BY_OUTPUT:
         gated = False
         if layer in _FIRST_OF_MLP:  # a gated layer has twice as many outputs as the next one has inputs
-            second = rank[f"{parent}{_FIRST_OF_MLP[layer]}{separator}weight{expert}"]
+            partner = f"{parent}{_FIRST_OF_MLP[layer]}{separator}weight{expert}"
+            if (second := rank.get(partner)) is None:
+                raise CheckpointError(f"without {partner} it is not known whether its shards have gates.")
             gated = parts[0].shape[-2 if kind == "weight" else -1] == 2 * second.shape[-1]
         return concatenate(parts, -2 if kind == "weight" else -1, halves=gated)
     if layer in _SPLIT_BY_INPUT and kind == "weight":
@@ -152,21 +179,31 @@ def read_distributed(folder: Path, entries: dict[str, Any]) -> Contents:
         args, model = _args(tree), {}
         moments: dict[str, dict[str, Any]] = {}
         for key, value in _unstacked(entries, args).items():
-            if state := re.fullmatch(r"optimizer\.state\.(\w+)\.(.*)", key):
+            if state := re.fullmatch(r"(?:chained_\d+\.)?optimizer\.state\.(\w+)\.(.*)", key):
                 name = "master_param" if state[1] in ("fp32_param", "param") else state[1]
                 moments.setdefault(state[2], {})[name] = value
             elif re.match(r"(chained_\d+\.)?optimizer\.|rng_state|rerun_state", key):
                 tree[re.split(r"[./]", key)[0] + " shards"] = None
             else:
                 model[key] = value
-        if moments:
-            settings = flattened(tree.get("optimizer") or {})
-            groups: Any = next((value for key, value in settings.items() if key.endswith("param_groups")), [{}])
+        layout = megatron_layouts.with_run_configuration(args, folder, model)
+        notes = [*megatron_layouts.notes(args), *megatron_layouts.undo_interleaving(model, moments, layout)]
+        if moments and str(args.get("optimizer", "adam")).lower() not in ("adam", "adamw"):
+            notes.append(f"Megatron-LM ran with optimizer={args['optimizer']}, whose state is not read.")
+        elif moments:
+            saved = tree.get("optimizer") or {}
+            settings = flattened(dict(enumerate(saved)) if isinstance(saved, list) else saved)  # it may be a chain
+            groups = [g for key, value in settings.items() if key.endswith("param_groups") for g in value] or [{}]
             tree["optimizer"] = {
                 "state": moments,
                 "param_groups": [{"step": tree.get("iteration")} | g for g in groups],
             }
-    return Contents("Megatron-LM torch_dist", tree | {"model": model}, _config(args))
+        elif any(re.fullmatch(r"(chained_\d+|optimizer) shards", str(key)) for key in tree):
+            notes.append(
+                "The distributed optimizer's state is in flat buckets, and is not read. Megatron-LM saves it by name "
+                "under --dist-ckpt-optim-fully-reshardable."
+            )
+    return Contents("Megatron-LM torch_dist", tree | {"model": model}, _config(args), notes)
 
 
 def _unstacked(entries: dict[str, Any], args: dict[str, Any]) -> dict[str, Any]:
@@ -178,14 +215,15 @@ def _unstacked(entries: dict[str, Any], args: dict[str, Any]) -> dict[str, Any]:
             if _STACKED_LAYERS.search(key):
                 key = _STACKED_LAYERS.sub(f"layers.{offsets[0]}.", key, count=1)
             if _STACKED_EXPERTS in key:
-                experts.setdefault(key, dict.fromkeys(range(min(int(shard[3].split(".")[-1]), len(entries))), ...))
+                if key not in experts:
+                    experts[key] = dict.fromkeys(range(min(int(shard[3].split(".")[-1]), len(entries))), ...)
                 experts[key][offsets[-1]] = blob
             flat[key] = blob
         elif not isinstance(value, distributed.Chunked):
             flat[key] = value
         elif _STACKED_LAYERS.search(key):
-            for layer in range(value.shape[0] if value.chunks else 0):
-                flat[_STACKED_LAYERS.sub(f"layers.{layer}.", key, count=1)] = value.tensor(layer)
+            for layer, tensor in enumerate(value.unstacked()):
+                flat[_STACKED_LAYERS.sub(f"layers.{layer}.", key, count=1)] = tensor
         else:
             flat[key] = value.tensor()
     for key, blobs in experts.items():

@@ -35,7 +35,7 @@ def read(source: Mapping[Any, Any]) -> dict[Any, Any]:
             case np.ndarray() | np.generic() | jax.Array() if value.dtype.name in DTYPES:
                 return tensors.setdefault(id(value), Tensor.of(value).map(np.copy, value.shape))
         bases = {f"{cls.__module__}.{cls.__name__}" for cls in type(value).__mro__}
-        if "torch.Tensor" in bases and any(base.startswith("transformer_engine.") for base in bases):
+        if "torch.Tensor" in bases and any(base.startswith(("transformer_engine.", "torchao.")) for base in bases):
             return _quantized(value)
         if type(value).__name__ in ("Tensor", "Parameter") and "torch.Tensor" in bases:
             view = value.device, value.data_ptr(), value.shape, value.stride(), value.dtype
@@ -63,7 +63,7 @@ def _tensor(tensor: Any) -> Tensor | Unlisted:
 
 
 def _quantized(tensor: Any) -> Any:
-    """TE's own pickle is the one description of its quantized tensors that does not reach into their attributes."""
+    """A library's own pickle is the one description of its tensors that does not reach into their attributes."""
     saved = io.BytesIO()
     _torch().save(tensor, saved)
     return torch_save.read(Span.of(saved.getvalue()))

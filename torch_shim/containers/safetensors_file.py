@@ -9,12 +9,13 @@ from typing import Any
 import safetensors
 
 from torch_shim.containers.files import read_metadata
-from torch_shim.errors import parsing
+from torch_shim.errors import CheckpointError, parsing
 from torch_shim.standins import Unlisted
 from torch_shim.tensors import DTYPE_NAMES, DTYPES, Span, Tensor, raw_bytes
 
 _DTYPES = {stored: DTYPES[name] for name, stored, _ in DTYPE_NAMES}
 _NAMES = {dtype: stored for stored, dtype in _DTYPES.items()}
+_LAYOUTS = "jax_te_layouts"
 
 
 def matches(span: Span) -> bool:
@@ -27,29 +28,49 @@ def read(span: Span) -> dict[str, Tensor | Unlisted]:
             with safetensors.safe_open(span.name, "numpy"):
                 pass
         except safetensors.SafetensorError as error:
+            if "unknown variant" in str(error):
+                raise CheckpointError(
+                    f"it has a type that this release of safetensors does not know ({str(error)[:100]})."
+                ) from error
             raise ValueError(error) from error
-        (size,) = struct.unpack("<Q", span.head(8))
-        header, data = json.loads(read_metadata(span.part(8, size))), span.part(8 + size)
-        metadata = header.pop("__metadata__", None) or {}
-        tensors = {
-            key: Tensor.stored(data.part(entry["data_offsets"][0]), entry["shape"], _DTYPES[entry["dtype"]])
-            if entry["dtype"] in _DTYPES
-            else Unlisted(f"a tensor of type {entry['dtype']}")
-            for key, entry in header.items()
-        }
-        # safetensors' save_model stores tied weights once, and maps the names that it dropped to the one it kept.
-        return tensors | {
-            key: tensors[kept] for key, kept in metadata.items() if kept in tensors and key not in tensors
-        }
+        return embedded(span)
 
 
-def write(tensors: Mapping[str, Tensor], path: Path, advance: Callable[[int], Any]) -> None:
+def embedded(span: Span) -> dict[str, Tensor | Unlisted]:
+    """The tensors of safetensors data that start a span, which the library cannot open inside another file."""
+    header, metadata, data = _sections(span)
+    tensors = {
+        key: Tensor.stored(data.part(entry["data_offsets"][0]), entry["shape"], _DTYPES[entry["dtype"]])
+        if entry["dtype"] in _DTYPES
+        else Unlisted(f"a tensor of type {entry['dtype']}")
+        for key, entry in header.items()
+    }
+    # safetensors' save_model stores tied weights once, and maps the names that it dropped to the one it kept.
+    return tensors | {key: tensors[kept] for key, kept in metadata.items() if kept in tensors and key not in tensors}
+
+
+def layouts(span: Span) -> dict[str, Any]:
+    """What `write` recorded in place of a config.json."""
+    with parsing(span.name):
+        return dict(json.loads(_sections(span)[1].get(_LAYOUTS, "{}")))
+
+
+def _sections(span: Span) -> tuple[dict[str, Any], dict[str, str], Span]:
+    (size,) = struct.unpack("<Q", span.head(8))
+    header = json.loads(read_metadata(span.part(8, size)))
+    return header, header.pop("__metadata__", None) or {}, span.part(8 + size)
+
+
+def write(
+    tensors: Mapping[str, Tensor], path: Path, advance: Callable[[int], Any], layouts: Mapping[str, Any] | None = None
+) -> None:
     widest_first = sorted(tensors, key=lambda key: -tensors[key].dtype.itemsize)  # keeps every tensor aligned
     offsets, end = {}, 0
     for key in widest_first:
         offsets[key] = [end, end := end + tensors[key].nbytes]
     entries = {k: {"dtype": _NAMES[t.dtype], "shape": t.shape, "data_offsets": offsets[k]} for k, t in tensors.items()}
-    header = json.dumps({"__metadata__": {"format": "pt"}} | entries, separators=(",", ":")).encode()
+    metadata = {"format": "pt"} | ({_LAYOUTS: json.dumps(layouts)} if layouts else {})
+    header = json.dumps({"__metadata__": metadata} | entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     with open(path, "wb") as file:
         file.write(struct.pack("<Q", len(header)) + header)

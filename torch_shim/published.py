@@ -1,0 +1,166 @@
+"""FP8 weights as they are published: a tensor with its scales under another key, and scales for activations beside."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from torch_shim import renaming
+from torch_shim.config import as_integer, literal
+from torch_shim.errors import CheckpointError, abridged, parsing, shortened
+from torch_shim.quantized import FP8_TYPES, float32_scales
+from torch_shim.tensors import DTYPES, Fp8Weight, Origin, Tensor, Weight, plain, scale_shape, transposed
+
+Block = tuple[int, int]
+
+BLOCKS = "fp8_blocks"  # in a configuration: the block of each key, where the file itself states it
+_SCALE_SUFFIXES = ("_scale_inv", "_scale")
+_SIDES = (128, 32, 64, 16, 256, 512)
+_USUAL_BLOCKS = [block for side in _SIDES for block in ((side, side), (1, side), (side, 1))]
+_ACTIVATION_SCALE = re.compile(r"(.*?)(?:(?:input|output)_(?:scale|zero_point)|activation_scale|input_scale_ub)")
+_CACHE_SCALE = re.compile(r"(^|\.)((q|k|v|kv|prob)_(scale|zero_point)|[kv]_proj\.[kv]_bias)$")
+
+
+def pair_with_scales(
+    weights: Mapping[str, Weight],
+    config: Mapping[str, Any],
+    notes: list[str],
+    name_of: Callable[[str], str | None] = lambda key: key,
+) -> dict[str, Weight]:
+    """Join each FP8 tensor with the key that is named as its `_scale_inv` or `_scale`.
+
+    Args:
+      config: Hugging Face's config.json.
+      notes: Hears of block sizes that had to be assumed.
+      name_of: The name by which a key is matched, or None to leave it alone.
+    """
+    paired, assumed = dict(weights), []
+    bare = {key: data for key, data in weights.items() if isinstance(data, Tensor) and data.dtype in FP8_TYPES}
+    if not bare:
+        return paired
+    names = {key: renaming.part_of(name) for key in weights if (name := name_of(key)) is not None}
+    keys = {name: key for key, name in names.items()}
+    stated = list(dict.fromkeys(_stated_blocks(config)))
+    dtype = DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), DTYPES["bfloat16"])
+    for key in (key for key in bare if key in names):
+        (name, part), data = names[key], bare[key]
+        suffix = next((end for end in _SCALE_SUFFIXES if keys.get((name + end, part)) in paired), None)
+        if suffix is None:
+            continue
+        with parsing(key):
+            stored = plain(paired.pop(keys[name + suffix, part]))
+            if data.origin.get("transposed") and len(stored.shape) == 2:
+                stored = plain(transposed(stored))
+            own = (config.get(BLOCKS) or {}).get(key)
+            scales, block = arranged(data.shape, stored, [_checked_block(own, "the block")] if own else stated)
+        origin = data.origin | Origin(scale_suffix=suffix, scale_shape=stored.shape, scale_dtype=stored.dtype.name)
+        paired[key] = Fp8Weight(data, scales, block, dtype, origin)
+        if block and not own and block not in stated and _has_partial_blocks(data.shape, block):
+            assumed.append(f"{key} ({block[0]}x{block[1]})")
+    if assumed:
+        notes.append(f"No config.json states the size of the FP8 blocks, so it was assumed: {abridged(assumed)}.")
+    return paired
+
+
+def _has_partial_blocks(shape: tuple[int, ...], block: Block) -> bool:
+    return any(size > side and size % side for size, side in zip(shape[-2:], block, strict=True))
+
+
+def arranged(shape: tuple[int, ...], stored: Tensor, stated: list[Block]) -> tuple[Tensor, Block | None]:
+    """The float32 scales of a weight of this shape as `Fp8Weight` holds them, and their block."""
+    if len(shape) < 2:
+        raise CheckpointError(f"it has FP8 scales, but its shape {shape} is not a matrix's.")
+    if stored.dtype != np.uint8 and not jnp.issubdtype(stored.dtype, jnp.floating):
+        raise CheckpointError(f"its scales are {stored.dtype}. Floats, and E8M0 exponents as uint8, are supported.")
+    scales, given, leading = float32_scales(stored), stored.shape, shape[:-2]
+    if len(given) == len(shape) + 2 and given[-3] == given[-1] == 1:  # ModelOpt keeps each block's own two axes
+        given = (*given[:-3], given[-2])
+    elif given == shape[:-1] and math.prod(given) > 1:
+        given = (*given, 1)
+    lines = [(1, max(shape[-1], 1)), (max(shape[-2], 1), 1)]
+    blocks = [*stated, *lines] if stated else [lines[0], *_USUAL_BLOCKS, lines[1]]
+    block = next((block for block in blocks if scale_shape(shape, block) == given), None)
+    if block and (math.prod(given[-2:]) > 1 or block in stated or max(shape[-2:]) <= _SIDES[0]):
+        return scales.map(lambda values: values.reshape(given), given), block
+    outer = (*given, *[1] * len(leading))[: len(leading)]
+    if math.prod(outer) == math.prod(given) and all(n in (1, size) for n, size in zip(outer, leading, strict=True)):
+        return scales.map(lambda values: np.broadcast_to(values.reshape(outer), leading), leading), None
+    tried = f"blocks of {abridged(stated)}" if stated else "any usual block"
+    raise CheckpointError(
+        f"its scales of shape {stored.shape} do not cover its shape {shape} by tensor, by row or in {tried}. If they "
+        'are sound, state their block in a config.json beside the file: {"quantization_config": {"weight_block_size": '
+        "[rows, columns]}}."
+    )
+
+
+def _stated_blocks(config: Any) -> Iterator[Block]:
+    """The blocks in the configurations of transformers, compressed-tensors and ModelOpt."""
+    for section in (config, _section(config, "text_config")):
+        settings = _section(section, "quantization_config") or _section(section, "compression_config")
+        if stated := settings.get("weight_block_size"):
+            yield _checked_block(stated, "weight_block_size in config.json")
+        groups = _section(settings, "config_groups")
+        for scheme in (_section(_section(groups, name), "weights") for name in groups):
+            if stated := scheme.get("block_structure"):
+                sides = stated.split("x") if isinstance(stated, str) else stated
+                yield _checked_block(sides, "block_structure in config.json")
+            elif (size := as_integer(literal(scheme.get("group_size")))) not in (None, -1, 0):
+                yield _checked_block([1, size], "[1, group_size] in config.json")
+
+
+def _section(config: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    return config[name] if isinstance(config.get(name), Mapping) else {}
+
+
+def _checked_block(stated: Any, name: str) -> Block:
+    match [as_integer(size) for size in literal(stated)] if isinstance(stated, list) else None:
+        case [int() as rows, int() as columns] if 0 < rows < 2**63 and 0 < columns < 2**63:
+            return rows, columns
+    raise CheckpointError(f"{name} must be two positive integers, not {shortened(repr(stated))}.")
+
+
+def inference_scales(weights: Mapping[str, Weight], name_of: Callable[[str], str | None]) -> list[str]:
+    """The keys that only say how to round activations and the key-value cache, and leave the weights' values alone."""
+    names = {key: renaming.unmarked(name_of(key) or key) for key in weights}
+    fp8 = {name for key in weights if isinstance(weights[key], Fp8Weight) for name in (key, names[key])}
+    owners = {re.sub(r"weight$", "", name) for name in fp8} | {f"{name}_" for name in fp8}
+
+    def is_one(name: str, weight: Weight) -> bool:
+        if found := _ACTIVATION_SCALE.fullmatch(name):
+            return found[1] in owners
+        if name.endswith("_zero_point") and name.removesuffix("_zero_point") in fp8:
+            return not plain(weight).read().astype(np.float32).any()
+        return bool(_CACHE_SCALE.search(name)) and (bool(fp8) or math.prod(weight.shape) == 1)
+
+    return [key for key, weight in weights.items() if is_one(key, weight) or is_one(names[key], weight)]
+
+
+def is_evident(weight: Fp8Weight) -> bool:
+    """Whether the shape of its scales is enough for `arranged` to find the values that each one covers."""
+
+    def covered(block: Block | None) -> tuple[int, ...]:
+        return tuple(map(min, block or weight.shape[-2:], weight.shape[-2:]))
+
+    try:
+        return covered(arranged(weight.shape, weight.scale_inv, [])[1]) == covered(weight.block)
+    except CheckpointError:
+        return False
+
+
+def as_tensors(key: str, weight: Fp8Weight) -> dict[str, Tensor]:
+    """The weight and its scales under the key, the shape and the type that they were read with."""
+    scales, origin = weight.scale_inv, weight.origin
+    if "scale_suffix" not in origin:
+        return {key: weight.data, f"{key}_scale_inv": scales}
+    shape, dtype = tuple(origin["scale_shape"]), DTYPES[origin["scale_dtype"]]
+    number = DTYPES["float8_e8m0fnu"] if dtype == np.uint8 else dtype
+
+    def as_read(values: np.ndarray) -> np.ndarray:
+        if values.size > math.prod(shape):  # one scale stood for several matrices
+            values = values[tuple(slice(size) for size in (*shape, *[1] * values.ndim)[: values.ndim])]
+        return values.reshape(shape).astype(number).view(dtype)
+
+    return {key: weight.data, key + origin["scale_suffix"]: scales.map(as_read, shape, dtype)}
