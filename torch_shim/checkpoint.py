@@ -225,7 +225,8 @@ def _find_model(tree: Any, path: Place = ()) -> Place:
         )
     choices = ["/".join(map(str, (*path, key))) for key in found]
     raise CheckpointError(
-        f"Several entries could be the model: [{abridged(map(repr, choices), 10)}]. Pass one as model_key= (--model-key)."
+        f"Several entries could be the model: [{abridged(map(repr, choices), 10)}]. "
+        "Pass one as model_key= (--model-key)."
     )
 
 

@@ -18,10 +18,23 @@ _MARKS = re.compile(rf"[{JOIN}{STACK}]\d+|{re.escape(TRANSPOSE)}")
 def as_function(rename: Rename) -> Callable[[str], str | None]:
     """A mapping holds regular expressions and their replacements, applied in turn. None drops the key."""
     if callable(rename):
-        return rename
+        return functools.partial(_checked, rename)
     if not isinstance(rename, Mapping | None):
         raise TypeError(f"rename must be a function or a mapping from patterns to replacements, not {rename!r}.")
     return functools.cache(Rules(rename)) if rename else lambda key: key
+
+
+def _checked(rename: Callable[[str], str | None], key: str) -> str | None:
+    """It runs while a file is parsed, where its own failure would pass for damage to that file."""
+    try:
+        new = rename(key)
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise CheckpointError(f"rename raised {error!r} for {key}. It must return a key, or None.") from error
+    if not isinstance(new, str | None):
+        raise CheckpointError(f"rename returned a {type(new).__name__} for {key}. It must return a key, or None.")
+    return new
 
 
 def unmarked(key: str) -> str:

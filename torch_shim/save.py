@@ -78,11 +78,23 @@ def write(
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name a file to write.")
     state, layouts = _encoded(entries, keep_fp8, is_torch)
+    if keep_fp8 is None and (
+        widened := [key for key, entry in entries.items() if _was_published(entry) and isinstance(state[key], Tensor)]
+    ):
+        warnings.warn(
+            f"TE cannot read these FP8 weights from such a file, so they are written as float32: {abridged(widened)}. "
+            "keep_fp8_weights=True (--keep-fp8-weights) writes them as they came.",
+            stacklevel=3,
+        )
     with atomic_output(path, overwrite) as temporary:
         if is_torch:
             torch_save.write({"model": state, "optimizer": optimizer} if optimizer else state, temporary, advance)
         else:
             safetensors_file.write(state, temporary, advance, layouts)
+
+
+def _was_published(entry: Entry) -> bool:
+    return isinstance(entry, Fp8Weight) and "scale_suffix" in entry.origin
 
 
 def _encoded(

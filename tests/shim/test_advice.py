@@ -88,8 +88,11 @@ def test_a_join_mark_is_not_written(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("options", [{"rename": {"(": ""}}, {"rename": {"w": r"\2"}}, {"allow_missing": "("}])
-def test_a_faulty_pattern_is_not_blamed_on_the_checkpoint(options):
+@pytest.mark.parametrize(
+    "options",
+    [{"rename": rule} for rule in ({"(": ""}, {"w": r"\2"}, {}.__getitem__, len)] + [{"allow_missing": "("}],
+)
+def test_a_faulty_argument_is_not_blamed_on_the_checkpoint(options):
     with pytest.raises(ValueError, match=next(iter(options))) as raised:
         load_checkpoint(linear(), {"weight": WEIGHT}, **options)
     assert "corrupt" not in str(raised.value)

@@ -77,6 +77,14 @@ def test_each_layout_loads_and_goes_back_as_it_came(layout, tmp_path):
     assert_same_bits(model.kernel[...], expected.T)
 
 
+def test_an_export_for_te_says_that_it_widens_published_weights(tmp_path, capsys):
+    data, scales, expected = block_scaled((4, 8), (1, 8))
+    folder(tmp_path, {"weight": data, "weight_scale": scales})
+    assert cli.main(["export", str(tmp_path), str(tmp_path / "a.pt"), "--quiet"]) == 0
+    assert "--keep-fp8-weights" in capsys.readouterr().err
+    assert_same_tree(contents(tmp_path / "a.pt"), {"weight": expected})
+
+
 def test_exponents_stay_exponents(tmp_path):
     data, exponents = block_scaled((8, 64), (1, 32))[0], np.arange(120, 136, dtype=np.uint8).reshape(8, 2)
     tensors = {"weight": data, "weight_scale": exponents}

@@ -19,6 +19,10 @@ def is_part(file: Path) -> bool:
     return bool(re.fullmatch(r"(zero_pp_rank_\d+_)?mp_rank_\d+_model_states\.pt", file.name))
 
 
+def has_steps(folder: Path) -> bool:
+    return (folder / TRACKER).is_file() and any(folder.glob("*/*_model_states.pt"))
+
+
 def latest_tag(folder: Path) -> Path:
     tracker = folder / TRACKER
     with parsing(tracker):

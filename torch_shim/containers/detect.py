@@ -31,7 +31,7 @@ def read(path: Path) -> Contents:
     if not path.is_dir():
         return deepspeed.read(path) if deepspeed.is_part(path) else _read_weights(path)
     # transformers' Trainer puts a whole model beside DeepSpeed's steps, and that is the one to read.
-    if (path / deepspeed.TRACKER).is_file() and not any((path / name).exists() for name in _USUAL_FILES):
+    if deepspeed.has_steps(path) and not any((path / name).exists() for name in _USUAL_FILES):
         path = deepspeed.latest_tag(path)
     if deepspeed.matches(path):
         return deepspeed.read(path)

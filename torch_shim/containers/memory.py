@@ -38,6 +38,8 @@ def read(source: Mapping[Any, Any]) -> dict[Any, Any]:
         if "torch.Tensor" in bases and any(base.startswith(("transformer_engine.", "torchao.")) for base in bases):
             return _quantized(value)
         if type(value).__name__ in ("Tensor", "Parameter") and "torch.Tensor" in bases:
+            if str(value.layout) != "torch.strided":
+                return Unlisted(f"a {value.layout} tensor")
             view = value.device, value.data_ptr(), value.shape, value.stride(), value.dtype
             return tensors.setdefault(view, _tensor(value))
         return Unlisted(f"{type(value).__module__}.{type(value).__name__}")
