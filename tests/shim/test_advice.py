@@ -6,6 +6,7 @@ import pickle
 import random
 import re
 
+import jax
 import numpy as np
 import pytest
 from flax import nnx
@@ -73,7 +74,7 @@ def test_the_mark_that_transposes():
 @pytest.mark.parametrize(("name", "key"), [("tower", "tower.1.weight"), (None, "1.weight")])
 def test_the_rule_that_is_offered_for_stacked_layers_works(name, key, tmp_path):
     def make(rngs):
-        stack = nnx.vmap(lambda seed: nnx.Linear(2, 3, rngs=nnx.Rngs(seed)))(np.arange(2))
+        stack = nnx.vmap(lambda key: nnx.Linear(2, 3, rngs=nnx.Rngs(key)))(jax.random.split(rngs(), 2))
         return nnx.Dict({name: stack}) if name else stack
 
     with pytest.raises(CheckpointError, match="stacked") as raised:
