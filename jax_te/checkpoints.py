@@ -1,6 +1,7 @@
 """The stored format, for training runs and for converted checkpoints alike: an Orbax tree that holds its version."""
 
-import os
+import contextlib
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,16 +9,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
-from etils import epath
 from jax.sharding import AbstractMesh, NamedSharding
 
-FORMAT_VERSION = 1
-VERSION_PATH = ("format_version",)
-MANIFEST = "jax_te.json"  # only beside a converted checkpoint, whose arrays it ties to Transformer Engine's keys
-_ITEM = "default"  # where Orbax's manager puts the tree within a step's folder
+from jax_te import checksums, run_folders
+from jax_te.recipes import DelayedScaling
+from jax_te.run_folders import ITEM, TREE_METADATA, PathLike
+from jax_te.run_folders import finished_steps as finished_steps
+from jax_te.run_folders import is_run as is_run
 
-PathLike = str | os.PathLike[str]
+FORMAT_VERSION = 2
+_READABLE_VERSIONS = (1, 2)
+VERSION_PATH = ("format_version",)
+RECORD_PATH = ("jax-te",)  # in a run: the bytes of a JSON object with the checksums and the origins of the scales
+MANIFEST = "jax_te.json"  # only beside a converted checkpoint, whose arrays it ties to Transformer Engine's keys
+RECONVERT = "Copy the whole folder again, or convert its source again."
+
 TreePath = tuple[str, ...]
+Origins = Mapping[TreePath, Mapping[str, Any]]  # by the path of a scale: the settings that it was made for
 
 
 def version_leaf() -> np.ndarray:
@@ -25,8 +33,17 @@ def version_leaf() -> np.ndarray:
 
 
 def check_version(version: Any, source: Any, error: type[ValueError] = ValueError) -> None:
-    if version != FORMAT_VERSION:
-        raise error(f"{source} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade jax-te.")
+    if version not in _READABLE_VERSIONS:
+        raise error(
+            f"{source} has format version {version}; this release reads up to {_READABLE_VERSIONS[-1]}. Upgrade "
+            "jax-te. If no later release wrote it, it is damaged: copy it again."
+        )
+
+
+def check_manifest(manifest: Mapping[str, Any], file: Any, error: type[ValueError] = ValueError) -> None:
+    check_version(version := manifest.get("format_version"), file, error)
+    if (version > 1 or checksums.SEAL in manifest) and not checksums.is_intact(manifest):  # type: ignore[operator]
+        raise error(f"{file} is damaged or was edited: it does not match its checksum. {RECONVERT}")
 
 
 def nested(leaves: Mapping[TreePath, Any]) -> dict[str, Any]:
@@ -47,16 +64,6 @@ def _flat(tree: Any, path: TreePath = ()) -> Iterator[tuple[TreePath, Any]]:
         yield from _flat(branch, (*path, name))
 
 
-def _absolute(folder: PathLike) -> epath.Path:
-    name = os.fspath(folder)
-    return epath.Path(name if "://" in name else os.path.abspath(os.path.expanduser(name)))
-
-
-def finished_steps(folder: PathLike) -> list[int]:
-    run = _absolute(folder)
-    return sorted(found.step for found in ocp.step.standard_name_format().find_all(run)) if run.is_dir() else []
-
-
 def _is_key(value: Any) -> bool:
     return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
@@ -68,14 +75,10 @@ def stored_type(value: Any) -> Any:
     return value if hasattr(value, "dtype") else np.asarray(value)
 
 
-def write(folder: PathLike, step: int, leaves: Mapping[TreePath, Any], keep: int | None) -> None:
+def write(folder: PathLike, step: int, leaves: Mapping[TreePath, Any], origins: Origins, keep: int | None) -> None:
     """Add a step to the run in `folder`. It appears whole or not at all, and only then are older ones removed."""
-    folder = _absolute(folder)
-    if (steps := finished_steps(folder)) and steps[-1] >= step:
-        raise FileExistsError(
-            f"{folder} already holds step {steps[-1]}, so step {step} would not be its latest. Resume from that step, "
-            "or save to another folder."
-        )
+    run, is_first = run_folders.absolute(folder), jax.process_index() == 0
+    run_folders.check_next(run, step)
 
     def storable(value: Any) -> Any:
         value = jax.random.key_data(value) if _is_key(value) else value
@@ -83,18 +86,30 @@ def write(folder: PathLike, step: int, leaves: Mapping[TreePath, Any], keep: int
         shared = isinstance(value, jax.Array) and not (jax.process_count() > 1 and value.is_fully_addressable)
         return value if shared else np.asarray(value)
 
-    tree = nested({VERSION_PATH: version_leaf()} | {path: storable(value) for path, value in leaves.items()})
-    options = ocp.CheckpointManagerOptions(
-        max_to_keep=keep, cleanup_tmp_directories=True, enable_async_checkpointing=False
-    )
-    with ocp.CheckpointManager(folder, options=options) as manager:
-        manager.save(step, args=ocp.args.PyTreeSave(tree), force=True)
+    arrays = {path: storable(value) for path, value in leaves.items()}
+    record = {
+        "arrays": [[path, *_signature(array), checksums.of_array(array)] for path, array in arrays.items()],
+        "origins": list(origins.items()),
+    }
+    arrays |= {VERSION_PATH: version_leaf(), RECORD_PATH: np.frombuffer(checksums.sealed(record), np.uint8)}
+    # Orbax's manager is not used, because its clearing up takes other people's folders for checkpoints.
+    ocp.multihost.sync_global_processes(f"jax_te:checked:{step}")
+    if is_first:
+        run_folders.remove_unfinished(run, step)
+    ocp.multihost.sync_global_processes(f"jax_te:cleared:{step}")
+    with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+        checkpointer.save(run / str(step), args=ocp.args.Composite(**{ITEM: ocp.args.PyTreeSave(nested(arrays))}))
+    if is_first and keep is not None:
+        run_folders.remove_old(run, keep)
+    ocp.multihost.sync_global_processes(f"jax_te:saved:{step}")
 
 
-def is_run(folder: PathLike) -> bool:
-    """Whether `write` made this folder, or this is one of its steps."""
-    steps = ("", *map(str, finished_steps(folder)))
-    return any((_absolute(folder) / step / _ITEM / "_METADATA").exists() for step in steps)
+def _signature(array: Any) -> list[Any]:
+    return [list(array.shape), np.dtype(array.dtype).name]
+
+
+class _Refusal(ValueError):
+    """An error that already names the checkpoint and the fix."""
 
 
 class Stored:
@@ -103,59 +118,161 @@ class Stored:
     Attributes:
       step: Its number; 0 for a converted checkpoint.
       types: The shape and dtype of each array, by path.
+      origins: What it says of the recipes that its scales were made for.
     """
 
     def __init__(self, source: PathLike, step: int | None = None) -> None:
-        folder = _absolute(source)
+        folder = run_folders.absolute(source)
         steps = finished_steps(folder)
         if step is not None and step not in steps:
             raise FileNotFoundError(f"{folder} has no step {step}; it has {steps or 'none'}.")
         if steps:
             folder /= str(steps[-1] if step is None else step)
-        in_run = (folder / _ITEM).is_dir()
+        in_run = bool(steps) or (folder / ITEM).is_dir()
         self.step = int(folder.name) if in_run and folder.name.isdecimal() else 0
-        self.folder = folder / _ITEM if in_run else folder
-        if not self.folder.is_dir() or not (self.folder / "_METADATA").exists():
-            raise FileNotFoundError(f"There is no finished checkpoint in {folder}.")
-        with ocp.PyTreeCheckpointer() as checkpointer:
-            self.types = dict(_flat(checkpointer.metadata(self.folder).item_metadata.tree))
-        if self.types.pop(VERSION_PATH, None) is None:
-            raise ValueError(
-                f"{folder} is an Orbax checkpoint that jax-te did not write. Restore it with Orbax, as it was saved, "
-                "and convert the model afterwards."
-            )
-        check_version(self.read({VERSION_PATH: version_leaf()})[VERSION_PATH], folder)
-
-    @property
-    def is_converted(self) -> bool:
-        return (self.folder / MANIFEST).exists()
+        self.folder = folder / ITEM if in_run else folder
+        self.is_converted = self.folder.is_dir() and (self.folder / MANIFEST).exists()
+        self._advice = RECONVERT if self.is_converted else "Copy the whole folder again."
+        if earlier := [number for number in steps if number < self.step]:
+            self._advice += f" Or restore step={earlier[-1]}, and move {folder} away before the next save."
+        if not self.folder.is_dir() or not (self.folder / TREE_METADATA).exists():
+            advice = f" Its {TREE_METADATA} is missing. {self._advice}" * (in_run or self.is_converted)
+            raise FileNotFoundError(f"There is no finished checkpoint in {folder}.{advice}")
+        self.origins: Origins = {}
+        self._array_checksums: dict[TreePath, int] = {}
+        self._file_checksums: dict[str, dict[str, Any]] = {}  # by the folder of an array
+        with self._reading():
+            if self.is_converted:
+                self._open_manifest()
+            self._open_tree()
 
     def read(self, targets: Mapping[TreePath, Any]) -> dict[TreePath, Any]:
         """The arrays at these paths, each with the type and the sharding of its target, which may be abstract."""
-        arguments = nested({path: _restore_arguments(target) for path, target in targets.items()})
-        request = ocp.args.PyTreeRestore(jax.tree.map(lambda _: 0, arguments), arguments, partial_restore=True)
+        arguments = {path: _restore_arguments(target) for path, target in targets.items()}
+        with self._reading():
+            for path in targets if self._file_checksums else ():
+                self._check_files(".".join(path))
+            values = self._restore(arguments)
+        for path, target in targets.items():
+            value = _placed(target, values[path])
+            if self._array_checksums and checksums.of_array(value) != self._array_checksums[path]:
+                raise self._damaged(f"{'.'.join(path)} does not match its checksum")
+            values[path] = _typed(target, value)
+        return {path: values[path] for path in targets}
+
+    def _damaged(self, how: str) -> ValueError:
+        return _Refusal(f"{self.folder} is damaged: {how}. {self._advice}")
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (_Refusal, PermissionError, MemoryError, jax.errors.JaxRuntimeError):
+            raise
+        except Exception as error:  # Orbax raises every type, Exception itself included
+            detail = f"{type(error).__name__}: {str(error.__cause__ or error)[:300]}"
+            message = f"{self.folder} cannot be read, and may be damaged or incomplete ({detail}). {self._advice}"
+            raise ValueError(message) from error
+
+    def _restore(self, arguments: Mapping[TreePath, ocp.RestoreArgs]) -> dict[TreePath, Any]:
+        if not (tree := nested(arguments)):
+            return {}
+        request = ocp.args.PyTreeRestore(jax.tree.map(lambda _: 0, tree), tree, partial_restore=True)
         with ocp.PyTreeCheckpointer() as checkpointer:
             values = dict(_flat(checkpointer.restore(self.folder, request)))
-        return {path: _like(targets[path], values[path]) for path in targets}
+        if lost := [
+            path for path in arguments if not isinstance(values.get(path), np.ndarray | np.generic | jax.Array)
+        ]:
+            raise self._damaged(f"it lacks {'.'.join(lost[0])}")
+        return values
+
+    def _open_tree(self) -> None:
+        # The checkpointer's own method would log a warning about a file that only the step's folder has.
+        with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
+            self.types = dict(_flat(handler.metadata(self.folder).tree))
+        own = [path for path in (VERSION_PATH, RECORD_PATH) if self.types.pop(path, None) is not None]
+        if not own and not self.is_converted:
+            raise _Refusal(
+                f"{self.folder} is an Orbax checkpoint that jax-te did not write. Restore it with Orbax, as it was "
+                "saved, and convert the model afterwards."
+            )
+        if VERSION_PATH not in own:
+            raise self._damaged("it lacks its format version")
+        for path, kind in self.types.items():
+            if getattr(kind, "shape", None) is None or getattr(kind, "dtype", None) is None:
+                raise self._damaged(f"it lacks {'.'.join(path)}")
+        values = self._restore({path: ocp.RestoreArgs(restore_type=np.ndarray) for path in own})
+        check_version(version := int(values[VERSION_PATH]), self.folder, _Refusal)
+        if RECORD_PATH in own:
+            self._open_record(json.loads(values[RECORD_PATH].tobytes()))
+        elif version > 1 and not self._file_checksums:
+            raise self._damaged(f"its checksums are missing, which a converted checkpoint keeps in {MANIFEST}")
+
+    def _open_record(self, record: dict[str, Any]) -> None:
+        if not checksums.is_intact(record):
+            raise self._damaged("its list of arrays does not match its checksum")
+        saved = {tuple(path): signature for path, *signature, _ in record["arrays"]}
+        found = {path: _signature(kind) for path, kind in self.types.items()}
+        if changed := [path for path in saved | found if saved.get(path) != found.get(path)]:
+            raise self._damaged(f"{'.'.join(changed[0])} is missing, or is not the array that was saved")
+        self._array_checksums = {tuple(path): checksum for path, *_, checksum in record["arrays"]}
+        self.origins = {tuple(path): origin for path, origin in record["origins"]}
+
+    def _open_manifest(self) -> None:
+        manifest = json.loads((self.folder / MANIFEST).read_bytes())
+        check_manifest(manifest, self.folder / MANIFEST, _Refusal)
+        for name, pieces in manifest.get("files", {}).items():
+            self._file_checksums.setdefault(name.rpartition("/")[0], {})[name] = pieces
+        if self._file_checksums:
+            self._check_files("")
+            self._check_files(*VERSION_PATH)
+        self.origins = dict(_converted_origins(manifest))
+
+    def _check_files(self, folder: str) -> None:
+        for name, pieces in self._file_checksums[folder].items():
+            if not checksums.file_matches(self.folder / name, pieces):
+                raise self._damaged(f"{name} does not match its checksum")
+
+
+def _converted_origins(manifest: Mapping[str, Any]) -> Iterator[tuple[TreePath, dict[str, Any]]]:
+    stores_margin = tuple(manifest["te_versions"][1]) >= (2, 0)
+    for entry in (entry for entry in manifest["entries"].values() if "scale" in entry):
+        stated = manifest["stated_recipe"] or {}
+        fields = entry["recipe"] or (stated if stated.get("class") == "DelayedScaling" else {})
+        origin = {name: fields[name] for name in ("fp8_format", "margin") if name in fields}
+        if not stores_margin:
+            origin.pop("margin", None)
+        if entry["kind"] != "attention":
+            DelayedScaling(**origin)  # raises on values that no recipe has
+        for place in entry["scale"]:
+            yield tuple(place["file"].partition("/")[0].split(".")), origin | {"pending": entry["pending"]}
 
 
 def _restore_arguments(target: Any) -> ocp.RestoreArgs:
-    sharding, dtype = getattr(target, "sharding", None), stored_type(target).dtype
+    """They ask for the stored dtype, since that is what the checksum is of."""
+    sharding = getattr(target, "sharding", None)
     if not isinstance(sharding, NamedSharding) or sharding.mesh.empty:
-        return ocp.RestoreArgs(restore_type=np.ndarray, dtype=dtype)
+        return ocp.RestoreArgs(restore_type=np.ndarray)
     if isinstance(sharding.mesh, AbstractMesh):
         if jax.sharding.get_mesh().empty:
             raise ValueError("This abstract model is sharded over a mesh without devices. Restore under jax.set_mesh.")
         sharding = sharding.update(mesh=jax.sharding.get_mesh())
-    return ocp.ArrayRestoreArgs(sharding=sharding, dtype=dtype)
+    return ocp.ArrayRestoreArgs(sharding=sharding)
 
 
-def _like(target: Any, value: Any) -> Any:
+def _placed(target: Any, value: Any) -> Any:
+    if isinstance(value, jax.Array):
+        return value
     if not isinstance(target, jax.Array | jax.ShapeDtypeStruct):
-        return np.asarray(value) if isinstance(target, np.ndarray) else type(target)(value)
-    if not isinstance(value, jax.Array):
-        # An array that was free to follow the others of a computation to their devices has to stay so.
-        placed = getattr(target, "committed", not isinstance(target.sharding, NamedSharding | None))
-        value = jax.device_put(value, target.sharding) if placed else jnp.asarray(value)
-    dtype: Any = target.dtype
-    return jax.random.wrap_key_data(value, dtype=dtype) if _is_key(target) else value
+        return np.asarray(value)
+    # An array that was free to follow the others of a computation to their devices has to stay so.
+    placed = getattr(target, "committed", not isinstance(target.sharding, NamedSharding | None))
+    return jax.device_put(value, target.sharding) if placed else jnp.asarray(value)
+
+
+def _typed(target: Any, value: Any) -> Any:
+    if _is_key(target):
+        return jax.random.wrap_key_data(value, dtype=target.dtype)
+    if value.dtype != (dtype := stored_type(target).dtype):
+        value = value.astype(dtype)
+    return value if isinstance(target, jax.Array | jax.ShapeDtypeStruct | np.ndarray) else type(target)(value)

@@ -16,7 +16,7 @@ LAYERS = [
     "kernels probes",
     "chain chain_rules derivatives dot grad product ragged recompute",
     "attention ops",
-    "checkpoints diagnostics doctor explanation graph",
+    "checkpoints checksums diagnostics doctor explanation graph run_folders stored_scales",
     "nnx",
     "linen",
     "torch_shim",

@@ -3,14 +3,16 @@
 import math
 import operator
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jax_te import stored_scales
 from jax_te.nnx.scaling import Fp8State, dotted, find_scalings
+from jax_te.recipes import DelayedScaling
 from jax_te.state import ScalingState
 
 TreePath = tuple[str, ...]
@@ -31,7 +33,7 @@ def save(
 
     Args:
       step: The number of steps done. It must be above those already in the folder.
-      keep: How many of the latest checkpoints to keep. The default is all.
+      keep: How many of the latest checkpoints to keep. The default is all. Nothing else in the folder is removed.
       **others: More NNX objects to store, such as `rngs=rngs`.
     """
     from jax_te import checkpoints  # Orbax takes seconds to import
@@ -41,7 +43,9 @@ def save(
     leaves = _arrays(_states(model, optimizer, others))
     if any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in leaves.values()):
         raise TypeError("Only real arrays can be saved. Call tenn.save outside jit, on a model that is not abstract.")
-    checkpoints.write(folder, step, leaves, keep)
+    recipes = _delayed_recipes({"model": model} | others)
+    origins = {(*path, "scale"): stored_scales.origin_of(recipe) for path, recipe in recipes}
+    checkpoints.write(folder, step, leaves, origins, keep)
 
 
 def restore(
@@ -56,7 +60,8 @@ def restore(
     """Fill these objects, in place, from a checkpoint that `save` wrote, and return its step.
 
     Each array takes the sharding of the one that it replaces, so the mesh may differ from that of the save. The
-    objects may come from `nnx.eval_shape`. If they do not fit the checkpoint, this raises and changes nothing.
+    objects may come from `nnx.eval_shape`. If they do not fit the checkpoint, or it is damaged, this raises and changes
+    nothing. Delayed scales that were saved under another FP8 format or margin are rescaled for the model's.
 
     Args:
       step: Which checkpoint of the run. The default is the latest.
@@ -75,6 +80,9 @@ def restore(
     problems = _differences(wanted, found)
     fp8_paths = {(*p[:-1], name) for p in (*wanted, *found) if p[-1] == "amax_history" for name in ("scale", p[-1])}
     adaptable = {path for path in problems if path in fp8_paths and _same_stack(wanted.get(path), found.get(path))}
+    for path in fp8_paths - found.keys():
+        if any((*path[:-1], name) in found for name in ("scale", "amax_history")):
+            raise ValueError(f"{stored.folder} is damaged: it lacks {dotted(path)}. Copy the whole folder again.")
     if blocking := {path: why for path, why in problems.items() if not adapt_fp8_state or path not in adaptable}:
         advice = "Build the model and the optimizer as they were at the save."
         if stored.is_converted:
@@ -90,8 +98,16 @@ def restore(
     values = stored.read(
         {path: as_stored(path) if path in problems else targets[path] for path in targets if path in found}
     )
-    for name, node in ({"model": model} | others).items():
-        _adapt(name, node, adaptable, targets, values)
+    for path, recipe in _delayed_recipes({"model": model} | others):
+        scale, history = (*path, "scale"), (*path, "amax_history")
+        if scale in values and history in values:
+            origin = stored.origins.get(scale, {})
+            state = stored_scales.under_recipe(recipe, values[scale], values[history], origin)
+        elif scale in targets:
+            state = ScalingState.create(recipe, targets[scale].shape[:-1])
+        else:  # its variables are shared with a layer under whose name they are stored
+            continue
+        values[scale], values[history] = state.scale, state.amax_history
     for name, node in ({"model": model, "optimizer": optimizer} | others).items():
         if node is not None:
             nnx.update(node, _map_arrays(lambda path, old: values.get(path, old), name, states[name]))
@@ -108,7 +124,7 @@ def latest_step(folder: str | os.PathLike[str]) -> int | None:
 def _states(model: Any, optimizer: Any, others: Mapping[str, Any]) -> dict[str, nnx.State]:
     nodes = {"model": model, **({} if optimizer is None else {"optimizer": optimizer}), **others}
     for name, node in nodes.items():
-        if not isinstance(node, nnx.Pytree) or name == "format_version":
+        if not isinstance(node, nnx.Pytree) or name in ("format_version", "jax-te"):
             raise TypeError(
                 f"{name} must be an NNX object, such as a module, an optimizer or nnx.Rngs; got "
                 f"{type(node).__name__}. Keep other values in the variables of one."
@@ -174,16 +190,12 @@ def _same_stack(ours: Any, theirs: Any) -> bool:
     return ours.ndim == len(theirs.shape) > 1 and ours.shape[:-2] == tuple(theirs.shape[:-2])
 
 
-def _adapt(
-    name: str, node: Any, paths: set[TreePath], targets: Mapping[TreePath, Any], values: dict[TreePath, Any]
-) -> None:
-    """Put FP8 state that suits the model's recipes into `values`, at these `paths`."""
-    for path, scaling in find_scalings(node):
-        scale, history = ((*_scaling_path(name, path), field) for field in ("scale", "amax_history"))
-        if history in paths and history in targets:
-            old = ScalingState(scaling.recipe, values.get(scale), values.get(history))
-            new = old.with_recipe(scaling.recipe, targets[scale].shape[:-1])
-            values[scale], values[history] = new.scale, new.amax_history
+def _delayed_recipes(nodes: Mapping[str, Any]) -> Iterator[tuple[TreePath, DelayedScaling]]:
+    """Where each product with delayed scales stores them, and its recipe."""
+    for name, node in nodes.items():
+        for path, scaling in find_scalings(node):
+            if isinstance(scaling.recipe, DelayedScaling):
+                yield _scaling_path(name, path), scaling.recipe
 
 
 def _listed(problems: Mapping[TreePath, str], most: int = 10) -> str:

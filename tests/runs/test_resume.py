@@ -175,9 +175,9 @@ def test_mistakes_are_named(at_ten, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="jax-te did not write"):
         restored(tmp_path / "foreign")
     with monkeypatch.context() as later_release:
-        later_release.setattr(checkpoints, "FORMAT_VERSION", 2)
+        later_release.setattr(checkpoints, "FORMAT_VERSION", 3)
         tenn.save(tmp_path, 11, *at_ten)
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
         restored(tmp_path)
 
 
@@ -190,9 +190,10 @@ def test_a_converted_checkpoint_has_the_same_format(tmp_path):
     assert_same_bits(layer, trained)
 
 
-def test_the_stored_checkpoint_of_format_1_opens(tmp_path):
-    """Never write these files again: later releases must open them as they are."""
-    shutil.copytree(STORED / "format-1", tmp_path / "run")
+@pytest.mark.parametrize("name", ["format-1", "format-2"])
+def test_the_stored_checkpoint_of_each_format_opens(name, tmp_path):
+    """Never write these files again: later releases must open them as they are. Both hold the same values."""
+    shutil.copytree(STORED / name, tmp_path / "run")
     run = restored(tmp_path / "run")
     leaves = (
         jax.random.key_data(x) if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else x

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ import jax_te as te
 import jax_te.nnx as tenn
 
 RECIPE = te.DelayedScaling(amax_history_len=4)
+E4M3 = te.DelayedScaling(amax_history_len=4, fp8_format=te.Format.E4M3)
 ADAM = optax.adamw(optax.linear_schedule(1e-2, 1e-3, 20))
 
 
@@ -90,7 +92,14 @@ def resume_as_one_of_two(folder, address, rank):
 
     assert not run[0].up.kernel.get_value().is_fully_addressable
     tenn.save(folder, 11, *train(run, tenn.restore(folder, *run), 11, place))
-    tenn.save(folder, 12, *train(again, tenn.restore(folder, *again), 12, place))
+    tenn.save(folder, 12, *train(again, tenn.restore(folder, *again), 12, place), keep=2)
+
+    same, other = (sharded(create(1, recipe), (4, 1), P("data"))[0][0] for recipe in (RECIPE, E4M3))
+    for model in (same, other):  # format 1 does not say what its scales are for, so each process must see them
+        tenn.restore(Path(__file__).parent / "data" / "format-1", model)
+    assert (
+        np.asarray(same.down.scaling.scale.get_value())[3] == 128 * np.asarray(other.down.scaling.scale.get_value())[3]
+    )
 
 
 if __name__ == "__main__":
