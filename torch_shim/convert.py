@@ -1,7 +1,8 @@
 """From one stored form to another, with no model and one tensor in memory at a time."""
 
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import tqdm
 from jax_te.recipes import check_recipe
 from torch_shim import converted, recipes, save
 from torch_shim.checkpoint import Checkpoint
+from torch_shim.containers.files import opened_files
 from torch_shim.errors import CheckpointError
 from torch_shim.inspection import describe
 from torch_shim.sources import PathLike, Source, read_checkpoint
@@ -34,17 +36,18 @@ def convert_checkpoint(
       recipe: One of our recipes, to store with a checkpoint that does not say which it ran with.
       skip: A regular expression for keys to leave out.
       te_version, model_key: As in `load_checkpoint`.
-      overwrite: Replace an earlier conversion. A folder with anything else in it is never replaced.
+      overwrite: Replace an earlier conversion. The source, or a folder with anything else in it, is never replaced.
       progress: Show a progress bar.
     """
     check_recipe(recipe)
-    checkpoint = _read(source, skip, te_version, model_key)
+    path = Path(os.path.expanduser(destination))
+    checkpoint = _read(source, path, skip, te_version, model_key)
     if recipe is not None:
         checkpoint.stated_recipe, lacking = recipes.to_fields(recipe)
         if lacking:
             raise ValueError(f"The recipe cannot be stored: TE has no equivalent of {', '.join(lacking)}.")
     with _bar(checkpoint, checkpoint.optimizer is not None, progress) as bar:
-        converted.write(checkpoint, Path(destination).expanduser(), overwrite, _advance(bar))
+        converted.write(checkpoint, path, overwrite, _advance(bar))
     return describe(checkpoint)
 
 
@@ -64,10 +67,11 @@ def export_checkpoint(
 
     Args:
       with_optimizer: Write `{"model": ..., "optimizer": ...}` rather than the bare state dict.
-      keep_fp8_weights, overwrite: As in `save_checkpoint`.
+      keep_fp8_weights, overwrite: As in `save_checkpoint`. A file of the source is never replaced.
       skip, te_version, model_key, progress: As in `convert_checkpoint`.
     """
-    checkpoint, optimizer = _read(source, skip, te_version, model_key), None
+    path = Path(os.path.expanduser(destination))
+    checkpoint, optimizer = _read(source, path, skip, te_version, model_key), None
     if with_optimizer:
         if (adam := checkpoint.optimizer) is None:
             raise CheckpointError("The checkpoint holds no state of an Adam optimizer to export.")
@@ -77,22 +81,37 @@ def export_checkpoint(
         checkpoint.skipped.append("the optimizer's state")
         checkpoint.optimizer = None
     with _bar(checkpoint, with_optimizer, progress) as bar:
-        path = Path(destination).expanduser()
         save.write(checkpoint.entries, path, keep_fp8_weights, overwrite, _advance(bar), optimizer)
     return describe(checkpoint)
 
 
-def _read(source: Source, skip: str | None, te_version: str | None, model_key: str | None) -> Checkpoint:
+def _read(
+    source: Source, destination: Path, skip: str | None, te_version: str | None, model_key: str | None
+) -> Checkpoint:
     try:
         pattern = re.compile("(?!)" if skip is None else skip)
     except re.error as error:
         raise ValueError(f"skip must be a regular expression: {error}.") from error
-    checkpoint = read_checkpoint(source, te_version, model_key, wanted=lambda key: not pattern.search(key))
-    for key in [key for key in checkpoint.entries if pattern.search(key)]:
-        checkpoint.skipped += [key] * (key not in checkpoint.skipped)
-        checkpoint.ordered &= key in checkpoint.states  # positions no longer name the optimizer's parameters
+    with opened_files() as files:
+        checkpoint = read_checkpoint(source, te_version, model_key, wanted=lambda key: not pattern.search(key))
+    if not isinstance(source, Mapping):
+        _check_apart([Path(os.path.expanduser(source)), *files], destination)
+    if left_out := [key for key in checkpoint.entries if pattern.search(key)]:
+        checkpoint.skipped = list(dict.fromkeys([*checkpoint.skipped, *left_out]))
+        # Without a weight, positions no longer name the optimizer's parameters.
+        checkpoint.ordered &= checkpoint.states.keys() >= set(left_out)
+    for key in left_out:
         del checkpoint.entries[key]
     return checkpoint
+
+
+def _check_apart(sources: Iterable[Path], destination: Path) -> None:
+    """Raise if writing `destination` would remove any of these, under whatever name."""
+    for source in sources if destination.exists() else ():
+        if any(place.samefile(destination) for place in (source, *source.resolve().parents)):
+            raise FileExistsError(
+                f"Writing {destination} would replace its own source, {source}. Choose another destination."
+            )
 
 
 def _bar(checkpoint: Checkpoint, with_optimizer: bool, shown: bool) -> tqdm.tqdm:

@@ -1,24 +1,35 @@
 """The converted checkpoint: an Orbax tree in Flax's spelling, and a manifest that ties it to TE's keys."""
 
-import json
+import os
 import re
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jax_te.checkpoints import FORMAT_VERSION, MANIFEST, VERSION_PATH, check_version, version_leaf
+from jax_te import checksums
+from jax_te.checkpoints import FORMAT_VERSION, MANIFEST, RECONVERT, VERSION_PATH, check_manifest, version_leaf
+from jax_te.run_folders import COMMIT, STEP_METADATA, TREE_METADATA
+from jax_te.state import COLUMNS
+from torch_shim import recipes
 from torch_shim.adam import AdamState
 from torch_shim.checkpoint import Checkpoint, Entry
 from torch_shim.columns import Versions
-from torch_shim.containers.files import atomic_output, member, read_json
+from torch_shim.containers.files import member, read_json
 from torch_shim.containers.orbax_tree import OrbaxTree, TreePath
+from torch_shim.containers.output import atomic_output
 from torch_shim.errors import CheckpointError, parsing
 from torch_shim.extra_state import KEY, ExtraState
-from torch_shim.tensors import DTYPES, Fp8Weight, Span, Tensor, checked_sizes
+from torch_shim.report import abridged
+from torch_shim.tensors import DTYPES, Fp8Weight, Span, Tensor, checked_sizes, raw_bytes
 
 _COPIED = ("stated_recipe", "megatron_args", "ordered", "ties_embeddings", "notes")  # fields of Checkpoint
+_STATE_FIELDS = ("kind", "recipe", "widths", "pending")
+_OWN_FILES = (MANIFEST, TREE_METADATA, STEP_METADATA, COMMIT)
+_ARRAY_FOLDER = re.compile(r"format_version|(model|optimizer|other|unused)(\.[\w-]+)+")
+_ARRAY_FILE = re.compile(r"\.zarray|\d+(\.\d+)*")
 
 
 def _module_path(key: str, sequences: set[str]) -> TreePath:
@@ -52,7 +63,7 @@ def _add_weight(
 
 
 def _add_state(tree: OrbaxTree, module: TreePath, state: ExtraState) -> dict[str, Any]:
-    fields = {name: getattr(state, name) for name in ("kind", "recipe", "widths", "pending")}
+    fields = {name: getattr(state, name) for name in _STATE_FIELDS}
     if state.scale is None:
         return fields
     if state.kind == "attention" and not state.touched:
@@ -77,8 +88,6 @@ def _piece_order(key: str) -> int:
 
 
 def write(checkpoint: Checkpoint, path: Path, overwrite: bool, advance: Callable[[int], Any]) -> None:
-    if overwrite and path.is_dir() and any(path.iterdir()) and not matches(path):
-        raise FileExistsError(f"{path} holds something other than a converted checkpoint, so it is not overwritten.")
     states, tree = checkpoint.states, OrbaxTree()
     operations = [key for key, state in states.items() if state.kind == "operation" or "basic_ops" in key]
     numbered = (re.fullmatch(rf"(?:(.*)\.)??\d+\.(basic_ops\.\d+\.)?{KEY}", key) for key in operations)
@@ -103,9 +112,34 @@ def write(checkpoint: Checkpoint, path: Path, overwrite: bool, advance: Callable
         ]
         manifest["optimizer"] = {"groups": adam.groups, "state": state}
     tree.add(VERSION_PATH, Tensor.of(version_leaf()))
-    with atomic_output(path, overwrite) as temporary:
-        tree.save(temporary, advance)
-        (temporary / MANIFEST).write_text(json.dumps(manifest, separators=(",", ":")) + "\n")
+    with atomic_output(path, overwrite, _check_replaceable) as temporary:
+        manifest["files"] = tree.save(temporary, advance)
+        (temporary / MANIFEST).write_bytes(checksums.sealed(manifest))
+
+
+def _check_replaceable(path: Path) -> None:
+    if not path.is_dir():
+        raise FileExistsError(f"{path} is not a converted checkpoint, so it is not overwritten. Choose another path.")
+    if others := sorted(_foreign_entries(path)):
+        raise FileExistsError(
+            f"{path} holds something other than a converted checkpoint ({abridged(others)}), so it is not "
+            "overwritten. Move that away, or choose another path."
+        )
+
+
+def _foreign_entries(folder: Path) -> Iterator[str]:
+    """What no conversion wrote. The manifest is not relied on, so that a damaged conversion can be replaced."""
+    if not matches(folder):
+        yield from os.listdir(folder)
+        return
+    named = set(re.findall(rb'"([^"/]+)/', (folder / MANIFEST).read_bytes()))
+    for entry in folder.iterdir():
+        is_array = _ARRAY_FOLDER.fullmatch(entry.name) and entry.is_dir() and not entry.is_symlink()
+        if is_array and (os.fsencode(entry.name) in named or (entry / ".zarray").is_file()):
+            strangers = (file for file in entry.iterdir() if not (_ARRAY_FILE.fullmatch(file.name) and file.is_file()))
+            yield from (f"{entry.name}/{file.name}" for file in strangers)
+        elif entry.name not in _OWN_FILES or not entry.is_file():
+            yield entry.name
 
 
 def matches(path: Path) -> bool:
@@ -115,13 +149,15 @@ def matches(path: Path) -> bool:
 def read(folder: Path) -> Checkpoint:
     index = folder / MANIFEST
     manifest = read_json(index)
-    check_version(version := manifest.get("format_version"), index, CheckpointError)
+    check_manifest(manifest, index, CheckpointError)
     tensors: dict[str, Tensor] = {}
 
     def tensor(place: dict[str, Any]) -> Tensor:
         if not (file := member(index, place["file"])).is_file():
             raise CheckpointError(f"{file} is missing. Copy the whole folder.")
         stored = Tensor.stored(Span.of(file.absolute()).part(place["offset"]), place["shape"], DTYPES[place["dtype"]])
+        if manifest["format_version"] > 1:
+            stored = _verified(stored, file, crcs[place["file"], place["offset"], stored.nbytes])
         return tensors.setdefault(repr(place), stored)
 
     def entry(fields: dict[str, Any]) -> Entry:
@@ -131,21 +167,92 @@ def read(folder: Path) -> Checkpoint:
             block: Any = fields["block"] and checked_sizes(fields["block"])
             return Fp8Weight(tensor(fields["data"]), tensor(fields["scale_inv"]), block, DTYPES[fields["dtype"]])
         arrays = []
-        for name, rank in (("scale", 1), ("amax_history", 2)) if "scale" in fields else ():
+        for name, rank in (("scale", 1), ("amax_history", 2)) if fields.keys() - _STATE_FIELDS else ():
             parts = [tensor(place).read() for place in fields[name]]
             arrays.append(np.concatenate([part.reshape(-1, *part.shape[-rank:]) for part in parts]))
         scale, history = arrays or (None, None)
-        return ExtraState(fields["kind"], fields["recipe"], scale, history, tuple(fields["widths"]), fields["pending"])
+        state = ExtraState(fields["kind"], fields["recipe"], scale, history, tuple(fields["widths"]), fields["pending"])
+        _check_state(state)
+        return state
 
     with parsing(index):
+        crcs = dict(_piece_checksums(manifest.get("files", {})))
+        if manifest["format_version"] == 1:
+            _check_version_1(manifest, folder)
         optimizer = None
         if saved := manifest.get("optimizer"):
             state = {i: {name: tensor(place) for name, place in places.items()} for i, places in saved["state"]}
             optimizer = AdamState(saved["groups"], state)
+            _check_adam(optimizer)
         return Checkpoint(
-            f"jax-te's Orbax format {version}",
+            f"jax-te's Orbax format {manifest['format_version']}",
             {key: entry(fields) for key, fields in manifest["entries"].items()},
             Versions(*map(tuple, manifest["te_versions"])),
             optimizer,
             **{name: manifest[name] for name in _COPIED},
         )
+
+
+def _piece_checksums(files: dict[str, Any]) -> Iterator[tuple[tuple[str, int, int], int]]:
+    for name, pieces in files.items():
+        offset = 0
+        for size, crc in pieces:
+            yield (name, offset, size), crc
+            offset += size
+
+
+def _verified(tensor: Tensor, file: Path, crc: int) -> Tensor:
+    def check(values: np.ndarray) -> np.ndarray:
+        if zlib.crc32(raw_bytes(values)) != crc:
+            raise CheckpointError(f"{file} is damaged: it does not match its checksum. {RECONVERT}")
+        return values
+
+    return tensor.map(check, tensor.shape)
+
+
+def _check_state(state: ExtraState) -> None:
+    recipes.check_stored(state.recipe)
+    known = state.kind in ("linear", "mlp", "grouped", "attention", "operation") and isinstance(state.pending, bool)
+    if not known or len(checked_sizes(state.widths)) != 2:
+        raise ValueError("an FP8 state is of no known kind")
+    if state.scale is None:
+        return
+    products = len(state.scale)
+    shapes = (state.scale.shape, state.history.shape[::2], state.scale.dtype, state.history.dtype)
+    if shapes != ((products, COLUMNS), (products, COLUMNS), np.float32, np.float32) or not state.history.size:
+        raise ValueError("an FP8 state's scales and history do not fit each other")
+
+
+def _check_adam(adam: AdamState) -> None:
+    adam.settings()  # raises on damaged groups
+    has_moments = all(entry.keys() >= {"exp_avg", "exp_avg_sq"} for entry in adam.state.values())
+    if not has_moments or not all(isinstance(group["params"], list) for group in adam.groups):
+        raise ValueError("the optimizer's state is incomplete")
+
+
+def _check_version_1(manifest: dict[str, Any], folder: Path) -> None:
+    """It has no checksums, so its damage shows only in wrong types, and in bytes that nothing refers to."""
+    recipes.check_stored(manifest["stated_recipe"])
+    types = {"megatron_args": dict, "ordered": bool, "ties_embeddings": bool, "notes": list}
+    if wrong := [name for name, kind in types.items() if not isinstance(manifest[name], kind)]:
+        raise TypeError(f"{wrong[0]} has the wrong type")
+    if [len(checked_sizes(version)) for version in manifest["te_versions"]] != [2, 2]:
+        raise ValueError("te_versions is not a range of releases")
+    sizes: dict[str, dict[int, int]] = {}
+    for place in _places(manifest["entries"], (manifest.get("optimizer") or {}).get("state")):
+        size = int(np.prod(checked_sizes(place["shape"]))) * DTYPES[place["dtype"]].itemsize
+        pieces = sizes.setdefault(place["file"], {})
+        pieces[place["offset"]] = max(size, pieces.get(place["offset"], 0))
+    for file in folder.glob("*.*/[0-9]*"):
+        name = f"{file.parent.name}/{file.name}"
+        is_array = _ARRAY_FOLDER.fullmatch(file.parent.name) and _ARRAY_FILE.fullmatch(file.name)
+        if is_array and (file.parent / ".zarray").exists() and file.stat().st_size > sum(sizes.get(name, {}).values()):
+            raise ValueError(f"it does not account for the bytes of {name}")
+
+
+def _places(*branches: Any) -> Iterator[dict[str, Any]]:
+    for branch in branches:
+        if isinstance(branch, dict) and isinstance(branch.get("file"), str):
+            yield branch
+        elif isinstance(branch, dict | list):
+            yield from _places(*(branch.values() if isinstance(branch, dict) else branch))

@@ -37,7 +37,8 @@ def fields_of(recipe: Any) -> Fields:
     name = next((name for name in names if name in _TE_CLASSES), None)
     if name is None:
         raise TypeError(f"{names[0]} is not a recipe of Transformer Engine, nor anything that describes one.")
-    return {"class": name} | _plain(values)
+    check_stored(fields := {"class": name} | _plain(values))
+    return fields
 
 
 def _plain(value: Any) -> Any:
@@ -57,6 +58,19 @@ def _plain(value: Any) -> Any:
         case Unlisted(name):
             return _FUNCTION + name
     return _FUNCTION + getattr(value, "__name__", "object") if callable(value) else _plain(vars(value))
+
+
+def check_stored(fields: Any) -> None:
+    """Raise unless `fields` is None or can be a TE recipe's. Whether we can honour that recipe is another matter."""
+    if fields is None:
+        return
+    if not isinstance(fields, dict) or fields.get("class") not in _TE_CLASSES:
+        raise ValueError("a stored recipe is of no class that Transformer Engine has")
+    for key, value in fields.items():
+        if key.endswith("_format") and value not in tuple(FORMAT_LIMITS):
+            raise ValueError(f"a stored recipe's {key} is {value!r}")
+        if key in ("margin", "amax_history_len") and not isinstance(value, int | float):
+            raise ValueError(f"a stored recipe's {key} is {value!r}")
 
 
 def from_fields(fields: Mapping[str, Any], ignore: Collection[str] = ()) -> te.Recipe:

@@ -52,7 +52,7 @@ def test_orbax_alone_restores_the_tree_of_a_tenn_model(name, tmp_path):
     sorted_keys = dict(sorted(contents_as_stored(recorded_file(name), tmp_path).items()))
     torch_shim.convert_checkpoint(sorted_keys, tmp_path / "converted")
     tree = restored_by_orbax(tmp_path / "converted")
-    assert tree["format_version"] == 1
+    assert tree["format_version"] == 2
     state = nnx.state(model)
     nnx.replace_by_pure_dict(state, nnx.restore_int_paths(tree["model"]))
     nnx.update(model, state)
@@ -89,13 +89,15 @@ def test_awkward_keys_and_shapes_survive(tmp_path):
     assert sum(leaf.shape == (3, 2) for leaf in jax.tree.leaves(restored_by_orbax(tmp_path / "converted"))) == 1
 
 
-def test_a_checkpoint_stored_in_format_1_still_opens():
-    """Never write this folder again: it stands for what users have on their disks."""
-    assert_same_tree(contents(STORED / "converted"), contents(STORED / "source.pt"))
-    stored, source = (read_checkpoint(STORED / name) for name in ("converted", "source.pt"))
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_stored_in_each_format_still_opens(version):
+    """Never write these folders again: they stand for what users have on their disks."""
+    folder = STORED.with_name(f"format-{version}") / "converted"
+    assert_same_tree(contents(folder), contents(STORED / "source.pt"))
+    stored, source = read_checkpoint(folder), read_checkpoint(STORED / "source.pt")
     assert stored.recipes() == source.recipes() and stored.optimizer.groups == source.optimizer.groups
     assert_same_tree(*(jax.tree.map(lambda tensor: tensor.read(), each.optimizer.state) for each in (stored, source)))
-    assert restored_by_orbax(STORED / "converted")["format_version"] == 1
+    assert restored_by_orbax(folder)["format_version"] == version
 
 
 def test_a_later_format_and_a_damaged_folder_are_refused(tmp_path):
@@ -107,8 +109,8 @@ def test_a_later_format_and_a_damaged_folder_are_refused(tmp_path):
     chunk.unlink()
     with pytest.raises(torch_shim.CheckpointError, match=r"0\.0 is missing"):
         contents(folder)
-    (folder / "jax_te.json").write_text('{"format_version": 2}')
-    with pytest.raises(torch_shim.CheckpointError, match=r"format version 2.*Upgrade"):
+    (folder / "jax_te.json").write_text('{"format_version": 3}')
+    with pytest.raises(torch_shim.CheckpointError, match=r"format version 3.*Upgrade"):
         contents(folder)
 
 

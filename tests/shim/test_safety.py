@@ -225,7 +225,6 @@ def test_output_overwrites_nothing_unless_asked(tmp_path):
             write(other, tmp_path / name)
         assert_same_tree(contents(tmp_path / name), contents(source))
         write(other, tmp_path / name, overwrite=True)
-        write(tmp_path / name, tmp_path / name, overwrite=True)
         assert_same_tree(contents(tmp_path / name), contents(other))
     with pytest.raises(FileExistsError, match="something other than a converted checkpoint"):
         torch_shim.convert_checkpoint(source, tmp_path, overwrite=True)

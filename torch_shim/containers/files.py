@@ -1,17 +1,18 @@
-"""What all containers share: the result of reading one, checks on its files, and atomic output."""
+"""What all containers share: the result of reading one, and checks on its files."""
 
 import contextlib
+import contextvars
 import dataclasses
 import json
-import os
-import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from torch_shim.containers.output import atomic_output as atomic_output
 from torch_shim.errors import MAX_METADATA_BYTES, CheckpointError, parsing
 from torch_shim.tensors import Span
+
+_OPENED: contextvars.ContextVar[set[Path] | None] = contextvars.ContextVar("opened", default=None)
 
 
 @dataclasses.dataclass
@@ -32,10 +33,22 @@ class Contents:
     ordered: bool = False
 
 
+@contextlib.contextmanager
+def opened_files() -> Iterator[set[Path]]:
+    """Collect the files that the block opens: an index or a folder does not show which belong to a checkpoint."""
+    token = _OPENED.set(opened := set[Path]())
+    try:
+        yield opened
+    finally:
+        _OPENED.reset(token)
+
+
 def open_file(path: Path) -> Span:
     """All of a file, unless it is plainly not what it is meant to be."""
     if not path.is_file():
         raise CheckpointError(f"{path} is missing or is not a regular file. Copy or download the whole checkpoint.")
+    if (opened := _OPENED.get()) is not None:
+        opened.add(path)
     span = Span.of(path.absolute())
     if span.size == 0:
         raise CheckpointError(f"{path} is empty. Copy or download it again.")
@@ -69,35 +82,6 @@ def member(index: Path, name: Any) -> Path:
     if relative.is_absolute() or ".." in relative.parts or "\\" in name or ":" in name:
         raise CheckpointError(f"{index} points outside its folder, to {name!r}.")
     return index.parent / relative
-
-
-@contextlib.contextmanager
-def atomic_output(path: Path, overwrite: bool) -> Iterator[Path]:
-    """A temporary place to write a file or folder. It moves to `path` only if the block succeeds."""
-
-    def check() -> None:
-        if not overwrite and os.path.lexists(path):
-            raise FileExistsError(f"{path} exists. Choose another path, or pass overwrite=True (--overwrite).")
-
-    check()
-    if not path.parent.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-    staging = Path(tempfile.mkdtemp(prefix=f".{path.name[:64]}.", suffix=".partial", dir=path.parent)).absolute()
-    new, old = staging / "new", staging / "old"
-    try:
-        yield new
-        for file in new.rglob("*") if new.is_dir() else [new]:
-            if file.is_file():
-                with open(file, "rb+") as written:
-                    os.fsync(written.fileno())
-        check()
-        if new.is_dir() and os.path.lexists(path):
-            path.rename(old)  # a folder cannot replace another in one step
-        new.replace(path)
-    finally:
-        if os.path.lexists(old) and not os.path.lexists(path):
-            old.rename(path)
-        shutil.rmtree(staging, ignore_errors=True)
 
 
 def flattened(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:

@@ -8,6 +8,7 @@ import dataclasses
 import json
 import logging
 import re
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import orbax.checkpoint as ocp
 
 from jax_te.checkpoints import TreePath, nested
+from jax_te.run_folders import TREE_METADATA
 from torch_shim.tensors import Tensor, raw_bytes
 
 
@@ -25,6 +27,8 @@ class _Leaf:
     transposed: bool
     experts: bool
     tensors: list[Tensor] = dataclasses.field(default_factory=list)
+    nbytes: int = 0
+    files: dict[str, list[tuple[int, int]]] = dataclasses.field(default_factory=dict)  # their pieces, once written
 
     def chunk_name(self, index: int) -> str:
         rank = len(self.tensors[0].shape) + self.experts
@@ -47,11 +51,19 @@ class _Leaf:
             "dimension_separator": ".",
         } | dict.fromkeys(("compressor", "fill_value", "filters"))
         folder.mkdir()
-        (folder / ".zarray").write_text(json.dumps(description))
+        self._append(folder / ".zarray", json.dumps(description).encode())
         for index, tensor in enumerate(self.tensors):
-            with open(folder / self.chunk_name(index), "ab") as file:
-                file.write(raw_bytes(tensor.read()))
+            self._append(folder / self.chunk_name(index), raw_bytes(tensor.read()))
             advance(tensor.nbytes)
+
+    def _append(self, path: Path, data: bytes | memoryview) -> None:
+        with open(path, "ab") as file:
+            file.write(data)
+        self.files.setdefault(f"{path.parent.name}/{path.name}", []).append(_piece(data))
+
+
+def _piece(data: bytes | memoryview) -> tuple[int, int]:
+    return len(data), zlib.crc32(data)
 
 
 class _LeafHandler(ocp.type_handlers.NumpyHandler):
@@ -95,13 +107,15 @@ class OrbaxTree:
             self.leaves[path] = _Leaf(transposed, experts)
             self.branches.update(path[:n] for n in range(len(path)))
         leaf = self.leaves[path]
-        offset = 0 if leaf.experts else sum(earlier.nbytes for earlier in leaf.tensors)
+        offset = 0 if leaf.experts else leaf.nbytes
         leaf.tensors.append(tensor)
+        leaf.nbytes += tensor.nbytes
         file = f"{'.'.join(path)}/{leaf.chunk_name(len(leaf.tensors) - 1)}"
         self.located[tensor] = {"file": file, "offset": offset, "shape": tensor.shape, "dtype": tensor.dtype.name}
         return self.located[tensor]
 
-    def save(self, folder: Path, advance: Callable[[int], Any]) -> None:
+    def save(self, folder: Path, advance: Callable[[int], Any]) -> dict[str, list[tuple[int, int]]]:
+        """Write the tree. Returns, for each file that a reader needs, the size and the CRC-32 of each of its pieces."""
         registry = ocp.type_handlers.create_type_handler_registry((_Leaf, _LeafHandler(advance)))
         logger = logging.getLogger("absl")
         logger.addFilter(_is_relevant)
@@ -111,6 +125,8 @@ class OrbaxTree:
                 checkpointer.save(folder, nested(self.leaves))
         finally:
             logger.removeFilter(_is_relevant)
+        files = {name: pieces for leaf in self.leaves.values() for name, pieces in leaf.files.items()}
+        return files | {TREE_METADATA: [_piece((folder / TREE_METADATA).read_bytes())]}
 
 
 def _is_relevant(record: logging.LogRecord) -> bool:
