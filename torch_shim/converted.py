@@ -149,11 +149,13 @@ def matches(path: Path) -> bool:
 def read(folder: Path) -> Checkpoint:
     index = folder / MANIFEST
     manifest = read_json(index)
+    with parsing(index):
+        files = {place["file"]: member(index, place["file"]) for place in _places(manifest)}
     check_manifest(manifest, index, CheckpointError)
     tensors: dict[str, Tensor] = {}
 
     def tensor(place: dict[str, Any]) -> Tensor:
-        if not (file := member(index, place["file"])).is_file():
+        if not (file := files[place["file"]]).is_file():
             raise CheckpointError(f"{file} is missing. Copy the whole folder.")
         stored = Tensor.stored(Span.of(file.absolute()).part(place["offset"]), place["shape"], DTYPES[place["dtype"]])
         if manifest["format_version"] > 1:
