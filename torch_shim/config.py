@@ -25,18 +25,23 @@ def read_text(path: Path) -> str:
     encoding = json.detect_encoding(data)
     # Names and values are ASCII, so a stray byte from another code page can only be in a comment.
     text = codecs.decode(data, encoding, "replace")
-    return re.sub(r"\r\n?", "\n", _as_typed(text)).rstrip("\x1a")
+    return re.sub(r"\r\n?", "\n", as_typed(text)).rstrip("\x1a")
 
 
-def _as_typed(text: str) -> str:
+def as_typed(text: str) -> str:
     """Undo what word processors do to spaces, quotes and the dashes of flags."""
     text = re.sub(r"(?<!\w)[\u2013\u2014]-?(?=[a-z])", "--", unicodedata.normalize("NFKC", text))
     return re.sub("[\u201c\u201d]", '"', re.sub("[\u2018\u2019]", "'", text))
 
 
+def without_wrapping(text: str) -> str:
+    """Pasted text without the lines that are `//` comments or Markdown's code fences."""
+    return re.sub(r"(?m)^[ \t]*(//|```).*", "", text)
+
+
 def parse_mapping(text: str, name: object) -> dict[str, Any]:
-    """The mapping in JSON or YAML text. Lines that are `//` comments or Markdown's code fences are passed over."""
-    text = re.sub(r"(?m)^[ \t]*(//|```).*", "", text)
+    """The mapping in JSON or YAML text."""
+    text = without_wrapping(text)
     try:
         try:
             value = json.loads(text, object_pairs_hook=_without_repeats)
@@ -83,9 +88,11 @@ def _check_size(value: Any) -> None:
 
 def normalised(mapping: Mapping[Any, Any]) -> dict[str, Any]:
     """The mapping with its names in lower_snake_case, and with quoted numbers, booleans and nulls unquoted."""
-    return _without_repeats(
-        (re.sub(r"[-\s]+", "_", str(key).strip().lstrip("-").lower()), literal(value)) for key, value in mapping.items()
-    )
+    return _without_repeats((snake_case(key), literal(value)) for key, value in mapping.items())
+
+
+def snake_case(name: Any) -> str:
+    return re.sub(r"[-\s]+", "_", str(name).strip().lstrip("-").lower())
 
 
 def literal(value: Any) -> Any:
@@ -110,15 +117,3 @@ def as_integer(value: Any) -> Any:
 
 def as_flag(value: Any) -> Any:
     return bool(value) if isinstance(value, int) and value in (0, 1) else value
-
-
-def parse_flags(flags: str | Iterable[str]) -> dict[str, Any]:
-    """The `--name value`, `--name=value` and `--switch` options in a command line or a launch script."""
-    text = flags if isinstance(flags, str) else " ".join(map(str, flags))
-    text = re.sub(r"(?m)(^|\s)#.*", " ", _as_typed(text))
-    words = re.sub(r"""["'`()\\,;=\[\]]""", " ", text).split()
-    return {
-        word: True if following.startswith("--") else following
-        for word, following in zip(words, [*words[1:], "--"], strict=True)
-        if word.startswith("--")
-    }

@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import jax_te as te
-from torch_shim import config, converted, recipes, trainers
+from torch_shim import config, converted, launch_flags, recipes, run_configs, trainers
 from torch_shim.checkpoint import Checkpoint, from_contents
-from torch_shim.containers import detect, torch_save
+from torch_shim.containers import detect, megatron, torch_save
 from torch_shim.containers.files import Contents, open_file
 from torch_shim.errors import parsing
 from torch_shim.standins import Record, Unlisted
 from torch_shim.tensors import Span
 
-_DIALECTS = {"te": recipes.from_fields, "megatron": trainers.from_megatron, "accelerate": trainers.from_accelerate}
-_MEGATRON_KEYS = {"fp8", "fp4", "fp8_recipe", "fp8_hybrid", "fp8_e4m3", "fp8_wgrad", "tensor_model_parallel_size"}
-_ACCELERATE_KEYS = {"fp8_config", "mixed_precision", "backend", "use_autocast_during_eval", "use_mxfp8_block_scaling"}
-_FLAG = re.compile(r"""(?m)^[^#\n]*(?<![\w-])--\w""")
+_DIALECTS = ("te", "megatron", "accelerate")
+_RUN_CONFIG = "run_config.yaml"  # beside the weights of Megatron-Bridge and of recent releases of Megatron-LM
+_FLAG = re.compile(r"""(?<![\w-])--\w|(?<!\S)\+*[\w.]*(?i:fp8|precision)[\w.]*=|\baccelerate launch\b""")
+_MAPPING_START = re.compile(r"""\A(\s*(#.*|---.*)\n)*\s*(\{\s*"|["']?[\w.-]+["']?[ \t]*:\s)""")
 
 
 def recipe_from_te(source: Any, *, dialect: str | None = None, ignore: Collection[str] = ()) -> te.Recipe | None:
@@ -26,13 +26,13 @@ def recipe_from_te(source: Any, *, dialect: str | None = None, ignore: Collectio
 
     Args:
       source: A TE recipe or its pickle; a mapping such as `{"class": "DelayedScaling", "margin": 1}`; Megatron-LM's
-        flags (a string or a list) or `args`; Accelerate's configuration or `TERecipeKwargs`; or the path of a file
-        with any of these, or of a checkpoint.
-      dialect: "te", "megatron" or "accelerate", for a mapping whose keys do not tell. Their defaults differ.
+        flags (a string or a list) or `args`; Accelerate's flags, configuration or `TERecipeKwargs`; a nested run
+        configuration; or the path of a file with any of these, of a launch script, or of a checkpoint.
+      dialect: "te", "megatron" or "accelerate", for keys or flags that do not tell. Their defaults differ.
       ignore: Settings to go on without.
 
     Raises:
-      ValueError: It names every setting that cannot be honoured.
+      ValueError: It names every setting that cannot be honoured, or says why the source does not settle the recipe.
     """
     if dialect not in (None, *_DIALECTS):
         raise ValueError(f"dialect must be one of {list(_DIALECTS)}, not {dialect!r}.")
@@ -41,46 +41,33 @@ def recipe_from_te(source: Any, *, dialect: str | None = None, ignore: Collectio
         return source
     if isinstance(source, bytes):
         return _from_saved(Contents("pickle", torch_save.read(Span.of(source))), "The pickle", ignore)
-    if isinstance(source, list | tuple) or (isinstance(source, str) and _FLAG.search(source) and " " in source):
-        return _from_flags(source, ignore)
+    if isinstance(source, list | tuple) or (isinstance(source, str) and _is_command(source)):
+        try:
+            return launch_flags.from_flags(source, dialect, ignore)
+        except ValueError as error:
+            raise ValueError(f"The command line: {error}") from error
     if isinstance(source, str | os.PathLike):
-        return (
-            _from_flags(source, ignore) if str(source).startswith("--") else _from_path(Path(source), dialect, ignore)
-        )
+        return _from_path(Path(os.path.expanduser(source)), dialect, ignore)
     if isinstance(source, type):
         raise TypeError(f"The recipe is the class {source.__name__}; call it: {source.__name__}().")
     if not isinstance(source, Mapping):
         source = _settings_of(source)
-    return _DIALECTS[dialect or _dialect_of(source)](source, ignore)
+    return run_configs.from_mapping(source, dialect, ignore)
+
+
+def _is_command(text: str) -> bool:
+    if os.path.exists(os.path.expanduser(text)):
+        return False
+    return bool(_FLAG.search(config.as_typed(text)) and (text.startswith("--") or re.search(r"[\s=]", text)))
 
 
 def _settings_of(source: Any) -> Mapping[str, Any]:
     settings = source.fields if isinstance(source, Record) else getattr(source, "__dict__", {})
     if type(source).__name__.endswith("RecipeKwargs"):
-        return {key: value for key, value in settings.items() if key != "opt_level"}  # that one is for MS-AMP
+        return {"fp8_config": settings}
     name = source.name if isinstance(source, Record) else type(source).__name__
-    is_megatron = name.endswith(("Namespace", "Config")) and settings.keys() & {*_MEGATRON_KEYS, "fp8_format"}
-    return settings if is_megatron else recipes.fields_of(source)
-
-
-def _dialect_of(settings: Mapping[Any, Any]) -> str:
-    keys = set(config.normalised(dict.fromkeys(settings)))
-    if "class" in keys:
-        return "te"
-    if keys & _ACCELERATE_KEYS:
-        return "accelerate"
-    if keys & _MEGATRON_KEYS or any(key.startswith(("fp8_amax", "fp8_margin")) for key in keys):
-        return "megatron"
-    raise ValueError(
-        f"The keys {sorted(keys)[:8]} do not say whose settings these are, and the defaults differ. "
-        'Add a "class" such as "DelayedScaling", or pass dialect="megatron" or dialect="accelerate".'
-    )
-
-
-def _from_flags(flags: Any, ignore: Collection[str]) -> te.Recipe | None:
-    if not (settings := config.parse_flags(flags)):
-        raise ValueError(f"{flags!r} holds no flags such as --fp8-format.")
-    return trainers.from_megatron(settings, ignore)
+    is_config = name.endswith(("Namespace", "Config", "ConfigContainer", "Provider", "Precision", "Arguments"))
+    return settings if is_config else recipes.fields_of(source)
 
 
 def _from_path(path: Path, dialect: str | None, ignore: Collection[str]) -> te.Recipe | None:
@@ -89,30 +76,59 @@ def _from_path(path: Path, dialect: str | None, ignore: Collection[str]) -> te.R
     if not path.exists():
         raise FileNotFoundError(f"There is no file {path} to read a recipe from.")
     if path.is_dir() or detect.is_binary(open_file(path)):
-        return _from_saved(detect.read(path), path, ignore)
+        return _from_saved(detect.read(path), path, ignore, _run_config_of(path))
     text = config.read_text(path)
     try:
-        if path.suffix.lower() not in (".json", ".yaml", ".yml") and _FLAG.search(text):
-            return _from_flags(text, ignore)
-        settings = config.normalised(config.parse_mapping(text, "it"))
-        return recipe_from_te(settings.get("recipe", settings), dialect=dialect, ignore=ignore)
-    except ValueError as error:
+        if _is_script(path, config.without_wrapping(text)):
+            return launch_flags.from_flags(text, dialect, ignore)
+        settings = config.parse_mapping(text, "it")
+        names = {config.snake_case(key): key for key in settings}
+        if "recipe" in names and ("module" in names or len(names) == 1):  # as `module_from_config` reads it
+            recipe = config.literal(settings[names["recipe"]])
+            if isinstance(recipe, str):  # not as a path, which could be this file's own
+                return launch_flags.from_flags(recipe, dialect, ignore)
+            return recipe_from_te(recipe, dialect=dialect, ignore=ignore)
+        return run_configs.from_mapping(settings, dialect, ignore)
+    except (TypeError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from error
 
 
-def _from_saved(contents: Contents, name: object, ignore: Collection[str]) -> te.Recipe | None:
+def _is_script(path: Path, text: str) -> bool:
+    if path.suffix.lower() == ".py":
+        raise ValueError("Python is not run or read. Pass the recipe object that it makes, or the run's configuration.")
+    if re.match(r"""\s*\[\s*["']""", text):  # a list of flags
+        return True
+    if path.suffix.lower() in (".json", ".yaml", ".yml") or _MAPPING_START.match(text):
+        return False
+    return bool(_FLAG.search(text)) or text.startswith("#!") or path.suffix.lower() == ".sh"
+
+
+def _run_config_of(path: Path) -> Path | None:
+    folder = megatron.latest_iteration(path) if (path / megatron.TRACKER).is_file() else path
+    return folder / _RUN_CONFIG if (folder / _RUN_CONFIG).is_file() else None
+
+
+def _from_saved(
+    contents: Contents, name: object, ignore: Collection[str], run_config: Path | None = None
+) -> te.Recipe | None:
     if isinstance(contents.tree, Unlisted):
         raise contents.tree.refusal(str(name))
     if isinstance(contents.tree, Record):
-        return recipe_from_te(contents.tree, ignore=ignore)
+        with parsing(name):
+            settings = _settings_of(contents.tree)
+        return run_configs.from_mapping(settings, None, ignore)
     with parsing(name):
         checkpoint = from_contents(contents)
+    if run_config and not checkpoint.megatron_args:
+        return _from_path(run_config, None, ignore)
     return _from_checkpoint(checkpoint, ignore)
 
 
 def _from_checkpoint(checkpoint: Checkpoint, ignore: Collection[str]) -> te.Recipe | None:
     if checkpoint.megatron_args and not checkpoint.stated_recipe:
-        return trainers.from_megatron(checkpoint.megatron_args, ignore)
+        recipe = trainers.from_megatron(checkpoint.megatron_args, ignore)
+        if recipe is not None or not checkpoint.recipes():
+            return recipe
     found = list(dict.fromkeys(recipes.from_fields(fields, ignore) for fields in checkpoint.recipes()))
     if len(found) > 1:
         raise ValueError(f"The checkpoint has several recipes: {found}. load_checkpoint(adopt_recipe=True) keeps each.")

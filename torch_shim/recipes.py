@@ -66,6 +66,8 @@ def check_stored(fields: Any) -> None:
         return
     if not isinstance(fields, dict) or fields.get("class") not in _TE_CLASSES:
         raise ValueError("a stored recipe is of no class that Transformer Engine has")
+    if fields["class"] == "DelayedScaling" and "fp8_format" not in fields:
+        raise ValueError("a stored recipe lacks its fp8_format")
     for key, value in fields.items():
         if key.endswith("_format") and value not in tuple(FORMAT_LIMITS):
             raise ValueError(f"a stored recipe's {key} is {value!r}")

@@ -15,6 +15,7 @@ _MEGATRON_CLASSES = {
     "mxfp8": "MXFP8BlockScaling",
 }
 _MEGATRON_DELAYED = {"margin": 0, "amax_history_len": 1, "amax_compute_algo": "most_recent", "interval": 1}
+_HIGH_PRECISIONS = ("false", "none", "bf16", "fp16", "fp32")  # YAML reads "no" as false
 _WIZARD_SPELLINGS = {"amax_history_length": "amax_history_len", "amax_compute_algorithm": "amax_compute_algo"}
 
 
@@ -30,14 +31,21 @@ def from_megatron(settings: Mapping[str, Any], ignore: Collection[str] = ()) -> 
     )
     given = {key: value for key, value in given.items() if key not in ignore}
     given.pop("fp4_recipe", None)  # has a default, and means nothing without a format
-    formats = {str(value).lower() for key in ("fp8", "fp8_format") if (value := given.pop(key, None))}
+    switch = as_flag(given.pop("fp8", None))  # Megatron-LM's is a format, and NeMo 1's is True or False
+    named = (switch, given.pop("fp8_format", None))
+    formats = {str(value).lower() for value in named if value and value is not True}
     formats |= {name for name in ("e4m3", "hybrid") if given.pop(f"fp8_{name}", None)}  # the older switches
+    if switch is False:
+        formats.clear()
+    if not formats and any(value is True for value in named):
+        raise ValueError("FP8 is on, but no format is named. Set fp8_format to hybrid or e4m3.")
     if len(formats) > 1:
         raise ValueError(f"Megatron-LM's settings name several FP8 formats: {sorted(formats)}.")
     if not formats:
         refuse("Megatron-LM", {key: value for key, value in given.items() if key.startswith("fp4") and value})
         defaults = {f"fp8_{key}": value for key, value in _MEGATRON_DELAYED.items()} | {"fp8_recipe": "delayed"}
-        if idle := [key for key, default in defaults.items() if given.get(key) not in (default, None)]:
+        idle = [key for key, default in defaults.items() if given.get(key) not in (default, None)]
+        if idle and switch is not False:
             _warn(f"{', '.join(idle)} has no effect: FP8 is off, because no fp8_format is given.")
         return None
     kind = str(given.pop("fp8_recipe", None) or "delayed").lower().rpartition(".")[2]
@@ -53,7 +61,7 @@ def from_megatron(settings: Mapping[str, Any], ignore: Collection[str] = ()) -> 
     if (as_flag(given.pop("fp8_wgrad", True)) is False) | bool(given.pop("no_fp8_wgrad", False)):
         _warn("fp8_wgrad=False keeps the weight gradient in high precision here. TE 2 ignores it.")
         fields["override_linear_precision"] = (False, False, True)
-    for key in ("fp8_param", "fp8_param_gather", "reuse_grad_buf_for_mxfp8_param_ag"):
+    for key in ("fp8_param", "fp8_params", "fp8_param_gather", "reuse_grad_buf_for_mxfp8_param_ag"):
         if given.pop(key, None):
             _warn(f"{key} is about how Megatron-LM stores weights. Trainable weights are in high precision here.")
     refuse("Megatron-LM", {key: value for key, value in given.items() if value})
@@ -64,7 +72,9 @@ def from_accelerate(settings: Mapping[str, Any], ignore: Collection[str] = ()) -
     """The recipe for Accelerate's YAML file, its `fp8_config`, or `TERecipeKwargs`. None if FP8 is off."""
     given = normalised(settings)
     if "fp8_config" in given or "mixed_precision" in given:
-        if str(given.get("mixed_precision", "fp8")).lower() != "fp8":
+        if (precision := str(given.get("mixed_precision", "fp8")).lower()) != "fp8":
+            if precision not in _HIGH_PRECISIONS:
+                raise ValueError(f"mixed_precision is {given['mixed_precision']!r}. It must be no, fp16, bf16 or fp8.")
             if given.get("fp8_config"):
                 _warn("fp8_config has no effect, because mixed_precision is not fp8.")
             return None
@@ -74,8 +84,11 @@ def from_accelerate(settings: Mapping[str, Any], ignore: Collection[str] = ()) -
             raise ValueError(f"{', '.join(stray)} must be indented under Accelerate's fp8_config.")
         given = normalised(section)
     given = {key.removeprefix("fp8_"): value for key, value in given.items() if key not in ignore and value is not None}
+    given = {key: value for key, value in given.items() if key not in ignore}
     if str(backend := given.pop("backend", "te")).lower() != "te":
         raise ValueError(f"Accelerate's FP8 backend {backend!r} cannot be honoured; only TE can.")
+    for key in ("opt_level", "enable_fsdp_float8_all_gather", "pad_inner_dim"):
+        given.pop(key, None)  # only the other backends read it
     for wizard, read in _WIZARD_SPELLINGS.items():
         if wizard in given:
             _warn(

@@ -175,6 +175,7 @@ def test_a_manifest_may_be_indented_but_not_edited_or_lost(source, folder):
         ('"optimizer":', '"optimizes":'),
         ('"scale":', '"scalf":'),
         ('"amax_history":', '"amax_historx":'),
+        ('"fp8_format":', '"fp8_formau":'),
         ('"HYBRID"', '"HYBRIE"'),
         ('"DelayedScaling"', '"DelayedScalinf"'),
         ('"kind":"mlp"', '"kind":"mlq"'),
@@ -187,7 +188,8 @@ def test_a_manifest_may_be_indented_but_not_edited_or_lost(source, folder):
 )
 def test_a_damaged_manifest_of_version_1_is_named(sound, damaged, tmp_path):
     manifest = shutil.copytree(STORED / "format-1" / "converted", tmp_path / "converted") / "jax_te.json"
-    assert sound in (text := manifest.read_text())
+    text = manifest.read_text()
+    assert sound in text
     manifest.write_text(text.replace(sound, damaged, 1))
     with pytest.raises(CheckpointError, match=r"jax_te\.json.*again"):
         read_checkpoint(manifest.parent)
