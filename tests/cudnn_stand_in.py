@@ -17,8 +17,12 @@ def _attention(settings, q_lengths, kv_lengths, q, k, v, bias=None):
     assert bias is None or (len(bias) in (1, len(q)) and bias.shape[1] in (1, q.shape[2]))
     assert q_lengths is None or q_lengths.shape == kv_lengths.shape == (len(q),)
     q, k, v, bias = jax.tree.map(lambda x: x.astype(jnp.float32), (q, k, v, bias))
-    window = None if settings.window is None else (settings.window - 1, 0)
-    options = {"scale": settings.scale, "is_causal": settings.causal, "local_window_size": window}
+    behind = jnp.arange(q.shape[1])[:, None] - jnp.arange(k.shape[1])
+    options = {
+        "scale": settings.scale,
+        "is_causal": settings.causal,
+        "mask": settings.window and behind < settings.window,
+    }
     return jax.nn.dot_product_attention(
         q, k, v, bias, query_seq_lengths=q_lengths, key_value_seq_lengths=kv_lengths, **options
     )

@@ -99,9 +99,7 @@ def looped(f, count=2):
 
 def scanned(f):
     def run(p, s, x):
-        first = jax.eval_shape(f, p, s, x)
-        start = jnp.zeros_like(x, first.dtype)
-        return jax.lax.scan(lambda total, each: (total + f(p, s, each), None), start, variants(x))[0]
+        return jax.lax.scan(lambda total, each: (total + f(p, s, each), None), jnp.zeros_like(x), variants(x))[0]
 
     return run
 
@@ -119,7 +117,7 @@ def sharded(f):
 
 def branching(f):
     def run(p, s, x):
-        return jax.lax.cond(jnp.isfinite(x).all(), f, lambda p, s, x: 2 * f(p, s, 3 * x), p, s, x)
+        return jax.lax.cond(jnp.isfinite(x).all(), f, lambda p, s, x: 3 * x, p, s, x)
 
     return run
 

@@ -1,5 +1,7 @@
 """The converted checkpoint: an Orbax tree in Flax's spelling, and a manifest that ties it to TE's keys."""
 
+import dataclasses
+import json
 import os
 import re
 import zlib
@@ -98,11 +100,13 @@ def write(checkpoint: Checkpoint, path: Path, overwrite: bool, advance: Callable
         if isinstance(entry, ExtraState):
             entries[key] = _add_state(tree, module, entry)
         else:
-            entries[key] = _add_weight(tree, module, key, entry, re.sub(r"[^.]*$", KEY, key, count=1) in states)
+            place = _add_weight(tree, module, key, entry, re.sub(r"[^.]*$", KEY, key, count=1) in states)
+            entries[key] = place | {"origin": entry.origin} if entry.origin else place
     manifest = {
         "format_version": FORMAT_VERSION,
         "te_versions": [checkpoint.versions.first, checkpoint.versions.last],
         **{name: getattr(checkpoint, name) for name in _COPIED},
+        "config": json.dumps(checkpoint.config),  # as text, so that nothing in it is taken for a tensor's place
         "entries": entries,
     }
     if adam := checkpoint.optimizer:
@@ -160,14 +164,15 @@ def read(folder: Path) -> Checkpoint:
         stored = Tensor.stored(Span.of(file.absolute()).part(place["offset"]), place["shape"], DTYPES[place["dtype"]])
         if manifest["format_version"] > 1:
             stored = _verified(stored, file, crcs[place["file"], place["offset"], stored.nbytes])
-        return tensors.setdefault(repr(place), stored)
+        return tensors.setdefault(repr(place), dataclasses.replace(stored, origin=place.get("origin", {})))
 
     def entry(fields: dict[str, Any]) -> Entry:
         if "file" in fields:
             return tensor(fields)
         if "data" in fields:
             block: Any = fields["block"] and checked_sizes(fields["block"])
-            return Fp8Weight(tensor(fields["data"]), tensor(fields["scale_inv"]), block, DTYPES[fields["dtype"]])
+            data, scales = tensor(fields["data"]), tensor(fields["scale_inv"])
+            return Fp8Weight(data, scales, block, DTYPES[fields["dtype"]], fields.get("origin", {}))
         arrays = []
         for name, rank in (("scale", 1), ("amax_history", 2)) if fields.keys() - _STATE_FIELDS else ():
             parts = [tensor(place).read() for place in fields[name]]
@@ -191,6 +196,7 @@ def read(folder: Path) -> Checkpoint:
             {key: entry(fields) for key, fields in manifest["entries"].items()},
             Versions(*map(tuple, manifest["te_versions"])),
             optimizer,
+            config=json.loads(manifest.get("config", "{}")),
             **{name: manifest[name] for name in _COPIED},
         )
 

@@ -8,6 +8,7 @@ import jax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jax_te import manual_axes
 from jax_te.kernels import platform
 from jax_te.labels import label
 
@@ -36,9 +37,13 @@ def on_shards(
     gpus = platform.gpus()
 
     def run(split: Split, *shards: jax.Array) -> Sequence[jax.Array]:
-        # XLA calls this while it compiles, outside the scopes of the trace but perhaps under an explicit mesh.
-        with platform.on_one_shard(gpus), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        with platform.on_one_shard(gpus):
             return tuple(local(split, *shards))
+
+    def run_without_mesh(split: Split, *shards: jax.Array) -> Sequence[jax.Array]:
+        # XLA calls this while it compiles, outside the scopes of the trace but perhaps under an explicit mesh.
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            return run(split, *shards)
 
     def partition(mesh: Any, shapes: Sequence[Any], _: Any) -> Any:
         split = _choose_split(mesh, names, shapes, whole, contracted, optional)
@@ -46,11 +51,12 @@ def on_shards(
         def shardings(dimensions: Sequence[str]) -> tuple[NamedSharding, ...]:
             return tuple(NamedSharding(mesh, PartitionSpec(*(split[d] or None for d in each))) for each in dimensions)
 
-        return mesh, lambda *shards: run(split, *shards), shardings(results), shardings(names)
+        return mesh, lambda *shards: run_without_mesh(split, *shards), shardings(results), shardings(names)
 
     letters = dict.fromkeys("".join((*names, *results)))
+    unsplit = run if manual_axes.enclosing() else run_without_mesh  # the types of values name those axes
     partitioned = custom_partitioning(
-        lambda *arrays: run(dict.fromkeys("".join(letters) + "".join(letters).lower(), ()), *arrays)
+        lambda *arrays: unsplit(dict.fromkeys("".join(letters) + "".join(letters).lower(), ()), *arrays)
     )
     rule = " -> ".join(", ".join(" ".join(each) for each in side) for side in (names, results))
     partitioned.def_partition(

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jax_te import stored_scales
-from jax_te.nnx.scaling import Fp8State, dotted, find_scalings
+from jax_te.nnx.scaling import Fp8State, dotted, find_scalings, stacks_of
 from jax_te.recipes import DelayedScaling
+from jax_te.stacks import Stack
 from jax_te.state import ScalingState
 
 TreePath = tuple[str, ...]
@@ -44,7 +45,7 @@ def save(
     if any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in leaves.values()):
         raise TypeError("Only real arrays can be saved. Call tenn.save outside jit, on a model that is not abstract.")
     recipes = _delayed_recipes({"model": model} | others)
-    origins = {(*path, "scale"): stored_scales.origin_of(recipe) for path, recipe in recipes}
+    origins = {(*path, "scale"): stored_scales.origin_of(recipe) for path, recipe, _ in recipes}
     checkpoints.write(folder, step, leaves, origins, keep)
 
 
@@ -98,16 +99,16 @@ def restore(
     values = stored.read(
         {path: as_stored(path) if path in problems else targets[path] for path in targets if path in found}
     )
-    for path, recipe in _delayed_recipes({"model": model} | others):
+    for path, recipe, stack in _delayed_recipes({"model": model} | others):
         scale, history = (*path, "scale"), (*path, "amax_history")
         if scale in values and history in values:
-            origin = stored.origins.get(scale, {})
-            state = stored_scales.under_recipe(recipe, values[scale], values[history], origin)
+            arrays = stack.to_front((values[scale], values[history]))
+            state = stored_scales.under_recipe(recipe, *arrays, stored.origins.get(scale, {}))
         elif scale in targets:
-            state = ScalingState.create(recipe, targets[scale].shape[:-1])
+            state = ScalingState.create(recipe, stack.shape)
         else:  # its variables are shared with a layer under whose name they are stored
             continue
-        values[scale], values[history] = state.scale, state.amax_history
+        values[scale], values[history] = stack.from_front((state.scale, state.amax_history))
     for name, node in ({"model": model, "optimizer": optimizer} | others).items():
         if node is not None:
             nnx.update(node, _map_arrays(lambda path, old: values.get(path, old), name, states[name]))
@@ -190,12 +191,13 @@ def _same_stack(ours: Any, theirs: Any) -> bool:
     return ours.ndim == len(theirs.shape) > 1 and ours.shape[:-2] == tuple(theirs.shape[:-2])
 
 
-def _delayed_recipes(nodes: Mapping[str, Any]) -> Iterator[tuple[TreePath, DelayedScaling]]:
-    """Where each product with delayed scales stores them, and its recipe."""
+def _delayed_recipes(nodes: Mapping[str, Any]) -> Iterator[tuple[TreePath, DelayedScaling, Stack]]:
+    """Where each product with delayed scales stores them, its recipe and its stack."""
     for name, node in nodes.items():
+        stacks = stacks_of(node)
         for path, scaling in find_scalings(node):
             if isinstance(scaling.recipe, DelayedScaling):
-                yield _scaling_path(name, path), scaling.recipe
+                yield _scaling_path(name, path), scaling.recipe, stacks[id(scaling)]
 
 
 def _listed(problems: Mapping[TreePath, str], most: int = 10) -> str:

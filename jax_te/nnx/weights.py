@@ -20,6 +20,18 @@ class FrozenWeight(nnx.Variable):
             args = (dataclasses.replace(weight, data=args[0], scale_inv=jax.P()), *args[1:])  # type: ignore[arg-type]
         return super().replace(*args, **metadata)
 
+    @property
+    def dtype(self) -> Any:
+        """The FP8 type."""
+        return self.get_raw_value().data.dtype
+
+    def set_value(self, value: Any, **options: Any) -> None:
+        """Under a mesh, `nnx.eval_shape` comes here with one sharded shape, which is that of the FP8 bytes."""
+        if isinstance(value, jax.ShapeDtypeStruct) and isinstance(weight := self.get_raw_value(), QuantizedTensor):
+            scales = weight.scale_inv.update(sharding=value.sharding.update(spec=jax.P()))
+            value = dataclasses.replace(weight, data=value, scale_inv=scales)
+        super().set_value(value, **options)
+
 
 def freeze_weights(model: nnx.Module, where: Callable[[str, nnx.Module], bool] | None = None) -> None:
     """Replace the kernels of FP8 layers by FP8 ones, in place, for inference or LoRA. This rounding is for good.

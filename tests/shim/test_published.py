@@ -69,6 +69,9 @@ def test_each_layout_loads_and_goes_back_as_it_came(layout, tmp_path):
     back = tmp_path / "alone" / "back.safetensors"
     assert cli.main(["export", str(tmp_path), str(back), "--keep-fp8-weights", "--quiet"]) == 0
     assert_same_tree(raw(back), tensors)
+    torch_shim.convert_checkpoint(tmp_path, converted := back.with_name("converted"))
+    torch_shim.export_checkpoint(converted, back, keep_fp8_weights=True, overwrite=True)
+    assert_same_tree(raw(back), tensors)
 
     load_checkpoint(model, back, keep_fp8_weights=True)
     torch_shim.save_checkpoint(model, back, keep_fp8_weights=True, overwrite=True)
@@ -146,9 +149,16 @@ def test_a_scale_under_another_name_pairs_once_it_is_renamed():
     source, model = {"a.weight": data, "a.scale_weight": scales, "a.scale_input": np.ones((), np.float32)}, linear(4, 8)
     with pytest.raises(MismatchError, match="has no weight_scale_inv"):
         load_checkpoint(model, source, rename={r"^a\.": ""})
-    load_checkpoint(
-        model, source, rename={r"^a\.": "", "scale_weight": "weight_scale_inv", "scale_input": "input_scale"}
-    )
+    rename = {r"^a\.": "", "scale_weight": "weight_scale_inv", "scale_input": "input_scale"}
+    load_checkpoint(model, source, rename=rename)
+    assert_same_bits(model.kernel[...], expected.T)
+
+
+def test_a_conversion_keeps_the_block_that_a_renamed_scale_needs(tmp_path):
+    data, scales, expected = block_scaled(SHAPE, (1, 96))
+    folder(tmp_path, {"weight": data, "s": scales}, scheme(group_size=96))
+    torch_shim.convert_checkpoint(tmp_path, tmp_path / "converted")
+    load_checkpoint(model := linear(), tmp_path / "converted", rename={"^s$": "weight_scale"})
     assert_same_bits(model.kernel[...], expected.T)
 
 
@@ -220,7 +230,10 @@ def test_gpt2s_matrices_and_moments_are_turned_and_turned_back(tmp_path):
 
     torch_shim.export_checkpoint(weights, tmp_path / "exported.safetensors")
     torch_shim.save_checkpoint(model, tmp_path / "saved.safetensors", rename={"weight$": "weight^T"})
-    assert_same_tree([load_file(tmp_path / f"{name}.safetensors") for name in ("exported", "saved")], [weights] * 2)
+    torch_shim.convert_checkpoint(weights, tmp_path / "converted")
+    torch_shim.export_checkpoint(tmp_path / "converted", tmp_path / "returned.safetensors")
+    for name in ("exported", "saved", "returned"):
+        assert_same_tree(load_file(tmp_path / f"{name}.safetensors"), weights)
 
 
 @pytest.mark.parametrize(("model_type", "turned"), [("gpt2", True), ("gpt_bigcode", False)])

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import jax
 from flax import nnx
 
+from jax_te.backend.tabulation import untabulated
 from jax_te.nnx.ops.operation import Operation
 from jax_te.ops.dropout import check_rate, dropout
 from jax_te.ops.fuser import Call, Node
@@ -29,6 +30,7 @@ class Dropout(Operation):
             raise ValueError(f"Dropout with probability {p} needs random numbers; pass rngs=nnx.Rngs(seed).")
         self.rngs = nnx.data(rngs["dropout"].fork() if self.p and rngs is not None else None)
 
+    @untabulated
     def next_key(self, deterministic: bool | None = None) -> jax.Array | None:
         """Advance the stream, or return None if dropout is off."""
         if not self._is_on(deterministic):

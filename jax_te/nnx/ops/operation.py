@@ -1,5 +1,6 @@
 """The base classes of operations, and the translation of modules into the fuser's nodes."""
 
+import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -30,6 +31,11 @@ class Operation(nnx.Module):
     dtype: DTypeLike | None = None
     num_extra_inputs: int = 0
     num_extra_outputs: int = 0
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if inspect.isfunction(steps := vars(cls).get("steps")):
+            cls.steps = untabulated(steps)  # type: ignore[method-assign]
 
     def steps(self) -> Sequence[Apply]:
         """The operation's arithmetic, as a list of `ops.step(function, *params)`."""
