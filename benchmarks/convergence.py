@@ -25,7 +25,7 @@ from flax import nnx
 
 import jax_te as te
 import jax_te.nnx as tenn
-from jax_te.explanation import explain_text
+from jax_te.diagnostics.explanation import explain_text
 
 # A seed sets the initial weights and the order of the batches, so the FP8 runs differ from the first in precision only.
 RUNS = {

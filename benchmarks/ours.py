@@ -11,7 +11,7 @@ import jax_te as te
 import jax_te.nnx as tenn
 from benchmarks.jax_peers import BF16, RIVAL_OPTIONS, compile_step, data, rotate
 from benchmarks.workloads import FFN, HEAD_DIM, HEADS, HIDDEN, KV_HEADS, SEQ, SMALL, Contender
-from jax_te.explanation import explain_text
+from jax_te.diagnostics.explanation import explain_text
 from jax_te.nnx.scaling import find_scalings
 
 # By default the backward products split their accumulation, as on TE's PyTorch side. On its JAX side none does.

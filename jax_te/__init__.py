@@ -1,13 +1,9 @@
 """FP8 training for JAX with the semantics of Transformer Engine. This package imports neither Flax nor torch."""
 
-from jax_te import diagnostics
-from jax_te.attention.precision import attention_precision
-from jax_te.dot import dot_general, einsum
-from jax_te.explanation import explain
-from jax_te.grad import value_and_grad
-from jax_te.graph.capture import make_graphed_callables
-from jax_te.graph.programs import RecompilationError
-from jax_te.ragged import ragged_dot
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jax_te.backend import moved_modules
 from jax_te.recipes import (
     DelayedScaling,
     Float8BlockScaling,
@@ -18,8 +14,9 @@ from jax_te.recipes import (
     MXFP8BlockScaling,
     Recipe,
 )
-from jax_te.scope import autocast
-from jax_te.state import ScalingState, StaleScalesWarning
+
+if TYPE_CHECKING:
+    from jax_te._exports import *  # noqa: F403
 
 __all__ = [
     "DelayedScaling",
@@ -43,3 +40,15 @@ __all__ = [
     "ragged_dot",
     "value_and_grad",
 ]
+moved_modules.install()
+
+
+def __getattr__(name: str) -> Any:
+    """JAX takes a second to import, and the command line can read recipes and checkpoints without it."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals().setdefault(name, getattr(importlib.import_module("jax_te._exports"), name))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -6,8 +6,8 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
 
 PRODUCTS = ("fprop", "dgrad", "wgrad")
 
@@ -33,12 +33,12 @@ class Format(enum.Enum):
     HYBRID = "HYBRID"
 
     @property
-    def forward_dtype(self) -> jnp.dtype:
-        return jnp.dtype(jnp.float8_e4m3fn)
+    def forward_dtype(self) -> np.dtype:
+        return np.dtype(ml_dtypes.float8_e4m3fn)
 
     @property
-    def backward_dtype(self) -> jnp.dtype:
-        return jnp.dtype(jnp.float8_e5m2 if self is Format.HYBRID else jnp.float8_e4m3fn)
+    def backward_dtype(self) -> np.dtype:
+        return np.dtype(ml_dtypes.float8_e5m2 if self is Format.HYBRID else ml_dtypes.float8_e4m3fn)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,8 +116,8 @@ class DelayedScaling(Recipe):
 
     margin: int = 0
     amax_history_len: int = 1024
-    amax_compute_algo: str | Callable[[jax.Array], jax.Array] = "max"
-    scaling_factor_compute_algo: Callable[[jax.Array, jax.Array, float, "DelayedScaling"], jax.Array] | None = None
+    amax_compute_algo: str | Callable[[Any], Any] = "max"
+    scaling_factor_compute_algo: Callable[[Any, Any, float, "DelayedScaling"], Any] | None = None
     reduce_amax: bool = True
 
     def __post_init__(self) -> None:

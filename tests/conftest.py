@@ -37,7 +37,8 @@ def interpreted(monkeypatch):
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from jax_te.kernels import mosaic, platform, registers
+    from jax_te.backend import devices
+    from jax_te.kernels.hopper import mosaic, ptx
 
     def store_transposed(ref, tile):
         ref[...] = tile.T
@@ -47,9 +48,9 @@ def interpreted(monkeypatch):
 
     monkeypatch.setattr(plgpu, "copy_smem_to_gmem", copy_if)  # the interpreter's own takes no predicate
     # Inline PTX cannot be interpreted, so only a GPU tests it.
-    monkeypatch.setattr(registers, "store_transposed", store_transposed)
-    monkeypatch.setattr(registers, "thread_amax", lambda tile: mosaic.magnitudes(tile).reshape(-1, 128).max(0))
-    monkeypatch.setattr(registers, "divide", lambda numerator, values, layout: numerator / values)
-    monkeypatch.setattr(registers, "finished", lambda value: value)
-    with platform.assume_gpu(multiprocessors=2), plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()):
+    monkeypatch.setattr(ptx, "store_transposed", store_transposed)
+    monkeypatch.setattr(ptx, "thread_amax", lambda tile: mosaic.magnitudes(tile).reshape(-1, 128).max(0))
+    monkeypatch.setattr(ptx, "divide", lambda numerator, values, layout: numerator / values)
+    monkeypatch.setattr(ptx, "finished", lambda value: value)
+    with devices.assume_gpu(multiprocessors=2), plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()):
         yield

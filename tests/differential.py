@@ -19,7 +19,7 @@ import jax_te as te
 import jax_te.nnx as tenn
 from jax_te.nnx import ops
 from jax_te.nnx.scaling import find_scalings
-from tests import cudnn_stand_in
+from tests.attention import cudnn_stand_in
 from tests.helpers import relative_error
 
 RECIPES = [

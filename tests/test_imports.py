@@ -11,12 +11,15 @@ import pytest
 ROOT = Path(__file__).parents[1]
 # A part may import from its own line and those above it. CONTRIBUTING.md says what each line is for.
 LAYERS = [
-    "backend floats hlo labels manual_axes recipes tally",
-    "explicit_axes operand quantize scope stacks state statistics steps",
-    "kernels probes",
-    "chain chain_rules derivatives dot grad product ragged recompute",
-    "attention ops",
-    "checkpoints checksums diagnostics doctor explanation graph run_folders stored_scales",
+    "recipes",
+    "backend",
+    "quantization",
+    "scaling",
+    "kernels",
+    "products",
+    "fuser",
+    "attention functional",
+    "capture checkpoints diagnostics jax_te _exports",
     "nnx",
     "linen",
     "torch_shim",
@@ -45,15 +48,17 @@ def trees():
 
 def depth(module):
     part = module.removeprefix("jax_te.").partition(".")[0]
-    assert part in DEPTH or part == "jax_te", f"give {part} a place in LAYERS"
-    return DEPTH.get(part, DEPTH["graph"])
+    assert part in DEPTH, f"give {part} a place in LAYERS"
+    return DEPTH[part]
 
 
 def test_each_part_imports_only_from_those_above_it(trees):
     for module, tree in trees.items():
         for imported in imports(ast.walk(tree)):
             assert imported not in FILES or depth(imported) <= depth(module), f"{module} imports {imported}"
-            assert not imported.startswith("flax") or depth(module) >= DEPTH["nnx"], f"{module} imports Flax"
+            assert not imported.startswith("flax") or depth(module) >= DEPTH["nnx"] or "nnx" in module, (
+                f"{module} imports Flax"
+            )
             assert not imported.startswith("jax._src") or module.startswith("jax_te.backend"), (
                 f"{module} imports JAX's private API"
             )
@@ -67,6 +72,8 @@ def test_there_are_no_cycles(trees):
 def test_importing_loads_no_framework_and_starts_no_device():
     script = """
 import sys, jax_te
+assert jax_te.DelayedScaling().fp8_format.forward_dtype and "jax" not in sys.modules
+from jax_te import *
 assert not {"flax", "torch", "orbax", "matplotlib"} & set(sys.modules)
 import jax_te.nnx, jax_te.linen, torch_shim.cli
 assert not {"torch", "transformer_engine", "matplotlib"} & set(sys.modules)

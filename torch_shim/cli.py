@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from jax_te import doctor
+from jax_te.diagnostics import doctor
 from torch_shim import inspection
 from torch_shim.convert import convert_checkpoint, export_checkpoint
 from torch_shim.errors import CheckpointError

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from jax_te import checksums
-from jax_te.checkpoints import FORMAT_VERSION, MANIFEST, RECONVERT, VERSION_PATH, check_manifest, version_leaf
-from jax_te.run_folders import COMMIT, STEP_METADATA, TREE_METADATA
-from jax_te.state import COLUMNS
+from jax_te.checkpoints import checksums
+from jax_te.checkpoints.run_folders import COMMIT, STEP_METADATA, TREE_METADATA
+from jax_te.checkpoints.store import FORMAT_VERSION, MANIFEST, RECONVERT, VERSION_PATH, check_manifest, version_leaf
+from jax_te.scaling.state import COLUMNS
 from torch_shim import recipes
 from torch_shim.adam import AdamState
 from torch_shim.checkpoint import Checkpoint, Entry

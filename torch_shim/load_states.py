@@ -10,7 +10,7 @@ from flax import nnx
 import jax_te as te
 import jax_te.nnx as tenn
 from jax_te.nnx.scaling import Scaling
-from jax_te.state import COLUMNS, GRAD_OUTPUT
+from jax_te.scaling.state import COLUMNS, GRAD_OUTPUT
 from torch_shim import recipes, renaming
 from torch_shim.extra_state import ExtraState
 from torch_shim.layouts import StateSlot

@@ -12,7 +12,7 @@ from flax import nnx
 
 import jax_te.nnx as tenn
 from jax_te.nnx.scaling import scaling_of
-from jax_te.quantize import QuantizedTensor
+from jax_te.quantization.quantizer import QuantizedTensor
 from torch_shim import renaming, tensors
 from torch_shim.layouts import Constant, Slot
 from torch_shim.plan import Plan, placed

@@ -10,8 +10,8 @@ from flax import nnx
 import jax_te as te
 import jax_te.nnx as tenn
 from jax_te.nnx.arguments import refuse
-from jax_te.nnx.layernorm_linear import _split_sizes as split_sizes
-from jax_te.nnx.linear import DEFAULT_RECIPE
+from jax_te.nnx.layers.layernorm_linear import _split_sizes as split_sizes
+from jax_te.nnx.layers.linear import DEFAULT_RECIPE
 from torch_shim import config
 from torch_shim.errors import abridged
 from torch_shim.recipe_sources import recipe_from_te

@@ -13,8 +13,8 @@ import numpy as np
 from flax import nnx
 
 import jax_te as te
-from jax_te.quantize import QuantizedTensor
-from jax_te.state import COLUMNS
+from jax_te.quantization.quantizer import QuantizedTensor
+from jax_te.scaling.state import COLUMNS
 from torch_shim import extra_state, gpt2, published, quantized, recipes, renaming, tensors
 from torch_shim.checkpoint import Entry
 from torch_shim.containers import memory, safetensors_file, torch_save

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax_te.attention import cudnn, plain
 from jax_te.attention.masks import Mask
 from jax_te.attention.scores import Scoring
-from jax_te.kernels.platform import compute_capability
-from jax_te.labels import label
+from jax_te.backend.devices import compiling_for, compute_capability, target_of
+from jax_te.backend.labels import label
 
 
 def attend(
@@ -22,7 +22,8 @@ def attend(
     """
     if not q.dtype == k.dtype == v.dtype or not jnp.issubdtype(q.dtype, jnp.floating):
         raise TypeError(f"Query, key and value must have one floating type; got {q.dtype}, {k.dtype} and {v.dtype}.")
-    reason = cudnn.obstacle(q, v, mask, scoring, compute_capability())
+    with compiling_for(target_of(q, k, v)):
+        reason = cudnn.obstacle(q, v, mask, scoring, compute_capability())
     path, name = (plain.attend, "math") if reason else (cudnn.attend, "cudnn")
     if reason is None:
         reason = "fused kernel" if cudnn.is_native(mask, scoring) else "fused kernel, reading the mask from an array"

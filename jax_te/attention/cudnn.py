@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jax_te.attention import fused
+from jax_te.attention import kernel
 from jax_te.attention.masks import Mask
 from jax_te.attention.scores import Scoring
 from jax_te.backend.cudnn import Settings, hiding_bias
@@ -63,18 +63,18 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scoring: Scorin
         blind = ~visible.any(-1, keepdims=True)
         hiding = jnp.where(visible | blind, 0, hiding_bias(q.dtype))
         settings = Settings(scoring.scale, causal=band.right == 0 and mask.is_square)
-        kernel = functools.partial(fused.attend, settings, bias=hiding if bias is None else bias + hiding)
-        return mask.isolating(lambda q, k, v: jnp.where(blind.swapaxes(1, 2), 0, kernel(q=q, k=k, v=v)), q, k, v)
+        run = functools.partial(kernel.attend, settings, bias=hiding if bias is None else bias + hiding)
+        return mask.isolating(lambda q, k, v: jnp.where(blind.swapaxes(1, 2), 0, run(q=q, k=k, v=v)), q, k, v)
 
     window = None if band.left is None or band.left >= _kernel_lengths(mask, True)[1] - 1 else band.left + 1
-    kernel = functools.partial(fused.attend, Settings(scoring.scale, band.right == 0, window), bias=bias)
+    run = functools.partial(kernel.attend, Settings(scoring.scale, band.right == 0, window), bias=bias)
     if queries is None or keys is None:
-        return kernel(q=q, k=k, v=v)
+        return run(q=q, k=k, v=v)
     q, k, v = queries.unpack(q), keys.unpack(k), keys.unpack(v)
     # An empty sequence becomes one token of zeros, whose value is the zero that a query with no keys should get.
     q_lengths = jnp.clip(queries.lengths.ravel(), 1, q.shape[1])
     kv_lengths = jnp.clip(keys.lengths.ravel(), 1, k.shape[1])
-    return queries.repack(kernel(q=q, k=k, v=v, q_lengths=q_lengths, kv_lengths=kv_lengths))
+    return queries.repack(run(q=q, k=k, v=v, q_lengths=q_lengths, kv_lengths=kv_lengths))
 
 
 def _kernel_lengths(mask: Mask, native: bool) -> tuple[int, int]:

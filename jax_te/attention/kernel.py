@@ -10,11 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import custom_vjp_primal_tree_values
 
-from jax_te import manual_axes
-from jax_te.backend import cudnn
+from jax_te.backend import cudnn, devices, manual_axes
+from jax_te.backend.partitioning import Split, on_shards
 from jax_te.backend.primitives import first_order_only
-from jax_te.derivatives import instantiated
-from jax_te.kernels.shards import Split, on_shards
+from jax_te.products.vjp import instantiated
 
 Arrays = dict[str, jax.Array]
 # b: batch; h: query heads; H: key heads; q, k: lengths; c: channels
@@ -30,7 +29,7 @@ _DIMENSIONS = {
 def attend(settings: cudnn.Settings, **operands: jax.Array | None) -> jax.Array:
     """`cudnn.forward`, differentiable. The batch and the heads of a bias may have size 1."""
     given = {name: array for name, array in operands.items() if array is not None}
-    return _attend(settings, manual_axes.vary(given, manual_axes.varying(given)))
+    return _attend(settings, manual_axes.alike(given))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -43,17 +42,15 @@ def _forward(settings: cudnn.Settings, operands: Any) -> Any:
     operands = custom_vjp_primal_tree_values(operands)
     made = first_order_only(_batched(settings, ("out", "statistics"), jax.lax.stop_gradient(operands)), operands)
     # The residuals' structure has to be the same whatever is differentiated, so a shape carries the flag.
-    return made["out"], (operands, made, jnp.zeros((0, int(bias_is_trained))))
+    return made["out"], (operands, made, jnp.zeros((0, 1 if bias_is_trained else 0)))
 
 
 def _backward(settings: cudnn.Settings, residuals: Any, d_out: Any) -> Any:
     operands, made, flag = residuals
     settings = dataclasses.replace(settings, bias_gradient=bool(flag.shape[1]))
     given = operands | made | {"d_out": instantiated(d_out, made)}
-    wanted = ("q", "k", "v", "bias") if settings.bias_gradient else ("q", "k", "v")
-    return (
-        dict.fromkeys(operands) | first_order_only(_batched(settings, wanted, jax.lax.stop_gradient(given)), given),
-    )
+    gradients = _batched(settings, _gradient_names(settings), jax.lax.stop_gradient(given))
+    return (dict.fromkeys(operands) | first_order_only(gradients, given),)
 
 
 _attend.defvjp(_forward, _backward, symbolic_zeros=True)
@@ -85,7 +82,7 @@ def _batched(settings: cudnn.Settings, wanted: tuple[str, ...], operands: Arrays
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _sharded(settings: cudnn.Settings, wanted: tuple[str, ...], operands: Arrays) -> Arrays:
     names = [name for name in _DIMENSIONS if name in operands]  # the queries come first, and so choose the cut
-    dimensions = dict(_DIMENSIONS)
+    dimensions, target = dict(_DIMENSIONS), devices.target_of(operands)
     if "bias" in operands:
         (batch, heads), full = operands["bias"].shape[:2], operands["q"].shape
         dimensions["bias"] = ("b" if batch == full[0] else "x") + ("h" if heads == full[2] else "y") + "qk"
@@ -96,14 +93,16 @@ def _sharded(settings: cudnn.Settings, wanted: tuple[str, ...], operands: Arrays
         if split["H"] != split["h"]:
             given, to_all_heads = _own_key_heads(given, split["h"])
         if "d_out" not in given:
-            return cudnn.forward(settings, given, "statistics" in wanted)
-        dq, dk, dv, *d_bias = cudnn.backward(settings, given)
+            forward = devices.by_platform(
+                target, cudnn.forward, reference_forward, settings=settings, with_statistics="statistics" in wanted
+            )
+            return forward(given)
+        dq, dk, dv, *d_bias = devices.by_platform(target, cudnn.backward, reference_backward, settings=settings)(given)
         if to_all_heads:
             dk, dv = map(to_all_heads, (dk, dv))
         return [dq, dk, dv, *(jax.lax.psum(d_bias, split["b"]) if "x" in dimensions["bias"] else d_bias)]
 
-    mesh = jax.sharding.get_abstract_mesh()
-    if jax.device_count() == 1 or (mesh.manual_axes and mesh.are_all_axes_manual):
+    if target.count == 1:
         made = local(dict.fromkeys("bhH", ()), *map(operands.__getitem__, names))
     else:
         arrays, results = [(dimensions[name], operands[name]) for name in names], [dimensions[name] for name in wanted]
@@ -125,3 +124,25 @@ def _own_key_heads(given: Arrays, axes: Any) -> tuple[Arrays, Callable[[jax.Arra
         return jax.lax.psum(total, axes).astype(gradient.dtype)
 
     return given | {name: given[name][:, :, heads] for name in "kv"}, to_all_heads
+
+
+def reference_forward(operands: Arrays, settings: cudnn.Settings, with_statistics: bool) -> list[jax.Array]:
+    """`cudnn.forward` in plain JAX. Its backward pass needs no statistics, so those are zeros."""
+    q, k, v, bias = jax.tree.map(lambda x: x.astype(jnp.float32), [operands.get(n) for n in ("q", "k", "v", "bias")])
+    behind = jnp.arange(q.shape[1])[:, None] - jnp.arange(k.shape[1])
+    lengths = {"query_seq_lengths": operands.get("q_lengths"), "key_value_seq_lengths": operands.get("kv_lengths")}
+    window = None if settings.window is None else behind < settings.window
+    out = jax.nn.dot_product_attention(
+        q, k, v, bias, window, scale=settings.scale, is_causal=settings.causal, **lengths
+    )  # type: ignore[call-overload]
+    return [out.astype(operands["q"].dtype), *([jnp.zeros_like(out[..., 0].mT)] if with_statistics else [])]
+
+
+def reference_backward(operands: Arrays, settings: cudnn.Settings) -> list[jax.Array]:
+    trained = {name: operands[name] for name in _gradient_names(settings)}
+    pullback = jax.vjp(lambda trained: reference_forward(operands | trained, settings, False), trained)[1]
+    return list(map(pullback([operands["d_out"]])[0].get, trained))
+
+
+def _gradient_names(settings: cudnn.Settings) -> tuple[str, ...]:
+    return ("q", "k", "v", "bias") if settings.bias_gradient else ("q", "k", "v")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax_te.attention.masks import Mask
 from jax_te.attention.precision import current_precision
 from jax_te.attention.scores import Scoring
-from jax_te.ops.dropout import dropout
+from jax_te.functional.dropout import dropout
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scoring: Scoring) -> jax.Array:

@@ -4,7 +4,7 @@ import contextlib
 
 import jax
 
-from jax_te.scope import Setting
+from jax_te.scaling.scope import ScopeSetting
 
 # On a GPU, HIGH is TF32. Unlike the TF32 algorithm preset, it also runs on a CPU, as float32.
 _PRECISIONS = {"ieee": jax.lax.Precision.HIGHEST, "tf32": jax.lax.Precision.HIGH}
@@ -19,7 +19,7 @@ def attention_precision(precision: str) -> contextlib.AbstractContextManager[Non
     """
     if not isinstance(precision, str) or precision not in _PRECISIONS:
         raise ValueError(f'attention_precision takes "ieee" or "tf32"; got {precision!r}.')
-    return Setting(_scope, precision)
+    return ScopeSetting(_scope, precision)
 
 
 def current_precision() -> jax.lax.Precision | None:

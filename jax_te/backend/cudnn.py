@@ -19,7 +19,7 @@ class Settings:
     bias_gradient: bool = False
 
 
-def forward(settings: Settings, operands: dict[str, jax.Array], with_statistics: bool) -> list[jax.Array]:
+def forward(operands: dict[str, jax.Array], settings: Settings, with_statistics: bool) -> list[jax.Array]:
     """The output and, on request, the softmax's statistics, `[batch, heads, q_len]`.
 
     `operands` has "q", "k" and "v", and may have "bias", and "q_lengths" with "kv_lengths".
@@ -27,7 +27,7 @@ def forward(settings: Settings, operands: dict[str, jax.Array], with_statistics:
     return _call(fused._dot_product_attention_fwd_impl, settings, operands, is_training=with_statistics)
 
 
-def backward(settings: Settings, operands: dict[str, jax.Array]) -> list[jax.Array]:
+def backward(operands: dict[str, jax.Array], settings: Settings) -> list[jax.Array]:
     """The gradients of q, k and v. `operands` also has "statistics" and "out" from `forward`, and "d_out"."""
     kept = [operands[name] for name in ("statistics", "out", "d_out")]
     return _call(fused._dot_product_attention_bwd_impl, settings, operands, *kept)

@@ -1,14 +1,17 @@
-"""Which hardware a trace is for, and the choice between a kernel and its reference."""
+"""Which hardware some arrays are on, and the one place where a kernel or its reference is chosen."""
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 
-from jax_te import manual_axes
-from jax_te.labels import label
+from jax_te.backend import manual_axes
+from jax_te.backend.labels import label
+from jax_te.backend.tracing import is_tracing
 
 Result = TypeVar("Result")
 
@@ -16,75 +19,109 @@ HOPPER = (9, 0)
 
 
 @dataclasses.dataclass(frozen=True)
-class Gpus:
-    compute_capability: tuple[int, int]
-    count: int
-    multiprocessors: int
+class Target:
+    """The devices that a computation is for.
+
+    Attributes:
+      compute_capability: None for anything but an NVIDIA GPU.
+      count: Across how many devices XLA may shard the arrays. Inside a `shard_map` over all axes that is 1.
+      is_certain: False on a host with GPUs, in a trace that has no mesh. JAX tells only at lowering where that runs.
+    """
+
+    compute_capability: tuple[int, int] | None = None
+    multiprocessors: int = 0
+    count: int = 1
+    is_certain: bool = True
+
+    @property
+    def needs_partitioning(self) -> bool:
+        """Whether a kernel has to go through `partitioning.on_shards`."""
+        return self.compute_capability is not None and self.count > 1 and not manual_axes.enclosing()
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why no kernel can be called directly; None if they can."""
+        if self.compute_capability != HOPPER:
+            return "not a Hopper GPU"
+        return "no kernel for this under automatic sharding" if self.count > 1 else None
 
 
-_assumed = jax.make_user_context(None)
+_fixed = jax.make_user_context(None)  # part of jit's cache key
 
 
 @contextlib.contextmanager
-def assume_gpu(
-    compute_capability: tuple[int, int] = HOPPER, count: int = 1, multiprocessors: int = 132
-) -> Iterator[None]:
-    """Trace as if these GPUs were present, to lower or compile for them on another machine. The default is an H100."""
-    with _assumed(Gpus(compute_capability, count, multiprocessors)):
+def compiling_for(target: Target) -> Iterator[None]:
+    """Inside, this target holds whatever the arrays say."""
+    with _fixed(target):
         yield
 
 
-def gpus() -> Gpus | None:
-    """The NVIDIA GPUs that the trace is for; None if there are none."""
-    if _assumed.value is not None:
-        return _assumed.value
-    default = jax.default_device.value
-    device = default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
-    if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
-        return None
-    major, minor = device.compute_capability.split(".")
-    return Gpus((int(major), int(minor)), jax.device_count(), device.core_count)
+def assume_gpu(compute_capability: tuple[int, int] = HOPPER, count: int = 1, multiprocessors: int = 132) -> Any:
+    """A scope that traces as if these GPUs were present, to lower for them elsewhere. The default is an H100."""
+    return compiling_for(Target(compute_capability, multiprocessors, count))
 
 
-def on_one_shard(of: Gpus | None) -> contextlib.AbstractContextManager[None]:
-    return _assumed(of and dataclasses.replace(of, count=1))
+def target_of(*arrays: Any) -> Target:
+    """Where an operation on these pytrees runs, going by their own devices and shardings."""
+    leaves = jax.tree.leaves(arrays)
+    meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(leaf).sharding.mesh for leaf in leaves)
+    mesh = next((mesh for mesh in meshes if not mesh.empty), None)
+    target = _fixed.value or _locate(leaves, mesh)
+    is_whole = mesh is not None and (mesh.size == 1 or mesh.are_all_axes_manual)
+    return dataclasses.replace(target, count=1) if is_whole else target
+
+
+def _locate(leaves: list[Any], mesh: Any) -> Target:
+    gpus = [device for device in jax.local_devices() if "cuda" in device.client.platform_version.lower()]
+    if mesh is not None and mesh.abstract_device is not None:
+        devices, count = [gpu for gpu in gpus if gpu.device_kind == mesh.abstract_device.device_kind], mesh.size
+    elif is_tracing():
+        devices, count = gpus, jax.device_count()
+    else:
+        placed = [leaf for leaf in leaves if getattr(leaf, "committed", False)] or [jax.device_put(0)]
+        devices, count = [gpu for gpu in gpus if gpu in placed[0].sharding.device_set], placed[0].sharding.num_devices
+    if not devices:
+        return Target(count=count)
+    major, minor = map(int, devices[0].compute_capability.split("."))
+    is_certain = not is_tracing() or (mesh is not None and mesh.abstract_device is not None)
+    return Target((major, minor), devices[0].core_count, count, is_certain)
 
 
 def compute_capability() -> tuple[int, int] | None:
-    return found.compute_capability if (found := gpus()) else None
+    return target_of().compute_capability
 
 
 def multiprocessors() -> int:
-    found = gpus()
-    assert found is not None
-    return found.multiprocessors
+    return target_of().multiprocessors
 
 
-def _may_be_sharded() -> bool:
-    found, mesh = gpus(), jax.sharding.get_abstract_mesh()
-    if found is None or found.count == 1:
-        return False
-    return mesh.empty or (mesh.size > 1 and not mesh.are_all_axes_manual)
+def select(
+    kernel: Callable[..., Result], reference: Callable[..., Result], operands: Any, uncovered: str | None, **static: Any
+) -> Callable[..., Result]:
+    """The function to call on `operands`: `kernel` on Hopper, unless `uncovered` says why not, or else `reference`.
+
+    Both get the `static` keywords. The reference runs under a label that gives `explain` the reason.
+    """
+    target = target_of(operands)
+    if reason := target.obstacle or uncovered:
+        return label(reason=reason)(functools.partial(reference, **static))
+    chosen = by_platform(target, kernel, reference, **static)
+    return manual_axes.keeping_variance(chosen) if manual_axes.enclosing() else chosen
 
 
-def needs_partitioning() -> bool:
-    """Whether XLA may cut this trace's arrays across GPUs, so that a kernel has to go through `shards`."""
-    return _may_be_sharded() and not manual_axes.enclosing()
+@functools.lru_cache(maxsize=1024)  # so that layers of one shape share a trace
+def by_platform(
+    target: Target, on_gpu: Callable[..., Result], elsewhere: Callable[..., Result], **static: Any
+) -> Callable[..., Result]:
+    """`on_gpu`. Where the target is not certain, `elsewhere` takes its place in a program that is lowered for a CPU."""
+    chosen = compiling_for(dataclasses.replace(target, is_certain=True))(functools.partial(on_gpu, **static))
+    if target.is_certain:
+        return chosen
 
+    def in_the_same_shapes(*args: Any) -> Result:
+        with compiling_for(Target()):
+            results = elsewhere(*args, **static)
+        # A kernel leaves an amax for each tile, and a reference only one.
+        return jax.tree.map(lambda x, like: jnp.broadcast_to(x, like.shape), results, jax.eval_shape(chosen, *args))
 
-def obstacle() -> str | None:
-    """Why no kernel can be called directly in this trace; None if they can."""
-    if compute_capability() != HOPPER:
-        return "not a Hopper GPU"
-    return "no kernel for this under automatic sharding" if _may_be_sharded() else None
-
-
-def dispatch(
-    kernel: Callable[..., Result], reference: Callable[..., Result], *args: Any, uncovered: str | None = None
-) -> Result:
-    """`kernel(*args)` on a Hopper GPU, unless `uncovered` says why not; otherwise `reference(*args)`, labelled so."""
-    if reason := obstacle() or uncovered:
-        with label(reason=reason):
-            return reference(*args)
-    axes = manual_axes.varying(args)
-    return manual_axes.vary(kernel(*manual_axes.vary(args, axes)), axes)
+    return jax.jit(functools.partial(jax.lax.platform_dependent, cuda=chosen, default=in_the_same_shapes))

@@ -6,15 +6,14 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from jax_te.quantize import QuantizedTensor
-
 
 def in_use() -> bool:
     return bool(jax.sharding.get_abstract_mesh().explicit_axes)
 
 
 def spec_of(x: Any) -> PartitionSpec:
-    return jax.typeof(x.data if isinstance(x, QuantizedTensor) else x).sharding.spec
+    """That of an array, or of an FP8 tensor's data."""
+    return jax.typeof(jax.tree.leaves(x)[0]).sharding.spec
 
 
 def product_spec(x: jax.Array, weight: Any) -> PartitionSpec | None:

@@ -45,7 +45,7 @@ class Instruction:
 
         batch, depth = size("batch"), size("contracting")
         rows, columns = (math.prod(shape) // max(batch * depth, 1) for shape in (left, right))
-        return (batch, rows, columns, depth)[batch == 1 :]
+        return (rows, columns, depth) if batch == 1 else (batch, rows, columns, depth)
 
 
 def instructions(text: str) -> Iterator[Instruction]:

@@ -1,7 +1,7 @@
 """Notes that travel in operation names, so that `explain` can find them in a compiled program."""
 
-import contextlib
 import re
+from typing import Any
 from urllib.parse import quote_plus, unquote_plus
 
 import jax
@@ -9,8 +9,8 @@ import jax
 _LABEL = re.compile(r"jax_te<([^>]*)>")
 
 
-def label(**fields: object) -> contextlib.AbstractContextManager[None]:
-    """Attach `fields` to every operation traced inside. Fields that are None are left out."""
+def label(**fields: object) -> Any:
+    """A scope, or a decorator, that attaches the `fields` that are not None to every operation traced inside."""
     text = "&".join(f"{key}={quote_plus(str(value))}" for key, value in fields.items() if value is not None)
     return jax.named_scope(f"jax_te<{text}>")
 

@@ -1,6 +1,6 @@
 """The mesh axes of an enclosing `shard_map`, and the values that vary along them."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 import jax
@@ -31,3 +31,13 @@ def vary(tree: Tree, axes: Iterable[Hashable]) -> Tree:
         return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
 
     return jax.tree.map(mark, tree) if axes else tree
+
+
+def alike(tree: Tree) -> Tree:
+    """`tree`, with every leaf varying along each axis that any of them does."""
+    return vary(tree, varying(tree))
+
+
+def keeping_variance(kernel: Callable[..., Tree]) -> Callable[..., Tree]:
+    """`kernel`, whose results JAX would take to be the same on every device."""
+    return lambda *args: vary(kernel(*alike(args)), varying(args))

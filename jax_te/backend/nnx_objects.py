@@ -16,15 +16,15 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jax_te.graph.objects import Binding, Framework, Structure
-from jax_te.graph.programs import is_tracing
-from jax_te.nnx.scaling import dotted
+from jax_te.backend.tracing import is_tracing
 
 _OBJECT_TYPES = (nnx.Pytree, nnx.Variable)
-_metadata = operator.methodcaller("get_metadata")
+# Flax's private slots. A release without them gets the public methods, which are only slower.
+VALUE_SLOT, METADATA_SLOT = map(vars(nnx.Variable).get, ("_raw_value", "_var_metadata"))
+_metadata = operator.methodcaller("get_metadata") if METADATA_SLOT is None else METADATA_SLOT.__get__
 
 
-def _is_object(node: Any) -> bool:
+def is_object(node: Any) -> bool:
     # isinstance is slow with Flax's metaclasses, and most nodes are arrays.
     return issubclass(type(node), _OBJECT_TYPES)
 
@@ -61,80 +61,78 @@ class _NewGraph:
     result_tree: Any = dataclasses.field(metadata={"static": True})
 
 
-class _Structure(Structure):
+class Structure:
+    """Everything static about a list of objects. It holds no arrays, and there is one instance for equal ones."""
+
     def __init__(self, graphdef: nnx.GraphDef, paths: list[Any], leaves: list[Any]) -> None:
-        self.graphdef, self._paths = graphdef, paths
-        self.owners, self.names = [path[0] for path in paths], [dotted(path[1:]) for path in paths]
+        self.graphdef, self.paths = graphdef, paths
         self._shells = [
             jax.tree.structure(leaf, lambda node, leaf=leaf: node is not leaf or not _is_variable(leaf))  # type: ignore[misc]
             for leaf in leaves
         ]
 
-    def run(self, fn: Callable[[list[Any]], Any], values: Sequence[Any], donated: Sequence[int]) -> Any:
+    def run(self, fn: Callable[[list[Any]], Any], values: Sequence[Any], is_donated: Sequence[bool]) -> Any:
+        """Inside a trace: call `fn` on new objects that hold `values`. Returns a pytree for `Binding.write`."""
         leaves = [jax.tree.unflatten(shell, [value]) for shell, value in zip(self._shells, values, strict=True)]
         with nnx.update_context(self):
             with nnx.merge_context(self, True) as merging:
-                objects = merging.merge(self.graphdef, nnx.from_flat_state(zip(self._paths, leaves, strict=True)))
+                objects = merging.merge(self.graphdef, nnx.from_flat_state(zip(self.paths, leaves, strict=True)))
             graphdef, _, leaves = _flatten(objects)
             before, nodes = [jax.tree.flatten(value) for value in values], _nodes(objects)
             result = fn(objects)
 
-            result_leaves, result_tree = jax.tree.flatten(result, _is_object)
-            returned = [leaf for leaf in result_leaves if _is_object(leaf)]
+            result_leaves, result_tree = jax.tree.flatten(result, is_object)
+            returned = [leaf for leaf in result_leaves if is_object(leaf)]
             graphdef_after, _, leaves_after = _flatten(objects)
             intact = graphdef_after == graphdef and _same(leaves_after + _nodes(objects), leaves + nodes)
             known = set(map(id, nodes))
             stands_alone = all(_is_variable(leaf) and id(leaf) not in known for leaf in returned)
-            if intact and stands_alone and all(_is_variable(leaves[index]) for index in donated):
-                return _new_values(result, leaves, before, set(donated))
+            if intact and stands_alone and all(map(_is_variable, itertools.compress(leaves, is_donated))):
+                return _new_values(result, leaves, before, is_donated)
             with nnx.split_context(self) as splitting:
                 graphdef, state = splitting.split((objects, returned))
-        return _NewGraph(state, [None if _is_object(leaf) else leaf for leaf in result_leaves], graphdef, result_tree)
+        return _NewGraph(state, [None if is_object(leaf) else leaf for leaf in result_leaves], graphdef, result_tree)
 
 
 def _nodes(objects: list[Any]) -> list[Any]:
-    return [node for _, node in nnx.iter_graph(objects, graph=True) if _is_object(node)]
+    return [node for _, node in nnx.iter_graph(objects, graph=True) if is_object(node)]
 
 
 def _same(these: Sequence[Any], those: Sequence[Any]) -> bool:
     return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
-def _new_values(result: Any, leaves: list[Any], before: list[tuple[list[Any], Any]], donated: set[int]) -> _NewValues:
+def _new_values(result: Any, leaves: list[Any], before: list[Any], is_donated: Sequence[bool]) -> _NewValues:
+    """The values that changed, and those that were donated, which the caller no longer has."""
     values = {}
     for index, (leaf, (old_arrays, old_tree)) in enumerate(zip(leaves, before, strict=True)):
         value = leaf.get_raw_value() if _is_variable(leaf) else leaf
         arrays, tree = jax.tree.flatten(value)
-        if index in donated or tree != old_tree or not _same(arrays, old_arrays):
+        if is_donated[index] or tree != old_tree or not _same(arrays, old_arrays):
             values[index] = value
     return _NewValues(list(values.values()), result, tuple(values))
 
 
 def _quick_writer(leaf: Any) -> Any:
     """`set_raw_value` for use outside traces. Flax's check of the trace level would dominate a small step."""
-    if getattr(type(leaf), "set_raw_value", None) is nnx.Variable.set_raw_value and (slot := _value_slot()):
-        return functools.partial(slot.__set__, leaf)
+    if VALUE_SLOT is not None and getattr(type(leaf), "set_raw_value", None) is nnx.Variable.set_raw_value:
+        return functools.partial(VALUE_SLOT.__set__, leaf)
     return getattr(leaf, "set_raw_value", None)
 
 
-@functools.cache
-def _value_slot() -> Any:
-    """The slot in which this version of Flax keeps a variable's value, if it keeps it in one."""
-    probe = nnx.Variable(value := object())
-    slots = (slot for slot in vars(nnx.Variable).values() if isinstance(slot, types.MemberDescriptorType))
-    return next((slot for slot in slots if getattr(probe, slot.__name__, None) is value), None)
+class Binding:
+    """The link between live objects and a program's inputs and outputs.
 
+    It refers to the objects' attributes but not to the objects, so that it does not keep them alive.
+    """
 
-class _Binding(Binding):
-    """It refers to the objects' attributes but not to the objects, so that it does not keep them alive."""
-
-    def __init__(self, objects: Sequence[Any], structure: _Structure, leaves: list[Any]) -> None:
+    def __init__(self, objects: Sequence[Any], structure: Structure, leaves: list[Any]) -> None:
         self.structure = structure
         self._leaves = leaves
         self._readers = [leaf.get_raw_value if _is_variable(leaf) else lambda leaf=leaf: leaf for leaf in leaves]
         self._writers = list(map(_quick_writer, leaves))
         self._variables = list(filter(_is_variable, leaves))
-        self._metadata = list(map(_metadata, self._variables))
+        self._metadata = [variable.get_metadata() for variable in self._variables]
         seen: set[int] = set()
         self._containers = [container for root in objects for container in _containers(root, seen)]
         self._contents = list(itertools.chain.from_iterable(self._containers))
@@ -144,7 +142,7 @@ class _Binding(Binding):
         return _same(contents, self._contents) and list(map(_metadata, self._variables)) == self._metadata
 
     def read(self) -> list[Any]:
-        return [read() for read in self._readers]
+        return list(map(operator.call, self._readers))
 
     def write(self, objects: Sequence[Any], outcome: Any) -> Any:
         if isinstance(outcome, _NewValues):
@@ -179,13 +177,12 @@ def _containers(node: Any, seen: set[int]) -> Iterator[Collection[Any]]:
         yield from _containers(child, seen)
 
 
-class Nnx(Framework):
-    def __init__(self) -> None:
-        self._structures: list[_Structure] = []
-        self._bindings: dict[tuple[int, ...], tuple[_Binding, list[weakref.ref]]] = {}
+class Binder:
+    """Finds the `Binding` of a list of objects, and makes a new one only when they have changed."""
 
-    def is_object(self, node: Any) -> bool:
-        return _is_object(node)
+    def __init__(self) -> None:
+        self._structures: list[Structure] = []
+        self._bindings: dict[tuple[int, ...], tuple[Binding, list[weakref.ref]]] = {}
 
     def bind(self, objects: Sequence[Any]) -> Binding:
         key = tuple(map(id, objects))
@@ -195,8 +192,8 @@ class Nnx(Framework):
         # Searched, not hashed: as under nnx.jit, static attributes need only be comparable.
         structure = next((known for known in self._structures if known.graphdef == graphdef), None)
         if structure is None:
-            self._structures.append(structure := _Structure(graphdef, paths, leaves))
-        binding = _Binding(objects, structure, leaves)
+            self._structures.append(structure := Structure(graphdef, paths, leaves))
+        binding = Binding(objects, structure, leaves)
         if not any(map(_is_variable, objects)):  # which have no weak references
             forget = functools.partial(self._bindings.pop, key)
             self._bindings[key] = binding, [weakref.ref(node, forget) for node in objects]

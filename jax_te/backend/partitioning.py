@@ -1,5 +1,6 @@
 """Kernels under automatic sharding. XLA cannot split a kernel, so this tells it how to run one on each shard."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -8,9 +9,8 @@ import jax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_te import manual_axes
-from jax_te.kernels import platform
-from jax_te.labels import label
+from jax_te.backend import devices, manual_axes
+from jax_te.backend.labels import label
 
 Split = dict[str, tuple[Hashable, ...]]  # the mesh axes along which each named dimension is cut
 
@@ -34,10 +34,10 @@ def on_shards(
     `optional`, it stays whole, and its small letter is still cut.
     """
     names, arrays = zip(*operands, strict=True)
-    gpus = platform.gpus()
+    one_shard = dataclasses.replace(devices.target_of(arrays), count=1)
 
     def run(split: Split, *shards: jax.Array) -> Sequence[jax.Array]:
-        with platform.on_one_shard(gpus):
+        with devices.compiling_for(one_shard):
             return tuple(local(split, *shards))
 
     def run_without_mesh(split: Split, *shards: jax.Array) -> Sequence[jax.Array]:
@@ -100,6 +100,6 @@ def _choose_split(
             axes.pop()
         split[name] = tuple(axes)
     for capital in [name.upper() for name in split]:
-        devices = math.prod(mesh.shape[axis] for axis in split[capital.lower()])
-        split[capital] = () if capital in optional and sizes[capital] % devices else split[capital.lower()]
+        shards = math.prod(mesh.shape[axis] for axis in split[capital.lower()])
+        split[capital] = () if capital in optional and sizes[capital] % shards else split[capital.lower()]
     return split

@@ -1,10 +1,20 @@
-"""The settings by which `jit` tells its traces apart."""
+"""What JAX knows about the current trace."""
 
 from collections.abc import Hashable
 
+import jax
+import jax.extend.core
 from jax._src import config
+
+with jax.core.eval_context():  # in case this module is first imported inside a trace
+    _TOP_LEVEL = jax.extend.core.get_opaque_trace_state()
+
+
+def is_tracing() -> bool:
+    """Whether operations go to a transformation such as `grad` or `jit`, and so do not run at once."""
+    return jax.extend.core.get_opaque_trace_state() != _TOP_LEVEL
 
 
 def settings() -> Hashable:
-    """Equal values mean equal scopes, meshes and options of JAX. `jax.clear_caches` does not change it."""
+    """What `jit` tells its traces apart by: the scopes, the mesh and JAX's options. `jax.clear_caches` keeps it."""
     return config.trace_context()

@@ -1,4 +1,4 @@
-"""`make_graphed_callables`."""
+"""`make_graphed_callables`, and the captured functions and modules that it returns."""
 
 import contextlib
 import dis
@@ -11,11 +11,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_te.graph.calls import CallParser, select_arguments
-from jax_te.graph.objects import Framework, find_framework
-from jax_te.graph.programs import CacheInfo, Programs, is_tracing
+from jax_te.backend.tracing import is_tracing
+from jax_te.capture.arguments import CallParser, select_arguments
+from jax_te.capture.programs import CacheInfo, Programs
 from jax_te.recipes import Recipe
-from jax_te.scope import Scope, autocast, current_scope
+from jax_te.scaling.scope import Scope, autocast, current_scope
 
 _MEMORY = "XLA plans the memory of each program; see donate_argnums."
 _HOOKS = "Run your code before or after the capture."
@@ -36,9 +36,7 @@ _UNSUPPORTED: dict[str, tuple[Any, str]] = {
     "_order": (None, _PIPELINES),
     "_num_layers_per_chunk": (None, _PIPELINES),
     "_reuse_graph_input_output_buffers": (False, _MEMORY),
-    "fp8_enabled": (None, "Use enabled."),
-    "fp8_calibrating": (None, "Use calibrating."),
-    "fp8_recipe": (None, "Use recipe."),
+    **{f"fp8_{name}": (None, f"Use {name}.") for name in ("enabled", "calibrating", "recipe")},
     "fp8_group": (None, _REDUCTION),
     "fp8_weight_caching": (False, _WEIGHT_CACHE),
 }
@@ -111,12 +109,10 @@ def make_graphed_callables(
 
     results = []
     for index, fn in enumerate(callables):
-        framework = find_framework()
-        bound, call = _unbind(fn, framework)
-        name = getattr(fn, "__name__", type(fn).__name__)
-        parser = CallParser(framework, static[index], donated[index])
+        parser, name = CallParser(static[index], donated[index]), getattr(fn, "__name__", type(fn).__name__)
+        bound, call = _unbind(fn, parser)
         capture = Capture(Programs(call, name, compiler_options), parser, Scope(flags[index], recipe, calibrating))
-        if framework.is_object(fn):
+        if parser.is_object(fn):
             bound = [_as_module(fn, capture)]
             results.append(bound[0])
         else:
@@ -134,12 +130,13 @@ class Capture:
 
     def _scope(self) -> contextlib.AbstractContextManager[None]:
         own, outer = self._own, current_scope()
-        return autocast(own.enabled and outer.enabled, outer.recipe or own.recipe, own.calibrating or outer.calibrating)
+        scope = Scope(own.enabled and outer.enabled, outer.recipe or own.recipe, own.calibrating or outer.calibrating)
+        return contextlib.nullcontext() if scope == outer else autocast(**vars(scope))
 
     def run(self, bound: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         call = self.parser(bound, args, kwargs)
         with self._scope():
-            return call.binding.write(call.objects, self.programs.run(call))
+            return call.finish(self.programs.run(call))
 
     def lower(self, bound: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> jax.stages.Lowered:
         with self._scope():
@@ -147,22 +144,21 @@ class Capture:
 
     def prepare(self, bound: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any], iterations: int) -> None:
         """Compile and warm up. The copies' state carries over, in case a step changes its types or shardings."""
-        framework = self.parser.framework
-        leaves, tree = jax.tree.flatten((bound, args, kwargs), framework.is_object)
-        clones = iter(framework.clone([leaf for leaf in leaves if framework.is_object(leaf)]))
-        sample = jax.tree.unflatten(tree, [next(clones) if framework.is_object(x) else _concrete(x) for x in leaves])
+        leaves, tree = jax.tree.flatten((bound, args, kwargs), is_object := self.parser.is_object)
+        objects = list(filter(is_object, leaves))
+        clones = iter(objects and self.parser.objects.clone(objects))
+        sample = jax.tree.unflatten(tree, [next(clones) if is_object(x) else _concrete(x) for x in leaves])
         with self._scope():
             self.programs.find(self.parser(*sample))
             for iteration in range(iterations):
                 call = self.parser(*sample)
-                first_array, donated = len(call.inputs) - len(call.arrays), set(call.form.donated)
+                first_array = len(call.inputs) - call.form.array_count
                 # After one run, the donated values of objects are that run's own results.
                 inputs = [
-                    _expendable(value, index in donated and (iteration == 0 or index >= first_array))
+                    _expendable(value, call.form.is_donated[index] and (iteration == 0 or index >= first_array))
                     for index, value in enumerate(call.inputs)
                 ]
-                outcome = jax.block_until_ready(self.programs.run(call._replace(inputs=inputs)))
-                call.binding.write(call.objects, outcome)
+                call.finish(jax.block_until_ready(self.programs.run(call._replace(inputs=inputs))))
         self.programs.hits = self.programs.misses = 0
 
 
@@ -195,33 +191,33 @@ def _as_module(module: Any, capture: Capture) -> Any:
         return capture.lower([self], args, kwargs)
 
     methods = {"__call__": call, "lower": lower, "cache_info": staticmethod(capture.programs.info)}
-    return capture.parser.framework.captured_module(module, methods)
+    return capture.parser.objects.captured_module(module, methods)
 
 
-def _unbind(fn: Any, framework: Framework) -> tuple[list[Any], Callable[..., Any]]:
+def _unbind(fn: Any, parser: CallParser) -> tuple[list[Any], Callable[..., Any]]:
     """The objects that a module, method or partial holds, and a function of `(those objects, args, kwargs)`."""
 
     def as_tree(fn: Any) -> Any:
-        if framework.is_object(fn):
+        if parser.is_object(fn):
             return jax.tree_util.Partial(type(fn).__call__, fn)
-        if inspect.ismethod(fn) and framework.is_object(fn.__self__):
+        if inspect.ismethod(fn) and parser.is_object(fn.__self__):
             return jax.tree_util.Partial(fn.__func__, fn.__self__)
         if isinstance(fn, functools.partial):
             return jax.tree_util.Partial(lambda f, /, *a, **k: f(*a, **k), as_tree(fn.func), *fn.args, **fn.keywords)
-        _warn_of_closure(fn, framework)
+        _warn_of_closure(fn, parser)
         return jax.tree_util.Partial(fn)
 
-    leaves, tree = jax.tree.flatten(as_tree(fn), framework.is_object)
-    others = [None if framework.is_object(leaf) else leaf for leaf in leaves]
+    leaves, tree = jax.tree.flatten(as_tree(fn), parser.is_object)
+    others = [None if parser.is_object(leaf) else leaf for leaf in leaves]
 
     def call(objects: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         given = iter(objects)
         return jax.tree.unflatten(tree, [next(given) if leaf is None else leaf for leaf in others])(*args, **kwargs)
 
-    return list(filter(framework.is_object, leaves)), call
+    return list(filter(parser.is_object, leaves)), call
 
 
-def _warn_of_closure(fn: Any, framework: Framework) -> None:
+def _warn_of_closure(fn: Any, parser: CallParser) -> None:
     fn = inspect.unwrap(fn)
     if not inspect.isfunction(fn):
         return
@@ -230,7 +226,7 @@ def _warn_of_closure(fn: Any, framework: Framework) -> None:
     for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # not assigned yet
             reached[name] = cell.cell_contents
-    if held := [name for name, v in reached.items() if framework.is_object(v) and framework.bind([v]).read()]:
+    if held := [name for name, v in reached.items() if parser.is_object(v) and parser.objects.bind([v]).read()]:
         warnings.warn(
             f"{fn.__name__} closes over {', '.join(held)}, whose present values become constants of the program: it "
             "will see no update and no checkpoint. Pass modules as arguments, or capture the module itself.",

@@ -1,19 +1,18 @@
 """The compiled programs of one callable, and the choice among them."""
 
-import collections
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.extend.core
 
-from jax_te.backend import jit_cache
-from jax_te.graph.calls import Call, Form
+from jax_te.backend import tracing
+from jax_te.capture.arguments import Form, ParsedCall
 
-with jax.core.eval_context():  # in case this module is first imported inside a trace
-    _TOP_LEVEL = jax.extend.core.get_opaque_trace_state()
+_aval_and_sharding = operator.attrgetter("aval", "sharding")
 
 
 class CacheInfo(NamedTuple):
@@ -34,29 +33,16 @@ class _Program:
     settings: Hashable
     types: list[Any]
     compiled: jax.stages.Compiled
-    served: collections.deque = dataclasses.field(default_factory=lambda: collections.deque(maxlen=8))
-
-    def recognizes(self, signature: Any) -> bool:
-        """Whether a recent call had this signature. The newest copy is kept: identical entries compare fastest."""
-        for index, known in enumerate(self.served):
-            if known == signature:
-                self.served[index] = signature
-                return True
-        return False
 
     def misplaced(self, inputs: Sequence[Any]) -> list[int]:
         """The inputs that are committed to other devices than this program takes them from."""
 
-        def fits(wanted: Any, leaf: Any) -> bool:
+        def fits(leaf: Any, wanted: Any) -> bool:
             movable = wanted is None or not isinstance(leaf, jax.Array) or not leaf.committed
             return movable or leaf.sharding.is_equivalent_to(wanted, leaf.ndim)
 
-        donated, kept = self.compiled.input_shardings[0]
-        return [
-            index
-            for index, wanted in zip(self.form.donated + self.form.kept, (*donated, *kept), strict=True)
-            if not jax.tree.all(jax.tree.map(lambda leaf, wanted: fits(wanted, leaf), inputs[index], wanted))
-        ]
+        pairs = zip(inputs, self.form.join(*self.compiled.input_shardings[0]), strict=True)
+        return [index for index, pair in enumerate(pairs) if not jax.tree.all(jax.tree.map(fits, *pair))]
 
 
 class Programs:
@@ -76,46 +62,49 @@ class Programs:
         self._standalone = jit(donate_argnums=1, keep_unused=True, compiler_options=dict(compiler_options or {}))
         self._nested = jit()
         self._programs: list[_Program] = []
+        self._recent: list[tuple[Any, _Program]] = []  # the signatures of the latest calls, newest first
         self.hits = self.misses = 0
         self.may_compile = True
 
     def info(self) -> CacheInfo:
         return CacheInfo(self.hits, self.misses, len(self._programs))
 
-    def lower(self, call: Call) -> jax.stages.Lowered:
+    def lower(self, call: ParsedCall) -> jax.stages.Lowered:
         return self._standalone.lower(call.form, *call.form.split(call.inputs))
 
-    def run(self, call: Call) -> Any:
-        if is_tracing() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+    def run(self, call: ParsedCall) -> Any:
+        if tracing.is_tracing() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             self._check_shapes(call)
             return self._nested(call.form, *call.form.split(call.inputs))
         return self.find(call)(*call.form.split(call.inputs))
 
-    def find(self, call: Call) -> jax.stages.Compiled:
-        settings, signature = jit_cache.settings(), _signature(call.inputs)
-        alike = [p for p in self._programs if p.form is call.form and p.settings == settings]
-        program = next((p for p in alike if p.recognizes(signature)), None)
+    def find(self, call: ParsedCall) -> jax.stages.Compiled:
+        signature, settings = _signature(call), tracing.settings()
+        # Searched, not hashed: entries that are the very same objects compare quickest.
+        program = next((p for known, p in self._recent if p.settings == settings and known == signature), None)
+        program = program or next((p for p in self._programs if not _differences(p, call)), None)
         if program is None:
-            program = next((p for p in alike if not _differences(p, call, settings)), None)
-            if program is None:
-                return self._compile(call, settings)
-            program.served.appendleft(signature)
-        self.hits += 1
+            program = self._compile(call)
+        else:
+            self.hits += 1
+        self._recent = [(signature, program), *(entry for entry in self._recent if entry[1] is not program)]
         return program.compiled
 
-    def _compile(self, call: Call, settings: Hashable) -> jax.stages.Compiled:
+    def _compile(self, call: ParsedCall) -> _Program:
         self.misses += 1
         if not self.may_compile:
-            raise self._refusal(min((_differences(program, call, settings) for program in self._programs), key=len))
-        compiled = self.lower(call).compile()
-        self._programs.append(_Program(call.form, settings, _types(call.inputs), compiled))
-        return compiled
+            raise self._refusal(min((_differences(program, call) for program in self._programs), key=len))
+        compiled = self.lower(call).compile()  # first, because a module that it imports may add to JAX's settings
+        self._programs.append(_Program(call.form, tracing.settings(), _types(call.inputs), compiled))
+        return self._programs[-1]
 
-    def _check_shapes(self, call: Call) -> None:
+    def _check_shapes(self, call: ParsedCall) -> None:
         """A transformation adds to the objects' state, so only the other arguments can be compared."""
         if self.may_compile:
             return
-        found, captured = _types(call.arrays), [p.types[len(p.form.structure.owners) :] for p in self._programs]
+        start = len(call.inputs) - call.form.array_count
+        found = _types(call.inputs[start:])
+        captured = [p.types[len(p.types) - p.form.array_count :] for p in self._programs]
         if found not in captured:
             raise self._refusal([f"the arguments are {found}, not {captured[0]}"])
 
@@ -127,32 +116,28 @@ class Programs:
         )
 
 
-def is_tracing() -> bool:
-    """Whether calls go to a transformation such as `grad` or `jit`, which cannot run an executable."""
-    return jax.extend.core.get_opaque_trace_state() != _TOP_LEVEL
-
-
-def _signature(inputs: Sequence[Any]) -> Any:
+def _signature(call: ParsedCall) -> Any:
     """A quick description of the inputs. It tells apart more than a program does."""
-    leaves, tree = jax.tree.flatten(inputs)
-    leaves.reverse()  # what changes from call to call comes last
-    avals = [leaf.aval if hasattr(leaf, "aval") else jax.typeof(leaf) for leaf in leaves]
-    return avals, [getattr(leaf, "sharding", None) for leaf in leaves], tree
+    leaves, tree = jax.tree.flatten(call.inputs)
+    try:
+        return call.form, list(map(_aval_and_sharding, leaves)), tree
+    except AttributeError:  # NumPy's arrays and Python's numbers
+        return call.form, [(jax.typeof(leaf), getattr(leaf, "sharding", None)) for leaf in leaves], tree
 
 
 def _types(inputs: Sequence[Any]) -> list[Any]:
     def describe(leaf: Any) -> str:
         aval = jax.typeof(leaf)
-        text = f"{'weak ' * aval.weak_type}{aval.dtype}{list(aval.shape)}"
+        text = f"{'weak ' if aval.weak_type else ''}{aval.dtype}{list(aval.shape)}"
         return text + (f" split as {aval.sharding.spec}" if any(aval.sharding.spec) else "")
 
     return jax.tree.map(describe, list(inputs))
 
 
-def _differences(program: _Program, call: Call, settings: Hashable) -> list[str]:
+def _differences(program: _Program, call: ParsedCall) -> list[str]:
     """Why the program cannot serve the call."""
     reasons = []
-    if program.settings != settings:
+    if program.settings != tracing.settings():
         reasons.append("a scope differs, such as autocast, attention_precision, the mesh or an option of JAX")
     if program.form.structure is not call.form.structure:
         reasons.append("a module's structure or attributes differ, such as its recipe, history length or training mode")

@@ -11,11 +11,11 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jax.sharding import AbstractMesh, NamedSharding
 
-from jax_te import checksums, run_folders
+from jax_te.checkpoints import checksums, run_folders
+from jax_te.checkpoints.run_folders import ITEM, TREE_METADATA, PathLike
+from jax_te.checkpoints.run_folders import finished_steps as finished_steps
+from jax_te.checkpoints.run_folders import is_run as is_run
 from jax_te.recipes import DelayedScaling
-from jax_te.run_folders import ITEM, TREE_METADATA, PathLike
-from jax_te.run_folders import finished_steps as finished_steps
-from jax_te.run_folders import is_run as is_run
 
 FORMAT_VERSION = 2
 _READABLE_VERSIONS = (1, 2)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jax_te.recipes import DelayedScaling
-from jax_te.state import GRAD_OUTPUT, INPUT, WEIGHT, ScalingState
+from jax_te.scaling.state import GRAD_OUTPUT, INPUT, WEIGHT, ScalingState, rescaled
 
 _E4M3_MAX = 448
 _E5M2_OCTAVES = 7  # how far its largest value is above E4M3's
@@ -32,7 +32,8 @@ def under_recipe(recipe: DelayedScaling, scale: Any, history: Any, origin: Mappi
     state = ScalingState(dataclasses.replace(recipe, amax_history_len=history.shape[-2], **settings), scale, history)
     if origin.get("pending"):
         state = state.update(0.0, 0.0, 0.0)
-    return state if state.recipe == recipe else state.with_recipe(recipe)
+    headroom = np.float32(2.0 ** np.clip(settings.get("margin", recipe.margin) - recipe.margin, -100, 100))
+    return dataclasses.replace(state, scale=rescaled(state, headroom)).with_recipe(recipe)
 
 
 def _on_host(array: jax.Array) -> np.ndarray:

@@ -14,11 +14,11 @@ from jax_te import recipes
 from jax_te.attention.core import attend
 from jax_te.attention.masks import Band, Mask
 from jax_te.attention.scores import Scoring
-from jax_te.dot import einsum
-from jax_te.explanation import aligned, explain_text
-from jax_te.grad import value_and_grad
-from jax_te.kernels.platform import compute_capability
-from jax_te.state import ScalingState
+from jax_te.backend.devices import compute_capability
+from jax_te.diagnostics.explanation import aligned, explain_text
+from jax_te.products.dot import einsum
+from jax_te.scaling.grad import value_and_grad
+from jax_te.scaling.state import ScalingState
 
 _PACKAGES = "jax-te jax jaxlib jax-cuda12-plugin jax-cuda13-plugin flax optax orbax-checkpoint torch transformer-engine"
 _RECIPES = (

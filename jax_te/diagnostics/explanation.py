@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
-from jax_te import hlo
-from jax_te.labels import read_label
+from jax_te.backend import hlo
+from jax_te.backend.labels import read_label
 
 _FP8_BACKENDS = ("cuBLASLt", "Mosaic GPU", "Triton", "cuDNN")
 

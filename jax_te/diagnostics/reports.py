@@ -8,10 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_te.explanation import aligned
-from jax_te.statistics import FIGURES, ROLES, Statistics
-
-__all__ = ["plot", "scalars", "table", "trouble"]
+from jax_te.diagnostics.explanation import aligned
+from jax_te.scaling.statistics import FIGURES, ROLES, Statistics
 
 
 def _natural(name: str) -> list[Any]:

@@ -1,1 +1,1 @@
-"""The framework-free side of the operation-based API: the fuser, dropout, collectives and batch norm."""
+"""Basic operations, and their fusion with the products between them."""

@@ -1,4 +1,4 @@
-"""The steps that only the operation-based API needs. No kernel covers them; XLA fuses them with their stage."""
+"""The steps that only the operation-based API needs. No kernel covers them; XLA fuses them with their neighbours."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_te.steps import Apply, Step
+from jax_te.kernels.steps import BoundStep, Step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,11 +69,11 @@ class _Function(Step):
         return y.astype(jnp.float32)
 
 
-def step(function: Callable[..., jax.Array], *params: jax.Array) -> Apply:
+def step(function: Callable[..., jax.Array], *params: jax.Array) -> BoundStep:
     """One fusible piece of an `Operation`: `function(x, *params)`.
 
     `x` is float32 `[..., features]`. Its leading axes may have been merged, so each row must be treated on its own.
     Pass every array as one of `params`, never through a closure. For a backward rule or a kernel of your own, make
     `function` a `jax.custom_vjp`.
     """
-    return Apply(function if isinstance(function, Step) else _Function(function), params)
+    return BoundStep(function if isinstance(function, Step) else _Function(function), params)

@@ -1,4 +1,4 @@
-"""The fuser: it cuts a list of nodes into the longest runs that one `chain` can do, and runs them."""
+"""The fuser: it cuts a list of nodes into the longest runs that one `fused_dense` can do, and runs them."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_te.chain import chain
-from jax_te.ops.rounding import Rounding
-from jax_te.product import Mode, Product
-from jax_te.steps import Apply
+from jax_te.kernels.steps import BoundStep
+from jax_te.products.dense import fused_dense
+from jax_te.products.product import Mode, Product
+from jax_te.products.rounding import Rounding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,17 +19,17 @@ class Part:
     """Steps and products. Their result has `dtype`, or by Flax's rule the type that input and parameters promote to."""
 
     name: str
-    links: Sequence[Apply | Product]
+    sequence: Sequence[BoundStep | Product]
     dtype: DTypeLike | None = None
 
     @property
     def multiplies(self) -> bool:
-        return any(isinstance(link, Product) for link in self.links)
+        return any(isinstance(op, Product) for op in self.sequence)
 
     def result_dtype(self, input_dtype: jnp.dtype) -> jnp.dtype:
         if self.dtype is not None:
             return jnp.dtype(self.dtype)
-        arrays = [a for link in self.links for a in ((link.weight,) if isinstance(link, Product) else link.params)]
+        arrays = [a for op in self.sequence for a in ((op.weight,) if isinstance(op, Product) else op.params)]
         return jnp.result_type(input_dtype, *(array for array in arrays if hasattr(array, "dtype")))  # not FP8 weights
 
 
@@ -49,7 +49,7 @@ class Add:
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class Unfused:
     """Any function `(x, *extra_inputs) -> y or (y, *extra_outputs)`. Nothing is fused across it."""
 
     name: str
@@ -58,12 +58,12 @@ class Call:
     outputs: int = 0
 
 
-Node = Part | Fork | Add | Rounding | Call
+Node = Part | Fork | Add | Rounding | Unfused
 
 
 @dataclasses.dataclass
 class Run:
-    """Nodes that go through one `chain`, in this order. A run that ends in a `Rounding` has no product."""
+    """Nodes that go through one `fused_dense`, in this order. A run that ends in a `Rounding` has no product."""
 
     dtype: jnp.dtype
     fork: Fork | None = None
@@ -83,7 +83,7 @@ def next_run(nodes: Sequence[Node], dtype: jnp.dtype) -> tuple[Run, Sequence[Nod
             run.fork = node
         elif isinstance(node, Part):
             dtype = node.result_dtype(run.dtype)
-            # A chain has one type for its products and its result. Steps that lead to a Rounding stay in float32.
+            # A run has one type for its products and its result. Steps that lead to a Rounding stay in float32.
             if run.multiplies and (dtype != run.dtype or _leads_to_rounding(nodes[index:])):
                 return run, nodes[index:]
             run.parts.append(node)
@@ -110,7 +110,7 @@ def _is_absorbed(nodes: Sequence[Node]) -> bool:
     rounding, following = nodes[0], nodes[1] if len(nodes) > 1 else None
     if not isinstance(rounding, Rounding) or rounding.backward or not isinstance(following, Part):
         return False
-    first = following.links[0] if following.links else None
+    first = following.sequence[0] if following.sequence else None
     if not isinstance(first, Product):
         return False
     return Mode.of(first).in_fp8("fprop") and Mode.of(first).recipe == rounding.mode.recipe
@@ -118,8 +118,8 @@ def _is_absorbed(nodes: Sequence[Node]) -> bool:
 
 def count_extras(nodes: Sequence[Node]) -> tuple[int, int]:
     """How many extra inputs the nodes take, and how many extra outputs they give."""
-    adds, calls = [n for n in nodes if isinstance(n, Add)], [n for n in nodes if isinstance(n, Call)]
-    joins, forks = sum(add.joins for add in adds), sum(isinstance(node, Fork) for node in nodes)
+    adds, calls = [n for n in nodes if isinstance(n, Add)], [n for n in nodes if isinstance(n, Unfused)]
+    joins, forks = len([add for add in adds if add.joins]), len([n for n in nodes if isinstance(n, Fork)])
     return len(adds) - joins + sum(call.inputs for call in calls), forks - joins + sum(call.outputs for call in calls)
 
 
@@ -132,7 +132,7 @@ def execute(nodes: Sequence[Node], x: Any, *extra_inputs: Any) -> Any:
         )
     inputs, outputs = iter(extra_inputs), list[Any]()
     while nodes:
-        if isinstance(node := nodes[0], Call):
+        if isinstance(node := nodes[0], Unfused):
             x, nodes = node.function(x, *(next(inputs) for _ in range(node.inputs))), nodes[1:]
             if node.outputs:
                 if not isinstance(x, tuple) or len(x) != 1 + node.outputs:
@@ -144,7 +144,7 @@ def execute(nodes: Sequence[Node], x: Any, *extra_inputs: Any) -> Any:
         x = jnp.asarray(x)
         run, nodes = next_run(nodes, x.dtype)
         if isinstance(run.end, Add) and run.end.joins and run.fork:
-            # The sum is made in the last product's pass, and its gradient joins in the first stage's.
+            # The sum is made in the last product's pass, and its gradient joins in the first steps'.
             x = _as_if_added(*_execute_run(run, x, jax.lax.stop_gradient(x)))
             continue
         addend = None if not isinstance(run.end, Add) else outputs.pop() if run.end.joins else next(inputs)
@@ -160,15 +160,15 @@ def _execute_run(run: Run, x: jax.Array, addend: ArrayLike | None) -> tuple[jax.
     if x.ndim == 0:
         raise ValueError("These operations take input of shape [..., features]; got a scalar.")
     x = x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(run.dtype)
-    links = [link for part in run.parts for link in part.links]
+    sequence = [op for part in run.parts for op in part.sequence]
     if isinstance(run.end, Rounding):
-        y = run.end(chain(x, links, jnp.float32), run.dtype)
+        y = run.end(fused_dense(x, sequence, jnp.float32), run.dtype)
         return (y, x) if run.fork else (y,)
     if isinstance(run.end, Add) and addend is None:
         raise TypeError(f"The extra input of {run.end.name} is None; pass an array.")
     # A wider addend, such as a float32 residual stream, must not be rounded to the run's type.
     fits = addend is not None and jnp.result_type(run.dtype, addend) == run.dtype
-    result = chain(x, links, run.dtype, fork=run.fork is not None, add=jnp.asarray(addend) if fits else None)
+    result = fused_dense(x, sequence, run.dtype, fork=run.fork is not None, add=jnp.asarray(addend) if fits else None)
     y, *branch = result if run.fork else (result,)
     return (y if addend is None or fits else y + addend, *branch)
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jax_te.ops.fuser import Add, Call, Node, Run, next_run
-from jax_te.ops.rounding import Rounding
-from jax_te.product import Mode, Product
-from jax_te.steps import Bias
+from jax_te.fuser.execution import Add, Node, Run, Unfused, next_run
+from jax_te.kernels.steps import Bias
+from jax_te.products.product import Mode, Product
+from jax_te.products.rounding import Rounding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,12 +24,12 @@ class Plan:
 
 
 def make_plan(nodes: Sequence[Node], dtype: DTypeLike) -> Plan:
-    """The plan for an input of `dtype` in the current scope. A `Call` is taken to keep its input's type."""
+    """The plan for an input of `dtype` in the current scope. An `Unfused` node is taken to keep its input's type."""
     forward: list[list[str]] = []
     mirrored: list[list[str]] = []  # the backward passes, last first
     dtype = jnp.dtype(dtype)
     while nodes:
-        if isinstance(nodes[0], Call):
+        if isinstance(nodes[0], Unfused):
             forward.append([nodes[0].name])
             mirrored.append([nodes[0].name])
             nodes = nodes[1:]
@@ -47,22 +47,22 @@ def _describe(run: Run, forward: list[list[str]], mirrored: list[list[str]]) -> 
     after_product = False
     for part in run.parts:
         named = False
-        for link in part.links:
-            if isinstance(link, Product):
-                mode = Mode.of(link)
-                forward[-1] += ["quantize"] * mode.in_fp8("fprop")
+        for op in part.sequence:
+            if isinstance(op, Product):
+                mode = Mode.of(op)
+                forward[-1] += ["quantize"] if mode.in_fp8("fprop") else []
                 forward += [[part.name], []]
-                mirrored += [[part.name], ["quantize"] * (mode.in_fp8("dgrad") or mode.in_fp8("wgrad"))]
-            elif after_product and isinstance(link.step, Bias):
+                mirrored += [[part.name], ["quantize"] if mode.in_fp8("dgrad") or mode.in_fp8("wgrad") else []]
+            elif after_product and isinstance(op.step, Bias):
                 forward[-2].append("bias")
                 mirrored[-1].append("bias")
             elif not named:
                 forward[-1].append(part.name)
                 mirrored[-1].append(part.name)
                 named = True
-            after_product = isinstance(link, Product)
+            after_product = isinstance(op, Product)
     if isinstance(run.end, Add):
         forward[-2 if run.multiplies and not forward[-1] else -1].append(run.end.name)
     elif isinstance(run.end, Rounding) and run.end.mode.recipe is not None and not run.end.mode.calibrating:
-        forward[-1] += [run.end.name] * run.end.forward
-        mirrored[-1] += [run.end.name] * run.end.backward
+        forward[-1] += [run.end.name] if run.end.forward else []
+        mirrored[-1] += [run.end.name] if run.end.backward else []

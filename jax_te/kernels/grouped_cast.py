@@ -10,22 +10,21 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jax_te import floats
-from jax_te.kernels import platform
+from jax_te.backend import devices
 from jax_te.kernels.groups import BLOCK, Groups
-from jax_te.operand import Operand, Request, make_operand
-from jax_te.quantize import WHOLE_ROW, QuantizedTensor, Quantizer, saturating_cast
+from jax_te.quantization import floats
+from jax_te.quantization.operand import Operand, Request, make_operand
+from jax_te.quantization.quantizer import WHOLE_ROW, QuantizedTensor, Quantizer, saturating_cast
 
 
 def quantize(x: jax.Array, groups: Groups, scales: jax.Array | None, request: Request) -> Operand:
     """The requested forms of `x`, `[rows, C]`. Delayed `scales` have one row for each group."""
     plain = None if request.plain is None else x.astype(request.plain)
     request = dataclasses.replace(request, plain=None)
-    paths = [functools.partial(path, request=request) for path in (_kernel, reference)]
     if request.quantizes:
-        operand = platform.dispatch(paths[0], paths[1], x, groups, scales, uncovered=_uncovered(x, request))
+        operand = devices.select(_on_hopper, reference, x, _uncovered(x, request), request=request)(x, groups, scales)
     else:
-        operand = paths[1](x, groups, scales)
+        operand = reference(x, groups, scales, request)
     return dataclasses.replace(operand, plain=plain)
 
 
@@ -72,14 +71,14 @@ def reference(x: jax.Array, groups: Groups, scales: jax.Array | None, request: R
 
 
 @functools.partial(jax.jit, static_argnames="request")
-def _kernel(x: jax.Array, groups: Groups, scales: jax.Array | None, request: Request) -> Operand:
-    from jax_te.kernels import blocks_hopper
-    from jax_te.kernels.tiles import TileMap
+def _on_hopper(x: jax.Array, groups: Groups, scales: jax.Array | None, request: Request) -> Operand:
+    from jax_te.kernels.hopper import block_cast
+    from jax_te.kernels.hopper.prologue import Prologue
 
-    quantizer, forms, count, width = request.quantizer, blocks_hopper.layouts(request), groups.blocks, x.shape[1]
+    quantizer, forms, count, width = request.quantizer, block_cast.layouts(request), groups.blocks, x.shape[1]
     assert quantizer is not None
-    source = TileMap(lambda x: [x], width, (jnp.pad(x, ((0, max(BLOCK - len(x), 0)), (0, 0))),))
-    run = functools.partial(blocks_hopper.run, source, groups=groups, source_dtype=x.dtype)
+    source = Prologue(lambda x: [x], width, (jnp.pad(x, ((0, max(BLOCK - len(x), 0)), (0, 0))),))
+    run = functools.partial(block_cast.run, source, groups=groups, source_dtype=x.dtype)
     shapes = {"rowwise": (count, BLOCK, width), "columnwise": (count, width, BLOCK)}
     measure = ["rowwise"] if request.amax else []
 

@@ -1,29 +1,24 @@
-"""The FP8 products of groups of rows, on operands that `ragged_cast` has laid out in blocks."""
+"""The FP8 products of groups of rows, on operands that `grouped_cast` has laid out in blocks."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jax_te import manual_axes
-from jax_te.kernels import matmul, platform
+from jax_te.backend import devices, manual_axes
+from jax_te.kernels import matmul
 from jax_te.kernels.groups import Groups
-from jax_te.quantize import QuantizedTensor
+from jax_te.quantization.quantizer import QuantizedTensor
 
 
 def by_rows(
     a: QuantizedTensor, b: QuantizedTensor, bias: jax.Array | None, groups: Groups, *, dtype: jnp.dtype, split: bool
 ) -> jax.Array:
     """`a @ b[g].T + bias[g]` for the rows of each group g: `[blocks, 128, K]` and `[groups, N, K]` give `[rows, N]`."""
-
-    def kernel(*args: Any) -> jax.Array:
-        from jax_te.kernels import ragged_hopper
-
-        return ragged_hopper.by_rows(*args, dtype=dtype, split=split)
-
-    reference = functools.partial(by_rows_reference, dtype=dtype, split=split)
-    return platform.dispatch(kernel, reference, a, b, bias, groups, uncovered=_uncovered(a, b, groups))
+    operands, uncovered = (a, b, bias, groups), _uncovered(a, b, groups)
+    return devices.select(_by_rows_on_hopper, by_rows_reference, operands, uncovered, dtype=dtype, split=split)(
+        *operands
+    )
 
 
 def by_groups(
@@ -33,14 +28,21 @@ def by_groups(
 
     Without `block_scales`, all blocks of a group must have the same scales.
     """
+    options: Any = {"dtype": dtype, "split": split, "block_scales": block_scales}
+    run = devices.select(_by_groups_on_hopper, by_groups_reference, (a, b), _uncovered(a, b, groups), **options)
+    return run(a, b, groups)
 
-    def kernel(*args: Any) -> jax.Array:
-        from jax_te.kernels import ragged_hopper
 
-        return ragged_hopper.by_groups(*args, dtype=dtype, split=split, block_scales=block_scales)
+def _by_rows_on_hopper(*operands: Any, **options: Any) -> jax.Array:
+    from jax_te.kernels.hopper import grouped_matmul
 
-    reference = functools.partial(by_groups_reference, dtype=dtype, split=split)
-    return platform.dispatch(kernel, reference, a, b, groups, uncovered=_uncovered(a, b, groups))
+    return grouped_matmul.by_rows(*operands, **options)
+
+
+def _by_groups_on_hopper(*operands: Any, **options: Any) -> jax.Array:
+    from jax_te.kernels.hopper import grouped_matmul
+
+    return grouped_matmul.by_groups(*operands, **options)
 
 
 def _uncovered(a: QuantizedTensor, b: QuantizedTensor, groups: Groups) -> str | None:
@@ -60,7 +62,7 @@ def by_rows_reference(
 
 
 def by_groups_reference(
-    a: QuantizedTensor, b: QuantizedTensor, groups: Groups, *, dtype: jnp.dtype, split: bool
+    a: QuantizedTensor, b: QuantizedTensor, groups: Groups, *, dtype: jnp.dtype, split: bool, block_scales: bool = True
 ) -> jax.Array:
     def add_block(totals: jax.Array, block: Any) -> tuple[jax.Array, None]:
         own_a, own_b, owner = block

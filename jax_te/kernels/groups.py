@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jax_te import floats
+from jax_te.quantization import floats
 
 BLOCK = 128
 

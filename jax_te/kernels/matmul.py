@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax.lax import DotAlgorithmPreset
 from jax.typing import DTypeLike
 
-from jax_te import floats
-from jax_te.kernels import platform, shards
-from jax_te.labels import label
-from jax_te.quantize import QuantizedTensor
+from jax_te.backend import devices, partitioning
+from jax_te.backend.labels import label
+from jax_te.quantization import floats
+from jax_te.quantization.quantizer import QuantizedTensor, padded
 
 MULTIPLES = (8, 64, 128)  # of M, N and K, for the Hopper kernel
 MIXES_TYPES = jax.__version_info__ >= (0, 11)  # whether Mosaic multiplies E5M2 by E4M3
@@ -23,7 +23,7 @@ _FIRST_WITH_FP8_UNITS = (8, 9)
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Multiplication:
+class PendingMatmul:
     """The arguments of `matmul`, held back so that what follows the product can join its kernel."""
 
     a: QuantizedTensor
@@ -46,8 +46,8 @@ class Multiplication:
         return label(kind="product", role=self.role, shape=shape, operands=operands)
 
 
-def evaluate(value: Multiplication | jax.Array) -> jax.Array:
-    if not isinstance(value, Multiplication):
+def evaluate(value: PendingMatmul | jax.Array) -> jax.Array:
+    if not isinstance(value, PendingMatmul):
         return value
     with value.label():
         return matmul(value.a, value.b, value.bias, value.addend, dtype=value.dtype, split=value.split)
@@ -63,16 +63,18 @@ def matmul(
     split: bool,
 ) -> jax.Array:
     """`a @ b.T + bias + addend` for `a` of `[..., M, K]` and `b` of `[..., N, K]`, rounded once to `dtype`."""
-    if platform.needs_partitioning() and a.ndim == 2 and not scales_uncovered(a, b):
+    if devices.target_of(a, b).needs_partitioning and a.ndim == 2 and not scales_uncovered(a, b):
         return _on_shards(a, b, bias, addend, dtype=dtype, split=split)
+    operands = a, b, bias, addend
+    return devices.select(_on_hopper, reference, operands, uncovered(a, b), dtype=jnp.dtype(dtype), split=split)(
+        *operands
+    )
 
-    def kernel(*args: QuantizedTensor | jax.Array | None) -> jax.Array:
-        from jax_te.kernels import matmul_hopper
 
-        return matmul_hopper.matmul(*args, dtype=jnp.dtype(dtype), split=split)  # type: ignore[arg-type]
+def _on_hopper(*operands: Any, **options: Any) -> jax.Array:
+    from jax_te.kernels.hopper import matmul
 
-    plain = functools.partial(reference, dtype=dtype, split=split)
-    return platform.dispatch(kernel, plain, a, b, bias, addend, uncovered=uncovered(a, b))
+    return matmul.matmul(*operands, **options)
 
 
 def _on_shards(
@@ -81,7 +83,7 @@ def _on_shards(
     """Operands that are cut differently are moved as FP8: that is how FSDP gathers its weights."""
     terms = {names: term for names, term in (("n", bias), ("mn", addend)) if term is not None}
 
-    def on(product: Callable[..., jax.Array], cut: shards.Split, *arrays: jax.Array) -> list[jax.Array]:
+    def on(product: Callable[..., jax.Array], cut: partitioning.Split, *arrays: jax.Array) -> list[jax.Array]:
         left, right = QuantizedTensor(arrays[0], arrays[2], a.block), QuantizedTensor(arrays[1], arrays[3], b.block)
         own = dict(zip(terms, arrays[4:], strict=True))
         if not cut["k"]:
@@ -93,7 +95,9 @@ def _on_shards(
     operands = [("mk", a.data), ("nk", b.data), (a_scales, a.scale_inv), (b_scales, b.scale_inv), *terms.items()]
     whole = a_whole + b_whole
     plain = functools.partial(on, reference, {"k": ()})
-    return shards.on_shards(functools.partial(on, matmul), plain, operands, ["mn"], whole=whole, contracted="k")[0]
+    return partitioning.on_shards(functools.partial(on, matmul), plain, operands, ["mn"], whole=whole, contracted="k")[
+        0
+    ]
 
 
 def _scale_dimensions(q: QuantizedTensor, names: str, single: str) -> tuple[str, str]:
@@ -104,7 +108,7 @@ def _scale_dimensions(q: QuantizedTensor, names: str, single: str) -> tuple[str,
             dimensions += single.upper() if dimensions == single else single
         else:
             dimensions += name if block == 1 else name.upper()
-            whole += name * (size % block != 0)
+            whole += name if size % block else ""
     return dimensions, whole
 
 
@@ -158,14 +162,20 @@ def reference(
 
 
 def _unscaled_product(a: jax.Array, b: jax.Array, split: bool) -> jax.Array:
-    batch, rows, columns = tuple(range(a.ndim - 2)), a.shape[-2], b.shape[-2]
-    precision: jax.lax.PrecisionLike = "highest" if split else "default"
-    if (platform.compute_capability() or (0, 0)) >= _FIRST_WITH_FP8_UNITS and a.size and b.size:
-        # A named algorithm goes straight to cuBLASLt, with no tuning of Triton's alternatives. Padding keeps XLA from
-        # rewriting a thin product as a sum.
-        precision = DotAlgorithmPreset.ANY_F8_ANY_F8_F32 if split else DotAlgorithmPreset.ANY_F8_ANY_F8_F32_FAST_ACCUM
-        a, b = (jnp.pad(x, [(0, 0)] * len(batch) + [(0, -size % 16) for size in x.shape[-2:]]) for x in (a, b))
+    target = devices.target_of(a, b)
+    if (target.compute_capability or (0, 0)) >= _FIRST_WITH_FP8_UNITS and a.size and b.size:
+        return devices.by_platform(target, _on_fp8_units, _dot, split=split)(a, b)
+    return _dot(a, b, split)
+
+
+def _on_fp8_units(a: jax.Array, b: jax.Array, split: bool) -> jax.Array:
+    """A named algorithm goes straight to cuBLASLt. Padding keeps XLA from rewriting a thin product as a sum."""
+    algorithm = DotAlgorithmPreset.ANY_F8_ANY_F8_F32 if split else DotAlgorithmPreset.ANY_F8_ANY_F8_F32_FAST_ACCUM
+    return _dot(padded(a, 16, 16), padded(b, 16, 16), split, algorithm)[..., : a.shape[-2], : b.shape[-2]]
+
+
+def _dot(a: jax.Array, b: jax.Array, split: bool, algorithm: DotAlgorithmPreset | None = None) -> jax.Array:
+    batch, precision = tuple(range(a.ndim - 2)), algorithm or ("highest" if split else "default")
     # The barrier keeps XLA from cancelling the rounding to FP8 against its own widening of the operands.
     a, b = jax.lax.optimization_barrier((a, b))
-    y = jax.lax.dot_general(a, b, (((a.ndim - 1,), (a.ndim - 1,)), (batch, batch)), precision, jnp.float32)
-    return y[..., :rows, :columns]
+    return jax.lax.dot_general(a, b, (((a.ndim - 1,), (a.ndim - 1,)), (batch, batch)), precision, jnp.float32)

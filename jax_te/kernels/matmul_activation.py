@@ -1,73 +1,78 @@
-"""A product and the stage after it. On Hopper an activation, or its gradient, runs in the product's own kernel."""
+"""A product and the cast after it. On Hopper an activation, or its gradient, runs in the product's epilogue."""
 
 from typing import Any
 
 import jax
 
-from jax_te.kernels import matmul, platform
-from jax_te.kernels import stage as stages
-from jax_te.kernels.matmul import Multiplication, evaluate
-from jax_te.kernels.stage import Stage
-from jax_te.operand import Again, Operand, Request
-from jax_te.steps import Activation
+from jax_te.backend import devices
+from jax_te.kernels import cast, matmul
+from jax_te.kernels.matmul import PendingMatmul, evaluate
+from jax_te.kernels.steps import Activation, Steps
+from jax_te.quantization.operand import Operand, Recast, Request
 
 
 def forward(
-    stage: Stage, x: Multiplication | jax.Array, scales: jax.Array | None, request: Request
+    steps: Steps, x: PendingMatmul | jax.Array, scales: jax.Array | None, request: Request
 ) -> tuple[jax.Array, Operand]:
-    """The stage's input, and its output in the requested forms."""
-
-    def apart(x: Multiplication | jax.Array, scales: jax.Array | None) -> tuple[jax.Array, Operand]:
-        value = evaluate(x)
-        return value, stages.forward(stage, value, scales, request)
-
-    def together(x: Multiplication, scales: jax.Array) -> tuple[jax.Array, Operand]:
-        from jax_te.kernels import fused_hopper
-
-        with x.label():
-            return fused_hopper.forward(stage[0].step, x, scales, request)
-
-    is_fused = scales is not None and joins(stage, x, x, request)
-    return platform.dispatch(together, apart, x, scales) if is_fused else apart(x, scales)
+    """The input of the steps, and their output in the requested forms."""
+    operands = steps, x, scales
+    if scales is None or not fits_epilogue(steps, x, x, request):
+        return _forward_apart(*operands, request)
+    return devices.select(_forward_on_hopper, _forward_apart, operands, None, request=request)(*operands)
 
 
 def backward(
-    stage: Stage,
+    steps: Steps,
     x: jax.Array | None,
-    dy: Multiplication | jax.Array,
+    dy: PendingMatmul | jax.Array,
     scales: jax.Array | None,
     request: Request,
-    again: Again | None = None,
-) -> tuple[Operand, Stage, Operand | None]:
-    """The gradient of the stage's input in the requested forms, those of its parameters, and its output `again`."""
-
-    def apart(x: Any, dy: Multiplication | jax.Array, scales: jax.Array | None, again: Again | None) -> Any:
-        output = again and stages.forward(stage, x, again.scales, again.request)
-        return *stages.backward(stage, x, evaluate(dy), None, scales, request), output
-
-    def together(x: jax.Array, dy: Multiplication, scales: jax.Array, again: Again | None) -> Any:
-        from jax_te.kernels import fused_hopper
-
-        with dy.label():
-            gradient, output = fused_hopper.backward(stage[0].step, x, dy, scales, request, again)
-        return gradient, stage, output
-
-    args, is_fused = (x, dy, scales, again), scales is not None and joins(stage, dy, x, request)
-    return platform.dispatch(together, apart, *args) if is_fused else apart(*args)
+    recast: Recast | None = None,
+) -> tuple[Operand, Steps, Operand | None]:
+    """The gradient of the steps' input in the requested forms, those of their parameters, and their output `recast`."""
+    operands = steps, x, dy, scales, recast
+    if scales is None or not fits_epilogue(steps, dy, x, request):
+        return _backward_apart(*operands, request)
+    return devices.select(_backward_on_hopper, _backward_apart, operands, None, request=request)(*operands)
 
 
-def joins(stage: Stage, product: object, stage_input: object, request: Request) -> bool:
+def _forward_apart(steps: Steps, x: Any, scales: jax.Array | None, request: Request) -> tuple[jax.Array, Operand]:
+    value = evaluate(x)
+    return value, cast.forward(steps, value, scales, request)
+
+
+def _backward_apart(steps: Steps, x: Any, dy: Any, scales: Any, recast: Recast | None, request: Request) -> Any:
+    output = recast and cast.forward(steps, x, recast.scales, recast.request)
+    return *cast.backward(steps, x, evaluate(dy), None, scales, request), output
+
+
+def _forward_on_hopper(steps: Steps, x: PendingMatmul, scales: jax.Array, request: Request) -> Any:
+    from jax_te.kernels.hopper import matmul_activation
+
+    with x.label():
+        return matmul_activation.forward(steps[0].step, x, scales, request)
+
+
+def _backward_on_hopper(steps: Steps, x: Any, dy: Any, scales: Any, recast: Recast | None, request: Request) -> Any:
+    from jax_te.kernels.hopper import matmul_activation
+
+    with dy.label():
+        gradient, output = matmul_activation.backward(steps[0].step, x, dy, scales, request, recast)
+    return gradient, steps, output
+
+
+def fits_epilogue(steps: Steps, product: object, steps_input: object, request: Request) -> bool:
     """Whether one kernel can do both, given delayed scales. It has no partial tiles."""
     return (
-        isinstance(product, Multiplication)
+        isinstance(product, PendingMatmul)
         and not (product.a.block or product.b.block)
-        and len(stage) == 1
+        and len(steps) == 1
         and request.quantizes
         and request.plain is None
         and not request.column_sum
         and product.dtype.itemsize == 2
         and all(size % 256 == 0 for size in product.shape)
-        and not platform.obstacle()
+        and not devices.target_of(product).obstacle
         and not matmul.uncovered(product.a, product.b)
-        and not stages.tiles_uncovered(stage, (Activation,), stage_input, request)
+        and not cast.tiles_uncovered(steps, (Activation,), steps_input, request)
     )

@@ -1,4 +1,4 @@
-"""Stages under automatic sharding: rows may be cut in any way, and columns unless a norm needs them together."""
+"""Casts under automatic sharding: rows may be cut in any way, and columns unless a norm needs them together."""
 
 import dataclasses
 from collections.abc import Callable, Hashable
@@ -7,31 +7,30 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_te.kernels.shards import Split, on_shards
-from jax_te.operand import Operand, Request
-from jax_te.quantize import QuantizedTensor
-from jax_te.steps import Apply, Norm
+from jax_te.backend.partitioning import Split, on_shards
+from jax_te.kernels.steps import BoundStep, Norm, Steps
+from jax_te.quantization.operand import Operand, Request
+from jax_te.quantization.quantizer import QuantizedTensor
 
-Stage = tuple[Apply, ...]
-StageFunction = Callable[..., tuple[Operand, Stage]]
+CastFunction = Callable[..., tuple[Operand, Steps]]
 # m: rows; n: columns; N: both halves of a gated matrix; c: the scales of a state
 _DIMENSIONS = {"rowwise": "mn", "columnwise": "nm", "plain": "mn", "column_sum": "n", "amax": ""}
 
 
 def run(
-    local: StageFunction,
-    reference: StageFunction,
-    stage: Stage,
+    local: CastFunction,
+    reference: CastFunction,
+    steps: Steps,
     matrices: tuple[jax.Array | None, ...],
     scales: jax.Array | None,
     request: Request,
     is_backward: bool,
-) -> tuple[Operand, Stage]:
-    """Run `local(stage, *matrices, scales, request)` on each shard. The first matrix is the stage's input."""
-    step, params = (stage[0].step, stage[0].params) if stage else (None, ())
+) -> tuple[Operand, Steps]:
+    """Run `local(steps, *matrices, scales, request)` on each shard. The first matrix is the steps' input."""
+    step, params = (steps[0].step, steps[0].params) if steps else (None, ())
     gated = getattr(step, "gated", False)
     if request.quantizes and scales is None:  # current scaling: all shards need the amax of the whole
-        amax = reference(stage, *matrices, None, Request(amax=True))[0].amax
+        amax = reference(steps, *matrices, None, Request(amax=True))[0].amax
         assert request.quantizer is not None and amax is not None
         scales, request = request.quantizer.scale_for(amax), dataclasses.replace(request, column=0)
     operands = {
@@ -43,31 +42,31 @@ def run(
         if getattr(request, name) not in (None, False)
     }
 
-    def on(fn: StageFunction, split: Split, *arrays: jax.Array) -> list[jax.Array]:
+    def on(fn: CastFunction, split: Split, *arrays: jax.Array) -> list[jax.Array]:
         given, rest = dict(zip(operands, arrays, strict=False)), arrays[len(operands) :]
         if gated:
             given[0] = _exchange_halves(given[0], 1, split["n"], to_pairs=True)
-        own_stage = tuple(Apply(link.step, rest[: len(params)]) for link in stage)
+        own_steps = tuple(BoundStep(op.step, rest[: len(params)]) for op in steps)
         own_scales = None if scales is None else rest[-1]
-        operand, gradients = fn(own_stage, *map(given.get, range(len(matrices))), own_scales, request)
+        operand, gradients = fn(own_steps, *map(given.get, range(len(matrices))), own_scales, request)
         made = [_combine(name, getattr(operand, name), dimensions, split) for name, dimensions in forms.items()]
         scale_invs = [form.scale_inv for form in (operand.rowwise, operand.columnwise) if form is not None]
         return made + scale_invs[:1] + jax.lax.psum(jax.tree.leaves(gradients), split["m"])
 
-    results = [*forms.values()] + [""] * request.quantizes
+    results = [*forms.values(), ""] if request.quantizes else [*forms.values()]
     made = on_shards(
         lambda split, *arrays: on(local, split, *arrays),
         lambda *arrays: on(reference, {"m": (), "n": ()}, *arrays),
         [*operands.values(), *(("n", param) for param in params), *([] if scales is None else [("c", scales)])],
-        results + ["n"] * len(params) * is_backward,
-        whole="c" + "n" * isinstance(step, Norm),
+        results + ["n"] * len(params) if is_backward else results,
+        whole="cn" if isinstance(step, Norm) else "c",
     )
     fields: dict[str, Any] = dict(zip(forms, made, strict=False))
     for name in fields.keys() & {"rowwise", "columnwise"}:
         fields[name] = QuantizedTensor(fields[name], made[len(forms)])
     if request.amax:
         fields["amax"] = fields["amax"][None]
-    return Operand(**fields), tuple(Apply(link.step, tuple(made[len(results) :])) for link in stage)
+    return Operand(**fields), tuple(BoundStep(op.step, tuple(made[len(results) :])) for op in steps)
 
 
 def _combine(name: str, value: Any, dimensions: str, split: Split) -> jax.Array:
@@ -87,7 +86,7 @@ def _exchange_halves(x: jax.Array, axis: int, mesh_axes: tuple[Hashable, ...], t
     halves, arrivals, places = jnp.split(x, 2, axis), [], []
     for turn in (0, 1):
         # Half h of device d is piece 2d + h, which pairs on device piece % count. No two moves of a turn collide.
-        pieces = [2 * d + (turn ^ (count % 2 == 0 and 2 * d >= count)) for d in range(count)]
+        pieces = [2 * d + (1 - turn if count % 2 == 0 and 2 * d >= count else turn) for d in range(count)]
         moves = [(divmod(piece, 2), divmod(piece, count)[::-1])[:: 1 if to_pairs else -1] for piece in pieces]
         sent, placed = (jnp.array([half for _, half in sorted(ends)])[device] for ends in zip(*moves, strict=True))
         route = [(source, target) for (source, _), (target, _) in moves]

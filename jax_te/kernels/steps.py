@@ -1,4 +1,4 @@
-"""Steps: the row-by-row arithmetic that `chain` fuses with the quantization around products."""
+"""Steps: the row-by-row arithmetic that is fused with the quantization around products."""
 
 import abc
 import dataclasses
@@ -86,6 +86,11 @@ class Activation(Step):
         return self.name in _GATED
 
     @property
+    def parts(self) -> int:
+        """Into how many equal ranges of features it cuts its input."""
+        return 2 if self.gated else 1
+
+    @property
     def base(self) -> str:
         """The function of one value: of the whole input, or of its first half."""
         return _GATED.get(self.name, self.name)
@@ -110,7 +115,7 @@ class Activation(Step):
     def __call__(self, x: jax.Array, *params: Any) -> jax.Array:
         if self.gated and x.shape[-1] % 2:
             raise ValueError(f"{self.name} splits its input in halves, so it needs an even width; got {x.shape[-1]}.")
-        a, *gate = jnp.split(x, 1 + self.gated, axis=-1)
+        a, *gate = jnp.split(x, self.parts, axis=-1)
         if self.base not in self.SIGMOID_ARGUMENTS:
             return self.elementwise(a, *gate)
         a = _with_one_slope(self.elementwise, a)
@@ -131,18 +136,21 @@ def _slope_jvp(fn: Callable[[jax.Array], jax.Array], primals: Any, tangents: Any
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Apply:
+class BoundStep:
     """A step with its parameters, which are floating-point arrays."""
 
     step: Step = dataclasses.field(metadata={"static": True})
     params: tuple[Any, ...] = ()
 
 
-def run_in_float32(stage: Sequence[Apply], x: jax.Array) -> jax.Array:
+Steps = tuple[BoundStep, ...]
+
+
+def run_in_float32(steps: Sequence[BoundStep], x: jax.Array) -> jax.Array:
     """Run steps with no rounding between them or at the end."""
     x = x.astype(jnp.float32)
-    for link in stage:
-        x = link.step(x, *link.params)
+    for op in steps:
+        x = op.step(x, *op.params)
     return x
 
 

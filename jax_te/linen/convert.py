@@ -16,7 +16,6 @@ from flax.core import copy, pop
 from flax.core.scope import in_filter, union_filters
 from flax.linen.dtypes import promote_dtype
 
-from jax_te.dot import general_product
 from jax_te.linen.state import (
     COLLECTION,
     LayerState,
@@ -27,8 +26,9 @@ from jax_te.linen.state import (
     with_states,
 )
 from jax_te.nnx.convert import promote_all_but_kernel
-from jax_te.nnx.linear import DEFAULT_RECIPE
-from jax_te.product import Product
+from jax_te.nnx.layers.linear import DEFAULT_RECIPE
+from jax_te.products.dot import general_product
+from jax_te.products.product import Product
 from jax_te.recipes import Recipe, check_recipe
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -67,7 +67,7 @@ def convert(
         raise ValueError("Convert the outermost model, before `init`. This module is bound; select it with where=.")
     check_recipe(recipe)
     fields = {field.name: getattr(model, field.name) for field in dataclasses.fields(model) if field.init}
-    make = _converted_class if isinstance(where, Hashable) else _converted_class.__wrapped__
+    make: Any = _converted_class if isinstance(where, Hashable) else _converted_class.__wrapped__
     return make(type(model), recipe, where)(**fields)
 
 

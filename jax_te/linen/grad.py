@@ -6,10 +6,10 @@ from typing import Any
 
 from flax.core import copy
 
-from jax_te import grad
 from jax_te.linen.state import COLLECTION, find_states, stacks_of, with_states
-from jax_te.stacks import Stack
-from jax_te.state import ScalingState
+from jax_te.scaling import grad
+from jax_te.scaling.stacks import Stack
+from jax_te.scaling.state import ScalingState
 
 
 def value_and_grad(

@@ -10,9 +10,9 @@ from flax import struct, traverse_util
 from flax.core import copy
 
 from jax_te.recipes import DelayedScaling, Recipe, check_recipe
-from jax_te.scope import autocast
-from jax_te.stacks import Stack
-from jax_te.state import ScalingState
+from jax_te.scaling.scope import autocast
+from jax_te.scaling.stacks import Stack
+from jax_te.scaling.state import ScalingState
 
 COLLECTION = "fp8"
 Path = tuple[str, ...]
@@ -145,7 +145,7 @@ def stacks_of(variables: Any, states: Mapping[Path, LayerState]) -> dict[Path, S
 def set_recipe(variables: Mapping[str, Any], recipe: Recipe | None) -> Any:
     """The variables with another recipe for every FP8 layer. Call it outside `jit`; steps retrace by themselves.
 
-    From one `DelayedScaling` to another, the scales follow the new format and margin, and the history keeps its newest
+    From one `DelayedScaling` to another, the scales follow the new format, and the history keeps its newest
     entries. Other recipes keep no history.
     """
     check_recipe(recipe)

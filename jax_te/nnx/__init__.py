@@ -1,20 +1,20 @@
 """FP8 for Flax NNX."""
 
 from jax_te.nnx import ops
-from jax_te.nnx.batch_norm import GroupBatchNorm
 from jax_te.nnx.checkpoints import latest_step, restore, save
 from jax_te.nnx.convert import convert
-from jax_te.nnx.dot_product_attention import DotProductAttention
 from jax_te.nnx.grad import value_and_grad
-from jax_te.nnx.grouped_linear import GroupedLinear
-from jax_te.nnx.layernorm_linear import LayerNormLinear, LayerNormMLP
-from jax_te.nnx.linear import Linear
-from jax_te.nnx.multihead_attention import MultiheadAttention
+from jax_te.nnx.layers.batch_norm import GroupBatchNorm
+from jax_te.nnx.layers.dot_product_attention import DotProductAttention
+from jax_te.nnx.layers.grouped_linear import GroupedLinear
+from jax_te.nnx.layers.layernorm_linear import LayerNormLinear, LayerNormMLP
+from jax_te.nnx.layers.linear import Linear
+from jax_te.nnx.layers.multihead_attention import MultiheadAttention
+from jax_te.nnx.layers.rope import RotaryPositionEmbedding
+from jax_te.nnx.layers.transformer import TransformerLayer
+from jax_te.nnx.microbatches import microbatch_value_and_grad
 from jax_te.nnx.ops.norms import LayerNorm, RMSNorm
-from jax_te.nnx.rope import RotaryPositionEmbedding
 from jax_te.nnx.scaling import Fp8State, set_recipe
-from jax_te.nnx.transformer import TransformerLayer
-from jax_te.nnx.weight_cache import microbatch_value_and_grad
 from jax_te.nnx.weights import FrozenWeight, freeze_weights
 
 __all__ = [

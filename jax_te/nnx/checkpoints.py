@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_te import stored_scales
+from jax_te.checkpoints import stored_scales
 from jax_te.nnx.scaling import Fp8State, dotted, find_scalings, stacks_of
 from jax_te.recipes import DelayedScaling
-from jax_te.stacks import Stack
-from jax_te.state import ScalingState
+from jax_te.scaling.stacks import Stack
+from jax_te.scaling.state import ScalingState
 
 TreePath = tuple[str, ...]
 
@@ -37,7 +37,7 @@ def save(
       keep: How many of the latest checkpoints to keep. The default is all. Nothing else in the folder is removed.
       **others: More NNX objects to store, such as `rngs=rngs`.
     """
-    from jax_te import checkpoints  # Orbax takes seconds to import
+    from jax_te.checkpoints import store  # Orbax takes seconds to import
 
     if (step := operator.index(step)) < 0 or (keep is not None and operator.index(keep) < 1):
         raise ValueError(f"step must be at least 0, and keep at least 1 or None; got {step} and {keep}.")
@@ -46,7 +46,7 @@ def save(
         raise TypeError("Only real arrays can be saved. Call tenn.save outside jit, on a model that is not abstract.")
     recipes = _delayed_recipes({"model": model} | others)
     origins = {(*path, "scale"): stored_scales.origin_of(recipe) for path, recipe, _ in recipes}
-    checkpoints.write(folder, step, leaves, origins, keep)
+    store.write(folder, step, leaves, origins, keep)
 
 
 def restore(
@@ -70,13 +70,13 @@ def restore(
         lacks starts afresh, that which the model lacks is left out, and histories are resized as by `set_recipe`.
       **others: More NNX objects, under the names that they were saved with.
     """
-    from jax_te import checkpoints
+    from jax_te.checkpoints import store
 
-    stored, states = checkpoints.Stored(folder, step), _states(model, optimizer, others)
+    stored, states = store.Stored(folder, step), _states(model, optimizer, others)
     if stored.is_converted and len(states) > 1:
         raise ValueError(f"{folder} was converted from PyTorch. Load its optimizer with torch_shim.load_checkpoint.")
     targets = _arrays(states)
-    wanted = {path: checkpoints.stored_type(target) for path, target in targets.items()}
+    wanted = {path: store.stored_type(target) for path, target in targets.items()}
     found = {path: kind for path, kind in stored.types.items() if path[0] in states}
     problems = _differences(wanted, found)
     fp8_paths = {(*p[:-1], name) for p in (*wanted, *found) if p[-1] == "amax_history" for name in ("scale", p[-1])}
@@ -117,9 +117,9 @@ def restore(
 
 def latest_step(folder: str | os.PathLike[str]) -> int | None:
     """The step of the latest finished checkpoint in `folder`, or None if there is none or no such folder."""
-    from jax_te import checkpoints
+    from jax_te.checkpoints import store
 
-    return max(checkpoints.finished_steps(folder), default=None)
+    return max(store.finished_steps(folder), default=None)
 
 
 def _states(model: Any, optimizer: Any, others: Mapping[str, Any]) -> dict[str, nnx.State]:

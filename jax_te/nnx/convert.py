@@ -13,10 +13,10 @@ from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
 from jax_te.backend.tabulation import own_call
-from jax_te.dot import einsum_product, general_product
-from jax_te.nnx.linear import DEFAULT_RECIPE, compute_dtype
+from jax_te.nnx.layers.linear import DEFAULT_RECIPE, compute_dtype
 from jax_te.nnx.own_products import multiplies_in_hook_alone, tracing_class
 from jax_te.nnx.scaling import Scaling, dotted, scaling_of, stack_of
+from jax_te.products.dot import einsum_product, general_product
 from jax_te.recipes import Recipe, check_recipe
 
 Model = TypeVar("Model", bound=nnx.Module)
@@ -109,7 +109,7 @@ def convert(
         hook.write(stack_of(layer).with_recipe(hook.read(), recipe))
         setattr(layer, name, nnx.data(hook))
         if is_traced:
-            object.__setattr__(layer, "__class__", tracing_class(type(layer)))
+            object.__setattr__(layer, "__class__", tracing_class(layer.__class__))
         elif layer.promote_dtype is promote_dtype:
             layer.promote_dtype = promote_all_but_kernel
     if not chosen:

@@ -7,8 +7,8 @@ from typing import Any
 
 from flax import nnx
 
-from jax_te import probes
 from jax_te.nnx.scaling import Fp8State, ProbeVariable, Scaling, dotted, find_scalings, stacks_of
+from jax_te.scaling import probes
 
 
 def value_and_grad(

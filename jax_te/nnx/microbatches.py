@@ -16,14 +16,14 @@ import jax.numpy as jnp
 from flax import nnx
 from opt_einsum.parser import parse_einsum_input
 
-from jax_te import probes
 from jax_te.backend import jaxprs
 from jax_te.nnx.convert import FLAX_CALLS, Einsum, promote_all_but_kernel
 from jax_te.nnx.grad import probing, track
-from jax_te.nnx.linear import Linear
+from jax_te.nnx.layers.linear import Linear
 from jax_te.nnx.scaling import CacheCandidate, Fp8State, Scaling, scaling_of, stack_of
-from jax_te.product import quantize_weight
-from jax_te.state import StaleScalesWarning
+from jax_te.products.product import quantize_weight
+from jax_te.scaling import probes
+from jax_te.scaling.state import StaleScalesWarning
 
 
 class CacheVariable(Fp8State):
@@ -60,7 +60,7 @@ def microbatch_value_and_grad(
             if cache_weights:
                 one = jax.tree.map(lambda x: x[0], microbatches)
                 _attach_caches(working, lambda copy: fn(copy, *one, **shared))
-            graphdef, params, caches, rest = nnx.split(working, variables, CacheVariable, ..., graph=True)
+            graphdef, params, caches, rest = nnx.split(working, variables, CacheVariable, ..., graph=True)  # type: ignore[misc]
 
             def share_of_loss(params: nnx.State, attached: list[probes.Probe], rest: nnx.State, microbatch: Any) -> Any:
                 copy = nnx.merge(graphdef, params, caches, rest, copy=True)

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jax_te.backend import jaxprs
-from jax_te.dot import general_product
 from jax_te.nnx.scaling import Scaling, scaling_of
+from jax_te.products.dot import general_product
 
 
 def multiplies_in_hook_alone(layer: Any) -> bool:
@@ -39,7 +39,7 @@ def multiplies_in_hook_alone(layer: Any) -> bool:
 
 
 @functools.cache
-def tracing_class(base: type[Any]) -> type[Any]:
+def tracing_class(base: Any) -> type[Any]:
     """A subclass, of the same name, whose calls are traced to find the products with the kernel."""
 
     @functools.wraps(base.__call__)
@@ -69,7 +69,7 @@ def _reduce(layer: Any, protocol: int) -> Any:
     return _new, (layer._untraced,), layer.__getstate__()
 
 
-def _new(base: type[Any]) -> Any:
+def _new(base: Any) -> Any:
     return object.__new__(tracing_class(base))
 
 
@@ -77,7 +77,7 @@ def _call(method: Any, layer: Any, multiply: Callable[..., Any], args: Any, kwar
     """`method(layer, ...)`, with `multiply` for the products of an argument with the kernel."""
     leaves, structure = jax.tree.flatten((args, kwargs))
     inputs = {index: leaf for index, leaf in enumerate(leaves) if hasattr(leaf, "dtype")}
-    graphdef, kernel, rest = nnx.split(layer, lambda path, _: path == ("kernel",), ..., graph=True)
+    graphdef, kernel, rest = nnx.split(layer, lambda path, _: path == ("kernel",), ..., graph=True)  # type: ignore[misc]
 
     def pure(kernel: nnx.State, inputs: dict[int, Any], rest: nnx.State) -> Any:
         copy = nnx.merge(graphdef, kernel, rest, copy=True)
@@ -86,7 +86,7 @@ def _call(method: Any, layer: Any, multiply: Callable[..., Any], args: Any, kwar
         own_hook = getattr(copy, hook)
         if isinstance(own_hook, Scaling):  # its products are found like any others
             vars(copy)[hook] = jnp.einsum if hook == "einsum_op" else jax.lax.dot_general
-        args, kwargs = structure.unflatten(inputs.get(index, leaf) for index, leaf in enumerate(leaves))
+        args, kwargs = jax.tree.unflatten(structure, [inputs.get(index, leaf) for index, leaf in enumerate(leaves)])
         result = method(copy, *args, **kwargs)
         vars(copy)[hook] = own_hook
         unchanged = set(map(id, before.values()))

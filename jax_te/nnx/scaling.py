@@ -9,10 +9,10 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from jax_te.backend.tabulation import untabulated
-from jax_te.product import Product, Weight
+from jax_te.products.product import Product, Weight
 from jax_te.recipes import Recipe, check_recipe
-from jax_te.stacks import Stack
-from jax_te.state import ScalingState
+from jax_te.scaling.stacks import Stack
+from jax_te.scaling.state import ScalingState
 
 
 class Fp8State(nnx.Variable):
@@ -60,7 +60,7 @@ class Scaling(nnx.Module):
 
     @untabulated
     def product(self, weight: Weight, precision: jax.lax.PrecisionLike = None) -> Product:
-        """The link of a chain that multiplies by `weight` under this state."""
+        """The multiplication by `weight` under this state."""
         cached = _value(self.cached)
         if isinstance(cached, CacheCandidate):
             weight, cached = checkpoint_name(weight, cached.name), None
@@ -123,7 +123,7 @@ def stacks_of(tree: Any) -> dict[int, Stack]:
 def set_recipe(model: nnx.Module, recipe: Recipe | None) -> None:
     """Give every FP8 layer of `model` another recipe, in place. Call it outside `jit`; steps retrace by themselves.
 
-    From one `DelayedScaling` to another, the scales follow the new format and margin, and the history keeps its newest
+    From one `DelayedScaling` to another, the scales follow the new format, and the history keeps its newest
     entries. Any other recipe keeps no state, so the history is dropped; to leave FP8 for a while only, use `autocast`.
     """
     check_recipe(recipe)

@@ -8,7 +8,7 @@ import jax
 from flax import nnx
 
 from jax_te.nnx.scaling import dotted, scaling_of, stack_shape
-from jax_te.quantize import QuantizedTensor, Quantizer
+from jax_te.quantization.quantizer import QuantizedTensor, Quantizer
 
 
 class FrozenWeight(nnx.Variable):
@@ -28,8 +28,10 @@ class FrozenWeight(nnx.Variable):
     def set_value(self, value: Any, **options: Any) -> None:
         """Under a mesh, `nnx.eval_shape` comes here with one sharded shape, which is that of the FP8 bytes."""
         if isinstance(value, jax.ShapeDtypeStruct) and isinstance(weight := self.get_raw_value(), QuantizedTensor):
-            scales = weight.scale_inv.update(sharding=value.sharding.update(spec=jax.P()))
-            value = dataclasses.replace(weight, data=value, scale_inv=scales)
+            scales = jax.ShapeDtypeStruct(
+                weight.scale_inv.shape, "float32", sharding=value.sharding.update(spec=jax.P())
+            )
+            value = jax.tree.unflatten(jax.tree.structure(weight), [value, scales])
         super().set_value(value, **options)
 
 

@@ -11,11 +11,11 @@ import opt_einsum
 from jax.lax import DotDimensionNumbers, PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_te import explicit_axes
-from jax_te.chain import chain
-from jax_te.product import CachedWeight, Mode, Product, Weight, calibrate, in_high_precision
-from jax_te.quantize import QuantizedTensor
-from jax_te.state import ScalingState
+from jax_te.backend import explicit_axes
+from jax_te.products.dense import fused_dense
+from jax_te.products.product import CachedWeight, Mode, Product, Weight, calibrate, in_high_precision
+from jax_te.quantization.quantizer import QuantizedTensor
+from jax_te.scaling.state import ScalingState
 
 
 def dot_general(
@@ -87,9 +87,9 @@ def general_product(
         rhs_free = [axis for axis in range(weight.ndim) if axis not in (*rhs_contracted, *rhs_batch)]
         x = _as_matrices(lhs, lhs_batch, lhs_free, lhs_contracted)
         matrices = _as_matrices(weight, rhs_batch, rhs_contracted, rhs_free)
-        return chain(x, [dataclasses.replace(product, weight=matrices, state=state, cached=cached)], dtype).reshape(
-            result.shape
-        )
+        return fused_dense(
+            x, [dataclasses.replace(product, weight=matrices, state=state, cached=cached)], dtype
+        ).reshape(result.shape)
 
     args = lhs, product.weight, product.state, product.cached
     if explicit_axes.in_use():

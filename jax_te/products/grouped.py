@@ -12,18 +12,19 @@ import numpy as np
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_te import explicit_axes, floats, manual_axes
-from jax_te.chain import check_types
-from jax_te.derivatives import Residual, Rule, instantiated, is_perturbed
-from jax_te.dot import as_operands
-from jax_te.kernels import platform, ragged_cast, ragged_matmul
+from jax_te.backend import devices, explicit_axes, manual_axes
+from jax_te.backend.labels import label
+from jax_te.kernels import grouped_cast, grouped_matmul
 from jax_te.kernels.groups import Groups
-from jax_te.labels import label
-from jax_te.operand import Operand
-from jax_te.product import Mode, Needs, Product, Weight, calibrate, in_high_precision, weight_operand
-from jax_te.quantize import QuantizedTensor
+from jax_te.products.dense import check_types
+from jax_te.products.dot import as_operands
+from jax_te.products.product import Mode, Needs, Product, Weight, calibrate, in_high_precision, weight_operand
+from jax_te.products.vjp import Residual, Rule, instantiated, is_perturbed
+from jax_te.quantization import floats
+from jax_te.quantization.operand import Operand
+from jax_te.quantization.quantizer import QuantizedTensor
 from jax_te.recipes import DelayedScaling, Float8BlockScaling
-from jax_te.state import ScalingState
+from jax_te.scaling.state import ScalingState
 
 _CONTRACT_ROWS = jax.lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), (0,), ())
 
@@ -66,7 +67,7 @@ def ragged_product(x: jax.Array, product: Product, bias: jax.Array | None, sizes
     else:
         check_types(x.dtype, weight, dtype)
         mode.announce(state)
-        _warn_of_automatic_sharding()
+        _warn_of_automatic_sharding(devices.target_of(x, weight))
     run = functools.partial(_run, _GroupedRule((mode,), dtype, x.dtype, getattr(weight, "dtype", None)))
     args = (x, weight, bias, state, sizes)
     if explicit_axes.in_use():
@@ -78,12 +79,12 @@ def _run(rule: "_GroupedRule", x: jax.Array, weight: Weight, bias: Any, state: S
     operands, (mode,) = (x, weight, bias, Groups.of(sizes, len(x))), rule.modes
     if not mode.is_plain:
         return rule(operands, [state])
-    x, weight, bias, groups = manual_axes.vary(operands, manual_axes.varying(operands))
+    x, weight, bias, groups = manual_axes.alike(operands)
     return _plain_rows(x.astype(rule.dtype), in_high_precision(weight, rule.dtype), bias, groups, mode.precision)
 
 
-def _warn_of_automatic_sharding() -> None:
-    if platform.compute_capability() == platform.HOPPER and platform.obstacle():
+def _warn_of_automatic_sharding(target: devices.Target) -> None:
+    if target.compute_capability == devices.HOPPER and target.obstacle:
         warnings.warn(
             "With several GPUs, the ragged FP8 kernels run only inside a shard_map over all mesh axes, or under "
             "jax.set_mesh with a mesh of one device. This product takes XLA's much slower path.",
@@ -150,9 +151,9 @@ def _multiply(
     split, operands = mode.recipe.splits_accumulator(which), f"{p.data.dtype} {q.data.dtype}"
     with label(kind="product", role=which, shape="x".join(map(str, shape)), operands=operands):
         if which != "wgrad":
-            return ragged_matmul.by_rows(p, q, bias, groups, dtype=dtype, split=split)
+            return grouped_matmul.by_rows(p, q, bias, groups, dtype=dtype, split=split)
         block_scales = isinstance(mode.recipe, Float8BlockScaling)
-        return ragged_matmul.by_groups(p, q, groups, dtype=dtype, split=split, block_scales=block_scales)
+        return grouped_matmul.by_groups(p, q, groups, dtype=dtype, split=split, block_scales=block_scales)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,7 +170,7 @@ class _GroupedRule(Rule):
     def forward(self, operands: Any, states: Sequence[ScalingState], needs: Sequence[Needs]) -> Any:
         (x, weight, bias, groups), (mode,), (state,) = operands, self.modes, states
         with label(kind="quantize", role="input"):
-            inputs = ragged_cast.quantize(x, groups, mode.scales(state), mode.request("input", needs[0], self.dtype))
+            inputs = grouped_cast.quantize(x, groups, mode.scales(state), mode.request("input", needs[0], self.dtype))
         with label(kind="quantize", role="weight"):
             request = mode.request("weight", needs[0], self.dtype)
             weights = jax.vmap(lambda w, scales: weight_operand(w, None, scales, request))(weight, mode.scales(state))
@@ -192,7 +193,7 @@ class _GroupedRule(Rule):
         dy = instantiated(cotangents, (saved, residuals))
         request = dataclasses.replace(mode.request("grad_output", wanted, self.dtype), column_sum=bias is not None)
         with label(kind="quantize", role="grad_output"):
-            gradient = ragged_cast.quantize(dy, groups, mode.scales(state), request)
+            gradient = grouped_cast.quantize(dy, groups, mode.scales(state), request)
         observed = mode.observe(state, "grad_output", gradient.amax, lambda: dy, groups)
         gradient = mode.flag_overflow(gradient, kept.observations[0])
         dx = _multiply(mode, "dgrad", gradient, kept.weight, groups, self.input_dtype) if wanted.dgrad else None

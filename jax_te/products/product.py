@@ -11,16 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_te import floats, statistics
-from jax_te.kernels import stage
+from jax_te.backend.labels import label
+from jax_te.kernels import cast
 from jax_te.kernels.groups import Groups
-from jax_te.kernels.matmul import Multiplication
-from jax_te.labels import label
-from jax_te.operand import Operand, Request
-from jax_te.quantize import QuantizedTensor, Quantizer, Role
+from jax_te.kernels.matmul import PendingMatmul
+from jax_te.quantization import floats
+from jax_te.quantization.operand import Operand, Request
+from jax_te.quantization.quantizer import QuantizedTensor, Quantizer, Role
 from jax_te.recipes import DelayedScaling, Recipe
-from jax_te.scope import current_scope
-from jax_te.state import GRAD_OUTPUT, INPUT, UNSEEN, WEIGHT, ScalingState, StaleScalesWarning, scales_under
+from jax_te.scaling import statistics
+from jax_te.scaling.scope import current_scope
+from jax_te.scaling.state import GRAD_OUTPUT, INPUT, UNSEEN, WEIGHT, ScalingState, StaleScalesWarning, scales_under
 
 Weight = jax.Array | QuantizedTensor
 _COLUMN = {"input": INPUT, "weight": WEIGHT, "grad_output": GRAD_OUTPUT}
@@ -28,7 +29,7 @@ _COLUMN = {"input": INPUT, "weight": WEIGHT, "grad_output": GRAD_OUTPUT}
 
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """A link of a chain that multiplies by `weight`.
+    """A multiplication by `weight`, with the state that says how.
 
     Attributes:
       weight: `[in, out]`. A `QuantizedTensor` is frozen, and used as it is.
@@ -92,7 +93,7 @@ class Mode:
             measures=recipe is not None and getattr(state.probe, "statistics", None) is not None,
             rereads=product.is_parameter and not is_fp8,
             weight_is_fp8=isinstance(product.weight, QuantizedTensor) or getattr(product.cached, "recipe", 0) == recipe,
-            is_float16=jnp.float16 in map(jnp.dtype, dtypes),
+            is_float16=jnp.float16 in [jnp.dtype(dtype) for dtype in dtypes],
         )
 
     def in_fp8(self, which: str) -> bool:
@@ -110,7 +111,7 @@ class Mode:
     def announce(self, state: ScalingState) -> None:
         """Note a forward pass. Scales that are still 1 show only outside `jit`: a check on the device would stall."""
         if self.reports:
-            state.probe.witness.saw_forward = True
+            state.probe.passes.saw_forward = True
         elif self.is_delayed and not isinstance(state.scale, jax.core.Tracer) and np.all(np.asarray(state.scale) == 1):
             warnings.warn(
                 "A layer is evaluated with delayed scales that were never set. Train it with value_and_grad, run a "
@@ -185,7 +186,7 @@ class Mode:
         dtype: DTypeLike,
         bias: jax.Array | None = None,
         addend: jax.Array | None = None,
-    ) -> Multiplication | jax.Array:
+    ) -> PendingMatmul | jax.Array:
         """The "fprop" of (x, weight), the "dgrad" of (dy, weight) or the "wgrad" of (x, dy), to `evaluate`."""
         by_rows = (which != "wgrad", which == "dgrad")
         if not self.in_fp8(which):
@@ -196,7 +197,7 @@ class Mode:
             return sum((jnp.broadcast_to(t.astype(dtype), y.shape) for t in (bias, addend) if t is not None), y)
         p, q = (operand.rowwise if rows else operand.columnwise for operand, rows in zip((a, b), by_rows, strict=True))
         assert p is not None and q is not None and self.recipe is not None
-        return Multiplication(p, q, bias, addend, jnp.dtype(dtype), self.recipe.splits_accumulator(which), which)
+        return PendingMatmul(p, q, bias, addend, jnp.dtype(dtype), self.recipe.splits_accumulator(which), which)
 
 
 @jax.tree_util.register_dataclass
@@ -216,14 +217,14 @@ def quantize_weight(weight: jax.Array, state: ScalingState) -> CachedWeight | No
     request = Request(Quantizer.of(mode.recipe, "weight"), True, True, amax=mode.is_delayed, column=WEIGHT)
     weight, scales = jax.lax.stop_gradient((weight, mode.scales(state)))
     with label(kind="quantize", role="weight"):
-        return CachedWeight(stage.forward((), weight, scales, request), mode.recipe)
+        return CachedWeight(cast.forward((), weight, scales, request), mode.recipe)
 
 
 def weight_operand(weight: Weight, cached: Operand | None, scales: jax.Array | None, request: Request) -> Operand:
     if isinstance(weight, QuantizedTensor):
         cached = Operand(weight, weight.transposed())
     if cached is None:
-        return stage.forward((), weight, scales, request)  # type: ignore[arg-type]
+        return cast.forward((), weight, scales, request)  # type: ignore[arg-type]
     return Operand(
         cached.rowwise if request.rowwise else None,
         cached.columnwise if request.columnwise else None,

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_te import floats
-from jax_te.derivatives import Residual, Rule, instantiated
-from jax_te.operand import Operand
-from jax_te.product import Mode, Needs, Observation, Product, calibrate
-from jax_te.quantize import Quantizer, Role
-from jax_te.state import ScalingState
+from jax_te.products.product import Mode, Needs, Observation, Product, calibrate
+from jax_te.products.vjp import Residual, Rule, instantiated
+from jax_te.quantization import floats
+from jax_te.quantization.operand import Operand
+from jax_te.quantization.quantizer import Quantizer, Role
+from jax_te.scaling.state import ScalingState
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,13 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from jax_te import floats, manual_axes, probes
+from jax_te.backend import manual_axes
 from jax_te.backend.primitives import first_order_only
-from jax_te.operand import Operand
-from jax_te.product import Mode, Needs, Observation
-from jax_te.quantize import QuantizedTensor
+from jax_te.products.product import Mode, Needs, Observation
+from jax_te.quantization import floats
+from jax_te.quantization.operand import Operand
+from jax_te.quantization.quantizer import QuantizedTensor
 from jax_te.recipes import DelayedScaling
-from jax_te.state import UNSEEN, ScalingState, StaleScalesWarning
+from jax_te.scaling import probes
+from jax_te.scaling.state import UNSEEN, ScalingState, StaleScalesWarning
 
 
 class Residual(NamedTuple):
@@ -67,7 +69,7 @@ class Rule(abc.ABC):
 
     def __call__(self, operands: Any, states: Sequence[ScalingState]) -> Any:
         arguments = operands, tuple(states)
-        return _run(self, *manual_axes.vary(arguments, manual_axes.varying(arguments)))
+        return _run(self, *manual_axes.alike(arguments))
 
 
 def is_perturbed(operands: Any) -> bool:
@@ -103,7 +105,7 @@ def _forward(rule: Rule, operands: Any, states: Any) -> Any:
     # JAX makes no copy of a residual that it recognizes as an input, as it would for each turn of a scan.
     originals = dict(zip(map(id, jax.tree.leaves(constants)), jax.tree.leaves(primals), strict=True))
     everything = jax.tree.map(lambda leaf: originals.get(id(leaf), leaf), (packed, saved, states))
-    token = first_order_only(_empty(), primals)
+    token = first_order_only(np.float32(0), primals)  # an empty one crashes XLA's partitioner under shard_map
     return first_order_only(outputs, token), (everything, token)
 
 
@@ -148,7 +150,7 @@ def _unpack(packed: Any) -> tuple[Residual, Needs]:
 
 def _report(mode: Mode, state: ScalingState, observations: Sequence[Observation]) -> ScalingState | None:
     """The cotangent of a product's state, from what it saw of its input, its weight and its output's gradient."""
-    probe = probes.Probe(None, None, state.probe.witness) if mode.measures else None
+    probe = probes.Probe(None, None, state.probe.passes) if mode.measures else None
     if mode.reports:
         assert isinstance(mode.recipe, DelayedScaling)
         amaxes = [observation.amax for observation in observations]
@@ -158,9 +160,10 @@ def _report(mode: Mode, state: ScalingState, observations: Sequence[Observation]
         probe = (jax.vmap(report) if state.scale.ndim > 1 else report)(state, amaxes)
     elif mode.is_delayed:
         warnings.warn(
-            "This gradient leaves the delayed FP8 scales as they are, so training with it runs at stale scales. "
-            "Differentiate with jax_te's value_and_grad (te, tenn or linen) instead of jax.grad or nnx.grad, and pass "
-            "the model or state as an argument to it. Float8CurrentScaling works with any gradient function.",
+            "This gradient leaves the delayed FP8 scales of a product or a Quantize as they are, so training with it "
+            "runs at stale scales. Differentiate with jax_te's value_and_grad (te, tenn or linen) instead of jax.grad "
+            "or nnx.grad, and pass the model or state as an argument to it. Float8CurrentScaling works with any "
+            "gradient function.",
             StaleScalesWarning,
             stacklevel=2,
         )
@@ -169,7 +172,7 @@ def _report(mode: Mode, state: ScalingState, observations: Sequence[Observation]
         if measured.ndim > state.probe.statistics.ndim:  # a plain state without a history has no axis of groups
             measured = measured.sum(axis=0)
         probe = dataclasses.replace(probe, statistics=manual_axes.vary(measured, manual_axes.varying(state)))
-    return probe and ScalingState(state.recipe, probe=probe)
+    return None if probe is None else ScalingState(state.recipe, probe=probe)
 
 
 def _unseen_if_infinite(amax: jax.Array) -> jax.Array:

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_te import floats
-from jax_te.quantize import QuantizedTensor, Quantizer
+from jax_te.quantization import floats
+from jax_te.quantization.quantizer import QuantizedTensor, Quantizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Operand:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Again:
+class Recast:
     """How a backward pass quantizes once more what its forward pass did not keep."""
 
     scales: Any

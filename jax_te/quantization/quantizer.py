@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jax_te import floats
+from jax_te.quantization import floats
 from jax_te.recipes import Float8BlockScaling, Float8RowScaling, MXFP8BlockScaling, Recipe
 
 Role = Literal["input", "weight", "grad_output"]
@@ -119,8 +119,7 @@ def saturating_cast(x: jax.Array, scale: jax.Array, dtype: DTypeLike) -> jax.Arr
 
 
 def _block_amax(x: jax.Array, block: tuple[int, int]) -> jax.Array:
-    padding = [(0, -size % step) for size, step in zip(x.shape[-2:], block, strict=True)]
-    x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + padding)
+    x = padded(x, *block)
     rows, columns = x.shape[-2] // block[0], x.shape[-1] // block[1]
     return floats.amax(x.reshape(*x.shape[:-2], rows, block[0], columns, block[1]), axis=(-3, -1))
 
@@ -147,3 +146,9 @@ def _power_of_two_quotient(limit: float, amax: jax.Array) -> jax.Array:
 
 def _power(biased_exponent: jax.Array) -> jax.Array:
     return floats.from_bits(jnp.where(biased_exponent == 0, 1 << 22, biased_exponent << 23))
+
+
+def padded(x: jax.Array, *multiples: int) -> jax.Array:
+    """`x` with zeros added to its last axes, up to multiples of these sizes. Zeros change no amax and no product."""
+    padding = [(0, -size % multiple) for size, multiple in zip(x.shape[-len(multiples) :], multiples, strict=True)]
+    return jnp.pad(x, [(0, 0)] * (x.ndim - len(multiples)) + padding) if any(high for _, high in padding) else x

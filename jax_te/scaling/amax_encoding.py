@@ -1,7 +1,7 @@
 """A code for float32 magnitudes in which addition acts as a maximum.
 
 A gradient's amax is known only in the backward pass, and the only way out of there is a cotangent. Autodiff adds up
-the cotangents of every use and takes an absent one as zero. A tally survives that. It marks one of 1024 slots for the
+the cotangents of every use and takes an absent one as zero. This code survives that. It marks one of 1024 slots for the
 value's top 10 bits, and one slot for each of the low 21 bits that is set; reading asks only which slots are marked.
 One distinct value comes back exactly, several as a bound from their maximum to 1.25 times that.
 """
@@ -14,8 +14,8 @@ SLOTS = _HIGH_SLOTS + _LOW_BITS
 _MARK = 2.0**-60  # far from overflow and underflow under any sum or mean, and invisible in a gradient norm
 
 
-def write(bits: jax.Array) -> jax.Array:
-    """The tally, `[..., SLOTS]`, of int32 values. A negative one marks nothing."""
+def encode(bits: jax.Array) -> jax.Array:
+    """The code, `[..., SLOTS]`, of int32 values. A negative one marks nothing."""
     slot = jax.lax.broadcasted_iota(jnp.int32, (*bits.shape, SLOTS), bits.ndim)
     bits = bits[..., None]
     low_bit = (bits >> jnp.maximum(slot - _HIGH_SLOTS, 0)) & 1
@@ -23,10 +23,10 @@ def write(bits: jax.Array) -> jax.Array:
     return jnp.where(marked & (bits >= 0), jnp.float32(_MARK), jnp.float32(0))
 
 
-def read(tally: jax.Array) -> jax.Array:
-    """An upper bound on the values in a sum of tallies, or -1 where there are none."""
-    slot = jax.lax.broadcasted_iota(jnp.int32, tally.shape, tally.ndim - 1)
-    marked, is_high = tally > 0, slot < _HIGH_SLOTS
+def decode(code: jax.Array) -> jax.Array:
+    """An upper bound on the values in a sum of codes, or -1 where there are none."""
+    slot = jax.lax.broadcasted_iota(jnp.int32, code.shape, code.ndim - 1)
+    marked, is_high = code > 0, slot < _HIGH_SLOTS
     high = jnp.max(jnp.where(marked & is_high, slot, -1), axis=-1)
     low = jnp.sum(jnp.where(marked & ~is_high, 1 << jnp.maximum(slot - _HIGH_SLOTS, 0), 0), axis=-1, dtype=jnp.int32)
     return jnp.where(high < 0, -1, (high << _LOW_BITS) | low)

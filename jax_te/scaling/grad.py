@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
-from jax_te import probes
-from jax_te.stacks import Stack
-from jax_te.state import ScalingState
+from jax_te.scaling import probes
+from jax_te.scaling.stacks import Stack
+from jax_te.scaling.state import ScalingState
 
 
 def _is_state(node: Any) -> bool:

@@ -1,7 +1,7 @@
 """How a step's amax values get from the products to the state update.
 
-A `Probe` is an always-zero input of the function being differentiated. Each product that uses the state writes a tally
-into the probe's cotangent, and `track` turns the sums into one update.
+A `Probe` is an always-zero input of the function being differentiated. Each product that uses the state writes its amax
+values, encoded, into the probe's cotangent, and `track` turns the sums into one update.
 """
 
 import dataclasses
@@ -14,10 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_te import floats, manual_axes, statistics, tally
+from jax_te.backend import manual_axes
+from jax_te.quantization import floats
 from jax_te.recipes import DelayedScaling
-from jax_te.stacks import Stack
-from jax_te.state import (
+from jax_te.scaling import amax_encoding, statistics
+from jax_te.scaling.stacks import Stack
+from jax_te.scaling.state import (
     OPERAND_COLUMNS,
     UNSEEN,
     ScalingState,
@@ -32,7 +34,7 @@ from jax_te.state import (
 Result = TypeVar("Result")
 
 
-class Witness:
+class TracedPasses:
     """Notes which passes were traced for one state. All compare equal, so that they cause no retracing."""
 
     def __init__(self, name: str) -> None:
@@ -40,7 +42,7 @@ class Witness:
         self.saw_forward = self.saw_backward = False
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Witness)
+        return isinstance(other, TracedPasses)
 
     def __hash__(self) -> int:
         return 0
@@ -49,7 +51,7 @@ class Witness:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Probe:
-    """Tallies, `[..., 3, SLOTS]`, for a product's input, weight and output gradient.
+    """Encoded amax values, `[..., 3, SLOTS]`, for a product's input, weight and output gradient.
 
     `scale` is written only by a product that ran under another `DelayedScaling` than its state's own. That scope has
     closed by the time of the update, so the product works out the next scales itself. Their bits are inverted: of
@@ -58,7 +60,7 @@ class Probe:
 
     amax: Any
     scale: Any
-    witness: Witness = dataclasses.field(metadata={"static": True})
+    passes: TracedPasses = dataclasses.field(metadata={"static": True})
     statistics: Any = None
 
 
@@ -103,25 +105,28 @@ def _in_front(layer: Tracked, probe: Probe, report: Probe) -> Probe:
     """A cotangent with its stack in front. Of those of several microbatches, the largest counts, and exactly."""
     if np.ndim(report.amax) == np.ndim(probe.amax):
         return layer.stack.to_front(report)
-    return jax.tree.map(lambda each: tally.write(tally.read(each).max(axis=0)), jax.vmap(layer.stack.to_front)(report))
+    return jax.tree.map(
+        lambda each: amax_encoding.encode(amax_encoding.decode(each).max(axis=0)),
+        jax.vmap(layer.stack.to_front)(report),
+    )
 
 
 def _make_probe(state: ScalingState, layer: Tracked, measure: bool) -> Probe:
     state.check()
     shape = (*layer.stack.shape, len(OPERAND_COLUMNS))
-    # A tally is summed over the axes along which its probe is replicated, so it has to vary wherever its state does.
+    # A cotangent is summed over the axes along which its probe is replicated, so that varies wherever its state does.
     axes = manual_axes.varying(state) if getattr(state.recipe, "reduce_amax", True) else manual_axes.enclosing()
 
     def zeros(width: int, wanted: bool) -> jax.Array | None:
         return manual_axes.vary(jnp.zeros((*shape, width), jnp.float32), axes) if wanted else None
 
-    tallies = zeros(tally.SLOTS, state.scale is not None)
-    return layer.stack.from_front(Probe(tallies, tallies, Witness(layer.name), zeros(statistics.WIDTH, measure)))
+    codes = zeros(amax_encoding.SLOTS, state.scale is not None)
+    return layer.stack.from_front(Probe(codes, codes, TracedPasses(layer.name), zeros(statistics.WIDTH, measure)))
 
 
 def report(recipe: DelayedScaling, state: ScalingState, amaxes: Sequence[jax.Array | None]) -> Probe:
     """The cotangent of `state.probe` for a product that ran under `recipe` and saw three `Operand.amax`es."""
-    state.probe.witness.saw_backward = True
+    state.probe.passes.saw_backward = True
     parts = [jnp.full(1, UNSEEN, jnp.int32) if amax is None else floats.to_bits(amax).ravel() for amax in amaxes]
     length = max(map(len, parts))  # padded to one length, the three reduce in one kernel
     bits = jnp.stack([jnp.pad(part, (0, length - len(part)), constant_values=UNSEEN) for part in parts]).max(axis=1)
@@ -131,8 +136,10 @@ def report(recipe: DelayedScaling, state: ScalingState, amaxes: Sequence[jax.Arr
         borrowed = ScalingState(recipe, scales_under(state, recipe), state.amax_history)
         scale = rescaled(advance(borrowed, spread_to_columns(bits)), format_ratio(recipe, state.recipe))
         proposal = floats.MAGNITUDE_MASK - floats.to_bits(jnp.stack([scale[column] for column in OPERAND_COLUMNS]))
-    amax, scale = (manual_axes.vary(tally.write(b), manual_axes.varying(state.probe)) for b in (bits, proposal))
-    return Probe(amax, scale, state.probe.witness)
+    amax, scale = (
+        manual_axes.vary(amax_encoding.encode(b), manual_axes.varying(state.probe)) for b in (bits, proposal)
+    )
+    return Probe(amax, scale, state.probe.passes)
 
 
 def _apply_reports(states: Sequence[ScalingState], reports: Sequence[Probe]) -> list[ScalingState]:
@@ -161,7 +168,7 @@ def _unstack(values: jax.Array) -> list[jax.Array]:
 
 def _apply(state: ScalingState, probe: Probe) -> ScalingState:
     assert isinstance(state.recipe, DelayedScaling)
-    amax, proposal = tally.read(probe.amax), tally.read(probe.scale)
+    amax, proposal = amax_encoding.decode(probe.amax), amax_encoding.decode(probe.scale)
     if state.recipe.reduce_amax and (axes := manual_axes.untracked()):
         amax, proposal = jax.lax.pmax((amax, proposal), axes)
     state = advance(state, spread_to_columns(jnp.minimum(amax, floats.INFINITY_BITS)))
@@ -171,7 +178,7 @@ def _apply(state: ScalingState, probe: Probe) -> ScalingState:
 
 
 def _warn_of_missing_backward(probes: Sequence[Probe]) -> None:
-    names = [p.witness.name for p in probes if p.witness.saw_forward and not p.witness.saw_backward]
+    names = [p.passes.name for p in probes if p.passes.saw_forward and not p.passes.saw_backward]
     if names:
         warnings.warn(
             f"No gradient reaches these layers, so their delayed scales are not updated: {', '.join(names)}. "

@@ -21,7 +21,7 @@ class Scope:
         return (self.recipe or own) if self.enabled or self.calibrating else None
 
 
-class Setting(contextlib.ContextDecorator):
+class ScopeSetting(contextlib.ContextDecorator):
     """A value for one of JAX's user contexts. Unlike JAX's own object, it can be entered again, from any thread."""
 
     def __init__(self, context: Any, value: Any) -> None:
@@ -60,4 +60,4 @@ def autocast(
         if not isinstance(flag, bool):
             raise TypeError(f"autocast's {name} must be True or False, not {flag!r}. Pass a recipe as recipe=....")
     check_recipe(recipe)
-    return Setting(_scope, Scope(enabled, recipe, calibrating))
+    return ScopeSetting(_scope, Scope(enabled, recipe, calibrating))

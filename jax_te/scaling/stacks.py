@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_te.state import COLUMNS, ScalingState
+from jax_te.scaling.state import COLUMNS, ScalingState
 
 Tree = TypeVar("Tree")
 Shape = tuple[int, ...]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_te import floats
+from jax_te.quantization import floats
 from jax_te.recipes import DelayedScaling, Format, Recipe, check_recipe
 
 # Transformer Engine's three forward and two backward columns. OUTPUT and GRAD_INPUT are only carried.
@@ -69,7 +69,7 @@ class ScalingState:
         return ScalingState(self.recipe, scale, floats.from_bits(_staged(self.amax_history, observed)))
 
     def with_recipe(self, recipe: Recipe | None, shape: tuple[int, ...] = ()) -> "ScalingState":
-        """The state under another recipe. Scales follow its format and margin, and a history keeps its newest entries.
+        """The state under another recipe. Scales follow its format, and a history keeps its newest entries.
 
         `shape` gives the leading axes for a state that had no history before.
         """
@@ -79,9 +79,8 @@ class ScalingState:
         missing = recipe.amax_history_len - self.amax_history.shape[-2]
         padding = jnp.zeros((*past.shape[:-2], max(missing, 0), COLUMNS), jnp.float32)
         history = jnp.concatenate([pending, padding, past[..., max(-missing, 0) :, :]], axis=-2)
-        assert isinstance(self.recipe, DelayedScaling)
-        headroom = np.float32(2.0 ** np.clip(self.recipe.margin - recipe.margin, -100, 100))
-        return ScalingState(recipe, rescaled(self, format_ratio(self.recipe, recipe) * headroom), history)
+        assert self.recipe is not None
+        return ScalingState(recipe, rescaled(self, format_ratio(self.recipe, recipe)), history)
 
     def check(self) -> None:
         """Raise if the arrays do not fit the recipe."""
@@ -113,7 +112,7 @@ def format_ratio(old: Recipe, new: Recipe) -> np.ndarray:
     return _column_limits(new) / _column_limits(old)
 
 
-def rescaled(state: ScalingState, factors: np.ndarray) -> jax.Array:
+def rescaled(state: ScalingState, factors: Any) -> jax.Array:
     """The state's scales times `factors`. Those that were never set stay 1."""
     if np.all(factors == 1):
         return state.scale
@@ -175,7 +174,7 @@ def _fp8_limits(recipe: Recipe) -> list[float]:
 
 
 def _column_limits(recipe: Recipe) -> np.ndarray:
-    return np.repeat(np.float32(_fp8_limits(recipe)), (GRAD_OUTPUT, COLUMNS - GRAD_OUTPUT))
+    return np.repeat(np.array(_fp8_limits(recipe), np.float32), (GRAD_OUTPUT, COLUMNS - GRAD_OUTPUT))
 
 
 def _window_amax(recipe: DelayedScaling, window: jax.Array) -> jax.Array:

@@ -6,15 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_te import floats, tally
-from jax_te.quantize import Quantizer
+from jax_te.quantization import floats
+from jax_te.quantization.quantizer import Quantizer
+from jax_te.scaling import amax_encoding
 
 ROLES = ("input", "weight", "grad_output")
 FIGURES = ("scale", "amax", "clipped", "flushed", "not_finite", "error")
 # Squares span twice the exponents that float32 has. They are summed in three units, and the finest that fits is read.
 _UNITS = np.array([2.0**80, 1, 2.0**-80], np.float32)
 _COUNTS = 4
-WIDTH = 2 * tally.SLOTS + _COUNTS + 2 * len(_UNITS)
+WIDTH = 2 * amax_encoding.SLOTS + _COUNTS + 2 * len(_UNITS)
 Statistics = dict[str, dict[str, jax.Array]]
 
 
@@ -42,13 +43,15 @@ def measure(quantizer: Quantizer, x: jax.Array, scale: jax.Array | None, count: 
     squares = [jnp.sum(jnp.square(part / size)) * jnp.square(in_units) for part in parts]
     # With its bits inverted, the smallest scale wins.
     extremes = jnp.stack([floats.to_bits(amax), floats.MAGNITUDE_MASK - floats.to_bits(scale)])
-    return jnp.concatenate([tally.write(extremes).ravel(), counts, *squares])
+    return jnp.concatenate([amax_encoding.encode(extremes).ravel(), counts, *squares])
 
 
 def summarize(total: jax.Array) -> Statistics:
     """From the sum of measurements, `[..., 3, WIDTH]`, to figures for each operand. One that was not seen has NaN."""
-    *tallies, counts, error, energy = jnp.split(total, np.cumsum([tally.SLOTS, tally.SLOTS, _COUNTS, len(_UNITS)]), -1)
-    amax, inverted_scale = map(tally.read, tallies)
+    *codes, counts, error, energy = jnp.split(
+        total, np.cumsum([amax_encoding.SLOTS, amax_encoding.SLOTS, _COUNTS, len(_UNITS)]), -1
+    )
+    amax, inverted_scale = map(amax_encoding.decode, codes)
     count, *faults = jnp.unstack(counts, axis=-1)
     ratios = jnp.unstack(jnp.where(energy > 0, error / energy, 0), axis=-1)
     figures = (

@@ -1,4 +1,4 @@
-"""DotProductAttention on any device. A stand-in plays cuDNN's kernel; test_attention_gpu.py runs the real one."""
+"""DotProductAttention on any device. A stand-in plays cuDNN's kernel; test_gpu.py runs the real one."""
 
 import jax
 import jax.numpy as jnp
@@ -8,32 +8,20 @@ from flax import nnx
 
 import jax_te as te
 import jax_te.nnx as tenn
-from jax_te.attention import core
 from jax_te.attention.scores import _default_slopes
-from jax_te.labels import read_label
+from jax_te.backend.labels import read_label
+from tests.attention import cudnn_stand_in
+from tests.attention.cases import cases, inputs, ours, reference, with_gradients
 from tests.helpers import assert_close, assert_same_bits, equations, float32_reference
-from tests.layers.attention_cases import cases, inputs, ours, reference, with_gradients
 
 CASES = {case.name: case for case in cases(1)}
 HIGH, HIGHEST = jax.lax.Precision.HIGH, jax.lax.Precision.HIGHEST
 
 
 @pytest.fixture
-def kernel_calls(monkeypatch):
-    """Pretend to be on Hopper. Like cuDNN, the stand-in leaves rubbish on padding."""
-    calls, plain = [], jax.nn.dot_product_attention
-
-    def kernel(q, k, v, *, implementation, bias=None, **options):
-        calls.append(options)
-        assert implementation == "cudnn" and q.dtype == jnp.bfloat16
-        assert options.get("local_window_size") is None or (options["is_causal"] and bias is None)
-        out = plain(*(x.astype(jnp.float32) for x in (q, k, v)), bias=bias, **options).astype(q.dtype)
-        lengths = options.get("query_seq_lengths", jnp.full(len(q), q.shape[1]))
-        return jnp.where((jnp.arange(q.shape[1]) < lengths[:, None])[:, :, None, None], out, jnp.nan)
-
-    monkeypatch.setattr(jax.nn, "dot_product_attention", kernel)
-    monkeypatch.setattr(core, "compute_capability", lambda: (9, 0))
-    return calls
+def kernel_calls():
+    with cudnn_stand_in.in_use():
+        yield cudnn_stand_in.SHAPES
 
 
 def attention_label(fn, *args):
@@ -49,7 +37,8 @@ def test_both_paths_match_the_reference(name, kernel_calls):
     math, fused = float32_reference(lambda wide, narrow: (step(*wide), step(*narrow)), *arguments)
     assert_close(math, expected, 2e-6)
     assert_close(fused, expected, 1e-2)
-    assert ["array" if "mask" in call else "flags" for call in kernel_calls] == ([case.cudnn] if case.cudnn else [])
+    label = attention_label(ours(case), inputs(case, 8, jnp.bfloat16)[0])
+    assert bool(kernel_calls) == bool(case.cudnn) and ("from an array" in label["reason"]) == (case.cudnn == "array")
 
 
 @pytest.mark.parametrize("name", ["causal", "padding_anywhere"])

@@ -7,8 +7,8 @@ import pytest
 
 import jax_te as te
 import jax_te.nnx as tenn
+from tests.attention.cases import cases, inputs, ours, with_gradients
 from tests.helpers import assert_close, float32_reference, relative_error
-from tests.layers.attention_cases import cases, inputs, ours, with_gradients
 
 pytestmark = pytest.mark.gpu
 CASES = {case.name: case for case in cases(16) if case.cudnn}

@@ -10,12 +10,8 @@ from jax.sharding import PartitionSpec as P
 
 import jax_te as te
 import jax_te.nnx as tenn
-from jax_te.backend import cudnn
-from tests import cudnn_stand_in
+from tests.attention import cudnn_stand_in
 from tests.helpers import assert_close
-from tests.layers.attention_cases import cases, inputs, ours, with_gradients
-
-CASES = {case.name: case for case in cases(4) if case.cudnn}
 
 
 def normal(seed, *shape):
@@ -30,11 +26,6 @@ def assert_paths_agree(fn, *args, place=lambda *args: args, bound=2e-2):
         traced = jax.jit(lambda *args: fn(*args)).trace(*place(*args))
         assert "path=cudnn" in traced.lower().as_text(debug_info=True)
         assert_close(traced.lower().compile()(*place(*args)), expected, bound)
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_each_mask(name):
-    assert_paths_agree(with_gradients(ours(CASES[name])), *inputs(CASES[name], 16, jnp.bfloat16))
 
 
 def gradients(kind):
@@ -179,15 +170,3 @@ def test_packed_lengths_that_are_given_twice_share_their_starts(side):
     lengths, starts = np.int32([0, 3, 8]), np.int32([0, 8, 16])
     twice = call(cu_seqlens_q=lengths, cu_seqlens_kv=lengths.copy(), **{f"cu_seqlens_{side}_padded": starts})
     assert_close(twice, call(cu_seqlens_q=lengths, cu_seqlens_q_padded=starts), 1e-6)
-
-
-def test_jaxs_private_cudnn_functions_still_take_our_arguments():
-    """`jax._src.cudnn.fused_attention_stablehlo._dot_product_attention_fwd_impl` and `_bwd_impl`."""
-    settings = cudnn.Settings(0.25, causal=True, bias_gradient=True)
-
-    def both(given):
-        out, statistics = cudnn.forward(settings, given, with_statistics=True)
-        return cudnn.backward(settings, given | {"out": out, "statistics": statistics, "d_out": out})
-
-    traced = jax.jit(both).trace(dict(zip(("q", "k", "v", "bias"), operands(), strict=True)))
-    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("__cudnn$fmhaScaleBiasSoftmax") == 2

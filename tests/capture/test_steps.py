@@ -17,7 +17,7 @@ import jax_te as te
 import jax_te.nnx as tenn
 import torch_shim
 from jax_te.attention.precision import current_precision
-from jax_te.scope import Scope, current_scope
+from jax_te.scaling.scope import Scope, current_scope
 from tests.capture.models import (
     RECIPE,
     arrays,

@@ -20,9 +20,9 @@ from jax.sharding import PartitionSpec as P
 import jax_te as te
 import jax_te.nnx as tenn
 import torch_shim
-from jax_te import checkpoints
+from jax_te.checkpoints import store
+from tests.checkpoints.trainer import RECIPE, create, sharded, train
 from tests.helpers import assert_close, assert_same_bits
-from tests.runs.trainer import RECIPE, create, sharded, train
 
 ROOT, STORED = Path(__file__).parents[2], Path(__file__).parent / "data"
 
@@ -31,7 +31,9 @@ def start(*args):
     same_compiler = os.environ | {
         "JAX_DISABLE_MOST_OPTIMIZATIONS": str(jax.config.read("jax_disable_most_optimizations"))
     }
-    return subprocess.Popen([sys.executable, "-m", "tests.runs.trainer", *map(str, args)], cwd=ROOT, env=same_compiler)
+    return subprocess.Popen(
+        [sys.executable, "-m", "tests.checkpoints.trainer", *map(str, args)], cwd=ROOT, env=same_compiler
+    )
 
 
 def exit_codes(*processes):
@@ -175,7 +177,7 @@ def test_mistakes_are_named(at_ten, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="jax-te did not write"):
         restored(tmp_path / "foreign")
     with monkeypatch.context() as later_release:
-        later_release.setattr(checkpoints, "FORMAT_VERSION", 3)
+        later_release.setattr(store, "FORMAT_VERSION", 3)
         tenn.save(tmp_path, 11, *at_ten)
     with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
         restored(tmp_path)

@@ -19,9 +19,9 @@ from jax.sharding import PartitionSpec as P
 import jax_te as te
 import jax_te.nnx as tenn
 import torch_shim
-from jax_te import checksums, stored_scales
+from jax_te.checkpoints import checksums, stored_scales
+from tests.checkpoints.trainer import E4M3, RECIPE, create, sharded
 from tests.helpers import assert_same_bits
-from tests.runs.trainer import E4M3, RECIPE, create, sharded
 
 STORED = Path(__file__).parent / "data"
 ROOMY = dataclasses.replace(RECIPE, margin=2)

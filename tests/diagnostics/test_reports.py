@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 import jax_te as te
 import jax_te.linen as tel
 import jax_te.nnx as tenn
-from jax_te import doctor
+from jax_te.diagnostics import doctor
 from tests.helpers import assert_close, assert_same_bits, equations
 from torch_shim.cli import main
 

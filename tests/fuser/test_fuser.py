@@ -10,7 +10,7 @@ import jax_te as te
 import jax_te.nnx as tenn
 from jax_te.nnx import ops
 from tests.helpers import assert_close, assert_same_bits, float32_reference, relative_error
-from tests.layers.references import build, normal, step
+from tests.nnx.layers.references import build, normal, step
 
 X = normal(1, 2, 8, 16)
 DELAYED, CURRENT = te.DelayedScaling(amax_history_len=2), te.Float8CurrentScaling()

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_te.kernels import ragged_cast, stage
+from jax_te.kernels import cast, grouped_cast
 from jax_te.kernels.groups import Groups
-from jax_te.operand import Request
-from jax_te.quantize import WHOLE_ROW, QuantizedTensor, Quantizer
-from tests.core.test_kernels import BF16, E4M3, E5M2, STAGES, lowered_for_cuda, normal, settled
+from jax_te.quantization.operand import Request
+from jax_te.quantization.quantizer import WHOLE_ROW, QuantizedTensor, Quantizer
 from tests.helpers import assert_close, assert_same_bits
+from tests.kernels.test_kernels import BF16, E4M3, E5M2, STEPS, lowered_for_cuda, normal, settled
 
 QUANTIZERS = {
     "tensor": Quantizer(E5M2),
@@ -54,7 +54,7 @@ def assert_same_operand(ours, reference):
 
 def check_cast(name, dtype, inputs):
     request = both_layouts(name)
-    kernel, reference = (functools.partial(f, (), request=request) for f in (stage.forward, stage.forward_reference))
+    kernel, reference = (functools.partial(f, (), request=request) for f in (cast.forward, cast.forward_reference))
     kernel, reference = compiled_kernel(kernel, inputs[0].astype(dtype), None), jax.jit(reference)
     for x in inputs:
         assert_same_operand(kernel(x.astype(dtype), None), reference(x.astype(dtype), None))
@@ -64,8 +64,8 @@ def check_stage(name, steps, rows, backward):
     """The kernel's float32 differs in its last bits, which moves a rare value to the neighbouring FP8 one."""
     x, request = normal(0, (rows, 256)), both_layouts(name, column_sum=backward, plain=BF16 if backward else None)
     args = (x, uneven(1, (rows, 128 if steps.endswith("glu") else 256)), None, None) if backward else (x, None)
-    pair = (stage.backward, stage.backward_reference) if backward else (stage.forward, stage.forward_reference)
-    kernel, reference = (functools.partial(f, STAGES[steps], request=request) for f in pair)
+    pair = (cast.backward, cast.backward_reference) if backward else (cast.forward, cast.forward_reference)
+    kernel, reference = (functools.partial(f, STEPS[steps], request=request) for f in pair)
     results = compiled_kernel(kernel, *args)(*args), jax.jit(reference)(*args)
     ours, reference = (result[0] if backward else result for result in results)
     values = jax.jit(lambda o: (o.rowwise.dequantize(), o.columnwise.dequantize(), o.plain, o.column_sum))
@@ -110,8 +110,8 @@ def check_ragged_cast(name, delayed, dtype, rows, routings):
     def run(quantize, x, sizes):
         return quantize(x, Groups.of(sizes, rows), scales, request)
 
-    kernel = compiled_kernel(functools.partial(run, ragged_cast.quantize), x, np.int32(routings[0]))
-    reference = jax.jit(functools.partial(run, ragged_cast.reference))
+    kernel = compiled_kernel(functools.partial(run, grouped_cast.quantize), x, np.int32(routings[0]))
+    reference = jax.jit(functools.partial(run, grouped_cast.reference))
     for sizes in map(np.int32, routings):
         assert_same_operand(kernel(x, sizes), reference(x, sizes))
 

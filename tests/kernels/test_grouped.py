@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import jax_te as te
-from jax_te.kernels import matmul, ragged_matmul, stage
-from tests.core.test_kernels import STAGES, lowered_for_cuda, normal
-from tests.experts import kernel_checks as checks
+from jax_te.kernels import cast, grouped_matmul, matmul
+from tests.kernels import grouped_checks as checks
+from tests.kernels.test_kernels import STEPS, lowered_for_cuda, normal
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 # Empty groups, one row, every bit of a partial store, sizes at a block's edge, and rows that are left over.
@@ -34,7 +34,7 @@ def test_a_ragged_step_lowers_to_kernels_alone(recipe, kernels):
 
 def test_block_kernels_lower_for_cuda():
     request = checks.both_layouts("1x128 float32", column_sum=True)
-    backward = functools.partial(stage.backward, STAGES["swiglu"], request=request)
+    backward = functools.partial(cast.backward, STEPS["swiglu"], request=request)
     assert "@mosaic_gpu" in lowered_for_cuda(backward, normal(0, (128, 256)), normal(1, (128, 128)), None, None)
     operands = (checks.scaled_matrix(0, shape, (1, 128)) for shape in ((4000, 300), (1001, 300)))
     assert "@mosaic_gpu" in lowered_for_cuda(functools.partial(matmul.matmul, dtype=BF16, split=True), *operands)
@@ -94,7 +94,7 @@ def test_ragged_casts_give_the_reference_bits(name, delayed, dtype):
 )
 def test_ragged_products_by_rows(shape, a_block, b_block, dtype, split):
     routings = SMALL_ROUTINGS if shape[0] == 700 else LARGE_ROUTINGS
-    checks.check_ragged_rows(ragged_matmul.by_rows, shape, a_block, b_block, dtype, split, routings)
+    checks.check_ragged_rows(grouped_matmul.by_rows, shape, a_block, b_block, dtype, split, routings)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_ragged_products_by_rows(shape, a_block, b_block, dtype, split):
 )
 def test_ragged_products_by_groups(shape, block, dtype):
     routings = SMALL_ROUTINGS if shape[0] == 700 else LARGE_ROUTINGS
-    checks.check_ragged_groups(ragged_matmul.by_groups, shape, block, block, dtype, True, routings)
+    checks.check_ragged_groups(grouped_matmul.by_groups, shape, block, block, dtype, True, routings)
 
 
 @pytest.mark.gpu

@@ -5,17 +5,18 @@ import functools
 import jax.numpy as jnp
 import pytest
 
-from tests.experts import kernel_checks as checks
+from tests.kernels import grouped_checks as checks
 
 ROUTINGS = [(0, 131, 1), (63, 0, 77)]
 pytestmark = pytest.mark.usefixtures("interpreted")
 
 
 def tiled(module, name, large):
-    from jax_te.kernels import mainloop, matmul_hopper, ragged_hopper
+    from jax_te.kernels.hopper import grouped_matmul, matmul
+    from jax_te.kernels.hopper.tiling import Tiling
 
-    product = getattr({"dense": matmul_hopper, "ragged": ragged_hopper}[module], name)
-    return functools.partial(product, tiling=mainloop.Tiling(256, 128, "a") if large else None)
+    product = getattr({"dense": matmul, "ragged": grouped_matmul}[module], name)
+    return functools.partial(product, tiling=Tiling(256, 128, "a") if large else None)
 
 
 @pytest.mark.parametrize("name", ["1x128", "1x128 float32", "128x128", "row"])

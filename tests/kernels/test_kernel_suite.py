@@ -8,15 +8,16 @@ import numpy as np
 import pytest
 
 import jax_te as te
-from jax_te.kernels import fused, matmul, platform, stage
-from jax_te.operand import Again, Request
-from jax_te.quantize import QuantizedTensor, Quantizer
-from tests.core.test_kernels import BF16, BOTH, E4M3, E5M2, SCALES, STAGES, fp8_matrix, norm_stage, normal, run_kernel
+from jax_te.backend import devices
+from jax_te.kernels import cast, matmul, matmul_activation
+from jax_te.quantization.operand import Recast, Request
+from jax_te.quantization.quantizer import QuantizedTensor, Quantizer
 from tests.helpers import assert_close, assert_same_bits
+from tests.kernels.test_kernels import BF16, BOTH, E4M3, E5M2, SCALES, STEPS, fp8_matrix, norm_steps, normal, run_kernel
 
 pytestmark = pytest.mark.gpu
 ROWS, WIDTH = 256, 512
-NORM, SWIGLU = norm_stage(True, WIDTH), STAGES["swiglu"]
+NORM, SWIGLU = norm_steps(True, WIDTH), STEPS["swiglu"]
 BLOCKS = Request(Quantizer(E4M3, (1, 128), "power_of_two"), rowwise=True, columnwise=True)
 
 
@@ -27,17 +28,17 @@ def layouts(*operands):
 def product(x, columns=WIDTH, block=None, addend=None):
     scales = jnp.full((len(x), WIDTH // 128) if block else (), 0.5)
     a, b = QuantizedTensor(x.astype(E5M2), scales, block), fp8_matrix(0, (columns, WIDTH), E4M3)
-    return matmul.Multiplication(a, dataclasses.replace(b, scale_inv=np.float32(0.003)), None, addend, BF16, True, "")
+    return matmul.PendingMatmul(a, dataclasses.replace(b, scale_inv=np.float32(0.003)), None, addend, BF16, True, "")
 
 
 def activation_in_product(x):
-    y, activated = fused.forward(SWIGLU, product(x), SCALES, BOTH)
+    y, activated = matmul_activation.forward(SWIGLU, product(x), SCALES, BOTH)
     return [y, *layouts(activated)]
 
 
 def gradient_in_product(x):
-    again = Again(SCALES, Request(BOTH.quantizer, columnwise=True))
-    return layouts(*fused.backward(SWIGLU, x, product(x, WIDTH // 2), SCALES, BOTH, again)[::2])
+    recast = Recast(SCALES, Request(BOTH.quantizer, columnwise=True))
+    return layouts(*matmul_activation.backward(SWIGLU, x, product(x, WIDTH // 2), SCALES, BOTH, recast)[::2])
 
 
 def ragged(x):
@@ -48,12 +49,12 @@ def ragged(x):
 
 # Each maps a matrix to matrices whose last ROWS rows do not depend on rows of zeros before the input's last ROWS.
 KERNELS = {
-    "cast": lambda x: layouts(stage.forward((), x, SCALES, BOTH)),
-    "norm": lambda x: layouts(stage.forward(NORM, x, SCALES, BOTH)),
-    "activation": lambda x: layouts(stage.forward(SWIGLU, x, SCALES, BOTH)),
-    "activation_gradient": lambda x: layouts(stage.backward(STAGES["gelu"], x, x, None, SCALES, BOTH)[0]),
-    "norm_gradient": lambda x: [stage.backward(NORM, x, x * x, x, None, Request(plain=BF16))[0].plain],
-    "block_cast": lambda x: layouts(stage.forward((), x, None, BLOCKS)),
+    "cast": lambda x: layouts(cast.forward((), x, SCALES, BOTH)),
+    "norm": lambda x: layouts(cast.forward(NORM, x, SCALES, BOTH)),
+    "activation": lambda x: layouts(cast.forward(SWIGLU, x, SCALES, BOTH)),
+    "activation_gradient": lambda x: layouts(cast.backward(STEPS["gelu"], x, x, None, SCALES, BOTH)[0]),
+    "norm_gradient": lambda x: [cast.backward(NORM, x, x * x, x, None, Request(plain=BF16))[0].plain],
+    "block_cast": lambda x: layouts(cast.forward((), x, None, BLOCKS)),
     "product": lambda x: [matmul.evaluate(product(x, addend=x))],
     "block_product": lambda x: [matmul.evaluate(product(x, block=(1, 128)))],
     "activation_in_product": activation_in_product,
@@ -63,7 +64,7 @@ KERNELS = {
 
 
 def reference(fn, x):
-    with platform.assume_gpu((8, 0)):  # which has neither our kernels nor FP8 units
+    with devices.assume_gpu((8, 0)):  # which has neither our kernels nor FP8 units
         return jax.jit(fn)(x)
 
 

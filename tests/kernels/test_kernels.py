@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_te.kernels import fused, matmul, platform, stage
-from jax_te.operand import Again, Request
-from jax_te.quantize import QuantizedTensor, Quantizer
-from jax_te.steps import ACTIVATIONS, Activation, Apply, Norm
+from jax_te.backend import devices
+from jax_te.kernels import cast, matmul, matmul_activation
+from jax_te.kernels.steps import ACTIVATIONS, Activation, BoundStep, Norm
+from jax_te.quantization.operand import Recast, Request
+from jax_te.quantization.quantizer import QuantizedTensor, Quantizer
 from tests.helpers import assert_close, assert_same_bits, relative_error
 
 E4M3, E5M2 = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2)
@@ -27,14 +28,14 @@ def normal(seed, shape, dtype=jnp.bfloat16):
 
 
 def lowered_for_cuda(fn, *args):
-    with contextlib.nullcontext() if not platform.obstacle() else platform.assume_gpu():
+    with contextlib.nullcontext() if not devices.target_of().obstacle else devices.assume_gpu():
         return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
 
 
 def require_hopper(fn, *args):
     """Check that `fn` lowers to a kernel, which any machine can do, and skip the test if this one cannot run it."""
     assert "mosaic_gpu" in lowered_for_cuda(fn, *args)
-    if platform.compute_capability() != platform.HOPPER:
+    if devices.compute_capability() != devices.HOPPER:
         pytest.skip("lowered, but running it needs a Hopper GPU")
 
 
@@ -50,27 +51,27 @@ def settled(operand):
     return jax.tree.map(lambda a: np.where(np.isnan(a), np.array(np.nan, a.dtype), a), operand)
 
 
-def norm_stage(subtract_mean, width=256):
+def norm_steps(subtract_mean, width=256):
     params = (normal(1, width), normal(2, width, jnp.float32))[: 1 + subtract_mean]
-    return (Apply(Norm(subtract_mean, zero_centered_gamma=subtract_mean), params),)
+    return (BoundStep(Norm(subtract_mean, zero_centered_gamma=subtract_mean), params),)
 
 
-STAGES = {
+STEPS = {
     "cast": (),
-    "rms_norm": norm_stage(False),
-    "layer_norm": norm_stage(True),
-    **{name: (Apply(Activation(name)),) for name in ACTIVATIONS if name != "clamped_swiglu"},
+    "rms_norm": norm_steps(False),
+    "layer_norm": norm_steps(True),
+    **{name: (BoundStep(Activation(name)),) for name in ACTIVATIONS if name != "clamped_swiglu"},
 }
 
 
 @pytest.mark.parametrize("name", ["cast", "rms_norm", "layer_norm", "gelu", "swiglu", "sreglu"])
 def test_stage_kernels_lower_for_cuda(name):
     x = normal(0, (128, 256))
-    forward = functools.partial(stage.forward, STAGES[name], request=BOTH)
+    forward = functools.partial(cast.forward, STEPS[name], request=BOTH)
     assert lowered_for_cuda(forward, x, SCALES).count("@mosaic_gpu") == 1 + ("norm" in name)
     if "norm" not in name:
         dy = x[:, : 128 if name.endswith("glu") else 256]
-        backward = functools.partial(stage.backward, STAGES[name], request=dataclasses.replace(BOTH, column_sum=True))
+        backward = functools.partial(cast.backward, STEPS[name], request=dataclasses.replace(BOTH, column_sum=True))
         assert lowered_for_cuda(backward, x, dy, None, SCALES).count("@mosaic_gpu") == 1
 
 
@@ -79,7 +80,7 @@ def test_stage_kernels_lower_for_cuda(name):
 @pytest.mark.parametrize(("dtype", "fp8"), [(jnp.bfloat16, E4M3), (jnp.float16, E5M2), (jnp.float32, E4M3)], ids=str)
 def test_the_cast_kernel_gives_the_reference_bits(dtype, fp8, scales):
     request = dataclasses.replace(BOTH, quantizer=Quantizer(fp8))
-    kernel, reference = (functools.partial(f, (), request=request) for f in (stage.forward, stage.forward_reference))
+    kernel, reference = (functools.partial(f, (), request=request) for f in (cast.forward, cast.forward_reference))
     x = normal(0, (192, 320), np.float32) * np.logspace(-6, 3, 192, dtype=np.float32)[:, None]
     awkward = x.copy()
     awkward[5, :3], awkward[70] = (np.inf, -np.inf, np.nan), 0
@@ -99,11 +100,11 @@ def assert_operands_agree(ours, reference):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", STAGES)
+@pytest.mark.parametrize("name", STEPS)
 def test_fused_stages_match_their_references(name):
     x, scales = normal(0, (192, 256)), None if name in ("geglu", "layer_norm") else SCALES
     kernel, reference = (
-        functools.partial(f, STAGES[name], request=BOTH) for f in (stage.forward, stage.forward_reference)
+        functools.partial(f, STEPS[name], request=BOTH) for f in (cast.forward, cast.forward_reference)
     )
     assert_operands_agree(run_kernel(kernel, x, scales), jax.jit(reference)(x, scales))
     extreme = x.copy()
@@ -114,7 +115,7 @@ def test_fused_stages_match_their_references(name):
         args = x, normal(3, (192, 128 if name.endswith("glu") else 256)), None, scales
         request = dataclasses.replace(BOTH, quantizer=Quantizer(E5M2), column_sum=True)
         kernel, reference = (
-            functools.partial(f, STAGES[name], request=request) for f in (stage.backward, stage.backward_reference)
+            functools.partial(f, STEPS[name], request=request) for f in (cast.backward, cast.backward_reference)
         )
         assert_operands_agree(run_kernel(kernel, *args)[0], jax.jit(reference)(*args)[0])
 
@@ -162,9 +163,9 @@ def test_split_accumulation_is_the_more_accurate(product):
 def test_the_norm_backward_kernel(subtract_mean, shape, dtype):
     x, dy, addend = (normal(seed, shape, dtype) for seed in range(3))
     x[1] = 0
-    args = norm_stage(subtract_mean, shape[1]), x, (dy / 64).astype(dtype), addend if subtract_mean else None, None
+    args = norm_steps(subtract_mean, shape[1]), x, (dy / 64).astype(dtype), addend if subtract_mean else None, None
     request = Request(plain=jnp.dtype(dtype))
-    kernel, reference = (functools.partial(f, request=request) for f in (stage.backward, stage.backward_reference))
+    kernel, reference = (functools.partial(f, request=request) for f in (cast.backward, cast.backward_reference))
     assert_close(run_kernel(kernel, *args), jax.jit(reference)(*args), 3e-4)
 
 
@@ -174,11 +175,14 @@ def test_the_norm_backward_kernel(subtract_mean, shape, dtype):
 def test_an_activation_in_the_epilogue_of_a_product(name, rows, split):
     """The same product kernel feeds the separate stage, so the bits must be equal."""
     a, b = (fp8_matrix(0, (size, 384), E4M3) for size in (rows, 3072))
-    product = matmul.Multiplication(a, b, None if name == "swiglu" else normal(2, 3072), None, BF16, split, "fprop")
+    product = matmul.PendingMatmul(a, b, None if name == "swiglu" else normal(2, 3072), None, BF16, split, "fprop")
 
     def both_ways(product):
         y = matmul.evaluate(product)
-        return fused.forward(STAGES[name], product, SCALES, BOTH), (y, stage.forward(STAGES[name], y, SCALES, BOTH))
+        return matmul_activation.forward(STEPS[name], product, SCALES, BOTH), (
+            y,
+            cast.forward(STEPS[name], y, SCALES, BOTH),
+        )
 
     (y, together), (expected, apart) = run_kernel(both_ways, product)
     assert_same_bits(y, expected)
@@ -188,17 +192,17 @@ def test_an_activation_in_the_epilogue_of_a_product(name, rows, split):
 @pytest.mark.parametrize(("name", "rows"), [("swiglu", 4096), ("gelu", 256)])
 def test_an_activation_gradient_in_the_epilogue_of_a_product(name, rows):
     a, b = fp8_matrix(0, (rows, 384), GRADIENT), fp8_matrix(0, (3072, 384), E4M3)
-    product = matmul.Multiplication(a, b, None, None, BF16, True, "dgrad")
+    product = matmul.PendingMatmul(a, b, None, None, BF16, True, "dgrad")
     x, request = (
         normal(2, (rows, 3072 * (1 + (name == "swiglu")))),
         dataclasses.replace(BOTH, quantizer=Quantizer(E5M2)),
     )
 
     def both_ways(x, product):
-        again = Again(SCALES * 3, Request(BOTH.quantizer, columnwise=True, column=1))
-        together, _, output = fused.backward(STAGES[name], x, product, SCALES, request, again)
-        apart = stage.backward(STAGES[name], x, matmul.evaluate(product), None, SCALES, request)[0]
-        return (together, apart), (output, stage.forward(STAGES[name], x, again.scales, again.request))
+        recast = Recast(SCALES * 3, Request(BOTH.quantizer, columnwise=True, column=1))
+        together, _, output = matmul_activation.backward(STEPS[name], x, product, SCALES, request, recast)
+        apart = cast.backward(STEPS[name], x, matmul.evaluate(product), None, SCALES, request)[0]
+        return (together, apart), (output, cast.forward(STEPS[name], x, recast.scales, recast.request))
 
     gradients, outputs = run_kernel(both_ways, x, product)
     assert_operands_agree(*gradients)

@@ -8,9 +8,10 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_te as te
-from jax_te.kernels import matmul, platform
-from tests.devices.test_sharding import DELAYED, build, inputs, step
+from jax_te.backend import devices
+from jax_te.kernels import matmul
 from tests.helpers import assert_close, equations
+from tests.products.test_sharding import DELAYED, build, inputs, step
 
 
 def mapped_step(mesh):
@@ -25,7 +26,7 @@ def test_under_shard_map_each_kernel_takes_its_own_shard():
     mesh = AbstractMesh((8,), ("data",), (AxisType.Auto,))
     model = nnx.eval_shape(lambda: build(DELAYED, hidden=128, ffn=128))
     x = jax.ShapeDtypeStruct((8, 384, 128), jnp.float32, sharding=NamedSharding(mesh, P("data")))
-    with platform.assume_gpu(count=8):
+    with devices.assume_gpu(count=8):
         traced = jax.jit(mapped_step(mesh)).trace(model, x)
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     kernels = [line for line in text.splitlines() if "@mosaic_gpu" in line]
@@ -40,7 +41,7 @@ def test_the_sharded_paths_run_the_kernels_on_one_gpu(recipe):
     args = build(recipe, hidden=256, ffn=128), inputs((1, 256, 256))
     expected = jax.jit(step)(*args)
     mapped = jax.jit(mapped_step(jax.make_mesh((1,), ("data",), (AxisType.Auto,))))
-    with platform.assume_gpu(count=2, multiprocessors=platform.multiprocessors()):
+    with devices.assume_gpu(count=2, multiprocessors=devices.multiprocessors()):
         for fn in (mapped, jax.jit(step)):
             assert {product.backend for product in te.explain(fn, *args).products} == {"Mosaic GPU"}
             # XLA quantizes blocks under automatic sharding, and its float32 moves a rare value to the next FP8 one.

@@ -9,9 +9,9 @@ from jax.sharding import PartitionSpec as P
 
 import jax_te as te
 import jax_te.nnx as tenn
-from jax_te import hlo
-from jax_te.labels import read_label
-from jax_te.nnx.weight_cache import CacheVariable
+from jax_te.backend import hlo
+from jax_te.backend.labels import read_label
+from jax_te.nnx.microbatches import CacheVariable
 from tests.capture.models import RECIPE, arrays, batch, linear, loss, with_dropout, with_optimizer
 from tests.helpers import assert_close, assert_same_bits
 

@@ -10,14 +10,14 @@ from flax import nnx
 import jax_te as te
 import jax_te.nnx as tenn
 from benchmarks import recipe_error
-from jax_te.kernels import stage
-from jax_te.labels import read_label
+from jax_te.backend.labels import read_label
+from jax_te.kernels import cast
 from jax_te.nnx.scaling import find_scalings
-from jax_te.operand import Request
-from jax_te.quantize import Quantizer
-from tests.experts.oracle import BOUND, mxfp8, products, uneven, with_holes
+from jax_te.quantization.operand import Request
+from jax_te.quantization.quantizer import Quantizer
 from tests.helpers import assert_close, assert_same_bits, recording
-from tests.layers.references import build
+from tests.nnx.layers.references import build
+from tests.products.oracle import BOUND, mxfp8, products, uneven, with_holes
 
 FINE = te.Float8BlockScaling(), te.Float8RowScaling(), te.MXFP8BlockScaling()
 MATMUL = (((1,), (0,)), ((), ()))
@@ -114,7 +114,7 @@ def test_mxfp8_bytes_and_scales_in_both_layouts(dtype):
         x[row, :32] = np.linspace(-1, 1, 32) * min(float(amax), 3e38)
         x[row, 0] = amax
     request = Request(Quantizer(jnp.dtype(dtype), (1, 32), "e8m0"), rowwise=True, columnwise=True)
-    ours = jax.jit(lambda x: stage.forward((), x, None, request))(x)
+    ours = jax.jit(lambda x: cast.forward((), x, None, request))(x)
     for tensor, matrix in ((ours.rowwise, x), (ours.columnwise, x.T)):
         values, factor = mxfp8(matrix, dtype)
         assert_same_bits((tensor.data, tensor.scale_inv), (values, factor[:, ::32].astype(np.float32)))

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import jax_te as te
-from tests.experts.oracle import BOUND, ragged_products, slices, uneven, with_holes
 from tests.helpers import assert_close, assert_same_bits
+from tests.products.oracle import BOUND, ragged_products, slices, uneven, with_holes
 
 BF16, F16, F32 = ml_dtypes.bfloat16, np.float16, np.float32
 DELAYED = te.DelayedScaling(amax_history_len=3)

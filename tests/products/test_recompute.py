@@ -6,10 +6,11 @@ import pytest
 from flax import nnx
 
 import jax_te.nnx as tenn
-from jax_te import recompute
-from jax_te.kernels import matmul, platform
-from tests.core.test_kernels import normal
+from jax_te.backend import devices
+from jax_te.kernels import matmul
+from jax_te.products import recompute
 from tests.helpers import assert_same_bits
+from tests.kernels.test_kernels import normal
 
 X = normal(0, (512, 256))
 
@@ -29,7 +30,8 @@ def two_steps():
 def test_the_step_is_the_same_bit_for_bit(monkeypatch):
     monkeypatch.setattr(recompute, "LARGEST_KEPT", 0)
     again = jax.jit(two_steps())()
-    monkeypatch.setattr(recompute, "_postponed", lambda request, form, state: (request, None))
+    for name in ("recasts_weight", "recasts_input"):
+        monkeypatch.setattr(recompute, name, lambda *_: False)
     assert_same_bits(again, jax.jit(two_steps())())
 
 
@@ -37,6 +39,6 @@ def test_the_step_is_the_same_bit_for_bit(monkeypatch):
 def test_what_is_kept_on_hopper(largest_kept, matrices, monkeypatch):
     monkeypatch.setattr(recompute, "LARGEST_KEPT", largest_kept)
     model = tenn.LayerNormMLP(256, 512, activation="swiglu", use_bias=False, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
-    with platform.assume_gpu():
+    with devices.assume_gpu():
         kept = jax.eval_shape(lambda model, x: jax.vjp(lambda model, x: model(x), model, x)[1], model, X)
     assert sum(leaf.dtype == jnp.float8_e4m3fn for leaf in jax.tree.leaves(kept)) == matrices + (not matmul.MIXES_TYPES)

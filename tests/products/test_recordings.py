@@ -8,9 +8,9 @@ from flax import nnx
 
 import jax_te as te
 import jax_te.nnx as tenn
-from jax_te.kernels import stage
-from jax_te.operand import Request
-from jax_te.quantize import Quantizer
+from jax_te.kernels import cast
+from jax_te.quantization.operand import Request
+from jax_te.quantization.quantizer import Quantizer
 from tests.helpers import assert_close, assert_same_bits, recording
 
 pytestmark = pytest.mark.optimized
@@ -21,7 +21,7 @@ DTYPES = {"e4m3": jnp.dtype(jnp.float8_e4m3fn), "e5m2": jnp.dtype(jnp.float8_e5m
 def quantize(quantizer, scale=None):
     request = Request(quantizer, rowwise=True, columnwise=True)
     trace = recording("quantizers")[1]
-    return jax.jit(lambda x, scales: stage.forward((), x, scales, request))(trace["input/x"], scale), trace
+    return jax.jit(lambda x, scales: cast.forward((), x, scales, request))(trace["input/x"], scale), trace
 
 
 def as_bytes(tensor):

@@ -14,11 +14,11 @@ from jax.sharding import PartitionSpec as P
 
 import jax_te as te
 import jax_te.nnx as tenn
-from jax_te import hlo
-from jax_te.kernels import matmul, platform
-from jax_te.quantize import Quantizer
-from tests.experts.kernel_checks import uneven
+from jax_te.backend import devices, hlo
+from jax_te.kernels import matmul
+from jax_te.quantization.quantizer import Quantizer
 from tests.helpers import assert_close, assert_same_bits
+from tests.kernels.grouped_checks import uneven
 
 pytestmark = pytest.mark.devices(8)
 
@@ -98,7 +98,7 @@ def test_a_sharded_step_matches_one_device(layout, kind, recipe, per_shard, tmp_
     """`per_shard` takes the path of several GPUs, with the references in the kernels' place."""
     mesh, reference = mesh_of(kind), expected(recipe)
     args = shard(build(recipe), inputs(), mesh, layout)
-    with jax.set_mesh(mesh), platform.assume_gpu((8, 0), count=8) if per_shard else contextlib.nullcontext():
+    with jax.set_mesh(mesh), devices.assume_gpu((8, 0), count=8) if per_shard else contextlib.nullcontext():
         lowered = jax.jit(step).lower(*args)
         assert ("CustomSPMDPartitioning" in lowered.as_text()) == per_shard
         compiled = lowered.compile({"xla_dump_to": str(tmp_path), "xla_dump_hlo_pass_re": "spmd-partitioning"})
@@ -119,7 +119,7 @@ def test_uneven_shards_give_the_right_answer(per_shard):
     def constrained(model, x):
         return step(model, jax.lax.with_sharding_constraint(x, P("data", "model")))
 
-    with jax.set_mesh(mesh), platform.assume_gpu((8, 0), count=8) if per_shard else contextlib.nullcontext():
+    with jax.set_mesh(mesh), devices.assume_gpu((8, 0), count=8) if per_shard else contextlib.nullcontext():
         assert_same_step(jax.jit(constrained)(build(DELAYED, "gelu"), inputs(shape)), reference)
 
 
@@ -142,14 +142,14 @@ def test_products_with_fine_scales_are_cut_between_blocks(recipe, sizes, specs, 
         dataclasses.replace(q, data=jax.device_put(q.data, NamedSharding(mesh, spec)))
         for q, spec in zip((a, b), specs, strict=True)
     )
-    with platform.assume_gpu((8, 0), count=8):
+    with devices.assume_gpu((8, 0), count=8):
         assert_close(jax.jit(functools.partial(matmul.matmul, dtype=jnp.float32, split=True))(a, b), reference, 1e-6)
     assert seen[-1] == shard_shape
 
 
 def test_a_ragged_product_warns_that_it_has_no_kernel_under_automatic_sharding():
     ragged = functools.partial(te.ragged_dot, group_sizes=[3, 5], state=te.ScalingState.create(CURRENT))
-    with platform.assume_gpu(count=8), pytest.warns(UserWarning, match="shard_map"):
+    with devices.assume_gpu(count=8), pytest.warns(UserWarning, match="shard_map"):
         jax.eval_shape(ragged, inputs((1, 8, 32))[0], inputs((2, 32, 32)))
 
 
@@ -158,7 +158,7 @@ def test_vmap_on_a_host_with_several_gpus():
         return tenn.value_and_grad(lambda model: jax.vmap(lambda x: model(x))(x).sum())(model)
 
     reference = jax.jit(mapped)(build(DELAYED), inputs())
-    with platform.assume_gpu((8, 0), count=8):
+    with devices.assume_gpu((8, 0), count=8):
         assert_close(jax.jit(mapped)(build(DELAYED), inputs()), reference, 1e-5)
 
 

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import jax_te as te
-from jax_te import floats, tally
-from jax_te.quantize import Quantizer, saturating_cast
+from jax_te.quantization import floats
+from jax_te.quantization.quantizer import Quantizer, saturating_cast
+from jax_te.scaling import amax_encoding
 from tests.helpers import assert_same_bits
 
 pytestmark = pytest.mark.optimized
@@ -46,15 +47,15 @@ def test_amax_passes_over_nan_and_keeps_subnormals():
     assert_same_bits(amax(np.float32([-1e-41, 0])), np.float32(1e-41))
 
 
-def test_a_tally_is_exact_for_one_value_and_a_close_bound_for_several():
+def test_an_encoded_amax_is_exact_for_one_value_and_a_close_bound_for_several():
     bits = np.maximum(random_floats(2, 3000).view(np.int32), 1 << 23).reshape(3, -1)
     bits[1] = bits[0] ^ 0x155555  # the same high slot
-    tallies = tally.write(bits)
-    np.testing.assert_array_equal(tally.read(tallies * 1e6), bits)
-    bound = np.asarray(tally.read(tallies.mean(0))).view(np.float32).astype(np.float64)
+    codes = amax_encoding.encode(bits)
+    np.testing.assert_array_equal(amax_encoding.decode(codes * 1e6), bits)
+    bound = np.asarray(amax_encoding.decode(codes.mean(0))).view(np.float32).astype(np.float64)
     largest = bits.max(0).view(np.float32).astype(np.float64)
     assert np.all((largest <= bound) & (bound <= 1.25 * largest))
-    np.testing.assert_array_equal(tally.read(tally.write(np.int32([-1, 0]))), [-1, 0])
+    np.testing.assert_array_equal(amax_encoding.decode(amax_encoding.encode(np.int32([-1, 0]))), [-1, 0])
 
 
 def test_mxfp8_follows_its_definition():

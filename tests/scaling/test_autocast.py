@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jax_te as te
-from jax_te.scope import current_scope
+from jax_te.scaling.scope import current_scope
 from tests.helpers import assert_close, assert_same_bits
 
 RECIPE = te.DelayedScaling(amax_history_len=4)

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from jax_te.checkpoints import is_run
+from jax_te.checkpoints.store import is_run
 from torch_shim.containers import deepspeed, distributed, megatron, safetensors_file, torch_save
 from torch_shim.containers.files import Contents, member, open_file, read_json
 from torch_shim.errors import CheckpointError, abridged, parsing

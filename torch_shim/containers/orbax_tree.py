@@ -15,8 +15,8 @@ from typing import Any
 
 import orbax.checkpoint as ocp
 
-from jax_te.checkpoints import TreePath, nested
-from jax_te.run_folders import TREE_METADATA
+from jax_te.checkpoints.run_folders import TREE_METADATA
+from jax_te.checkpoints.store import TreePath, nested
 from torch_shim.tensors import Tensor, raw_bytes
 
 

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jax_te.steps import Activation
+from jax_te.kernels.steps import Activation
 
 
 def activate(step: Activation, *halves: jax.Array) -> list[jax.Array]:

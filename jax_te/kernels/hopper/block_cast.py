@@ -15,13 +15,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from jax_te import floats
-from jax_te.kernels import mosaic, registers, unaligned
 from jax_te.kernels.groups import BLOCK, Groups
-from jax_te.kernels.tiles import TileMap
-from jax_te.kernels.writer import OperandWriter, send
-from jax_te.operand import Operand, Request
-from jax_te.quantize import WHOLE_ROW, QuantizedTensor, Quantizer
+from jax_te.kernels.hopper import mosaic, ptx, tma
+from jax_te.kernels.hopper.epilogue import CastEpilogue, tma_store
+from jax_te.kernels.hopper.prologue import Prologue
+from jax_te.quantization import floats
+from jax_te.quantization.operand import Operand, Request
+from jax_te.quantization.quantizer import WHOLE_ROW, QuantizedTensor, Quantizer
 
 _STRIP = (BLOCK, 64)
 _STRIPS = BLOCK // _STRIP[1]
@@ -29,7 +29,7 @@ _LOADED_BYTES = 64 << 10  # leaves room for two tiles on a multiprocessor
 _AXIS = {"rowwise": 0, "columnwise": 1}  # along which a layout's scales run
 
 
-def quantize_blocks(source: TileMap, request: Request, source_dtype: DTypeLike) -> Operand:
+def quantize_blocks(source: Prologue, request: Request, source_dtype: DTypeLike) -> Operand:
     """The requested forms of the map's result. A row's scale is known only after a first pass over the whole row."""
     quantizer, forms = request.quantizer, layouts(request)
     assert quantizer is not None and quantizer.block is not None
@@ -37,17 +37,17 @@ def quantize_blocks(source: TileMap, request: Request, source_dtype: DTypeLike) 
     if quantizer.block[1] == WHOLE_ROW:
         seen = run(source, Request(), measure=forms)
         scales = {name: quantizer.scale_for(floats.amax(seen[f"{name}_amax"], 0), source_dtype) for name in forms}
-        made = run(source, request, scales={name: scale[None] for name, scale in scales.items()}, measure=measure)
+        outs = run(source, request, scales={name: scale[None] for name, scale in scales.items()}, measure=measure)
         for name, scale in scales.items():
-            tensors[name] = QuantizedTensor(made[name], floats.divide(1.0, scale)[:, None], (1, made[name].shape[1]))
+            tensors[name] = QuantizedTensor(outs[name], floats.divide(1.0, scale)[:, None], (1, outs[name].shape[1]))
     else:
-        made = run(source, request, measure=measure, source_dtype=source_dtype)
+        outs = run(source, request, measure=measure, source_dtype=source_dtype)
         for name in forms:
-            scale_inv = made[f"{name}_scale_inv"][:, :: quantizer.block[0]].T
-            tensors[name] = QuantizedTensor(made[name], scale_inv, quantizer.block)
-    column_sum = made["column_sum"].sum(0) if request.column_sum else None
-    amax = made["rowwise_amax"].ravel() if request.amax else None
-    return Operand(tensors.get("rowwise"), tensors.get("columnwise"), made.get("plain"), amax, column_sum)
+            scale_inv = outs[f"{name}_scale_inv"][:, :: quantizer.block[0]].T
+            tensors[name] = QuantizedTensor(outs[name], scale_inv, quantizer.block)
+    column_sum = outs["column_sum"].sum(0) if request.column_sum else None
+    amax = outs["rowwise_amax"].ravel() if request.amax else None
+    return Operand(tensors.get("rowwise"), tensors.get("columnwise"), outs.get("plain"), amax, column_sum)
 
 
 def layouts(request: Request) -> list[str]:
@@ -55,7 +55,7 @@ def layouts(request: Request) -> list[str]:
 
 
 def run(
-    source: TileMap,
+    source: Prologue,
     request: Request,
     *,
     scales: dict[str, jax.Array] | None = None,
@@ -79,26 +79,26 @@ def run(
     grid = (rows // BLOCK, width // BLOCK)
     own_scales = forms if scales is None else []
     table = {"rowwise": (grid[1], rows), "columnwise": (grid[0], width)}
-    writers = {
-        "rowwise": OperandWriter(dataclasses.replace(request, columnwise=False, amax=False), rows, width, 1, _STRIP),
-        "columnwise": OperandWriter(Request(request.quantizer, columnwise=request.columnwise), rows, width, 1, _STRIP),
+    castings = {
+        "rowwise": CastEpilogue(dataclasses.replace(request, columnwise=False, amax=False), rows, width, 1, _STRIP),
+        "columnwise": CastEpilogue(Request(request.quantizer, columnwise=request.columnwise), rows, width, 1, _STRIP),
     }
-    writers = {name: writer for name, writer in writers.items() if writer.forms}
+    castings = {name: casting for name, casting in castings.items() if casting.forms}
     loader = _Loader(source, groups)
     inputs = loader.inputs() | {f"{name}_scale": scale for name, scale in (scales or {}).items()}
-    outputs = {name: shape for w in writers.values() for name, shape in w.outputs().items() if name in w.forms}
+    outputs = {name: shape for w in castings.values() for name, shape in w.outputs().items() if name in w.forms}
     if groups is not None and request.columnwise:
         outputs["columnwise"] = outputs["columnwise"].update(shape=(grid[0], width, BLOCK))
     vectors = {f"{name}_scale_inv": name for name in own_scales} | {f"{name}_amax": name for name in measure}
     vectors |= {"column_sum": "columnwise"} if request.column_sum else {}
     outputs |= {key: jax.ShapeDtypeStruct(table[name], jnp.float32) for key, name in vectors.items()}
-    scratch = loader.scratch() | {k: v for writer in writers.values() for k, v in writer.scratch(_STRIPS).items()}
+    scratch = loader.scratch() | {k: v for casting in castings.values() for k, v in casting.scratch(_STRIPS).items()}
     square = bool(own_scales) and request.quantizer is not None and request.quantizer.block == (BLOCK, BLOCK)
 
-    def body(given: dict[str, Any], made: dict[str, Any], shared: dict[str, Any]) -> None:
+    def body(ins: dict[str, Any], outs: dict[str, Any], smem: dict[str, Any]) -> None:
         rest, part = mosaic.divide(jax.lax.axis_index("tile"), source.parts)  # neighbours share their input in L2
         i, j = mosaic.divide(rest, source.width // BLOCK)
-        strips = loader.strips(given, shared, i, j, part)
+        strips = loader.strips(ins, smem, i, j, part)
         j += part * (source.width // BLOCK)
         columns = [j * BLOCK + strip * _STRIP[1] for strip in range(_STRIPS)]
         # A tile has one vector along its rows, and one along the columns of each strip.
@@ -107,7 +107,7 @@ def run(
 
         def store(key: str, values: Sequence[jax.Array]) -> None:
             for span, value in zip(spans[vectors[key]], values, strict=True):
-                made[key][line[vectors[key]], span] = value
+                outs[key][line[vectors[key]], span] = value
 
         amaxes = _amaxes(strips, {*own_scales, *measure}, square)
         for name in measure:
@@ -122,34 +122,34 @@ def run(
                 store(f"{name}_scale_inv", [inverse for _, inverse in pairs])
                 factors[name] = [mosaic.spread(scale, _AXIS[name], _STRIP) for scale, _ in pairs]
             elif "tile" in scales:
-                factors[name] = [given["tile_scale"][i]]
+                factors[name] = [ins["tile_scale"][i]]
             else:
-                ref = given[f"{name}_scale"].at[line[name] if len(scales[name]) > 1 else 0]
+                ref = ins[f"{name}_scale"].at[line[name] if len(scales[name]) > 1 else 0]
                 factors[name] = [mosaic.load_vector(ref.at[span], _AXIS[name], _STRIP) for span in spans[name]]
         for strip, column in enumerate(columns):
-            for name, writer in writers.items():
-                writer.stage([strips[strip]], factors[name][strip % len(factors[name])], shared, strip)
+            for name, casting in castings.items():
+                casting.to_shared([strips[strip]], factors[name][strip % len(factors[name])], smem, strip)
                 if groups is not None and name == "columnwise":
-                    send([writer], shared, strip, {name: made[name].at[i]}, 0, column)
+                    tma_store([casting], smem, strip, {name: outs[name].at[i]}, 0, column)
                 else:
-                    send([writer], shared, strip, made, i * BLOCK, column)
+                    tma_store([casting], smem, strip, outs, i * BLOCK, column)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     mesh: dict[str, Any] = {"grid": (grid[0] * grid[1],), "grid_names": ("tile",)}
-    return mosaic.launch("quantize_blocks", body, outputs, scratch, **mesh)(inputs)
+    return mosaic.kernel("quantize_blocks", body, outputs, scratch, **mesh)(inputs)
 
 
 class _Loader:
     """Brings a tile of the map's result into registers, as strips of columns."""
 
-    def __init__(self, source: TileMap, groups: Groups | None) -> None:
+    def __init__(self, source: Prologue, groups: Groups | None) -> None:
         self.source, self.groups = source, groups
         self.pieces = [
             (n, start) for n, m in enumerate(source.matrices) for start in range(0, m.shape[1], source.width)
         ]
         self.dtypes = [source.matrices[n].dtype for n, _ in self.pieces]
         tile_bytes = BLOCK * BLOCK * sum(dtype.itemsize for dtype in self.dtypes)
-        self.slots = _STRIPS if tile_bytes <= _LOADED_BYTES else 1
+        self.stages = _STRIPS if tile_bytes <= _LOADED_BYTES else 1
 
     def inputs(self) -> dict[str, jax.Array]:
         inputs = self.source.inputs()
@@ -158,39 +158,39 @@ class _Loader:
         return inputs
 
     def scratch(self) -> dict[str, Any]:
-        buffer = mosaic.shared_tile if self.groups is None else unaligned.shared_rows
+        buffer = mosaic.shared_tile if self.groups is None else tma.shared_rows
         return {
-            "loaded": [buffer((self.slots, *_STRIP), dtype) for dtype in self.dtypes],
+            "loaded": [buffer((self.stages, *_STRIP), dtype) for dtype in self.dtypes],
             "arrival": plgpu.Barrier(num_arrivals=len(self.pieces), num_barriers=_STRIPS),
         }
 
-    def strips(self, given: dict[str, Any], shared: dict[str, Any], i: Any, j: Any, part: Any) -> list[jax.Array]:
-        row = i * BLOCK if self.groups is None else given["first"][i]
+    def strips(self, ins: dict[str, Any], smem: dict[str, Any], i: Any, j: Any, part: Any) -> list[jax.Array]:
+        row = i * BLOCK if self.groups is None else ins["first"][i]
         columns = [j * BLOCK + strip * _STRIP[1] for strip in range(_STRIPS)]
 
         def fetch(strip: int, ahead: bool) -> None:
-            for (n, start), buffer in zip(self.pieces, shared["loaded"], strict=True):
-                window = given[f"matrix{n}"].at[pl.ds(row, BLOCK), pl.ds(start + columns[strip], _STRIP[1])]
+            for (n, start), buffer in zip(self.pieces, smem["loaded"], strict=True):
+                window = ins[f"matrix{n}"].at[pl.ds(row, BLOCK), pl.ds(start + columns[strip], _STRIP[1])]
                 if ahead:
                     plgpu.async_prefetch(window)
                 else:
-                    plgpu.copy_gmem_to_smem(window, buffer.at[strip % self.slots], shared["arrival"].at[strip])
+                    plgpu.copy_gmem_to_smem(window, buffer.at[strip % self.stages], smem["arrival"].at[strip])
 
         for strip in range(_STRIPS):
-            fetch(strip, ahead=strip >= self.slots)
+            fetch(strip, ahead=strip >= self.stages)
         strips = []
         for strip, column in enumerate(columns):
-            vectors = self.source.load_vectors(given, row, column, _STRIP)
-            plgpu.barrier_wait(shared["arrival"].at[strip])
-            tiles = [self._read(buffer.at[strip % self.slots]) for buffer in shared["loaded"]]
-            if strip + self.slots < _STRIPS:
+            vectors = self.source.load_vectors(ins, row, column, _STRIP)
+            plgpu.barrier_wait(smem["arrival"].at[strip])
+            tiles = [self._read(buffer.at[strip % self.stages]) for buffer in smem["loaded"]]
+            if strip + self.stages < _STRIPS:
                 plgpu.commit_smem()  # every thread has read the buffers, so they can be filled again
-                fetch(strip + self.slots, ahead=False)
+                fetch(strip + self.stages, ahead=False)
             parts = [functools.partial(self._part, number, tiles, vectors) for number in range(self.source.parts)]
             result = jax.lax.switch(part, parts)
             if self.groups is not None:
                 index = plgpu.layout_cast(jax.lax.broadcasted_iota(jnp.int32, _STRIP, 0), mosaic.WGMMA)
-                result = jnp.where(index < given["filled"][i], result, 0.0)
+                result = jnp.where(index < ins["filled"][i], result, 0.0)
             strips.append(result)
         return strips
 
@@ -225,9 +225,9 @@ def _scale_for(
     usable = (bits > 0) & (bits < floats.INFINITY_BITS)
     if quantizer.rounding == "none":
         layout = mosaic.WGMMA.reduce(1 - axis)
-        scale = registers.divide(quantizer.fp8_max, amax, layout)
+        scale = ptx.divide(quantizer.fp8_max, amax, layout)
         scale = jnp.where(usable, jnp.where(scale == jnp.inf, float(jnp.finfo(source_dtype).max), scale), 1.0)
-        return scale, registers.divide(1.0, scale, layout)
+        return scale, ptx.divide(1.0, scale, layout)
     # The bits of a quotient are those of 1 plus the difference of the operands' bits, as far as the exponent goes.
     one, limit = (int(np.float32(value).view(np.int32)) for value in (1, quantizer.fp8_max))
     scale = jnp.where(usable, (jnp.minimum(limit - bits, one) + one) & floats.INFINITY_BITS, one)

@@ -1,53 +1,58 @@
-"""The Hopper kernel that maps tiles elementwise, and writes the result as FP8 in both layouts, in one pass."""
+"""The Hopper kernel that applies a step to tiles, and writes the result as FP8 in both layouts, in one pass."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
-from jax_te import floats
-from jax_te.kernels import mosaic
-from jax_te.kernels.writer import OperandWriter, as_operand, send
-from jax_te.operand import Operand, Request
+from jax_te.kernels.hopper import activation, mosaic, norm
+from jax_te.kernels.hopper.block_cast import quantize_blocks
+from jax_te.kernels.hopper.epilogue import CastEpilogue, as_operand, tma_store
+from jax_te.kernels.hopper.prologue import Prologue
+from jax_te.kernels.steps import Activation, Norm, Steps
+from jax_te.quantization import floats
+from jax_te.quantization.operand import Operand, Request
 
 TILE = (64, 64)
 
 
-@dataclasses.dataclass(frozen=True)
-class TileMap:
-    """An elementwise function of matrices that are cut into parts of one `width`, such as the halves of a gate.
-
-    `fn` takes float32 tiles: one for each part of each matrix, then one for each vector along the rows, then one for
-    each vector along the columns. It returns `parts` tiles, which lie side by side in the result.
-    """
-
-    fn: Callable[..., Sequence[jax.Array]]
-    width: int
-    matrices: tuple[jax.Array, ...]
-    row_vectors: tuple[jax.Array, ...] = ()
-    column_vectors: tuple[jax.Array, ...] = ()
-    parts: int = 1
-
-    def inputs(self) -> dict[str, jax.Array]:
-        kinds = {"matrix": self.matrices, "row": self.row_vectors, "column": self.column_vectors}
-        return {f"{kind}{n}": array for kind, arrays in kinds.items() for n, array in enumerate(arrays)}
-
-    def load_vectors(self, given: dict[str, Any], row: Any, column: Any, tile: tuple[int, int]) -> list[jax.Array]:
-        """In a kernel, `fn`'s vectors for the tile at this corner."""
-        kinds = (("row", self.row_vectors, row), ("column", self.column_vectors, column))
-        return [
-            mosaic.load_vector(given[f"{kind}{n}"].at[pl.ds(start, tile[axis])], axis, tile)
-            for axis, (kind, vectors, start) in enumerate(kinds)
-            for n in range(len(vectors))
-        ]
+@functools.partial(jax.jit, static_argnames="request")
+def forward(steps: Steps, x: jax.Array, scales: jax.Array | None, request: Request) -> Operand:
+    step = steps[0].step if steps else None
+    if isinstance(step, Norm):
+        statistics = norm.statistics(step, x)
+        source = Prologue(functools.partial(_normalize, step), x.shape[1], (x,), statistics, steps[0].params)
+    elif isinstance(step, Activation):
+        source = Prologue(functools.partial(activation.activate, step), x.shape[1] // step.parts, (x,))
+    else:
+        source = Prologue(lambda x: [x], x.shape[1], (x,))
+    return _quantize(source, scales, request, jnp.float32 if steps else x.dtype)
 
 
-def quantize_tiles(source: TileMap, scales: jax.Array | None, request: Request) -> Operand:
-    """The requested forms of the map's result, under one scale for the whole tensor."""
+@functools.partial(jax.jit, static_argnames="request")
+def backward(steps: Steps, x: jax.Array | None, dy: jax.Array, scales: jax.Array | None, request: Request) -> Operand:
+    if not steps:
+        return forward((), dy, scales, request)
+    step = steps[0].step
+    assert isinstance(step, Activation) and x is not None
+    source = Prologue(functools.partial(activation.gradient, step), dy.shape[1], (dy, x), parts=step.parts)
+    return _quantize(source, scales, request, jnp.float32)
+
+
+def _normalize(step: Norm, x: jax.Array, *vectors: jax.Array) -> list[jax.Array]:
+    count = 2 if step.subtract_mean else 1
+    return [step.normalize(x, vectors[:count], vectors[count:])]
+
+
+def _quantize(source: Prologue, scales: jax.Array | None, request: Request, source_dtype: DTypeLike) -> Operand:
+    """The requested forms of the prologue's result. Without delayed `scales`, a first pass finds the amax."""
+    if request.quantizer is not None and request.quantizer.block is not None:
+        return quantize_blocks(source, request, source_dtype)
     if request.quantizes and scales is None:
         assert request.quantizer is not None
         amax = floats.amax(_run(source, None, Request(amax=True))["amax"])
@@ -55,7 +60,7 @@ def quantize_tiles(source: TileMap, scales: jax.Array | None, request: Request) 
     return as_operand(_run(source, scales, request))
 
 
-def _run(source: TileMap, scales: jax.Array | None, request: Request) -> dict[str, jax.Array]:
+def _run(source: Prologue, scales: jax.Array | None, request: Request) -> dict[str, jax.Array]:
     rows, width = len(source.matrices[0]), source.width
     tile = TILE
     grid = (rows // tile[0], width // tile[1])
@@ -63,39 +68,38 @@ def _run(source: TileMap, scales: jax.Array | None, request: Request) -> dict[st
     inputs = source.inputs()
     if request.quantizes and scales is not None:
         inputs["scales"] = scales
-    writer = OperandWriter(request, rows, width, source.parts, tile)
-    outputs = writer.outputs()
+    casting = CastEpilogue(request, rows, width, source.parts, tile)
+    outputs = casting.outputs()
     if request.amax:
         outputs["amax"] = jax.ShapeDtypeStruct((grid[0] * grid[1],), jnp.float32)
     if request.column_sum:
         outputs["column_sum"] = jax.ShapeDtypeStruct((grid[0], width * source.parts), jnp.float32)
-    scratch = writer.scratch(1) | {
+    scratch = casting.scratch(1) | {
         "loaded": [mosaic.shared_tile(tile, inputs[name].dtype) for name, _ in pieces],
         "arrival": plgpu.Barrier(num_arrivals=len(pieces)),
     }
 
-    def body(given: dict[str, Any], made: dict[str, Any], shared: dict[str, Any]) -> None:
+    def body(ins: dict[str, Any], outs: dict[str, Any], smem: dict[str, Any]) -> None:
         # From the end, because that is the part which the previous kernel has left in the cache.
         index = grid[0] * grid[1] - 1 - jax.lax.axis_index("tile")
         i, j = mosaic.divide(index, grid[1])
         row, column = i * tile[0], j * tile[1]
-        for (name, start), buffer in zip(pieces, shared["loaded"], strict=True):
-            window = given[name].at[pl.ds(row, tile[0]), pl.ds(start + column, tile[1])]
-            plgpu.copy_gmem_to_smem(window, buffer, shared["arrival"])
-        vectors = source.load_vectors(given, row, column, tile)
-        scale = writer.scale(given)
-        plgpu.barrier_wait(shared["arrival"])
+        for (name, start), buffer in zip(pieces, smem["loaded"], strict=True):
+            window = ins[name].at[pl.ds(row, tile[0]), pl.ds(start + column, tile[1])]
+            plgpu.copy_gmem_to_smem(window, buffer, smem["arrival"])
+        vectors = source.load_vectors(ins, row, column, tile)
+        scale = casting.scale(ins)
+        plgpu.barrier_wait(smem["arrival"])
 
-        results = source.fn(*map(mosaic.load_tile, shared["loaded"]), *vectors)
-        thread_amax = writer.stage(results, scale, shared, 0)
-        send([writer], shared, 0, made, row, column)
+        results = source.fn(*map(mosaic.load_tile, smem["loaded"]), *vectors)
+        thread_amax = casting.to_shared(results, scale, smem, 0)
+        tma_store([casting], smem, 0, outs, row, column)
         for part, result in enumerate(results if request.column_sum else ()):
-            made["column_sum"][i, pl.ds(part * width + column, tile[1])] = jnp.sum(result, axis=0)
+            outs["column_sum"][i, pl.ds(part * width + column, tile[1])] = jnp.sum(result, axis=0)
         if request.amax:
-            made["amax"][index] = jnp.max(thread_amax)
-        pl.when(index == 0)(lambda: writer.write_scale_inv(made, scale))
+            outs["amax"][index] = jnp.max(thread_amax)
+        pl.when(index == 0)(lambda: casting.write_scale_inv(outs, scale))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    return mosaic.launch("quantize_tiles", body, outputs, scratch, grid=(grid[0] * grid[1],), grid_names=("tile",))(
-        inputs
-    )
+    kernel = mosaic.kernel("quantize_tiles", body, outputs, scratch, grid=(grid[0] * grid[1],), grid_names=("tile",))
+    return kernel(inputs)

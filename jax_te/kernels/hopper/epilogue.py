@@ -1,4 +1,4 @@
-"""The end of every quantizing Hopper kernel: from float32 tiles in registers to an `Operand` in global memory."""
+"""The epilogue of every quantizing Hopper kernel: from float32 tiles in registers to an `Operand` in global memory."""
 
 import dataclasses
 import functools
@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_te.kernels import mosaic, registers
-from jax_te.operand import Operand, Request
-from jax_te.quantize import QuantizedTensor
+from jax_te.kernels.hopper import mosaic, ptx
+from jax_te.quantization.operand import Operand, Request
+from jax_te.quantization.quantizer import QuantizedTensor
 
 
 @dataclasses.dataclass(frozen=True)
-class OperandWriter:
+class CastEpilogue:
     """Writes a matrix of `rows` by `parts` times `width`, one `tile` of each part at a time."""
 
     request: Request
@@ -24,7 +24,7 @@ class OperandWriter:
     width: int
     parts: int
     tile: tuple[int, int]
-    prefix: str = ""  # of its names, where a kernel has a second writer
+    prefix: str = ""  # of its names, where a kernel has a second one
 
     @property
     def forms(self) -> dict[str, Any]:
@@ -46,44 +46,44 @@ class OperandWriter:
             for name, dtype in self.forms.items()
         }
 
-    def scale(self, given: dict[str, Any]) -> jax.Array | None:
-        return given[self.prefix + "scales"][self.request.column] if self.request.quantizes else None
+    def scale(self, ins: dict[str, Any]) -> jax.Array | None:
+        return ins[self.prefix + "scales"][self.request.column] if self.request.quantizes else None
 
-    def stage(self, results: Sequence[jax.Array], scale: Any, shared: dict[str, Any], warpgroup: Any) -> Any:
+    def to_shared(self, results: Sequence[jax.Array], scale: Any, smem: dict[str, Any], warpgroup: Any) -> Any:
         """Put the tiles into shared memory. Returns each thread's amax, if that was requested."""
         forms = self.forms
         for part, result in enumerate(results):
             for name, dtype in forms.items():
-                buffer = shared[self.prefix + name][part].at[warpgroup]
+                buffer = smem[self.prefix + name][part].at[warpgroup]
                 value = (result if name == "plain" else result * scale).astype(dtype)  # Hopper's FP8 cast saturates
                 if name == "columnwise":
-                    registers.store_transposed(buffer, value)
+                    ptx.store_transposed(buffer, value)
                 else:
                     buffer[...] = value
         if not self.request.amax:
             return None
-        return functools.reduce(jnp.maximum, map(registers.thread_amax, results))
+        return functools.reduce(jnp.maximum, map(ptx.thread_amax, results))
 
-    def write_scale_inv(self, made: dict[str, Any], scale: jax.Array | None) -> None:
+    def write_scale_inv(self, outs: dict[str, Any], scale: jax.Array | None) -> None:
         if scale is not None:
-            made[self.prefix + "scale_inv"][0] = registers.divide(1.0, scale, plgpu.Layout.WG_SPLAT(()))
+            outs[self.prefix + "scale_inv"][0] = ptx.divide(1.0, scale, plgpu.Layout.WG_SPLAT(()))
 
 
-def send(
-    writers: Sequence[OperandWriter],
-    shared: dict[str, Any],
+def tma_store(
+    castings: Sequence[CastEpilogue],
+    smem: dict[str, Any],
     warpgroup: Any,
-    made: dict[str, Any],
+    outs: dict[str, Any],
     row: Any,
     column: Any,
 ) -> None:
-    """Start the copies of what was staged, as one group."""
+    """Start the TMA stores of what `to_shared` left, as one group."""
     plgpu.commit_smem()
-    for writer in writers:
-        for name in writer.forms:
-            for part, buffer in enumerate(shared[writer.prefix + name]):
-                window = (pl.ds(row, writer.tile[0]), pl.ds(part * writer.width + column, writer.tile[1]))
-                target = made[writer.prefix + name].at[_oriented(name, window)]
+    for casting in castings:
+        for name in casting.forms:
+            for part, buffer in enumerate(smem[casting.prefix + name]):
+                window = (pl.ds(row, casting.tile[0]), pl.ds(part * casting.width + column, casting.tile[1]))
+                target = outs[casting.prefix + name].at[_oriented(name, window)]
                 plgpu.copy_smem_to_gmem(buffer.at[warpgroup], target, commit_group=False)
     plgpu.commit_smem_to_gmem_group()
 
@@ -92,14 +92,14 @@ def _oriented(name: str, pair: tuple[Any, Any]) -> tuple[Any, Any]:
     return (pair[1], pair[0]) if name == "columnwise" else pair
 
 
-def as_operand(made: dict[str, jax.Array], prefix: str = "") -> Operand:
+def as_operand(outs: dict[str, jax.Array], prefix: str = "") -> Operand:
     """A kernel's outputs as an operand."""
-    made = {name.removeprefix(prefix): output for name, output in made.items() if name.startswith(prefix)}
+    outs = {name.removeprefix(prefix): output for name, output in outs.items() if name.startswith(prefix)}
     rowwise, columnwise = (
-        QuantizedTensor(made[name], made["scale_inv"].reshape(())) if name in made else None
+        QuantizedTensor(outs[name], outs["scale_inv"].reshape(())) if name in outs else None
         for name in ("rowwise", "columnwise")
     )
-    amax = made["amax"].ravel() if "amax" in made else None
+    amax = outs["amax"].ravel() if "amax" in outs else None
     return Operand(
-        rowwise, columnwise, made.get("plain"), amax, made["column_sum"].sum(0) if "column_sum" in made else None
+        rowwise, columnwise, outs.get("plain"), amax, outs["column_sum"].sum(0) if "column_sum" in outs else None
     )

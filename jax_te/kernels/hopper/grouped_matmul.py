@@ -10,45 +10,46 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_te.kernels import mosaic, platform, scale_tables, unaligned
+from jax_te.backend import devices
 from jax_te.kernels.groups import BLOCK, Groups, cut, running_total
-from jax_te.kernels.mainloop import DEPTH, ROWS, Job, Schedule, Tile, Tiling, fp8_product
-from jax_te.kernels.scale_tables import padded
-from jax_te.quantize import QuantizedTensor
+from jax_te.kernels.hopper import mosaic, scale_tables, tma
+from jax_te.kernels.hopper.matmul import fp8_product
+from jax_te.kernels.hopper.tiling import TILE_K, WGMMA_M, Tile, TileScheduler, Tiling, WorkTile
+from jax_te.quantization.quantizer import QuantizedTensor, padded
 
 
 def _tiling(groups: int, rows: int, columns: int) -> Tiling:
     """For `groups` results of about `rows` by `columns`."""
     large = Tiling(256, 128, "a")
-    fills_the_gpu = groups * rows * columns >= 0.7 * platform.multiprocessors() * large.rows * large.columns
+    fills_the_gpu = groups * rows * columns >= 0.7 * devices.multiprocessors() * large.rows * large.columns
     return large if fills_the_gpu and min(rows, columns) >= large.rows else Tiling(128, 128, None)
 
 
 @dataclasses.dataclass(frozen=True)
-class _RowTiles(Schedule):
+class _RowTiles(TileScheduler):
     """Each group's rows, cut into tiles. The rows after the last group follow as tiles that only write zeros."""
 
     groups: int
 
     steps_vary: ClassVar = True
 
-    def count(self, given: dict[str, Any]) -> Any:
-        return given["tiles"][0] * self.grid[1]
+    def count(self, ins: dict[str, Any]) -> Any:
+        return ins["tiles"][0] * self.grid[1]
 
-    def job(self, given: dict[str, Any], index: jax.Array) -> Job:
+    def work_tile(self, ins: dict[str, Any], index: jax.Array) -> WorkTile:
         band, rest = mosaic.divide(index, self.tiling.band * self.grid[1])
         first = band * self.tiling.band
-        height = jnp.minimum(given["tiles"][0] - first, self.tiling.band)
+        height = jnp.minimum(ins["tiles"][0] - first, self.tiling.band)
         tile = first + jax.lax.rem(rest, height)
-        group, column = given["group"][tile], self.corner(0, jax.lax.div(rest, height))[1]
+        group, column = ins["group"][tile], self.corner(0, jax.lax.div(rest, height))[1]
         expert = jnp.minimum(group, self.groups - 1)
         steps = jnp.where(group < self.groups, self.steps, 1)
         place = {"a": (), "b": (expert,)}
-        return Job(given["a_row"][tile], column, steps, lambda name, step: (place[name], step), tile)
+        return WorkTile(ins["a_row"][tile], column, steps, lambda name, step: (place[name], step), tile)
 
 
 @dataclasses.dataclass(frozen=True)
-class _GroupTiles(Schedule):
+class _GroupTiles(TileScheduler):
     """All tiles of each group's result in turn. Each step takes one of the group's blocks."""
 
     groups: int
@@ -56,13 +57,13 @@ class _GroupTiles(Schedule):
     steps_vary: ClassVar = True
 
     @property
-    def most_jobs(self) -> int:
-        return self.groups * super().most_jobs
+    def most_tiles(self) -> int:
+        return self.groups * super().most_tiles
 
-    def job(self, given: dict[str, Any], index: jax.Array) -> Job:
-        group, within = mosaic.divide(index, super().most_jobs)
-        first, (row, column, *_) = given["first_block"][group], super().job(given, within)
-        return Job(row, column, given["block_count"][group], lambda _, step: ((first + step,), 0), group)
+    def work_tile(self, ins: dict[str, Any], index: jax.Array) -> WorkTile:
+        group, within = mosaic.divide(index, super().most_tiles)
+        first, (row, column, *_) = ins["first_block"][group], super().work_tile(ins, within)
+        return WorkTile(row, column, ins["block_count"][group], lambda _, step: ((first + step,), 0), group)
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "split", "tiling"))
@@ -91,23 +92,23 @@ def by_rows(
     a_table = scale_tables.table(a, stepwise).swapaxes(0, 1).reshape(-1, groups.blocks * BLOCK)
     a_table = jnp.pad(a_table, ((0, 0), (0, tiling.rows - BLOCK)))  # a tile may start at the last block
     scales = scale_tables.arrange(a_table, scale_tables.table(b, stepwise), b.block, tiling, stepwise)
-    a_data = padded(a.data.reshape(groups.blocks * BLOCK, -1), DEPTH)
+    a_data = padded(a.data.reshape(groups.blocks * BLOCK, -1), TILE_K)
     a_data = jnp.pad(a_data, ((0, max(tiling.rows - len(a_data), 0)), (0, 0)))
-    b_data = padded(b.data, tiling.columns, DEPTH)
+    b_data = padded(b.data, tiling.columns, TILE_K)
 
-    def send(tile: Tile, given: dict[str, Any], buffer: Any, target: Any, row: jax.Array, span: Any) -> None:
-        skipped, index = row - tile.job.row, tile.job.index
+    def tma_store(tile: Tile, ins: dict[str, Any], buffer: Any, target: Any, row: jax.Array, span: Any) -> None:
+        skipped, index = row - tile.work_tile.row, tile.work_tile.index
 
-        @pl.when(given["group"][index] == count)
+        @pl.when(ins["group"][index] == count)
         def _() -> None:
             buffer[...] = plgpu.layout_cast(jnp.zeros(buffer.shape, dtype), mosaic.WGMMA)
 
         plgpu.commit_smem()
-        unaligned.send_rows(buffer, target, given["start"][index] + skipped, given["filled"][index] - skipped, span)
+        tma.store_rows(buffer, target, ins["start"][index] + skipped, ins["filled"][index] - skipped, span)
 
-    schedule = _RowTiles(len(group) * tiling.rows, columns, a_data.shape[1] // DEPTH, tiling, 1, count)
-    result = jax.ShapeDtypeStruct((max(rows, ROWS), b_data.shape[1]), dtype)
-    return _product(a_data, b_data, scales, schedule, inputs, result, split, send)[:rows, :columns]
+    scheduler = _RowTiles(len(group) * tiling.rows, columns, a_data.shape[1] // TILE_K, tiling, 1, count)
+    result = jax.ShapeDtypeStruct((max(rows, WGMMA_M), b_data.shape[1]), dtype)
+    return _product(a_data, b_data, scales, scheduler, inputs, result, split, tma_store)[:rows, :columns]
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "split", "block_scales", "tiling"))
@@ -125,46 +126,46 @@ def by_groups(
     tiling = tiling or _tiling(count, rows, columns)
     tables = [scale_tables.table(operand, stepwise=False) for operand in (a, b)]  # a block is one step deep
     scales = scale_tables.arrange(tables[0], tables[1], b.block, tiling, block_scales)
-    a_data, b_data = padded(a.data, ROWS, DEPTH), padded(b.data, tiling.columns, DEPTH)
+    a_data, b_data = padded(a.data, WGMMA_M, TILE_K), padded(b.data, tiling.columns, TILE_K)
 
-    def send(tile: Tile, _: dict[str, Any], buffer: Any, target: Any, row: jax.Array, span: Any) -> None:
+    def tma_store(tile: Tile, _: dict[str, Any], buffer: Any, target: Any, row: jax.Array, span: Any) -> None:
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(buffer, target.at[tile.job.index, pl.ds(row, ROWS), span])
+        plgpu.copy_smem_to_gmem(buffer, target.at[tile.work_tile.index, pl.ds(row, WGMMA_M), span])
 
     a_data = jnp.pad(a_data, ((0, 0), (0, max(tiling.rows - a_data.shape[1], 0)), (0, 0)))
     inputs = {"first_block": groups.first_block, "block_count": groups.block_count}
-    schedule = _GroupTiles(rows, columns, 1, tiling, 1, count)
+    scheduler = _GroupTiles(rows, columns, 1, tiling, 1, count)
     result = jax.ShapeDtypeStruct((count, a_data.shape[1], b_data.shape[1]), dtype)
-    return _product(a_data, b_data, scales, schedule, inputs, result, split, send)[:, :rows, :columns]
+    return _product(a_data, b_data, scales, scheduler, inputs, result, split, tma_store)[:, :rows, :columns]
 
 
 def _product(
     a: jax.Array,
     b: jax.Array,
     scales: tuple[Any, dict[str, jax.Array]],
-    schedule: Schedule,
+    scheduler: TileScheduler,
     inputs: dict[str, jax.Array],
     result: jax.ShapeDtypeStruct,
     split: bool,
-    send: Callable[..., None],
+    tma_store: Callable[..., None],
 ) -> jax.Array:
     """Scale each chunk of each tile, add the bias if `inputs` has one, and `send` it from shared memory."""
-    (block_scales, scale_inputs), tiling = scales, schedule.tiling
-    chunk = (ROWS, unaligned.ROW_BYTES // result.dtype.itemsize)
+    (block_scales, scale_inputs), tiling = scales, scheduler.tiling
+    chunk = (WGMMA_M, tma.ROW_BYTES // result.dtype.itemsize)
     buffers = 1 if block_scales else 2  # block scales take the room of the second
 
-    def epilogue(tile: Tile, given: dict[str, Any], made: dict[str, Any], shared: dict[str, Any]) -> None:
+    def epilogue(tile: Tile, ins: dict[str, Any], outs: dict[str, Any], smem: dict[str, Any]) -> None:
         blocks = tile.accumulate()
         for index, (row, column) in enumerate(tiling.corners(chunk[1])):
-            y, span = blocks[row // ROWS][:, column : column + chunk[1]], pl.ds(tile.column + column, chunk[1])
+            y, span = blocks[row // WGMMA_M][:, column : column + chunk[1]], pl.ds(tile.column + column, chunk[1])
             if not block_scales:
-                y = scale_tables.scaled(y, tile, given, row, column)
-            if "bias" in given:
-                y += mosaic.load_vector(given["bias"].at[*tile.job.locate("b", 0)[0], span], 1, chunk)
-            buffer = shared["y"].at[tile.warpgroup, index % buffers]
+                y = scale_tables.scaled(y, tile, ins, row, column)
+            if "bias" in ins:
+                y += mosaic.load_vector(ins["bias"].at[*tile.work_tile.locate("b", 0)[0], span], 1, chunk)
+            buffer = smem["y"].at[tile.warpgroup, index % buffers]
             plgpu.wait_smem_to_gmem(buffers - 1, wait_read_only=True)
             buffer[...] = y.astype(result.dtype)
-            send(tile, given, buffer, made["y"], tile.row + row, span)
+            tma_store(tile, ins, buffer, outs["y"], tile.row + row, span)
 
     return fp8_product(
         a,
@@ -174,8 +175,8 @@ def _product(
         epilogue=epilogue,
         inputs=inputs | scale_inputs,
         outputs={"y": result},
-        scratch={"y": unaligned.shared_rows((2, buffers, *chunk), result.dtype)},
-        scratch_bytes=2 * buffers * ROWS * unaligned.ROW_BYTES,
+        scratch={"y": tma.shared_rows((2, buffers, *chunk), result.dtype)},
+        scratch_bytes=2 * buffers * WGMMA_M * tma.ROW_BYTES,
         block_scales=block_scales,
-        schedule=schedule,
+        scheduler=scheduler,
     )["y"]

@@ -1,4 +1,4 @@
-"""What our Mosaic GPU kernels share. Importing this loads Pallas, so only code that is about to use a kernel does."""
+"""What our Mosaic GPU kernels share."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,38 +11,23 @@ from jax.typing import DTypeLike
 WGMMA = plgpu.Layout.WGMMA
 
 
-def launch(
+def kernel(
     name: str, body: Callable[..., None], outputs: Any, scratch: Any, own_barriers: bool = False, **mesh: Any
 ) -> Callable[..., Any]:
-    """A kernel `body(inputs, outputs, scratch)` over dictionaries of references."""
-    names = list(outputs)
-
-    def call(inputs: dict[str, jax.Array]) -> dict[str, jax.Array]:
-        def flat_body(*refs: Any, **scratch_refs: Any) -> None:
-            given, made = refs[: len(inputs)], refs[len(inputs) :]
-            body(dict(zip(inputs, given, strict=True)), dict(zip(names, made, strict=True)), scratch_refs)
-
-        params = plgpu.CompilerParams(
-            lowering_semantics=plgpu.LoweringSemantics.Lane,
-            approx_math=True,
-            reduction_scratch_bytes=2048,
-            unsafe_no_auto_barriers=own_barriers,
-        )
-        kernel = plgpu.kernel(
-            flat_body,
-            out_type=[outputs[name] for name in names],
-            scratch_types=scratch,
-            compiler_params=params,
-            kernel_name=name,
-            **mesh,
-        )
-        return dict(zip(names, kernel(*inputs.values()), strict=True))
-
-    return call
+    """The kernel that runs `body(inputs, outputs, scratch)`, each a dictionary of references. Call it on the inputs."""
+    params = plgpu.CompilerParams(
+        lowering_semantics=plgpu.LoweringSemantics.Lane,
+        approx_math=True,
+        reduction_scratch_bytes=2048,
+        unsafe_no_auto_barriers=own_barriers,
+    )
+    return plgpu.kernel(
+        body, out_type=outputs, scratch_types=[scratch], compiler_params=params, kernel_name=name, **mesh
+    )
 
 
 def shared_tile(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-    """Shared memory that both the copy engine and a warpgroup reach without bank conflicts."""
+    """Shared memory that both TMA and a warpgroup reach without bank conflicts."""
     return plgpu.SMEM(shape, dtype, transforms=tile_transforms(shape[-1], dtype))
 
 

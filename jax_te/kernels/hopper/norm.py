@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_te.kernels import mosaic, platform, registers
-from jax_te.steps import Apply, Norm
+from jax_te.backend import devices
+from jax_te.kernels.hopper import mosaic, ptx
+from jax_te.kernels.steps import BoundStep, Norm
 
 
 def _layout(width: int) -> Any:
-    return plgpu.Layout.WG_STRIDED((width,), vec_size=math.gcd(width // registers.THREADS, 8))
+    return plgpu.Layout.WG_STRIDED((width,), vec_size=math.gcd(width // ptx.THREADS, 8))
 
 
 def _load_row(ref: Any) -> jax.Array:
@@ -34,53 +35,52 @@ def _center(step: Norm, x: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]
 @functools.partial(jax.jit, static_argnames="step")
 def statistics(step: Norm, x: jax.Array) -> tuple[jax.Array, ...]:
     """`Norm.statistics`, as vectors."""
-    names = ("reciprocal", "mean")[: 1 + step.subtract_mean]
+    names = ("reciprocal", "mean") if step.subtract_mean else ("reciprocal",)
 
-    def body(given: dict[str, Any], made: dict[str, Any], _: Any) -> None:
+    def body(ins: dict[str, Any], outs: dict[str, Any], _: Any) -> None:
         row = jax.lax.axis_index("row")
-        for name, value in zip(names, _center(step, _load_row(given["x"].at[row]))[1], strict=True):
-            made[name][row] = value
+        for name, value in zip(names, _center(step, _load_row(ins["x"].at[row]))[1], strict=True):
+            outs[name][row] = value
 
     outputs = dict.fromkeys(names, jax.ShapeDtypeStruct(x.shape[:1], jnp.float32))
-    return tuple(
-        mosaic.launch("norm_statistics", body, outputs, {}, grid=(len(x),), grid_names=("row",))({"x": x}).values()
-    )
+    outs = mosaic.kernel("norm_statistics", body, outputs, {}, grid=(len(x),), grid_names=("row",))({"x": x})
+    return tuple(outs[name] for name in names)
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
 def backward(
-    norm: Apply, x: jax.Array, dy: jax.Array, addend: jax.Array | None, dtype: jnp.dtype
-) -> tuple[jax.Array, Apply]:
+    norm: BoundStep, x: jax.Array, dy: jax.Array, addend: jax.Array | None, dtype: jnp.dtype
+) -> tuple[jax.Array, BoundStep]:
     """The gradient of the input plus `addend`, and those of the parameters."""
     step, (rows, width) = norm.step, x.shape
     assert isinstance(step, Norm)
-    workers = min(rows, platform.multiprocessors() * (2 if width > 2048 else 4))  # as many as the registers allow
+    workers = min(rows, devices.multiprocessors() * (2 if width > 2048 else 4))  # as many as the registers allow
 
-    def body(given: dict[str, Any], made: dict[str, Any], _: Any) -> None:
+    def body(ins: dict[str, Any], outs: dict[str, Any], _: Any) -> None:
         worker = jax.lax.axis_index("worker")
 
         def one_row(turn: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
             row = worker + turn * workers
-            matrices = [given[name] for name in ("x", "dy", "addend") if name in given]
+            matrices = [ins[name] for name in ("x", "dy", "addend") if name in ins]
             values, gradient, *extra = (_load_row(matrix.at[row]) for matrix in matrices)
-            gamma = _load_row(given["gamma"])
+            gamma = _load_row(ins["gamma"])
             centered, (reciprocal, *_) = _center(step, values)
             unit, scaled = centered * reciprocal, gradient * (gamma + 1.0 if step.zero_centered_gamma else gamma)
             dx = scaled - unit * _mean(scaled * unit)
             dx = (dx - _mean(scaled) if step.subtract_mean else dx) * reciprocal
-            made["dx"][row] = (dx + extra[0] if extra else dx).astype(dtype)
+            outs["dx"][row] = (dx + extra[0] if extra else dx).astype(dtype)
             return [total + term for total, term in zip(sums, (gradient * unit, gradient), strict=False)]
 
         zeros = plgpu.layout_cast(jnp.zeros(width, jnp.float32), _layout(width))
         count = mosaic.divide(rows - worker + workers - 1, workers)[0]
         for index, total in enumerate(jax.lax.fori_loop(0, count, one_row, [zeros] * len(norm.params))):
-            made["sums"][worker, index] = total
+            outs["sums"][worker, index] = total
 
     outputs = {
         "dx": jax.ShapeDtypeStruct(x.shape, dtype),
         "sums": jax.ShapeDtypeStruct((workers, len(norm.params), width), jnp.float32),
     }
     inputs = {"x": x, "dy": dy, "gamma": norm.params[0]} | ({} if addend is None else {"addend": addend})
-    made = mosaic.launch("norm_backward", body, outputs, {}, grid=(workers,), grid_names=("worker",))(inputs)
-    sums = (made["sums"][:, index].sum(0).astype(param.dtype) for index, param in enumerate(norm.params))
-    return made["dx"], Apply(step, tuple(sums))
+    outs = mosaic.kernel("norm_backward", body, outputs, {}, grid=(workers,), grid_names=("worker",))(inputs)
+    sums = (outs["sums"][:, index].sum(0).astype(param.dtype) for index, param in enumerate(norm.params))
+    return outs["dx"], BoundStep(step, tuple(sums))

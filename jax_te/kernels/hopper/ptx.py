@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, math, vector
 
-from jax_te.kernels import mosaic
+from jax_te.kernels.hopper import mosaic
 
 THREADS = 128
 PER_THREAD = plgpu.Layout.WG_STRIDED((THREADS,), vec_size=1)

@@ -6,15 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jax_te.kernels import mosaic
-from jax_te.kernels.mainloop import DEPTH, BlockScales, Tile, Tiling
-from jax_te.quantize import QuantizedTensor
-
-
-def padded(x: jax.Array, *multiples: int) -> jax.Array:
-    """`x` with zeros added to its last axes. Zeros along the contraction change no product."""
-    padding = [(0, -size % multiple) for size, multiple in zip(x.shape[-len(multiples) :], multiples, strict=True)]
-    return jnp.pad(x, [(0, 0)] * (x.ndim - len(multiples)) + padding) if any(high for _, high in padding) else x
+from jax_te.kernels.hopper import mosaic
+from jax_te.kernels.hopper.tiling import TILE_K, BlockScales, Tile, Tiling
+from jax_te.quantization.quantizer import QuantizedTensor, padded
 
 
 def varies_with_depth(q: QuantizedTensor) -> bool:
@@ -25,7 +19,7 @@ def varies_with_depth(q: QuantizedTensor) -> bool:
 def table(q: QuantizedTensor, stepwise: bool) -> jax.Array:
     """The scale of each row of `[..., rows, K]`, as `[..., steps, rows]` if `stepwise`, otherwise `[..., 1, rows]`."""
     scales = q.expanded_scale_inv() if q.block is None else jnp.repeat(q.scale_inv, q.block[0], axis=-2)
-    steps = -(-q.shape[-1] // DEPTH) if stepwise else 1
+    steps = -(-q.shape[-1] // TILE_K) if stepwise else 1
     return jnp.broadcast_to(scales[..., : q.shape[-2], :].mT, (*q.shape[:-2], steps, q.shape[-2]))
 
 
@@ -39,9 +33,9 @@ def arrange(
     return None, {"a_scale": a, "b_scale": b}
 
 
-def scaled(y: jax.Array, tile: Tile, given: dict[str, Any], row: int, column: int) -> jax.Array:
+def scaled(y: jax.Array, tile: Tile, ins: dict[str, Any], row: int, column: int) -> jax.Array:
     """In an epilogue, apply the scales of its rows and columns to the chunk at this corner of a warpgroup's part."""
     for axis, (name, start) in enumerate((("a", tile.row + row), ("b", tile.column + column))):
-        span = given[f"{name}_scale"].at[*tile.job.locate(name, 0)[0], 0, pl.ds(start, y.shape[axis])]
+        span = ins[f"{name}_scale"].at[*tile.work_tile.locate(name, 0)[0], 0, pl.ds(start, y.shape[axis])]
         y *= mosaic.load_vector(span, axis, y.shape)
     return y

@@ -1,104 +1,119 @@
-"""The Hopper product whose epilogue applies the float32 scales, a bias and a residual, and rounds once."""
+"""How a product's output is cut into tiles, and the order in which the multiprocessors take them."""
 
-import functools
-from typing import Any
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_te.kernels import mosaic, platform, scale_tables
-from jax_te.kernels.mainloop import DEPTH, ROWS, Tile, Tiling, fp8_product
-from jax_te.quantize import QuantizedTensor
+from jax_te.backend import devices
+from jax_te.kernels.hopper import mosaic
+
+TILE_K = 128  # of one step along the contraction; split accumulation promotes to float32 after each
+WGMMA_M = 64  # of one tensor-core instruction
+CONSUMERS = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """One multiprocessor's output tile, the operand that a cluster shares, and how many rows of tiles go together."""
+
+    rows: int = 256
+    columns: int = 128
+    multicast: Literal["a", "b"] | None = "a"
+    band: int = 8
+
+    @property
+    def cluster_size(self) -> int:
+        return 2 if self.multicast else 1
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The rows and columns that a cluster covers together."""
+        return (2 * self.rows, self.columns) if self.multicast == "b" else (self.rows, self.cluster_size * self.columns)
+
+    def corners(self, width: int, parts: int = 1) -> list[tuple[int, int]]:
+        """Where the chunks of `ROWS` by `width` start in one warpgroup's rows of a tile's first part."""
+        rows = range(0, self.rows // CONSUMERS, WGMMA_M)
+        return [(row, column) for row in rows for column in range(0, self.columns // parts, width)]
+
+
+class WorkTile(NamedTuple):
+    """One tile: where it starts in `a` and in `b`, and how many steps it takes, which is at least one.
+
+    `locate("a" or "b", step)` gives that operand's indices along its leading axes, and the step along its last one.
+    `index` is for the schedule's own use.
+    """
+
+    row: jax.Array
+    column: jax.Array
+    steps: Any
+    locate: Callable[[str, Any], tuple[tuple[Any, ...], Any]] = lambda _, step: ((), step)
+    index: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class TileScheduler:
+    """The jobs of an ordinary product. A subclass may read others from the kernel's inputs."""
+
+    rows: int
+    columns: int
+    steps: int
+    tiling: Tiling
+    parts: int
+
+    steps_vary: ClassVar = False
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return pl.cdiv(self.rows, self.tiling.span[0]), pl.cdiv(self.columns, self.tiling.span[1])
+
+    @property
+    def most_tiles(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    def count(self, ins: dict[str, Any]) -> Any:
+        return self.most_tiles
+
+    def work_tile(self, ins: dict[str, Any], index: jax.Array) -> WorkTile:
+        # Tiles go down a band of rows before they move right, so that those in flight share operands in the cache.
+        band = max(size for size in range(1, self.tiling.band + 1) if self.grid[0] % size == 0)
+        rest, i = mosaic.divide(index, band)
+        bands, j = mosaic.divide(rest, self.grid[1])
+        return WorkTile(*self.corner(bands * band + i, j), self.steps)
+
+    def corner(self, i: Any, j: Any) -> tuple[Any, Any]:
+        """This multiprocessor's first row and column within its cluster's place in the grid."""
+        i, j = (
+            2 * at + jax.lax.axis_index("cluster") if self.tiling.multicast == other else at
+            for at, other in ((i, "b"), (j, "a"))
+        )
+        return i * self.tiling.rows, j * (self.tiling.columns // self.parts)
 
 
 def choose_tiling(rows: int, columns: int) -> Tiling:
     """The largest tiles that still give most multiprocessors some work."""
     for tiling in (Tiling(256, 128, "a"), Tiling(128, 128, None)):
-        if pl.cdiv(rows, tiling.rows) * pl.cdiv(columns, tiling.columns) >= 0.7 * platform.multiprocessors():
+        if pl.cdiv(rows, tiling.rows) * pl.cdiv(columns, tiling.columns) >= 0.7 * devices.multiprocessors():
             return tiling
     return Tiling(128, 64, None)
 
 
-def scale_inputs(a: QuantizedTensor, b: QuantizedTensor) -> dict[str, jax.Array]:
-    return {"a_scale": a.scale_inv.reshape(1), "b_scale": b.scale_inv.reshape(1)}
+class BlockScales(NamedTuple):
+    """For each operand, `[..., steps, rows]`, padded to whole tiles. If `b_is_even`, a tile's columns share a scale."""
+
+    a: jax.Array
+    b: jax.Array
+    b_is_even: bool
 
 
-@functools.partial(jax.jit, static_argnames=("dtype", "split", "tiling"))
-def matmul(
-    a: QuantizedTensor,
-    b: QuantizedTensor,
-    bias: jax.Array | None,
-    addend: jax.Array | None,
-    *,
-    dtype: jnp.dtype,
-    split: bool,
-    tiling: Tiling | None = None,
-) -> jax.Array:
-    shape = (a.shape[0], b.shape[0])
-    tiling = tiling or choose_tiling(*shape)
-    operands, per_tensor = [a.data, b.data], not (a.block or b.block)
-    if per_tensor:
-        block_scales, inputs = None, scale_inputs(a, b)
-    else:
-        stepwise = scale_tables.varies_with_depth(a) or scale_tables.varies_with_depth(b)
-        tables = [scale_tables.table(operand, stepwise) for operand in (a, b)]
-        block_scales, inputs = scale_tables.arrange(tables[0], tables[1], b.block, tiling, stepwise)
-        operands = [scale_tables.padded(data, ROWS, DEPTH) for data in operands]
-        addend = None if addend is None else scale_tables.padded(addend, ROWS, ROWS)
-    row_bytes = 64 if block_scales else 128  # block scales need some of the room
-    chunk = (ROWS, row_bytes // dtype.itemsize)  # each warpgroup has two buffers of this shape, which it fills in turn
-    corners = tiling.corners(chunk[1])
-    scratch = {"y": mosaic.shared_tile((2, 2, *chunk), dtype)}
-    if bias is not None:
-        inputs["bias"] = scale_tables.padded(bias, tiling.span[1])  # only the copy engine stops at an edge by itself
-    if addend is not None:
-        inputs["addend"], scratch["added"] = addend.astype(dtype), plgpu.Barrier(num_barriers=4)
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """What an epilogue gets for one tile: `row` and `column` are where this warpgroup's part of it starts."""
 
-    def epilogue(tile: Tile, given: dict[str, Any], made: dict[str, Any], shared: dict[str, Any]) -> None:
-        windows = [(pl.ds(tile.row + row, chunk[0]), pl.ds(tile.column + column, chunk[1])) for row, column in corners]
-        buffers = [shared["y"].at[tile.warpgroup, index % 2] for index in range(len(corners))]
-
-        def arrival(index: int) -> Any:
-            return shared["added"].at[2 * tile.warpgroup + index % 2]
-
-        def fetch_addend(index: int) -> None:
-            plgpu.copy_gmem_to_smem(given["addend"].at[windows[index]], buffers[index], arrival(index))
-
-        if addend is not None:
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            for index, window in enumerate(windows):
-                fetch_addend(index) if index < 2 else plgpu.async_prefetch(given["addend"].at[window])
-        blocks = tile.accumulate()
-        scale = given["a_scale"][0] * given["b_scale"][0] if per_tensor else None
-        for index, (row, column) in enumerate(corners):
-            y = blocks[row // ROWS][:, column : column + chunk[1]]
-            if not block_scales:
-                y = y * scale if scale is not None else scale_tables.scaled(y, tile, given, row, column)
-            if bias is not None:
-                y += mosaic.load_vector(given["bias"].at[windows[index][1]], 1, chunk)
-            if addend is None:
-                plgpu.wait_smem_to_gmem(min(1, len(corners) - 1), wait_read_only=True)
-            else:
-                plgpu.barrier_wait(arrival(index))
-                y += mosaic.load_tile(buffers[index])
-            buffers[index][...] = y.astype(dtype)
-            plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(buffers[index], made["y"].at[windows[index]])
-            if addend is not None and index + 2 < len(corners):
-                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-                fetch_addend(index + 2)
-
-    return fp8_product(
-        operands[0],
-        operands[1],
-        split=split,
-        tiling=tiling,
-        epilogue=epilogue,
-        inputs=inputs,
-        outputs={"y": jax.ShapeDtypeStruct((len(operands[0]), len(operands[1])), dtype)},
-        scratch=scratch,
-        scratch_bytes=4 * ROWS * row_bytes,
-        block_scales=block_scales,
-    )["y"][: shape[0], : shape[1]]
+    warpgroup: jax.Array
+    row: jax.Array
+    column: jax.Array
+    accumulate: Callable[[], list[jax.Array]]  # runs the product; one `[ROWS, columns]` block after another
+    work_tile: WorkTile

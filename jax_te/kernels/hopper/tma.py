@@ -1,4 +1,4 @@
-"""Copies between global and shared memory that start at any row, and stores that end at any row."""
+"""TMA copies between global and shared memory that start at any row, and stores that end at any row."""
 
 from typing import Any
 
@@ -17,19 +17,19 @@ def shared_rows(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(plgpu.SwizzleTransform(ROW_BYTES),) if swizzled else ())
 
 
-def send_rows(buffer: Any, target: Any, row: jax.Array, count: jax.Array, columns: Any) -> None:
+def store_rows(buffer: Any, target: Any, row: jax.Array, count: jax.Array, columns: Any) -> None:
     """Copy the first `count` rows of `buffer`, as one group. A copy's size is fixed, so each bit takes one."""
     height = buffer.shape[0]
 
-    def send(start: Any, size: int, wanted: Any = None) -> None:
+    def tma_store(start: Any, size: int, wanted: Any = None) -> None:
         source, window = buffer.at[pl.ds(start, size)], target.at[pl.ds(row + start, size), columns]
         plgpu.copy_smem_to_gmem(source, window, predicate=wanted, commit_group=False)
 
-    send(0, height, count >= height)
+    tma_store(0, height, count >= height)
 
     @pl.when((count > 0) & (count < height))
     def _() -> None:
         for size in (height >> shift for shift in range(1, height.bit_length())):
-            send(count & -(2 * size), size, count & size != 0)
+            tma_store(count & -(2 * size), size, count & size != 0)
 
     plgpu.commit_smem_to_gmem_group()

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jax_te.functional.batch_norm import Moments, group_batch_norm, normalize, update_running
+from jax_te.functional.dropout import check_rate
 from jax_te.nnx.arguments import check_eps, check_sizes
-from jax_te.ops.batch_norm import Moments, group_batch_norm, normalize, update_running
-from jax_te.ops.dropout import check_rate
 
 
 class GroupBatchNorm(nnx.Module):

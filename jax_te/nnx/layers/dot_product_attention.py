@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 from jax_te.attention.core import attend, from_batch_first, to_batch_first
 from jax_te.attention.masks import Band, check_format, make_mask
 from jax_te.attention.scores import Scoring
+from jax_te.functional.dropout import check_rate
 from jax_te.nnx.arguments import check_choice, check_sizes, refuse
 from jax_te.nnx.ops.dropout import Dropout
-from jax_te.ops.dropout import check_rate
 
 
 class DotProductAttention(nnx.Module):

@@ -9,9 +9,9 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_te.nnx.arguments import check_sizes, refuse
-from jax_te.nnx.linear import DEFAULT_KERNEL_INIT, DEFAULT_RECIPE, compute_dtype
+from jax_te.nnx.layers.linear import DEFAULT_KERNEL_INIT, DEFAULT_RECIPE, compute_dtype
 from jax_te.nnx.scaling import Scaling
-from jax_te.ragged import ragged_product
+from jax_te.products.grouped import ragged_product
 from jax_te.recipes import Recipe
 
 

@@ -10,24 +10,24 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jax_te.backend.tabulation import untabulated
+from jax_te.fuser.execution import Fork, Unfused, count_extras, execute
+from jax_te.kernels.steps import Activation
 from jax_te.nnx.arguments import check_sizes, refuse
-from jax_te.nnx.linear import DEFAULT_KERNEL_INIT, DEFAULT_RECIPE, Linear
+from jax_te.nnx.layers.linear import DEFAULT_KERNEL_INIT, DEFAULT_RECIPE, Linear
 from jax_te.nnx.ops.activations import make_activation
 from jax_te.nnx.ops.norms import make_norm
 from jax_te.nnx.ops.operation import Composite, linear_part, to_nodes
-from jax_te.ops.fuser import Call, Fork, count_extras, execute
 from jax_te.recipes import Recipe
-from jax_te.scope import current_scope
-from jax_te.steps import Activation
+from jax_te.scaling.scope import current_scope
 
 
-def bias_output(layer: Linear) -> Call:
+def bias_output(layer: Linear) -> Unfused:
     """The node that makes the layer's bias, or None, an extra output."""
 
     def emit(x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
         return x, None if layer.bias is None else layer.bias[...].astype(layer.dtype or layer.bias[...].dtype)
 
-    return Call("return_bias", emit, outputs=1)
+    return Unfused("return_bias", emit, outputs=1)
 
 
 class LayerNormLinear(Composite, Linear):
@@ -157,4 +157,4 @@ class LayerNormMLP(Composite):
         if not self.checkpoint or current_scope().calibrating:  # calibration writes state, which a replay may not
             return operations
         nodes = to_nodes(operations)
-        return [Call("LayerNormMLP, recomputed", jax.checkpoint(lambda x: execute(nodes, x)), *count_extras(nodes))]
+        return [Unfused("LayerNormMLP, recomputed", jax.checkpoint(lambda x: execute(nodes, x)), *count_extras(nodes))]

@@ -10,12 +10,12 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_te.backend.tabulation import untabulated
-from jax_te.chain import chain
+from jax_te.kernels.steps import Bias, BoundStep
 from jax_te.nnx.arguments import refuse
 from jax_te.nnx.scaling import Scaling
-from jax_te.product import Product
+from jax_te.products.dense import fused_dense
+from jax_te.products.product import Product
 from jax_te.recipes import DelayedScaling, Recipe
-from jax_te.steps import Apply, Bias
 
 DEFAULT_RECIPE = DelayedScaling()
 DEFAULT_KERNEL_INIT = nnx.initializers.normal(0.023)  # TE's
@@ -70,14 +70,14 @@ class Linear(nnx.Module):
             self.bias = nnx.Param(bias_init(rngs.params(), (out_features,), param_dtype), **(bias_metadata or {}))
 
     @untabulated
-    def links(self) -> list[Apply | Product]:
-        """This layer as links of a chain."""
+    def links(self) -> list[BoundStep | Product]:
+        """The product and the bias, in the form that the fuser takes."""
         product = dataclasses.replace(self.scaling.product(self.kernel[...]), is_parameter=True)
         if product.weight.ndim != 2:
             raise ValueError(f"This kernel, {product.weight.shape}, is a stack of layers; call it under scan or vmap.")
-        return [product] if self.bias is None else [product, Apply(Bias(), (self.bias[...],))]
+        return [product] if self.bias is None else [product, BoundStep(Bias(), (self.bias[...],))]
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         x = jnp.asarray(x)
         dtype = compute_dtype(self.dtype, x, self.kernel, self.bias)
-        return chain(x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(dtype), self.links(), dtype)
+        return fused_dense(x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(dtype), self.links(), dtype)

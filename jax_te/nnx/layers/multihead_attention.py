@@ -14,13 +14,13 @@ from jax_te.attention.masks import shared_starts
 from jax_te.attention.rope import angles_for, rotate, split_qkv
 from jax_te.attention.tokens import Tokens
 from jax_te.backend.tabulation import untabulated
+from jax_te.fuser.execution import Unfused
 from jax_te.nnx.arguments import check_choice, check_sizes, refuse
-from jax_te.nnx.dot_product_attention import DotProductAttention
-from jax_te.nnx.layernorm_linear import LayerNormLinear, bias_output
-from jax_te.nnx.linear import DEFAULT_KERNEL_INIT, DEFAULT_RECIPE, Linear
+from jax_te.nnx.layers.dot_product_attention import DotProductAttention
+from jax_te.nnx.layers.layernorm_linear import LayerNormLinear, bias_output
+from jax_te.nnx.layers.linear import DEFAULT_KERNEL_INIT, DEFAULT_RECIPE, Linear
 from jax_te.nnx.ops.norms import L2Normalization, make_norm
 from jax_te.nnx.ops.operation import linear_part, run
-from jax_te.ops.fuser import Call
 from jax_te.recipes import Recipe
 
 
@@ -193,7 +193,7 @@ class MultiheadAttention(nnx.Module):
         return [
             *([bias_output(self.proj)] if self.return_bias else []),
             getattr(self, self._first_name()),
-            Call("attention", attend),
+            Unfused("attention", attend),
             linear_part(self.proj, "Linear", with_bias=False) if self.return_bias else self.proj,
         ]
 

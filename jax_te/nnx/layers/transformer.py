@@ -9,15 +9,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jax_te.functional.dropout import check_rate
+from jax_te.fuser.execution import Add, Fork
 from jax_te.nnx.arguments import check_choice, refuse
-from jax_te.nnx.layernorm_linear import LayerNormMLP
-from jax_te.nnx.linear import DEFAULT_RECIPE
-from jax_te.nnx.multihead_attention import MultiheadAttention
+from jax_te.nnx.layers.layernorm_linear import LayerNormMLP
+from jax_te.nnx.layers.linear import DEFAULT_RECIPE
+from jax_te.nnx.layers.multihead_attention import MultiheadAttention
 from jax_te.nnx.ops.dropout import Dropout
 from jax_te.nnx.ops.norms import make_norm
 from jax_te.nnx.ops.operation import run
-from jax_te.ops.dropout import check_rate
-from jax_te.ops.fuser import Add, Fork
 from jax_te.recipes import Recipe
 
 _QUERY_LENGTHS = ("cu_seqlens_q", "cu_seqlens_q_padded", "max_seqlen_q")

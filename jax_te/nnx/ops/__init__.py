@@ -1,5 +1,7 @@
 """TE's operation-based API: small operations that `Sequential` fuses with the quantization around products."""
 
+from jax_te.fuser.basic_operations import step
+from jax_te.fuser.registry import register_fusion
 from jax_te.nnx.ops.activations import (
     GEGLU,
     GELU,
@@ -30,8 +32,6 @@ from jax_te.nnx.ops.routing import (
     Reshape,
 )
 from jax_te.nnx.ops.sequential import Sequential
-from jax_te.ops.fusions import register_fusion
-from jax_te.ops.steps import step
 
 __all__ = [
     "GEGLU",

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jax_te.fuser.basic_operations import Deinterleave, SiTUGate
+from jax_te.kernels.steps import Activation, BoundStep, Step
 from jax_te.nnx.arguments import check_choice, check_sizes, refuse
 from jax_te.nnx.ops.operation import Operation
-from jax_te.ops.steps import Deinterleave, SiTUGate
-from jax_te.steps import Activation, Apply, Step
 
 
 class _Activation(Operation):
@@ -19,9 +19,9 @@ class _Activation(Operation):
     def _step(self) -> Step:
         return Activation(self._name)
 
-    def steps(self) -> Sequence[Apply]:
-        regroup = [] if self.glu_interleave_size is None else [Apply(Deinterleave(self.glu_interleave_size))]
-        return [*regroup, Apply(self._step())]
+    def steps(self) -> Sequence[BoundStep]:
+        regroup = [] if self.glu_interleave_size is None else [BoundStep(Deinterleave(self.glu_interleave_size))]
+        return [*regroup, BoundStep(self._step())]
 
 
 class _Interleavable(_Activation):

@@ -7,9 +7,9 @@ import jax
 from flax import nnx
 
 from jax_te.backend.tabulation import untabulated
+from jax_te.functional.dropout import check_rate, dropout
+from jax_te.fuser.execution import Node, Unfused
 from jax_te.nnx.ops.operation import Operation
-from jax_te.ops.dropout import check_rate, dropout
-from jax_te.ops.fuser import Call, Node
 
 
 class Dropout(Operation):
@@ -48,7 +48,7 @@ class Dropout(Operation):
         return self.p > 0 and not (self.deterministic if deterministic is None else deterministic)
 
     def _nodes(self, deterministic: bool | None = None) -> list[Node]:
-        return [Call("Dropout", functools.partial(self._drop, deterministic))] if self._is_on(deterministic) else []
+        return [Unfused("Dropout", functools.partial(self._drop, deterministic))] if self._is_on(deterministic) else []
 
     def _drop(self, deterministic: bool | None, x: jax.Array) -> jax.Array:
         return dropout(x, self.p, self.next_key(deterministic), self.broadcast_dims)

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jax_te import steps
-from jax_te.nnx import linear
+from jax_te.fuser.execution import Node
+from jax_te.kernels import steps
+from jax_te.kernels.steps import BoundStep
 from jax_te.nnx.arguments import check_sizes, refuse
+from jax_te.nnx.layers import linear
 from jax_te.nnx.ops.operation import Operation
 from jax_te.nnx.scaling import Scaling
-from jax_te.ops.fuser import Node
-from jax_te.ops.rounding import Rounding
+from jax_te.products.rounding import Rounding
 from jax_te.recipes import Recipe
-from jax_te.steps import Apply
 
 
 def _uniform_within_fan_in(key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
@@ -63,8 +63,8 @@ class Bias(Operation):
         self.size, self.dtype, self.param_dtype = size, dtype, param_dtype
         self.bias = nnx.Param(bias_init((nnx.Rngs(0) if rngs is None else rngs).params(), (size,), param_dtype))
 
-    def steps(self) -> Sequence[Apply]:
-        return [Apply(steps.Bias(), (self.bias[...],))]
+    def steps(self) -> Sequence[BoundStep]:
+        return [BoundStep(steps.Bias(), (self.bias[...],))]
 
 
 class Quantize(Operation):

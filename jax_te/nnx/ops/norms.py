@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jax_te import steps
+from jax_te.fuser.basic_operations import UnitLength
+from jax_te.fuser.execution import Node, Unfused, execute
+from jax_te.kernels import steps
+from jax_te.kernels.steps import BoundStep
 from jax_te.nnx.arguments import check_choice, check_eps, check_sizes, refuse
 from jax_te.nnx.ops.operation import Operation
-from jax_te.ops.fuser import Call, Node, execute
-from jax_te.ops.steps import UnitLength
-from jax_te.steps import Apply
 
 
 class _Norm(Operation):
@@ -48,11 +48,11 @@ class _Norm(Operation):
         if self._subtracts_mean:
             self.bias = nnx.Param((bias_init or nnx.initializers.zeros)(rngs.params(), shape, param_dtype))
 
-    def steps(self) -> Sequence[Apply]:
+    def steps(self) -> Sequence[BoundStep]:
         params = [param[...] for param in (self.scale, self.bias) if param is not None]
         if len(self.normalized_shape) > 1:
             params = [param.ravel() for param in params]
-        return [Apply(steps.Norm(self._subtracts_mean, self.eps, self.zero_centered_gamma), tuple(params))]
+        return [BoundStep(steps.Norm(self._subtracts_mean, self.eps, self.zero_centered_gamma), tuple(params))]
 
     def _nodes(self) -> list[Node]:
         nodes, shape = super()._nodes(), self.normalized_shape
@@ -62,7 +62,7 @@ class _Norm(Operation):
                 raise ValueError(f"This norm takes input whose shape ends in {shape}; got {x.shape}.")
             return execute(nodes, x.reshape(*x.shape[: -len(shape)], math.prod(shape))).reshape(x.shape)
 
-        return nodes if len(shape) == 1 else [Call(type(self).__name__, over_several_axes)]
+        return nodes if len(shape) == 1 else [Unfused(type(self).__name__, over_several_axes)]
 
 
 class LayerNorm(_Norm):
@@ -91,8 +91,8 @@ class L2Normalization(Operation):
         refuse(self, unsupported)
         self.eps = check_eps("eps", eps)
 
-    def steps(self) -> Sequence[Apply]:
-        return [Apply(UnitLength(self.eps))]
+    def steps(self) -> Sequence[BoundStep]:
+        return [BoundStep(UnitLength(self.eps))]
 
 
 def make_norm(normalization: str, size: int, eps: float, **options: Any) -> LayerNorm | RMSNorm:

@@ -9,12 +9,12 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jax_te.backend.tabulation import own_call, untabulated
+from jax_te.fuser.execution import Node, Part, Unfused, execute
+from jax_te.fuser.plan import Plan, make_plan
+from jax_te.fuser.registry import apply_fusions
+from jax_te.kernels.steps import BoundStep
 from jax_te.nnx.arguments import refuse
-from jax_te.nnx.linear import Linear
-from jax_te.ops.fuser import Call, Node, Part, execute
-from jax_te.ops.fusions import apply_fusions
-from jax_te.ops.plan import Plan, make_plan
-from jax_te.steps import Apply
+from jax_te.nnx.layers.linear import Linear
 
 
 class Operation(nnx.Module):
@@ -37,13 +37,13 @@ class Operation(nnx.Module):
         if inspect.isfunction(steps := vars(cls).get("steps")):
             cls.steps = untabulated(steps)  # type: ignore[method-assign]
 
-    def steps(self) -> Sequence[Apply]:
+    def steps(self) -> Sequence[BoundStep]:
         """The operation's arithmetic, as a list of `ops.step(function, *params)`."""
         raise NotImplementedError(f"{type(self).__name__} must define steps() or __call__().")
 
     def _nodes(self) -> list[Node]:
         steps = self.steps()
-        if not isinstance(steps, Sequence) or not all(isinstance(step, Apply) for step in steps):
+        if not isinstance(steps, Sequence) or not all(isinstance(step, BoundStep) for step in steps):
             raise TypeError(f"{type(self).__name__}.steps must return a list of ops.step(function, *params).")
         return [Part(type(self).__name__, steps, self.dtype)]
 
@@ -100,5 +100,5 @@ def _nodes(operation: Any) -> list[Node]:
     if _calls_as(operation, Linear):
         return [linear_part(operation, name)]
     if isinstance(operation, Operation):
-        return [Call(name, operation, operation.num_extra_inputs, operation.num_extra_outputs)]
-    return [Call(name, operation)]
+        return [Unfused(name, operation, operation.num_extra_inputs, operation.num_extra_outputs)]
+    return [Unfused(name, operation)]

@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 
+from jax_te.functional import collectives
+from jax_te.fuser.basic_operations import Scale
+from jax_te.fuser.execution import Add, Fork, Node, Unfused
+from jax_te.kernels.steps import BoundStep
 from jax_te.nnx.arguments import refuse
 from jax_te.nnx.ops.operation import Operation
-from jax_te.ops import collectives
-from jax_te.ops.fuser import Add, Call, Fork, Node
-from jax_te.ops.steps import Scale
-from jax_te.steps import Apply
 
 
 class Identity(Operation):
@@ -26,8 +26,8 @@ class ConstantScale(Operation):
     def __init__(self, scale: float) -> None:
         self.scale = float(scale)
 
-    def steps(self) -> Sequence[Apply]:
-        return [Apply(Scale(self.scale))]
+    def steps(self) -> Sequence[BoundStep]:
+        return [BoundStep(Scale(self.scale))]
 
 
 class Reshape(Operation):
@@ -37,7 +37,7 @@ class Reshape(Operation):
         self.shape = tuple(shape)
 
     def _nodes(self) -> list[Node]:
-        return [Call("Reshape", lambda x: x.reshape(self.shape))]
+        return [Unfused("Reshape", lambda x: x.reshape(self.shape))]
 
 
 class AddExtraInput(Operation):
@@ -75,7 +75,7 @@ class _Collective(Operation):
         raise NotImplementedError
 
     def _nodes(self) -> list[Node]:
-        return [Call(type(self).__name__, self._exchange)]
+        return [Unfused(type(self).__name__, self._exchange)]
 
 
 class AllGather(_Collective):

@@ -12,9 +12,9 @@ import jax_te as te
 import jax_te.linen as tel
 import jax_te.nnx as tenn
 from examples import moe
-from tests.experts.oracle import ragged_products, rounded, slices, uneven
 from tests.helpers import assert_close, assert_same_bits, float32_reference
-from tests.layers.references import build
+from tests.nnx.layers.references import build
+from tests.products.oracle import ragged_products, rounded, slices, uneven
 
 DELAYED, BLOCK = te.DelayedScaling(amax_history_len=2), te.Float8BlockScaling()
 X, DY, SIZES = uneven(0, 2, 12, 16), uneven(1, 2, 12, 16), np.int32([7, 0, 15])

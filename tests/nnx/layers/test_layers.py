@@ -8,8 +8,8 @@ from flax import nnx
 
 import jax_te.nnx as tenn
 from tests.helpers import assert_close, assert_same_bits, float32_reference
-from tests.layers import references as ref
-from tests.layers.references import build, normal, parameters, reference_step, step
+from tests.nnx.layers import references as ref
+from tests.nnx.layers.references import build, normal, parameters, reference_step, step
 
 X, SOURCE = normal(1, 2, 6, 16), normal(2, 2, 4, 16)
 CAUSAL = np.tril(np.ones((6, 6), bool))

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 import jax_te as te
 import jax_te.nnx as tenn
 from tests.helpers import assert_close, assert_same_bits, float32_reference, relative_error
-from tests.layers.references import build, normal, step
+from tests.nnx.layers.references import build, normal, step
 
 DELAYED = te.DelayedScaling(amax_history_len=2)
 X = normal(1, 4, 6, 16)

@@ -9,12 +9,12 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import jax_te as te
+from jax_te.kernels.steps import Activation
 from jax_te.nnx import ops
 from jax_te.nnx.ops.activations import make_activation
-from jax_te.steps import Activation
 from tests.helpers import assert_close, assert_same_bits, float32_reference
-from tests.layers import references as ref
-from tests.layers.references import build, normal, parameters, reference_step, step
+from tests.nnx.layers import references as ref
+from tests.nnx.layers.references import build, normal, parameters, reference_step, step
 
 X = 3 * normal(1, 2, 4, 16)
 DELAYED = te.DelayedScaling(amax_history_len=2)

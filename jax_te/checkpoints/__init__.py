@@ -1,0 +1,1 @@
+"""The stored format of training runs and converted checkpoints."""

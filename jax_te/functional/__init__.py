@@ -1,0 +1,1 @@
+"""Dropout, batch norm and collectives, as plain functions."""

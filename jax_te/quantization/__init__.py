@@ -1,0 +1,1 @@
+"""FP8 tensors, and the arithmetic of their scales."""

@@ -1,0 +1,86 @@
+"""Kernels are chosen by the arrays that they take."""
+
+import inspect
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jax_te as te
+import jax_te.nnx as tenn
+from jax_te.backend import devices
+from tests.helpers import assert_close
+
+X = np.random.default_rng(0).normal(size=(2, 128, 256)).astype(jnp.bfloat16)
+
+
+def layer():
+    options = {"hidden_dropout": 0, "attention_dropout": 0, "attn_input_format": "bshd", "use_bias": False}
+    return tenn.TransformerLayer(256, 256, 2, **options, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+
+
+def step(model, x):
+    return tenn.value_and_grad(lambda model: jnp.vdot(model(x).astype(jnp.float32), x))(model)[1]
+
+
+@pytest.mark.devices(4)
+def test_the_count_of_devices_is_that_of_the_arrays():
+    def count(x):
+        return devices.target_of(x).count
+
+    for size in (1, 4):
+        mesh = jax.make_mesh((size,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:size])
+        x = jax.device_put(np.ones(4), jax.NamedSharding(mesh, jax.P("data")))
+        local = jax.shard_map(lambda x: x * count(x), mesh=mesh, out_specs=jax.P("data"), in_specs=jax.P("data"))
+        assert (count(x), jax.jit(count)(x), local(x)[0]) == (size, size, 1)
+    assert count(jax.device_put(np.ones(4), jax.devices()[1])) == 1
+
+
+def test_a_trace_that_may_be_for_a_gpu_also_runs_on_a_cpu():
+    with devices.compiling_for(devices.Target(devices.HOPPER, 132, is_certain=False)):
+        traced = jax.jit(step).trace(*jax.device_put((layer(), X), jax.devices("cpu")[0]))
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        on_cpu = traced.lower().compile()(*jax.device_put((layer(), X), jax.devices("cpu")[0]))
+    assert "mosaic_gpu" in text and "__cudnn$fmha" in text
+    assert_close(on_cpu, jax.jit(step)(layer(), X), 0.1)
+
+
+@pytest.mark.gpu
+def test_arrays_on_a_gpu_get_kernels_whatever_the_default_device():
+    args = jax.device_put((layer(), X), jax.devices()[0])
+    with jax.default_device(jax.devices("cpu")[0]):
+        backends = {product.backend for product in te.explain(jax.jit(step), *args).products}
+    assert backends == {"Mosaic GPU"}
+
+
+@pytest.mark.gpu
+def test_arrays_on_the_cpu_of_a_gpu_host_get_references():
+    model, x = jax.device_put((layer(), X), jax.devices("cpu")[0])
+    for grads in (step(nnx.clone(model), x), jax.jit(step)(model, x)):
+        assert {leaf.device.platform for leaf in jax.tree.leaves(grads)} == {"cpu"}
+        assert_close(grads, jax.jit(step)(layer(), X), 0.1)
+
+
+def test_a_layer_reaches_its_kernel_through_five_files(monkeypatch):
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    root, seen, wgmma = Path(te.__file__).parent, set(), plgpu.wgmma
+
+    def noting(*args):
+        seen.update(Path(frame.filename) for frame in inspect.stack(0))
+        return wgmma(*args)
+
+    monkeypatch.setattr(plgpu, "wgmma", noting)
+    model = tenn.Linear(384, 192, recipe=te.Float8CurrentScaling(), rngs=nnx.Rngs(0))
+    with devices.assume_gpu(multiprocessors=7):
+        jax.eval_shape(model, np.ones((8, 384), np.float32))
+    assert {file.relative_to(root).as_posix() for file in seen if file.is_relative_to(root)} == {
+        "nnx/layers/linear.py",
+        "products/dense.py",
+        "products/vjp.py",
+        "kernels/matmul.py",
+        "kernels/hopper/matmul.py",
+    }

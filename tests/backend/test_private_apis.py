@@ -1,0 +1,79 @@
+"""One test for each private or version-bound API that `backend/` uses. Its docstring names that API."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+
+import jax_te as te
+from jax_te.backend import cudnn, jaxprs, nnx_objects, primitives, tabulation, tracing
+
+
+def test_cudnns_functions_take_our_arguments():
+    """`jax._src.cudnn.fused_attention_stablehlo._dot_product_attention_fwd_impl` and `_bwd_impl`."""
+    settings, q = cudnn.Settings(0.25, causal=True, bias_gradient=True), jnp.ones((2, 8, 4, 16), jnp.bfloat16)
+
+    def both(given):
+        out, statistics = cudnn.forward(given, settings, with_statistics=True)
+        return cudnn.backward(given | {"out": out, "statistics": statistics, "d_out": out}, settings)
+
+    traced = jax.jit(both).trace({"q": q, "k": q, "v": q, "bias": jnp.ones((1, 4, 8, 8), q.dtype)})
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("__cudnn$fmhaScaleBiasSoftmax") == 2
+
+
+def test_the_settings_follow_scopes_and_options():
+    """`jax._src.config.trace_context`, and `jax.extend.core.get_opaque_trace_state`."""
+    scopes = te.autocast(enabled=False), jax.default_matmul_precision("highest")
+    outside = tracing.settings()
+    for scope in scopes:
+        with scope:
+            assert tracing.settings() != outside
+    assert tracing.settings() == outside and not tracing.is_tracing() and jax.jit(tracing.is_tracing)()
+
+
+def test_a_variable_keeps_its_value_and_metadata_in_slots():
+    """`nnx.Variable._raw_value` and `_var_metadata`. Without them capture still works, but more slowly."""
+    variable = nnx.Variable(1, note="a")
+    nnx_objects.VALUE_SLOT.__set__(variable, 2)
+    assert variable.get_value() == 2 and nnx_objects.METADATA_SLOT.__get__(variable) == variable.get_metadata()
+
+
+def test_values_are_followed_through_calls_and_loops():
+    """The names of JAX's primitives `name`, `jit`, `remat2`, `cond` and `scan`, and the order of a scan's operands."""
+
+    def turn(carry, each, constant):
+        named = checkpoint_name(carry, "carry"), checkpoint_name(each, "slice"), checkpoint_name(constant, "constant")
+        return sum(named), None
+
+    def fn(a, b, c):
+        inner = jax.jit(jax.checkpoint(lambda b: jax.lax.scan(lambda *pair: turn(*pair, c), a, b)[0]))
+        return jax.lax.cond(a > 0, inner, jnp.sum, b)
+
+    found = dict(jaxprs.named_sources(jax.make_jaxpr(fn)(1.0, jnp.ones(2), 1.0).jaxpr, "abc"))
+    assert found == {"carry": None, "slice": "b", "constant": "c"}
+
+
+def test_our_primitives_keep_their_rules():
+    """`jax.interpreters.ad`, `batching` and `mlir`."""
+    assert jax.jit(jax.vmap(jax.grad(lambda x: jnp.inf * primitives.finite_cotangent(x))))(jnp.ones(1)) == 0
+    with pytest.raises(NotImplementedError, match="second derivatives"):
+        jax.grad(lambda x: primitives.first_order_only(jnp.float32(1), x))(1.0)
+
+
+def test_tabulate_replaces_methods_in_the_way_that_we_undo():
+    """`flax.nnx.summary`, which wraps each plain function of a class."""
+    seen = []
+
+    class Model(nnx.Module):
+        @tabulation.untabulated
+        def hidden(self):
+            return object()
+
+        def __call__(self, x):
+            seen.append((tabulation.own_call(Model), self.hidden()))
+            return x
+
+    original = Model.__call__
+    nnx.tabulate(Model(), jnp.ones(1))
+    assert seen and all(call is original for call, _ in seen)
