@@ -21,21 +21,16 @@ def named_sources(jaxpr: Any, sources: Sequence[Any]) -> Iterator[tuple[str, Any
         if kind == "name":
             yield equation.params["name"], operands[0]
         for inner in core.jaxprs_in_params(equation.params):
-            if kind == "scan":  # a carry may change from turn to turn
-                slices = range(len(operands) - _scanned_inputs(equation, inner), len(operands))
-                is_carry = [i not in slices and i >= _constants(equation) for i in range(len(operands))]
-                passed = [None if carried else source for source, carried in zip(operands, is_carry, strict=True)]
+            if kind == "scan":  # constants, carries, then slices. A carry may change from turn to turn.
+                end, carries = _unstacked(equation.invars, inner.invars), _unstacked(equation.outvars, inner.outvars)
+                passed = [*operands[: end - carries], *[None] * carries, *operands[end:]]
             else:
                 passed = operands if kind in _CALLS else operands[1:] if kind == "cond" else [None] * len(inner.invars)
             yield from named_sources(inner, passed)
 
 
-def _scanned_inputs(equation: Any, body: Any) -> int:
-    return sum(outer.aval.ndim > inner.aval.ndim for outer, inner in zip(equation.invars, body.invars, strict=True))
-
-
-def _constants(equation: Any) -> int:
-    return equation.params.get("num_consts", 0)
+def _unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+    return len([a for a, b in zip(outer, inner, strict=True) if a.aval.ndim == b.aval.ndim])
 
 
 def with_weight_products(
