@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jax_te as te
 from jax_te.backend import devices
 from jax_te.kernels import cast, matmul, matmul_activation
 from jax_te.kernels.steps import ACTIVATIONS, Activation, BoundStep, Norm
@@ -149,10 +150,15 @@ def test_mixed_types_take_the_xla_path_where_jax_has_no_kernel_for_them():
 @pytest.mark.gpu
 @pytest.mark.parametrize("product", [matmul.matmul, matmul.reference], ids=["kernel", "cuBLASLt"])
 def test_split_accumulation_is_the_more_accurate(product):
-    a, b = fp8_matrix(0, (256, 8192), E4M3), fp8_matrix(1, (256, 8192), E4M3)
-    fast, split = (
-        relative_error(product(a, b, None, None, dtype=jnp.float32, split=s), exact(a, b)) for s in (False, True)
-    )
+    """The result fills the GPU. XLA would cut a smaller one's contraction into short sums, which hides the error."""
+    a, b = fp8_matrix(0, (4096, 8192), E4M3), fp8_matrix(1, (2048, 8192), E4M3)
+    runs = [functools.partial(product, bias=None, addend=None, dtype=jnp.float32, split=s) for s in (False, True)]
+    runs = [matmul.PendingMatmul(a, b, None, None, BF16, True, "fprop").label()(run) for run in runs]
+    assert [(p.shape, p.is_fp8) for run in runs for p in te.explain(run, a, b).products] == [
+        ((4096, 2048, 8192), True)
+    ] * 2
+    expected = exact(dataclasses.replace(a, data=a.data[:64]), b)
+    fast, split = (relative_error(jax.jit(run)(a, b)[:64], expected) for run in runs)
     assert split < 3e-4 < fast < 5e-3
 
 

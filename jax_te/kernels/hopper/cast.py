@@ -18,7 +18,7 @@ from jax_te.kernels.steps import Activation, Norm, Steps
 from jax_te.quantization import floats
 from jax_te.quantization.operand import Operand, Request
 
-TILE = (64, 64)
+_TILE = (64, 64)
 
 
 @functools.partial(jax.jit, static_argnames="request")
@@ -62,7 +62,7 @@ def _quantize(source: Prologue, scales: jax.Array | None, request: Request, sour
 
 def _run(source: Prologue, scales: jax.Array | None, request: Request) -> dict[str, jax.Array]:
     rows, width = len(source.matrices[0]), source.width
-    tile = TILE
+    tile = _TILE
     grid = (rows // tile[0], width // tile[1])
     pieces = [(f"matrix{n}", start) for n, m in enumerate(source.matrices) for start in range(0, m.shape[1], width)]
     inputs = source.inputs()

@@ -30,9 +30,8 @@ from jax_te.kernels.hopper.tiling import (
 from jax_te.quantization.quantizer import QuantizedTensor, padded
 
 _SHARED_BYTES = 225 << 10
-_SCALE_LAPS = (
-    2  # one warp releases a stage for all four, so the scales, which the others may still read, stay a lap longer
-)
+# One warp releases a stage for all four, so the scales, which the others may still read, stay a lap longer.
+_SCALE_LAPS = 2
 
 
 def scale_inputs(a: QuantizedTensor, b: QuantizedTensor) -> dict[str, jax.Array]:
@@ -62,10 +61,7 @@ def matmul(
         operands = [padded(data, WGMMA_M, TILE_K) for data in operands]
         addend = None if addend is None else padded(addend, WGMMA_M, WGMMA_M)
     row_bytes = 64 if block_scales else 128  # block scales need some of the room
-    chunk = (
-        WGMMA_M,
-        row_bytes // dtype.itemsize,
-    )  # each warpgroup has two buffers of this shape, which it fills in turn
+    chunk = (WGMMA_M, row_bytes // dtype.itemsize)  # each warpgroup fills two buffers of this shape in turn
     corners = tiling.corners(chunk[1])
     scratch = {"y": mosaic.shared_tile((2, 2, *chunk), dtype)}
     if bias is not None:
@@ -157,17 +153,15 @@ def fp8_product(
         def work(do: Callable[[WorkTile, _Pipeline, Any], Any], carried: Any) -> tuple[Any, Any]:
             """Run this worker's tiles. Returns the number of steps in all, and what the last tile handed on."""
 
-            def next_tile(turn: jax.Array, state: tuple[list[Any], Any]) -> tuple[list[Any], Any]:
-                work_tile = scheduler.work_tile(ins, worker + turn * workers)
-                pipeline = _Pipeline(
-                    smem, stages, work_tile.steps, state[0][0] if state[0] else turn * work_tile.steps, block_scales
-                )
-                return [done + work_tile.steps for done in state[0]], do(work_tile, pipeline, state[1])
+            def next_tile(turn: jax.Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
+                (done, carried), work_tile = state, scheduler.work_tile(ins, worker + turn * workers)
+                first = turn * work_tile.steps if done is None else done
+                pipeline = _Pipeline(smem, stages, work_tile.steps, first, block_scales)
+                return None if done is None else done + work_tile.steps, do(work_tile, pipeline, carried)
 
-            done, carried = jax.lax.fori_loop(
-                0, count, next_tile, ([jnp.int32(0)] if scheduler.steps_vary else [], carried)
-            )
-            return done[0] if done else count * scheduler.steps, carried
+            start = jnp.int32(0) if scheduler.steps_vary else None
+            done, carried = jax.lax.fori_loop(0, count, next_tile, (start, carried))
+            return count * scheduler.steps if done is None else done, carried
 
         @pl.when(warpgroup == CONSUMERS)
         def producer() -> None:
@@ -216,14 +210,12 @@ def fp8_product(
 
     if amax:
         outputs = outputs | {"amax": jax.ShapeDtypeStruct((workers, cluster_size, CONSUMERS, ptx.THREADS), jnp.float32)}
-    barrier = (
-        functools.partial(plgpu.ClusterBarrier, collective_axes=("cluster",)) if tiling.multicast else plgpu.Barrier
-    )
+    for_cluster = functools.partial(plgpu.ClusterBarrier, collective_axes=("cluster",))
     pipeline_scratch = {
         "a": mosaic.shared_tile((stages, tiling.rows, TILE_K), a.dtype),
         "b": mosaic.shared_tile((stages, tiling.columns, TILE_K), b.dtype),
         "full": plgpu.Barrier(num_arrivals=(1 + parts) * (2 if block_scales else 1), num_barriers=stages),
-        "empty": barrier(num_arrivals=CONSUMERS, num_barriers=stages),
+        "empty": (for_cluster if tiling.multicast else plgpu.Barrier)(num_arrivals=CONSUMERS, num_barriers=stages),
     }
     if block_scales:
         inputs = inputs | {"a_scales": block_scales.a, "b_scales": block_scales.b}

@@ -34,7 +34,7 @@ class Tiling:
         return (2 * self.rows, self.columns) if self.multicast == "b" else (self.rows, self.cluster_size * self.columns)
 
     def corners(self, width: int, parts: int = 1) -> list[tuple[int, int]]:
-        """Where the chunks of `ROWS` by `width` start in one warpgroup's rows of a tile's first part."""
+        """Where the chunks of `WGMMA_M` by `width` start in one warpgroup's rows of a tile's first part."""
         rows = range(0, self.rows // CONSUMERS, WGMMA_M)
         return [(row, column) for row in rows for column in range(0, self.columns // parts, width)]
 
@@ -43,7 +43,7 @@ class WorkTile(NamedTuple):
     """One tile: where it starts in `a` and in `b`, and how many steps it takes, which is at least one.
 
     `locate("a" or "b", step)` gives that operand's indices along its leading axes, and the step along its last one.
-    `index` is for the schedule's own use.
+    `index` is for the scheduler's own use.
     """
 
     row: jax.Array
@@ -55,7 +55,7 @@ class WorkTile(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TileScheduler:
-    """The jobs of an ordinary product. A subclass may read others from the kernel's inputs."""
+    """The tiles of an ordinary product. A subclass may read others from the kernel's inputs."""
 
     rows: int
     columns: int
@@ -115,5 +115,5 @@ class Tile:
     warpgroup: jax.Array
     row: jax.Array
     column: jax.Array
-    accumulate: Callable[[], list[jax.Array]]  # runs the product; one `[ROWS, columns]` block after another
+    accumulate: Callable[[], list[jax.Array]]  # runs the product; one `[WGMMA_M, columns]` block after another
     work_tile: WorkTile
