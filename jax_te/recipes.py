@@ -21,9 +21,9 @@ def _check(owner: Any, field: str, valid: bool, expected: str) -> None:
         raise ValueError(f"{type(owner).__name__}.{field} must be {expected}; got {getattr(owner, field)!r}.")
 
 
-def _check_flags(owner: Any, *fields: str) -> None:
-    for field in fields:
-        _check(owner, field, isinstance(getattr(owner, field), bool), "True or False")
+def _check_flags(owner: Any) -> None:
+    for name in (field.name for field in dataclasses.fields(owner) if field.type is bool):
+        _check(owner, name, isinstance(getattr(owner, name), bool), "True or False")
 
 
 class Format(enum.Enum):
@@ -48,7 +48,7 @@ class MMParams:
     use_split_accumulator: bool = True
 
     def __post_init__(self) -> None:
-        _check_flags(self, "use_split_accumulator")
+        _check_flags(self)
 
 
 _FAST, _SPLIT = MMParams(use_split_accumulator=False), MMParams(use_split_accumulator=True)
@@ -87,6 +87,7 @@ class Recipe:
         object.__setattr__(self, "override_linear_precision", tuple(flags))
         for field in ("fp8_dpa", "fp8_mha"):
             _check(self, field, getattr(self, field) is False, "False, because attention runs in high precision")
+        _check_flags(self)
 
     def runs_in_fp8(self, product: str) -> bool:
         """Whether "fprop", "dgrad" or "wgrad" takes FP8 operands."""
@@ -129,7 +130,6 @@ class DelayedScaling(Recipe):
         known = callable(algo) or (isinstance(algo, str) and algo in ("max", "most_recent"))
         _check(self, "amax_compute_algo", known, '"max", "most_recent" or a function of the history')
         _check(self, "scaling_factor_compute_algo", rule is None or callable(rule), "None or a function")
-        _check_flags(self, "reduce_amax")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -141,10 +141,6 @@ class Float8CurrentScaling(Recipe):
     """
 
     use_power_2_scales: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _check_flags(self, "use_power_2_scales")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -165,12 +161,10 @@ class Float8BlockScaling(Recipe):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_flags(self, "use_f32_scales")
-        square = 0
-        for field in ("x_block_scaling_dim", "w_block_scaling_dim", "grad_block_scaling_dim"):
+        fields = ("x_block_scaling_dim", "w_block_scaling_dim", "grad_block_scaling_dim")
+        for field in fields:
             _check(self, field, _is_integer(getattr(self, field)) and getattr(self, field) in (1, 2), "1 or 2")
-            square += getattr(self, field) == 2
-        if square > 1:
+        if [getattr(self, field) for field in fields].count(2) > 1:
             raise ValueError("Float8BlockScaling allows 128x128 blocks for one tensor only; set the other dims to 1.")
         for product in PRODUCTS:
             _check(self, f"fp8_gemm_{product}", self.splits_accumulator(product), "split, to apply the block scales")
@@ -186,10 +180,6 @@ class Float8RowScaling(Recipe):
 
     fp8_format: Format = Format.E4M3
     use_power_2_scales: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _check_flags(self, "use_power_2_scales")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)

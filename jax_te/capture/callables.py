@@ -87,13 +87,13 @@ def make_graphed_callables(
     callables = tuple(fn_or_tuple) if several else (fn_or_tuple,)
 
     def each(name: str, value: Any, has_one_each: bool) -> Sequence[Any]:
-        if has_one_each and (not isinstance(value, tuple | list) or len(value) != len(callables)):
+        if has_one_each and (not _is_sequence(value) or len(value) != len(callables)):
             raise ValueError(f"{name} must be a tuple with one entry for each of the {len(callables)} callables.")
         return value if has_one_each else [value] * len(callables)
 
     def selections(option: str, numbers: Any, names: Any) -> list[frozenset[int | str]]:
         both = [
-            each(f"{option}_{suffix}", value, isinstance(value, tuple | list) and any(map(_is_sequence, value)))
+            each(f"{option}_{suffix}", value, _is_sequence(value) and any(map(_is_sequence, value)))
             for suffix, value in (("argnums", numbers), ("argnames", names))
         ]
         return [select_arguments(fn, option, *pair) for fn, *pair in zip(callables, *both, strict=True)]
@@ -112,11 +112,9 @@ def make_graphed_callables(
         parser, name = CallParser(static[index], donated[index]), getattr(fn, "__name__", type(fn).__name__)
         bound, call = _unbind(fn, parser)
         capture = Capture(Programs(call, name, compiler_options), parser, Scope(flags[index], recipe, calibrating))
-        if parser.is_object(fn):
+        if is_module := parser.is_object(fn):
             bound = [_as_module(fn, capture)]
-            results.append(bound[0])
-        else:
-            results.append(CapturedFunction(fn, capture, bound))
+        results.append(bound[0] if is_module else CapturedFunction(fn, capture, bound))
         capture.prepare(bound, samples[index], dict(keywords[index] or {}), num_warmup_iters)
         capture.programs.may_compile = recompile
     return tuple(results) if several else results[0]

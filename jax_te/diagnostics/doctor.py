@@ -21,13 +21,7 @@ from jax_te.scaling.grad import value_and_grad
 from jax_te.scaling.state import ScalingState
 
 _PACKAGES = "jax-te jax jaxlib jax-cuda12-plugin jax-cuda13-plugin flax optax orbax-checkpoint torch transformer-engine"
-_RECIPES = (
-    recipes.DelayedScaling(),
-    recipes.Float8CurrentScaling(),
-    recipes.Float8BlockScaling(),
-    recipes.Float8RowScaling(),
-    recipes.MXFP8BlockScaling(),
-)
+_RECIPES = [kind() for kind in recipes.Recipe.__subclasses__() if kind.__module__ == recipes.__name__]
 _SIZE = 256
 _WORST_ERROR = 0.1  # rounding two operands to FP8 costs 4 to 6%
 

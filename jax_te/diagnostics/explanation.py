@@ -71,8 +71,8 @@ class Explanation:
         return self
 
     def __str__(self) -> str:
-        native = sum(product.is_fp8 for product in self.products)
-        parts = [f"{native} of {len(self.products)} products run on FP8 units", _product_table(self.products)]
+        native = [product for product in self.products if product.is_fp8]
+        parts = [f"{len(native)} of {len(self.products)} products run on FP8 units", _product_table(self.products)]
         if self.kernels:
             parts.append(aligned(("pass", "back end", "why"), [dataclasses.astuple(kernel) for kernel in self.kernels]))
         return "\n\n".join(parts)
@@ -107,17 +107,15 @@ def explain_text(text: str) -> Explanation:
     for instruction in hlo.instructions(text):
         fields = read_label(instruction.op_name or (instruction.caller.op_name if instruction.caller else ""))
         identity = tuple(fields.get(key, "") for key in ("kind", "role", "shape", "steps", "path"))
-        is_mosaic = instruction.target.startswith("mosaic_gpu")
+        is_mosaic, reason = instruction.target.startswith("mosaic_gpu"), fields.get("reason", "")
         if fields.get("kind") == "product":
             seen.setdefault(identity, {}).update(fields)
         elif fields.get("kind") == "attention":
-            kernels[*identity, fields.get("reason", "")] = KernelInfo(
-                "attention", fields["path"], fields.get("reason", "")
-            )
+            kernels[*identity, reason] = KernelInfo("attention", fields["path"], reason)
         elif "kind" in fields and (is_mosaic or "reason" in fields):
             name = " ".join(filter(None, (fields["kind"], fields.get("role"))))
             name += f" ({fields['steps']})" if "steps" in fields else ""
-            kernel = KernelInfo(name, "Mosaic GPU" if is_mosaic else "XLA", fields.get("reason", ""))
+            kernel = KernelInfo(name, "Mosaic GPU" if is_mosaic else "XLA", reason)
             kernels[dataclasses.astuple(kernel)] = kernel
         if backend := _product_backend(instruction, is_mosaic and fields.get("kind") == "product"):
             found.add(identity)

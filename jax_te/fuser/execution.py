@@ -107,13 +107,10 @@ def _leads_to_rounding(nodes: Sequence[Node]) -> bool:
 
 def _is_absorbed(nodes: Sequence[Node]) -> bool:
     """Whether the first node rounds a value that the next one quantizes anyway, under the same recipe."""
-    rounding, following = nodes[0], nodes[1] if len(nodes) > 1 else None
-    if not isinstance(rounding, Rounding) or rounding.backward or not isinstance(following, Part):
-        return False
-    first = following.sequence[0] if following.sequence else None
-    if not isinstance(first, Product):
-        return False
-    return Mode.of(first).in_fp8("fprop") and Mode.of(first).recipe == rounding.mode.recipe
+    match nodes:
+        case [Rounding(backward=False) as rounding, Part(sequence=[Product() as first, *_]), *_]:
+            return Mode.of(first).in_fp8("fprop") and Mode.of(first).recipe == rounding.mode.recipe
+    return False
 
 
 def count_extras(nodes: Sequence[Node]) -> tuple[int, int]:

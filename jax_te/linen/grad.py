@@ -35,7 +35,7 @@ def value_and_grad(
     if wrt == COLLECTION:
         raise ValueError(f"The {COLLECTION!r} collection has no gradient.")
     positions = (argnums,) if isinstance(argnums, int) else tuple(argnums)
-    shifted = tuple(position + (position > 0) for position in positions)  # the core takes the state in position 1
+    shifted = tuple(position + 1 if position > 0 else position for position in positions)  # the state takes position 1
 
     @functools.wraps(fn)
     def wrapped(variables: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:

@@ -34,12 +34,11 @@ class _Layer(nn.Module):
         for place, variable in variables.items():
             variable.set_raw_value(values[place])
 
-        calibrations, experts = [], stacks_of(layer)
+        calibrations, stacks = [], stacks_of(layer)
         kernels = {id(scaling_of(part)): single_shape(part) for _, part in nnx.iter_modules(layer)}
         for path, scaling in find_scalings(layer):
-            state, record = layer_state(
-                self, _names(path), scaling.recipe, kernels[id(scaling)], experts[id(scaling)].shape
-            )
+            experts = stacks[id(scaling)].shape
+            state, record = layer_state(self, _names(path), scaling.recipe, kernels[id(scaling)], experts)
             scaling.write(state)
             scaling.probe = nnx.data(None if state.probe is None else ProbeVariable(state.probe))
             calibrations.append((scaling, state, record))
@@ -68,9 +67,7 @@ class _Layer(nn.Module):
             arguments["in_features"], arguments["out_features"] = None, arguments["in_features"]
         if arguments.get("in_features", 0) is None:
             arguments["in_features"] = jnp.shape(x)[-1]
-        te_only = {
-            name: value for name in UNSUPPORTED.keys() - arguments if (value := getattr(self, name, None)) is not None
-        }
+        te_only = {name: v for name in UNSUPPORTED.keys() - arguments if (v := getattr(self, name, None)) is not None}
         return self._twin(**arguments, **te_only, **rngs)
 
     @nn.nowrap

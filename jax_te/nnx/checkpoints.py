@@ -147,7 +147,7 @@ def _map_arrays(fn: Callable[[TreePath, Any], Any], name: str, state: nnx.State)
         prefix = (*_scaling_path(name, path[:-1]), path[-1]) if isinstance(entry, Fp8State) else (name, *path)
 
         def on_array(keys: jax.tree_util.KeyPath, array: Any) -> Any:
-            inner = (jax.tree_util.keystr((key,), simple=True) for key in keys[is_variable:])
+            inner = (jax.tree_util.keystr((key,), simple=True) for key in (keys[1:] if is_variable else keys))
             return fn((*map(str, prefix), *inner), array)
 
         return jax.tree.map_with_path(on_array, entry)
@@ -202,4 +202,4 @@ def _delayed_recipes(nodes: Mapping[str, Any]) -> Iterator[tuple[TreePath, Delay
 
 def _listed(problems: Mapping[TreePath, str], most: int = 10) -> str:
     lines = [f"  {dotted(path)} {why}" for path, why in sorted(problems.items())]
-    return "\n".join(lines[:most] + [f"  and {len(lines) - most} more"] * (len(lines) > most))
+    return "\n".join(lines if len(lines) <= most else [*lines[:most], f"  and {len(lines) - most} more"])

@@ -87,9 +87,8 @@ def general_product(
         rhs_free = [axis for axis in range(weight.ndim) if axis not in (*rhs_contracted, *rhs_batch)]
         x = _as_matrices(lhs, lhs_batch, lhs_free, lhs_contracted)
         matrices = _as_matrices(weight, rhs_batch, rhs_contracted, rhs_free)
-        return fused_dense(
-            x, [dataclasses.replace(product, weight=matrices, state=state, cached=cached)], dtype
-        ).reshape(result.shape)
+        on_matrices = dataclasses.replace(product, weight=matrices, state=state, cached=cached)
+        return fused_dense(x, [on_matrices], dtype).reshape(result.shape)
 
     args = lhs, product.weight, product.state, product.cached
     if explicit_axes.in_use():

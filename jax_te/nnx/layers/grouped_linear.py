@@ -51,13 +51,10 @@ class GroupedLinear(nnx.Module):
         self.return_bias, self.name, self.use_bias = return_bias, name, use_bias
         self.dtype, self.param_dtype = dtype, param_dtype
         self.scaling = Scaling(recipe, (num_gemms,))
-        kernel = (init_method or DEFAULT_KERNEL_INIT)(
-            rngs.params(), (num_gemms, in_features, out_features), param_dtype
-        )
-        self.kernel: nnx.Variable = nnx.Param(kernel)
-        self.bias: nnx.Param | None = nnx.data(None)
-        if use_bias:
-            self.bias = nnx.Param(bias_init(rngs.params(), (num_gemms, out_features), param_dtype))
+        shape, kernel_init = (num_gemms, in_features, out_features), init_method or DEFAULT_KERNEL_INIT
+        self.kernel: nnx.Variable = nnx.Param(kernel_init(rngs.params(), shape, param_dtype))
+        bias = nnx.Param(bias_init(rngs.params(), (num_gemms, out_features), param_dtype)) if use_bias else None
+        self.bias = nnx.data(bias)
 
     def __call__(self, x: ArrayLike, m_splits: ArrayLike | Sequence[int], **unsupported: Any) -> Any:
         """`x` is `[..., in_features]`. Its rows, in order, go to the experts: `m_splits[i]` of them to expert i.

@@ -21,13 +21,15 @@ from jax_te.recipes import Recipe
 from jax_te.scaling.scope import current_scope
 
 
-def bias_output(layer: Linear) -> Unfused:
-    """The node that makes the layer's bias, or None, an extra output."""
+def ending_in(layer: Linear, operations: Sequence[Any], return_bias: bool, last: Any = None) -> list[Any]:
+    """`operations`, then `layer`, or `last` in its place. With `return_bias` the bias is an extra output instead."""
 
     def emit(x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
         return x, None if layer.bias is None else layer.bias[...].astype(layer.dtype or layer.bias[...].dtype)
 
-    return Unfused("return_bias", emit, outputs=1)
+    if return_bias:
+        return [Unfused("return_bias", emit, outputs=1), *operations, linear_part(layer, "Linear", with_bias=False)]
+    return [*operations, layer if last is None else last]
 
 
 class LayerNormLinear(Composite, Linear):
@@ -77,12 +79,8 @@ class LayerNormLinear(Composite, Linear):
 
     @untabulated
     def operations(self) -> Sequence[Any]:
-        return [
-            *([bias_output(self)] if self.return_bias else []),
-            self.layer_norm,
-            *([Fork()] if self.return_layernorm_output else []),
-            linear_part(self, "Linear", with_bias=not self.return_bias),
-        ]
+        fork = [Fork()] if self.return_layernorm_output else []
+        return ending_in(self, [self.layer_norm, *fork], self.return_bias, linear_part(self, "Linear"))
 
 
 def _split_sizes(split: Sequence[str] | Mapping[str, int], total: int) -> tuple[tuple[str, int], ...]:
@@ -146,14 +144,8 @@ class LayerNormMLP(Composite):
 
     @untabulated
     def operations(self) -> Sequence[Any]:
-        operations = [
-            *([bias_output(self.fc2)] if self.return_bias else []),
-            self.layer_norm,
-            *([Fork()] if self.return_layernorm_output else []),
-            self.fc1,
-            self.activation,
-            linear_part(self.fc2, "Linear", with_bias=False) if self.return_bias else self.fc2,
-        ]
+        fork = [Fork()] if self.return_layernorm_output else []
+        operations = ending_in(self.fc2, [self.layer_norm, *fork, self.fc1, self.activation], self.return_bias)
         if not self.checkpoint or current_scope().calibrating:  # calibration writes state, which a replay may not
             return operations
         nodes = to_nodes(operations)

@@ -1,7 +1,7 @@
 """Attention with its projections."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,11 +17,15 @@ from jax_te.backend.tabulation import untabulated
 from jax_te.fuser.execution import Unfused
 from jax_te.nnx.arguments import check_choice, check_sizes, refuse
 from jax_te.nnx.layers.dot_product_attention import DotProductAttention
-from jax_te.nnx.layers.layernorm_linear import LayerNormLinear, bias_output
+from jax_te.nnx.layers.layernorm_linear import LayerNormLinear, ending_in
 from jax_te.nnx.layers.linear import DEFAULT_KERNEL_INIT, DEFAULT_RECIPE, Linear
 from jax_te.nnx.ops.norms import L2Normalization, make_norm
-from jax_te.nnx.ops.operation import linear_part, run
+from jax_te.nnx.ops.operation import run
 from jax_te.recipes import Recipe
+
+
+def mask_options(*values: Any) -> dict[str, Any]:
+    return dict(zip(("attention_mask", "attn_mask_type", "window_size", "bottom_right_diagonal"), values, strict=True))
 
 
 class MultiheadAttention(nnx.Module):
@@ -114,9 +118,7 @@ class MultiheadAttention(nnx.Module):
 
         common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
         product: dict[str, Any] = {"use_bias": use_bias, "recipe": recipe, **common}
-        linear: Callable[..., Linear] = functools.partial(
-            Linear, hidden_size, kernel_init=init_method or DEFAULT_KERNEL_INIT, **product
-        )
+        linear = functools.partial(Linear, hidden_size, kernel_init=init_method or DEFAULT_KERNEL_INIT, **product)
         q_width, kv_width = num_attention_heads * channels, 2 * self.num_gqa_groups * channels
         width = q_width + kv_width if attention_type == "self" else q_width
         if input_layernorm:
@@ -169,16 +171,8 @@ class MultiheadAttention(nnx.Module):
           rotary_pos_emb: Angles from `RotaryPositionEmbedding`, or a pair of them for queries and keys.
           options: Further arguments of `DotProductAttention`'s call, such as `cu_seqlens_q` or `deterministic`.
         """
-        operations = self.operations(
-            encoder_output,
-            rotary_pos_emb,
-            attention_mask=attention_mask,
-            attn_mask_type=attn_mask_type,
-            window_size=window_size,
-            bottom_right_diagonal=bottom_right_diagonal,
-            **options,
-        )
-        return run(operations, hidden_states)
+        mask = mask_options(attention_mask, attn_mask_type, window_size, bottom_right_diagonal)
+        return run(self.operations(encoder_output, rotary_pos_emb, **mask, **options), hidden_states)
 
     @untabulated
     def operations(self, encoder_output: jax.Array | None, rotary_pos_emb: Any, **options: Any) -> Sequence[Any]:
@@ -190,12 +184,7 @@ class MultiheadAttention(nnx.Module):
         if "qkv_format" in options:
             raise TypeError("qkv_format is an argument of the constructor here, not of the call.")
         attend = functools.partial(self._attend, encoder_output, rotary_pos_emb, options)
-        return [
-            *([bias_output(self.proj)] if self.return_bias else []),
-            getattr(self, self._first_name()),
-            Unfused("attention", attend),
-            linear_part(self.proj, "Linear", with_bias=False) if self.return_bias else self.proj,
-        ]
+        return ending_in(self.proj, [getattr(self, self._first_name()), Unfused("attention", attend)], self.return_bias)
 
     def _attend(self, encoder_output: Any, tables: Any, options: dict[str, Any], projected: jax.Array) -> jax.Array:
         heads, groups, interleaved = self.num_attention_heads, self.num_gqa_groups, self.rotary_pos_interleaved

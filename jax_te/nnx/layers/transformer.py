@@ -14,7 +14,7 @@ from jax_te.fuser.execution import Add, Fork
 from jax_te.nnx.arguments import check_choice, refuse
 from jax_te.nnx.layers.layernorm_linear import LayerNormMLP
 from jax_te.nnx.layers.linear import DEFAULT_RECIPE
-from jax_te.nnx.layers.multihead_attention import MultiheadAttention
+from jax_te.nnx.layers.multihead_attention import MultiheadAttention, mask_options
 from jax_te.nnx.ops.dropout import Dropout
 from jax_te.nnx.ops.norms import make_norm
 from jax_te.nnx.ops.operation import run
@@ -106,7 +106,7 @@ class TransformerLayer(nnx.Module):
         self.layer_number, self.name, self.dtype = layer_number, name, dtype
 
         norm: dict[str, Any] = {"zero_centered_gamma": zero_centered_gamma, "dtype": dtype, "param_dtype": param_dtype}
-        block: dict[str, Any] = {"normalization": normalization, "use_bias": use_bias, "recipe": recipe, **norm}
+        block = {"normalization": normalization, "use_bias": use_bias, "recipe": recipe, "rngs": rngs, **norm}
         attention: Callable[..., MultiheadAttention] = functools.partial(
             MultiheadAttention,
             hidden_size,
@@ -127,7 +127,6 @@ class TransformerLayer(nnx.Module):
             qk_norm_eps=qk_norm_eps,
             qk_norm_before_rope=qk_norm_before_rope,
             softmax_type=softmax_type,
-            rngs=rngs,
             **block,
         )
         self.self_attention = attention(
@@ -151,7 +150,6 @@ class TransformerLayer(nnx.Module):
             activation_params=activation_params,
             output_layer_init_method=output_layer_init_method,
             return_layernorm_output=post_norm,
-            rngs=rngs,
             **block,
         )
         last = make_norm(normalization, hidden_size, layernorm_epsilon, **norm) if output_layernorm else None
@@ -188,8 +186,8 @@ class TransformerLayer(nnx.Module):
             `cu_seqlens_kv` and its kin describe `encoder_output`.
         """
         x = jnp.asarray(hidden_states, self.dtype)
-        own = _mask_options(attention_mask, self_attn_mask_type, window_size, bottom_right_diagonal)
-        cross = _mask_options(
+        own = mask_options(attention_mask, self_attn_mask_type, window_size, bottom_right_diagonal)
+        cross = mask_options(
             enc_dec_attn_mask, enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal
         )
         options["deterministic"] = deterministic
@@ -230,11 +228,6 @@ class TransformerLayer(nnx.Module):
 
         # Lengths that neither needs stay in, so that they raise.
         if needs_lengths(self.self_attention, own):
-            return without(*_KEY_LENGTHS), options if needs_lengths(inter_attention, cross) else without(
-                *_QUERY_LENGTHS
-            )
+            cross_options = options if needs_lengths(inter_attention, cross) else without(*_QUERY_LENGTHS)
+            return without(*_KEY_LENGTHS), cross_options
         return without(*_QUERY_LENGTHS, *_KEY_LENGTHS), options
-
-
-def _mask_options(*values: Any) -> dict[str, Any]:
-    return dict(zip(("attention_mask", "attn_mask_type", "window_size", "bottom_right_diagonal"), values, strict=True))

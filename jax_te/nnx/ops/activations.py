@@ -5,16 +5,13 @@ from typing import Any
 
 from jax_te.fuser.basic_operations import Deinterleave, SiTUGate
 from jax_te.kernels.steps import Activation, BoundStep, Step
-from jax_te.nnx.arguments import check_choice, check_sizes, refuse
-from jax_te.nnx.ops.operation import Operation
+from jax_te.nnx.arguments import check_choice, check_sizes
+from jax_te.nnx.ops.operation import Operation, ParameterFree
 
 
-class _Activation(Operation):
+class _Activation(ParameterFree):
     _name: str
     glu_interleave_size: int | None = None
-
-    def __init__(self, **unsupported: Any) -> None:
-        refuse(self, unsupported)
 
     def _step(self) -> Step:
         return Activation(self._name)

@@ -1,6 +1,5 @@
 """Dropout as an operation."""
 
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -48,7 +47,5 @@ class Dropout(Operation):
         return self.p > 0 and not (self.deterministic if deterministic is None else deterministic)
 
     def _nodes(self, deterministic: bool | None = None) -> list[Node]:
-        return [Unfused("Dropout", functools.partial(self._drop, deterministic))] if self._is_on(deterministic) else []
-
-    def _drop(self, deterministic: bool | None, x: jax.Array) -> jax.Array:
-        return dropout(x, self.p, self.next_key(deterministic), self.broadcast_dims)
+        node = Unfused("Dropout", lambda x: dropout(x, self.p, self.next_key(deterministic), self.broadcast_dims))
+        return [node] if self._is_on(deterministic) else []

@@ -40,9 +40,8 @@ class BasicLinear(linear.Linear):
     def __init__(self, in_features: int, out_features: int, **options: Any) -> None:
         if "use_bias" in options:
             raise TypeError("BasicLinear has no bias and takes no use_bias; use ops.Linear, or add an ops.Bias.")
-        super().__init__(
-            in_features, out_features, use_bias=False, **{"kernel_init": _uniform_within_fan_in, **options}
-        )
+        options.setdefault("kernel_init", _uniform_within_fan_in)
+        super().__init__(in_features, out_features, use_bias=False, **options)
 
 
 class Bias(Operation):

@@ -43,10 +43,9 @@ class _Norm(Operation):
         self.zero_centered_gamma, self.dtype, self.param_dtype = zero_centered_gamma, dtype, param_dtype
         rngs = nnx.Rngs(0) if rngs is None else rngs
         scale_init = scale_init or (nnx.initializers.zeros if zero_centered_gamma else nnx.initializers.ones)
+        bias_init = bias_init or nnx.initializers.zeros
         self.scale = nnx.Param(scale_init(rngs.params(), shape, param_dtype))
-        self.bias: nnx.Param | None = nnx.data(None)
-        if self._subtracts_mean:
-            self.bias = nnx.Param((bias_init or nnx.initializers.zeros)(rngs.params(), shape, param_dtype))
+        self.bias = nnx.data(nnx.Param(bias_init(rngs.params(), shape, param_dtype)) if self._subtracts_mean else None)
 
     def steps(self) -> Sequence[BoundStep]:
         params = [param[...] for param in (self.scale, self.bias) if param is not None]

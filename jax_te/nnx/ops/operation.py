@@ -51,6 +51,13 @@ class Operation(nnx.Module):
         return execute(self._nodes(**options), x, *extra_inputs)
 
 
+class ParameterFree(Operation):
+    """An operation without arguments of its own. It accepts TE's, at their defaults."""
+
+    def __init__(self, **unsupported: Any) -> None:
+        refuse(self, unsupported)
+
+
 class Composite(nnx.Module):
     """A module that is a list of operations. Inside another, its operations are fused with their new neighbours."""
 

@@ -3,14 +3,12 @@
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
-import jax
-
 from jax_te.functional import collectives
 from jax_te.fuser.basic_operations import Scale
 from jax_te.fuser.execution import Add, Fork, Node, Unfused
 from jax_te.kernels.steps import BoundStep
 from jax_te.nnx.arguments import refuse
-from jax_te.nnx.ops.operation import Operation
+from jax_te.nnx.ops.operation import Operation, ParameterFree
 
 
 class Identity(Operation):
@@ -40,60 +38,50 @@ class Reshape(Operation):
         return [Unfused("Reshape", lambda x: x.reshape(self.shape))]
 
 
-class AddExtraInput(Operation):
+class AddExtraInput(ParameterFree):
     """Adds the next extra input of the call: the end of a residual branch."""
 
     num_extra_inputs = 1
-
-    def __init__(self, **unsupported: Any) -> None:
-        refuse(self, unsupported)
 
     def _nodes(self) -> list[Node]:
         return [Add("AddExtraInput")]
 
 
-class MakeExtraOutput(Operation):
+class MakeExtraOutput(ParameterFree):
     """Also returns its input as an extra output of the call: the start of a residual branch."""
 
     num_extra_outputs = 1
-
-    def __init__(self, **unsupported: Any) -> None:
-        refuse(self, unsupported)
 
     def _nodes(self) -> list[Node]:
         return [Fork("MakeExtraOutput")]
 
 
 class _Collective(Operation):
+    _exchange: Any
+
     def __init__(self, axis_name: Hashable, **unsupported: Any) -> None:
         refuse(self, unsupported)
         if axis_name is None:
             raise ValueError(f"{type(self).__name__} needs the name of a mesh axis; JAX has no default group.")
         self.axis_name = axis_name
 
-    def _exchange(self, x: jax.Array) -> jax.Array:
-        raise NotImplementedError
-
     def _nodes(self) -> list[Node]:
-        return [Unfused(type(self).__name__, self._exchange)]
+        return [Unfused(type(self).__name__, lambda x: self._exchange(x, self.axis_name))]
 
 
 class AllGather(_Collective):
     """Joins the first axes of the devices along `axis_name`, inside a `shard_map`."""
 
-    def _exchange(self, x: jax.Array) -> jax.Array:
-        return collectives.all_gather(x, self.axis_name)
+    _exchange = staticmethod(collectives.all_gather)
 
 
 class AllReduce(_Collective):
     """Sums over the devices along `axis_name`, inside a `shard_map`."""
 
-    def _exchange(self, x: jax.Array) -> jax.Array:
-        return collectives.all_reduce(x, self.axis_name)
+    _exchange = staticmethod(collectives.all_reduce)
 
 
 class ReduceScatter(_Collective):
     """Sums over the devices along `axis_name` and leaves each a share of the first axis, inside a `shard_map`."""
 
-    def _exchange(self, x: jax.Array) -> jax.Array:
-        return collectives.reduce_scatter(x, self.axis_name)
+    _exchange = staticmethod(collectives.reduce_scatter)
