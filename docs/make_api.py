@@ -17,6 +17,28 @@ MODULES = {
     "jax_te.linen": "tel",
     "torch_shim": "torch_shim",
 }
+RECEIVED = {  # types that users get from calls, and need not import
+    "jax_te.capture.callables": ["CapturedFunction"],
+    "jax_te.capture.programs": ["CacheInfo"],
+    "jax_te.diagnostics.explanation": ["Explanation", "ProductInfo", "KernelInfo"],
+    "jax_te.fuser.plan": ["Plan"],
+    "jax_te.quantization.quantizer": ["QuantizedTensor"],
+}
+
+
+def exported(path):
+    module = importlib.import_module(path)
+    values = {f"{MODULES[path]}.{name}": getattr(module, name) for name in sorted(module.__all__, key=str.lower)}
+    return {name: value for name, value in values.items() if not inspect.ismodule(value)}
+
+
+def received():
+    return {name: getattr(importlib.import_module(path), name) for path, names in RECEIVED.items() for name in names}
+
+
+def is_generated(value):
+    """A Linen layer, which is made from an NNX one and has no source of its own."""
+    return inspect.isclass(value) and "_twin" in vars(value)
 
 
 def is_ours(value):
@@ -56,7 +78,7 @@ def signature(value):
         [field for field in dataclasses.fields(value) if field.name in found] if dataclasses.is_dataclass(value) else []
     )
     texts = [f.name if f.default is dataclasses.MISSING else f"{f.name}={default(f.default)}" for f in fields]
-    return ", ".join(["*"] * any(field.kw_only for field in fields) + texts)
+    return ", ".join(["*", *texts] if any(field.kw_only for field in fields) else texts)
 
 
 def default(value):
@@ -64,29 +86,28 @@ def default(value):
 
 
 def markdown(docstring):
-    """Sections such as "Args:" become lists."""
-    lines, in_section = [], False
-    for line in docstring.splitlines():
-        if re.fullmatch(r"(Args|Attributes|Returns|Raises):", line):
-            in_section, line = True, f"{line}\n"
-        elif not line.startswith(" "):
-            in_section = False
-        elif in_section and (entry := re.fullmatch(r"  ([\w*][\w*, ]*): (.*)", line)):
-            line = f"- `{entry[1]}`: {entry[2]}"
-        elif in_section:
-            line = f"  {line.strip()}"
-        lines.append(line)
-    return "\n".join(lines)
+    """An example becomes a block of code, and sections such as "Args:" become lists."""
+
+    def section(match):
+        heading, body = match[1], textwrap.dedent(match[2]).strip()
+        if heading == "Example":
+            body = f"```pycon\n{body}\n```"
+        elif heading != "Returns":
+            body = re.sub(r"^([\w*][\w*, .]*): ", r"- `\1`: ", body, flags=re.MULTILINE)
+        return f"{heading}:\n\n{body}"
+
+    return re.sub(r"^(Args|Attributes|Returns|Raises|Example):((?:\n+ .*)+)", section, docstring, flags=re.MULTILINE)
 
 
-def entry(name, value):
-    if inspect.isclass(value) and "_twin" in vars(value):  # a Linen layer, which is made from an NNX one
-        return [f"### `{name}`", value.__doc__.splitlines()[0]]
+def entry(name, value, with_call=True):
+    if is_generated(value):
+        return [f"### `{name}`", markdown(inspect.getdoc(value))]
     if not (docstring := ast.get_docstring(node := definition(value))):
         raise ValueError(f"{name} is public, so it needs a docstring.")
     call = textwrap.fill(f"{name}({signature(value)})", 116, subsequent_indent="    ", break_long_words=False)
-    has_call = not call.endswith("()") or inspect.isfunction(value)
-    parts = [f"### `{name}`", *[f"```\n{call}\n```"] * has_call, markdown(docstring)]
+    parts = [f"### `{name}`", markdown(docstring)]
+    if with_call and (not call.endswith("()") or inspect.isfunction(value)):
+        parts.insert(1, f"```\n{call}\n```")
     for method in node.body if inspect.isclass(value) else ():
         is_public = isinstance(method, ast.FunctionDef) and re.match(r"[a-z]|__call__", method.name)
         if is_public and (docstring := ast.get_docstring(method)):
@@ -99,13 +120,14 @@ def entry(name, value):
 
 def render():
     parts, seen = ["# API reference", "[make_api.py](make_api.py) writes this page from the docstrings."], {}
-    for path, alias in MODULES.items():
-        module = importlib.import_module(path)
-        parts += [f"## `{path}`", module.__doc__]
-        for name in sorted(module.__all__, key=str.lower):
-            if not inspect.ismodule(value := getattr(module, name)):
-                first = seen.setdefault(value, name := f"{alias}.{name}")
-                parts += entry(name, value) if first == name else [f"### `{name}`", f"The same as `{first}`."]
+    for path in MODULES:
+        parts += [f"## `{path}`", importlib.import_module(path).__doc__]
+        for name, value in exported(path).items():
+            first = seen.setdefault(value, name)
+            parts += entry(name, value) if first == name else [f"### `{name}`", f"The same as `{first}`."]
+    parts += ["## Types that you receive", "Calls return these. You need not import or construct them."]
+    for name, value in received().items():
+        parts += entry(name, value, with_call=False)
     return "\n\n".join(parts) + "\n"
 
 

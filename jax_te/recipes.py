@@ -27,7 +27,17 @@ def _check_flags(owner: Any) -> None:
 
 
 class Format(enum.Enum):
-    """The FP8 types in use. `E4M3` is for every tensor; `HYBRID` gives gradients the wider range of E5M2."""
+    """The FP8 types that a recipe uses.
+
+    Attributes:
+      E4M3: E4M3 for every tensor.
+      HYBRID: E4M3 for inputs and weights, and E5M2, which has a wider range, for gradients.
+
+    Example:
+      >>> import jax_te as te
+      >>> print(te.Format.HYBRID.forward_dtype, te.Format.HYBRID.backward_dtype)
+      float8_e4m3fn float8_e5m2
+    """
 
     E4M3 = "E4M3"
     HYBRID = "HYBRID"
@@ -43,7 +53,18 @@ class Format(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class MMParams:
-    """How one product accumulates: split (promoted to float32 as it goes) or fast (the tensor cores' own sum)."""
+    """How one matrix product adds up its terms.
+
+    Attributes:
+      use_split_accumulator: True promotes partial sums to float32 as it goes. False keeps the tensor cores' own
+        sum, which is faster and less exact.
+
+    Example:
+      >>> import jax_te as te
+      >>> recipe = te.DelayedScaling(fp8_gemm_dgrad=te.MMParams(use_split_accumulator=False))
+      >>> recipe.splits_accumulator("dgrad"), recipe.splits_accumulator("wgrad")
+      (False, True)
+    """
 
     use_split_accumulator: bool = True
 
@@ -56,13 +77,19 @@ _FAST, _SPLIT = MMParams(use_split_accumulator=False), MMParams(use_split_accumu
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """The fields that every recipe has.
+    """The base class of all recipes, with the fields that they share. Use one of its subclasses.
 
     Attributes:
       fp8_format: A `Format` or its name.
       fp8_gemm_fprop, fp8_gemm_dgrad, fp8_gemm_wgrad: Accumulation of the output, input gradient and weight gradient.
       override_linear_precision: For (fprop, dgrad, wgrad), whether that product stays in high precision.
       fp8_dpa, fp8_mha: TE's switches for FP8 attention. Only `False` is accepted.
+
+    Example:
+      >>> import jax_te as te
+      >>> recipe = te.Float8CurrentScaling(override_linear_precision=(False, False, True))
+      >>> isinstance(recipe, te.Recipe), recipe.runs_in_fp8("fprop"), recipe.runs_in_fp8("wgrad")
+      (True, True, False)
     """
 
     fp8_format: Format = Format.HYBRID
@@ -113,6 +140,14 @@ class DelayedScaling(Recipe):
         current step, to an amax per column.
       scaling_factor_compute_algo: A function `(amax, old_scale, fp8_max, recipe) -> scale` to replace the rule above.
       reduce_amax: Whether the devices of an enclosing `shard_map` agree on one amax.
+      fp8_format, fp8_gemm_fprop, fp8_gemm_dgrad, fp8_gemm_wgrad: As for `Recipe`.
+      override_linear_precision, fp8_dpa, fp8_mha: Likewise.
+
+    Example:
+      >>> import jax_te as te
+      >>> state = te.ScalingState.create(te.DelayedScaling(margin=1, amax_history_len=16))
+      >>> float(state.update(input_amax=2.0).scale[0])  # 448 / 2**1 / 2.0
+      112.0
     """
 
     margin: int = 0
@@ -138,6 +173,15 @@ class Float8CurrentScaling(Recipe):
 
     Attributes:
       use_power_2_scales: Round each scale down to a power of two.
+      fp8_format, fp8_gemm_fprop, fp8_gemm_dgrad, fp8_gemm_wgrad: As for `Recipe`.
+      override_linear_precision, fp8_dpa, fp8_mha: Likewise.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te as te
+      >>> state = te.ScalingState.create(te.Float8CurrentScaling())
+      >>> x, w = jnp.array([[1.0, 0.3]]), jnp.eye(2)
+      >>> print(jax.device_get(jax.jit(lambda x: te.einsum("bi,io->bo", x, w, state))(x)).round(3))
+      [[1.    0.286]]
     """
 
     use_power_2_scales: bool = False
@@ -150,6 +194,15 @@ class Float8BlockScaling(Recipe):
     Attributes:
       use_f32_scales: Keep the scales' mantissas rather than round them down to powers of two.
       x_block_scaling_dim, w_block_scaling_dim, grad_block_scaling_dim: 1 or 2. At most one of them may be 2.
+      fp8_format, fp8_gemm_fprop, fp8_gemm_dgrad, fp8_gemm_wgrad: As for `Recipe`.
+      override_linear_precision, fp8_dpa, fp8_mha: Likewise.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te as te
+      >>> state = te.ScalingState.create(te.Float8BlockScaling())
+      >>> x, w = jnp.array([[1e6], [1.0]]), jnp.ones((1, 1))  # the outlier shares no block with the second row
+      >>> float(jax.jit(lambda x: te.einsum("bi,io->bo", x, w, state)[1, 0])(x))
+      1.0
     """
 
     fp8_format: Format = Format.E4M3
@@ -176,6 +229,15 @@ class Float8RowScaling(Recipe):
 
     Attributes:
       use_power_2_scales: Round each scale down to a power of two.
+      fp8_format, fp8_gemm_fprop, fp8_gemm_dgrad, fp8_gemm_wgrad: As for `Recipe`.
+      override_linear_precision, fp8_dpa, fp8_mha: Likewise.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te as te
+      >>> state = te.ScalingState.create(te.Float8RowScaling(use_power_2_scales=True))
+      >>> x, w = jnp.array([[1e6], [1.0]]), jnp.ones((1, 1))  # the outlier spoils no other row
+      >>> float(jax.jit(lambda x: te.einsum("bi,io->bo", x, w, state)[1, 0])(x))
+      1.0
     """
 
     fp8_format: Format = Format.E4M3
@@ -188,6 +250,15 @@ class MXFP8BlockScaling(Recipe):
 
     Attributes:
       margin: TE declares this field and never applies it. Only 0 is accepted.
+      fp8_format, fp8_gemm_fprop, fp8_gemm_dgrad, fp8_gemm_wgrad: As for `Recipe`.
+      override_linear_precision, fp8_dpa, fp8_mha: Likewise.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te as te
+      >>> state = te.ScalingState.create(te.MXFP8BlockScaling())
+      >>> x, w = jnp.array([[1.0, 0.3]]), jnp.eye(2)
+      >>> print(jax.jit(lambda x: te.einsum("bi,io->bo", x, w, state))(x))
+      [[1.     0.3125]]
     """
 
     fp8_format: Format = Format.E4M3

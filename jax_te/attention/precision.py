@@ -16,6 +16,19 @@ def attention_precision(precision: str) -> contextlib.AbstractContextManager[Non
 
     No other product is affected. The backward pass keeps the setting of its forward pass, wherever it runs. Outside
     any scope, attention follows `jax.default_matmul_precision`, whose default on a GPU is TF32.
+
+    Args:
+      precision: "ieee" or "tf32".
+
+    Returns:
+      A context manager, which also works as a decorator.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te as te, jax_te.nnx as tenn
+      >>> attention, q = tenn.DotProductAttention(2, 8), jnp.ones((4, 1, 2, 8))
+      >>> with te.attention_precision("ieee"):
+      ...     "HIGHEST" in jax.jit(attention).lower(q, q, q).as_text()
+      True
     """
     if not isinstance(precision, str) or precision not in _PRECISIONS:
         raise ValueError(f'attention_precision takes "ieee" or "tf32"; got {precision!r}.')

@@ -77,6 +77,16 @@ def make_graphed_callables(
       donate_argnums, donate_argnames: As for `jit`. With several callables, also a tuple of tuples, one for each.
       static_argnums, static_argnames: Likewise. Flags, strings and other values that are no numbers are always static.
       compiler_options: XLA's options for these programs.
+      **unsupported: TE's other arguments, at their defaults. Any other value raises, and names the alternative.
+
+    Returns:
+      A `CapturedFunction` for a function, a captured module for a module, and a tuple of those for a tuple.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_te as te
+      >>> double = te.make_graphed_callables(lambda x: 2 * x, (jnp.zeros(2),))  # compiles now
+      >>> print(double(jnp.array([1.0, 2.0])))
+      [2. 4.]
     """
     _refuse(unsupported)
     if is_tracing():
@@ -161,7 +171,20 @@ class Capture:
 
 
 class CapturedFunction:
-    """A function whose calls replay compiled programs."""
+    """What `make_graphed_callables` returns for a function: its calls replay compiled programs.
+
+    Attributes:
+      __wrapped__: The original function, whose name and docstring it also has.
+
+    Returns:
+      A call takes the original's arguments and returns its result.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_te as te
+      >>> double = te.make_graphed_callables(lambda x: 2 * x, (jnp.zeros(2),))
+      >>> print(double(jnp.ones(2)), "multiply" in double.lower(jnp.ones(2)).as_text())
+      [2. 2.] True
+    """
 
     def __init__(self, fn: Callable[..., Any], capture: Capture, bound: Sequence[Any]) -> None:
         functools.update_wrapper(self, fn, updated=())

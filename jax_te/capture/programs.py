@@ -16,7 +16,20 @@ _aval_and_sharding = operator.attrgetter("aval", "sharding")
 
 
 class CacheInfo(NamedTuple):
-    """Calls that found a program, calls that did not, and the programs held. Capture itself counts as neither."""
+    """What `cache_info()` of a captured callable returns. Capture itself counts as neither hit nor miss.
+
+    Attributes:
+      hits: The calls that found a compiled program.
+      misses: The calls that found none.
+      programs: How many programs are held.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_te as te
+      >>> double = te.make_graphed_callables(lambda x: 2 * x, (jnp.zeros(2),))
+      >>> _ = double(jnp.ones(2)), double(jnp.ones(3))  # a new shape needs a new program
+      >>> double.cache_info()
+      CacheInfo(hits=1, misses=1, programs=2)
+    """
 
     hits: int
     misses: int
@@ -24,7 +37,17 @@ class CacheInfo(NamedTuple):
 
 
 class RecompilationError(RuntimeError):
-    """A callable that was captured with `recompile=False` has no program for a call."""
+    """A callable that was captured with `recompile=False` has no program for a call.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_te as te
+      >>> double = te.make_graphed_callables(lambda x: 2 * x, (jnp.zeros(2),), recompile=False)
+      >>> try:
+      ...     double(jnp.ones(3))
+      ... except te.RecompilationError as error:
+      ...     print("args[0] is float32[3], not float32[2]" in str(error))
+      True
+    """
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

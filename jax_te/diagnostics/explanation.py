@@ -15,7 +15,7 @@ _FP8_BACKENDS = ("cuBLASLt", "Mosaic GPU", "Triton", "cuDNN")
 
 @dataclasses.dataclass(frozen=True)
 class ProductInfo:
-    """One matrix product. One inside a loop is listed once.
+    """One matrix product in an `Explanation`. One inside a loop is listed once.
 
     Attributes:
       role: "fprop", "dgrad" or "wgrad" in an FP8 layer, "attention", or "other".
@@ -24,6 +24,12 @@ class ProductInfo:
       backend: What runs it. "emulation" takes FP8 values through a wider unit.
       wants_fp8: Whether its recipe asked for FP8.
       reason: Why it is not on the tuned path, if it is not.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_te as te
+      >>> (product,) = te.explain(jnp.matmul, jnp.ones((16, 64)), jnp.ones((64, 32))).products
+      >>> product.role, product.shape, product.is_fp8
+      ('other', (16, 32, 64), False)
     """
 
     role: str
@@ -41,7 +47,20 @@ class ProductInfo:
 
 @dataclasses.dataclass(frozen=True)
 class KernelInfo:
-    """A kind of pass around the products, such as quantization or attention, and why it took this `backend`."""
+    """One kind of pass around the products in an `Explanation`, such as quantization or attention.
+
+    Attributes:
+      name: What the pass does.
+      backend: What runs it, such as "Mosaic GPU" or "XLA".
+      reason: Why it took that back end.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_te as te, jax_te.nnx as tenn
+      >>> q = jnp.ones((4, 1, 2, 8))  # cuDNN takes no float32
+      >>> (kernel,) = te.explain(tenn.DotProductAttention(2, 8), q, q, q).kernels
+      >>> kernel.name, kernel.backend
+      ('attention', 'math')
+    """
 
     name: str
     backend: str
@@ -50,7 +69,18 @@ class KernelInfo:
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
-    """The result of `explain`. Print it for a table."""
+    """What `explain` returns. Print it for a table.
+
+    Attributes:
+      products: A `ProductInfo` for each matrix product of the compiled program.
+      kernels: A `KernelInfo` for each kind of pass around them.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_te as te
+      >>> explanation = te.explain(jnp.matmul, jnp.ones((16, 64)), jnp.ones((64, 32)))
+      >>> print(str(explanation).splitlines()[0])
+      0 of 1 products run on FP8 units
+    """
 
     products: tuple[ProductInfo, ...]
     kernels: tuple[KernelInfo, ...]
@@ -81,8 +111,22 @@ class Explanation:
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """Compile `fn` for these arguments, without running it, and list its products and kernels.
 
-    `fn` may be jitted or not, and the arguments may be `jax.ShapeDtypeStruct`s or NNX modules. The current `autocast`
-    scope applies. Call `.require_fp8()` on the result to raise if a product that should be FP8 is not.
+    The current `autocast` scope applies.
+
+    Args:
+      fn: A function, which may be jitted or captured.
+      *args, **kwargs: Its arguments. They may be NNX modules, and `jax.ShapeDtypeStruct`s may stand for arrays.
+
+    Returns:
+      An `Explanation`. Print it, or call `.require_fp8()` to raise if a product that should be FP8 is not.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_te as te, jax_te.nnx as tenn
+      >>> from flax import nnx
+      >>> layer = tenn.Linear(64, 32, rngs=nnx.Rngs(0))
+      >>> explanation = te.explain(lambda layer, x: layer(x), layer, jnp.ones((16, 64)))
+      >>> [(product.role, product.shape, product.wants_fp8) for product in explanation.products]
+      [('fprop', (16, 32, 64), True)]
     """
     if hasattr(fn, "lower"):
         return explain_text(fn.lower(*args, **kwargs).compile().as_text())

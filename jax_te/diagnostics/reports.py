@@ -33,7 +33,23 @@ def _operands(statistics: Mapping[str, Statistics]) -> Iterator[tuple[str, str, 
 
 
 def scalars(statistics: Mapping[str, Statistics]) -> dict[str, float]:
-    """One step's statistics as `{"layer/operand/figure": number}`, which any logger takes."""
+    """One step's statistics as flat numbers, which any logger takes.
+
+    Args:
+      statistics: The last result of `value_and_grad(..., statistics=True)`.
+
+    Returns:
+      `{"layer/operand/figure": number}`.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te as te
+      >>> def loss(w, state):
+      ...     return te.einsum("bi,io->bo", jnp.full((2, 2), 1000.0), w, state).sum()
+      >>> step = jax.jit(te.value_and_grad(loss, statistics=True))
+      >>> *_, statistics = step(jnp.ones((2, 2)), te.ScalingState.create())
+      >>> te.diagnostics.scalars(statistics)["state/input/amax"]
+      1000.0
+    """
     return {
         f"{layer}/{role}/{name}": value
         for layer, role, figures in _operands(statistics)
@@ -44,9 +60,25 @@ def scalars(statistics: Mapping[str, Statistics]) -> dict[str, float]:
 def trouble(
     statistics: Mapping[str, Statistics], *, clipped: float = 0.001, flushed: float = 0.1, error: float = 0.1
 ) -> dict[str, list[str]]:
-    """The operands in trouble, as `{"layer/operand": [figure, ...]}`.
+    """Find the operands that have an infinite or NaN value, or a figure above its limit.
 
-    Those are the ones with an infinite or NaN value, or with a figure above the limit of its name.
+    Args:
+      statistics: The last result of `value_and_grad(..., statistics=True)`.
+      clipped: The limit on the share of values beyond FP8's range.
+      flushed: The limit on the share of values that are not zero but round to it.
+      error: The limit on the norm of the quantization error, relative to the tensor's.
+
+    Returns:
+      `{"layer/operand": [figure, ...]}`, which is empty if all is well.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te as te
+      >>> def loss(w, state):
+      ...     return te.einsum("bi,io->bo", jnp.full((2, 2), 1000.0), w, state).sum()
+      >>> step = jax.jit(te.value_and_grad(loss, statistics=True))
+      >>> *_, statistics = step(jnp.ones((2, 2)), te.ScalingState.create())
+      >>> te.diagnostics.trouble(statistics)  # at the first scale, 1, E4M3 ends at 448
+      {'state/input': ['clipped', 'error']}
     """
     limits = {"not_finite": 0.0, "clipped": clipped, "flushed": flushed, "error": error}
     return {
@@ -57,7 +89,27 @@ def trouble(
 
 
 def table(statistics: Mapping[str, Statistics], *, only_trouble: bool = False, **limits: float) -> str:
-    """One step's statistics as text, with a row for each operand. It flags what `trouble` finds under `limits`."""
+    """One step's statistics as text, with a row for each operand. It flags what `trouble` finds.
+
+    Args:
+      statistics: The last result of `value_and_grad(..., statistics=True)`.
+      only_trouble: Leave out the rows that have no flag.
+      **limits: `clipped`, `flushed` and `error`, as for `trouble`.
+
+    Returns:
+      The table, to print.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te as te
+      >>> def loss(w, state):
+      ...     return te.einsum("bi,io->bo", jnp.full((2, 2), 1000.0), w, state).sum()
+      >>> step = jax.jit(te.value_and_grad(loss, statistics=True))
+      >>> *_, statistics = step(jnp.ones((2, 2)), te.ScalingState.create())
+      >>> print(te.diagnostics.table(statistics, only_trouble=True))
+      layer  operand  scale  amax   clipped  flushed  not_finite  error   trouble
+      state  input    1      1e+03  100.00%  0.00%    0.00%       55.20%  clipped, error
+      1 of 3 operands in trouble
+    """
     operands, flags = list(_operands(statistics)), trouble(statistics, **limits)
     rows = [
         (
@@ -74,11 +126,23 @@ def table(statistics: Mapping[str, Statistics], *, only_trouble: bool = False, *
 
 
 def plot(history: Mapping[int, Mapping[str, Statistics]], layers: str = "") -> Any:
-    """A Matplotlib figure of each operand's amax and scale over time. It needs the extra "plot".
+    """Plot each operand's amax and scale over time. It needs Matplotlib, which the extra "plot" installs.
 
     Args:
       history: The statistics of some steps, by step.
       layers: A regular expression that picks layers by name.
+
+    Returns:
+      A Matplotlib `Figure`, to show or to `savefig`. A red line marks each step with a value that is not finite.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te as te
+      >>> def loss(w, state):
+      ...     return te.einsum("bi,io->bo", jnp.full((2, 2), 1000.0), w, state).sum()
+      >>> step = jax.jit(te.value_and_grad(loss, statistics=True))
+      >>> *_, statistics = step(jnp.ones((2, 2)), te.ScalingState.create())
+      >>> te.diagnostics.plot({0: statistics}).axes[0].get_title()
+      'input amax'
     """
     try:
         from matplotlib.figure import Figure

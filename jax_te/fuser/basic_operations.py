@@ -70,10 +70,24 @@ class _Function(Step):
 
 
 def step(function: Callable[..., jax.Array], *params: jax.Array) -> BoundStep:
-    """One fusible piece of an `Operation`: `function(x, *params)`.
+    """Make one fusible piece of an `Operation`.
 
-    `x` is float32 `[..., features]`. Its leading axes may have been merged, so each row must be treated on its own.
-    Pass every array as one of `params`, never through a closure. For a backward rule or a kernel of your own, make
-    `function` a `jax.custom_vjp`.
+    Args:
+      function: Called as `function(x, *params)`, where `x` is float32 `[..., features]`. The leading axes may have
+        been merged, so it must treat each row on its own. For a backward rule or a kernel of your own, make it a
+        `jax.custom_vjp`.
+      *params: Every array that `function` needs. Never pass one through a closure.
+
+    Returns:
+      An entry for the list that `Operation.steps` returns.
+
+    Example:
+      >>> import jax, jax.numpy as jnp
+      >>> from jax_te.nnx import ops
+      >>> class Shift(ops.Operation):
+      ...     def steps(self):
+      ...         return [ops.step(lambda x, offset: x + offset, jnp.float32(10))]
+      >>> print(jax.jit(Shift())(jnp.array([1.0, 2.0])))
+      [11. 12.]
     """
     return BoundStep(function if isinstance(function, Step) else _Function(function), params)

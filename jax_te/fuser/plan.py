@@ -14,7 +14,21 @@ from jax_te.products.rounding import Rounding
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The passes over memory of each direction, in order. What one pass does is joined by " + "."""
+    """What `plan()` of a `Sequential` or a fused layer returns: its passes over memory. Print it for a list.
+
+    Attributes:
+      forward: The forward passes, in order. The things that one pass does are joined by " + ".
+      backward: The same for the backward direction.
+
+    Example:
+      >>> from flax import nnx
+      >>> from jax_te.nnx import ops
+      >>> plan = ops.Sequential(ops.RMSNorm(4), ops.Linear(4, 4, rngs=nnx.Rngs(0))).plan()
+      >>> plan.forward
+      ('RMSNorm + quantize', 'Linear + bias')
+      >>> plan.backward
+      ('bias + quantize', 'Linear', 'RMSNorm')
+    """
 
     forward: tuple[str, ...]
     backward: tuple[str, ...]

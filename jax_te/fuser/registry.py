@@ -18,14 +18,25 @@ _registered = jax.make_user_context(())  # part of the key of compiled programs
 
 
 def register_fusion(pattern: Sequence[type], fuse: Callable[..., Any]) -> contextlib.ExitStack:
-    """Replace each run of operations of the classes in `pattern` by `fuse(*operations)`, unless that is None.
+    """Replace each run of operations that matches `pattern` by a fused one of your own.
 
-    The replacement is an `Operation` or a function of one array, and must compute the same. It serves both passes:
-    use `jax.custom_vjp` for a backward pass of your own. Fusions apply in `Sequential` and inside the layers, earliest
-    first, before the built-in ones. A jitted function is traced again when they change.
+    The replacement must compute the same. It serves both passes: use `jax.custom_vjp` for a backward pass of your
+    own. Fusions apply in `Sequential` and inside the layers, earliest first, before the built-in ones. A jitted
+    function is traced again when they change.
+
+    Args:
+      pattern: The classes of consecutive operations.
+      fuse: Takes the matched operations. It returns an `Operation`, a function of one array, or None to leave them.
 
     Returns:
       A handle that removes the fusion on `close()`, or at the end of a `with` block.
+
+    Example:
+      >>> from jax_te.nnx import ops
+      >>> model = ops.Sequential(ops.ReLU(), ops.SReLU())
+      >>> with ops.register_fusion((ops.ReLU, ops.SReLU), lambda relu, squared: squared):
+      ...     model.plan().forward
+      ('SReLU',)
     """
     if not isinstance(pattern, Sequence) or not pattern or not all(isinstance(kind, type) for kind in pattern):
         raise TypeError(f"pattern must be a sequence of classes, such as (ops.Bias, ops.ReLU); got {pattern!r}.")

@@ -58,6 +58,16 @@ def convert(
       model: Any Linen module. Its uses of `nn.scan` and `nn.remat` need no change.
       recipe: How to scale.
       where: Takes a layer's dotted path, such as "Block_0.Dense_1", and the layer; returns whether to convert it.
+
+    Returns:
+      The converted copy. `model` itself stays as it was.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te as te, jax_te.linen as tel
+      >>> from flax import linen as nn
+      >>> model = tel.convert(nn.Dense(2), te.DelayedScaling())
+      >>> sorted(jax.eval_shape(model.init, jax.random.key(0), jnp.ones((3, 4))))
+      ['fp8', 'params']
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"This convert takes a Linen module instance, not {model!r}. For NNX, see jax_te.nnx.")

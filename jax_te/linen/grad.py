@@ -22,15 +22,26 @@ def value_and_grad(
 ) -> Callable[..., tuple[Any, ...]]:
     """Like `jax.value_and_grad`, for `fn(variables, *args)`, where `variables` is what `apply` takes.
 
-    The new function returns `(value, grads, variables)`. `grads` has the structure of `variables[wrt]`. In the
-    returned variables, the FP8 state of each layer that `fn` used has advanced once; the rest is as it was.
-
     Args:
       fn: Returns a scalar, or `(scalar, aux)` with `has_aux`.
       has_aux: Whether it returns that pair. `value` is then the pair.
       wrt: The collection to differentiate.
       argnums: The positions of the arguments to differentiate. Position 0 is the variables.
       statistics: Also return, last, what quantization did to the operands of each layer.
+
+    Returns:
+      A function with the arguments of `fn` that returns `(value, grads, variables)`. `grads` has the structure of
+      `variables[wrt]`. In the returned variables, the FP8 state of each layer that `fn` used has advanced once; the
+      rest is as it was.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te as te, jax_te.linen as tel
+      >>> from flax import linen as nn
+      >>> model, x = tel.convert(nn.Dense(2), te.DelayedScaling()), jnp.full((3, 4), 2.0)
+      >>> step = jax.jit(tel.value_and_grad(lambda variables, x: model.apply(variables, x).sum()))
+      >>> loss, grads, variables = step(model.init(jax.random.key(0), x), x)
+      >>> sorted(grads), float(variables["fp8"]["scaling"].scale[0])  # the input's next scale is 448 / 2
+      (['bias', 'kernel'], 224.0)
     """
     if wrt == COLLECTION:
         raise ValueError(f"The {COLLECTION!r} collection has no gradient.")

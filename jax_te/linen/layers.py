@@ -17,6 +17,23 @@ from jax_te.nnx.scaling import ProbeVariable, find_scalings, scaling_of, single_
 
 
 class _Layer(nn.Module):
+    """`jax_te.nnx.{name}` as a Linen module. Its parameters have the same paths.
+
+    Args:
+      *args, **kwargs: As for `jax_te.nnx.{name}`, but without `rngs`.
+
+    Returns:
+      The call takes and returns what the NNX layer's call does.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te.linen as tel
+      >>> layer, x = tel.{name}({sizes}), jnp.ones((8, 2, 16))
+      >>> init = lambda key: layer.init_with_output(key, {inputs})
+      >>> y, variables = jax.eval_shape(init, jax.random.key(0))
+      >>> y.shape, sorted(variables)
+      {result}
+    """
+
     _twin: ClassVar[type[nnx.Module]]
     _arguments: ClassVar[tuple[str, ...]]
 
@@ -93,8 +110,11 @@ def _variables(layer: nnx.Module) -> dict[tuple[str, Path], nnx.Variable]:
     }
 
 
-def _wrap(twin: type[nnx.Module]) -> Any:
-    """A Linen class with a field for each argument of `twin`, which is how Linen's transforms copy a module."""
+def _wrap(twin: type[nnx.Module], sizes: str, result: str, inputs: str = "x") -> Any:
+    """A Linen class with a field for each argument of `twin`, which is how Linen's transforms copy a module.
+
+    The other arguments fill in the example of `_Layer`'s docstring.
+    """
     parameters = list(inspect.signature(twin.__init__).parameters.values())[1:]
     defaults = {p.name: p.default for p in parameters if p.kind != p.VAR_KEYWORD and p.name not in ("rngs", "name")}
     arguments = tuple(defaults)
@@ -105,19 +125,19 @@ def _wrap(twin: type[nnx.Module]) -> Any:
     if parameters[-1].kind == inspect.Parameter.VAR_KEYWORD:  # TE's arguments, which the twin accepts or refuses
         defaults |= dict.fromkeys(sorted(UNSUPPORTED.keys() - defaults))
     body = {name: dataclasses.field(default=v) for name, v in defaults.items() if v is not inspect.Parameter.empty}
-    doc = f"`jax_te.nnx.{twin.__name__}` for Linen, with the same arguments but `rngs`.\n\n{inspect.getdoc(twin)}"
+    doc = (_Layer.__doc__ or "").format(name=twin.__name__, sizes=sizes, inputs=inputs, result=result)
     head = {"__annotations__": dict.fromkeys(defaults, Any), "__doc__": doc, "__module__": __name__}
     return type(twin.__name__, (_Layer,), {**head, **body, "_twin": twin, "_arguments": arguments})
 
 
-DotProductAttention = _wrap(tenn.DotProductAttention)
-GroupBatchNorm = _wrap(tenn.GroupBatchNorm)
-GroupedLinear = _wrap(tenn.GroupedLinear)
-LayerNorm = _wrap(tenn.LayerNorm)
-LayerNormLinear = _wrap(tenn.LayerNormLinear)
-LayerNormMLP = _wrap(tenn.LayerNormMLP)
-Linear = _wrap(tenn.Linear)
-MultiheadAttention = _wrap(tenn.MultiheadAttention)
-RMSNorm = _wrap(tenn.RMSNorm)
-RotaryPositionEmbedding = _wrap(tenn.RotaryPositionEmbedding)
-TransformerLayer = _wrap(tenn.TransformerLayer)
+DotProductAttention = _wrap(tenn.DotProductAttention, "2, 16", "((1, 8, 32), [])", "x[None], x[None], x[None]")
+GroupBatchNorm = _wrap(tenn.GroupBatchNorm, "16", "((8, 2, 16), ['batch_stats', 'params'])")
+GroupedLinear = _wrap(tenn.GroupedLinear, "2, 16, 4", "((8, 2, 4), ['fp8', 'params'])", "x, [10, 6]")
+LayerNorm = _wrap(tenn.LayerNorm, "16", "((8, 2, 16), ['params'])")
+LayerNormLinear = _wrap(tenn.LayerNormLinear, "16, 4", "((8, 2, 4), ['fp8', 'params'])")
+LayerNormMLP = _wrap(tenn.LayerNormMLP, "16, 32", "((8, 2, 16), ['fp8', 'params'])")
+Linear = _wrap(tenn.Linear, "16, 4", "((8, 2, 4), ['fp8', 'params'])")
+MultiheadAttention = _wrap(tenn.MultiheadAttention, "16, 2, deterministic=True", "((8, 2, 16), ['fp8', 'params'])")
+RMSNorm = _wrap(tenn.RMSNorm, "16", "((8, 2, 16), ['params'])")
+RotaryPositionEmbedding = _wrap(tenn.RotaryPositionEmbedding, "16", "((8, 1, 1, 16), [])", "len(x)")
+TransformerLayer = _wrap(tenn.TransformerLayer, "16, 32, 2, deterministic=True", "((8, 2, 16), ['fp8', 'params'])")

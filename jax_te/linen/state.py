@@ -143,10 +143,25 @@ def stacks_of(variables: Any, states: Mapping[Path, LayerState]) -> dict[Path, S
 
 
 def set_recipe(variables: Mapping[str, Any], recipe: Recipe | None) -> Any:
-    """The variables with another recipe for every FP8 layer. Call it outside `jit`; steps retrace by themselves.
+    """Give every FP8 layer another recipe. Call it outside `jit`; steps retrace by themselves.
 
     From one `DelayedScaling` to another, the scales follow the new format, and the history keeps its newest
     entries. Other recipes keep no history.
+
+    Args:
+      variables: All variables of the model, as `init` returns them.
+      recipe: The new recipe, or None for high precision.
+
+    Returns:
+      A copy of the variables, with a new "fp8" collection.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te as te, jax_te.linen as tel
+      >>> from flax import linen as nn
+      >>> variables = tel.convert(nn.Dense(2)).init(jax.random.key(0), jnp.ones((3, 4)))
+      >>> variables = tel.set_recipe(variables, te.DelayedScaling(amax_history_len=16))
+      >>> variables["fp8"]["scaling"].amax_history.shape
+      (16, 5)
     """
     check_recipe(recipe)
     states = find_states(variables)

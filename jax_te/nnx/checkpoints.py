@@ -33,9 +33,20 @@ def save(
     It appears whole or not at all. With several processes, all of them call this.
 
     Args:
+      folder: The run's folder, which gets a subfolder for each step.
       step: The number of steps done. It must be above those already in the folder.
+      model: The model.
+      optimizer: Its optimizer, if that is to be stored too.
       keep: How many of the latest checkpoints to keep. The default is all. Nothing else in the folder is removed.
       **others: More NNX objects to store, such as `rngs=rngs`.
+
+    Example:
+      >>> import jax_te.nnx as tenn
+      >>> from flax import nnx
+      >>> model = tenn.Linear(4, 2, rngs=nnx.Rngs(0))
+      >>> tenn.save("run", 100, model, keep=3)
+      >>> tenn.latest_step("run")
+      100
     """
     from jax_te.checkpoints import store  # Orbax takes seconds to import
 
@@ -65,10 +76,24 @@ def restore(
     nothing. Delayed scales that were saved under another FP8 format or margin are rescaled for the model's.
 
     Args:
+      folder: The run's folder.
+      model: A model that is built as the saved one was.
+      optimizer: Its optimizer, if that is to be restored too.
       step: Which checkpoint of the run. The default is the latest.
       adapt_fp8_state: Accept a checkpoint from another recipe, or from the unconverted model. FP8 state that it
         lacks starts afresh, that which the model lacks is left out, and histories are resized as by `set_recipe`.
       **others: More NNX objects, under the names that they were saved with.
+
+    Returns:
+      The step of the checkpoint that was read.
+
+    Example:
+      >>> import jax_te.nnx as tenn
+      >>> from flax import nnx
+      >>> tenn.save("run", 100, tenn.Linear(4, 2, bias_init=nnx.initializers.ones, rngs=nnx.Rngs(0)))
+      >>> model = tenn.Linear(4, 2, rngs=nnx.Rngs(1))
+      >>> tenn.restore("run", model), model.bias[...].tolist()
+      (100, [1.0, 1.0])
     """
     from jax_te.checkpoints import store
 
@@ -116,7 +141,23 @@ def restore(
 
 
 def latest_step(folder: str | os.PathLike[str]) -> int | None:
-    """The step of the latest finished checkpoint in `folder`, or None if there is none or no such folder."""
+    """Find where a run can resume.
+
+    Args:
+      folder: The folder that was given to `save`.
+
+    Returns:
+      The step of the latest finished checkpoint, or None if there is none or no such folder.
+
+    Example:
+      >>> import jax_te.nnx as tenn
+      >>> from flax import nnx
+      >>> print(tenn.latest_step("run"))
+      None
+      >>> tenn.save("run", 100, tenn.Linear(4, 2, rngs=nnx.Rngs(0)))
+      >>> tenn.latest_step("run")
+      100
+    """
     from jax_te.checkpoints import store
 
     return max(store.finished_steps(folder), default=None)

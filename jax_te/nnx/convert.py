@@ -80,6 +80,17 @@ def convert(
       recipe: How to scale.
       where: Takes a layer's dotted path, such as "blocks.0.mlp.up", and the layer; returns whether to convert it.
       verbose: Print what was converted, and which other layers with weight matrices stay in high precision.
+
+    Returns:
+      `model` itself.
+
+    Example:
+      >>> import jax_te as te, jax_te.nnx as tenn
+      >>> from flax import nnx
+      >>> model = nnx.Sequential(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), nnx.Linear(2, 2, rngs=nnx.Rngs(1)))
+      >>> model = tenn.convert(model, te.DelayedScaling(), where=lambda path, layer: path != "layers.1")
+      Converted to DelayedScaling() (1): layers.0
+      Not converted, excluded by `where` (1): layers.1
     """
     if not isinstance(model, nnx.Module):
         raise TypeError(f"tenn.convert takes an NNX module, not {type(model).__name__}. For Linen, see jax_te.linen.")

@@ -30,6 +30,18 @@ def value_and_grad(
       wrt: The variables to differentiate, such as `nnx.LoRAParam`. The other layers still update their scales.
       argnums: The positions of the models or arrays to differentiate.
       statistics: Also return, last, what quantization did to the operands of each layer.
+
+    Returns:
+      A function with the arguments of `fn` that returns `(value, grads)`.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_te.nnx as tenn
+      >>> from flax import nnx
+      >>> model = tenn.Linear(4, 2, rngs=nnx.Rngs(0))
+      >>> step = nnx.jit(tenn.value_and_grad(lambda model, x: model(x).sum()))
+      >>> loss, grads = step(model, jnp.full((3, 4), 2.0))
+      >>> sorted(grads), float(model.scaling.scale[0])  # the input's next scale is 448 / 2
+      (['bias', 'kernel'], 224.0)
     """
     positions = (argnums,) if isinstance(argnums, int) else tuple(argnums)
     if not all(isinstance(position, int) and position >= 0 for position in positions):

@@ -46,6 +46,18 @@ def microbatch_value_and_grad(
       wrt: The variables to differentiate.
       cache_weights: Quantize the weights once, ahead of the loop, as TE does with `is_first_microbatch`. It costs two
         bytes for each weight, and changes no result.
+
+    Returns:
+      A function that returns `(mean loss, grads)`, or `((mean loss, aux), grads)` with `has_aux`.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_te.nnx as tenn
+      >>> from flax import nnx
+      >>> model = tenn.Linear(4, 2, rngs=nnx.Rngs(0))
+      >>> step = nnx.jit(tenn.microbatch_value_and_grad(lambda model, x: model(x).sum()))
+      >>> loss, grads = step(model, jnp.ones((2, 3, 4)))  # two microbatches of three rows
+      >>> grads["bias"][...].tolist()
+      [3.0, 3.0]
     """
     variables = nnx.All(wrt, nnx.Not(Fp8State))
 

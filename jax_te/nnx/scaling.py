@@ -16,7 +16,17 @@ from jax_te.scaling.state import ScalingState
 
 
 class Fp8State(nnx.Variable):
-    """The variable type of scales and amax histories. It is no `nnx.Param`, so optimizers never see it."""
+    """The variable type of scales and amax histories. It is no `nnx.Param`, so optimizers never see it.
+
+    The layers create these variables. Use the class as a filter, as in `nnx.state` and `nnx.split`.
+
+    Example:
+      >>> import jax_te.nnx as tenn
+      >>> from flax import nnx
+      >>> model = tenn.Linear(4, 2, rngs=nnx.Rngs(0))
+      >>> sorted(nnx.state(model, tenn.Fp8State)["scaling"])
+      ['amax_history', 'scale']
+    """
 
 
 class ProbeVariable(Fp8State):
@@ -125,6 +135,18 @@ def set_recipe(model: nnx.Module, recipe: Recipe | None) -> None:
 
     From one `DelayedScaling` to another, the scales follow the new format, and the history keeps its newest
     entries. Any other recipe keeps no state, so the history is dropped; to leave FP8 for a while only, use `autocast`.
+
+    Args:
+      model: A module that holds FP8 layers, ours or converted ones.
+      recipe: The new recipe, or None for high precision.
+
+    Example:
+      >>> import jax_te as te, jax_te.nnx as tenn
+      >>> from flax import nnx
+      >>> model = tenn.Linear(4, 2, rngs=nnx.Rngs(0))
+      >>> tenn.set_recipe(model, te.DelayedScaling(amax_history_len=16))
+      >>> model.scaling.amax_history.shape
+      (16, 5)
     """
     check_recipe(recipe)
     stacks = stacks_of(model)

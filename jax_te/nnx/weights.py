@@ -12,7 +12,18 @@ from jax_te.quantization.quantizer import QuantizedTensor, Quantizer
 
 
 class FrozenWeight(nnx.Variable):
-    """A kernel kept as FP8 bytes and their scales. It is no `nnx.Param`, so it gets no gradient."""
+    """The variable type of a kernel that is kept as FP8. It is no `nnx.Param`, so it gets no gradient.
+
+    `freeze_weights` creates these variables. The value of one is a `QuantizedTensor`.
+
+    Example:
+      >>> import jax_te.nnx as tenn
+      >>> from flax import nnx
+      >>> model = tenn.Linear(4, 2, rngs=nnx.Rngs(0))
+      >>> tenn.freeze_weights(model)
+      >>> list(nnx.state(model, tenn.FrozenWeight)), list(nnx.state(model, nnx.Param))
+      (['kernel'], ['bias'])
+    """
 
     def replace(self, *args: Any, **metadata: Any) -> Any:
         """`nnx.get_partition_spec` comes here with the kernel's one spec, which does not suit its scales."""
@@ -36,10 +47,22 @@ class FrozenWeight(nnx.Variable):
 
 
 def freeze_weights(model: nnx.Module, where: Callable[[str, nnx.Module], bool] | None = None) -> None:
-    """Replace the kernels of FP8 layers by FP8 ones, in place, for inference or LoRA. This rounding is for good.
+    """Replace the kernels of FP8 layers by FP8 ones, in place, for inference or LoRA. The rounding cannot be undone.
 
     A kernel takes one scale, or one per 128x128 block if that is what its recipe gives weights. Build the optimizer
-    afterwards. `where` selects layers as in `convert`.
+    afterwards.
+
+    Args:
+      model: A module that holds FP8 layers, ours or converted ones.
+      where: Takes a layer's dotted path and the layer; returns whether to freeze it. The default is all FP8 layers.
+
+    Example:
+      >>> import jax_te.nnx as tenn
+      >>> from flax import nnx
+      >>> model = tenn.Linear(4, 2, rngs=nnx.Rngs(0))
+      >>> tenn.freeze_weights(model)
+      >>> print(model.kernel.dtype)
+      float8_e4m3fn
     """
     layers = {
         dotted(path): layer

@@ -38,6 +38,16 @@ def dot_general(
       precision: Applies only to products that run in high precision.
       preferred_element_type: The result's type. The default is that to which the operands promote.
       out_sharding: As in JAX, for explicit meshes.
+
+    Returns:
+      The product, in the shape that `jax.lax.dot_general` gives.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te as te
+      >>> state = te.ScalingState.create(te.Float8CurrentScaling())
+      >>> product = jax.jit(lambda x, w: te.dot_general(x, w, (((1,), (0,)), ((), ())), state))
+      >>> print(jax.device_get(product(jnp.ones((1, 4)), jnp.ones((4, 2)))).round(3))
+      [[4. 4.]]
     """
     lhs, weight, dtype = as_operands(lhs, rhs, preferred_element_type)
     return general_product(lhs, Product(weight, state, precision=precision), dimension_numbers, dtype, out_sharding)
@@ -53,7 +63,24 @@ def einsum(
     preferred_element_type: DTypeLike | None = None,
     out_sharding: Any = None,
 ) -> jax.Array:
-    """`jnp.einsum` of two operands in FP8. `lhs` is the input and `rhs` the weight; the rest is as in `dot_general`."""
+    """`jnp.einsum` of two operands, with the product and both of its gradients in FP8.
+
+    Args:
+      subscripts: As for `jnp.einsum`, with exactly two operands.
+      lhs: The input.
+      rhs: The weight.
+      state, precision, preferred_element_type, out_sharding: As for `dot_general`.
+
+    Returns:
+      The product, in the shape that `jnp.einsum` gives.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te as te
+      >>> state = te.ScalingState.create(te.Float8CurrentScaling())
+      >>> project = jax.jit(lambda x, w: te.einsum("bsd,dhk->bshk", x, w, state))
+      >>> project(jnp.ones((2, 3, 8)), jnp.ones((8, 2, 4))).shape
+      (2, 3, 2, 4)
+    """
     lhs, weight, dtype = as_operands(lhs, rhs, preferred_element_type)
     return einsum_product(subscripts, lhs, Product(weight, state, precision=precision), dtype, out_sharding)
 

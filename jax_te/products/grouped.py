@@ -48,6 +48,17 @@ def ragged_dot(
       state: From `ScalingState.create(recipe, (groups,))`. `value_and_grad` advances it.
       precision: Applies only to products that run in high precision.
       preferred_element_type: The result's type. The default is that to which the operands promote.
+
+    Returns:
+      `[rows, out]`: each row times the weight of its group.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te as te
+      >>> state = te.ScalingState.create(te.Float8CurrentScaling(), (2,))
+      >>> x, weights = jnp.ones((4, 1)), jnp.array([[[1.0]], [[2.0]]])
+      >>> y = jax.jit(te.ragged_dot)(x, weights, jnp.array([1, 2]), state)
+      >>> print(jax.device_get(y.ravel()).round(3))  # the last row is in no group
+      [1. 2. 2. 0.]
     """
     lhs, weight, dtype = as_operands(lhs, rhs, preferred_element_type)
     return ragged_product(lhs, Product(weight, state, precision=precision), None, group_sizes, dtype)

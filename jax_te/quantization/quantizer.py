@@ -17,10 +17,22 @@ WHOLE_ROW = -1
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class QuantizedTensor:
-    """FP8 `data` and the float32 factors that restore it.
+    """An FP8 array with its scales. A kernel that `tenn.freeze_weights` has frozen holds one.
 
-    `scale_inv` is a scalar if `block` is None. Otherwise it has one entry for each `block` of the last two axes,
-    partial ones included.
+    Attributes:
+      data: The FP8 values.
+      scale_inv: The float32 factors that restore them. It is a scalar if `block` is None. Otherwise it has one entry
+        for each block of the last two axes, partial ones included.
+      block: The shape of the values that share a scale, or None for the whole tensor.
+
+    Example:
+      >>> import jax_te.nnx as tenn
+      >>> from flax import nnx
+      >>> layer = tenn.Linear(4, 2, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+      >>> tenn.freeze_weights(layer)
+      >>> weight = layer.kernel[...]
+      >>> print(weight.data.dtype, weight.shape, weight.dequantize()[0].round(3))
+      float8_e4m3fn (4, 2) [1. 1.]
     """
 
     data: jax.Array
@@ -42,6 +54,7 @@ class QuantizedTensor:
         return _expand(self.scale_inv, self.block, self.shape)
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
+        """The values that `data` stands for, as an ordinary array of `dtype`."""
         # Without the barrier XLA may cancel this conversion against the one that made the data.
         data = jax.lax.optimization_barrier(self.data)
         return (data.astype(jnp.float32) * self.expanded_scale_inv()).astype(dtype)

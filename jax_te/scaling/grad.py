@@ -21,14 +21,26 @@ def value_and_grad(
 ) -> Callable[..., tuple[Any, ...]]:
     """Like `jax.value_and_grad`, for `fn(params, state, *args)`, whose `state` is a pytree that holds `ScalingState`s.
 
-    The new function returns `(value, grads, new_state)`. Each state that `fn` used has advanced once, however often it
-    was used; the others are as they were. No gradient is taken of the state.
+    Each state that `fn` used advances once, however often it was used; the others stay as they were. No gradient is
+    taken of the state.
 
     Args:
       fn: Returns a scalar, or `(scalar, aux)` with `has_aux`.
       has_aux: Whether it returns that pair. `value` is then the pair.
       argnums: The positions of the arguments to differentiate. Position 1 is the state.
       statistics: Also return, last, what quantization did to the operands of each state's products.
+
+    Returns:
+      A function with the arguments of `fn` that returns `(value, grads, new_state)`.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te as te
+      >>> def loss(w, state, x):
+      ...     return te.einsum("bi,io->bo", x, w, state).sum()
+      >>> w, x, state = jnp.ones((4, 2)), jnp.full((3, 4), 2.0), te.ScalingState.create(te.DelayedScaling())
+      >>> value, grads, state = jax.jit(te.value_and_grad(loss))(w, state, x)
+      >>> float(value), float(state.scale[0])  # the input's next scale is 448 / 2
+      (48.0, 224.0)
     """
     return differentiate(
         fn, has_aux, argnums, statistics, lambda path, state: (f"state{jax.tree_util.keystr(path)}", Stack.of(state))

@@ -55,6 +55,17 @@ def autocast(
       enabled: False runs every layer in high precision and leaves its state alone.
       recipe: The recipe for every layer. None gives each layer its own.
       calibrating: Compute in high precision, whatever `enabled` says, and set delayed scales from what passes through.
+
+    Returns:
+      A context manager, which also works as a decorator.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te as te
+      >>> state = te.ScalingState.create(te.Float8CurrentScaling())
+      >>> forward = jax.jit(lambda x: te.einsum("bi,io->bo", x, jnp.eye(2), state))
+      >>> with te.autocast(enabled=False):  # FP8 would round 0.3 to 0.286
+      ...     print(jax.device_get(forward(jnp.array([[1.0, 0.3]]))).round(3))
+      [[1.  0.3]]
     """
     for name, flag in (("enabled", enabled), ("calibrating", calibrating)):
         if not isinstance(flag, bool):

@@ -19,7 +19,19 @@ UNSEEN = -1  # in place of the bits of an amax
 
 
 class StaleScalesWarning(UserWarning):
-    """A layer runs with delayed scales that nothing is updating."""
+    """A layer runs with delayed scales that nothing is updating.
+
+    The usual cause is `jax.grad` or `nnx.grad` in the place of this library's `value_and_grad`.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te as te
+      >>> import warnings
+      >>> state, w = te.ScalingState.create(te.DelayedScaling()), jnp.ones((4, 4))
+      >>> with warnings.catch_warnings(record=True, action="always", category=te.StaleScalesWarning) as caught:
+      ...     _ = jax.eval_shape(jax.grad(lambda w: te.einsum("bi,io->bo", w, w, state).sum()), w)
+      >>> any(warning.category is te.StaleScalesWarning for warning in caught)
+      True
+    """
 
 
 @jax.tree_util.register_dataclass
@@ -35,6 +47,14 @@ class ScalingState:
         keeps no state.
       amax_history: float32 `[..., length, 5]`. Row 0 holds an amax that awaits the next update; the newest is last.
       probe: Set only inside `value_and_grad`, which collects the step's amax values through it.
+
+    Example:
+      >>> import jax_te as te
+      >>> state = te.ScalingState.create(te.DelayedScaling(amax_history_len=16))
+      >>> state.amax_history.shape
+      (16, 5)
+      >>> state.update(input_amax=2.0, weight_amax=0.5).scale.tolist()
+      [224.0, 896.0, 1.0, 1.0, 1.0]
     """
 
     recipe: Recipe | None = dataclasses.field(metadata={"static": True})

@@ -27,6 +27,20 @@ class GroupBatchNorm(nnx.Module):
       track_running_stats: False keeps none, and evaluates with each batch's statistics.
       axis_name: The mesh axis that splits the batch. None, with `group_size=1`, is ordinary batch norm.
       dtype: The result's type; by default the input's. Statistics are always float32.
+      eps: Added to the variance.
+      use_running_average: Start in evaluation mode. A call may override it.
+      scale_init, bias_init, param_dtype, rngs: The initializers, the type and the random numbers of the parameters.
+
+    Returns:
+      The call returns an array of the input's shape.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_te.nnx as tenn
+      >>> from flax import nnx
+      >>> norm = tenn.GroupBatchNorm(1, momentum=0.5)
+      >>> y = nnx.jit(lambda norm, x: norm(x))(norm, jnp.array([[1.0], [3.0]]))
+      >>> print(y.ravel().round(3), norm.mean[...])
+      [-1.  1.] [1.]
     """
 
     def __init__(

@@ -20,6 +20,7 @@ class DotProductAttention(nnx.Module):
     """`softmax(Q K^T * scale + bias) V`, in high precision, by cuDNN where it can. `te.explain` names the path.
 
     Args:
+      num_attention_heads: The heads of the queries.
       kv_channels: The head size, or a pair: that of queries and keys, and that of values.
       num_gqa_groups: The heads of keys and values. Query head `h` uses group `h // (heads / groups)`.
       qkv_format: "sbhd" (sequence first), "bshd", or "thd" for sequences packed end to end.
@@ -33,6 +34,17 @@ class DotProductAttention(nnx.Module):
       softmax_type: "off-by-one" adds 1 to the softmax's denominator, and "learnable" adds `exp(softmax_offset)`.
       layer_number, name: Labels for your own use.
       rngs: Needed for dropout only.
+      attention_dropout: The probability of dropping an attention weight. cuDNN runs only without it.
+      attention_type: "self", or "cross" if the keys belong to another sequence than the queries.
+      **unsupported: As for `Linear`.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te.nnx as tenn
+      >>> attention = tenn.DotProductAttention(1, 1, qkv_format="bshd")  # causal by default
+      >>> q, v = jnp.zeros((1, 3, 1, 1)), jnp.array([2.0, 4.0, 6.0]).reshape(1, 3, 1, 1)
+      >>> y = jax.jit(attention)(q, q, v)
+      >>> print(jax.device_get(y).ravel().round(3))  # equal scores: the mean of the values so far
+      [2. 3. 4.]
     """
 
     def __init__(
@@ -116,6 +128,10 @@ class DotProductAttention(nnx.Module):
           core_attention_bias: Broadcasts to `[batch, heads, q_len, kv_len]`.
           alibi_slopes: `[heads]` or `[batch, heads]`; by default those of the ALiBi paper.
           deterministic: True switches dropout off for this call.
+          qkv_format, attn_mask_type, window_size, bottom_right_diagonal, softcap: As for the constructor.
+
+        Returns:
+          `[..., heads * channels]`, with the leading axes of the queries and the channels of the values.
         """
         refuse(self, unsupported)
         qkv_format = check_format(qkv_format or self.qkv_format)

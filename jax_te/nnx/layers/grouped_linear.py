@@ -22,10 +22,24 @@ class GroupedLinear(nnx.Module):
     scales.
 
     Args:
+      num_gemms: The number of experts.
+      in_features, out_features: The sizes of each expert's input and output.
       init_method, bias_init: Initializers, called once with those shapes. They may carry sharding annotations. Give one
         that counts fan-in `batch_axis=0`.
       return_bias: Return `(y, bias)` instead of adding the bias.
-      use_bias, dtype, param_dtype, recipe, rngs: As for `Linear`.
+      name: A label for your own use.
+      use_bias, dtype, param_dtype, recipe, rngs, **unsupported: As for `Linear`.
+
+    Returns:
+      The call returns `[..., out_features]`, or a pair with `return_bias`.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te.nnx as tenn
+      >>> from flax import nnx
+      >>> experts = tenn.GroupedLinear(3, 4, 2, rngs=nnx.Rngs(0))
+      >>> x, sizes = jnp.ones((5, 4)), jnp.array([2, 0, 3])  # expert 1 gets no rows
+      >>> jax.eval_shape(lambda experts: experts(x, sizes), experts).shape
+      (5, 2)
     """
 
     def __init__(

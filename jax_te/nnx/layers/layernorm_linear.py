@@ -35,16 +35,29 @@ def ending_in(layer: Linear, operations: Sequence[Any], return_bias: bool, last:
 class LayerNormLinear(Composite, Linear):
     """A norm and a linear layer. The norm's float32 result is quantized with no rounding in between.
 
-    The call returns `y`, or a tuple of `y`, the bias and the norm's output, as far as they were asked for.
-
     Args:
+      in_features, out_features: `kernel` has the shape `[in_features, out_features]`.
+      eps, zero_centered_gamma: As for `LayerNorm`.
       init_method, bias_init: Initializers of `kernel` and `bias`, which may carry sharding annotations.
       normalization: "LayerNorm" or "RMSNorm". Its parameters are in `layer_norm`.
       return_bias: Return the bias instead of adding it.
       return_layernorm_output: Also return the norm's output. That is rounded to `dtype` before it is quantized.
       parameters_split: Names of equal parts of the output, or a mapping from names to sizes. One kernel is stored
         either way; the parts are separate tensors in TE's checkpoints.
-      use_bias, dtype, param_dtype, recipe, rngs: As for `Linear`.
+      name: A label for your own use.
+      use_bias, dtype, param_dtype, recipe, rngs, **unsupported: As for `Linear`.
+
+    Returns:
+      The call returns `y`, `[..., out_features]`. With `return_bias` or `return_layernorm_output`, it returns a tuple
+      of `y`, then the bias, then the norm's output.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te.nnx as tenn
+      >>> from flax import nnx
+      >>> layer = tenn.LayerNormLinear(4, 2, return_layernorm_output=True, rngs=nnx.Rngs(0))
+      >>> y, normalized = jax.eval_shape(lambda layer, x: layer(x), layer, jnp.ones((3, 4)))
+      >>> y.shape, normalized.shape
+      ((3, 2), (3, 4))
     """
 
     def __init__(
@@ -94,16 +107,29 @@ def _split_sizes(split: Sequence[str] | Mapping[str, int], total: int) -> tuple[
 class LayerNormMLP(Composite):
     """`layer_norm`, `fc1`, an activation and `fc2`. Both products get their input quantized straight from float32.
 
-    The call returns `y`, or a tuple of `y`, the bias of `fc2` and the norm's output, as far as they were asked for.
-
     Args:
+      hidden_size: The features of the input and of the output.
+      ffn_hidden_size: The features of the activation's output.
       init_method, output_layer_init_method: Initializers of the two kernels, which may carry sharding annotations.
       activation: "gelu", "qgelu", "relu", "srelu" or "silu"; or a gated one, for which `fc1` is twice as wide:
         "geglu", "qgeglu", "reglu", "sreglu", "swiglu", "clamped_swiglu" or "glu".
       activation_params: Arguments of the activation's operation, such as `limit` for `ops.ClampedSwiGLU`.
       checkpoint: Keep only the input for the backward pass, and compute the rest again.
+      eps, normalization, zero_centered_gamma, return_bias, return_layernorm_output, name: As for `LayerNormLinear`.
+      use_bias, dtype, param_dtype, recipe, rngs, **unsupported: As for `Linear`.
 
-    The other arguments are as for `LayerNormLinear`.
+    Returns:
+      The call returns `y`, in the input's shape. With `return_bias` or `return_layernorm_output`, it returns a tuple
+      of `y`, then the bias of `fc2`, then the norm's output.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te.nnx as tenn
+      >>> from flax import nnx
+      >>> mlp = tenn.LayerNormMLP(4, 8, activation="swiglu", rngs=nnx.Rngs(0))
+      >>> mlp.fc1.kernel.shape, jax.eval_shape(lambda mlp, x: mlp(x), mlp, jnp.ones((3, 4))).shape
+      ((4, 16), (3, 4))
+      >>> mlp.plan().forward
+      ('LayerNorm + quantize', 'Linear + bias', 'SwiGLU + quantize', 'Linear + bias')
     """
 
     def __init__(

@@ -41,6 +41,18 @@ class Linear(nnx.Module):
       kernel_init, bias_init: Initializers. The defaults are TE's.
       kernel_metadata, bias_metadata: Flax's variable metadata, such as sharding.
       rngs: For the initializers.
+      **unsupported: TE's arguments that have no counterpart here, such as `tp_size`, at TE's defaults. Any other value
+        raises, and the message says what to do instead.
+
+    Returns:
+      The call takes `[..., in_features]` and returns `[..., out_features]`.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_te.nnx as tenn
+      >>> from flax import nnx
+      >>> layer = tenn.Linear(4, 2, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+      >>> print(nnx.jit(lambda layer, x: layer(x))(layer, jnp.ones((1, 4))))
+      [[4. 4.]]
     """
 
     def __init__(

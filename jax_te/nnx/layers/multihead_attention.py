@@ -1,7 +1,7 @@
 """Attention with its projections."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -35,6 +35,7 @@ class MultiheadAttention(nnx.Module):
     `layernorm_query` or `query_layer`, and `key_value`, which is `[all K | all V]`.
 
     Args:
+      hidden_size: The features of the input and of the output.
       kv_channels: The head size; by default `hidden_size / num_attention_heads`.
       init_method, output_layer_init_method: Initializers of the input projections and of `proj`.
       input_layernorm: Whether a norm comes first. It never applies to `encoder_output`.
@@ -43,8 +44,20 @@ class MultiheadAttention(nnx.Module):
       rotary_pos_interleaved: RoPE pairs channel 2i with 2i + 1, rather than i with i + dim / 2.
       qk_norm_type: "RMSNorm", "LayerNorm" or "L2Normalization" for each head's queries and keys, or None.
       qk_norm_before_rope: By default that norm follows RoPE.
+      layernorm_epsilon, qk_norm_eps: The `eps` of the input's norm, and of the norm of queries and keys.
+      num_attention_heads, num_gqa_groups, attention_dropout, qkv_format: As for `DotProductAttention`.
+      attn_mask_type, window_size, bottom_right_diagonal, softcap, softmax_type, layer_number, name: Likewise.
+      normalization, zero_centered_gamma, return_bias, return_layernorm_output: As for `LayerNormLinear`.
+      use_bias, dtype, param_dtype, recipe, rngs, **unsupported: As for `Linear`.
 
-    The other arguments are as for `DotProductAttention` and `LayerNormLinear`.
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te.nnx as tenn
+      >>> from flax import nnx
+      >>> layer = tenn.MultiheadAttention(16, 4, num_gqa_groups=2, attention_dropout=0.0, rngs=nnx.Rngs(0))
+      >>> layer.qkv.kernel.shape  # 4 heads of queries, 2 of keys and 2 of values, each of size 4
+      (16, 32)
+      >>> jax.eval_shape(lambda layer, x: layer(x), layer, jnp.ones((8, 2, 16))).shape
+      (8, 2, 16)
     """
 
     def __init__(
@@ -118,7 +131,8 @@ class MultiheadAttention(nnx.Module):
 
         common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
         product: dict[str, Any] = {"use_bias": use_bias, "recipe": recipe, **common}
-        linear = functools.partial(Linear, hidden_size, kernel_init=init_method or DEFAULT_KERNEL_INIT, **product)
+        kernel_init = init_method or DEFAULT_KERNEL_INIT
+        linear: Callable[..., Linear] = functools.partial(Linear, hidden_size, kernel_init=kernel_init, **product)
         q_width, kv_width = num_attention_heads * channels, 2 * self.num_gqa_groups * channels
         width = q_width + kv_width if attention_type == "self" else q_width
         if input_layernorm:
@@ -163,13 +177,18 @@ class MultiheadAttention(nnx.Module):
         rotary_pos_emb: Any = None,
         **options: Any,
     ) -> Any:
-        """Returns `y`, or a tuple of `y`, the bias of `proj` and the norm's output, as far as they were asked for.
+        """Project, attend, and project back.
 
         Args:
           hidden_states: `[..., hidden_size]`, with the leading axes of `qkv_format`.
           encoder_output: The source of cross-attention's keys and values, in the same format.
           rotary_pos_emb: Angles from `RotaryPositionEmbedding`, or a pair of them for queries and keys.
-          options: Further arguments of `DotProductAttention`'s call, such as `cu_seqlens_q` or `deterministic`.
+          attention_mask, attn_mask_type, window_size, bottom_right_diagonal: As for `DotProductAttention`'s call.
+          **options: Further arguments of `DotProductAttention`'s call, such as `cu_seqlens_q` or `deterministic`.
+
+        Returns:
+          `y`, in the shape of `hidden_states`. With `return_bias` or `return_layernorm_output`, a tuple of `y`, then
+          the bias of `proj`, then the norm's output.
         """
         mask = mask_options(attention_mask, attn_mask_type, window_size, bottom_right_diagonal)
         return run(self.operations(encoder_output, rotary_pos_emb, **mask, **options), hidden_states)

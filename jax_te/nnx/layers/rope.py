@@ -16,6 +16,17 @@ class RotaryPositionEmbedding(nnx.Module):
       seq_len_interpolation_factor, pretrained_max_position_embeddings: Both or neither. Positions are divided by the
         factor, or by more if that is needed to fit them into the pretrained range.
       interleaved: Pair channel 2i with 2i + 1. It must equal the layer's `rotary_pos_interleaved`.
+      rotary_base: Pair `i` of `n` turns by `rotary_base ** (-i / n)` for each position.
+
+    Returns:
+      The call returns a float32 table of angles.
+
+    Example:
+      >>> import jax, jax_te.nnx as tenn
+      >>> rope = tenn.RotaryPositionEmbedding(4, rotary_base=100.0)
+      >>> angles = jax.device_get(jax.jit(lambda: rope(3))())
+      >>> print(angles.shape, angles[2, 0, 0].round(3))
+      (3, 1, 1, 4) [2.  0.2 2.  0.2]
     """
 
     def __init__(

@@ -28,6 +28,7 @@ class TransformerLayer(nnx.Module):
     """`self_attention`, then `inter_attention` in a decoder, then `layernorm_mlp`, each as `x + dropout(block(x))`.
 
     Args:
+      hidden_size, ffn_hidden_size, activation, activation_params: As for `LayerNormMLP`.
       hidden_dropout: On the output of each block.
       self_attn_mask_type, window_size, bottom_right_diagonal: The mask of self-attention.
       enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal: The mask of cross-attention.
@@ -37,8 +38,21 @@ class TransformerLayer(nnx.Module):
       layer_type: "encoder", or "decoder" for a layer with cross-attention. GPT and Llama are "encoder" layers.
       drop_path_rate: The probability that a whole sample skips self-attention, or the MLP.
       attn_input_format: "sbhd" (sequence first), "bshd", or "thd" for packed sequences.
+      init_method, output_layer_init_method: Initializers of each block's first kernels, and of its last one.
+      num_attention_heads, num_gqa_groups, kv_channels, attention_dropout, softcap: As for `MultiheadAttention`.
+      softmax_type, rotary_pos_interleaved, qk_norm_type, qk_norm_eps, qk_norm_before_rope: Likewise.
+      normalization, layernorm_epsilon, zero_centered_gamma, fuse_qkv_params, qkv_weight_interleaved: Likewise.
+      layer_number, name: Labels for your own use.
+      use_bias, dtype, param_dtype, recipe, rngs, **unsupported: As for `Linear`.
 
-    The other arguments are as for `MultiheadAttention` and `LayerNormMLP`, which keep them.
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te.nnx as tenn
+      >>> from flax import nnx
+      >>> layer = tenn.TransformerLayer(16, 32, 4, attn_input_format="bshd", dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+      >>> layer.eval()  # switches dropout off
+      >>> y = jax.eval_shape(lambda layer, x: layer(x), layer, jnp.ones((2, 8, 16)))
+      >>> print(y.shape, y.dtype)
+      (2, 8, 16) bfloat16
     """
 
     def __init__(
@@ -175,15 +189,21 @@ class TransformerLayer(nnx.Module):
         deterministic: bool | None = None,
         **options: Any,
     ) -> jax.Array:
-        """Run the layer on `[..., hidden_size]`. Mask options that are None keep the constructor's value.
+        """Run the layer. Mask options that are None keep the constructor's value.
 
         Args:
+          hidden_states: `[..., hidden_size]`, with the leading axes of `attn_input_format`.
+          self_attn_mask_type, window_size, bottom_right_diagonal: As for the constructor.
+          enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal: Likewise.
           attention_mask, enc_dec_attn_mask: For self-attention and cross-attention, as in `DotProductAttention`.
           encoder_output: What a decoder attends to.
           rotary_pos_emb: Angles from `RotaryPositionEmbedding`. As in TE, cross-attention applies them too.
           deterministic: True switches all dropout off for this call.
-          options: Further arguments of `DotProductAttention`'s call, for both attentions. In a decoder,
+          **options: Further arguments of `DotProductAttention`'s call, for both attentions. In a decoder,
             `cu_seqlens_kv` and its kin describe `encoder_output`.
+
+        Returns:
+          An array in the shape of `hidden_states`.
         """
         x = jnp.asarray(hidden_states, self.dtype)
         own = mask_options(attention_mask, self_attn_mask_type, window_size, bottom_right_diagonal)

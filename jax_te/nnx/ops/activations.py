@@ -30,73 +30,231 @@ class _Interleavable(_Activation):
 
 
 class GELU(_Activation):
-    """GELU in its tanh form."""
+    """GELU in its tanh form.
+
+    Args:
+      **unsupported: As for `tenn.Linear`.
+
+    Returns:
+      The call returns an array like its input.
+
+    Example:
+      >>> import jax, jax.numpy as jnp
+      >>> from jax_te.nnx import ops
+      >>> print(jax.device_get(jax.jit(ops.GELU())(jnp.array([-1.0, 2.0]))).round(3))
+      [-0.159  1.955]
+    """
 
     _name = "gelu"
 
 
 class QGELU(_Activation):
-    """Quick GELU: `x * sigmoid(1.702 x)`."""
+    """Quick GELU: `x * sigmoid(1.702 x)`.
+
+    Args:
+      **unsupported: As for `tenn.Linear`.
+
+    Returns:
+      The call returns an array like its input.
+
+    Example:
+      >>> import jax, jax.numpy as jnp
+      >>> from jax_te.nnx import ops
+      >>> print(jax.device_get(jax.jit(ops.QGELU())(jnp.array([-1.0, 2.0]))).round(3))
+      [-0.154  1.936]
+    """
 
     _name = "qgelu"
 
 
 class ReLU(_Activation):
-    """`max(x, 0)`."""
+    """`max(x, 0)`.
+
+    Args:
+      **unsupported: As for `tenn.Linear`.
+
+    Returns:
+      The call returns an array like its input.
+
+    Example:
+      >>> import jax, jax.numpy as jnp
+      >>> from jax_te.nnx import ops
+      >>> print(jax.device_get(jax.jit(ops.ReLU())(jnp.array([-1.0, 2.0]))).round(3))
+      [0. 2.]
+    """
 
     _name = "relu"
 
 
 class SReLU(_Activation):
-    """Squared ReLU."""
+    """Squared ReLU: `max(x, 0) ** 2`.
+
+    Args:
+      **unsupported: As for `tenn.Linear`.
+
+    Returns:
+      The call returns an array like its input.
+
+    Example:
+      >>> import jax, jax.numpy as jnp
+      >>> from jax_te.nnx import ops
+      >>> print(jax.device_get(jax.jit(ops.SReLU())(jnp.array([-1.0, 2.0]))).round(3))
+      [0. 4.]
+    """
 
     _name = "srelu"
 
 
 class SiLU(_Activation):
-    """`x * sigmoid(x)`."""
+    """`x * sigmoid(x)`.
+
+    Args:
+      **unsupported: As for `tenn.Linear`.
+
+    Returns:
+      The call returns an array like its input.
+
+    Example:
+      >>> import jax, jax.numpy as jnp
+      >>> from jax_te.nnx import ops
+      >>> print(jax.device_get(jax.jit(ops.SiLU())(jnp.array([-1.0, 2.0]))).round(3))
+      [-0.269  1.762]
+    """
 
     _name = "silu"
 
 
 class GLU(_Activation):
-    """`sigmoid(a) * b`. PyTorch's own GLU gates with the second half instead."""
+    """`sigmoid(a) * b`. PyTorch's own GLU gates with the second half instead.
+
+    Args:
+      **unsupported: As for `tenn.Linear`.
+
+    Returns:
+      The call takes `[a | b]`, two halves along the last axis, and returns an array as wide as one of them.
+
+    Example:
+      >>> import jax, jax.numpy as jnp
+      >>> from jax_te.nnx import ops
+      >>> print(jax.device_get(jax.jit(ops.GLU())(jnp.array([2.0, 3.0]))).round(3))
+      [2.642]
+    """
 
     _name = "glu"
 
 
 class GEGLU(_Activation):
-    """`GELU(a) * b`."""
+    """`GELU(a) * b`.
+
+    Args:
+      **unsupported: As for `tenn.Linear`.
+
+    Returns:
+      The call takes `[a | b]`, two halves along the last axis, and returns an array as wide as one of them.
+
+    Example:
+      >>> import jax, jax.numpy as jnp
+      >>> from jax_te.nnx import ops
+      >>> print(jax.device_get(jax.jit(ops.GEGLU())(jnp.array([2.0, 3.0]))).round(3))
+      [5.864]
+    """
 
     _name = "geglu"
 
 
 class QGEGLU(_Activation):
-    """`QGELU(a) * b`."""
+    """`QGELU(a) * b`.
+
+    Args:
+      **unsupported: As for `tenn.Linear`.
+
+    Returns:
+      The call takes `[a | b]`, two halves along the last axis, and returns an array as wide as one of them.
+
+    Example:
+      >>> import jax, jax.numpy as jnp
+      >>> from jax_te.nnx import ops
+      >>> print(jax.device_get(jax.jit(ops.QGEGLU())(jnp.array([2.0, 3.0]))).round(3))
+      [5.807]
+    """
 
     _name = "qgeglu"
 
 
 class ReGLU(_Activation):
-    """`ReLU(a) * b`."""
+    """`ReLU(a) * b`.
+
+    Args:
+      **unsupported: As for `tenn.Linear`.
+
+    Returns:
+      The call takes `[a | b]`, two halves along the last axis, and returns an array as wide as one of them.
+
+    Example:
+      >>> import jax, jax.numpy as jnp
+      >>> from jax_te.nnx import ops
+      >>> print(jax.device_get(jax.jit(ops.ReGLU())(jnp.array([2.0, 3.0]))).round(3))
+      [6.]
+    """
 
     _name = "reglu"
 
 
 class SReGLU(_Activation):
-    """`SReLU(a) * b`."""
+    """`SReLU(a) * b`.
+
+    Args:
+      **unsupported: As for `tenn.Linear`.
+
+    Returns:
+      The call takes `[a | b]`, two halves along the last axis, and returns an array as wide as one of them.
+
+    Example:
+      >>> import jax, jax.numpy as jnp
+      >>> from jax_te.nnx import ops
+      >>> print(jax.device_get(jax.jit(ops.SReGLU())(jnp.array([2.0, 3.0]))).round(3))
+      [12.]
+    """
 
     _name = "sreglu"
 
 
 class SwiGLU(_Interleavable):
-    """`SiLU(a) * b`. With `glu_interleave_size`, `a` and `b` alternate in blocks of that size."""
+    """`SiLU(a) * b`.
+
+    Args:
+      glu_interleave_size: If given, `a` and `b` alternate in blocks of this size, instead of being the halves.
+      **unsupported: As for `tenn.Linear`.
+
+    Returns:
+      The call takes `[a | b]`, two halves along the last axis, and returns an array as wide as one of them.
+
+    Example:
+      >>> import jax, jax.numpy as jnp
+      >>> from jax_te.nnx import ops
+      >>> print(jax.device_get(jax.jit(ops.SwiGLU())(jnp.array([2.0, 3.0]))).round(3))
+      [5.285]
+    """
 
     _name = "swiglu"
 
 
 class ClampedSwiGLU(_Interleavable):
-    """`c * sigmoid(alpha * c) * (clip(b, -limit, limit) + glu_linear_offset)`, where `c = min(a, limit)`."""
+    """`c * sigmoid(alpha * c) * (clip(b, -limit, limit) + glu_linear_offset)`, where `c = min(a, limit)`.
+
+    Args:
+      limit, alpha, glu_linear_offset: The constants of that formula.
+      **options: As for `SwiGLU`.
+
+    Returns:
+      The call takes `[a | b]`, two halves along the last axis, and returns an array as wide as one of them.
+
+    Example:
+      >>> import jax, jax.numpy as jnp
+      >>> from jax_te.nnx import ops
+      >>> print(jax.device_get(jax.jit(ops.ClampedSwiGLU())(jnp.array([2.0, 3.0]))).round(3))
+      [7.743]
+    """
 
     _name = "clamped_swiglu"
 
@@ -111,7 +269,21 @@ class ClampedSwiGLU(_Interleavable):
 
 
 class SiTUGLU(_Interleavable):
-    """`beta1 * tanh(a / beta1) * sigmoid(a) * beta2 * tanh(b / beta2)`."""
+    """`beta1 * tanh(a / beta1) * sigmoid(a) * beta2 * tanh(b / beta2)`.
+
+    Args:
+      beta1, beta2: The soft caps of `a` and `b`. Both must be positive.
+      **options: As for `SwiGLU`.
+
+    Returns:
+      The call takes `[a | b]`, two halves along the last axis, and returns an array as wide as one of them.
+
+    Example:
+      >>> import jax, jax.numpy as jnp
+      >>> from jax_te.nnx import ops
+      >>> print(jax.device_get(jax.jit(ops.SiTUGLU())(jnp.array([2.0, 3.0]))).round(3))
+      [4.861]
+    """
 
     def __init__(self, *, beta1: float = 4.0, beta2: float = 25.0, **options: Any) -> None:
         super().__init__(**options)

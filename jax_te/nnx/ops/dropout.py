@@ -17,8 +17,22 @@ class Dropout(Operation):
     A call may also pass `deterministic`. Switched off, it does not keep its neighbours from fusing.
 
     Args:
+      p: The probability of dropping a value.
+      deterministic: Start with dropout switched off.
       broadcast_dims: Axes along which one draw is shared.
       rngs: Its "dropout" stream is forked and kept as state. Not needed if `p` is 0.
+
+    Returns:
+      The call returns an array like its input.
+
+    Example:
+      >>> import jax.numpy as jnp
+      >>> from flax import nnx
+      >>> from jax_te.nnx import ops
+      >>> dropout = ops.Dropout(0.5, rngs=nnx.Rngs(0))
+      >>> y = nnx.jit(lambda dropout, x: dropout(x))(dropout, jnp.ones(64))
+      >>> sorted(set(y.tolist()))
+      [0.0, 2.0]
     """
 
     def __init__(

@@ -25,9 +25,23 @@ def _uniform_within_fan_in(key: jax.Array, shape: Sequence[int], dtype: Any = jn
 
 
 class Linear(linear.Linear):
-    """A product and a bias. It takes the arguments of `tenn.Linear`, and has the checkpoint keys of TE's operation.
+    """A product and a bias, with the checkpoint keys of TE's operation.
 
     As there, the kernel starts uniform within `1 / sqrt(in_features)`.
+
+    Args:
+      in_features, out_features, **options: As for `tenn.Linear`.
+
+    Returns:
+      The call takes `[..., in_features]` and returns `[..., out_features]`.
+
+    Example:
+      >>> import jax, jax.numpy as jnp
+      >>> from flax import nnx
+      >>> from jax_te.nnx import ops
+      >>> model = ops.Sequential(ops.GELU(), ops.Linear(4, 2, rngs=nnx.Rngs(0)))
+      >>> model.plan().forward, jax.eval_shape(lambda model, x: model(x), model, jnp.ones((3, 4))).shape
+      (('GELU + quantize', 'Linear + bias'), (3, 2))
     """
 
     def __init__(self, in_features: int, out_features: int, **options: Any) -> None:
@@ -35,7 +49,22 @@ class Linear(linear.Linear):
 
 
 class BasicLinear(linear.Linear):
-    """A product with no bias. It takes the arguments of `ops.Linear` but `use_bias`."""
+    """A product with no bias.
+
+    Args:
+      in_features, out_features, **options: As for `ops.Linear`, but without `use_bias`.
+
+    Returns:
+      The call takes `[..., in_features]` and returns `[..., out_features]`.
+
+    Example:
+      >>> import jax, jax.numpy as jnp
+      >>> from flax import nnx
+      >>> from jax_te.nnx import ops
+      >>> layer = ops.BasicLinear(4, 2, rngs=nnx.Rngs(0))
+      >>> layer.kernel.shape, layer.bias, jax.eval_shape(lambda layer, x: layer(x), layer, jnp.ones((3, 4))).shape
+      ((4, 2), None, (3, 2))
+    """
 
     def __init__(self, in_features: int, out_features: int, **options: Any) -> None:
         if "use_bias" in options:
@@ -45,7 +74,21 @@ class BasicLinear(linear.Linear):
 
 
 class Bias(Operation):
-    """Adds `bias`, of shape `[size]`. Straight after a product it is added in that product's pass."""
+    """Adds the parameter `bias`. Straight after a product it is added in that product's pass.
+
+    Args:
+      size: The size of the input's last axis.
+      dtype, param_dtype, bias_init, rngs, **unsupported: As for `tenn.Linear`. `rngs` is optional.
+
+    Returns:
+      The call returns an array of the input's shape.
+
+    Example:
+      >>> from flax import nnx
+      >>> from jax_te.nnx import ops
+      >>> ops.Sequential(ops.BasicLinear(4, 2, rngs=nnx.Rngs(0)), ops.Bias(2)).plan().forward
+      ('quantize', 'BasicLinear + bias')
+    """
 
     def __init__(
         self,
@@ -71,6 +114,21 @@ class Quantize(Operation):
 
     Products need none: they quantize their own operands. A forward-only `Quantize` straight before an FP8 product
     with the same recipe leaves the work to that product, so that nothing is rounded twice.
+
+    Args:
+      forward: Whether to round the input.
+      backward: Whether to round the output's gradient.
+      recipe: How to scale. The operation has scales of its own.
+
+    Returns:
+      The call returns an array of the input's shape and type.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te as te
+      >>> from jax_te.nnx import ops
+      >>> quantize = ops.Quantize(recipe=te.Float8CurrentScaling())
+      >>> print(jax.device_get(jax.jit(quantize)(jnp.array([[1.0, 0.3]]))).round(3))
+      [[1.    0.286]]
     """
 
     def __init__(

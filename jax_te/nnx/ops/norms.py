@@ -72,19 +72,57 @@ class LayerNorm(_Norm):
       zero_centered_gamma: Multiply by `1 + scale`, with `scale` starting at 0.
       dtype: The result's type. The default is that to which the input and parameters promote.
       scale_init, bias_init, rngs: For other initial values, or for sharding annotations.
+      eps: Added to the variance.
+      param_dtype, **unsupported: As for `tenn.Linear`.
+
+    Returns:
+      The call returns an array of the input's shape.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te.nnx as tenn
+      >>> print(jax.device_get(jax.jit(tenn.LayerNorm(2))(jnp.array([1.0, 3.0]))).round(3))
+      [-1.  1.]
     """
 
     _subtracts_mean = True
 
 
 class RMSNorm(_Norm):
-    """`x / sqrt(mean(x**2) + eps) * scale`. The arguments are those of `LayerNorm`."""
+    """`x / sqrt(mean(x**2) + eps) * scale` over the last axes, computed in float32.
+
+    Args:
+      normalized_shape, eps, zero_centered_gamma, dtype, param_dtype, scale_init, rngs: As for `LayerNorm`.
+      bias_init: Must be None, because there is no bias.
+      **unsupported: As for `tenn.Linear`.
+
+    Returns:
+      The call returns an array of the input's shape.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te.nnx as tenn
+      >>> print(jax.device_get(jax.jit(tenn.RMSNorm(2))(jnp.array([1.0, 7.0]))).round(3))
+      [0.2 1.4]
+    """
 
     _subtracts_mean = False
 
 
 class L2Normalization(Operation):
-    """`x / sqrt(sum(x**2) + eps)` over the last axis, with no parameters."""
+    """`x / sqrt(sum(x**2) + eps)` over the last axis, with no parameters.
+
+    Args:
+      eps: Added to the sum of squares.
+      **unsupported: As for `tenn.Linear`.
+
+    Returns:
+      The call returns an array like its input.
+
+    Example:
+      >>> import jax, jax.numpy as jnp
+      >>> from jax_te.nnx import ops
+      >>> print(jax.device_get(jax.jit(ops.L2Normalization())(jnp.array([3.0, 4.0]))).round(3))
+      [0.6 0.8]
+    """
 
     def __init__(self, *, eps: float = 1e-6, **unsupported: Any) -> None:
         refuse(self, unsupported)

@@ -26,6 +26,18 @@ class Operation(nnx.Module):
     Attributes:
       dtype: The result's type. None is the type to which the input and the steps' parameters promote.
       num_extra_inputs, num_extra_outputs: For an operation that defines `__call__`.
+
+    Returns:
+      The call returns `y`, or `(y, *extra_outputs)` if there are any.
+
+    Example:
+      >>> from flax import nnx
+      >>> from jax_te.nnx import ops
+      >>> class Square(ops.Operation):
+      ...     def steps(self):
+      ...         return [ops.step(lambda x: x * x)]
+      >>> ops.Sequential(Square(), ops.Linear(4, 2, rngs=nnx.Rngs(0))).plan().forward
+      ('Square + quantize', 'Linear + bias')
     """
 
     dtype: DTypeLike | None = None

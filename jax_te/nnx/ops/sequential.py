@@ -12,8 +12,23 @@ from jax_te.nnx.ops.operation import Composite
 class Sequential(Composite):
     """Runs modules in order, and fuses each run of operations among them. `plan()` shows how.
 
-    Any other module or function may sit between operations. Call it as `model(x, *extra_inputs)`, with one extra
-    input for each `AddExtraInput`. With `MakeExtraOutput`s it returns `(y, *extra_outputs)`.
+    Call it as `model(x, *extra_inputs)`, with one extra input for each `AddExtraInput`.
+
+    Args:
+      *modules: Operations. Any other module or function may sit between them, but nothing is fused across it.
+
+    Returns:
+      The call returns `y`, or `(y, *extra_outputs)` if there are `MakeExtraOutput`s.
+
+    Example:
+      >>> import jax, jax.numpy as jnp
+      >>> from flax import nnx
+      >>> from jax_te.nnx import ops
+      >>> model = ops.Sequential(ops.LayerNorm(4), ops.Linear(4, 8, rngs=nnx.Rngs(0)), ops.SwiGLU())
+      >>> jax.eval_shape(lambda model, x: model(x), model, jnp.ones((3, 4))).shape
+      (3, 4)
+      >>> model.plan().forward
+      ('LayerNorm + quantize', 'Linear + bias', 'SwiGLU')
     """
 
     def __init__(self, *modules: Callable[..., Any]) -> None:
