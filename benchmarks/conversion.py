@@ -21,9 +21,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_te as te
-from torch_shim import recipes, save
-from torch_shim.extra_state import ExtraState
-from torch_shim.tensors import Tensor
+from torch_shim.checkpoints import save
+from torch_shim.formats.tensors import Tensor
+from torch_shim.te import recipes
+from torch_shim.te.extra_state import ExtraState
 
 SHAPE = (12288, 4096)  # 0.1 GB in bfloat16
 COMMAND = [sys.executable, "-m", "torch_shim"]

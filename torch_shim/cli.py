@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax_te.diagnostics import doctor
-from torch_shim import inspection
-from torch_shim.convert import convert_checkpoint, export_checkpoint
+from torch_shim.checkpoints import inspection
+from torch_shim.checkpoints.convert import convert_checkpoint, export_checkpoint
+from torch_shim.configs.recipe_sources import recipe_from_te
 from torch_shim.errors import CheckpointError
-from torch_shim.recipe_sources import recipe_from_te
 
 # Exit codes. The first that matches applies; argparse also gives 2.
 _FAILURES = ((CheckpointError, 3), (FileNotFoundError, 4), (FileExistsError, 5), (ValueError, 2), (OSError, 1))

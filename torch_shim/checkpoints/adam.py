@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from torch_shim.errors import CheckpointError, abridged, parsing
-from torch_shim.tensors import DTYPES, Tensor, Weight
+from torch_shim.formats.tensors import DTYPES, Tensor, Weight
 
 Place = tuple[Any, ...]
 

@@ -4,9 +4,9 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch_shim.adam import AdamState
+from torch_shim.checkpoints.adam import AdamState
 from torch_shim.errors import CheckpointError, abridged
-from torch_shim.tensors import Weight
+from torch_shim.formats.tensors import Weight
 
 ORDERS = {"state_dict": "the state dict's order", "sorted": "the order of their sorted names"}
 _BUFFERS = ("inv_freq", "running_mean", "running_var", "num_batches_tracked")

@@ -6,17 +6,19 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from torch_shim import extra_state, gpt2, published, torchao
-from torch_shim.adam import AdamState, Place, find_optimizer, is_optimizer, with_nested_optimizers
-from torch_shim.columns import Versions
-from torch_shim.config import as_flag, literal
-from torch_shim.containers.files import Contents, flattened
+from torch_shim.checkpoints import gpt2, published
+from torch_shim.checkpoints.adam import AdamState, Place, find_optimizer, is_optimizer, with_nested_optimizers
 from torch_shim.errors import CheckpointError, abridged
-from torch_shim.extra_state import ExtraState
-from torch_shim.quantized import FP8_TYPES
-from torch_shim.recipes import Fields
-from torch_shim.standins import Record, Unlisted, unlisted_in
-from torch_shim.tensors import Fp8Weight, Tensor, Weight
+from torch_shim.formats import torchao
+from torch_shim.formats.config import as_flag, literal
+from torch_shim.formats.files import Contents, flattened
+from torch_shim.formats.quantized import FP8_TYPES
+from torch_shim.formats.standins import Record, Unlisted, unlisted_in
+from torch_shim.formats.tensors import Fp8Weight, Tensor, Weight
+from torch_shim.te import extra_state
+from torch_shim.te.columns import Versions
+from torch_shim.te.extra_state import ExtraState
+from torch_shim.te.recipes import Fields
 
 _MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module")
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_fpw_module)\.")

@@ -9,12 +9,13 @@ from typing import Any
 import tqdm
 
 from jax_te.recipes import check_recipe
-from torch_shim import converted, recipes, save
-from torch_shim.checkpoint import Checkpoint
-from torch_shim.containers.files import opened_files
+from torch_shim.checkpoints import converted, save
+from torch_shim.checkpoints.checkpoint import Checkpoint
+from torch_shim.checkpoints.inspection import describe
+from torch_shim.checkpoints.sources import PathLike, Source, read_checkpoint
 from torch_shim.errors import CheckpointError
-from torch_shim.inspection import describe
-from torch_shim.sources import PathLike, Source, read_checkpoint
+from torch_shim.formats.files import opened_files
+from torch_shim.te import recipes
 
 
 def convert_checkpoint(

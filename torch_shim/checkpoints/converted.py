@@ -15,17 +15,17 @@ from jax_te.checkpoints import checksums
 from jax_te.checkpoints.run_folders import COMMIT, STEP_METADATA, TREE_METADATA
 from jax_te.checkpoints.store import FORMAT_VERSION, MANIFEST, RECONVERT, VERSION_PATH, check_manifest, version_leaf
 from jax_te.scaling.state import COLUMNS
-from torch_shim import recipes
-from torch_shim.adam import AdamState
-from torch_shim.checkpoint import Checkpoint, Entry
-from torch_shim.columns import Versions
-from torch_shim.containers.files import member, read_json
-from torch_shim.containers.orbax_tree import OrbaxTree, TreePath
-from torch_shim.containers.output import atomic_output
+from torch_shim.checkpoints.adam import AdamState
+from torch_shim.checkpoints.checkpoint import Checkpoint, Entry
+from torch_shim.checkpoints.loading.report import abridged
 from torch_shim.errors import CheckpointError, parsing
-from torch_shim.extra_state import KEY, ExtraState
-from torch_shim.report import abridged
-from torch_shim.tensors import DTYPES, Fp8Weight, Span, Tensor, checked_sizes, raw_bytes
+from torch_shim.formats.files import member, read_json
+from torch_shim.formats.orbax_tree import OrbaxTree, TreePath
+from torch_shim.formats.output import atomic_output
+from torch_shim.formats.tensors import DTYPES, Fp8Weight, Span, Tensor, checked_sizes, raw_bytes
+from torch_shim.te import recipes
+from torch_shim.te.columns import Versions
+from torch_shim.te.extra_state import KEY, ExtraState
 
 _COPIED = ("stated_recipe", "megatron_args", "ordered", "ties_embeddings", "notes")  # fields of Checkpoint
 _STATE_FIELDS = ("kind", "recipe", "widths", "pending")

@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from torch_shim import tensors
 from torch_shim.errors import abridged
-from torch_shim.tensors import Origin, Weight
+from torch_shim.formats import tensors
+from torch_shim.formats.tensors import Origin, Weight
 
 TRANSPOSED = "transposed"  # in a configuration: the keys that the file itself says are [in, out]
 _MODEL_TYPES = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "clvp_decoder")

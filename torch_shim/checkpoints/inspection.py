@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from torch_shim import recipes, trainers
-from torch_shim.checkpoint import Checkpoint
-from torch_shim.columns import ROLES
+from torch_shim.checkpoints.checkpoint import Checkpoint
+from torch_shim.checkpoints.sources import Source, read_checkpoint
 from torch_shim.errors import abridged, shortened
-from torch_shim.extra_state import ExtraState
-from torch_shim.sources import Source, read_checkpoint
-from torch_shim.tensors import Fp8Weight, Weight
+from torch_shim.formats.tensors import Fp8Weight, Weight
+from torch_shim.te import recipes, trainers
+from torch_shim.te.columns import ROLES
+from torch_shim.te.extra_state import ExtraState
 
 _SHOWN_ROLES = ("input", "weight", "grad_output")
 _SHOWN_SKIPPED = 20

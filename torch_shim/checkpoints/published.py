@@ -8,11 +8,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from torch_shim import renaming
-from torch_shim.config import as_integer, literal
+from torch_shim.checkpoints import renaming
 from torch_shim.errors import CheckpointError, abridged, parsing, shortened
-from torch_shim.quantized import FP8_TYPES, float32_scales
-from torch_shim.tensors import DTYPES, Fp8Weight, Origin, Tensor, Weight, plain, scale_shape, transposed
+from torch_shim.formats.config import as_integer, literal
+from torch_shim.formats.quantized import FP8_TYPES, float32_scales
+from torch_shim.formats.tensors import DTYPES, Fp8Weight, Origin, Tensor, Weight, plain, scale_shape, transposed
 
 Block = tuple[int, int]
 

@@ -5,10 +5,11 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch_shim import extra_state, tensors
+from torch_shim.checkpoints.rules import Rules
 from torch_shim.errors import CheckpointError, MismatchError, abridged
-from torch_shim.extra_state import ExtraState
-from torch_shim.rules import Rules
+from torch_shim.formats import tensors
+from torch_shim.te import extra_state
+from torch_shim.te.extra_state import ExtraState
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 JOIN, STACK, TRANSPOSE = "#", "@", "^T"

@@ -15,16 +15,17 @@ from flax import nnx
 import jax_te as te
 from jax_te.quantization.quantizer import QuantizedTensor
 from jax_te.scaling.state import COLUMNS
-from torch_shim import extra_state, gpt2, published, quantized, recipes, renaming, tensors
-from torch_shim.checkpoint import Entry
-from torch_shim.containers import memory, safetensors_file, torch_save
-from torch_shim.containers.files import atomic_output
+from torch_shim.checkpoints import gpt2, published, renaming
+from torch_shim.checkpoints.checkpoint import Entry
+from torch_shim.checkpoints.loading.load_states import CARRIED
+from torch_shim.checkpoints.sources import PathLike, expanded
 from torch_shim.errors import CheckpointError, abridged
-from torch_shim.extra_state import ExtraState
-from torch_shim.layouts import Slot, StateSlot, places
-from torch_shim.load_states import CARRIED
-from torch_shim.sources import PathLike, expanded
-from torch_shim.tensors import Fp8Weight, Tensor, Weight
+from torch_shim.formats import memory, quantized, safetensors_file, tensors, torch_save
+from torch_shim.formats.files import atomic_output
+from torch_shim.formats.tensors import Fp8Weight, Tensor, Weight
+from torch_shim.te import extra_state, recipes
+from torch_shim.te.extra_state import ExtraState
+from torch_shim.te.layouts import Slot, StateSlot, places
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch_shim import converted
-from torch_shim.adam import AdamState, find_optimizer, with_nested_optimizers
-from torch_shim.checkpoint import Checkpoint, from_contents
-from torch_shim.columns import Versions
-from torch_shim.containers import detect, memory
-from torch_shim.containers.files import Contents
+from torch_shim.checkpoints import converted
+from torch_shim.checkpoints.adam import AdamState, find_optimizer, with_nested_optimizers
+from torch_shim.checkpoints.checkpoint import Checkpoint, from_contents
 from torch_shim.errors import parsing
+from torch_shim.formats import detect, memory
+from torch_shim.formats.files import Contents
+from torch_shim.te.columns import Versions
 
 PathLike = str | os.PathLike[str]
 Source = PathLike | Mapping[str, Any]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax_te as te
-from torch_shim.trainers import from_megatron
+from torch_shim.te.trainers import from_megatron
 
 _SWITCHES = {"fp8", "fp8_format", "fp8_hybrid", "fp8_e4m3"}
 _RECIPE_KEYS = ("fp8_recipe", "fp8_margin", "fp8_amax_history_len", "fp8_amax_compute_algo")

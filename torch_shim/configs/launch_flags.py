@@ -6,8 +6,10 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import jax_te as te
-from torch_shim import config, fp8_sections, shell, trainers
-from torch_shim.shell import CONDITIONAL, UNKNOWN, shown
+from torch_shim.configs import fp8_sections, shell
+from torch_shim.configs.shell import CONDITIONAL, UNKNOWN, shown
+from torch_shim.formats import config
+from torch_shim.te import trainers
 
 FP8_FLAG = re.compile(r"(?i)(?<![\w-])--(?:no-)?(?:fp[48][\w-]*|mixed[-_]precision)|\bfp8\w*=")
 _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.]*)=(.*)", re.DOTALL)

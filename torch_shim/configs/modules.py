@@ -12,10 +12,10 @@ import jax_te.nnx as tenn
 from jax_te.nnx.arguments import refuse
 from jax_te.nnx.layers.layernorm_linear import _split_sizes as split_sizes
 from jax_te.nnx.layers.linear import DEFAULT_RECIPE
-from torch_shim import config
+from torch_shim.checkpoints.sources import PathLike, expanded
+from torch_shim.configs.recipe_sources import recipe_from_te
 from torch_shim.errors import abridged
-from torch_shim.recipe_sources import recipe_from_te
-from torch_shim.sources import PathLike, expanded
+from torch_shim.formats import config
 
 _LAYERS = (
     *("Linear", "LayerNorm", "RMSNorm", "LayerNormLinear", "LayerNormMLP", "GroupedLinear"),

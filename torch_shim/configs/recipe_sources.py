@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import jax_te as te
-from torch_shim import config, converted, launch_flags, recipes, run_configs, trainers
-from torch_shim.checkpoint import Checkpoint, from_contents
-from torch_shim.containers import detect, megatron, torch_save
-from torch_shim.containers.files import Contents, open_file
+from torch_shim.checkpoints import converted
+from torch_shim.checkpoints.checkpoint import Checkpoint, from_contents
+from torch_shim.configs import launch_flags, run_configs
 from torch_shim.errors import parsing
-from torch_shim.standins import Record, Unlisted
-from torch_shim.tensors import Span
+from torch_shim.formats import config, detect, megatron, torch_save
+from torch_shim.formats.files import Contents, open_file
+from torch_shim.formats.standins import Record, Unlisted
+from torch_shim.formats.tensors import Span
+from torch_shim.te import recipes, trainers
 
 _DIALECTS = ("te", "megatron", "accelerate")
 _RUN_CONFIG = "run_config.yaml"  # beside the weights of Megatron-Bridge and of recent releases of Megatron-LM

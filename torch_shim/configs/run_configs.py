@@ -8,8 +8,10 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import jax_te as te
-from torch_shim import config, fp8_sections, launch_flags, recipes, trainers
+from torch_shim.configs import fp8_sections, launch_flags
 from torch_shim.errors import MAX_NESTING
+from torch_shim.formats import config
+from torch_shim.te import recipes, trainers
 
 _ACCELERATE_KEYS = {"use_autocast_during_eval", "use_mxfp8_block_scaling", "fp8_backend"}
 _REFERENCE = re.compile(r"\$\{(\.*)([\w.]+)\}")

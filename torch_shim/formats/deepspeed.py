@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from torch_shim.containers import torch_save
-from torch_shim.containers.files import Contents, member, open_file, read_metadata
 from torch_shim.errors import CheckpointError, abridged, parsing
+from torch_shim.formats import torch_save
+from torch_shim.formats.files import Contents, member, open_file, read_metadata
 
 TRACKER = "latest"
 _WHOLE = "mp_rank_00_model_states.pt"

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from jax_te.checkpoints.store import is_run
-from torch_shim.containers import deepspeed, distributed, megatron, safetensors_file, torch_save
-from torch_shim.containers.files import Contents, member, open_file, read_json
 from torch_shim.errors import CheckpointError, abridged, parsing
-from torch_shim.tensors import Span
+from torch_shim.formats import deepspeed, distributed, megatron, safetensors_file, torch_save
+from torch_shim.formats.files import Contents, member, open_file, read_json
+from torch_shim.formats.tensors import Span
 
 _USUAL_FILES = (
     "model.safetensors.index.json",

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from torch_shim import extra_state
-from torch_shim.containers import safetensors_file, torch_save
-from torch_shim.containers.files import member, open_file
 from torch_shim.errors import MAX_NESTING, CheckpointError, abridged, parsing
-from torch_shim.standins import Record, Unlisted
-from torch_shim.tensors import Fp8Weight, Span, Tensor, Weight, checked_sizes, plain, same_bits
+from torch_shim.formats import safetensors_file, torch_save
+from torch_shim.formats.files import member, open_file
+from torch_shim.formats.standins import Record, Unlisted
+from torch_shim.formats.tensors import Fp8Weight, Span, Tensor, Weight, checked_sizes, plain, same_bits
+from torch_shim.te import extra_state
 
 METADATA = ".metadata"
 _RANK_FILE = re.compile(r"__(\d+)(\.metadata|_\d+\.distcp)")

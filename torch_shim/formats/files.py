@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from torch_shim.containers.output import atomic_output as atomic_output
 from torch_shim.errors import MAX_METADATA_BYTES, CheckpointError, parsing
-from torch_shim.tensors import Span
+from torch_shim.formats.output import atomic_output as atomic_output
+from torch_shim.formats.tensors import Span
 
 _OPENED: contextvars.ContextVar[set[Path] | None] = contextvars.ContextVar("opened", default=None)
 

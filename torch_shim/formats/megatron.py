@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from torch_shim import extra_state
-from torch_shim.containers import distributed, megatron_layouts, torch_save
-from torch_shim.containers.files import Contents, flattened, open_file, read_metadata
 from torch_shim.errors import CheckpointError, abridged, parsing
-from torch_shim.standins import Record
-from torch_shim.tensors import Fp8Weight, Tensor, Weight, concatenate, plain, same_bits
+from torch_shim.formats import distributed, megatron_layouts, torch_save
+from torch_shim.formats.files import Contents, flattened, open_file, read_metadata
+from torch_shim.formats.standins import Record
+from torch_shim.formats.tensors import Fp8Weight, Tensor, Weight, concatenate, plain, same_bits
+from torch_shim.te import extra_state
 
 TRACKER = "latest_checkpointed_iteration.txt"
 _RANK = re.compile(r"mp_rank_(\d\d)(?:_(\d{3}))?(_\d{3})?")

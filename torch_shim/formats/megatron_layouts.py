@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from torch_shim import config
 from torch_shim.errors import CheckpointError, abridged, parsing
-from torch_shim.tensors import Fp8Weight, Tensor, Weight, plain, take_rows
+from torch_shim.formats import config
+from torch_shim.formats.tensors import Fp8Weight, Tensor, Weight, plain, take_rows
 
 Args = Mapping[str, Any]
 

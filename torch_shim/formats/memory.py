@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from torch_shim.containers import torch_save
 from torch_shim.errors import MAX_NESTING, CheckpointError, import_extra
-from torch_shim.standins import Record, Unlisted
-from torch_shim.tensors import DTYPES, Span, Tensor, raw_bytes
+from torch_shim.formats import torch_save
+from torch_shim.formats.standins import Record, Unlisted
+from torch_shim.formats.tensors import DTYPES, Span, Tensor, raw_bytes
 
 
 def read(source: Mapping[Any, Any]) -> dict[Any, Any]:

@@ -17,7 +17,7 @@ import orbax.checkpoint as ocp
 
 from jax_te.checkpoints.run_folders import TREE_METADATA
 from jax_te.checkpoints.store import TreePath, nested
-from torch_shim.tensors import Tensor, raw_bytes
+from torch_shim.formats.tensors import Tensor, raw_bytes
 
 
 @dataclasses.dataclass(eq=False)

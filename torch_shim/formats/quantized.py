@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from torch_shim.errors import CheckpointError
-from torch_shim.pickles import Call, Global
-from torch_shim.standins import Builder
-from torch_shim.tensors import DTYPES, Fp8Weight, Tensor, scale_shape
+from torch_shim.formats.pickles import Call, Global
+from torch_shim.formats.standins import Builder
+from torch_shim.formats.tensors import DTYPES, Fp8Weight, Tensor, scale_shape
 
 FP8_TYPES = _E4M3, _E5M2 = DTYPES["float8_e4m3fn"], DTYPES["float8_e5m2"]
 _TE = "transformer_engine.pytorch"

@@ -8,10 +8,10 @@ from typing import Any
 
 import safetensors
 
-from torch_shim.containers.files import read_metadata
 from torch_shim.errors import CheckpointError, parsing
-from torch_shim.standins import Unlisted
-from torch_shim.tensors import DTYPE_NAMES, DTYPES, Span, Tensor, raw_bytes
+from torch_shim.formats.files import read_metadata
+from torch_shim.formats.standins import Unlisted
+from torch_shim.formats.tensors import DTYPE_NAMES, DTYPES, Span, Tensor, raw_bytes
 
 _DTYPES = {stored: DTYPES[name] for name, stored, _ in DTYPE_NAMES}
 _NAMES = {dtype: stored for stored, dtype in _DTYPES.items()}

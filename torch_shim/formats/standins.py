@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch_shim.errors import MAX_NESTING, MAX_OBJECTS, CheckpointError
-from torch_shim.pickles import Call, Global, Persistent
-from torch_shim.tensors import DTYPES
+from torch_shim.formats.pickles import Call, Global, Persistent
+from torch_shim.formats.tensors import DTYPES
 
 TE_RECIPES = "transformer_engine.common.recipe"
 _DCP = "torch.distributed.checkpoint"

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from torch_shim import pickles, quantized, torchao
-from torch_shim.containers.files import read_metadata
 from torch_shim.errors import MAX_METADATA_BYTES, CheckpointError, parsing
-from torch_shim.pickles import Call, Global, Persistent
-from torch_shim.standins import Builder, Unlisted, resolve
-from torch_shim.tensors import DTYPE_NAMES, DTYPES, Fp8Weight, Span, Tensor, checked_sizes, raw_bytes
+from torch_shim.formats import pickles, quantized, torchao
+from torch_shim.formats.files import read_metadata
+from torch_shim.formats.pickles import Call, Global, Persistent
+from torch_shim.formats.standins import Builder, Unlisted, resolve
+from torch_shim.formats.tensors import DTYPE_NAMES, DTYPES, Fp8Weight, Span, Tensor, checked_sizes, raw_bytes
 
 _MAGIC, _LEGACY_VERSION = 119547037146038801333356, 1001
 _UNTYPED = "torch.storage.UntypedStorage"

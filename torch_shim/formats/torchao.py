@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from torch_shim.errors import CheckpointError
-from torch_shim.quantized import FP8_TYPES, float32_scales
-from torch_shim.standins import Unlisted
-from torch_shim.tensors import DTYPES, Fp8Weight, Tensor, Weight, checked_sizes, scale_shape, transposed
+from torch_shim.formats.quantized import FP8_TYPES, float32_scales
+from torch_shim.formats.standins import Unlisted
+from torch_shim.formats.tensors import DTYPES, Fp8Weight, Tensor, Weight, checked_sizes, scale_shape, transposed
 
 # By class, the attribute that holds the whole weight.
 _WRAPPERS = {

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 import jax_te as te
-from torch_shim import columns, pickles, recipes
-from torch_shim.columns import Versions
-from torch_shim.containers import torch_save
 from torch_shim.errors import MAX_EXTRA_STATE_BYTES, CheckpointError, parsing
-from torch_shim.standins import Record, Unlisted
-from torch_shim.tensors import Span, Tensor
+from torch_shim.formats import pickles, torch_save
+from torch_shim.formats.standins import Record, Unlisted
+from torch_shim.formats.tensors import Span, Tensor
+from torch_shim.te import columns, recipes
+from torch_shim.te.columns import Versions
 
 KEY = "_extra_state"
 _LEAVE_OUT = "To go on without it, rename it to None (--skip)."

@@ -10,7 +10,7 @@ from flax import nnx
 
 import jax_te.nnx as tenn
 from jax_te.nnx.scaling import Scaling, scaling_of, stack_shape
-from torch_shim.extra_state import KEY
+from torch_shim.te.extra_state import KEY
 
 _TORCH_NAMES = {"kernel": "weight", "scale": "weight", "embedding": "weight"}
 _STATISTICS = {"mean": "running_mean", "var": "running_var"}

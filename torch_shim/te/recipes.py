@@ -9,10 +9,10 @@ from typing import Any
 
 import jax_te as te
 from jax_te.recipes import check_recipe
-from torch_shim.config import as_flag, as_integer, normalised
 from torch_shim.errors import import_extra
-from torch_shim.pickles import Call, Global
-from torch_shim.standins import TE_RECIPES, Record, Unlisted
+from torch_shim.formats.config import as_flag, as_integer, normalised
+from torch_shim.formats.pickles import Call, Global
+from torch_shim.formats.standins import TE_RECIPES, Record, Unlisted
 
 Fields = dict[str, Any]
 

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax_te as te
-from torch_shim.config import as_flag, normalised
-from torch_shim.recipes import from_fields, refuse
+from torch_shim.formats.config import as_flag, normalised
+from torch_shim.te.recipes import from_fields, refuse
 
 _MEGATRON_CLASSES = {
     "delayed": "DelayedScaling",

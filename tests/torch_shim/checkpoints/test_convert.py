@@ -16,9 +16,9 @@ from safetensors.numpy import load_file
 import jax_te as te
 import torch_shim
 from tests.helpers import assert_same_bits, recording
-from tests.shim.helpers import HF_LLAMA, MODULE_CASES, assert_same_tree, contents, recorded_file, twin, values
+from tests.torch_shim.helpers import HF_LLAMA, MODULE_CASES, assert_same_tree, contents, recorded_file, twin, values
+from torch_shim.checkpoints.sources import read_checkpoint
 from torch_shim.cli import main
-from torch_shim.sources import read_checkpoint
 
 STORED = Path(__file__).parent / "data" / "format-1"
 
@@ -163,6 +163,6 @@ def test_exit_codes(tmp_path, capsys):
 def test_the_command_runs_without_torch_or_noise(tmp_path):
     script = "import sys; sys.modules['torch'] = None; import torch_shim.__main__"
     command = [sys.executable, "-c", script, "convert", HF_LLAMA / "dcp", tmp_path / "out", "--quiet"]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[3])
     assert (done.returncode, done.stdout) == (0, "") and "absl:" not in done.stderr
     assert_same_tree(contents(tmp_path / "out"), contents(HF_LLAMA / "checkpoint.pt"))

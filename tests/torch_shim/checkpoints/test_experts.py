@@ -10,7 +10,7 @@ import jax_te as te
 import jax_te.nnx as tenn
 import torch_shim
 from tests.helpers import assert_close, assert_same_bits
-from tests.shim.helpers import (
+from tests.torch_shim.helpers import (
     DELAYED,
     abstract,
     assert_same_tree,

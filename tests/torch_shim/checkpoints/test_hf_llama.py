@@ -12,7 +12,7 @@ import jax_te.nnx as tenn
 import torch_shim
 from examples import migrate_smollm2
 from tests.helpers import assert_close, float32_reference, recording
-from tests.shim.helpers import DELAYED, HF_LLAMA, assert_same_tree, contents, te_state, under, values
+from tests.torch_shim.helpers import DELAYED, HF_LLAMA, assert_same_tree, contents, te_state, under, values
 
 TRACE = recording("hf_llama")[1]
 WIDTH, HEAD = 32, 16

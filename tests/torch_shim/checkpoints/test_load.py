@@ -9,7 +9,7 @@ import jax_te as te
 import jax_te.nnx as tenn
 import torch_shim
 from tests.helpers import assert_close, assert_same_bits, float32_reference
-from tests.shim.helpers import (
+from tests.torch_shim.helpers import (
     DELAYED,
     abstract,
     assert_same_tree,

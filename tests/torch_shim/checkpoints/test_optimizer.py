@@ -6,7 +6,7 @@ from flax import nnx
 
 import torch_shim
 from tests.helpers import assert_close, assert_same_bits
-from tests.shim.helpers import assert_same_tree, randomised, values
+from tests.torch_shim.helpers import assert_same_tree, randomised, values
 
 
 def two_layers(tx=None):

@@ -10,7 +10,7 @@ from flax import nnx
 
 import torch_shim
 from tests.helpers import assert_same_bits
-from tests.shim.helpers import contents, randomised
+from tests.torch_shim.helpers import contents, randomised
 from torch_shim import CheckpointError, load_checkpoint
 
 pytestmark = [pytest.mark.filterwarnings("ignore:torch.distributed is"), pytest.mark.filterwarnings("error:.*no names")]

@@ -16,11 +16,12 @@ from safetensors.numpy import save_file
 import jax_te.nnx as tenn
 import torch_shim
 from tests.helpers import assert_same_bits
-from tests.shim.helpers import DELAYED, assert_same_tree, contents, randomised
-from torch_shim import CheckpointError, convert, convert_checkpoint, export_checkpoint
-from torch_shim.checkpoint import Checkpoint
-from torch_shim.containers.output import atomic_output
-from torch_shim.sources import read_checkpoint
+from tests.torch_shim.helpers import DELAYED, assert_same_tree, contents, randomised
+from torch_shim import CheckpointError, convert_checkpoint, export_checkpoint
+from torch_shim.checkpoints import convert
+from torch_shim.checkpoints.checkpoint import Checkpoint
+from torch_shim.checkpoints.sources import read_checkpoint
+from torch_shim.formats.output import atomic_output
 
 STORED = Path(__file__).parent / "data"
 

@@ -13,11 +13,11 @@ import jax_te as te
 import jax_te.nnx as tenn
 import torch_shim
 from tests.helpers import assert_close, assert_same_bits
-from tests.shim.helpers import abstract, assert_same_tree, block_scaled, contents, randomised
-from torch_shim import CheckpointError, MismatchError, cli, load_checkpoint, pickles
-from torch_shim.containers import safetensors_file, torch_save
-from torch_shim.pickles import Call, Global
-from torch_shim.tensors import Span
+from tests.torch_shim.helpers import abstract, assert_same_tree, block_scaled, contents, randomised
+from torch_shim import CheckpointError, MismatchError, cli, load_checkpoint
+from torch_shim.formats import pickles, safetensors_file, torch_save
+from torch_shim.formats.pickles import Call, Global
+from torch_shim.formats.tensors import Span
 
 SHAPE = (256, 384)
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import jax_te as te
 import jax_te.nnx as tenn
 import torch_shim
-from tests.shim.helpers import (
+from tests.torch_shim.helpers import (
     DELAYED,
     MODULE_CASES,
     assert_same_tree,

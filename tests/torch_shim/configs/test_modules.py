@@ -5,7 +5,7 @@ from flax import nnx
 import jax_te as te
 import jax_te.nnx as tenn
 import torch_shim
-from tests.shim.helpers import abstract
+from tests.torch_shim.helpers import abstract
 
 SIZES = {"in_features": 2, "out_features": 4}
 CONFIG = """\

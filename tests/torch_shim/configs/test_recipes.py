@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import jax_te as te
-from tests.shim.helpers import DELAYED, HF_LLAMA, recorded_file
+from tests.torch_shim.helpers import DELAYED, HF_LLAMA, recorded_file
 from torch_shim import recipe_from_te, recipe_to_te
 
 MEGATRON = te.DelayedScaling(amax_history_len=1, amax_compute_algo="most_recent")

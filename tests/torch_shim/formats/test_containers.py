@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import torch_shim
-from tests.shim.helpers import HF_LLAMA, abstract, assert_same_tree, contents
-from torch_shim.sources import read_checkpoint
+from tests.torch_shim.helpers import HF_LLAMA, abstract, assert_same_tree, contents
+from torch_shim.checkpoints.sources import read_checkpoint
 
 WEIGHT = {"weight": np.ones((4, 2), np.float32)}
 

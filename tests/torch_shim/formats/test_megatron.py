@@ -13,8 +13,8 @@ import pytest
 
 import jax_te as te
 import torch_shim
-from tests.shim.helpers import abstract, assert_same_tree, contents
-from torch_shim.sources import read_checkpoint
+from tests.torch_shim.helpers import abstract, assert_same_tree, contents
+from torch_shim.checkpoints.sources import read_checkpoint
 
 LAYERS, HIDDEN = 4, 4
 LAYER = {  # the shape, and the axis that tensor parallelism splits

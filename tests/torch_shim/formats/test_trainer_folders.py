@@ -8,9 +8,9 @@ import pytest
 
 import jax_te.nnx as tenn
 import torch_shim
-from tests.shim.helpers import assert_same_tree, contents, randomised
+from tests.torch_shim.helpers import assert_same_tree, contents, randomised
 from torch_shim import CheckpointError
-from torch_shim.sources import read_checkpoint
+from torch_shim.checkpoints.sources import read_checkpoint
 
 
 def write(torch, path, value):

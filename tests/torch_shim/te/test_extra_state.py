@@ -8,7 +8,7 @@ import pytest
 
 import jax_te as te
 import torch_shim
-from tests.shim.helpers import abstract, assert_same_tree, contents
+from tests.torch_shim.helpers import abstract, assert_same_tree, contents
 
 MLP = {"fc1_weight": np.ones((4, 2), np.float32), "fc2_weight": np.ones((2, 4), np.float32)}
 LINEAR = {"weight": np.ones((4, 2), np.float32)}

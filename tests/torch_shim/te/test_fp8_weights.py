@@ -13,7 +13,7 @@ import jax_te as te
 import jax_te.nnx as tenn
 import torch_shim
 from tests.helpers import assert_close, assert_same_bits, recording
-from tests.shim.helpers import (
+from tests.torch_shim.helpers import (
     abstract,
     assert_same_tree,
     block_scaled,
@@ -24,10 +24,10 @@ from tests.shim.helpers import (
     under,
     values,
 )
-from torch_shim import MismatchError, load_checkpoint, pickles, save_checkpoint
-from torch_shim.containers import torch_save
-from torch_shim.pickles import Call, Global
-from torch_shim.tensors import Span
+from torch_shim import MismatchError, load_checkpoint, save_checkpoint
+from torch_shim.formats import pickles, torch_save
+from torch_shim.formats.pickles import Call, Global
+from torch_shim.formats.tensors import Span
 
 E4M3 = jnp.float8_e4m3fn
 TENSORS = "transformer_engine.pytorch.tensor"

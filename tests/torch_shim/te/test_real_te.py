@@ -11,7 +11,16 @@ import jax_te as te
 import jax_te.nnx as tenn
 import torch_shim
 from tests.helpers import assert_close, assert_same_bits, relative_error
-from tests.shim.helpers import DELAYED, abstract, assert_same_tree, contents, randomised, recorded_file, te_state, twin
+from tests.torch_shim.helpers import (
+    DELAYED,
+    abstract,
+    assert_same_tree,
+    contents,
+    randomised,
+    recorded_file,
+    te_state,
+    twin,
+)
 
 pytestmark = pytest.mark.te
 

@@ -13,7 +13,7 @@ import jax_te as te
 import jax_te.nnx as tenn
 import torch_shim
 from tests.helpers import assert_close, assert_same_bits, float32_reference, recording, relative_error
-from tests.shim.helpers import MODULE_CASES, assert_same_tree, recorded_file, te_state, twin, under
+from tests.torch_shim.helpers import MODULE_CASES, assert_same_tree, recorded_file, te_state, twin, under
 
 FP8_PARAMETERS = [case for case in MODULE_CASES if "fp8_params" in case[0]]
 ROUNDING = 5e-3  # what bfloat16 alone does to a gradient that FP8 has no part in

@@ -7,18 +7,21 @@ from collections.abc import Callable, Mapping, Sequence
 from flax import nnx
 
 import jax_te as te
-from torch_shim import adam_order, gpt2, load_weights, published, recipes, renaming, tensors
-from torch_shim.adam import AdamState, master_weight
-from torch_shim.checkpoint import Checkpoint, without_wrappers
-from torch_shim.containers.megatron_layouts import ASSUMED_GATES
+from torch_shim.checkpoints import adam_order, gpt2, published, renaming
+from torch_shim.checkpoints.adam import AdamState, master_weight
+from torch_shim.checkpoints.checkpoint import Checkpoint, without_wrappers
+from torch_shim.checkpoints.loading import load_weights
+from torch_shim.checkpoints.loading.load_optimizer import plan_optimizer
+from torch_shim.checkpoints.loading.load_states import plan_states
+from torch_shim.checkpoints.loading.plan import Plan
+from torch_shim.checkpoints.loading.report import LoadReport
+from torch_shim.checkpoints.sources import Source, read_checkpoint, read_optimizer
 from torch_shim.errors import CheckpointError, MismatchError, abridged, compiled
-from torch_shim.layouts import Constant, Slot, StateSlot, places
-from torch_shim.load_optimizer import plan_optimizer
-from torch_shim.load_states import plan_states
-from torch_shim.plan import Plan
-from torch_shim.report import LoadReport
-from torch_shim.sources import Source, read_checkpoint, read_optimizer
-from torch_shim.tensors import Fp8Weight, Tensor, Weight
+from torch_shim.formats import tensors
+from torch_shim.formats.megatron_layouts import ASSUMED_GATES
+from torch_shim.formats.tensors import Fp8Weight, Tensor, Weight
+from torch_shim.te import recipes
+from torch_shim.te.layouts import Constant, Slot, StateSlot, places
 
 
 def load_checkpoint(

@@ -7,11 +7,11 @@ import numpy as np
 from flax import nnx
 
 import jax_te.nnx as tenn
-from torch_shim.adam import AdamState
+from torch_shim.checkpoints.adam import AdamState
+from torch_shim.checkpoints.loading.load_weights import Source, by_variable, plan_array
+from torch_shim.checkpoints.loading.plan import Plan
 from torch_shim.errors import MismatchError
-from torch_shim.layouts import Slot
-from torch_shim.load_weights import Source, by_variable, plan_array
-from torch_shim.plan import Plan
+from torch_shim.te.layouts import Slot
 
 _MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq"}
 

@@ -11,10 +11,11 @@ import jax_te as te
 import jax_te.nnx as tenn
 from jax_te.nnx.scaling import Scaling
 from jax_te.scaling.state import COLUMNS, GRAD_OUTPUT
-from torch_shim import recipes, renaming
-from torch_shim.extra_state import ExtraState
-from torch_shim.layouts import StateSlot
-from torch_shim.plan import Plan, placed
+from torch_shim.checkpoints import renaming
+from torch_shim.checkpoints.loading.plan import Plan, placed
+from torch_shim.te import recipes
+from torch_shim.te.extra_state import ExtraState
+from torch_shim.te.layouts import StateSlot
 
 CARRIED = ("carried_scale", "carried_amax_history")
 

@@ -13,10 +13,11 @@ from flax import nnx
 import jax_te.nnx as tenn
 from jax_te.nnx.scaling import scaling_of
 from jax_te.quantization.quantizer import QuantizedTensor
-from torch_shim import renaming, tensors
-from torch_shim.layouts import Constant, Slot
-from torch_shim.plan import Plan, placed
-from torch_shim.tensors import Fp8Weight, Tensor, Weight, plain
+from torch_shim.checkpoints import renaming
+from torch_shim.checkpoints.loading.plan import Plan, placed
+from torch_shim.formats import tensors
+from torch_shim.formats.tensors import Fp8Weight, Tensor, Weight, plain
+from torch_shim.te.layouts import Constant, Slot
 
 _OUTPUT_LAYER = re.compile(r"(^|\.)(lm_head|output_layer)\.weight$")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|word_embeddings|wte|tok_embeddings|embed_in)\.weight$")

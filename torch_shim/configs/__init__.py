@@ -1,0 +1,1 @@
+"""A recipe or a layer from a run's own description: a configuration, a launch script, or TE's arguments."""
