@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_te as te
-from torch_shim.checkpoints import save
+from torch_shim.checkpoints import export
 from torch_shim.formats.tensors import Tensor
 from torch_shim.te import recipes
 from torch_shim.te.extra_state import ExtraState
@@ -39,7 +39,7 @@ def make_checkpoint(path: Path, gigabytes: float) -> None:
     entries = {}
     for layer in range(max(round(gigabytes * 1e9 / values.nbytes), 1)):
         entries |= {f"layers.{layer}.weight": Tensor.of(values), f"layers.{layer}._extra_state": state}
-    save.write(entries, path, keep_fp8=False, overwrite=False)
+    export.write_state_dict(entries, path, keep_fp8=False, overwrite=False)
 
 
 def measure(command: list) -> tuple[float, float, float]:

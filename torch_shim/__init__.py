@@ -1,14 +1,18 @@
 """Recipes and checkpoints between Transformer Engine's PyTorch side and jax_te. Files need neither torch nor TE."""
 
-from torch_shim.checkpoints.convert import convert_checkpoint, export_checkpoint
-from torch_shim.checkpoints.inspection import inspect_checkpoint
-from torch_shim.checkpoints.loading.load import load_checkpoint
-from torch_shim.checkpoints.loading.report import LoadReport
-from torch_shim.checkpoints.save import save_checkpoint, to_state_dict
-from torch_shim.configs.modules import module_from_config, module_from_te
-from torch_shim.configs.recipe_sources import recipe_from_te
-from torch_shim.errors import CheckpointError, MismatchError
-from torch_shim.te.recipes import recipe_to_te
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch_shim.checkpoints.convert import convert_checkpoint, export_checkpoint
+    from torch_shim.checkpoints.inspection import inspect_checkpoint
+    from torch_shim.checkpoints.loading.load import load_checkpoint
+    from torch_shim.checkpoints.loading.report import LoadReport
+    from torch_shim.checkpoints.save import save_checkpoint, to_state_dict
+    from torch_shim.configs.modules import module_from_config, module_from_te
+    from torch_shim.configs.recipe_sources import recipe_from_te
+    from torch_shim.errors import CheckpointError, MismatchError
+    from torch_shim.te.recipes import recipe_to_te
 
 __all__ = [
     "CheckpointError",
@@ -25,3 +29,18 @@ __all__ = [
     "save_checkpoint",
     "to_state_dict",
 ]
+# Where those names are defined. Those that import JAX are searched last.
+_WITHOUT_JAX = ("errors", "te.recipes", "checkpoints.inspection", "checkpoints.convert", "configs.recipe_sources")
+_WITH_JAX = ("checkpoints.loading.load", "checkpoints.save", "configs.modules")
+
+
+def __getattr__(name: str) -> Any:
+    """JAX takes seconds to import, and reading a checkpoint or a recipe does without it."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    modules = (importlib.import_module(f"{__name__}.{module}") for module in (*_WITHOUT_JAX, *_WITH_JAX))
+    return globals().setdefault(name, next(getattr(module, name) for module in modules if hasattr(module, name)))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,4 +1,4 @@
-"""The `jax-te` command."""
+"""The `jax-te` command. It imports what a subcommand needs only when that runs, so that `--help` answers at once."""
 
 import argparse
 import json
@@ -9,10 +9,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from jax_te.diagnostics import doctor
-from torch_shim.checkpoints import inspection
-from torch_shim.checkpoints.convert import convert_checkpoint, export_checkpoint
-from torch_shim.configs.recipe_sources import recipe_from_te
+import torch_shim
 from torch_shim.errors import CheckpointError
 
 # Exit codes. The first that matches applies; argparse also gives 2.
@@ -43,12 +40,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--skip", metavar="REGEX", help="leave out the keys that match")
         command.add_argument("--overwrite", action="store_true", help="replace the destination")
         command.add_argument("--quiet", action="store_true", help="show no progress bar and no summary")
-    convert.add_argument(
-        "--recipe",
-        metavar="FILE",
-        type=os.path.expanduser,
-        help="a TE, Megatron-LM or Accelerate configuration to store",
-    )
+    convert.add_argument("--recipe", metavar="FILE", help="a TE, Megatron-LM or Accelerate configuration to store")
     export.add_argument("--with-optimizer", action="store_true", help='write {"model": ..., "optimizer": ...}')
     fp8 = export.add_mutually_exclusive_group()
     for flag, keep, meaning in (
@@ -60,23 +52,27 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(command: str, as_json: bool, options: dict[str, Any]) -> list[str]:
+    from torch_shim.checkpoints import inspection
+
     if command == "inspect":
         description = inspection.inspect_checkpoint(**options)
-        lines = [*inspection.table(description), "", *inspection.summary(description)]
+        lines = [*inspection.table_lines(description), "", *inspection.summary_lines(description)]
     else:
         quiet = options.pop("quiet")
         if command == "convert":
-            options["recipe"] = recipe_from_te(options["recipe"])
-        run: Any = convert_checkpoint if command == "convert" else export_checkpoint
+            options["recipe"] = torch_shim.recipe_from_te(options["recipe"])
+        run: Any = torch_shim.convert_checkpoint if command == "convert" else torch_shim.export_checkpoint
         description = run(**options, progress=not quiet)
-        lines = [] if quiet else [*inspection.summary(description), f"Wrote {options['destination']}"]
+        lines = [] if quiet else [*inspection.summary_lines(description), f"Wrote {options['destination']}"]
     return [json.dumps(description, indent=1)] if as_json else lines
 
 
 def _doctor(as_json: bool) -> int:
+    from jax_te.diagnostics import doctor
+
     findings = doctor.examine()
     print(json.dumps(findings, indent=1) if as_json else doctor.describe(findings), flush=True)
-    return int(any(path["status"] == "failed" for path in findings["paths"].values()))
+    return 1 if any(path["status"] == "failed" for path in findings["paths"].values()) else 0
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

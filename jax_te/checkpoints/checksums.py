@@ -1,9 +1,7 @@
-"""Checksums of the stored format: of arrays wherever they lie, of files, and of the JSON that lists those."""
+"""Checksums of the stored format: of arrays wherever they lie, and of files."""
 
-import json
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,21 +9,7 @@ import numpy as np
 from etils import epath
 from jax.sharding import NamedSharding
 
-SEAL = "checksum"
 _BLOCK_BYTES = 2**22
-
-
-def _crc_of_json(fields: Mapping[str, Any]) -> int:
-    return zlib.crc32(json.dumps({key: fields[key] for key in fields if key != SEAL}).encode())
-
-
-def sealed(fields: Mapping[str, Any]) -> bytes:
-    """`fields` as JSON that holds its own checksum. The checksum is of the values, so the text may be indented anew."""
-    return json.dumps({**fields, SEAL: _crc_of_json(fields)}, separators=(",", ":")).encode() + b"\n"
-
-
-def is_intact(fields: Mapping[str, Any]) -> bool:
-    return fields.get(SEAL) == _crc_of_json(fields)
 
 
 def file_matches(file: epath.Path, pieces: Iterable[Sequence[int]]) -> bool:

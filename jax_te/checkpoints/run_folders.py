@@ -6,12 +6,10 @@ import re
 import orbax.checkpoint as ocp
 from etils import epath
 
-ITEM = "default"  # where Orbax's manager expects the tree within a step's folder
-TREE_METADATA, STEP_METADATA, COMMIT = "_METADATA", "_CHECKPOINT_METADATA", "commit_success.txt"
+from jax_te.checkpoints.stored_format import COMMIT, ITEM, STEP_METADATA, TREE_METADATA, PathLike
+
 _STEP_ENTRIES = (COMMIT, ITEM, STEP_METADATA)
 _TEMPORARY = r"(\.orbax-checkpoint-tmp[-\d]*)?"
-
-PathLike = str | os.PathLike[str]
 
 
 def absolute(folder: PathLike) -> epath.Path:
@@ -25,12 +23,6 @@ def finished_steps(folder: PathLike) -> list[int]:
     numbered = ocp.step.standard_name_format().find_all(run) if run.is_dir() else ()
     marks = (STEP_METADATA, COMMIT, f"{ITEM}/{TREE_METADATA}", f"{ITEM}/manifest.ocdbt")
     return sorted(found.step for found in numbered if any((found.path / mark).exists() for mark in marks))
-
-
-def is_run(folder: PathLike) -> bool:
-    """Whether this folder is a run, or one of its steps."""
-    steps = ("", *map(str, finished_steps(folder)))
-    return any((absolute(folder) / step / ITEM / TREE_METADATA).exists() for step in steps)
 
 
 def check_next(run: epath.Path, step: int) -> None:

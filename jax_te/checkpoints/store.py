@@ -1,4 +1,4 @@
-"""The stored format, for training runs and for converted checkpoints alike: an Orbax tree that holds its version."""
+"""Writing a step of a training run, and restoring arrays from a run or from a converted checkpoint."""
 
 import contextlib
 import json
@@ -11,49 +11,23 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jax.sharding import AbstractMesh, NamedSharding
 
-from jax_te.checkpoints import checksums, run_folders
-from jax_te.checkpoints.run_folders import ITEM, TREE_METADATA, PathLike
+from jax_te.checkpoints import checksums, run_folders, stored_format
 from jax_te.checkpoints.run_folders import finished_steps as finished_steps
-from jax_te.checkpoints.run_folders import is_run as is_run
+from jax_te.checkpoints.stored_format import (
+    ITEM,
+    MANIFEST,
+    RECONVERT,
+    TREE_METADATA,
+    VERSION_PATH,
+    PathLike,
+    TreePath,
+    nested,
+)
 from jax_te.recipes import DelayedScaling
 
-FORMAT_VERSION = 2
-_READABLE_VERSIONS = (1, 2)
-VERSION_PATH = ("format_version",)
 RECORD_PATH = ("jax-te",)  # in a run: the bytes of a JSON object with the checksums and the origins of the scales
-MANIFEST = "jax_te.json"  # only beside a converted checkpoint, whose arrays it ties to Transformer Engine's keys
-RECONVERT = "Copy the whole folder again, or convert its source again."
 
-TreePath = tuple[str, ...]
 Origins = Mapping[TreePath, Mapping[str, Any]]  # by the path of a scale: the settings that it was made for
-
-
-def version_leaf() -> np.ndarray:
-    return np.array(FORMAT_VERSION, np.int32)
-
-
-def check_version(version: Any, source: Any, error: type[ValueError] = ValueError) -> None:
-    if version not in _READABLE_VERSIONS:
-        raise error(
-            f"{source} has format version {version}; this release reads up to {_READABLE_VERSIONS[-1]}. Upgrade "
-            "jax-te. If no later release wrote it, it is damaged: copy it again."
-        )
-
-
-def check_manifest(manifest: Mapping[str, Any], file: Any, error: type[ValueError] = ValueError) -> None:
-    check_version(version := manifest.get("format_version"), file, error)
-    if (version > 1 or checksums.SEAL in manifest) and not checksums.is_intact(manifest):  # type: ignore[operator]
-        raise error(f"{file} is damaged or was edited: it does not match its checksum. {RECONVERT}")
-
-
-def nested(leaves: Mapping[TreePath, Any]) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for path, leaf in leaves.items():
-        branch = tree
-        for name in path[:-1]:
-            branch = branch.setdefault(name, {})
-        branch[path[-1]] = leaf
-    return tree
 
 
 def _flat(tree: Any, path: TreePath = ()) -> Iterator[tuple[TreePath, Any]]:
@@ -91,7 +65,8 @@ def write(folder: PathLike, step: int, leaves: Mapping[TreePath, Any], origins: 
         "arrays": [[path, *_signature(array), checksums.of_array(array)] for path, array in arrays.items()],
         "origins": list(origins.items()),
     }
-    arrays |= {VERSION_PATH: version_leaf(), RECORD_PATH: np.frombuffer(checksums.sealed(record), np.uint8)}
+    arrays[VERSION_PATH] = stored_format.version_leaf()
+    arrays[RECORD_PATH] = np.frombuffer(stored_format.with_checksum(record), np.uint8)
     # Orbax's manager is not used, because its clearing up takes other people's folders for checkpoints.
     ocp.multihost.sync_global_processes(f"jax_te:checked:{step}")
     if is_first:
@@ -136,7 +111,7 @@ class Stored:
         if earlier := [number for number in steps if number < self.step]:
             self._advice += f" Or restore step={earlier[-1]}, and move {folder} away before the next save."
         if not self.folder.is_dir() or not (self.folder / TREE_METADATA).exists():
-            advice = f" Its {TREE_METADATA} is missing. {self._advice}" * (in_run or self.is_converted)
+            advice = f" Its {TREE_METADATA} is missing. {self._advice}" if in_run or self.is_converted else ""
             raise FileNotFoundError(f"There is no finished checkpoint in {folder}.{advice}")
         self.origins: Origins = {}
         self._array_checksums: dict[TreePath, int] = {}
@@ -180,10 +155,9 @@ class Stored:
         request = ocp.args.PyTreeRestore(jax.tree.map(lambda _: 0, tree), tree, partial_restore=True)
         with ocp.PyTreeCheckpointer() as checkpointer:
             values = dict(_flat(checkpointer.restore(self.folder, request)))
-        if lost := [
-            path for path in arguments if not isinstance(values.get(path), np.ndarray | np.generic | jax.Array)
-        ]:
-            raise self._damaged(f"it lacks {'.'.join(lost[0])}")
+        for path in arguments:
+            if not isinstance(values.get(path), np.ndarray | np.generic | jax.Array):
+                raise self._damaged(f"it lacks {'.'.join(path)}")
         return values
 
     def _open_tree(self) -> None:
@@ -202,14 +176,14 @@ class Stored:
             if getattr(kind, "shape", None) is None or getattr(kind, "dtype", None) is None:
                 raise self._damaged(f"it lacks {'.'.join(path)}")
         values = self._restore({path: ocp.RestoreArgs(restore_type=np.ndarray) for path in own})
-        check_version(version := int(values[VERSION_PATH]), self.folder, _Refusal)
+        stored_format.check_version(version := int(values[VERSION_PATH]), self.folder, _Refusal)
         if RECORD_PATH in own:
             self._open_record(json.loads(values[RECORD_PATH].tobytes()))
         elif version > 1 and not self._file_checksums:
             raise self._damaged(f"its checksums are missing, which a converted checkpoint keeps in {MANIFEST}")
 
     def _open_record(self, record: dict[str, Any]) -> None:
-        if not checksums.is_intact(record):
+        if not stored_format.is_intact(record):
             raise self._damaged("its list of arrays does not match its checksum")
         saved = {tuple(path): signature for path, *signature, _ in record["arrays"]}
         found = {path: _signature(kind) for path, kind in self.types.items()}
@@ -220,7 +194,7 @@ class Stored:
 
     def _open_manifest(self) -> None:
         manifest = json.loads((self.folder / MANIFEST).read_bytes())
-        check_manifest(manifest, self.folder / MANIFEST, _Refusal)
+        stored_format.check_manifest(manifest, self.folder / MANIFEST, _Refusal)
         for name, pieces in manifest.get("files", {}).items():
             self._file_checksums.setdefault(name.rpartition("/")[0], {})[name] = pieces
         if self._file_checksums:

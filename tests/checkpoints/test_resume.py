@@ -20,7 +20,7 @@ from jax.sharding import PartitionSpec as P
 import jax_te as te
 import jax_te.nnx as tenn
 import torch_shim
-from jax_te.checkpoints import store
+from jax_te.checkpoints import stored_format
 from tests.checkpoints.trainer import RECIPE, create, sharded, train
 from tests.helpers import assert_close, assert_same_bits
 
@@ -177,7 +177,7 @@ def test_mistakes_are_named(at_ten, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="jax-te did not write"):
         restored(tmp_path / "foreign")
     with monkeypatch.context() as later_release:
-        later_release.setattr(store, "FORMAT_VERSION", 3)
+        later_release.setattr(stored_format, "FORMAT_VERSION", 3)
         tenn.save(tmp_path, 11, *at_ten)
     with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
         restored(tmp_path)

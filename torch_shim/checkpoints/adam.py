@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from torch_shim.errors import CheckpointError, abridged, parsing
-from torch_shim.formats.tensors import DTYPES, Tensor, Weight
+from torch_shim.formats.tensors import DTYPES, LazyWeight, Tensor
 
-Place = tuple[Any, ...]
+DictPath = tuple[Any, ...]
 
 _ADAMS_STATE = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "master_param"}
 # Optimizers that name their state as Adam does, by a setting that Adam lacks.
@@ -92,10 +92,10 @@ def is_optimizer(value: Any) -> bool:
     return isinstance(value, dict) and isinstance(value.get("state"), dict) and "param_groups" in value
 
 
-def find_optimizer(tree: Any) -> tuple[list[Place], AdamState | None, list[str]]:
+def find_optimizer(tree: Any) -> tuple[list[DictPath], AdamState | None, list[str]]:
     """Where a trainer's dictionary has optimizers, their state if it is one Adam's, and otherwise why not."""
 
-    def search(value: Any, path: Place) -> Iterator[tuple[Place, dict[str, Any]]]:
+    def search(value: Any, path: DictPath) -> Iterator[tuple[DictPath, dict[str, Any]]]:
         if is_optimizer(value):
             yield path, value
         elif isinstance(value, dict | list):
@@ -142,7 +142,7 @@ def with_nested_optimizers(tree: Any) -> Any:
     return tree
 
 
-def master_weight(weight: Weight, master: Tensor) -> Tensor:
+def master_weight(weight: LazyWeight, master: Tensor) -> Tensor:
     """FusedAdam's float32 copy of a weight. It may store only the 16 bits by which that differs from the bfloat16."""
     if master.dtype != np.int16:
         return master

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch_shim.checkpoints.adam import AdamState
 from torch_shim.errors import CheckpointError, abridged
-from torch_shim.formats.tensors import Weight
+from torch_shim.formats.tensors import LazyWeight
 
 ORDERS = {"state_dict": "the state dict's order", "sorted": "the order of their sorted names"}
 _BUFFERS = ("inv_freq", "running_mean", "running_var", "num_batches_tracked")
@@ -19,10 +19,12 @@ class Naming(NamedTuple):
     """The key of each of the optimizer's ids, and a warning if other keys would fit as well."""
 
     keys: dict[Any, str]
-    doubt: str | None = None
+    warning: str | None = None
 
 
-def naming(adam: AdamState, weights: Mapping[str, Weight], ordered: bool, stated: Sequence[str] | str | None) -> Naming:
+def naming(
+    adam: AdamState, weights: Mapping[str, LazyWeight], ordered: bool, stated: Sequence[str] | str | None
+) -> Naming:
     """`weights` have the shapes that they were stored with. `ordered` says that they are in the module's order."""
     ids = [i for group in adam.groups for i in group["params"]]
     if stated is None or isinstance(stated, str):  # stored names need no order
@@ -32,8 +34,8 @@ def naming(adam: AdamState, weights: Mapping[str, Weight], ordered: bool, stated
             stated = [str(name) for group in adam.groups for name in group.get("param_names") or ()]
     if not ids:
         ids = list(adam.state)
-    elif strays := adam.state.keys() - set(ids):
-        raise CheckpointError(f"The optimizer's state is damaged: no group has {abridged(sorted(map(str, strays)))}.")
+    elif others := adam.state.keys() - set(ids):
+        raise CheckpointError(f"The optimizer's state is damaged: no group has {abridged(sorted(map(str, others)))}.")
     if stated is None or isinstance(stated, str):
         return _by_order(adam, _parameters(weights), ordered, stated)
     if len(stated) != len(ids):
@@ -43,7 +45,7 @@ def naming(adam: AdamState, weights: Mapping[str, Weight], ordered: bool, stated
     return Naming(dict(zip(ids, stated, strict=True)))
 
 
-def _parameters(weights: Mapping[str, Weight]) -> Shapes:
+def _parameters(weights: Mapping[str, LazyWeight]) -> Shapes:
     first_keys = {weight: key for key, weight in reversed(list(weights.items()))}  # a tied weight counts once
     return {k: w.shape for k, w in weights.items() if first_keys[w] == k and not k.endswith(_BUFFERS)}
 

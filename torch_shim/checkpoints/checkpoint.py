@@ -7,14 +7,14 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from torch_shim.checkpoints import gpt2, published
-from torch_shim.checkpoints.adam import AdamState, Place, find_optimizer, is_optimizer, with_nested_optimizers
+from torch_shim.checkpoints.adam import AdamState, DictPath, find_optimizer, is_optimizer, with_nested_optimizers
 from torch_shim.errors import CheckpointError, abridged
 from torch_shim.formats import torchao
 from torch_shim.formats.config import as_flag, literal
-from torch_shim.formats.files import Contents, flattened
+from torch_shim.formats.files import EXTRA_STATE, Contents, flattened
 from torch_shim.formats.quantized import FP8_TYPES
 from torch_shim.formats.standins import Record, Unlisted, unlisted_in
-from torch_shim.formats.tensors import Fp8Weight, Tensor, Weight
+from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Tensor
 from torch_shim.te import extra_state
 from torch_shim.te.columns import Versions
 from torch_shim.te.extra_state import ExtraState
@@ -24,7 +24,7 @@ _MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_fpw_module)\.")
 _PARAMETER = re.compile(r"(weight|bias)\d*$|_extra_state$")
 
-Entry = Weight | ExtraState
+Entry = LazyWeight | ExtraState
 
 
 @dataclasses.dataclass
@@ -54,7 +54,7 @@ class Checkpoint:
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
-    def weights(self) -> dict[str, Weight]:
+    def weights(self) -> dict[str, LazyWeight]:
         return {key: entry for key, entry in self.entries.items() if not isinstance(entry, ExtraState)}
 
     @property
@@ -89,16 +89,16 @@ def from_contents(
     for path in inside:  # some trainers put the model's keys at the top, beside the optimizer
         model = _without(model, path[len(model_path) :])
     flat = torchao.with_usual_keys(without_wrappers(flattened(model)))
-    skipped = list(_clutter(tree, [model_path, *(optimizer_paths if optimizer else [])]))
+    skipped = list(_unused_entries(tree, [model_path, *(optimizer_paths if optimizer else [])]))
     skipped += [] if optimizer else ["/".join(map(str, path)) for path in inside]
     unwanted = [key for key in flat if not wanted(key)]
     for key in unwanted:
-        if not isinstance(flat[key], Tensor | Fp8Weight) or key.endswith(extra_state.KEY):
+        if not isinstance(flat[key], Tensor | Fp8Weight) or key.endswith(EXTRA_STATE):
             del flat[key]
 
     weights, blobs = {}, {}
     for key, value in flat.items():
-        if key.rpartition(".")[2] == extra_state.KEY:
+        if key.rpartition(".")[2] == EXTRA_STATE:
             blobs[key] = value
         elif isinstance(value, Unlisted):
             raise value.refusal(key)
@@ -117,7 +117,7 @@ def from_contents(
     skipped += [key for key in unwanted if key in weights or key not in stored]
     weights = gpt2.with_usual_layout(weights, contents.config, notes)
     owners = {key.rpartition(".")[0] for key in weights}
-    kinds = {key: _kind(key.removesuffix(extra_state.KEY), weights, owners) for key in blobs}
+    kinds = {key: _kind(key.removesuffix(EXTRA_STATE), weights, owners) for key in blobs}
     states, versions = extra_state.decode_all(blobs, kinds, stated)
     entries: dict[str, Entry] = {}
     for key in flat:
@@ -166,7 +166,7 @@ def _children(tree: Any) -> dict[Any, Any]:
     return tree if isinstance(tree, dict) else dict(enumerate(tree)) if isinstance(tree, list | tuple) else {}
 
 
-def _place(tree: Any, model_key: str) -> Place:
+def _place(tree: Any, model_key: str) -> DictPath:
     """The path that `model_key` spells. A name on it may be a number, or have a slash of its own."""
     path, rest = [], model_key
     while rest.strip("/"):
@@ -182,13 +182,13 @@ def _place(tree: Any, model_key: str) -> Place:
     return tuple(path)
 
 
-def _without(tree: Any, path: Place) -> dict[Any, Any]:
+def _without(tree: Any, path: DictPath) -> dict[Any, Any]:
     rest = dict(_children(tree))
     below = rest.pop(path[0])
     return rest | {path[0]: _without(below, path[1:])} if len(path) > 1 else rest
 
 
-def _branch(tree: Any, path: Place) -> dict[Any, Any]:
+def _branch(tree: Any, path: DictPath) -> dict[Any, Any]:
     for name in path:
         tree = tree[name]
     place = "/".join(map(str, path)) or "The file"
@@ -209,7 +209,7 @@ def _has_parameters(value: Any) -> bool:
     )
 
 
-def _find_model(tree: Any, path: Place = ()) -> Place:
+def _find_model(tree: Any, path: DictPath = ()) -> DictPath:
     branch = _branch(tree, path)
     found = [key for key in _MODEL_KEYS if isinstance(branch.get(key), dict)]
     if not found:
@@ -232,14 +232,14 @@ def _find_model(tree: Any, path: Place = ()) -> Place:
     )
 
 
-def _clutter(tree: Any, used: list[Place], path: Place = ()) -> Iterator[str]:
+def _unused_entries(tree: Any, used: list[DictPath], path: DictPath = ()) -> Iterator[str]:
     if path in used:
         return
     if not any(place[: len(path)] == path for place in used):
         yield _described("/".join(map(str, path)), tree)
         return
     for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
-        yield from _clutter(value, used, (*path, key))
+        yield from _unused_entries(value, used, (*path, key))
 
 
 def _described(key: str, value: Any) -> str:
@@ -247,7 +247,7 @@ def _described(key: str, value: Any) -> str:
     return f"{key} (holds {abridged(names, 10)}; not loaded)" if names else key
 
 
-def _kind(prefix: str, weights: dict[str, Weight], owners: Collection[str]) -> str:
+def _kind(prefix: str, weights: dict[str, LazyWeight], owners: Collection[str]) -> str:
     """What sort of module has its state under `prefix`, going by the parameters beside it."""
     if f"{prefix}fc1_weight" in weights:
         return "mlp"

@@ -1,20 +1,21 @@
 """From one stored form to another, with no model and one tensor in memory at a time."""
 
-import os
+import contextlib
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import tqdm
 
+from jax_te.checkpoints.stored_format import PathLike
 from jax_te.recipes import check_recipe
-from torch_shim.checkpoints import converted, save
+from torch_shim.checkpoints import converted, export
 from torch_shim.checkpoints.checkpoint import Checkpoint
-from torch_shim.checkpoints.inspection import describe
-from torch_shim.checkpoints.sources import PathLike, Source, read_checkpoint
+from torch_shim.checkpoints.inspection import description_of
+from torch_shim.checkpoints.sources import Source, read_checkpoint
 from torch_shim.errors import CheckpointError
-from torch_shim.formats.files import opened_files
+from torch_shim.formats.files import expanded, opened_files
 from torch_shim.te import recipes
 
 
@@ -41,15 +42,14 @@ def convert_checkpoint(
       progress: Show a progress bar.
     """
     check_recipe(recipe)
-    path = Path(os.path.expanduser(destination))
-    checkpoint = _read(source, path, skip, te_version, model_key)
+    checkpoint = _read(source, expanded(destination), skip, te_version, model_key)
     if recipe is not None:
         checkpoint.stated_recipe, lacking = recipes.to_fields(recipe)
         if lacking:
             raise ValueError(f"The recipe cannot be stored: TE has no equivalent of {', '.join(lacking)}.")
-    with _bar(checkpoint, checkpoint.optimizer is not None, progress) as bar:
-        converted.write(checkpoint, path, overwrite, _advance(bar))
-    return describe(checkpoint)
+    with _progress(checkpoint, progress) as advance:
+        converted.write_folder(checkpoint, expanded(destination), overwrite, advance)
+    return description_of(checkpoint)
 
 
 def export_checkpoint(
@@ -71,7 +71,7 @@ def export_checkpoint(
       keep_fp8_weights, overwrite: As in `save_checkpoint`. A file of the source is never replaced.
       skip, te_version, model_key, progress: As in `convert_checkpoint`.
     """
-    path = Path(os.path.expanduser(destination))
+    path = expanded(destination)
     checkpoint, optimizer = _read(source, path, skip, te_version, model_key), None
     if with_optimizer:
         if (adam := checkpoint.optimizer) is None:
@@ -81,9 +81,9 @@ def export_checkpoint(
     elif checkpoint.optimizer:
         checkpoint.skipped.append("the optimizer's state")
         checkpoint.optimizer = None
-    with _bar(checkpoint, with_optimizer, progress) as bar:
-        save.write(checkpoint.entries, path, keep_fp8_weights, overwrite, _advance(bar), optimizer)
-    return describe(checkpoint)
+    with _progress(checkpoint, progress) as advance:
+        export.write_state_dict(checkpoint.entries, path, keep_fp8_weights, overwrite, advance, optimizer)
+    return description_of(checkpoint)
 
 
 def _read(
@@ -96,11 +96,11 @@ def _read(
     with opened_files() as files:
         checkpoint = read_checkpoint(source, te_version, model_key, wanted=lambda key: not pattern.search(key))
     if not isinstance(source, Mapping):
-        _check_apart([Path(os.path.expanduser(source)), *files], destination)
+        _check_apart([expanded(source), *files], destination)
     if left_out := [key for key in checkpoint.entries if pattern.search(key)]:
         checkpoint.skipped = list(dict.fromkeys([*checkpoint.skipped, *left_out]))
         # Without a weight, positions no longer name the optimizer's parameters.
-        checkpoint.ordered &= checkpoint.states.keys() >= set(left_out)
+        checkpoint.ordered = checkpoint.ordered and checkpoint.states.keys() >= set(left_out)
     for key in left_out:
         del checkpoint.entries[key]
     return checkpoint
@@ -115,12 +115,11 @@ def _check_apart(sources: Iterable[Path], destination: Path) -> None:
             )
 
 
-def _bar(checkpoint: Checkpoint, with_optimizer: bool, shown: bool) -> tqdm.tqdm:
+@contextlib.contextmanager
+def _progress(checkpoint: Checkpoint, shown: bool) -> Iterator[Callable[[int], Any]]:
+    """A progress bar, as the function that hears of the bytes done."""
     total = sum(weight.nbytes for weight in set(checkpoint.weights.values()))
-    if with_optimizer and checkpoint.optimizer:
+    if checkpoint.optimizer:
         total += sum(tensor.nbytes for entry in checkpoint.optimizer.state.values() for tensor in entry.values())
-    return tqdm.tqdm(total=total, unit="B", unit_scale=True, disable=not shown, leave=False)
-
-
-def _advance(bar: tqdm.tqdm) -> Callable[[int], Any]:
-    return lambda size: bar.update(min(size, (bar.total or 0) - bar.n))  # FP8 state is not in the total
+    with tqdm.tqdm(total=total, unit="B", unit_scale=True, disable=not shown, leave=False) as bar:
+        yield lambda size: bar.update(min(size, total - bar.n))  # FP8 state is not in the total

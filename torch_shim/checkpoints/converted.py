@@ -11,25 +11,22 @@ from typing import Any
 
 import numpy as np
 
-from jax_te.checkpoints import checksums
-from jax_te.checkpoints.run_folders import COMMIT, STEP_METADATA, TREE_METADATA
-from jax_te.checkpoints.store import FORMAT_VERSION, MANIFEST, RECONVERT, VERSION_PATH, check_manifest, version_leaf
-from jax_te.scaling.state import COLUMNS
+from jax_te.checkpoints import stored_format
+from jax_te.checkpoints.stored_format import MANIFEST, TreePath
 from torch_shim.checkpoints.adam import AdamState
 from torch_shim.checkpoints.checkpoint import Checkpoint, Entry
-from torch_shim.checkpoints.loading.report import abridged
-from torch_shim.errors import CheckpointError, parsing
-from torch_shim.formats.files import member, read_json
-from torch_shim.formats.orbax_tree import OrbaxTree, TreePath
+from torch_shim.errors import CheckpointError, abridged, parsing
+from torch_shim.formats.files import EXTRA_STATE, member, read_json
+from torch_shim.formats.orbax_tree import OrbaxTree
 from torch_shim.formats.output import atomic_output
 from torch_shim.formats.tensors import DTYPES, Fp8Weight, Span, Tensor, checked_sizes, raw_bytes
 from torch_shim.te import recipes
-from torch_shim.te.columns import Versions
-from torch_shim.te.extra_state import KEY, ExtraState
+from torch_shim.te.columns import ROLES, Versions
+from torch_shim.te.extra_state import ExtraState
 
 _COPIED = ("stated_recipe", "megatron_args", "ordered", "ties_embeddings", "notes")  # fields of Checkpoint
 _STATE_FIELDS = ("kind", "recipe", "widths", "pending")
-_OWN_FILES = (MANIFEST, TREE_METADATA, STEP_METADATA, COMMIT)
+_OWN_FILES = (MANIFEST, stored_format.TREE_METADATA, stored_format.STEP_METADATA, stored_format.COMMIT)
 _ARRAY_FOLDER = re.compile(r"format_version|(model|optimizer|other|unused)(\.[\w-]+)+")
 _ARRAY_FILE = re.compile(r"\.zarray|\d+(\.\d+)*")
 
@@ -56,9 +53,8 @@ def _add_weight(
         kind = f"fused_{kind}"  # whether its rows are interleaved is for the model to say
     path, transposed = (*module, *filter(None, [child])), is_matrix and not is_embedding
     if isinstance(weight, Tensor):
-        return tree.add(
-            (*path, kind), weight, transposed, experts=bool(expert), piece=bool((part or expert) and weight.shape)
-        )
+        is_piece = bool((part or expert) and weight.shape)
+        return tree.add((*path, kind), weight, transposed, experts=bool(expert), piece=is_piece)
     path = (*path, f"{part}{kind}{expert}")
     data, scales = (tree.add((*path, name), getattr(weight, name), transposed) for name in ("data", "scale_inv"))
     return {"data": data, "scale_inv": scales, "block": weight.block, "dtype": weight.dtype.name}
@@ -89,10 +85,10 @@ def _piece_order(key: str) -> int:
     return 0 if not found else ("query", "key", "value").index(found[1]) if found[1] else int(found[2] or 0)
 
 
-def write(checkpoint: Checkpoint, path: Path, overwrite: bool, advance: Callable[[int], Any]) -> None:
+def write_folder(checkpoint: Checkpoint, path: Path, overwrite: bool, advance: Callable[[int], Any]) -> None:
     states, tree = checkpoint.states, OrbaxTree()
     operations = [key for key, state in states.items() if state.kind == "operation" or "basic_ops" in key]
-    numbered = (re.fullmatch(rf"(?:(.*)\.)??\d+\.(basic_ops\.\d+\.)?{KEY}", key) for key in operations)
+    numbered = (re.fullmatch(rf"(?:(.*)\.)??\d+\.(basic_ops\.\d+\.)?{EXTRA_STATE}", key) for key in operations)
     sequences = {found[1] or "" for found in numbered if found}
     entries: dict[str, Any] = dict.fromkeys(checkpoint.entries)
     for key in sorted(entries, key=_piece_order):
@@ -100,10 +96,10 @@ def write(checkpoint: Checkpoint, path: Path, overwrite: bool, advance: Callable
         if isinstance(entry, ExtraState):
             entries[key] = _add_state(tree, module, entry)
         else:
-            place = _add_weight(tree, module, key, entry, re.sub(r"[^.]*$", KEY, key, count=1) in states)
+            place = _add_weight(tree, module, key, entry, re.sub(r"[^.]*$", EXTRA_STATE, key, count=1) in states)
             entries[key] = place | {"origin": entry.origin} if entry.origin else place
     manifest = {
-        "format_version": FORMAT_VERSION,
+        "format_version": stored_format.FORMAT_VERSION,
         "te_versions": [checkpoint.versions.first, checkpoint.versions.last],
         **{name: getattr(checkpoint, name) for name in _COPIED},
         "config": json.dumps(checkpoint.config),  # as text, so that nothing in it is taken for a tensor's place
@@ -115,10 +111,10 @@ def write(checkpoint: Checkpoint, path: Path, overwrite: bool, advance: Callable
             for i, entry in adam.state.items()
         ]
         manifest["optimizer"] = {"groups": adam.groups, "state": state}
-    tree.add(VERSION_PATH, Tensor.of(version_leaf()))
+    tree.add(stored_format.VERSION_PATH, Tensor.of(stored_format.version_leaf()))
     with atomic_output(path, overwrite, _check_replaceable) as temporary:
         manifest["files"] = tree.save(temporary, advance)
-        (temporary / MANIFEST).write_bytes(checksums.sealed(manifest))
+        (temporary / MANIFEST).write_bytes(stored_format.with_checksum(manifest))
 
 
 def _check_replaceable(path: Path) -> None:
@@ -140,8 +136,8 @@ def _foreign_entries(folder: Path) -> Iterator[str]:
     for entry in folder.iterdir():
         is_array = _ARRAY_FOLDER.fullmatch(entry.name) and entry.is_dir() and not entry.is_symlink()
         if is_array and (os.fsencode(entry.name) in named or (entry / ".zarray").is_file()):
-            strangers = (file for file in entry.iterdir() if not (_ARRAY_FILE.fullmatch(file.name) and file.is_file()))
-            yield from (f"{entry.name}/{file.name}" for file in strangers)
+            others = (file for file in entry.iterdir() if not (_ARRAY_FILE.fullmatch(file.name) and file.is_file()))
+            yield from (f"{entry.name}/{file.name}" for file in others)
         elif entry.name not in _OWN_FILES or not entry.is_file():
             yield entry.name
 
@@ -155,7 +151,7 @@ def read(folder: Path) -> Checkpoint:
     manifest = read_json(index)
     with parsing(index):
         files = {place["file"]: member(index, place["file"]) for place in _places(manifest)}
-    check_manifest(manifest, index, CheckpointError)
+    stored_format.check_manifest(manifest, index, CheckpointError)
     tensors: dict[str, Tensor] = {}
 
     def tensor(place: dict[str, Any]) -> Tensor:
@@ -212,7 +208,7 @@ def _piece_checksums(files: dict[str, Any]) -> Iterator[tuple[tuple[str, int, in
 def _verified(tensor: Tensor, file: Path, crc: int) -> Tensor:
     def check(values: np.ndarray) -> np.ndarray:
         if zlib.crc32(raw_bytes(values)) != crc:
-            raise CheckpointError(f"{file} is damaged: it does not match its checksum. {RECONVERT}")
+            raise CheckpointError(f"{file} is damaged: it does not match its checksum. {stored_format.RECONVERT}")
         return values
 
     return tensor.map(check, tensor.shape)
@@ -225,9 +221,9 @@ def _check_state(state: ExtraState) -> None:
         raise ValueError("an FP8 state is of no known kind")
     if state.scale is None:
         return
-    products = len(state.scale)
+    shape = (len(state.scale), len(ROLES))
     shapes = (state.scale.shape, state.history.shape[::2], state.scale.dtype, state.history.dtype)
-    if shapes != ((products, COLUMNS), (products, COLUMNS), np.float32, np.float32) or not state.history.size:
+    if shapes != (shape, shape, np.float32, np.float32) or not state.history.size:
         raise ValueError("an FP8 state's scales and history do not fit each other")
 
 

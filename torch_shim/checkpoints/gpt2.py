@@ -7,7 +7,7 @@ from typing import Any
 
 from torch_shim.errors import abridged
 from torch_shim.formats import tensors
-from torch_shim.formats.tensors import Origin, Weight
+from torch_shim.formats.tensors import LazyWeight, Origin
 
 TRANSPOSED = "transposed"  # in a configuration: the keys that the file itself says are [in, out]
 _MODEL_TYPES = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "clvp_decoder")
@@ -20,7 +20,9 @@ def is_described_by(config: Mapping[str, Any]) -> bool:
     return any(part.get("model_type") in _MODEL_TYPES for part in parts)
 
 
-def with_usual_layout(weights: dict[str, Weight], config: Mapping[str, Any], notes: list[str]) -> dict[str, Weight]:
+def with_usual_layout(
+    weights: dict[str, LazyWeight], config: Mapping[str, Any], notes: list[str]
+) -> dict[str, LazyWeight]:
     """All matrices as `[out, in]`. Other models use the same names for ordinary layers, so this needs evidence."""
     keys = [key for key, weight in weights.items() if _MATRIX.search(key) and len(weight.shape) == 2]
     output_axes = set()
@@ -42,13 +44,13 @@ def with_usual_layout(weights: dict[str, Weight], config: Mapping[str, Any], not
     return weights | {key: turned[weights[key]] for key in keys}
 
 
-def as_stored(weight: Weight) -> Weight:
+def as_stored(weight: LazyWeight) -> LazyWeight:
     if not weight.origin.get("transposed"):
         return weight
     return dataclasses.replace(tensors.transposed(weight), origin=weight.origin | Origin(transposed=False))
 
 
-def causal_masks(weights: Mapping[str, Weight]) -> list[str]:
+def causal_masks(weights: Mapping[str, LazyWeight]) -> list[str]:
     """Older releases of transformers saved attention's mask, and the value that it fills in, as if they were biases."""
     return [
         key

@@ -8,7 +8,7 @@ import numpy as np
 from torch_shim.checkpoints.checkpoint import Checkpoint
 from torch_shim.checkpoints.sources import Source, read_checkpoint
 from torch_shim.errors import abridged, shortened
-from torch_shim.formats.tensors import Fp8Weight, Weight
+from torch_shim.formats.tensors import Fp8Weight, LazyWeight
 from torch_shim.te import recipes, trainers
 from torch_shim.te.columns import ROLES
 from torch_shim.te.extra_state import ExtraState
@@ -21,10 +21,10 @@ def inspect_checkpoint(
     source: Source, *, te_version: str | None = None, model_key: str | None = None
 ) -> dict[str, Any]:
     """A checkpoint's layers, recipes, scales, likely version of TE and warnings, as data that JSON can hold."""
-    return describe(read_checkpoint(source, te_version, model_key))
+    return description_of(read_checkpoint(source, te_version, model_key))
 
 
-def describe(checkpoint: Checkpoint) -> dict[str, Any]:
+def description_of(checkpoint: Checkpoint) -> dict[str, Any]:
     layers: dict[str, dict[str, Any]] = {}
     for key, entry in checkpoint.entries.items():
         module, _, name = key.rpartition(".")
@@ -48,7 +48,7 @@ def describe(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def _tensor(weight: Weight) -> dict[str, Any]:
+def _tensor(weight: LazyWeight) -> dict[str, Any]:
     if isinstance(weight, Fp8Weight):
         return {
             "shape": list(weight.shape),
@@ -111,7 +111,7 @@ def _warnings(checkpoint: Checkpoint, has_recipe: bool) -> list[str]:
     return found
 
 
-def summary(description: dict[str, Any]) -> list[str]:
+def summary_lines(description: dict[str, Any]) -> list[str]:
     def line(fields: dict[str, Any]) -> str:
         settings = {k: next(iter(v.values()), None) if isinstance(v, dict) else v for k, v in fields.items()}
         return f"{settings.pop('class')}({', '.join(f'{key}={value}' for key, value in settings.items())})"
@@ -130,11 +130,11 @@ def summary(description: dict[str, Any]) -> list[str]:
     return lines + [f"Warning:     {warning}" for warning in description["warnings"]]
 
 
-def table(description: dict[str, Any]) -> list[str]:
+def table_lines(description: dict[str, Any]) -> list[str]:
     """A row for each tensor. A layer's scales stand beside its matrices, in order."""
     rows = [["Tensor", "Shape", "Type", "History", "Input scale", "Weight scale", "Gradient scale"]]
     for layer in description["layers"]:
-        state, prefix = layer["fp8_state"] or {}, f"{layer['name']}." * bool(layer["name"])
+        state, prefix = layer["fp8_state"] or {}, f"{layer['name']}." if layer["name"] else ""
         scales = [
             [str(state["history_length"]), *(f"{s[r]:.4g}" for r in _SHOWN_ROLES)] for s in state.get("scales", [])
         ]

@@ -5,14 +5,13 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from torch_shim.checkpoints import renaming
 from torch_shim.errors import CheckpointError, abridged, parsing, shortened
 from torch_shim.formats.config import as_integer, literal
 from torch_shim.formats.quantized import FP8_TYPES, float32_scales
-from torch_shim.formats.tensors import DTYPES, Fp8Weight, Origin, Tensor, Weight, plain, scale_shape, transposed
+from torch_shim.formats.tensors import DTYPES, Fp8Weight, LazyWeight, Origin, Tensor, plain, scale_shape, transposed
 
 Block = tuple[int, int]
 
@@ -25,11 +24,11 @@ _CACHE_SCALE = re.compile(r"(^|\.)((q|k|v|kv|prob)_(scale|zero_point)|[kv]_proj\
 
 
 def pair_with_scales(
-    weights: Mapping[str, Weight],
+    weights: Mapping[str, LazyWeight],
     config: Mapping[str, Any],
     notes: list[str],
     name_of: Callable[[str], str | None] = lambda key: key,
-) -> dict[str, Weight]:
+) -> dict[str, LazyWeight]:
     """Join each FP8 tensor with the key that is named as its `_scale_inv` or `_scale`.
 
     Args:
@@ -73,7 +72,7 @@ def arranged(shape: tuple[int, ...], stored: Tensor, stated: list[Block]) -> tup
     """The float32 scales of a weight of this shape as `Fp8Weight` holds them, and their block."""
     if len(shape) < 2:
         raise CheckpointError(f"it has FP8 scales, but its shape {shape} is not a matrix's.")
-    if stored.dtype != np.uint8 and not jnp.issubdtype(stored.dtype, jnp.floating):
+    if stored.dtype != np.uint8 and "float" not in stored.dtype.name:
         raise CheckpointError(f"its scales are {stored.dtype}. Floats, and E8M0 exponents as uint8, are supported.")
     scales, given, leading = float32_scales(stored), stored.shape, shape[:-2]
     if len(given) == len(shape) + 2 and given[-3] == given[-1] == 1:  # ModelOpt keeps each block's own two axes
@@ -122,13 +121,13 @@ def _checked_block(stated: Any, name: str) -> Block:
     raise CheckpointError(f"{name} must be two positive integers, not {shortened(repr(stated))}.")
 
 
-def inference_scales(weights: Mapping[str, Weight], name_of: Callable[[str], str | None]) -> list[str]:
+def inference_scales(weights: Mapping[str, LazyWeight], name_of: Callable[[str], str | None]) -> list[str]:
     """The keys that only say how to round activations and the key-value cache, and leave the weights' values alone."""
     names = {key: renaming.unmarked(name_of(key) or key) for key in weights}
     fp8 = {name for key in weights if isinstance(weights[key], Fp8Weight) for name in (key, names[key])}
     owners = {re.sub(r"weight$", "", name) for name in fp8} | {f"{name}_" for name in fp8}
 
-    def is_one(name: str, weight: Weight) -> bool:
+    def is_one(name: str, weight: LazyWeight) -> bool:
         if found := _ACTIVATION_SCALE.fullmatch(name):
             return found[1] in owners
         if name.endswith("_zero_point") and name.removesuffix("_zero_point") in fp8:

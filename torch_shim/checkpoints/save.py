@@ -1,33 +1,28 @@
-"""From an NNX model to a state dict, and from a state dict to a file, for Transformer Engine to load."""
+"""From an NNX model to a state dict or a file, for Transformer Engine to load."""
 
 import dataclasses
-import functools
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from flax import nnx
 
 import jax_te as te
+from jax_te.checkpoints.stored_format import PathLike
 from jax_te.quantization.quantizer import QuantizedTensor
 from jax_te.scaling.state import COLUMNS
-from torch_shim.checkpoints import gpt2, published, renaming
+from torch_shim.checkpoints import export, renaming
 from torch_shim.checkpoints.checkpoint import Entry
-from torch_shim.checkpoints.loading.load_states import CARRIED
-from torch_shim.checkpoints.sources import PathLike, expanded
-from torch_shim.errors import CheckpointError, abridged
-from torch_shim.formats import memory, quantized, safetensors_file, tensors, torch_save
-from torch_shim.formats.files import atomic_output
-from torch_shim.formats.tensors import Fp8Weight, Tensor, Weight
-from torch_shim.te import extra_state, recipes
+from torch_shim.errors import CheckpointError
+from torch_shim.formats import memory, tensors
+from torch_shim.formats.files import expanded
+from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Tensor
+from torch_shim.te import recipes
 from torch_shim.te.extra_state import ExtraState
-from torch_shim.te.layouts import Slot, StateSlot, places
-
-_TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+from torch_shim.te.layouts import CARRIED, Slot, StateSlot, places
 
 
 def to_state_dict(model: nnx.Module, *, rename: renaming.Rename = None) -> dict[str, Any]:
@@ -38,7 +33,7 @@ def to_state_dict(model: nnx.Module, *, rename: renaming.Rename = None) -> dict[
     Args:
       rename: From the model's keys to the state dict's, in the form that `load_checkpoint` takes.
     """
-    return memory.to_torch(_encoded(_entries(model, rename), keep_fp8=False, is_torch=True)[0])
+    return memory.to_torch(export.encoded(_entries(model, rename), keep_fp8=False, is_torch=True)[0])
 
 
 def save_checkpoint(
@@ -49,7 +44,7 @@ def save_checkpoint(
     keep_fp8_weights: bool | None = None,
     overwrite: bool = False,
 ) -> None:
-    """Write a file that the model's twin in TE loads with `strict=True`. It needs neither torch nor TE.
+    """Write a file that the same model in TE loads with `strict=True`. It needs neither torch nor TE.
 
     Args:
       path: It ends in `.pt` (or `.pth`, `.bin`, `.ckpt`) or `.safetensors`. It appears complete or not at all.
@@ -59,87 +54,17 @@ def save_checkpoint(
         libraries read and TE does not. False writes all as float32.
       overwrite: Replace an existing file.
     """
-    write(_entries(model, rename), expanded(path), keep_fp8_weights, overwrite)
-
-
-def write(
-    entries: Mapping[str, Entry],
-    path: Path,
-    keep_fp8: bool | None,
-    overwrite: bool,
-    advance: Callable[[int], Any] = lambda size: None,
-    optimizer: dict[str, Any] | None = None,
-) -> None:
-    """Write a state dict; with an `optimizer`, a dictionary of the two."""
-    is_torch = path.suffix.lower() in _TORCH_SUFFIXES
-    if not is_torch and path.suffix.lower() != ".safetensors":
-        raise ValueError(f"{path} must end in .safetensors or in one of {', '.join(_TORCH_SUFFIXES)}.")
-    if optimizer and not is_torch:
-        raise ValueError(f"A safetensors file cannot hold an optimizer. Write {path.with_suffix('.pt')} instead.")
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder. Name a file to write.")
-    state, layouts = _encoded(entries, keep_fp8, is_torch)
-    if keep_fp8 is None and (
-        widened := [key for key, entry in entries.items() if _was_published(entry) and isinstance(state[key], Tensor)]
-    ):
-        warnings.warn(
-            f"TE cannot read these FP8 weights from such a file, so they are written as float32: {abridged(widened)}. "
-            "keep_fp8_weights=True (--keep-fp8-weights) writes them as they came.",
-            stacklevel=3,
-        )
-    with atomic_output(path, overwrite) as temporary:
-        if is_torch:
-            torch_save.write({"model": state, "optimizer": optimizer} if optimizer else state, temporary, advance)
-        else:
-            safetensors_file.write(state, temporary, advance, layouts)
-
-
-def _was_published(entry: Entry) -> bool:
-    return isinstance(entry, Fp8Weight) and "scale_suffix" in entry.origin
-
-
-def _encoded(
-    entries: Mapping[str, Entry], keep_fp8: bool | None, is_torch: bool
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The state dict, and what a reader cannot tell from it about its layouts."""
-    state: dict[str, Any] = {}
-    layouts: dict[str, Any] = {}
-    as_stored = functools.cache(gpt2.as_stored)  # tied weights stay one
-    for key, entry in entries.items():
-        if isinstance(entry, ExtraState):
-            state[key] = extra_state.encode(entry)
-            continue
-        if entry.origin.get("transposed"):
-            layouts.setdefault(gpt2.TRANSPOSED, []).append(key)
-        weight = as_stored(entry)
-        if not isinstance(weight, Fp8Weight) or (
-            is_torch and keep_fp8 is not False and quantized.has_te_object(weight)
-        ):
-            state[key] = weight
-        elif not keep_fp8:
-            state[key] = tensors.plain(weight)
-        else:
-            pair = published.as_tensors(key, weight)
-            if clash := [name for name in pair if name != key and name in entries]:
-                raise CheckpointError(f"The scales of {key} would replace {abridged(clash)}. Leave that key out.")
-            if weight.block and is_torch and not published.is_evident(weight):
-                raise CheckpointError(
-                    f"{key} has blocks of {weight.block}, which a .pt file cannot record. Write a .safetensors file."
-                )
-            if weight.block:
-                layouts.setdefault(published.BLOCKS, {})[key] = weight.block
-            state |= pair
-    return state, layouts
+    export.write_state_dict(_entries(model, rename), expanded(path), keep_fp8_weights, overwrite)
 
 
 def _entries(model: nnx.Module, rename: renaming.Rename) -> dict[str, Entry]:
     found: list[tuple[str, Entry]] = []
-    tied: dict[int, Weight] = {}
+    tied: dict[int, LazyWeight] = {}
     for place in places(model):
         if isinstance(place, Slot):
             weight = tied.setdefault(id(place.variable), _weight(place))
             for mark, index in _layers(place.stack):
-                one = weight if index is None else tensors.select(weight, index)
+                one = weight if index is None else tensors.entry_at(weight, index)
                 found += [(key + mark, part) for key, part in _parts(place, one)]
         elif not isinstance(place, StateSlot):
             found.append((place.key, Tensor.of(place.value)))
@@ -172,7 +97,7 @@ def _layers(stack: tuple[int, ...]) -> list[tuple[str, int | None]]:
     return [(f"{renaming.STACK}{i}", i) for i in range(math.prod(stack))] if stack else [("", None)]
 
 
-def _weight(slot: Slot) -> Weight:
+def _weight(slot: Slot) -> LazyWeight:
     value, shape = slot.variable.get_value(), slot.layers + slot.shape
     if not isinstance(value, QuantizedTensor):
         return Tensor.of(value).map(slot.to_torch, shape)
@@ -186,8 +111,8 @@ def _weight(slot: Slot) -> Weight:
     return Fp8Weight(Tensor.of(value.data).map(slot.to_torch, shape), Tensor.of(scales), block, dtype)
 
 
-def _parts(slot: Slot, weight: Weight) -> Iterator[tuple[str, Weight]]:
-    """One layer's tensor, split or interleaved as the twin has it."""
+def _parts(slot: Slot, weight: LazyWeight) -> Iterator[tuple[str, LazyWeight]]:
+    """One layer's tensor, split or interleaved as TE's module has it."""
     axis, start = -len(slot.shape), 0
     if slot.interleaved and slot.interleaving is not None:
         yield slot.keys[0], tensors.take_rows(weight, slot.interleaving, axis)
@@ -195,7 +120,7 @@ def _parts(slot: Slot, weight: Weight) -> Iterator[tuple[str, Weight]]:
         yield slot.keys[0], weight
     for index, (key, rows) in enumerate(slot.parts if slot.split else ()):
         if rows is None:
-            yield key, tensors.select(weight, index)
+            yield key, tensors.entry_at(weight, index)
         else:
             yield key, tensors.take_rows(weight, np.arange(start, start := start + rows), axis)
 

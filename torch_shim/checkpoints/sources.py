@@ -2,24 +2,18 @@
 
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
+from jax_te.checkpoints.stored_format import PathLike
 from torch_shim.checkpoints import converted
 from torch_shim.checkpoints.adam import AdamState, find_optimizer, with_nested_optimizers
 from torch_shim.checkpoints.checkpoint import Checkpoint, from_contents
 from torch_shim.errors import parsing
 from torch_shim.formats import detect, memory
-from torch_shim.formats.files import Contents
+from torch_shim.formats.files import Contents, expanded
 from torch_shim.te.columns import Versions
 
-PathLike = str | os.PathLike[str]
 Source = PathLike | Mapping[str, Any]
-
-
-def expanded(path: PathLike) -> Path:
-    """With `~` as the home folder. `Path.expanduser` would raise for a file whose name merely starts with one."""
-    return Path(os.path.expanduser(path))
 
 
 def read_contents(source: Source) -> Contents:

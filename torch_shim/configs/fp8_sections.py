@@ -53,8 +53,8 @@ def agreed_recipe(
     """
     sections = _with_presets({place: _without(section, ignore) for place, section in sections.items()})
     switched = {place: section for place, section in sections.items() if _has_switch(section)}
-    strays = [section for place, section in sections.items() if place not in switched]
-    elsewhere = {key: section[key] for section in strays for key in _RECIPE_KEYS if section.get(key) is not None}
+    others = [section for place, section in sections.items() if place not in switched]
+    elsewhere = {key: section[key] for section in others for key in _RECIPE_KEYS if section.get(key) is not None}
     if overriding := {p: s for p, s in switched.items() if _OVERRIDING.search(p) and s.get("fp8")}:
         switched = overriding
     found = dict(stated or {})

@@ -76,7 +76,7 @@ def _settings(command: list[str]) -> dict[str, Any]:
         if is_value:
             is_value = False
             continue
-        mark = CONDITIONAL * word.endswith(CONDITIONAL)
+        mark = CONDITIONAL if word.endswith(CONDITIONAL) else ""
         value: Any
         if flag := re.fullmatch(r"--([\w.-]+)(?:=(.*))?", word.rstrip(CONDITIONAL), re.DOTALL):
             name, value = flag.groups()

@@ -1,4 +1,4 @@
-"""The NNX twin of a call to one of Transformer Engine's constructors."""
+"""The NNX layer that corresponds to a call to one of Transformer Engine's constructors."""
 
 import inspect
 from collections.abc import Mapping
@@ -9,13 +9,14 @@ from flax import nnx
 
 import jax_te as te
 import jax_te.nnx as tenn
+from jax_te.checkpoints.stored_format import PathLike
 from jax_te.nnx.arguments import refuse
 from jax_te.nnx.layers.layernorm_linear import _split_sizes as split_sizes
 from jax_te.nnx.layers.linear import DEFAULT_RECIPE
-from torch_shim.checkpoints.sources import PathLike, expanded
 from torch_shim.configs.recipe_sources import recipe_from_te
 from torch_shim.errors import abridged
 from torch_shim.formats import config
+from torch_shim.formats.files import expanded
 
 _LAYERS = (
     *("Linear", "LayerNorm", "RMSNorm", "LayerNormLinear", "LayerNormMLP", "GroupedLinear"),

@@ -12,7 +12,7 @@ from torch_shim.checkpoints.checkpoint import Checkpoint, from_contents
 from torch_shim.configs import launch_flags, run_configs
 from torch_shim.errors import parsing
 from torch_shim.formats import config, detect, megatron, torch_save
-from torch_shim.formats.files import Contents, open_file
+from torch_shim.formats.files import Contents, expanded, open_file
 from torch_shim.formats.standins import Record, Unlisted
 from torch_shim.formats.tensors import Span
 from torch_shim.te import recipes, trainers
@@ -49,7 +49,7 @@ def recipe_from_te(source: Any, *, dialect: str | None = None, ignore: Collectio
         except ValueError as error:
             raise ValueError(f"The command line: {error}") from error
     if isinstance(source, str | os.PathLike):
-        return _from_path(Path(os.path.expanduser(source)), dialect, ignore)
+        return _from_path(expanded(source), dialect, ignore)
     if isinstance(source, type):
         raise TypeError(f"The recipe is the class {source.__name__}; call it: {source.__name__}().")
     if not isinstance(source, Mapping):

@@ -89,7 +89,7 @@ def _statements(text: str) -> Iterator[tuple[list[str], str]]:
 
 
 @dataclasses.dataclass
-class _Block:
+class _Compound:
     """An `if`, a `case` or a loop. For either flag, None means that the script does not decide it."""
 
     runs: bool | None
@@ -105,7 +105,7 @@ class _Block:
 class _Reader:
     def __init__(self) -> None:
         self.script = Script()
-        self.blocks: list[_Block] = []
+        self.blocks: list[_Compound] = []
         self.depth = 0
 
     def run(self, text: str) -> None:
@@ -123,7 +123,7 @@ class _Reader:
                     block.awaits_pattern, patterns = False, []
                 continue
             if words := self._without_keywords(words, whole=end not in ("&&", "||")):
-                self.blocks.append(_Block(guard))
+                self.blocks.append(_Compound(guard))
                 self._statement(words)
                 self.blocks.pop()
             if words and words[0] in ("[", "[[", "test") and end in ("&&", "||"):
@@ -153,15 +153,15 @@ class _Reader:
         match words:
             case ["if" | "elif" as keyword, *test]:
                 if keyword == "if" or not self.blocks:
-                    self.blocks.append(_Block(None))
+                    self.blocks.append(_Compound(None))
                 self.blocks[-1].branch(self._holds(test) if whole else None)
                 return test if any(word.startswith("--") for word in test) else []
             case ["case", subject, *_]:
-                self.blocks.append(_Block(False, subject=self._text(subject), awaits_pattern=True))
+                self.blocks.append(_Compound(False, subject=self._text(subject), awaits_pattern=True))
             case ["for" | "while" | "until", *head]:
                 if head:
                     self.script.variables.pop(head[0], None)
-                self.blocks.append(_Block(True))
+                self.blocks.append(_Compound(True))
             case ["fi" | "esac" | "done", *_]:
                 del self.blocks[-1:]
             case _:
@@ -186,7 +186,7 @@ class _Reader:
         if False in states:
             self.script.unused -= set(re.findall(r"\$\{?(\w+)", " ".join(words)))
             return
-        mark = CONDITIONAL * (None in states)
+        mark = CONDITIONAL if None in states else ""
         if words[0] in (*_DECLARATIONS, "env"):
             words = words[2:] if words[1:] and re.fullmatch(r"-\w+", words[1]) else words[1:]
         while words and (assigned := _ASSIGNMENT.fullmatch(words[0])):

@@ -46,7 +46,7 @@ def parse_mapping(text: str, name: object) -> dict[str, Any]:
         try:
             value = json.loads(text, object_pairs_hook=_without_repeats)
         except json.JSONDecodeError:
-            value = yaml.load(text.expandtabs(), _Loader)
+            value = yaml.load(text.expandtabs(), _YamlLoader)
         _check_size(value)
     except (ValueError, TypeError, yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"{name} cannot be read as JSON or YAML: {error}") from error
@@ -55,14 +55,14 @@ def parse_mapping(text: str, name: object) -> dict[str, Any]:
     return value
 
 
-class _Loader(yaml.SafeLoader):
+class _YamlLoader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         _without_repeats((key.value, value.value) for key, value in node.value if isinstance(key, yaml.ScalarNode))
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.yaml_constructors["tag:yaml.org,2002:seq"])
-_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: literal(node.value))  # 010 is ten, not octal
+_YamlLoader.add_constructor("tag:yaml.org,2002:python/tuple", _YamlLoader.yaml_constructors["tag:yaml.org,2002:seq"])
+_YamlLoader.add_constructor("tag:yaml.org,2002:int", lambda _, node: literal(node.value))  # 010 is ten, not octal
 
 
 def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from jax_te.checkpoints.store import is_run
+from jax_te.checkpoints.stored_format import ITEM, TREE_METADATA
 from torch_shim.errors import CheckpointError, abridged, parsing
 from torch_shim.formats import deepspeed, distributed, megatron, safetensors_file, torch_save
 from torch_shim.formats.files import Contents, member, open_file, read_json
@@ -59,7 +59,7 @@ def read(path: Path) -> Contents:
         if files:
             names = abridged(file.name for file in files)
             raise CheckpointError(f"{path} holds several checkpoints and no index ({names}). Name the one to read.")
-    if is_run(path):
+    if any((step / ITEM / TREE_METADATA).exists() for step in (path, *path.glob("[0-9]*"))):
         raise CheckpointError(
             f"{path} is a JAX training run. Open it with tenn.restore; save_checkpoint then writes that model for TE."
         )
@@ -79,7 +79,7 @@ def _read_weights(path: Path) -> Contents:
 def _read_file(path: Path) -> Contents:
     span = open_file(path)
     if safetensors_file.matches(span) or (path.suffix.lower() == ".safetensors" and span.head(4) != b"PK\3\4"):
-        return Contents("safetensors", safetensors_file.read(span), safetensors_file.layouts(span))
+        return Contents("safetensors", safetensors_file.read(span), safetensors_file.recorded_config(span))
     return Contents("torch.save", torch_save.read(span), ordered=True)
 
 

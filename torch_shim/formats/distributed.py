@@ -13,16 +13,15 @@ import numpy as np
 
 from torch_shim.errors import MAX_NESTING, CheckpointError, abridged, parsing
 from torch_shim.formats import safetensors_file, torch_save
-from torch_shim.formats.files import member, open_file
+from torch_shim.formats.files import EXTRA_STATE, Replicas, member, open_file
 from torch_shim.formats.standins import Record, Unlisted
-from torch_shim.formats.tensors import Fp8Weight, Span, Tensor, Weight, checked_sizes, plain, same_bits
-from torch_shim.te import extra_state
+from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Span, Tensor, checked_sizes, plain, same_bits
 
 METADATA = ".metadata"
 _RANK_FILE = re.compile(r"__(\d+)(\.metadata|_\d+\.distcp)")
 
 Sizes = tuple[int, ...]
-Chunk = tuple[Sizes, Sizes, Callable[[], Weight]]  # its offsets, its sizes, and how to open it
+Chunk = tuple[Sizes, Sizes, Callable[[], LazyWeight]]  # its offsets, its sizes, and how to open it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Chunked:
     def is_whole(self) -> bool:
         return sum(math.prod(sizes) for _, sizes, _ in self.chunks) == math.prod(self.shape)
 
-    def tensor(self) -> Weight:
+    def tensor(self) -> LazyWeight:
         if len(self.chunks) == 1 and isinstance(whole := self.chunks[0][2](), Fp8Weight):
             return whole
         return self.values()
@@ -56,7 +55,7 @@ class Chunked:
     def _assembled(self, chunks: list[Chunk], *index: int) -> Tensor:
         skip = len(index)
 
-        def piece(offsets: Sizes, opened: Callable[[], Weight]) -> np.ndarray:
+        def piece(offsets: Sizes, opened: Callable[[], LazyWeight]) -> np.ndarray:
             position: Any = (*(i - offset for i, offset in zip(index, offsets, strict=False)), ...)
             return plain(opened()).read()[position].astype(self.dtype, copy=False)
 
@@ -130,7 +129,7 @@ def _entries(index: Path, metadata: dict[str, Any]) -> dict[str, Any]:
             data_file(name).part(offset)
         )
 
-        def opened() -> Weight:
+        def opened() -> LazyWeight:
             with parsing(span.name):
                 value = embedded(name, offset)[key] if is_bare else torch_save.read(span)
             if isinstance(value, Unlisted):
@@ -150,8 +149,8 @@ def _entries(index: Path, metadata: dict[str, Any]) -> dict[str, Any]:
 def _merged(key: str, copies: list[Any], folder: Path) -> Any:
     """One entry from what each rank wrote of it."""
     first = copies[0]
-    if len(copies) > 1 and key.endswith(extra_state.KEY):  # equal states need not have equal bytes
-        return extra_state.Replicas([copy.tensor() if isinstance(copy, Chunked) else copy for copy in copies])
+    if len(copies) > 1 and key.endswith(EXTRA_STATE):  # equal states need not have equal bytes
+        return Replicas([copy.tensor() if isinstance(copy, Chunked) else copy for copy in copies])
     if not isinstance(first, Chunked):
         return first
     if len(copies) > 1 and all(copy.is_whole for copy in copies):
@@ -164,7 +163,7 @@ def _merged(key: str, copies: list[Any], folder: Path) -> Any:
     return merged
 
 
-def _agreed(key: str, copies: list[Chunked], folder: Path) -> Callable[[], Weight]:
+def _agreed(key: str, copies: list[Chunked], folder: Path) -> Callable[[], LazyWeight]:
     def checked(values: np.ndarray) -> np.ndarray:
         if not all(same_bits(values, copy.values().read()) for copy in copies[1:]):
             raise CheckpointError(

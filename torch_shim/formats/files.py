@@ -4,14 +4,16 @@ import contextlib
 import contextvars
 import dataclasses
 import json
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from jax_te.checkpoints.stored_format import PathLike
 from torch_shim.errors import MAX_METADATA_BYTES, CheckpointError, parsing
-from torch_shim.formats.output import atomic_output as atomic_output
 from torch_shim.formats.tensors import Span
 
+EXTRA_STATE = "_extra_state"  # the name of a module's FP8 state in a state dict
 _OPENED: contextvars.ContextVar[set[Path] | None] = contextvars.ContextVar("opened", default=None)
 
 
@@ -31,6 +33,26 @@ class Contents:
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
     ordered: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Replicas:
+    """The entries of one module on several tensor-parallel ranks."""
+
+    entries: Sequence[Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpertSlices:
+    """The entries into which Megatron-LM cuts the state of grouped experts, `per_module` of them to each module."""
+
+    entries: Sequence[Any]
+    per_module: int | None
+
+
+def expanded(path: PathLike) -> Path:
+    """With `~` as the home folder. `Path.expanduser` would raise for a file whose name merely starts with one."""
+    return Path(os.path.expanduser(path))
 
 
 @contextlib.contextmanager
@@ -88,7 +110,7 @@ def flattened(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Nested dictionaries as one, with dotted keys. FP8 state, which can itself be a dictionary, is left whole."""
     flat = {}
     for key, value in tree.items():
-        if isinstance(value, dict) and not str(key).endswith("_extra_state"):
+        if isinstance(value, dict) and not str(key).endswith(EXTRA_STATE):
             flat.update(flattened(value, f"{prefix}{key}."))
         else:
             flat[f"{prefix}{key}"] = value

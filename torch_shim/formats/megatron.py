@@ -10,10 +10,9 @@ import numpy as np
 
 from torch_shim.errors import CheckpointError, abridged, parsing
 from torch_shim.formats import distributed, megatron_layouts, torch_save
-from torch_shim.formats.files import Contents, flattened, open_file, read_metadata
+from torch_shim.formats.files import EXTRA_STATE, Contents, ExpertSlices, Replicas, flattened, open_file, read_metadata
 from torch_shim.formats.standins import Record
-from torch_shim.formats.tensors import Fp8Weight, Tensor, Weight, concatenate, plain, same_bits
-from torch_shim.te import extra_state
+from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Tensor, concatenate, plain, same_bits
 
 TRACKER = "latest_checkpointed_iteration.txt"
 _RANK = re.compile(r"mp_rank_(\d\d)(?:_(\d{3}))?(_\d{3})?")
@@ -110,7 +109,7 @@ def _join_stages(stages: Sequence[dict[str, Any]], folder: Path) -> dict[str, An
                 number = before.get(stack, 0) + int(layer[2])
                 after[stack] = max(after.get(stack, 0), number + 1)
                 key = f"{stack}{number}{key[layer.end() :]}"
-            shared = isinstance(model.get(key), Tensor) and not key.endswith(extra_state.KEY)
+            shared = isinstance(model.get(key), Tensor) and not key.endswith(EXTRA_STATE)
             model[key] = _replicated(key, [model[key], value], folder) if shared else value
         before = after
     return model
@@ -124,8 +123,8 @@ def _join_ranks(ranks: Sequence[dict[str, Any]], args: dict[str, Any], folder: P
     joined: dict[str, Any] = {}
     for key, value in ranks[0].items():
         parts = [rank[key] for rank in ranks]
-        if key.endswith(extra_state.KEY):
-            joined[key] = extra_state.Replicas(parts)
+        if key.endswith(EXTRA_STATE):
+            joined[key] = Replicas(parts)
         elif not isinstance(value, Tensor | Fp8Weight):
             joined[key] = value
         else:
@@ -140,7 +139,7 @@ def _join_ranks(ranks: Sequence[dict[str, Any]], args: dict[str, Any], folder: P
     return joined
 
 
-def _join_parameter(key: str, parts: list[Weight], rank: dict[str, Any], folder: Path) -> Weight:
+def _join_parameter(key: str, parts: list[LazyWeight], rank: dict[str, Any], folder: Path) -> LazyWeight:
     named = re.fullmatch(r"(.*\.)?(\w+?)([._])(weight|bias)(\d*)", key)
     if named is None:
         return concatenate(parts) if key.endswith("softmax_offset") else _replicated(key, parts, folder)
@@ -158,7 +157,7 @@ def _join_parameter(key: str, parts: list[Weight], rank: dict[str, Any], folder:
     return _replicated(key, parts, folder)
 
 
-def _replicated(key: str, parts: Sequence[Weight], folder: Path) -> Tensor:
+def _replicated(key: str, parts: Sequence[LazyWeight], folder: Path) -> Tensor:
     def check(values: np.ndarray) -> np.ndarray:
         if not all(same_bits(values, plain(part).read()) for part in parts[1:]):
             raise CheckpointError(f"{folder}: {key} differs between ranks, and no rule says how it is split.")
@@ -210,7 +209,7 @@ def _unstacked(entries: dict[str, Any], args: dict[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     experts: dict[str, dict[int, Any]] = {}
     for key, value in entries.items():
-        if shard := re.fullmatch(rf"(.*{extra_state.KEY})/shard_([\d.]+)_([\d.]+)", key):
+        if shard := re.fullmatch(rf"(.*{EXTRA_STATE})/shard_([\d.]+)_([\d.]+)", key):
             key, offsets, (blob,) = shard[1], list(map(int, shard[2].split("."))), value
             if _STACKED_LAYERS.search(key):
                 key = _STACKED_LAYERS.sub(f"layers.{offsets[0]}.", key, count=1)
@@ -228,5 +227,5 @@ def _unstacked(entries: dict[str, Any], args: dict[str, Any]) -> dict[str, Any]:
             flat[key] = value.tensor()
     for key, blobs in experts.items():
         per_module = len(blobs) // (args.get("expert_model_parallel_size") or 1) if args.get("moe_grouped_gemm") else 1
-        flat[key] = extra_state.ExpertSlices(list(blobs.values()), per_module if args else None)
+        flat[key] = ExpertSlices(list(blobs.values()), per_module if args else None)
     return {key.replace(_STACKED_EXPERTS, "experts."): value for key, value in flat.items()}

@@ -9,7 +9,7 @@ import numpy as np
 
 from torch_shim.errors import CheckpointError, abridged, parsing
 from torch_shim.formats import config
-from torch_shim.formats.tensors import Fp8Weight, Tensor, Weight, plain, take_rows
+from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Tensor, plain, take_rows
 
 Args = Mapping[str, Any]
 
@@ -116,7 +116,7 @@ def undo_interleaving(model: dict[str, Any], moments: dict[str, dict[str, Any]],
     ]
 
 
-def _ordered_like(weight: Weight, master: Tensor, rows: np.ndarray, axis: int) -> Tensor:
+def _ordered_like(weight: LazyWeight, master: Tensor, rows: np.ndarray, axis: int) -> Tensor:
     def reorder(values: np.ndarray) -> np.ndarray:
         trained = master.read().astype(np.float32)
         as_trained, in_order = (np.abs(values - other).sum() for other in (trained, trained.take(rows, axis)))

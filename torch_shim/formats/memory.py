@@ -2,10 +2,10 @@
 
 import argparse
 import io
+import sys
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 from torch_shim.errors import MAX_NESTING, CheckpointError, import_extra
@@ -17,6 +17,8 @@ from torch_shim.formats.tensors import DTYPES, Span, Tensor, raw_bytes
 def read(source: Mapping[Any, Any]) -> dict[Any, Any]:
     """`source` with the stand-ins that reading it from a file would give."""
     tensors: dict[Any, Any] = {}
+    # A caller who has JAX's arrays has imported JAX.
+    arrays = (np.ndarray, np.generic, getattr(sys.modules.get("jax"), "Array", np.ndarray))
 
     def convert(value: Any, depth: int) -> Any:
         if depth > MAX_NESTING:
@@ -32,7 +34,7 @@ def read(source: Mapping[Any, Any]) -> dict[Any, Any]:
                 return Record("Namespace", (), vars(value))
             case io.BytesIO():
                 return value.getvalue()
-            case np.ndarray() | np.generic() | jax.Array() if value.dtype.name in DTYPES:
+            case _ if isinstance(value, arrays) and value.dtype.name in DTYPES:
                 return tensors.setdefault(id(value), Tensor.of(value).map(np.copy, value.shape))
         bases = {f"{cls.__module__}.{cls.__name__}" for cls in type(value).__mro__}
         if "torch.Tensor" in bases and any(base.startswith(("transformer_engine.", "torchao.")) for base in bases):

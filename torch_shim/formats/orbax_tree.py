@@ -13,10 +13,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import orbax.checkpoint as ocp
-
-from jax_te.checkpoints.run_folders import TREE_METADATA
-from jax_te.checkpoints.store import TreePath, nested
+from jax_te.checkpoints.stored_format import TREE_METADATA, TreePath, nested
 from torch_shim.formats.tensors import Tensor, raw_bytes
 
 
@@ -31,22 +28,21 @@ class _Leaf:
     files: dict[str, list[tuple[int, int]]] = dataclasses.field(default_factory=dict)  # their pieces, once written
 
     def chunk_name(self, index: int) -> str:
-        rank = len(self.tensors[0].shape) + self.experts
-        return ".".join([str(index * self.experts)] + ["0"] * (rank - 1))
+        zeros = ["0"] * len(self.tensors[0].shape)
+        return ".".join([str(index), *zeros] if self.experts else zeros or ["0"])
 
     def write(self, folder: Path, advance: Callable[[int], Any]) -> None:
         first = self.tensors[0]
         chunk = list(first.shape)
         if not self.experts and len(self.tensors) > 1:
             chunk[0] = sum(tensor.shape[0] for tensor in self.tensors)
-        chunk = chunk[:: -1 if self.transposed else 1]
+        shape = chunk[::-1] if self.transposed else chunk
+        chunks, dtype = [max(size, 1) for size in shape], first.dtype
         description = {
             "zarr_format": 2,
-            "shape": [len(self.tensors)] * self.experts + chunk,
-            "chunks": [1] * self.experts + [max(size, 1) for size in chunk],
-            "dtype": first.dtype.name
-            if "float8" in first.dtype.name or "bfloat" in first.dtype.name
-            else first.dtype.str,
+            "shape": [len(self.tensors), *shape] if self.experts else shape,
+            "chunks": [1, *chunks] if self.experts else chunks,
+            "dtype": dtype.name if dtype.name.startswith(("float8", "bfloat")) else dtype.str,
             "order": "F" if self.transposed else "C",
             "dimension_separator": ".",
         } | dict.fromkeys(("compressor", "fill_value", "filters"))
@@ -66,22 +62,6 @@ def _piece(data: bytes | memoryview) -> tuple[int, int]:
     return len(data), zlib.crc32(data)
 
 
-class _LeafHandler(ocp.type_handlers.NumpyHandler):
-    """Writes our leaves one after another, where Orbax's own handler would first gather them all in memory."""
-
-    def __init__(self, advance: Callable[[int], Any]) -> None:
-        super().__init__()
-        self.advance = advance
-
-    async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> list[Any]:
-        for leaf, info in zip(values, infos, strict=True):
-            leaf.write(Path(info.parent_dir) / info.name, self.advance)
-        return []
-
-    def memory_size(self, values: Sequence[Any]) -> list[tuple[int, int]]:
-        return [(0, 0)] * len(values)
-
-
 class OrbaxTree:
     """Collects the leaves, and says where each tensor's bytes will lie."""
 
@@ -96,11 +76,9 @@ class OrbaxTree:
         if tensor in self.located and not piece:  # a tied weight is stored once
             return self.located[tensor]
         path = tuple(re.sub(r"[^\w-]", "_", name, flags=re.ASCII) or "_" for name in path)
-        leaf = self.leaves.get(path)
-        joins = (
-            piece and leaf and (leaf.tensors[0].dtype, leaf.tensors[0].shape[1:]) == (tensor.dtype, tensor.shape[1:])
-        )
-        if not joins or (experts and leaf and leaf.tensors[0].shape != tensor.shape):
+        leaf, axis = self.leaves.get(path), 0 if experts else 1  # only the rows of pieces may differ
+        first = leaf.tensors[0] if leaf and piece else None
+        if first is None or (first.dtype, first.shape[axis:]) != (tensor.dtype, tensor.shape[axis:]):
             clashes = path in self.branches or any(path[:n] in self.leaves for n in range(1, len(path) + 1))
             if clashes or len(".".join(path)) > 240:
                 path = ("other", str(len(self.leaves)))
@@ -116,7 +94,20 @@ class OrbaxTree:
 
     def save(self, folder: Path, advance: Callable[[int], Any]) -> dict[str, list[tuple[int, int]]]:
         """Write the tree. Returns, for each file that a reader needs, the size and the CRC-32 of each of its pieces."""
-        registry = ocp.type_handlers.create_type_handler_registry((_Leaf, _LeafHandler(advance)))
+        import orbax.checkpoint as ocp  # it imports JAX, which reading does without
+
+        class LeafHandler(ocp.type_handlers.NumpyHandler):
+            """Writes our leaves one after another, where Orbax's own handler would first gather them in memory."""
+
+            async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> list[Any]:
+                for leaf, info in zip(values, infos, strict=True):
+                    leaf.write(Path(info.parent_dir) / info.name, advance)
+                return []
+
+            def memory_size(self, values: Sequence[Any]) -> list[tuple[int, int]]:
+                return [(0, 0)] * len(values)
+
+        registry = ocp.type_handlers.create_type_handler_registry((_Leaf, LeafHandler()))
         logger = logging.getLogger("absl")
         logger.addFilter(_is_relevant)
         try:

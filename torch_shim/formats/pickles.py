@@ -1,7 +1,7 @@
 """Pickles as plain data.
 
 `parse` follows a pickle's opcodes without importing or calling anything: a class or function becomes a `Global` and a
-call becomes a `Call`. `serialize` does the reverse, so it can write objects whose classes are not installed.
+call becomes a `Reduce`. `serialize` does the reverse, so it can write objects whose classes are not installed.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ class Global:
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class Call:
+class Reduce:
     """`function(*args)`, or with `new` a bare instance, and what the pickle then puts into it."""
 
     function: Any
@@ -49,7 +49,7 @@ _LITERALS = {
 
 
 def parse(stream: io.BytesIO) -> Any:
-    """The next pickle in `stream`. Dictionaries and sets come back as `Call`s, so that no key is hashed yet."""
+    """The next pickle in `stream`. Dictionaries and sets come back as `Reduce`s, so that no key is hashed yet."""
     stack: list[Any] = []
     below_marks: list[list[Any]] = []
     memo: dict[int, Any] = {}
@@ -91,7 +91,7 @@ def _construct(name: str, arg: Any, stack: list[Any], marked: list[Any]) -> None
         case "EMPTY_LIST" | "LIST" | "EMPTY_SET":
             stack.append(marked)
         case "EMPTY_DICT" | "DICT":
-            stack.append(Call(Global("builtins.dict"), items=list(zip(marked[::2], marked[1::2], strict=True))))
+            stack.append(Reduce(Global("builtins.dict"), items=list(zip(marked[::2], marked[1::2], strict=True))))
         case "APPEND" | "APPENDS" | "ADDITEMS":
             added = pop(1) if name == "APPEND" else marked
             (stack[-1] if isinstance(stack[-1], list) else stack[-1].elements).extend(added)
@@ -105,10 +105,10 @@ def _construct(name: str, arg: Any, stack: list[Any], marked: list[Any]) -> None
             function, args, *_ = pop(3 if name == "NEWOBJ_EX" else 2)
             if not isinstance(args, tuple):
                 raise TypeError("the arguments of a call are not a tuple")
-            stack.append(Call(function, args, new=name != "REDUCE"))
+            stack.append(Reduce(function, args, new=name != "REDUCE"))
         case "BUILD":
             (state,) = pop(1)
-            if not isinstance(stack[-1], Call):
+            if not isinstance(stack[-1], Reduce):
                 raise TypeError("state is given to something that is not an object")
             stack[-1].state = state
         case "BINPERSID":
@@ -124,7 +124,7 @@ def _construct(name: str, arg: Any, stack: list[Any], marked: list[Any]) -> None
 
 
 def serialize(value: Any, protocol: int = 2) -> bytes:
-    """A pickle of plain data, `Global`s, `Call`s and `Persistent`s. Equal values give equal bytes.
+    """A pickle of plain data, `Global`s, `Reduce`s and `Persistent`s. Equal values give equal bytes.
 
     Bytes need protocol 3. torch's weights-only loader wants protocol 2.
     """
@@ -162,7 +162,7 @@ def _opcodes(value: Any) -> bytes:
             return pickle.GLOBAL + f"{module}\n{attribute}\n".encode()
         case Persistent():
             return _opcodes(value.id) + pickle.BINPERSID
-        case Call():
+        case Reduce():
             made = _opcodes(value.function) + _opcodes(value.args) + (pickle.NEWOBJ if value.new else pickle.REDUCE)
             return made if value.state is None else made + _opcodes(value.state) + pickle.BUILD
     raise TypeError(f"A {type(value).__name__} cannot be written into a checkpoint.")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from torch_shim.errors import CheckpointError
-from torch_shim.formats.pickles import Call, Global
+from torch_shim.formats.pickles import Global, Reduce
 from torch_shim.formats.standins import Builder
 from torch_shim.formats.tensors import DTYPES, Fp8Weight, Tensor, scale_shape
 
@@ -110,16 +110,16 @@ def has_te_object(weight: Fp8Weight) -> bool:
     return len(weight.shape) == 2 and weight.block in (None, _SQUARE)
 
 
-def te_object(weight: Fp8Weight, pickled: Callable[[Tensor], Call]) -> Call:
+def te_object(weight: Fp8Weight, pickled: Callable[[Tensor], Reduce]) -> Reduce:
     """The call that makes TE's quantized tensor. `pickled` gives the call that makes a plain tensor."""
     data = weight.data.map(lambda values: values.view(np.uint8), weight.shape, np.uint8)
-    te_dtype = Call(Global(f"{_TE}.constants.DType"), (7 if weight.data.dtype == _E4M3 else 8,))
-    dtype, shape = Global(f"torch.{weight.dtype.name}"), Call(Global("torch.Size"), (weight.shape,))
+    te_dtype = Reduce(Global(f"{_TE}.constants.DType"), (7 if weight.data.dtype == _E4M3 else 8,))
+    dtype, shape = Global(f"torch.{weight.dtype.name}"), Reduce(Global("torch.Size"), (weight.shape,))
     if weight.block is None:
         scale = weight.scale_inv.map(np.atleast_1d, (1,))
-        return Call(Global(_MAKE_PER_TENSOR), (pickled(data), te_dtype, pickled(scale), dtype, shape))
+        return Reduce(Global(_MAKE_PER_TENSOR), (pickled(data), te_dtype, pickled(scale), dtype, shape))
 
-    def padded(scales: Tensor) -> Call:
+    def padded(scales: Tensor) -> Reduce:
         rows, columns = scales.shape
         extra = -columns % 4
         return pickled(scales.map(lambda values: np.pad(values, ((0, 0), (0, extra))), (rows, columns + extra)))
@@ -136,5 +136,5 @@ def te_object(weight: Fp8Weight, pickled: Callable[[Tensor], Call]) -> Call:
         "block_scaling_dim": 2,
     }
     layouts = pickled(data), padded(weight.scale_inv), pickled(_transposed(data)), padded(_transposed(weight.scale_inv))
-    made = Call(Global(f"{_TE}.tensor.float8_blockwise_tensor.Float8BlockQuantizer"), state=quantizer, new=True)
-    return Call(Global(_MAKE_BLOCKWISE), (shape, *layouts, te_dtype, dtype, made, True, None))
+    made = Reduce(Global(f"{_TE}.tensor.float8_blockwise_tensor.Float8BlockQuantizer"), state=quantizer, new=True)
+    return Reduce(Global(_MAKE_BLOCKWISE), (shape, *layouts, te_dtype, dtype, made, True, None))

@@ -49,7 +49,7 @@ def embedded(span: Span) -> dict[str, Tensor | Unlisted]:
     return tensors | {key: tensors[kept] for key, kept in metadata.items() if kept in tensors and key not in tensors}
 
 
-def layouts(span: Span) -> dict[str, Any]:
+def recorded_config(span: Span) -> dict[str, Any]:
     """What `write` recorded in place of a config.json."""
     with parsing(span.name):
         return dict(json.loads(_sections(span)[1].get(_LAYOUTS, "{}")))

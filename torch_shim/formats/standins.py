@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch_shim.errors import MAX_NESTING, MAX_OBJECTS, CheckpointError
-from torch_shim.formats.pickles import Call, Global, Persistent
+from torch_shim.formats.pickles import Global, Persistent, Reduce
 from torch_shim.formats.tensors import DTYPES
 
 TE_RECIPES = "transformer_engine.common.recipe"
@@ -87,7 +87,7 @@ class _Resolver:
         self.objects = self.deepest = 0
 
     def visit(self, node: Any, depth: int) -> Any:
-        if not isinstance(node, tuple | list | Call | Persistent):
+        if not isinstance(node, tuple | list | Reduce | Persistent):
             self.objects += 1
             return _global(node.name) if isinstance(node, Global) else node
         self.check(depth)
@@ -110,7 +110,7 @@ class _Resolver:
         if self.objects > MAX_OBJECTS:
             raise CheckpointError(f"a pickle expands to more than the limit of {MAX_OBJECTS} objects.")
 
-    def build(self, node: tuple[Any, ...] | list[Any] | Call | Persistent, depth: int) -> Any:
+    def build(self, node: tuple[Any, ...] | list[Any] | Reduce | Persistent, depth: int) -> Any:
         if isinstance(node, tuple | list):
             return type(node)(self.visit(item, depth) for item in node)
         if isinstance(node, Persistent):
@@ -134,7 +134,7 @@ class _Resolver:
             case "_io.BytesIO", _:
                 return self.visit(node.state[0], depth)
             case "torch._tensor._rebuild_from_type_v2", (function, Global("torch.Tensor"), tuple() as args, _):
-                return self.build(Call(function, args), depth + 1)  # a plain tensor with attributes set on it
+                return self.build(Reduce(function, args), depth + 1)  # a plain tensor with attributes set on it
             case "torch._tensor._rebuild_from_type_v2", (_, Global() as subclass, args, state):
                 if build := self.builders.get(f"{subclass.name.partition('.')[0]}.*"):
                     return build(subclass.name, self.visit(args, depth), self.visit(state, depth))
@@ -153,6 +153,6 @@ def _dotted_name(function: Any) -> str:
     match function:
         case Global():
             return function.name
-        case Call(Global("builtins.getattr"), (Global() as owner, str() as method)):
+        case Reduce(Global("builtins.getattr"), (Global() as owner, str() as method)):
             return f"{owner.name}.{method}"
     return "the result of a call"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 
 from torch_shim.errors import CheckpointError, abridged
@@ -31,7 +31,7 @@ DTYPE_NAMES = (
     ("uint8", "U8", "ByteStorage"),
     ("bool", "BOOL", "BoolStorage"),
 )
-DTYPES = {name: jnp.dtype(name) for name, _, _ in DTYPE_NAMES}
+DTYPES = {name: np.dtype(getattr(ml_dtypes, name, name)) for name, _, _ in DTYPE_NAMES}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,10 +157,10 @@ class Fp8Weight:
         return self.data.map(scaled, self.shape, np.float32)
 
 
-Weight = Tensor | Fp8Weight
+LazyWeight = Tensor | Fp8Weight
 
 
-def plain(weight: Weight) -> Tensor:
+def plain(weight: LazyWeight) -> Tensor:
     return weight.dequantized() if isinstance(weight, Fp8Weight) else weight
 
 
@@ -186,7 +186,7 @@ def same_bits(a: np.ndarray, b: np.ndarray) -> bool:
     return a.dtype == b.dtype and np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}"))
 
 
-def concatenate(parts: Sequence[Weight], axis: int = 0, halves: bool = False) -> Weight:
+def concatenate(parts: Sequence[LazyWeight], axis: int = 0, halves: bool = False) -> LazyWeight:
     """Join tensors along an axis; with `halves`, all their first halves and then all their second halves.
 
     FP8 weights stay FP8 if their scales allow it, and are dequantized otherwise.
@@ -226,7 +226,7 @@ def concatenate(parts: Sequence[Weight], axis: int = 0, halves: bool = False) ->
     return Tensor(shape, dtype, read)
 
 
-def stack(parts: Sequence[Weight]) -> Weight:
+def stack(parts: Sequence[LazyWeight]) -> LazyWeight:
     """Join tensors of one shape along a new first axis."""
     if len({part.shape for part in parts}) > 1:
         raise CheckpointError(f"parts of shapes {_shapes(parts)} cannot be stacked.")
@@ -236,15 +236,15 @@ def stack(parts: Sequence[Weight]) -> Weight:
     return concatenate([plain(part).map(lambda values: values[None], (1, *part.shape)) for part in parts])
 
 
-def select(weight: Weight, index: int) -> Weight:
+def entry_at(weight: LazyWeight, index: int) -> LazyWeight:
     """One entry of the first axis."""
     if isinstance(weight, Fp8Weight):
-        data, scales = plain(select(weight.data, index)), plain(select(weight.scale_inv, index))
+        data, scales = plain(entry_at(weight.data, index)), plain(entry_at(weight.scale_inv, index))
         return dataclasses.replace(weight, data=data, scale_inv=scales)
     return weight.map(lambda values: values[index, ...], weight.shape[1:])
 
 
-def take_rows(weight: Weight, rows: np.ndarray, axis: int) -> Weight:
+def take_rows(weight: LazyWeight, rows: np.ndarray, axis: int) -> LazyWeight:
     """The given rows along `axis`, counted from the end. An FP8 weight stays FP8 if no block is torn apart."""
     shape = list(weight.shape)
     shape[axis] = len(rows)
@@ -259,7 +259,7 @@ def take_rows(weight: Weight, rows: np.ndarray, axis: int) -> Weight:
     return plain(weight).map(lambda values: values.take(rows, axis), shape)
 
 
-def transposed(weight: Weight) -> Weight:
+def transposed(weight: LazyWeight) -> LazyWeight:
     """With the last two axes swapped."""
     if isinstance(weight, Tensor):
         return weight.map(lambda values: values.swapaxes(-1, -2), (*weight.shape[:-2], *weight.shape[:-3:-1]))
@@ -269,7 +269,7 @@ def transposed(weight: Weight) -> Weight:
     return Fp8Weight(data, plain(transposed(weight.scale_inv)), (weight.block[1], weight.block[0]), weight.dtype)
 
 
-def with_row_scales(parts: Sequence[Weight]) -> Sequence[Weight]:
+def with_row_scales(parts: Sequence[LazyWeight]) -> Sequence[LazyWeight]:
     """FP8 matrices that each have a scale of their own stay FP8 when joined, if every row repeats that scale."""
     fp8 = _alike_fp8(parts)
     if not fp8 or fp8[0].block or all(same_bits(p.scale_inv.read(), fp8[0].scale_inv.read()) for p in fp8):
@@ -283,11 +283,11 @@ def with_row_scales(parts: Sequence[Weight]) -> Sequence[Weight]:
     return [by_row(weight) for weight in fp8]
 
 
-def _shapes(parts: Sequence[Weight]) -> str:
+def _shapes(parts: Sequence[LazyWeight]) -> str:
     return abridged(dict.fromkeys(part.shape for part in parts))
 
 
-def _alike_fp8(parts: Sequence[Weight]) -> list[Fp8Weight]:
+def _alike_fp8(parts: Sequence[LazyWeight]) -> list[Fp8Weight]:
     """`parts` if they are all FP8 weights of one kind, and otherwise nothing."""
     fp8 = [part for part in parts if isinstance(part, Fp8Weight)]
     return fp8 if len(fp8) == len(parts) and len({(p.block, p.data.dtype) for p in fp8}) == 1 else []

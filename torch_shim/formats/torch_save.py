@@ -15,7 +15,7 @@ import numpy as np
 from torch_shim.errors import MAX_METADATA_BYTES, CheckpointError, parsing
 from torch_shim.formats import pickles, quantized, torchao
 from torch_shim.formats.files import read_metadata
-from torch_shim.formats.pickles import Call, Global, Persistent
+from torch_shim.formats.pickles import Global, Persistent, Reduce
 from torch_shim.formats.standins import Builder, Unlisted, resolve
 from torch_shim.formats.tensors import DTYPE_NAMES, DTYPES, Fp8Weight, Span, Tensor, checked_sizes, raw_bytes
 
@@ -67,7 +67,7 @@ def _view(storage: Any, offset: int, shape: Any, strides: Any, dtype: Any = None
         if not count:
             return np.empty(shape, dtype)
         data = storage.read(offset * dtype.itemsize, extent * dtype.itemsize)
-        steps = [stride * dtype.itemsize * (size > 1) for size, stride in zip(shape, strides, strict=True)]
+        steps = [stride * dtype.itemsize if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
         return np.ndarray(shape, dtype, data, strides=steps)
 
     return storage.views.setdefault((offset, shape, strides, dtype), Tensor(shape, dtype, read))
@@ -198,12 +198,12 @@ class _Window(io.RawIOBase):
         return data
 
 
-def _tensor_call(tensor: Tensor, storage: Any) -> Call:
+def _tensor_call(tensor: Tensor, storage: Any) -> Reduce:
     strides = tuple(math.prod(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape)))
-    args = storage, 0, tensor.shape, strides, False, Call(Global("collections.OrderedDict"))
+    args = storage, 0, tensor.shape, strides, False, Reduce(Global("collections.OrderedDict"))
     if tensor.dtype in _STORAGE_CLASSES:
-        return Call(Global("torch._utils._rebuild_tensor_v2"), args)
-    return Call(Global("torch._utils._rebuild_tensor_v3"), (*args, Global(f"torch.{tensor.dtype.name}")))
+        return Reduce(Global("torch._utils._rebuild_tensor_v2"), args)
+    return Reduce(Global("torch._utils._rebuild_tensor_v3"), (*args, Global(f"torch.{tensor.dtype.name}")))
 
 
 def _storage_id(tensor: Tensor, key: str, device: str) -> tuple[Any, ...]:
@@ -211,7 +211,7 @@ def _storage_id(tensor: Tensor, key: str, device: str) -> tuple[Any, ...]:
     return "storage", Global(_STORAGE_CLASSES.get(tensor.dtype, _UNTYPED)), key, device, count
 
 
-def inline_tensor(array: np.ndarray) -> Call:
+def inline_tensor(array: np.ndarray) -> Reduce:
     """A tensor for a plain pickle, with its values inside it."""
     tensor = Tensor.of(array)
     storage_id = _storage_id(tensor, "0", "cpu")
@@ -222,14 +222,14 @@ def inline_tensor(array: np.ndarray) -> Call:
     }
     header = (_MAGIC, _LEGACY_VERSION, system, Persistent((*storage_id, None)), ["0"])
     stream = b"".join(map(pickles.serialize, header)) + struct.pack("<q", storage_id[-1]) + raw_bytes(array)
-    return _tensor_call(tensor, Call(Global("torch.storage._load_from_bytes"), (stream,)))
+    return _tensor_call(tensor, Reduce(Global("torch.storage._load_from_bytes"), (stream,)))
 
 
 def write(tree: Any, path: Path, advance: Callable[[int], Any]) -> None:
     """Write what `torch.save` would, one tensor at a time. `advance` hears of the bytes done."""
     keys: dict[Tensor, str] = {}
 
-    def pickled(tensor: Tensor, device: str = "cpu") -> Call:
+    def pickled(tensor: Tensor, device: str = "cpu") -> Reduce:
         return _tensor_call(tensor, Persistent(_storage_id(tensor, keys.setdefault(tensor, str(len(keys))), device)))
 
     def replace(value: Any) -> Any:

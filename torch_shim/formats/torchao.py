@@ -8,7 +8,7 @@ import numpy as np
 from torch_shim.errors import CheckpointError
 from torch_shim.formats.quantized import FP8_TYPES, float32_scales
 from torch_shim.formats.standins import Unlisted
-from torch_shim.formats.tensors import DTYPES, Fp8Weight, Tensor, Weight, checked_sizes, scale_shape, transposed
+from torch_shim.formats.tensors import DTYPES, Fp8Weight, LazyWeight, Tensor, checked_sizes, scale_shape, transposed
 
 # By class, the attribute that holds the whole weight.
 _WRAPPERS = {
@@ -40,7 +40,7 @@ def unwrapped(name: str, args: tuple[Any, ...], state: Any) -> Any:
     return _weight(name, fields["qdata"], fields["scale"], block, dtype)
 
 
-def _weight(name: str, data: Any, scales: Any, block_size: Any, dtype: np.dtype) -> Weight | Unlisted:
+def _weight(name: str, data: Any, scales: Any, block_size: Any, dtype: np.dtype) -> LazyWeight | Unlisted:
     if not isinstance(data, Tensor) or data.dtype not in FP8_TYPES or len(data.shape) < 2:
         return Unlisted(f"{name} of a type other than E4M3 or E5M2")
     scales, leading = float32_scales(scales), data.shape[:-2]

@@ -50,7 +50,7 @@ class Versions:
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class ColumnOrder:
     """`columns(n, i)` gives TE's five columns for product `i` of `n`."""
 
     versions: Versions
@@ -64,24 +64,24 @@ def _in_order(n: int, i: int) -> tuple[int, ...]:
     return 3 * i, 3 * i + 1, 3 * i + 2, 3 * n + 2 * i, 3 * n + 2 * i + 1
 
 
-CURRENT = Layout(Versions(), _in_order)
-WITHOUT_OUTPUTS = Layout(Versions(last=(0, 5)), lambda n, i: (2 * i, 2 * i + 1, ABSENT, 3 * n - 1 - i, ABSENT))
+CURRENT = ColumnOrder(Versions(), _in_order)
+WITHOUT_OUTPUTS = ColumnOrder(Versions(last=(0, 5)), lambda n, i: (2 * i, 2 * i + 1, ABSENT, 3 * n - 1 - i, ABSENT))
 
 # The modules whose order changed. The MLP's product 0 is fc1, and it numbered its gradients from fc2 until 2.4.
 CHANGED = {
     "mlp": (
-        Layout(Versions(first=(2, 4)), _in_order),
-        Layout(Versions((2, 0), (2, 3)), lambda n, i: (*_in_order(n, i)[:3], 7 - i, 9 - i)),
-        Layout(Versions(last=(1, 13)), lambda n, i: (*_in_order(n, i)[:3], *_in_order(n, 1 - i)[3:])),
+        ColumnOrder(Versions(first=(2, 4)), _in_order),
+        ColumnOrder(Versions((2, 0), (2, 3)), lambda n, i: (*_in_order(n, i)[:3], 7 - i, 9 - i)),
+        ColumnOrder(Versions(last=(1, 13)), lambda n, i: (*_in_order(n, i)[:3], *_in_order(n, 1 - i)[3:])),
     ),
     "grouped": (
-        Layout(Versions(first=(2, 3)), _in_order),
-        Layout(Versions(last=(2, 2)), lambda n, i: (i, n + i, 2 * n + i, 3 * n + i, 4 * n + i)),
+        ColumnOrder(Versions(first=(2, 3)), _in_order),
+        ColumnOrder(Versions(last=(2, 2)), lambda n, i: (i, n + i, 2 * n + i, 3 * n + i, 4 * n + i)),
     ),
 }
 
 
-def likeliest(kind: str, touched: np.ndarray, versions: Versions) -> list[Layout]:
+def likeliest(kind: str, touched: np.ndarray, versions: Versions) -> list[ColumnOrder]:
     """The layouts of those versions that best explain which columns have been used.
 
     Outputs and input gradients are rarely quantized, so a layout is the less likely the more of those it implies.
@@ -91,7 +91,7 @@ def likeliest(kind: str, touched: np.ndarray, versions: Versions) -> list[Layout
     return [layout for layout, count in zip(layouts, rare, strict=True) if count == min(rare)]
 
 
-def agree(layouts: list[Layout], touched: np.ndarray) -> bool:
+def agree(layouts: list[ColumnOrder], touched: np.ndarray) -> bool:
     """Whether the layouts put every used column in the same place."""
     places = [np.argsort(layout.indices(len(touched) // 5), axis=None)[touched] for layout in layouts]
     return all(np.array_equal(place, places[0]) for place in places)

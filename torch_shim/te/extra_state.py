@@ -11,12 +11,12 @@ import numpy as np
 import jax_te as te
 from torch_shim.errors import MAX_EXTRA_STATE_BYTES, CheckpointError, parsing
 from torch_shim.formats import pickles, torch_save
+from torch_shim.formats.files import ExpertSlices, Replicas
 from torch_shim.formats.standins import Record, Unlisted
 from torch_shim.formats.tensors import Span, Tensor
 from torch_shim.te import columns, recipes
 from torch_shim.te.columns import Versions
 
-KEY = "_extra_state"
 _LEAVE_OUT = "To go on without it, rename it to None (--skip)."
 _ARRAYS = ("scale_fwd", "amax_history_fwd", "scale_bwd", "amax_history_bwd")
 _OPERATION_PARTS = {"forward": "fwd", "backward": "bwd", "input": "fwd", "param": "fwd", "grad_output": "bwd"}
@@ -45,29 +45,9 @@ class ExtraState:
     def touched(self) -> bool:
         return self.scale is not None and bool(_touched(self.scale, self.history).any())
 
-    def product(self, index: int) -> "ExtraState":
-        if self.scale is None:
-            return self
-        return dataclasses.replace(self, scale=self.scale[index : index + 1], history=self.history[index : index + 1])
-
-
-@dataclasses.dataclass(frozen=True)
-class Replicas:
-    """The entries of one module on several tensor-parallel ranks."""
-
-    entries: Sequence[Any]
-
-
-@dataclasses.dataclass(frozen=True)
-class ExpertSlices:
-    """The entries into which Megatron-LM cuts the state of grouped experts, `per_module` of them to each module."""
-
-    entries: Sequence[Any]
-    per_module: int | None
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Stored:
+class _RawState:
     """An entry in TE's own column order: scale and history, forward and then backward, or none of them."""
 
     versions: Versions
@@ -128,7 +108,7 @@ def decode_all(
     return states, evidence if stated == Versions() else stated
 
 
-def _unpack(entry: Any) -> list[_Stored]:
+def _unpack(entry: Any) -> list[_RawState]:
     if not isinstance(entry, Replicas | ExpertSlices):
         return [_read(entry)]
     parts = [_read(part) for part in entry.entries]
@@ -144,11 +124,11 @@ def _unpack(entry: Any) -> list[_Stored]:
     return modules
 
 
-def _read(entry: Any) -> _Stored:
+def _read(entry: Any) -> _RawState:
     versions = Versions()
     if isinstance(entry, Tensor):
         if entry.nbytes == 0:
-            return _Stored(Versions(first=(2, 4)) if entry.dtype == np.uint8 else versions)
+            return _RawState(Versions(first=(2, 4)) if entry.dtype == np.uint8 else versions)
         if entry.dtype != np.uint8 or len(entry.shape) != 1:
             raise CheckpointError(
                 f"it is a {entry.dtype} tensor, not TE's bytes. Was the whole state dict cast? {_LEAVE_OUT}"
@@ -160,7 +140,7 @@ def _read(entry: Any) -> _Stored:
         versions = Versions(last=(1, 13)) if entry.startswith(b"PK") else versions
         entry = torch_save.read(Span.of(entry)) if entry else None
     if entry is None:
-        return _Stored(versions)
+        return _RawState(versions)
     if isinstance(entry, Unlisted):
         raise entry.refusal("it")
     if isinstance(entry, list) and len(entry) == 10:
@@ -172,13 +152,13 @@ def _read(entry: Any) -> _Stored:
     arrays = _checked([_array(entry[name]) for name in _ARRAYS]) if entry.keys() & set(_ARRAYS) else ()
     if "recipe" in entry:
         recipe, versions = _recipe(entry["recipe"])
-        return _Stored(versions, recipe, arrays)
+        return _RawState(versions, recipe, arrays)
     pending = "global_fp8_buffer" in entry
     versions &= Versions(last=(1, 5)) if pending else Versions((1, 6), (1, 13))
-    return _Stored(versions, _assumed_recipe(arrays, entry), arrays, pending=pending)
+    return _RawState(versions, _assumed_recipe(arrays, entry), arrays, pending=pending)
 
 
-def _read_operation(entry: dict[str, Any]) -> _Stored:
+def _read_operation(entry: dict[str, Any]) -> _RawState:
     parts = {name: entry[name] for name in _OPERATION_PARTS if entry.get(name) is not None}
     for part in parts.values():
         if isinstance(part, Unlisted):
@@ -192,11 +172,11 @@ def _read_operation(entry: dict[str, Any]) -> _Stored:
     for part in parts.values():
         if "recipe" in part:
             recipe, versions = _recipe(part["recipe"])
-            return _Stored(versions & Versions(first=(2, 3)), recipe, arrays, operation=True)
+            return _RawState(versions & Versions(first=(2, 3)), recipe, arrays, operation=True)
     if not arrays:
-        return _Stored(Versions((1, 13), (2, 8)), operation=True)
+        return _RawState(Versions((1, 13), (2, 8)), operation=True)
     versions = Versions((2, 0), (2, 2)) if parts.keys() & {"forward", "backward"} else Versions((1, 13), (1, 13))
-    return _Stored(versions, _assumed_recipe(arrays, list(parts.values())[-1]), arrays, operation=True)
+    return _RawState(versions, _assumed_recipe(arrays, list(parts.values())[-1]), arrays, operation=True)
 
 
 def _check_size(size: int) -> None:
@@ -245,7 +225,7 @@ def _assumed_recipe(arrays: Sequence[np.ndarray], entry: dict[str, Any]) -> reci
     return recipes.to_fields(recipe)[0] or {}
 
 
-def _likeliest(stored: _Stored, kind: str, versions: Versions) -> list[columns.Layout]:
+def _likeliest(stored: _RawState, kind: str, versions: Versions) -> list[columns.ColumnOrder]:
     if not stored.arrays or stored.operation:
         return []
     forward, backward = len(stored.arrays[0]), len(stored.arrays[2])
@@ -257,7 +237,7 @@ def _likeliest(stored: _Stored, kind: str, versions: Versions) -> list[columns.L
     return columns.likeliest(kind, _touched(*stored.joined()), allowed)
 
 
-def _arrange(stored: _Stored, kind: str, stated: Versions, evidence: Versions) -> ExtraState:
+def _arrange(stored: _RawState, kind: str, stated: Versions, evidence: Versions) -> ExtraState:
     kind = "operation" if stored.operation else kind
     if not stored.arrays:
         return ExtraState(kind, stored.recipe)
@@ -281,7 +261,7 @@ def _arrange(stored: _Stored, kind: str, stated: Versions, evidence: Versions) -
     return ExtraState(kind, recipe, scale[indices], history[:, indices].swapaxes(0, 1), widths, stored.pending)
 
 
-def encode(state: ExtraState) -> Tensor:
+def as_tensor(state: ExtraState) -> Tensor:
     """The entry that TE 2.4 and later read. A recipe without state is written too; the newest releases skip it."""
     is_writable = state.recipe is not None and state.recipe["class"] != "CustomRecipe"
     # Without scales, the number of quantizers of these two kinds is unknown, and TE would believe a wrong one.

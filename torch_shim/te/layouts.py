@@ -1,4 +1,4 @@
-"""Where each array of an NNX model lives in the state dict of its twin in PyTorch. Loading and saving both use this."""
+"""Where each array of an NNX model lives in the state dict of the same model in PyTorch, for loading and saving."""
 
 import dataclasses
 import math
@@ -10,8 +10,9 @@ from flax import nnx
 
 import jax_te.nnx as tenn
 from jax_te.nnx.scaling import Scaling, scaling_of, stack_shape
-from torch_shim.te.extra_state import KEY
+from torch_shim.formats.files import EXTRA_STATE
 
+CARRIED = ("carried_scale", "carried_amax_history")  # where attention keeps the FP8 state that it was loaded with
 _TORCH_NAMES = {"kernel": "weight", "scale": "weight", "embedding": "weight"}
 _STATISTICS = {"mean": "running_mean", "var": "running_var"}
 _TRANSIENT = (tenn.Fp8State, nnx.RngState, nnx.Cache, nnx.Intermediate, nnx.Perturbation)
@@ -27,9 +28,9 @@ class Slot:
       stack: The leading axes of stacked layers. The rest describes one layer.
       axes, shape: PyTorch's tensor is the variable with its axes in this order, reshaped to this shape.
       parts: The keys and row counts of its pieces, such as query, key and value, or (with no count) of its experts.
-      split: Whether the twin stores those pieces rather than the whole.
+      split: Whether TE's module stores those pieces rather than the whole.
       interleaving: For fused projections of attention, our row for each row of TE's interleaved order.
-      interleaved: Whether the twin uses that order.
+      interleaved: Whether TE's module uses that order.
     """
 
     owner: nnx.Module
@@ -68,7 +69,7 @@ class StateSlot:
     """One `_extra_state` entry.
 
     Attributes:
-      kind: As in `ExtraState`; or "absent" for a Flax layer that is not converted, whose twin has no such entry.
+      kind: As in `ExtraState`; or "absent" for a Flax layer that is not converted, which has no such entry in torch.
       scalings: The products that share the entry, by the key under which each may also come alone.
       stack, experts: The leading axes of their state.
       neighbour: For attention, the product whose recipe its entry takes.
@@ -86,7 +87,7 @@ class StateSlot:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Constant:
-    """A buffer of the twin that our layer computes from its arguments."""
+    """A buffer of TE's module that our layer computes from its arguments."""
 
     key: str
     value: np.ndarray
@@ -96,7 +97,7 @@ Place = Slot | StateSlot | Constant
 
 
 def places(model: nnx.Module) -> list[Place]:
-    """Everything in the twin's state dict. A module that is used in two places appears twice, as it does in torch."""
+    """Everything in PyTorch's state dict. A module that is used in two places appears twice, as it does in torch."""
     if not isinstance(model, nnx.Module):
         raise TypeError(
             f"model must be an NNX module, not {type(model).__name__}. The model comes first, then the path."
@@ -113,7 +114,8 @@ def _visit(node: Any, path: tuple[str, ...], prefix: str, above: tuple[Any, ...]
         for name in names or children:
             if name in children and not isinstance(children[name], nnx.Variable):
                 numbered = name == "layers" and isinstance(node, nnx.Sequential | tenn.ops.Sequential)
-                yield from _visit(children[name], (*path, name), prefix + f"{name}." * (not numbered), (*above, node))
+                inner = prefix if numbered else f"{prefix}{name}."
+                yield from _visit(children[name], (*path, name), inner, (*above, node))
 
     if isinstance(node, tenn.LayerNormMLP):
         yield from _mlp(node, path, prefix)
@@ -158,7 +160,8 @@ def _variables(module: nnx.Module, path: tuple[str, ...], prefix: str, own: str 
         if torch_name == "weight" and len(variables.keys() & {"weight", *_TORCH_NAMES}) > 1 and name != "kernel":
             torch_name = name
         keys = [prefix + own + torch_name, prefix + own.replace("_", ".") + torch_name]
-        keys += [prefix + name] * (name != "kernel" and not own)
+        if name != "kernel" and not own:
+            keys.append(prefix + name)
         yield Slot(module, (*path, name), tuple(dict.fromkeys(keys)), *_geometry(module, name))
 
 
@@ -227,9 +230,9 @@ def _linear(
             )
         else:
             yield _with_parts(slot, prefix, name, attention)
-    yield StateSlot(layer, prefix + KEY, kind, {prefix + KEY: layer.scaling}, _stack(layer), experts)
+    yield StateSlot(layer, prefix + EXTRA_STATE, kind, {prefix + EXTRA_STATE: layer.scaling}, _stack(layer), experts)
     if bias_prefix and layer.bias is not None:
-        yield StateSlot(layer, bias_prefix + KEY, "operation", stack=_stack(layer))
+        yield StateSlot(layer, bias_prefix + EXTRA_STATE, "operation", stack=_stack(layer))
 
 
 def _with_parts(slot: Slot, prefix: str, name: str, attention: Any) -> Slot:
@@ -253,12 +256,12 @@ def _with_parts(slot: Slot, prefix: str, name: str, attention: Any) -> Slot:
 def _mlp(layer: Any, path: tuple[str, ...], prefix: str) -> Iterator[Place]:
     for name in ("layer_norm", "fc1", "fc2"):
         yield from _variables(getattr(layer, name), (*path, name), prefix, f"{name}_")
-    scalings = {f"{prefix}{name}.{KEY}": getattr(layer, name).scaling for name in ("fc1", "fc2")}
-    yield StateSlot(layer, prefix + KEY, "mlp", scalings, _stack(layer.fc1))
+    scalings = {f"{prefix}{name}.{EXTRA_STATE}": getattr(layer, name).scaling for name in ("fc1", "fc2")}
+    yield StateSlot(layer, prefix + EXTRA_STATE, "mlp", scalings, _stack(layer.fc1))
 
 
 def _state_of_other(module: Any, prefix: str, parent: Any) -> Iterator[StateSlot]:
-    key, scaling = prefix + KEY, scaling_of(module)
+    key, scaling = prefix + EXTRA_STATE, scaling_of(module)
     inside_attention = isinstance(parent, tenn.MultiheadAttention)
     stack = _stack(parent.proj) if inside_attention else ()
     if isinstance(module, tenn.ops.Quantize):

@@ -11,7 +11,7 @@ import jax_te as te
 from jax_te.recipes import check_recipe
 from torch_shim.errors import import_extra
 from torch_shim.formats.config import as_flag, as_integer, normalised
-from torch_shim.formats.pickles import Call, Global
+from torch_shim.formats.pickles import Global, Reduce
 from torch_shim.formats.standins import TE_RECIPES, Record, Unlisted
 
 Fields = dict[str, Any]
@@ -98,11 +98,11 @@ def from_fields(fields: Mapping[str, Any], ignore: Collection[str] = ()) -> te.R
             refused[key] = value
         else:
             arguments[key] = _typed(value, defaults[key])
-    refuse(cls.__name__, refused)
+    refuse_settings(cls.__name__, refused)
     return cls(**arguments)
 
 
-def refuse(owner: str, fields: Mapping[str, Any]) -> None:
+def refuse_settings(owner: str, fields: Mapping[str, Any]) -> None:
     if fields:
         listed = ", ".join(f"{key}={value!r}" for key, value in fields.items())
         advice = f"To go on without them, pass ignore={list(fields)} to recipe_from_te."
@@ -158,7 +158,8 @@ def to_fields(recipe: te.Recipe) -> tuple[Fields | None, list[str]]:
         if key == "override_linear_precision" and value == (False, True, True) and cls is not te.DelayedScaling:
             fields["backward_override"] = "high_precision"
         elif key == "override_linear_precision" or (key in _GEMMS and cls in (te.DelayedScaling, te.MXFP8BlockScaling)):
-            lacking += [key] * (value != field.default)
+            if value != field.default:
+                lacking.append(key)
         elif callable(value):
             fields[key] = field.default
             lacking.append(key)
@@ -192,15 +193,15 @@ def recipe_to_te(recipe: te.Recipe | None) -> Any:
     return made
 
 
-def pickled(fields: Fields) -> Call:
+def pickled(fields: Fields) -> Reduce:
     """What TE's recipe with these fields pickles as. A function, which cannot be written, gives way to TE's default."""
 
-    def instance(name: str, state: Any = None, args: tuple[Any, ...] = ()) -> Call:
-        return Call(Global(f"{TE_RECIPES}.{name}"), args, state, new=True)
+    def instance(name: str, state: Any = None, args: tuple[Any, ...] = ()) -> Reduce:
+        return Reduce(Global(f"{TE_RECIPES}.{name}"), args, state, new=True)
 
     def encode(key: str, value: Any) -> Any:
         if key.endswith("_format"):
-            return Call(Global(f"{TE_RECIPES}.Format"), (instance("_FormatHelper", args=FORMAT_LIMITS[value]),))
+            return Reduce(Global(f"{TE_RECIPES}.Format"), (instance("_FormatHelper", args=FORMAT_LIMITS[value]),))
         if isinstance(value, dict):
             name = "MMParams" if key in _GEMMS else "QParams"
             return instance(name, value | {"_cached_repr": f"{name}({value})"})  # TE's repr fails without it

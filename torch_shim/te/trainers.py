@@ -6,7 +6,7 @@ from typing import Any
 
 import jax_te as te
 from torch_shim.formats.config import as_flag, normalised
-from torch_shim.te.recipes import from_fields, refuse
+from torch_shim.te.recipes import from_fields, refuse_settings
 
 _MEGATRON_CLASSES = {
     "delayed": "DelayedScaling",
@@ -42,7 +42,7 @@ def from_megatron(settings: Mapping[str, Any], ignore: Collection[str] = ()) -> 
     if len(formats) > 1:
         raise ValueError(f"Megatron-LM's settings name several FP8 formats: {sorted(formats)}.")
     if not formats:
-        refuse("Megatron-LM", {key: value for key, value in given.items() if key.startswith("fp4") and value})
+        refuse_settings("Megatron-LM", {key: value for key, value in given.items() if key.startswith("fp4") and value})
         defaults = {f"fp8_{key}": value for key, value in _MEGATRON_DELAYED.items()} | {"fp8_recipe": "delayed"}
         idle = [key for key, default in defaults.items() if given.get(key) not in (default, None)]
         if idle and switch is not False:
@@ -58,13 +58,14 @@ def from_megatron(settings: Mapping[str, Any], ignore: Collection[str] = ()) -> 
             fields[key] = value
         elif value != default:
             _warn(f"fp8_{key}={value!r} has no effect on the {kind} recipe, here or in Megatron-LM.")
-    if (as_flag(given.pop("fp8_wgrad", True)) is False) | bool(given.pop("no_fp8_wgrad", False)):
+    wgrad, no_wgrad = as_flag(given.pop("fp8_wgrad", True)), given.pop("no_fp8_wgrad", False)
+    if wgrad is False or no_wgrad:
         _warn("fp8_wgrad=False keeps the weight gradient in high precision here. TE 2 ignores it.")
         fields["override_linear_precision"] = (False, False, True)
     for key in ("fp8_param", "fp8_params", "fp8_param_gather", "reuse_grad_buf_for_mxfp8_param_ag"):
         if given.pop(key, None):
             _warn(f"{key} is about how Megatron-LM stores weights. Trainable weights are in high precision here.")
-    refuse("Megatron-LM", {key: value for key, value in given.items() if value})
+    refuse_settings("Megatron-LM", {key: value for key, value in given.items() if value})
     return from_fields(fields, ignore)
 
 

@@ -16,7 +16,7 @@ from tests.helpers import assert_close, assert_same_bits
 from tests.torch_shim.helpers import abstract, assert_same_tree, block_scaled, contents, randomised
 from torch_shim import CheckpointError, MismatchError, cli, load_checkpoint
 from torch_shim.formats import pickles, safetensors_file, torch_save
-from torch_shim.formats.pickles import Call, Global
+from torch_shim.formats.pickles import Global, Reduce
 from torch_shim.formats.tensors import Span
 
 SHAPE = (256, 384)
@@ -174,7 +174,7 @@ def torchao(name, **fields):
     kind = Global(f"torchao.quantization.{name}")
     fields = {k: torch_save.inline_tensor(v) if isinstance(v, np.ndarray) else v for k, v in fields.items()}
     made = Global("torch._utils._rebuild_wrapper_subclass"), kind, (kind, Global("torch.bfloat16")), fields
-    return Call(Global("torch._tensor._rebuild_from_type_v2"), made)
+    return Reduce(Global("torch._tensor._rebuild_from_type_v2"), made)
 
 
 def test_torchaos_tensors(tmp_path):

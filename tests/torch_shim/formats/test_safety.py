@@ -68,7 +68,7 @@ def test_a_whole_pickled_module_is_refused_by_name(torch, tmp_path):
 
 
 def test_nested_pickles_run_nothing(payload):
-    storage = pickles.Call(pickles.Global("torch.storage._load_from_bytes"), (pickle.dumps(payload),))
+    storage = pickles.Reduce(pickles.Global("torch.storage._load_from_bytes"), (pickle.dumps(payload),))
     for blob in (payload, {"recipe": payload}, {"forward": payload}, {"scale_fwd": payload}):
         with pytest.raises(CheckpointError, match=r"_extra_state.*\.mkdir"):
             contents(as_entry(pickle.dumps(blob)))
@@ -171,8 +171,8 @@ def test_limits_on_nesting_and_size():
     nested = b"\x80\x02)" + pickle.TUPLE1 * 100_000 + pickle.STOP
     endless = b"\x80\x04" + pickle.BINBYTES8 + (2**62).to_bytes(8, "little")
     one_value = torch_save.inline_tensor(np.ones(1, np.float32))
-    broadcast = pickles.Call(one_value.function, (one_value.args[0], 0, (2**40,), (0,)))
-    past_the_end = pickles.Call(one_value.function, (one_value.args[0], 0, (2,), (1,)))
+    broadcast = pickles.Reduce(one_value.function, (one_value.args[0], 0, (2**40,), (0,)))
+    past_the_end = pickles.Reduce(one_value.function, (one_value.args[0], 0, (2,), (1,)))
     for data, message in [
         (nested, "nested deeper"),
         (pickle.dumps(cycle), "nested deeper"),

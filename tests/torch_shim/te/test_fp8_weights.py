@@ -26,16 +26,18 @@ from tests.torch_shim.helpers import (
 )
 from torch_shim import MismatchError, load_checkpoint, save_checkpoint
 from torch_shim.formats import pickles, torch_save
-from torch_shim.formats.pickles import Call, Global
+from torch_shim.formats.pickles import Global, Reduce
 from torch_shim.formats.tensors import Span
 
 E4M3 = jnp.float8_e4m3fn
 TENSORS = "transformer_engine.pytorch.tensor"
-TYPES = Call(Global("transformer_engine_torch.DType"), (7,)), Global("torch.bfloat16")
+TYPES = Reduce(Global("transformer_engine_torch.DType"), (7,)), Global("torch.bfloat16")
 
 
 def dequantized(make, *args):
-    return torch_save.read(Span.of(pickles.serialize(Call(Global(f"{TENSORS}.{make}"), args), 3))).dequantized().read()
+    return (
+        torch_save.read(Span.of(pickles.serialize(Reduce(Global(f"{TENSORS}.{make}"), args), 3))).dequantized().read()
+    )
 
 
 def linear(out_features, in_features, recipe=None):
@@ -132,7 +134,7 @@ def test_mxfp8_scales_are_padded_exponents(block, padded):
 
 
 def test_nvfp4_is_refused_by_name(tmp_path):
-    weight = Call(Global(f"{TENSORS}.nvfp4_tensor._make_nvfp4_tensor_in_reduce_ex"))
+    weight = Reduce(Global(f"{TENSORS}.nvfp4_tensor._make_nvfp4_tensor_in_reduce_ex"))
     (tmp_path / "a.pt").write_bytes(pickles.serialize({"weight": weight}))
     with pytest.raises(torch_shim.CheckpointError, match=r"weight holds .*nvfp4"):
         contents(tmp_path / "a.pt")
@@ -145,7 +147,7 @@ def test_our_fp8_tensor_objects_are_tes_own(name, tmp_path):
         files = {entry.partition("/")[2]: archive.read(entry) for entry in archive.namelist()}
 
         def describe(node):
-            if isinstance(node, Call) and node.function == Global("torch._utils._rebuild_tensor_v2"):
+            if isinstance(node, Reduce) and node.function == Global("torch._utils._rebuild_tensor_v2"):
                 _, kind, key, device, count = node.args[0].id
                 values = np.frombuffer(files[f"data/{key}"], np.uint8)
                 return (
@@ -155,7 +157,7 @@ def test_our_fp8_tensor_objects_are_tes_own(name, tmp_path):
                     node.args[1:4],
                     values.tobytes() if "Byte" in kind.name else values[:4].tobytes(),
                 )
-            if isinstance(node, Call):
+            if isinstance(node, Reduce):
                 return describe((node.function, node.args, node.state, node.items, node.new))
             return [describe(item) for item in node] if isinstance(node, tuple | list) else node
 

@@ -13,13 +13,13 @@ from torch_shim.checkpoints.checkpoint import Checkpoint, without_wrappers
 from torch_shim.checkpoints.loading import load_weights
 from torch_shim.checkpoints.loading.load_optimizer import plan_optimizer
 from torch_shim.checkpoints.loading.load_states import plan_states
-from torch_shim.checkpoints.loading.plan import Plan
+from torch_shim.checkpoints.loading.plan import LoadPlan
 from torch_shim.checkpoints.loading.report import LoadReport
 from torch_shim.checkpoints.sources import Source, read_checkpoint, read_optimizer
 from torch_shim.errors import CheckpointError, MismatchError, abridged, compiled
 from torch_shim.formats import tensors
 from torch_shim.formats.megatron_layouts import ASSUMED_GATES
-from torch_shim.formats.tensors import Fp8Weight, Tensor, Weight
+from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Tensor
 from torch_shim.te import recipes
 from torch_shim.te.layouts import Constant, Slot, StateSlot, places
 
@@ -71,10 +71,10 @@ def load_checkpoint(
     if isinstance(optimizer_names, str) and optimizer_names not in adam_order.ORDERS:
         raise ValueError(f'optimizer_names must be "state_dict", "sorted" or a list of keys, not {optimizer_names!r}.')
     may_miss = None if allow_missing is None else compiled(allow_missing, "allow_missing")
-    targets, function, plan = places(model), renaming.as_function(rename), Plan()
+    targets, function, plan = places(model), renaming.as_function(rename), LoadPlan()
     checkpoint = read_checkpoint(source, te_version, model_key, wanted=lambda key: function(key) is not None)
     slots = [place for place in targets if isinstance(place, Slot)]
-    source_of = functools.partial(load_weights.Source, rename=function, qkv_interleaved=qkv_interleaved)
+    source_of = functools.partial(load_weights.RenamedWeights, rename=function, qkv_interleaved=qkv_interleaved)
 
     stored, adam, naming, moments = _model_weights(plan, checkpoint, function, slots), None, adam_order.Naming({}), {}
     if optimizer is not None:
@@ -110,9 +110,9 @@ def load_checkpoint(
     if keep_fp8_weights and not plan.keys["frozen"]:
         plan.note("The checkpoint has no FP8 weights to keep; tenn.freeze_weights makes some", "keep_fp8_weights")
     plan.check()
-    doubts = [note for note in checkpoint.notes if note.startswith(ASSUMED_GATES)]
-    for doubt in filter(None, [*doubts, naming.doubt]):  # before the commit, in case warnings are errors
-        warnings.warn(doubt, stacklevel=2)
+    assumptions = [note for note in checkpoint.notes if note.startswith(ASSUMED_GATES)]
+    for warning in filter(None, [*assumptions, naming.warning]):  # before the commit, in case warnings are errors
+        warnings.warn(warning, stacklevel=2)
     plan.commit()
 
     lists = {name: tuple(plan.keys[name]) for name in ("loaded", "fresh", "dequantized", "frozen", "ignored")}
@@ -125,15 +125,15 @@ def load_checkpoint(
             )
         ),
         optimizer=tuple(adam.settings()) if adam else (),
-        notes=(*checkpoint.notes, *plan.notes, *filter(None, [naming.doubt])),
+        notes=(*checkpoint.notes, *plan.notes, *filter(None, [naming.warning])),
         optimizer_names=tuple(naming.keys.values()),
         **lists,
     )
 
 
 def _model_weights(
-    plan: Plan, checkpoint: Checkpoint, rename: Callable[[str], str | None], slots: Sequence[Slot]
-) -> dict[str, Weight]:
+    plan: LoadPlan, checkpoint: Checkpoint, rename: Callable[[str], str | None], slots: Sequence[Slot]
+) -> dict[str, LazyWeight]:
     """The weights, without the scales and masks that only inference in PyTorch needs, unless the model has them."""
     weights = published.pair_with_scales(checkpoint.weights, checkpoint.config, checkpoint.notes, rename)
     taken = {key for slot in slots for key in slot.keys}
@@ -167,7 +167,9 @@ def _adam_state(checkpoint: Checkpoint, separate: Source | None) -> AdamState:
     return adam
 
 
-def _moments(adam: AdamState, naming: adam_order.Naming, weights: Mapping[str, Weight]) -> dict[str, dict[str, Tensor]]:
+def _moments(
+    adam: AdamState, naming: adam_order.Naming, weights: Mapping[str, LazyWeight]
+) -> dict[str, dict[str, Tensor]]:
     """The optimizer's tensors, under the keys and in the layouts of their weights."""
     moments = {key: adam.state[i] for i, key in naming.keys.items() if i in adam.state}
     if not moments.keys() <= weights.keys():

@@ -8,8 +8,8 @@ from flax import nnx
 
 import jax_te.nnx as tenn
 from torch_shim.checkpoints.adam import AdamState
-from torch_shim.checkpoints.loading.load_weights import Source, by_variable, plan_array
-from torch_shim.checkpoints.loading.plan import Plan
+from torch_shim.checkpoints.loading.load_weights import RenamedWeights, by_variable, plan_array
+from torch_shim.checkpoints.loading.plan import LoadPlan
 from torch_shim.errors import MismatchError
 from torch_shim.te.layouts import Slot
 
@@ -17,7 +17,11 @@ _MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq"}
 
 
 def plan_optimizer(
-    plan: Plan, optimizer: nnx.Optimizer, adam: AdamState, moments: Mapping[str, Source], slots: Sequence[Slot]
+    plan: LoadPlan,
+    optimizer: nnx.Optimizer,
+    adam: AdamState,
+    moments: Mapping[str, RenamedWeights],
+    slots: Sequence[Slot],
 ) -> None:
     """Fill every `mu` and `nu` in the Optax state, and set every step count, so that schedules carry on too."""
     tied_by_path = {slot.path: tied for tied in by_variable(slots) for slot in tied}
@@ -57,7 +61,9 @@ def plan_optimizer(
         plan.note("The checkpoint has moments for what the optimizer here does not train", key)
 
 
-def _plan_moment(plan: Plan, source: Source, tied: list[Slot], variable: nnx.Variable, frozen: Collection[str]) -> None:
+def _plan_moment(
+    plan: LoadPlan, source: RenamedWeights, tied: list[Slot], variable: nnx.Variable, frozen: Collection[str]
+) -> None:
     slot = next((slot for slot in tied if source.keys_for(slot)), None)
     if slot is None:
         plan.note("The checkpoint has no moments, so they start from zero", tied[0].keys[0])

@@ -12,16 +12,14 @@ import jax_te.nnx as tenn
 from jax_te.nnx.scaling import Scaling
 from jax_te.scaling.state import COLUMNS, GRAD_OUTPUT
 from torch_shim.checkpoints import renaming
-from torch_shim.checkpoints.loading.plan import Plan, placed
+from torch_shim.checkpoints.loading.plan import LoadPlan, placed
 from torch_shim.te import recipes
 from torch_shim.te.extra_state import ExtraState
-from torch_shim.te.layouts import StateSlot
-
-CARRIED = ("carried_scale", "carried_amax_history")
+from torch_shim.te.layouts import CARRIED, StateSlot
 
 
 def plan_states(
-    plan: Plan, states: Mapping[str, ExtraState], rename: renaming.Rename, slots: Sequence[StateSlot], adopt: bool
+    plan: LoadPlan, states: Mapping[str, ExtraState], rename: renaming.Rename, slots: Sequence[StateSlot], adopt: bool
 ) -> None:
     unused, origins = renaming.renamed(states, rename)
     done: set[int] = set()
@@ -53,12 +51,13 @@ def plan_states(
             plan.keys["ignored"] += origins[key]
 
 
-def _plan_product(plan: Plan, slot: StateSlot, scaling: Scaling, stored: ExtraState, adopt: bool) -> None:
+def _plan_product(plan: LoadPlan, slot: StateSlot, scaling: Scaling, stored: ExtraState, adopt: bool) -> None:
     recipe, shape = _recipe_to_run(plan, slot.key, scaling.recipe, stored, adopt), slot.stack + slot.experts
     if isinstance(recipe, te.DelayedScaling) and stored.scale is not None:
         state = _fitted(plan, slot.key, stored, recipe, shape)
     elif isinstance(recipe, te.DelayedScaling):
-        plan.keys["fresh"] += [slot.key] * (slot.key not in plan.keys["fresh"][-1:])
+        if slot.key not in plan.keys["fresh"][-1:]:
+            plan.keys["fresh"].append(slot.key)
         history = np.zeros((*shape, recipe.amax_history_len, COLUMNS), np.float32)
         state = te.ScalingState(recipe, np.ones((*shape, COLUMNS), np.float32), history)
     else:
@@ -79,7 +78,9 @@ def _plan_product(plan: Plan, slot: StateSlot, scaling: Scaling, stored: ExtraSt
     plan.change(lambda: state, write)
 
 
-def _recipe_to_run(plan: Plan, key: str, own: te.Recipe | None, stored: ExtraState, adopt: bool) -> te.Recipe | None:
+def _recipe_to_run(
+    plan: LoadPlan, key: str, own: te.Recipe | None, stored: ExtraState, adopt: bool
+) -> te.Recipe | None:
     if stored.recipe is None:
         if adopt:
             plan.note("There is no recipe to adopt, so the layer keeps its own", key)
@@ -98,7 +99,7 @@ def _recipe_to_run(plan: Plan, key: str, own: te.Recipe | None, stored: ExtraSta
 
 
 def _fitted(
-    plan: Plan, key: str, stored: ExtraState, recipe: te.DelayedScaling, shape: tuple[int, ...]
+    plan: LoadPlan, key: str, stored: ExtraState, recipe: te.DelayedScaling, shape: tuple[int, ...]
 ) -> te.ScalingState:
     scale, history = stored.scale.reshape(*shape, COLUMNS).copy(), stored.history.reshape(*shape, -1, COLUMNS)
     stored_format = (stored.recipe or {}).get("fp8_format", recipe.fp8_format.name)
@@ -124,8 +125,8 @@ def _fitted(
     return state if length == wanted else state.with_recipe(recipe)
 
 
-def _plan_attention(plan: Plan, slot: StateSlot, stored: ExtraState | None) -> None:
-    """Attention runs in high precision here. If it ran in FP8 in TE, its state rides along for the way back."""
+def _plan_attention(plan: LoadPlan, slot: StateSlot, stored: ExtraState | None) -> None:
+    """Attention runs in high precision here. If it ran in FP8 in TE, its state is kept for export."""
     arrays = (stored.scale, stored.history) if stored and stored.touched else None
     if arrays:
         plan.note("Attention runs in high precision, and its FP8 state is kept only for export", slot.key)

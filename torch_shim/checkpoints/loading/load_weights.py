@@ -14,19 +14,21 @@ import jax_te.nnx as tenn
 from jax_te.nnx.scaling import scaling_of
 from jax_te.quantization.quantizer import QuantizedTensor
 from torch_shim.checkpoints import renaming
-from torch_shim.checkpoints.loading.plan import Plan, placed
+from torch_shim.checkpoints.loading.plan import LoadPlan, placed
 from torch_shim.formats import tensors
-from torch_shim.formats.tensors import Fp8Weight, Tensor, Weight, plain
+from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Tensor, plain
 from torch_shim.te.layouts import Constant, Slot
 
 _OUTPUT_LAYER = re.compile(r"(^|\.)(lm_head|output_layer)\.weight$")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|word_embeddings|wte|tok_embeddings|embed_in)\.weight$")
 
 
-class Source:
+class RenamedWeights:
     """Renamed weights, from which each slot takes its own. `unused` holds the rest."""
 
-    def __init__(self, weights: Mapping[str, Weight], rename: renaming.Rename, qkv_interleaved: bool | None) -> None:
+    def __init__(
+        self, weights: Mapping[str, LazyWeight], rename: renaming.Rename, qkv_interleaved: bool | None
+    ) -> None:
         self.original, self.qkv_interleaved = weights, qkv_interleaved
         self.weights, self.origins = renaming.renamed(weights, rename)
         self.unused = dict(self.weights)
@@ -39,7 +41,7 @@ class Source:
         choices.insert(0 if slot.split else len(choices), parts)
         return next((keys for keys in choices if keys and all(key in self.weights for key in keys)), [])
 
-    def take(self, slot: Slot, problems: list[str]) -> Weight | None:
+    def take(self, slot: Slot, problems: list[str]) -> LazyWeight | None:
         """The slot's value as one tensor in torch's layout, with the rows in our order."""
         keys = self.keys_for(slot)
         rows = dict(slot.parts)
@@ -57,7 +59,7 @@ class Source:
         if keys[0] in rows and rows[keys[0]] is None:
             if not slot.stack:
                 return tensors.stack(values)
-            return tensors.stack([tensors.stack([tensors.select(v, i) for v in values]) for i in range(*slot.layers)])
+            return tensors.stack([tensors.stack([tensors.entry_at(v, i) for v in values]) for i in range(*slot.layers)])
         if keys[0] in rows:
             return tensors.concatenate(tensors.with_row_scales(values), axis)
         if slot.interleaving is None or renaming.JOIN in (self.function(self.origins[keys[0]][0]) or ""):
@@ -77,7 +79,7 @@ class Source:
         return [old for key in self.keys_for(slot) for old in self.origins[key]]
 
 
-def with_tied_output(weights: dict[str, Weight]) -> dict[str, Weight]:
+def with_tied_output(weights: dict[str, LazyWeight]) -> dict[str, LazyWeight]:
     """Give back the output layer's weight, which trainers leave out when it is the embedding's."""
     embeddings = [key for key in weights if _EMBEDDING.search(key)]
     if len(embeddings) != 1 or any(_OUTPUT_LAYER.search(key) for key in weights):
@@ -95,7 +97,7 @@ def by_variable(slots: Sequence[Slot]) -> list[list[Slot]]:
 
 
 def plan_weights(
-    plan: Plan, source: Source, slots: Sequence[Slot], keep_fp8: bool, allow_missing: re.Pattern[str] | None
+    plan: LoadPlan, source: RenamedWeights, slots: Sequence[Slot], keep_fp8: bool, allow_missing: re.Pattern[str] | None
 ) -> None:
     for tied in by_variable(slots):
         found = {slot: source.take(slot, plan.problems) for slot in tied if source.keys_for(slot)}
@@ -107,8 +109,8 @@ def plan_weights(
         slot, value = next(iter(values.items()))
         plan.problems += [
             f"{slot.keys[0]} and {other.keys[0]} differ, but are one tied weight in the model"
-            for other, twin in values.items()
-            if not _equal(value, twin)
+            for other, same in values.items()
+            if not _equal(value, same)
         ]
         old_keys = [old for each in values for old in source.old_keys(each)]
         plan.keys["loaded"] += old_keys
@@ -116,15 +118,15 @@ def plan_weights(
         if (keep_fp8 and was_fp8) or isinstance(slot.variable, tenn.FrozenWeight):
             _plan_frozen(plan, tied, value, was_fp8)
         else:
-            plan.keys["dequantized"] += old_keys * was_fp8
+            plan.keys["dequantized"] += old_keys if was_fp8 else []
             plan_array(plan, slot, slot.variable, value)
 
 
-def _equal(a: Weight, b: Weight) -> bool:
+def _equal(a: LazyWeight, b: LazyWeight) -> bool:
     return a is b or (a.shape == b.shape and tensors.same_bits(plain(a).read(), plain(b).read()))
 
 
-def _plan_missing(plan: Plan, source: Source, slot: Slot, allow_missing: re.Pattern[str] | None) -> None:
+def _plan_missing(plan: LoadPlan, source: RenamedWeights, slot: Slot, allow_missing: re.Pattern[str] | None) -> None:
     is_needed = isinstance(slot.variable, nnx.Param | nnx.BatchStat | tenn.FrozenWeight)
     absent = [key for key, _ in slot.parts if key not in source.unused]
     is_partial = len(absent) < len(slot.parts)
@@ -138,7 +140,7 @@ def _plan_missing(plan: Plan, source: Source, slot: Slot, allow_missing: re.Patt
     plan.problems += [f"missing: {key}" for key in keys]
 
 
-def plan_array(plan: Plan, slot: Slot, variable: nnx.Variable, value: Weight) -> None:
+def plan_array(plan: LoadPlan, slot: Slot, variable: nnx.Variable, value: LazyWeight) -> None:
     dtype = variable.get_value().dtype
     if jnp.issubdtype(dtype, jnp.floating) != jnp.issubdtype(value.dtype, jnp.floating):
         plan.problems.append(f"{slot.keys[0]} is {value.dtype}, and the model needs {dtype}")
@@ -152,7 +154,7 @@ def plan_array(plan: Plan, slot: Slot, variable: nnx.Variable, value: Weight) ->
     plan.assign(variable, lambda: slot.from_torch(plain(value).read()))
 
 
-def _plan_frozen(plan: Plan, tied: list[Slot], value: Weight, was_fp8: bool) -> None:
+def _plan_frozen(plan: LoadPlan, tied: list[Slot], value: LazyWeight, was_fp8: bool) -> None:
     slot, old = tied[0], tied[0].variable.get_value()
     key, rank = slot.keys[0], len(slot.shape)
     is_matrix = slot.axes == (*range(rank - 2), rank - 1, rank - 2)
@@ -193,7 +195,7 @@ def _read_frozen(slot: Slot, weight: Fp8Weight) -> QuantizedTensor:
     return QuantizedTensor(data, scales.swapaxes(-1, -2), (weight.block[1], weight.block[0]))
 
 
-def check_constant(plan: Plan, source: Source, constant: Constant) -> None:
+def check_constant(plan: LoadPlan, source: RenamedWeights, constant: Constant) -> None:
     if (stored := source.unused.pop(constant.key, None)) is None:
         return
     values = plain(stored).read()
@@ -204,17 +206,17 @@ def check_constant(plan: Plan, source: Source, constant: Constant) -> None:
     plan.keys["ignored"].append(constant.key)
 
 
-def plan_surplus(plan: Plan, source: Source, made_up: Collection[str]) -> None:
+def plan_surplus(plan: LoadPlan, source: RenamedWeights, made_up: Collection[str]) -> None:
     """A weight that no variable took is an error, unless it repeats one that was loaded."""
     loaded = {key: source.original[key] for key in plan.keys["loaded"] if key in source.original}
     first_keys = {weight: key for key, weight in reversed(loaded.items())}
     embeddings = [key for key in loaded if _EMBEDDING.search(key)]
     for key, value in source.unused.items():
-        old, twin = source.origins[key][0], first_keys.get(value)
-        if twin is None and _OUTPUT_LAYER.search(old):
-            twin = next((k for k in embeddings if _equal(loaded[k], value)), None)
-        if twin and old not in made_up:
-            plan.note("Tied to a weight that was loaded", f"{old} to {twin}")
+        old, same = source.origins[key][0], first_keys.get(value)
+        if same is None and _OUTPUT_LAYER.search(old):
+            same = next((k for k in embeddings if _equal(loaded[k], value)), None)
+        if same and old not in made_up:
+            plan.note("Tied to a weight that was loaded", f"{old} to {same}")
         elif key.endswith("num_batches_tracked"):
             plan.keys["ignored"].append(old)
         elif old not in made_up:

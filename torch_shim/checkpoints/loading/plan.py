@@ -13,7 +13,7 @@ from torch_shim.errors import MismatchError, abridged
 
 
 @dataclasses.dataclass
-class Plan:
+class LoadPlan:
     """The changes that a load will make.
 
     Attributes:
