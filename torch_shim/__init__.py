@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch_shim.checkpoints.convert import convert_checkpoint, export_checkpoint
     from torch_shim.checkpoints.inspection import inspect_checkpoint
-    from torch_shim.checkpoints.loading.load import load_checkpoint
-    from torch_shim.checkpoints.loading.report import LoadReport
+    from torch_shim.checkpoints.loading.load import LoadReport, load_checkpoint
     from torch_shim.checkpoints.save import save_checkpoint, to_state_dict
     from torch_shim.configs.modules import module_from_config, module_from_te
     from torch_shim.configs.recipe_sources import recipe_from_te

@@ -13,8 +13,8 @@ from torch_shim.formats import torchao
 from torch_shim.formats.config import as_flag, literal
 from torch_shim.formats.files import EXTRA_STATE, Contents, flattened
 from torch_shim.formats.quantized import FP8_TYPES
-from torch_shim.formats.standins import Record, Unlisted, unlisted_in
-from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Tensor
+from torch_shim.formats.standins import Record, Unlisted, listed, unlisted_in
+from torch_shim.formats.tensors import LazyWeight, Tensor
 from torch_shim.te import extra_state
 from torch_shim.te.columns import Versions
 from torch_shim.te.extra_state import ExtraState
@@ -25,6 +25,7 @@ _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wr
 _PARAMETER = re.compile(r"(weight|bias)\d*$|_extra_state$")
 
 Entry = LazyWeight | ExtraState
+KeyFilter = Callable[[str], bool]
 
 
 @dataclasses.dataclass
@@ -69,18 +70,13 @@ class Checkpoint:
         return list({repr(fields): fields for fields in stored}.values())
 
 
-def from_contents(
-    contents: Contents,
-    te_version: str | None = None,
-    model_key: str | None = None,
-    wanted: Callable[[str], bool] = lambda key: True,
-) -> Checkpoint:
+def from_contents(contents: Contents, stated: Versions, model_key: str | None, wanted: KeyFilter) -> Checkpoint:
     """Find the model in what a container holds.
 
     Entries that are not `wanted` are listed and never looked into. The weights among them stay in `entries`, because
     the optimizer's state is numbered by them.
     """
-    stated, tree = Versions.parse(te_version), with_nested_optimizers(contents.tree)
+    tree = with_nested_optimizers(contents.tree)
     model_path = _find_model(tree) if model_key is None else _place(tree, model_key)
     optimizer_paths, optimizer, notes = find_optimizer(tree)
     notes = [*contents.notes, *notes]
@@ -93,18 +89,16 @@ def from_contents(
     skipped += [] if optimizer else ["/".join(map(str, path)) for path in inside]
     unwanted = [key for key in flat if not wanted(key)]
     for key in unwanted:
-        if not isinstance(flat[key], Tensor | Fp8Weight) or key.endswith(EXTRA_STATE):
+        if not isinstance(flat[key], LazyWeight) or key.endswith(EXTRA_STATE):
             del flat[key]
 
     weights, blobs = {}, {}
     for key, value in flat.items():
         if key.rpartition(".")[2] == EXTRA_STATE:
             blobs[key] = value
-        elif isinstance(value, Unlisted):
-            raise value.refusal(key)
         elif value is None or (isinstance(value, Tensor) and value.shape == (0,) and re.search(r"bias\d*$", key)):
             continue  # how some releases spell "no bias"
-        elif isinstance(value, Tensor | Fp8Weight):
+        elif isinstance(listed(value, key), LazyWeight):
             weights[key] = value
         else:
             skipped.append(_described(key, value))
@@ -192,9 +186,7 @@ def _branch(tree: Any, path: DictPath) -> dict[Any, Any]:
     for name in path:
         tree = tree[name]
     place = "/".join(map(str, path)) or "The file"
-    if isinstance(tree, Unlisted):
-        raise tree.refusal(place)
-    if not isinstance(tree, dict):
+    if not isinstance(listed(tree, place), dict):
         inner = ["/".join(map(str, (*path, i))) for i, item in _children(tree).items() if _has_parameters(item)]
         advice = f" Pass one of [{abridged(map(repr, inner))}] as model_key=." if inner else ""
         raise CheckpointError(f"{place} holds a {type(tree).__name__}, not a state dict.{advice}")
@@ -213,7 +205,7 @@ def _find_model(tree: Any, path: DictPath = ()) -> DictPath:
     branch = _branch(tree, path)
     found = [key for key in _MODEL_KEYS if isinstance(branch.get(key), dict)]
     if not found:
-        tensors = [key for key, value in branch.items() if isinstance(value, Tensor | Fp8Weight)]
+        tensors = [key for key, value in branch.items() if isinstance(value, LazyWeight)]
         if any(_PARAMETER.search(str(key)) for key in branch) or (tensors and len(tensors) == len(branch)):
             return path
         found = [key for key, value in branch.items() if _has_parameters(value)]
@@ -238,7 +230,7 @@ def _unused_entries(tree: Any, used: list[DictPath], path: DictPath = ()) -> Ite
     if not any(place[: len(path)] == path for place in used):
         yield _described("/".join(map(str, path)), tree)
         return
-    for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+    for key, value in _children(tree).items():
         yield from _unused_entries(value, used, (*path, key))
 
 

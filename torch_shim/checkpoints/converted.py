@@ -19,7 +19,7 @@ from torch_shim.errors import CheckpointError, abridged, parsing
 from torch_shim.formats.files import EXTRA_STATE, member, read_json
 from torch_shim.formats.orbax_tree import OrbaxTree
 from torch_shim.formats.output import atomic_output
-from torch_shim.formats.tensors import DTYPES, Fp8Weight, Span, Tensor, checked_sizes, raw_bytes
+from torch_shim.formats.tensors import DTYPES, Fp8Weight, LazyWeight, Span, Tensor, checked_sizes, raw_bytes
 from torch_shim.te import recipes
 from torch_shim.te.columns import ROLES, Versions
 from torch_shim.te.extra_state import ExtraState
@@ -39,9 +39,7 @@ def _module_path(key: str, sequences: set[str]) -> TreePath:
     return tuple(path)
 
 
-def _add_weight(
-    tree: OrbaxTree, module: TreePath, key: str, weight: Tensor | Fp8Weight, fp8_layer: bool
-) -> dict[str, Any]:
+def _add_weight(tree: OrbaxTree, module: TreePath, key: str, weight: LazyWeight, fp8_layer: bool) -> dict[str, Any]:
     name = key.rpartition(".")[2]
     named = re.fullmatch(r"(?:(layer_norm|fc1|fc2)_|(query|key|value)_)?(weight|bias)(\d*)", name)
     child, part, kind, expert = named.groups("") if named else ("", "", name, "")

@@ -1,6 +1,7 @@
 """GPT-2 and its relatives in transformers, whose `Conv1D` layers store their matrices as `[in, out]`."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -37,17 +38,16 @@ def with_usual_layout(
         return weights
     if keys:
         notes.append(f"Read as [in, out], which is how GPT-2 stores its matrices: {abridged(keys)}.")
-    turned = {
-        weight: dataclasses.replace(tensors.transposed(weight), origin=weight.origin | Origin(transposed=True))
-        for weight in (weights[key] for key in keys)
-    }
-    return weights | {key: turned[weights[key]] for key in keys}
+    turned = functools.cache(_turned)  # tied weights stay one
+    return weights | {key: turned(weights[key], True) for key in keys}
 
 
 def as_stored(weight: LazyWeight) -> LazyWeight:
-    if not weight.origin.get("transposed"):
-        return weight
-    return dataclasses.replace(tensors.transposed(weight), origin=weight.origin | Origin(transposed=False))
+    return _turned(weight, False) if weight.origin.get("transposed") else weight
+
+
+def _turned(weight: LazyWeight, transposed: bool) -> LazyWeight:
+    return dataclasses.replace(tensors.transposed(weight), origin=weight.origin | Origin(transposed=transposed))
 
 
 def causal_masks(weights: Mapping[str, LazyWeight]) -> list[str]:

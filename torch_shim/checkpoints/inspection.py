@@ -50,11 +50,7 @@ def description_of(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _tensor(weight: LazyWeight) -> dict[str, Any]:
     if isinstance(weight, Fp8Weight):
-        return {
-            "shape": list(weight.shape),
-            "dtype": weight.data.dtype.name,
-            "block": weight.block and list(weight.block),
-        }
+        return _tensor(weight.data) | {"block": weight.block and list(weight.block)}
     return {"shape": list(weight.shape), "dtype": weight.dtype.name}
 
 
@@ -97,9 +93,7 @@ def _warnings(checkpoint: Checkpoint, has_recipe: bool) -> list[str]:
         found.append("Its modules seem to come from different releases of TE.")
     checks = {
         "FP8 state was never updated": lambda state: not state.touched and state.kind != "attention",
-        "Attention ran in FP8, and runs in high precision here": lambda state: (
-            state.touched and state.kind == "attention"
-        ),
+        "Attention ran in FP8, and runs in high precision here": lambda s: s.touched and s.kind == "attention",
         "The amax history holds infinities or NaNs": lambda state: not np.isfinite(state.history).all(),
         "An amax awaits the next update (evaluation or calibration ran last)": lambda state: state.history[:, 0].any(),
     }
@@ -135,9 +129,8 @@ def table_lines(description: dict[str, Any]) -> list[str]:
     rows = [["Tensor", "Shape", "Type", "History", "Input scale", "Weight scale", "Gradient scale"]]
     for layer in description["layers"]:
         state, prefix = layer["fp8_state"] or {}, f"{layer['name']}." if layer["name"] else ""
-        scales = [
-            [str(state["history_length"]), *(f"{s[r]:.4g}" for r in _SHOWN_ROLES)] for s in state.get("scales", [])
-        ]
+        numbers = ([f"{product[role]:.4g}" for role in _SHOWN_ROLES] for product in state.get("scales", []))
+        scales = [[str(state["history_length"]), *row] for row in numbers]
         for name, tensor in layer["tensors"].items():
             block = " in {}x{} blocks".format(*tensor["block"]) if tensor.get("block") else ""
             beside = scales.pop(0) if scales and len(tensor["shape"]) > 1 else []

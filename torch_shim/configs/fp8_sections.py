@@ -51,7 +51,7 @@ def agreed_recipe(
     Args:
       is_complete: Whether the sections are known to be all of a run's settings, so that silence means "off".
     """
-    sections = _with_presets({place: _without(section, ignore) for place, section in sections.items()})
+    sections = _with_presets({place: {k: v for k, v in s.items() if k not in ignore} for place, s in sections.items()})
     switched = {place: section for place, section in sections.items() if _has_switch(section)}
     others = [section for place, section in sections.items() if place not in switched]
     elsewhere = {key: section[key] for section in others for key in _RECIPE_KEYS if section.get(key) is not None}
@@ -88,10 +88,6 @@ def agreed_recipe(
 
 def _has_switch(section: Mapping[str, Any]) -> bool:
     return bool(section.keys() & _SWITCHES or section.get("fp4") or section.get("fp4_format"))
-
-
-def _without(section: Mapping[str, Any], ignore: Collection[str]) -> dict[str, Any]:
-    return {key: value for key, value in section.items() if key not in ignore}
 
 
 def _with_presets(sections: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:

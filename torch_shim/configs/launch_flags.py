@@ -39,13 +39,14 @@ def from_flags(flags: str | Iterable[Any], dialect: str | None, ignore: Collecti
             raise ValueError(f"a shell would run {shown(command[0])} as a command. End the line before it with \\.")
     speaking = [command for command in commands if _fp8_settings(_settings(command))]
     trainings = [command for command in commands if _launches_accelerate(command) or _is_megatrons(command)]
-    found = [_from_command(command, environment, dialect, ignore) for command in speaking or trainings or commands[-1:]]
+    launches = speaking or trainings or commands[-1:]
+    found = [_from_command(command, environment, dialect, ignore) for command in launches]
     if len(set(found)) > 1:
         raise ValueError(f"its commands have different recipes: {list(dict.fromkeys(found))}. Pass the one you mean.")
     if found[0] is None:
         for name in unused:
             raise ValueError(f"{name} holds FP8 flags, but no command here uses it. Pass the flags that the run had.")
-        _check_nothing_hides_flags(script.commands, speaking or trainings or commands[-1:])
+        _check_nothing_hides_flags(script.commands, launches)
     for name, (cls, field) in _TE_ENVIRONMENT.items():
         if (recipe := found[0]) and isinstance(recipe, cls) and _decided(name, environment.get(name)) == "1":
             return dataclasses.replace(recipe, **{field: True})  # type: ignore[arg-type]
@@ -53,16 +54,18 @@ def from_flags(flags: str | Iterable[Any], dialect: str | None, ignore: Collecti
 
 
 def _script(flags: str | Iterable[Any]) -> shell.Script:
+    script = shell.Script()
     if not isinstance(flags, str):
         words = [config.as_typed(str(word)) for word in flags]
         if len(words) != 1:  # an item may hold a flag together with its value
             parts = (word.split() if re.match(r"\s*--[\w-]+\s", word) else [word] for word in words)
-            return shell.read_words([word for part in parts for word in part])
+            script.command([word for part in parts for word in part])
+            return script
         flags = words[0]
     text = config.without_wrapping(config.as_typed(flags)).replace("\r\n", "\n")
     if re.match(r"""\s*\[\s*["']""", text):  # a list, as Python or JSON prints it
         return _script(config.parse_mapping(f"flags: {' '.join(text.split(chr(10)))}", "the list of flags")["flags"])
-    script = shell.read(text)
+    script.run(text)
     if script.commands and script.commands[0][0].startswith("--"):  # bare flags, on any number of lines
         script.commands = [[word for command in script.commands for word in command]]
     return script

@@ -13,9 +13,10 @@ from torch_shim.configs import launch_flags, run_configs
 from torch_shim.errors import parsing
 from torch_shim.formats import config, detect, megatron, torch_save
 from torch_shim.formats.files import Contents, expanded, open_file
-from torch_shim.formats.standins import Record, Unlisted
+from torch_shim.formats.standins import Record, listed
 from torch_shim.formats.tensors import Span
 from torch_shim.te import recipes, trainers
+from torch_shim.te.columns import Versions
 
 _DIALECTS = ("te", "megatron", "accelerate")
 _RUN_CONFIG = "run_config.yaml"  # beside the weights of Megatron-Bridge and of recent releases of Megatron-LM
@@ -113,14 +114,12 @@ def _run_config_of(path: Path) -> Path | None:
 def _from_saved(
     contents: Contents, name: object, ignore: Collection[str], run_config: Path | None = None
 ) -> te.Recipe | None:
-    if isinstance(contents.tree, Unlisted):
-        raise contents.tree.refusal(str(name))
-    if isinstance(contents.tree, Record):
+    if isinstance(listed(contents.tree, name), Record):
         with parsing(name):
             settings = _settings_of(contents.tree)
         return run_configs.from_mapping(settings, None, ignore)
     with parsing(name):
-        checkpoint = from_contents(contents)
+        checkpoint = from_contents(contents, Versions(), None, lambda key: True)
     if run_config and not checkpoint.megatron_args:
         return _from_path(run_config, None, ignore)
     return _from_checkpoint(checkpoint, ignore)

@@ -33,34 +33,6 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
 _DECLARATIONS = ("export", "local", "declare", "readonly", "typeset")
 
 
-@dataclasses.dataclass
-class Script:
-    """What a script comes to.
-
-    Attributes:
-      commands: The words of each command.
-      variables: The last value of each variable, as a list of an array's items.
-      unused: The variables that nothing expands.
-    """
-
-    commands: list[list[str]] = dataclasses.field(default_factory=list)
-    variables: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    unused: set[str] = dataclasses.field(default_factory=set)
-
-
-def read(text: str) -> Script:
-    reader = _Reader()
-    reader.run(text)
-    return reader.script
-
-
-def read_words(words: list[str]) -> Script:
-    """For a command that is split already."""
-    reader = _Reader()
-    reader.command(words)
-    return reader.script
-
-
 def _statements(text: str) -> Iterator[tuple[list[str], str]]:
     """The words of each statement, still quoted, and the operator that ends it."""
     words: list[str] = []
@@ -102,9 +74,19 @@ class _Compound:
         self.has_run = True if self.has_run or holds else None if None in (self.has_run, holds) else False
 
 
-class _Reader:
+class Script:
+    """What a script comes to, once `run` has followed its text or `command` has been given its words.
+
+    Attributes:
+      commands: The words of each command.
+      variables: The last value of each variable, as a list of an array's items.
+      unused: The variables that nothing expands.
+    """
+
     def __init__(self) -> None:
-        self.script = Script()
+        self.commands: list[list[str]] = []
+        self.variables: dict[str, list[str]] = {}
+        self.unused: set[str] = set()
         self.blocks: list[_Compound] = []
         self.depth = 0
 
@@ -143,7 +125,7 @@ class _Reader:
         elif inner and " " in words[inner[-1]] and any(re.search(r"(sh|sbatch)\W?$", w) for w in words[: inner[-1]]):
             self.run(words[inner[-1]])
         elif name not in ("", "echo", "printf", "[", "[[", "test", ":"):
-            self.script.commands.append(words)
+            self.commands.append(words)
 
     def _without_keywords(self, words: list[str], whole: bool) -> list[str]:
         while words and words[0] in ("then", "do", "else", "{", "}"):
@@ -160,7 +142,7 @@ class _Reader:
                 self.blocks.append(_Compound(False, subject=self._text(subject), awaits_pattern=True))
             case ["for" | "while" | "until", *head]:
                 if head:
-                    self.script.variables.pop(head[0], None)
+                    self.variables.pop(head[0], None)
                 self.blocks.append(_Compound(True))
             case ["fi" | "esac" | "done", *_]:
                 del self.blocks[-1:]
@@ -184,20 +166,20 @@ class _Reader:
     def _statement(self, words: list[str]) -> None:
         states = {block.runs for block in self.blocks}
         if False in states:
-            self.script.unused -= set(re.findall(r"\$\{?(\w+)", " ".join(words)))
+            self.unused -= set(re.findall(r"\$\{?(\w+)", " ".join(words)))
             return
         mark = CONDITIONAL if None in states else ""
         if words[0] in (*_DECLARATIONS, "env"):
             words = words[2:] if words[1:] and re.fullmatch(r"-\w+", words[1]) else words[1:]
         while words and (assigned := _ASSIGNMENT.fullmatch(words[0])):
             name, appends, value = assigned.groups()
-            old, is_array = self.script.variables.get(name, []), words[1:2] == ["("]
+            old, is_array = self.variables.get(name, []), words[1:2] == ["("]
             end = words.index(")") + 1 if is_array else 1
             new = self._fields(words[2 : end - 1]) if is_array else [self._text(value)]
             if appends:
                 new = old + new if is_array else ["".join(old[:1] + new), *old[1:]]
-            self.script.variables[name], words = _either(old, new, is_array) if mark else new, words[end:]
-            self.script.unused.add(name)
+            self.variables[name], words = _either(old, new, is_array) if mark else new, words[end:]
+            self.unused.add(name)
         self.command([_marked(word, mark) for word in self._fields(words)])
 
     def _fields(self, words: list[str]) -> list[str]:
@@ -233,8 +215,8 @@ class _Reader:
         if not parts:
             return [UNKNOWN + re.sub(r"\s+", "_", expansion)]
         name, whole, or_empty, default = parts.groups()
-        self.script.unused.discard(name)
-        value = self.script.variables.get(name)
+        self.unused.discard(name)
+        value = self.variables.get(name)
         if default is not None and (value is None or (or_empty and not any(value))):
             return [self._text(default)]
         if value is None:

@@ -14,8 +14,8 @@ import numpy as np
 from torch_shim.errors import MAX_NESTING, CheckpointError, abridged, parsing
 from torch_shim.formats import safetensors_file, torch_save
 from torch_shim.formats.files import EXTRA_STATE, Replicas, member, open_file
-from torch_shim.formats.standins import Record, Unlisted
-from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Span, Tensor, checked_sizes, plain, same_bits
+from torch_shim.formats.standins import Record, Unlisted, listed
+from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Span, Tensor, checked_sizes, plain, replicated
 
 METADATA = ".metadata"
 _RANK_FILE = re.compile(r"__(\d+)(\.metadata|_\d+\.distcp)")
@@ -76,11 +76,7 @@ def is_part(file: Path) -> bool:
 
 
 def matches(folder: Path) -> bool:
-    return (
-        (folder / METADATA).exists()
-        or any(map(_RANK_FILE.fullmatch, (p.name for p in folder.glob("__*"))))
-        or any(folder.glob("*.distcp"))
-    )
+    return any(p.name == METADATA or p.suffix == ".distcp" or _RANK_FILE.fullmatch(p.name) for p in folder.glob("*"))
 
 
 def _indexes(folder: Path) -> list[Path]:
@@ -125,16 +121,13 @@ def _entries(index: Path, metadata: dict[str, Any]) -> dict[str, Any]:
         if math.prod(sizes) > span.size:
             raise ValueError(f"a chunk of {key} is larger than its place")
         # An archive is longer than its values. With `SerializationFormat.SAFETENSORS`, only the values are counted.
-        is_bare = span.size == math.prod(sizes) * dtype.itemsize and safetensors_file.matches(
-            data_file(name).part(offset)
-        )
+        has_no_header = span.size == math.prod(sizes) * dtype.itemsize
+        is_bare = has_no_header and safetensors_file.matches(data_file(name).part(offset))
 
         def opened() -> LazyWeight:
             with parsing(span.name):
                 value = embedded(name, offset)[key] if is_bare else torch_save.read(span)
-            if isinstance(value, Unlisted):
-                raise value.refusal(span.name)
-            if not isinstance(value, Tensor | Fp8Weight) or value.shape != sizes:
+            if not isinstance(listed(value, span.name), LazyWeight) or value.shape != sizes:
                 raise CheckpointError(f"{span.name} does not match {index.name}. They may come from different saves.")
             return value
 
@@ -154,7 +147,12 @@ def _merged(key: str, copies: list[Any], folder: Path) -> Any:
     if not isinstance(first, Chunked):
         return first
     if len(copies) > 1 and all(copy.is_whole for copy in copies):
-        return dataclasses.replace(first, chunks=[((0,) * len(first.shape), first.shape, _agreed(key, copies, folder))])
+        agreed = replicated(
+            [copy.values() for copy in copies],
+            f"{folder}: {key} differs between ranks, and is not a DTensor that says how it is split. To go on "
+            "without it, rename it to None (--skip).",
+        )
+        return dataclasses.replace(first, chunks=[((0,) * len(first.shape), first.shape, lambda: agreed)])
     merged = dataclasses.replace(first, chunks=list({c[0]: c for copy in copies for c in copy.chunks}.values()))
     if not merged.is_whole or any(copy.shape != first.shape for copy in copies):
         raise CheckpointError(
@@ -163,22 +161,8 @@ def _merged(key: str, copies: list[Any], folder: Path) -> Any:
     return merged
 
 
-def _agreed(key: str, copies: list[Chunked], folder: Path) -> Callable[[], LazyWeight]:
-    def checked(values: np.ndarray) -> np.ndarray:
-        if not all(same_bits(values, copy.values().read()) for copy in copies[1:]):
-            raise CheckpointError(
-                f"{folder}: {key} differs between ranks, and is not a DTensor that says how it is split. To go on "
-                "without it, rename it to None (--skip)."
-            )
-        return values
-
-    return lambda: copies[0].values().map(checked, copies[0].shape)
-
-
 def _fields(value: Any) -> dict[str, Any]:
-    if isinstance(value, Unlisted):
-        raise value.refusal("the metadata")
-    if not isinstance(value, Record):
+    if not isinstance(listed(value, "the metadata"), Record):
         raise TypeError("it is not the metadata of a distributed checkpoint")
     return value.fields
 

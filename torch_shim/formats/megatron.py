@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from torch_shim.errors import CheckpointError, abridged, parsing
 from torch_shim.formats import distributed, megatron_layouts, torch_save
 from torch_shim.formats.files import EXTRA_STATE, Contents, ExpertSlices, Replicas, flattened, open_file, read_metadata
 from torch_shim.formats.standins import Record
-from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Tensor, concatenate, plain, same_bits
+from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Tensor, concatenate, replicated
 
 TRACKER = "latest_checkpointed_iteration.txt"
 _RANK = re.compile(r"mp_rank_(\d\d)(?:_(\d{3}))?(_\d{3})?")
@@ -71,9 +69,7 @@ def read_ranks(folder: Path) -> Contents:
             )
         tensor_ranks = max(args.get("tensor_model_parallel_size") or 1, *(t + 1 for t, _ in ranks))
         stages = max(args.get("pipeline_model_parallel_size") or 1, *(p + 1 for _, p in ranks))
-        megatron_layouts.check_ranks(
-            args | {"tensor_model_parallel_size": tensor_ranks}, first.get("checkpoint_version")
-        )
+        megatron_layouts.check_ranks(args, tensor_ranks, first.get("checkpoint_version"))
         for t, p in itertools.product(range(min(tensor_ranks, 101)), range(min(stages, 1001))):
             if (t, p) not in saved:
                 raise CheckpointError(f"the folder mp_rank_{t:02d}{f'_{p:03d}' if stages > 1 else ''} is missing.")
@@ -125,17 +121,15 @@ def _join_ranks(ranks: Sequence[dict[str, Any]], args: dict[str, Any], folder: P
         parts = [rank[key] for rank in ranks]
         if key.endswith(EXTRA_STATE):
             joined[key] = Replicas(parts)
-        elif not isinstance(value, Tensor | Fp8Weight):
+        elif not isinstance(value, LazyWeight):
             joined[key] = value
         else:
             with parsing(key):
                 count = megatron_layouts.ranks_of(key, args, len(parts))
-                copies = [
-                    _join_parameter(key, parts[i : i + count], ranks[0], folder) for i in range(0, len(parts), count)
-                ]
-                joined[key] = (
-                    _replicated(key, copies, folder) if isinstance(copies[0], Tensor) and copies[1:] else copies[0]
-                )
+                groups = (parts[i : i + count] for i in range(0, len(parts), count))
+                copies = [_join_parameter(key, group, ranks[0], folder) for group in groups]
+                is_repeated = isinstance(copies[0], Tensor) and len(copies) > 1
+                joined[key] = _replicated(key, copies, folder) if is_repeated else copies[0]
     return joined
 
 
@@ -158,12 +152,7 @@ def _join_parameter(key: str, parts: list[LazyWeight], rank: dict[str, Any], fol
 
 
 def _replicated(key: str, parts: Sequence[LazyWeight], folder: Path) -> Tensor:
-    def check(values: np.ndarray) -> np.ndarray:
-        if not all(same_bits(values, plain(part).read()) for part in parts[1:]):
-            raise CheckpointError(f"{folder}: {key} differs between ranks, and no rule says how it is split.")
-        return values
-
-    return plain(parts[0]).map(check, parts[0].shape)
+    return replicated(parts, f"{folder}: {key} differs between ranks, and no rule says how it is split.")
 
 
 def is_distributed(folder: Path, entries: dict[str, Any]) -> bool:
@@ -193,10 +182,8 @@ def read_distributed(folder: Path, entries: dict[str, Any]) -> Contents:
             saved = tree.get("optimizer") or {}
             settings = flattened(dict(enumerate(saved)) if isinstance(saved, list) else saved)  # it may be a chain
             groups = [g for key, value in settings.items() if key.endswith("param_groups") for g in value] or [{}]
-            tree["optimizer"] = {
-                "state": moments,
-                "param_groups": [{"step": tree.get("iteration")} | g for g in groups],
-            }
+            groups = [{"step": tree.get("iteration")} | group for group in groups]
+            tree["optimizer"] = {"state": moments, "param_groups": groups}
         elif any(re.fullmatch(r"(chained_\d+|optimizer) shards", str(key)) for key in tree):
             notes.append(
                 "The distributed optimizer's state is in flat buckets, and is not read. Megatron-LM saves it by name "

@@ -9,7 +9,7 @@ import numpy as np
 
 from torch_shim.errors import CheckpointError, abridged, parsing
 from torch_shim.formats import config
-from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Tensor, plain, take_rows
+from torch_shim.formats.tensors import LazyWeight, Tensor, plain, take_rows
 
 Args = Mapping[str, Any]
 
@@ -32,9 +32,9 @@ def notes(args: Args) -> list[str]:
     ]
 
 
-def check_ranks(args: Args, version: Any) -> None:
+def check_ranks(args: Args, tensor_ranks: int, version: Any) -> None:
     """Refuse `mp_rank_*` folders that are not simply the tensor-parallel parts of today's layouts."""
-    tensor_ranks, advice = args.get("tensor_model_parallel_size") or 1, "Save with --ckpt-format torch_dist."
+    advice = "Save with --ckpt-format torch_dist."
     if isinstance(version, int | float) and version < 2:
         raise CheckpointError(
             f"checkpoint_version {version} has query, key and value in an older order. "
@@ -79,7 +79,7 @@ def _interleaving(key: str, args: Args) -> str | None:
 
 def interleaved(model: Mapping[str, Any], args: Args) -> dict[str, str]:
     """The keys of such tensors, with their settings."""
-    weights = (key for key, value in model.items() if isinstance(value, Tensor | Fp8Weight))
+    weights = (key for key, value in model.items() if isinstance(value, LazyWeight))
     return {key: setting for key in weights if (setting := _interleaving(key, args))}
 
 

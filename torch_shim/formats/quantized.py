@@ -47,23 +47,11 @@ def _per_tensor(
     if scale_inv.nbytes != 4:
         raise ValueError("an FP8 weight does not have one float32 scale")
     data = _payload(_transposed(transpose) if data is None else data, te_dtype)
-    leading = data.shape[:-2]
-    scales = scale_inv.map(lambda scale: np.full(leading, scale.item(), np.float32), leading)
-    return Fp8Weight(data, scales, None, _nominal(dtype))
+    return Fp8Weight.per_tensor(data, scale_inv, _nominal(dtype))
 
 
-def _blockwise(
-    shape: Any,
-    rows: Any,
-    row_scales: Any,
-    columns: Any,
-    column_scales: Any,
-    te_dtype: Any,
-    dtype: Any,
-    quantizer: Any,
-    square: bool,
-    *_: Any,
-) -> Fp8Weight:
+def _blockwise(*args: Any) -> Fp8Weight:
+    _shape, rows, row_scales, columns, column_scales, te_dtype, dtype, _quantizer, square = args[:9]
     if rows is not None:
         scales, block = (row_scales, _SQUARE) if square else (_transposed(row_scales), (1, 128))
         return _cropped(_payload(rows, te_dtype), scales, block, dtype)
@@ -71,18 +59,9 @@ def _blockwise(
     return _cropped(_payload(_transposed(columns), te_dtype), scales, block, dtype)
 
 
-def _mxfp8(
-    rows: Any,
-    row_scales: Any,
-    columns: Any,
-    column_scales: Any,
-    te_dtype: Any,
-    dtype: Any,
-    shape: Any = None,
-    quantizer: Any = None,
-    swizzled: bool = False,
-) -> Fp8Weight:
-    if swizzled:
+def _mxfp8(*args: Any) -> Fp8Weight:
+    rows, row_scales, columns, column_scales, te_dtype, dtype = args[:6]
+    if any(args[8:]):  # later releases add the shape, the quantizer, and whether the scales are swizzled
         raise CheckpointError("an MXFP8 weight has swizzled scales, which are not supported. Dequantize it in TE.")
     data, scales, block = (columns, column_scales, (32, 1)) if rows is None else (rows, row_scales, (1, 32))
     return _cropped(_payload(data, te_dtype), float32_scales(scales), block, dtype)

@@ -52,11 +52,15 @@ class Unlisted:
 
     name: str
 
-    def refusal(self, place: str) -> CheckpointError:
-        return CheckpointError(
-            f"{place} holds {self.name}, which is not on the list of types that are safe and supported. "
+
+def listed(value: Any, place: object) -> Any:
+    """`value`, unless the allow-list lacks it."""
+    if isinstance(value, Unlisted):
+        raise CheckpointError(
+            f"{place} holds {value.name}, which is not on the list of types that are safe and supported. "
             "Save it again as plain tensors in a state dict."
         )
+    return value
 
 
 def resolve(parsed: Any, builders: Mapping[str, Builder], storage: Builder | None = None) -> Any:

@@ -132,6 +132,12 @@ class Fp8Weight:
                 f"{self.scale_inv.shape}, which do not cover it."
             )
 
+    @classmethod
+    def per_tensor(cls, data: Tensor, scale_inv: Tensor, dtype: np.dtype) -> "Fp8Weight":
+        """With the one value of `scale_inv` for every matrix in `data`."""
+        leading = data.shape[:-2]
+        return cls(data, scale_inv.map(lambda scale: np.full(leading, scale.item(), np.float32), leading), None, dtype)
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self.data.shape
@@ -186,6 +192,17 @@ def same_bits(a: np.ndarray, b: np.ndarray) -> bool:
     return a.dtype == b.dtype and np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}"))
 
 
+def replicated(copies: Sequence[LazyWeight], problem: str) -> Tensor:
+    """The first of several ranks' copies. Reading it raises `problem` if the others differ."""
+
+    def check(values: np.ndarray) -> np.ndarray:
+        if not all(same_bits(values, plain(copy).read()) for copy in copies[1:]):
+            raise CheckpointError(problem)
+        return values
+
+    return plain(copies[0]).map(check, copies[0].shape)
+
+
 def concatenate(parts: Sequence[LazyWeight], axis: int = 0, halves: bool = False) -> LazyWeight:
     """Join tensors along an axis; with `halves`, all their first halves and then all their second halves.
 
@@ -201,11 +218,7 @@ def concatenate(parts: Sequence[LazyWeight], axis: int = 0, halves: bool = False
     if fp8 := _alike_fp8(parts):
         block, from_end = fp8[0].block, axis - len(first.shape)
         whole = fp8 if halves else fp8[:-1]  # only the last part may end in a partial block
-        if (
-            block is None
-            and from_end >= -2
-            and all(same_bits(p.scale_inv.read(), fp8[0].scale_inv.read()) for p in fp8)
-        ):
+        if block is None and from_end >= -2 and _share_scales(fp8):
             return dataclasses.replace(fp8[0], data=plain(concatenate([p.data for p in fp8], axis, halves)))
         if block and (from_end < -2 or all(p.shape[axis] % (block[from_end] * pieces) == 0 for p in whole)):
             data = plain(concatenate([p.data for p in fp8], axis, halves))
@@ -272,7 +285,7 @@ def transposed(weight: LazyWeight) -> LazyWeight:
 def with_row_scales(parts: Sequence[LazyWeight]) -> Sequence[LazyWeight]:
     """FP8 matrices that each have a scale of their own stay FP8 when joined, if every row repeats that scale."""
     fp8 = _alike_fp8(parts)
-    if not fp8 or fp8[0].block or all(same_bits(p.scale_inv.read(), fp8[0].scale_inv.read()) for p in fp8):
+    if not fp8 or fp8[0].block or _share_scales(fp8):
         return parts
 
     def by_row(weight: Fp8Weight) -> Fp8Weight:
@@ -281,6 +294,10 @@ def with_row_scales(parts: Sequence[LazyWeight]) -> Sequence[LazyWeight]:
         return Fp8Weight(weight.data, scales, (1, weight.shape[-1]), weight.dtype)
 
     return [by_row(weight) for weight in fp8]
+
+
+def _share_scales(parts: Sequence[Fp8Weight]) -> bool:
+    return all(same_bits(part.scale_inv.read(), parts[0].scale_inv.read()) for part in parts)
 
 
 def _shapes(parts: Sequence[LazyWeight]) -> str:

@@ -20,6 +20,7 @@ from torch_shim.formats.standins import Builder, Unlisted, resolve
 from torch_shim.formats.tensors import DTYPE_NAMES, DTYPES, Fp8Weight, Span, Tensor, checked_sizes, raw_bytes
 
 _MAGIC, _LEGACY_VERSION = 119547037146038801333356, 1001
+_SYSTEM = {"protocol_version": _LEGACY_VERSION, "little_endian": True, "type_sizes": {"short": 2, "int": 4, "long": 4}}
 _UNTYPED = "torch.storage.UntypedStorage"
 _STORAGE_CLASSES = {DTYPES[name]: f"torch.{storage}" for name, _, storage in DTYPE_NAMES if storage}
 _STORAGE_DTYPES = {name: dtype for dtype, name in _STORAGE_CLASSES.items()} | {_UNTYPED: DTYPES["uint8"]}
@@ -215,12 +216,7 @@ def inline_tensor(array: np.ndarray) -> Reduce:
     """A tensor for a plain pickle, with its values inside it."""
     tensor = Tensor.of(array)
     storage_id = _storage_id(tensor, "0", "cpu")
-    system = {
-        "protocol_version": _LEGACY_VERSION,
-        "little_endian": True,
-        "type_sizes": {"short": 2, "int": 4, "long": 4},
-    }
-    header = (_MAGIC, _LEGACY_VERSION, system, Persistent((*storage_id, None)), ["0"])
+    header = (_MAGIC, _LEGACY_VERSION, _SYSTEM, Persistent((*storage_id, None)), ["0"])
     stream = b"".join(map(pickles.serialize, header)) + struct.pack("<q", storage_id[-1]) + raw_bytes(array)
     return _tensor_call(tensor, Reduce(Global("torch.storage._load_from_bytes"), (stream,)))
 

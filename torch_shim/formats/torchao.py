@@ -43,11 +43,9 @@ def unwrapped(name: str, args: tuple[Any, ...], state: Any) -> Any:
 def _weight(name: str, data: Any, scales: Any, block_size: Any, dtype: np.dtype) -> LazyWeight | Unlisted:
     if not isinstance(data, Tensor) or data.dtype not in FP8_TYPES or len(data.shape) < 2:
         return Unlisted(f"{name} of a type other than E4M3 or E5M2")
-    scales, leading = float32_scales(scales), data.shape[:-2]
+    scales = float32_scales(scales)
     if scales.nbytes == 4:
-        return Fp8Weight(
-            data, scales.map(lambda scale: np.full(leading, scale.item(), np.float32), leading), None, dtype
-        )
+        return Fp8Weight.per_tensor(data, scales, dtype)
     rows, columns = checked_sizes(block_size)[-2:]
     shape = scale_shape(data.shape, (rows, columns))
     if scales.nbytes != 4 * np.prod(shape):

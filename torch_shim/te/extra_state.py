@@ -12,7 +12,7 @@ import jax_te as te
 from torch_shim.errors import MAX_EXTRA_STATE_BYTES, CheckpointError, parsing
 from torch_shim.formats import pickles, torch_save
 from torch_shim.formats.files import ExpertSlices, Replicas
-from torch_shim.formats.standins import Record, Unlisted
+from torch_shim.formats.standins import Record, listed
 from torch_shim.formats.tensors import Span, Tensor
 from torch_shim.te import columns, recipes
 from torch_shim.te.columns import Versions
@@ -139,10 +139,8 @@ def _read(entry: Any) -> _RawState:
         _check_size(len(entry))
         versions = Versions(last=(1, 13)) if entry.startswith(b"PK") else versions
         entry = torch_save.read(Span.of(entry)) if entry else None
-    if entry is None:
+    if listed(entry, "it") is None:
         return _RawState(versions)
-    if isinstance(entry, Unlisted):
-        raise entry.refusal("it")
     if isinstance(entry, list) and len(entry) == 10:
         entry, versions = dict(zip(_ARRAYS, entry, strict=False)) | {"global_fp8_buffer": None}, Versions(last=(0, 2))
     if isinstance(entry, dict) and entry.keys() <= _OPERATION_PARTS.keys():
@@ -159,10 +157,7 @@ def _read(entry: Any) -> _RawState:
 
 
 def _read_operation(entry: dict[str, Any]) -> _RawState:
-    parts = {name: entry[name] for name in _OPERATION_PARTS if entry.get(name) is not None}
-    for part in parts.values():
-        if isinstance(part, Unlisted):
-            raise part.refusal("it")
+    parts = {name: listed(entry[name], "it") for name in _OPERATION_PARTS if entry.get(name) is not None}
     arrays: tuple[np.ndarray, ...] = ()
     # TE 1.13 keeps the input's and the weight's columns in separate parts.
     found = {name: [_array(part[name]) for part in parts.values() if name in part] for name in _ARRAYS}
@@ -185,9 +180,7 @@ def _check_size(size: int) -> None:
 
 
 def _array(tensor: Any) -> np.ndarray:
-    if isinstance(tensor, Unlisted):
-        raise tensor.refusal("it")
-    if not isinstance(tensor, Tensor) or tensor.dtype != np.float32:
+    if not isinstance(listed(tensor, "it"), Tensor) or tensor.dtype != np.float32:
         raise TypeError("a scale or history is not a float32 tensor")
     _check_size(tensor.nbytes)
     return tensor.read()
@@ -204,9 +197,7 @@ def _checked(arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
 
 
 def _recipe(recipe: Any) -> tuple[recipes.Fields, Versions]:
-    if isinstance(recipe, Unlisted):
-        raise recipe.refusal("its recipe")
-    if not isinstance(recipe, Record):
+    if not isinstance(listed(recipe, "its recipe"), Record):
         raise TypeError("its recipe is not an object")
     fields = recipes.fields_of(recipe)
     if "backward_override" in fields:

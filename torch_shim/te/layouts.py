@@ -186,12 +186,9 @@ def _geometry(module: Any, name: str) -> tuple[tuple[int, ...], tuple[int, ...],
         sizes = [math.prod(shape[axis] for axis in group) for group in (outputs, inputs)]
         return stack, (*batch, *outputs, *inputs), (*(shape[axis] for axis in batch), *sizes)
     elif name == "bias" and is_product:
-        return stack, tuple(axes), _geometry(module, "kernel")[2][:-1] if _spans_outputs(module, shape) else shape
+        outputs_shape = _geometry(module, "kernel")[2][:-1]
+        return stack, tuple(axes), outputs_shape if math.prod(outputs_shape) == math.prod(shape) else shape
     return stack, tuple(axes), tuple(shape[axis] for axis in axes)
-
-
-def _spans_outputs(layer: Any, bias: tuple[int, ...]) -> bool:
-    return math.prod(bias) == math.prod(_geometry(layer, "kernel")[2][:-1])
 
 
 def _roles(layer: Any, axes: list[int]) -> tuple[list[int], list[int], list[int]]:

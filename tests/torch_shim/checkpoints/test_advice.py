@@ -17,7 +17,7 @@ import torch_shim
 from tests.helpers import assert_same_bits
 from tests.torch_shim.helpers import abstract, contents, randomised
 from torch_shim import CheckpointError, MismatchError, cli, load_checkpoint, save_checkpoint
-from torch_shim.checkpoints.rules import Rules
+from torch_shim.checkpoints.renaming import Rules
 
 WEIGHT = np.arange(6, dtype=np.float32).reshape(3, 2)
 

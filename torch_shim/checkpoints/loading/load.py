@@ -1,20 +1,21 @@
-"""`load_checkpoint`."""
+"""`load_checkpoint`, and its report."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from flax import nnx
 
 import jax_te as te
-from torch_shim.checkpoints import adam_order, gpt2, published, renaming
-from torch_shim.checkpoints.adam import AdamState, master_weight
+from torch_shim.checkpoints import gpt2, published, renaming
+from torch_shim.checkpoints.adam import ORDERS, AdamState, Naming, master_weight, naming_of
 from torch_shim.checkpoints.checkpoint import Checkpoint, without_wrappers
 from torch_shim.checkpoints.loading import load_weights
 from torch_shim.checkpoints.loading.load_optimizer import plan_optimizer
 from torch_shim.checkpoints.loading.load_states import plan_states
 from torch_shim.checkpoints.loading.plan import LoadPlan
-from torch_shim.checkpoints.loading.report import LoadReport
 from torch_shim.checkpoints.sources import Source, read_checkpoint, read_optimizer
 from torch_shim.errors import CheckpointError, MismatchError, abridged, compiled
 from torch_shim.formats import tensors
@@ -22,6 +23,50 @@ from torch_shim.formats.megatron_layouts import ASSUMED_GATES
 from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Tensor
 from torch_shim.te import recipes
 from torch_shim.te.layouts import Constant, Slot, StateSlot, places
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadReport:
+    """What a load did beyond copying values. Print it for a summary.
+
+    Attributes:
+      recipe: The checkpoint's recipe, if it stores exactly one that can be honoured.
+      te_version: The releases of Transformer Engine that can have written it, such as "2.15 or later".
+      loaded: The keys whose values went into the model.
+      fresh: The FP8 state that the checkpoint lacks, and that starts from scales of 1.
+      dequantized, frozen: The FP8 weights that became trainable, and those that stayed FP8.
+      ignored: Keys with nothing in them to load, such as an empty `_extra_state` that no layer here has.
+      skipped: Everything else in the container, and the keys that `rename` dropped.
+      optimizer: If one was loaded, each parameter group's settings under the names of `optax.adamw`'s arguments.
+      notes: Everything that was cut, changed or assumed.
+      optimizer_names: The keys that the optimizer's parameters were taken to have, group after group.
+    """
+
+    recipe: te.Recipe | None
+    te_version: str
+    loaded: tuple[str, ...]
+    fresh: tuple[str, ...]
+    dequantized: tuple[str, ...]
+    frozen: tuple[str, ...]
+    ignored: tuple[str, ...]
+    skipped: tuple[str, ...]
+    optimizer: tuple[dict[str, Any], ...]
+    notes: tuple[str, ...]
+    optimizer_names: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        lines = [f"Loaded {len(self.loaded)} entries. TE version: {self.te_version}. Recipe: {self.recipe or 'none'}."]
+        lists = {
+            "Fresh FP8 state": self.fresh,
+            "FP8 weights made trainable": self.dequantized,
+            "FP8 weights kept frozen": self.frozen,
+            "Empty, ignored": self.ignored,
+            "Skipped": self.skipped,
+            "Optimizer's parameters, in order": self.optimizer_names,
+        }
+        lines += [f"{title}: {abridged(keys)}" for title, keys in lists.items() if keys]
+        lines += [f"Optimizer group: {settings}" for settings in self.optimizer]
+        return "\n".join([*lines, *self.notes])
 
 
 def load_checkpoint(
@@ -68,7 +113,7 @@ def load_checkpoint(
         raise ValueError("optimizer_source and optimizer_names need an optimizer= to load into.")
     if not isinstance(optimizer, nnx.Optimizer | None):
         raise TypeError(f"optimizer must be an nnx.Optimizer, not {type(optimizer).__name__}.")
-    if isinstance(optimizer_names, str) and optimizer_names not in adam_order.ORDERS:
+    if isinstance(optimizer_names, str) and optimizer_names not in ORDERS:
         raise ValueError(f'optimizer_names must be "state_dict", "sorted" or a list of keys, not {optimizer_names!r}.')
     may_miss = None if allow_missing is None else compiled(allow_missing, "allow_missing")
     targets, function, plan = places(model), renaming.as_function(rename), LoadPlan()
@@ -76,13 +121,11 @@ def load_checkpoint(
     slots = [place for place in targets if isinstance(place, Slot)]
     source_of = functools.partial(load_weights.RenamedWeights, rename=function, qkv_interleaved=qkv_interleaved)
 
-    stored, adam, naming, moments = _model_weights(plan, checkpoint, function, slots), None, adam_order.Naming({}), {}
+    stored, adam, naming, moments = _model_weights(plan, checkpoint, function, slots), None, Naming({}), {}
     if optimizer is not None:
         adam = _adam_state(checkpoint, optimizer_source)
-        as_stored = {weight: gpt2.as_stored(weight) for weight in stored.values()}
-        naming = adam_order.naming(
-            adam, {k: as_stored[w] for k, w in stored.items()}, checkpoint.ordered, optimizer_names
-        )
+        as_stored = functools.cache(gpt2.as_stored)  # tied weights stay one
+        naming = naming_of(adam, {k: as_stored(w) for k, w in stored.items()}, checkpoint.ordered, optimizer_names)
         moments = _moments(adam, naming, stored)
         if unknown := [key for key in moments if key not in stored and function(key) is not None]:
             plan.problems.append(f"the optimizer has state for {abridged(unknown)}, which the checkpoint's model lacks")
@@ -116,14 +159,11 @@ def load_checkpoint(
     plan.commit()
 
     lists = {name: tuple(plan.keys[name]) for name in ("loaded", "fresh", "dequantized", "frozen", "ignored")}
+    dropped = [key for key in checkpoint.entries if function(key) is None]
     return LoadReport(
         recipe=_only_recipe(checkpoint),
         te_version=str(checkpoint.versions),
-        skipped=tuple(
-            dict.fromkeys(
-                [*checkpoint.skipped, *plan.keys["skipped"], *(k for k in checkpoint.entries if function(k) is None)]
-            )
-        ),
+        skipped=tuple(dict.fromkeys([*checkpoint.skipped, *plan.keys["skipped"], *dropped])),
         optimizer=tuple(adam.settings()) if adam else (),
         notes=(*checkpoint.notes, *plan.notes, *filter(None, [naming.warning])),
         optimizer_names=tuple(naming.keys.values()),
@@ -167,9 +207,7 @@ def _adam_state(checkpoint: Checkpoint, separate: Source | None) -> AdamState:
     return adam
 
 
-def _moments(
-    adam: AdamState, naming: adam_order.Naming, weights: Mapping[str, LazyWeight]
-) -> dict[str, dict[str, Tensor]]:
+def _moments(adam: AdamState, naming: Naming, weights: Mapping[str, LazyWeight]) -> dict[str, dict[str, Tensor]]:
     """The optimizer's tensors, under the keys and in the layouts of their weights."""
     moments = {key: adam.state[i] for i, key in naming.keys.items() if i in adam.state}
     if not moments.keys() <= weights.keys():

@@ -14,6 +14,7 @@ from torch_shim.errors import MismatchError
 from torch_shim.te.layouts import Slot
 
 _MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq"}
+_REFUSED = {"amsgrad": True, "maximize": True, "bias_correction": False, "correct_bias": False, "caution": True}
 
 
 def plan_optimizer(
@@ -30,13 +31,7 @@ def plan_optimizer(
         plan.problems.append("the optimizer's state has no step count")
     if len(adam.steps()) > 1:
         plan.note("The parameters' step counts differ, and all take the largest", str(step))
-    for setting, refused in (
-        ("amsgrad", True),
-        ("maximize", True),
-        ("bias_correction", False),
-        ("correct_bias", False),
-        ("caution", True),
-    ):
+    for setting, refused in _REFUSED.items():
         if any(group.get(setting) is refused for group in adam.groups):
             plan.problems.append(f"the optimizer ran with {setting}={refused}, which optax.adamw does not do")
     if any(group.get("decoupled_weight_decay") is False and group.get("weight_decay") for group in adam.groups):
