@@ -80,7 +80,19 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command line, and return its exit code."""
+    """Run the command line.
+
+    Args:
+      argv: The arguments after the command's name. By default, those of this process.
+
+    Returns:
+      The exit code.
+
+    Example:
+      >>> from torch_shim import cli
+      >>> cli.main(["inspect", "absent.pt"])
+      4
+    """
     options = vars(_parser().parse_args(argv))
     # These end the run as Ctrl-C does, so that partial output is removed. Under nohup, a hang-up stays ignored.
     endings = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]

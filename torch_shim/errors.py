@@ -33,11 +33,31 @@ _DAMAGE = (
 
 
 class CheckpointError(ValueError):
-    """A checkpoint cannot be read or written: it is damaged, unsafe, ambiguous or of an unsupported kind."""
+    """A checkpoint cannot be read or written: it is damaged, unsafe, ambiguous or of an unsupported kind.
+
+    Example:
+      >>> import torch_shim
+      >>> try:
+      ...     torch_shim.inspect_checkpoint({"epoch": 3})
+      ... except torch_shim.CheckpointError as error:
+      ...     print(str(error).split(". ")[0])
+      The state dict: No model was found among epoch
+    """
 
 
 class MismatchError(CheckpointError):
-    """A checkpoint does not fit a model. `problems` lists every reason, and the model is unchanged."""
+    """A checkpoint does not fit a model. `problems` lists every reason, and the model is unchanged.
+
+    Example:
+      >>> import numpy as np
+      >>> import torch_shim
+      >>> layer = torch_shim.module_from_te("Linear", {"in_features": 16, "out_features": 32, "bias": False})
+      >>> try:
+      ...     torch_shim.load_checkpoint(layer, {"weight": np.ones((8, 16), np.float32)})
+      ... except torch_shim.MismatchError as error:
+      ...     print(error.problems)
+      ('weight has shape (8, 16), and the model needs (32, 16)',)
+    """
 
     def __init__(self, problems: Iterable[str]) -> None:
         self.problems = tuple(problems)

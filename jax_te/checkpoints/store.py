@@ -13,16 +13,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from jax_te.checkpoints import checksums, run_folders, stored_format
 from jax_te.checkpoints.run_folders import finished_steps as finished_steps
-from jax_te.checkpoints.stored_format import (
-    ITEM,
-    MANIFEST,
-    RECONVERT,
-    TREE_METADATA,
-    VERSION_PATH,
-    PathLike,
-    TreePath,
-    nested,
-)
+from jax_te.checkpoints.stored_format import ITEM, MANIFEST, RECONVERT, TREE_METADATA, VERSION_PATH, PathLike, TreePath
 from jax_te.recipes import DelayedScaling
 
 RECORD_PATH = ("jax-te",)  # in a run: the bytes of a JSON object with the checksums and the origins of the scales
@@ -73,7 +64,9 @@ def write(folder: PathLike, step: int, leaves: Mapping[TreePath, Any], origins: 
         run_folders.remove_unfinished(run, step)
     ocp.multihost.sync_global_processes(f"jax_te:cleared:{step}")
     with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
-        checkpointer.save(run / str(step), args=ocp.args.Composite(**{ITEM: ocp.args.PyTreeSave(nested(arrays))}))
+        checkpointer.save(
+            run / str(step), args=ocp.args.Composite(**{ITEM: ocp.args.PyTreeSave(stored_format.nested(arrays))})
+        )
     if is_first and keep is not None:
         run_folders.remove_old(run, keep)
     ocp.multihost.sync_global_processes(f"jax_te:saved:{step}")
@@ -150,7 +143,7 @@ class Stored:
             raise ValueError(message) from error
 
     def _restore(self, arguments: Mapping[TreePath, ocp.RestoreArgs]) -> dict[TreePath, Any]:
-        if not (tree := nested(arguments)):
+        if not (tree := stored_format.nested(arguments)):
             return {}
         request = ocp.args.PyTreeRestore(jax.tree.map(lambda _: 0, tree), tree, partial_restore=True)
         with ocp.PyTreeCheckpointer() as checkpointer:

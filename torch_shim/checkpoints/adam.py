@@ -3,17 +3,17 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from torch_shim.errors import CheckpointError, abridged, parsing
+from torch_shim.formats.files import DictPath, find_all
 from torch_shim.formats.tensors import DTYPES, LazyWeight, Tensor
 
-DictPath = tuple[Any, ...]
-
-_ADAMS_STATE = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "master_param"}
+MOMENTS = {"exp_avg", "exp_avg_sq"}
+_ADAMS_STATE = {*MOMENTS, "step", "max_exp_avg_sq", "master_param"}
 # Optimizers that name their state as Adam does, by a setting that Adam lacks.
 _LOOK_ALIKES = {
     "momentum_decay": "NAdam",
@@ -55,7 +55,7 @@ class AdamState:
             for key, entry in saved["state"].items()
             if isinstance(entry, dict) and entry
         }
-        if not state or not all({"exp_avg", "exp_avg_sq"} <= entry.keys() for entry in state.values()):
+        if not state or not all(entry.keys() >= MOMENTS for entry in state.values()):
             return None
         groups = [{str(k): _setting(v) for k, v in group.items()} for group in _listed(saved["param_groups"])]
         adam = cls([group | {"params": [_id(p) for p in group.get("params") or []]} for group in groups], state)
@@ -101,14 +101,7 @@ def is_optimizer(value: Any) -> bool:
 def find_optimizer(tree: Any) -> tuple[list[DictPath], AdamState | None, list[str]]:
     """Where a trainer's dictionary has optimizers, their state if it is one Adam's, and otherwise why not."""
 
-    def search(value: Any, path: DictPath) -> Iterator[tuple[DictPath, dict[str, Any]]]:
-        if is_optimizer(value):
-            yield path, value
-        elif isinstance(value, dict | list):
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                yield from search(item, (*path, key))
-
-    found = dict(search(tree, ()))
+    found = dict(find_all(tree, is_optimizer))
     with parsing("the optimizer's state"):
         adams = [adam for saved in found.values() if (adam := AdamState.of(saved))]
     state = {i: entry for adam in adams for i, entry in adam.state.items()}
@@ -120,7 +113,7 @@ def find_optimizer(tree: Any) -> tuple[list[DictPath], AdamState | None, list[st
         places = abridged("/".join(map(str, place)) for place in found)
         return list(found), None, [f"There are several optimizers ({places}), so none is read."]
     entries = [entry for saved in found.values() for entry in saved["state"].values() if isinstance(entry, dict)]
-    lacking = {str(name) for entry in entries if not {"exp_avg", "exp_avg_sq"} <= entry.keys() for name in entry}
+    lacking = {str(name) for entry in entries if not entry.keys() >= MOMENTS for name in entry}
     notes = [f"The optimizer keeps {abridged(sorted(lacking))}, not Adam's two moments."] if lacking else []
     return list(found), None, notes
 
@@ -209,17 +202,14 @@ def naming_of(
     elif others := adam.state.keys() - set(ids):
         raise CheckpointError(f"The optimizer's state is damaged: no group has {abridged(sorted(map(str, others)))}.")
     if stated is None or isinstance(stated, str):
-        return _by_order(adam, _parameters(weights), ordered, stated)
+        first_keys = {weight: key for key, weight in reversed(list(weights.items()))}  # a tied weight counts once
+        shapes = {k: w.shape for k, w in weights.items() if first_keys[w] == k and not k.endswith(_BUFFERS)}
+        return _by_order(adam, shapes, ordered, stated)
     if len(stated) != len(ids):
         raise CheckpointError(f"The optimizer has {len(ids)} parameters, but {len(stated)} names were given.")
     if repeated := [name for name, count in collections.Counter(stated).items() if count > 1]:
         raise CheckpointError(f"optimizer_names has {abridged(repeated)} more than once.")
     return Naming(dict(zip(ids, stated, strict=True)))
-
-
-def _parameters(weights: Mapping[str, LazyWeight]) -> Shapes:
-    first_keys = {weight: key for key, weight in reversed(list(weights.items()))}  # a tied weight counts once
-    return {k: w.shape for k, w in weights.items() if first_keys[w] == k and not k.endswith(_BUFFERS)}
 
 
 def _by_order(adam: AdamState, shapes: Shapes, ordered: bool, stated: str | None) -> Naming:

@@ -7,12 +7,11 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from torch_shim.checkpoints import gpt2, published
-from torch_shim.checkpoints.adam import AdamState, DictPath, find_optimizer, is_optimizer, with_nested_optimizers
+from torch_shim.checkpoints.adam import AdamState, find_optimizer, is_optimizer, with_nested_optimizers
 from torch_shim.errors import CheckpointError, abridged
-from torch_shim.formats import torchao
 from torch_shim.formats.config import as_flag, literal
-from torch_shim.formats.files import EXTRA_STATE, Contents, flattened
-from torch_shim.formats.quantized import FP8_TYPES
+from torch_shim.formats.files import EXTRA_STATE, Contents, DictPath, flattened
+from torch_shim.formats.quantized import FP8_TYPES, with_torchao_keys_renamed
 from torch_shim.formats.standins import Record, Unlisted, listed, unlisted_in
 from torch_shim.formats.tensors import LazyWeight, Tensor
 from torch_shim.te import extra_state
@@ -84,7 +83,7 @@ def from_contents(contents: Contents, stated: Versions, model_key: str | None, w
     inside = [path for path in optimizer_paths if path[: len(model_path)] == model_path and path != model_path]
     for path in inside:  # some trainers put the model's keys at the top, beside the optimizer
         model = _without(model, path[len(model_path) :])
-    flat = torchao.with_usual_keys(without_wrappers(flattened(model)))
+    flat = with_torchao_keys_renamed(without_wrappers(flattened(model)))
     skipped = list(_unused_entries(tree, [model_path, *(optimizer_paths if optimizer else [])]))
     skipped += [] if optimizer else ["/".join(map(str, path)) for path in inside]
     unwanted = [key for key in flat if not wanted(key)]
@@ -196,9 +195,7 @@ def _branch(tree: Any, path: DictPath) -> dict[Any, Any]:
 def _has_parameters(value: Any) -> bool:
     if not isinstance(value, dict) or is_optimizer(value):
         return False
-    return any(
-        _has_parameters(item) if isinstance(item, dict) else _PARAMETER.search(str(k)) for k, item in value.items()
-    )
+    return any(_has_parameters(v) if isinstance(v, dict) else _PARAMETER.search(str(k)) for k, v in value.items())
 
 
 def _find_model(tree: Any, path: DictPath = ()) -> DictPath:

@@ -1,7 +1,8 @@
 """From one stored form to another, with no model and one tensor in memory at a time."""
 
 import contextlib
-import re
+import functools
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,19 @@ import tqdm
 
 from jax_te.checkpoints.stored_format import PathLike
 from jax_te.recipes import check_recipe
-from torch_shim.checkpoints import converted, export
-from torch_shim.checkpoints.checkpoint import Checkpoint
+from torch_shim.checkpoints import converted, gpt2, published
+from torch_shim.checkpoints.checkpoint import Checkpoint, Entry
 from torch_shim.checkpoints.inspection import description_of
 from torch_shim.checkpoints.sources import Source, read_checkpoint
-from torch_shim.errors import CheckpointError
+from torch_shim.errors import CheckpointError, abridged, compiled
+from torch_shim.formats import quantized, safetensors_file, tensors, torch_save
 from torch_shim.formats.files import expanded, opened_files
-from torch_shim.te import recipes
+from torch_shim.formats.output import atomic_output
+from torch_shim.formats.tensors import Fp8Weight, Tensor
+from torch_shim.te import extra_state, recipes
+from torch_shim.te.extra_state import ExtraState
+
+_TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 
 
 def convert_checkpoint(
@@ -32,14 +39,27 @@ def convert_checkpoint(
 ) -> dict[str, Any]:
     """Convert a PyTorch checkpoint to an Orbax folder that `load_checkpoint` and Orbax itself restore.
 
-    Weights, FP8 state and Adam's state are all kept bit for bit. Returns what `inspect_checkpoint` would.
+    Weights, FP8 state and Adam's state are all kept bit for bit.
 
     Args:
+      source: A state dict, or the path of a checkpoint in any supported container.
+      destination: The folder to make. It appears complete or not at all.
       recipe: One of our recipes, to store with a checkpoint that does not say which it ran with.
       skip: A regular expression for keys to leave out.
-      te_version, model_key: As in `load_checkpoint`.
+      te_version: The release of TE that wrote the checkpoint, such as "2.3", where that cannot be told.
+      model_key: Where the model is in a trainer's dictionary, such as "ema" or "state/model".
       overwrite: Replace an earlier conversion. The source, or a folder with anything else in it, is never replaced.
       progress: Show a progress bar.
+
+    Returns:
+      The description that `inspect_checkpoint` gives, of what was converted.
+
+    Example:
+      >>> import numpy as np
+      >>> import torch_shim
+      >>> state_dict = {"weight": np.ones((32, 16), np.float32)}
+      >>> torch_shim.convert_checkpoint(state_dict, "converted")["parameters"]
+      512
     """
     check_recipe(recipe)
     checkpoint = _read(source, expanded(destination), skip, te_version, model_key)
@@ -57,7 +77,7 @@ def export_checkpoint(
     destination: PathLike,
     *,
     with_optimizer: bool = False,
-    keep_fp8_weights: bool = True,
+    keep_fp8_weights: bool | None = True,
     skip: str | None = None,
     te_version: str | None = None,
     model_key: str | None = None,
@@ -67,32 +87,41 @@ def export_checkpoint(
     """Write a converted checkpoint, or any other, as one `.pt` or `.safetensors` file that today's TE loads.
 
     Args:
+      source: A state dict, or the path of a checkpoint in any supported container.
+      destination: The file to write. It ends in `.pt` (or `.pth`, `.bin`, `.ckpt`) or `.safetensors`.
       with_optimizer: Write `{"model": ..., "optimizer": ...}` rather than the bare state dict.
-      keep_fp8_weights, overwrite: As in `save_checkpoint`. A file of the source is never replaced.
-      skip, te_version, model_key, progress: As in `convert_checkpoint`.
+      keep_fp8_weights: True writes every FP8 weight as FP8, even in a form that only inference libraries read. None
+        keeps only those that TE can read from the file, as the command line does. False writes all as float32.
+      skip: A regular expression for keys to leave out.
+      te_version: The release of TE that wrote the checkpoint, such as "2.3", where that cannot be told.
+      model_key: Where the model is in a trainer's dictionary, such as "ema" or "state/model".
+      overwrite: Replace an existing file. A file of the source is never replaced.
+      progress: Show a progress bar.
+
+    Returns:
+      The description that `inspect_checkpoint` gives, of what was exported.
+
+    Example:
+      >>> import numpy as np
+      >>> import torch_shim
+      >>> state_dict = {"weight": np.ones((32, 16), np.float32)}
+      >>> torch_shim.export_checkpoint(state_dict, "exported.safetensors")["bytes"]
+      2048
     """
-    path = expanded(destination)
-    checkpoint, optimizer = _read(source, path, skip, te_version, model_key), None
-    if with_optimizer:
-        if (adam := checkpoint.optimizer) is None:
-            raise CheckpointError("The checkpoint holds no state of an Adam optimizer to export.")
-        groups = [{k: tuple(v) if k == "betas" else v for k, v in group.items()} for group in adam.groups]
-        optimizer = {"state": adam.state, "param_groups": groups}
-    elif checkpoint.optimizer:
+    checkpoint = _read(source, expanded(destination), skip, te_version, model_key)
+    if with_optimizer and not checkpoint.optimizer:
+        raise CheckpointError("The checkpoint holds no state of an Adam optimizer to export.")
+    if checkpoint.optimizer and not with_optimizer:
         checkpoint.skipped.append("the optimizer's state")
         checkpoint.optimizer = None
-    with _progress(checkpoint, progress) as advance:
-        export.write_state_dict(checkpoint.entries, path, keep_fp8_weights, overwrite, advance, optimizer)
+    write_file(checkpoint, expanded(destination), keep_fp8_weights, overwrite, progress)
     return description_of(checkpoint)
 
 
 def _read(
     source: Source, destination: Path, skip: str | None, te_version: str | None, model_key: str | None
 ) -> Checkpoint:
-    try:
-        pattern = re.compile("(?!)" if skip is None else skip)
-    except re.error as error:
-        raise ValueError(f"skip must be a regular expression: {error}.") from error
+    pattern = compiled("(?!)" if skip is None else skip, "skip")
     with opened_files() as files:
         checkpoint = read_checkpoint(source, te_version, model_key, wanted=lambda key: not pattern.search(key))
     if not isinstance(source, Mapping):
@@ -123,3 +152,64 @@ def _progress(checkpoint: Checkpoint, shown: bool) -> Iterator[Callable[[int], A
         total += sum(tensor.nbytes for entry in checkpoint.optimizer.state.values() for tensor in entry.values())
     with tqdm.tqdm(total=total, unit="B", unit_scale=True, disable=not shown, leave=False) as bar:
         yield lambda size: bar.update(min(size, total - bar.n))  # FP8 state is not in the total
+
+
+def write_file(checkpoint: Checkpoint, path: Path, keep_fp8: bool | None, overwrite: bool, progress: bool) -> None:
+    """Write the state dict; or, if the checkpoint has an optimizer, a dictionary of the two."""
+    entries, adam = checkpoint.entries, checkpoint.optimizer
+    is_torch = path.suffix.lower() in _TORCH_SUFFIXES
+    if not is_torch and path.suffix.lower() != ".safetensors":
+        raise ValueError(f"{path} must end in .safetensors or in one of {', '.join(_TORCH_SUFFIXES)}.")
+    if adam and not is_torch:
+        raise ValueError(f"A safetensors file cannot hold an optimizer. Write {path.with_suffix('.pt')} instead.")
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Name a file to write.")
+    state, layouts = encoded(entries, keep_fp8, is_torch)
+    came_as_fp8 = (key for key, e in entries.items() if isinstance(e, Fp8Weight) and "scale_suffix" in e.origin)
+    if keep_fp8 is None and (widened := [key for key in came_as_fp8 if isinstance(state[key], Tensor)]):
+        warnings.warn(
+            f"TE cannot read these FP8 weights from such a file, so they are written as float32: {abridged(widened)}. "
+            "keep_fp8_weights=True (--keep-fp8-weights) writes them as they came.",
+            stacklevel=3,
+        )
+    if adam:
+        groups = [{k: tuple(v) if k == "betas" else v for k, v in group.items()} for group in adam.groups]
+        state = {"model": state, "optimizer": {"state": adam.state, "param_groups": groups}}
+    with _progress(checkpoint, progress) as advance, atomic_output(path, overwrite) as temporary:
+        if is_torch:
+            torch_save.write(state, temporary, advance)
+        else:
+            safetensors_file.write(state, temporary, advance, layouts)
+
+
+def encoded(
+    entries: Mapping[str, Entry], keep_fp8: bool | None, is_torch: bool
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The state dict, and what a reader cannot tell from it about its layouts."""
+    state: dict[str, Any] = {}
+    layouts: dict[str, Any] = {}
+    holds_objects = is_torch and keep_fp8 is not False
+    as_stored = functools.cache(gpt2.as_stored)  # tied weights stay one
+    for key, entry in entries.items():
+        if isinstance(entry, ExtraState):
+            state[key] = extra_state.as_tensor(entry)
+            continue
+        if entry.origin.get("transposed"):
+            layouts.setdefault(gpt2.TRANSPOSED, []).append(key)
+        weight = as_stored(entry)
+        if not isinstance(weight, Fp8Weight) or (holds_objects and quantized.has_te_object(weight)):
+            state[key] = weight
+        elif not keep_fp8:
+            state[key] = tensors.plain(weight)
+        else:
+            pair = published.as_tensors(key, weight)
+            if clash := [name for name in pair if name != key and name in entries]:
+                raise CheckpointError(f"The scales of {key} would replace {abridged(clash)}. Leave that key out.")
+            if weight.block and is_torch and not published.is_evident(weight):
+                raise CheckpointError(
+                    f"{key} has blocks of {weight.block}, which a .pt file cannot record. Write a .safetensors file."
+                )
+            if weight.block:
+                layouts.setdefault(published.BLOCKS, {})[key] = weight.block
+            state |= pair
+    return state, layouts

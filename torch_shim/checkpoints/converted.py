@@ -1,6 +1,7 @@
 """The converted checkpoint: an Orbax tree in Flax's spelling, and a manifest that ties it to TE's keys."""
 
 import dataclasses
+import itertools
 import json
 import os
 import re
@@ -13,10 +14,10 @@ import numpy as np
 
 from jax_te.checkpoints import stored_format
 from jax_te.checkpoints.stored_format import MANIFEST, TreePath
-from torch_shim.checkpoints.adam import AdamState
+from torch_shim.checkpoints.adam import MOMENTS, AdamState
 from torch_shim.checkpoints.checkpoint import Checkpoint, Entry
 from torch_shim.errors import CheckpointError, abridged, parsing
-from torch_shim.formats.files import EXTRA_STATE, member, read_json
+from torch_shim.formats.files import EXTRA_STATE, find_all, member, read_json
 from torch_shim.formats.orbax_tree import OrbaxTree
 from torch_shim.formats.output import atomic_output
 from torch_shim.formats.tensors import DTYPES, Fp8Weight, LazyWeight, Span, Tensor, checked_sizes, raw_bytes
@@ -151,6 +152,7 @@ def read(folder: Path) -> Checkpoint:
         files = {place["file"]: member(index, place["file"]) for place in _places(manifest)}
     stored_format.check_manifest(manifest, index, CheckpointError)
     tensors: dict[str, Tensor] = {}
+    crcs: dict[tuple[str, int, int], int] = {}  # by a piece's file, offset and size
 
     def tensor(place: dict[str, Any]) -> Tensor:
         if not (file := files[place["file"]]).is_file():
@@ -177,14 +179,19 @@ def read(folder: Path) -> Checkpoint:
         return state
 
     with parsing(index):
-        crcs = dict(_piece_checksums(manifest.get("files", {})))
+        for name, pieces in manifest.get("files", {}).items():
+            offsets = itertools.accumulate((size for size, _ in pieces), initial=0)
+            crcs |= {(name, offset, size): crc for offset, (size, crc) in zip(offsets, pieces, strict=False)}
         if manifest["format_version"] == 1:
             _check_version_1(manifest, folder)
         optimizer = None
         if saved := manifest.get("optimizer"):
             state = {i: {name: tensor(place) for name, place in places.items()} for i, places in saved["state"]}
             optimizer = AdamState(saved["groups"], state)
-            _check_adam(optimizer)
+            optimizer.settings()  # raises on damaged groups
+            has_lists = all(isinstance(group["params"], list) for group in optimizer.groups)
+            if not has_lists or not all(entry.keys() >= MOMENTS for entry in state.values()):
+                raise ValueError("the optimizer's state is incomplete")
         return Checkpoint(
             f"jax-te's Orbax format {manifest['format_version']}",
             {key: entry(fields) for key, fields in manifest["entries"].items()},
@@ -193,14 +200,6 @@ def read(folder: Path) -> Checkpoint:
             config=json.loads(manifest.get("config", "{}")),
             **{name: manifest[name] for name in _COPIED},
         )
-
-
-def _piece_checksums(files: dict[str, Any]) -> Iterator[tuple[tuple[str, int, int], int]]:
-    for name, pieces in files.items():
-        offset = 0
-        for size, crc in pieces:
-            yield (name, offset, size), crc
-            offset += size
 
 
 def _verified(tensor: Tensor, file: Path, crc: int) -> Tensor:
@@ -225,13 +224,6 @@ def _check_state(state: ExtraState) -> None:
         raise ValueError("an FP8 state's scales and history do not fit each other")
 
 
-def _check_adam(adam: AdamState) -> None:
-    adam.settings()  # raises on damaged groups
-    has_moments = all(entry.keys() >= {"exp_avg", "exp_avg_sq"} for entry in adam.state.values())
-    if not has_moments or not all(isinstance(group["params"], list) for group in adam.groups):
-        raise ValueError("the optimizer's state is incomplete")
-
-
 def _check_version_1(manifest: dict[str, Any], folder: Path) -> None:
     """It has no checksums, so its damage shows only in wrong types, and in bytes that nothing refers to."""
     recipes.check_stored(manifest["stated_recipe"])
@@ -252,9 +244,6 @@ def _check_version_1(manifest: dict[str, Any], folder: Path) -> None:
             raise ValueError(f"it does not account for the bytes of {name}")
 
 
-def _places(*branches: Any) -> Iterator[dict[str, Any]]:
-    for branch in branches:
-        if isinstance(branch, dict) and isinstance(branch.get("file"), str):
-            yield branch
-        elif isinstance(branch, dict | list):
-            yield from _places(*(branch.values() if isinstance(branch, dict) else branch))
+def _places(*branches: Any) -> list[dict[str, Any]]:
+    found = find_all(list(branches), lambda value: isinstance(value, dict) and isinstance(value.get("file"), str))
+    return [place for _, place in found]

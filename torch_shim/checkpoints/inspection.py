@@ -20,7 +20,25 @@ _SHOWN_SKIPPED = 20
 def inspect_checkpoint(
     source: Source, *, te_version: str | None = None, model_key: str | None = None
 ) -> dict[str, Any]:
-    """A checkpoint's layers, recipes, scales, likely version of TE and warnings, as data that JSON can hold."""
+    """Describe a checkpoint, without reading its weights and without importing JAX.
+
+    Args:
+      source: A state dict, or the path of a checkpoint in any supported container.
+      te_version: The release of TE that wrote the checkpoint, such as "2.3", where that cannot be told.
+      model_key: Where the model is in a trainer's dictionary, such as "ema" or "state/model".
+
+    Returns:
+      A dictionary that JSON can hold. "layers" has each module's tensors and FP8 scales, "recipes" the stored recipes,
+      and "te_version" the releases that can have written it. The other keys are "container", "parameters", "bytes",
+      "optimizer", "skipped" and "warnings".
+
+    Example:
+      >>> import numpy as np
+      >>> import torch_shim
+      >>> state_dict = {"weight": np.ones((32, 16), np.float32)}
+      >>> torch_shim.inspect_checkpoint(state_dict)["layers"][0]["tensors"]
+      {'weight': {'shape': [32, 16], 'dtype': 'float32'}}
+    """
     return description_of(read_checkpoint(source, te_version, model_key))
 
 

@@ -2,12 +2,13 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from torch_shim.checkpoints import renaming
+from torch_shim.checkpoints.renaming import KeyMap
 from torch_shim.errors import CheckpointError, abridged, parsing, shortened
 from torch_shim.formats.config import as_integer, literal
 from torch_shim.formats.quantized import FP8_TYPES, float32_scales
@@ -24,10 +25,7 @@ _CACHE_SCALE = re.compile(r"(^|\.)((q|k|v|kv|prob)_(scale|zero_point)|[kv]_proj\
 
 
 def pair_with_scales(
-    weights: Mapping[str, LazyWeight],
-    config: Mapping[str, Any],
-    notes: list[str],
-    name_of: Callable[[str], str | None] = lambda key: key,
+    weights: Mapping[str, LazyWeight], config: Mapping[str, Any], notes: list[str], name_of: KeyMap = lambda key: key
 ) -> dict[str, LazyWeight]:
     """Join each FP8 tensor with the key that is named as its `_scale_inv` or `_scale`.
 
@@ -57,15 +55,12 @@ def pair_with_scales(
             scales, block = arranged(data.shape, stored, [_checked_block(own, "the block")] if own else stated)
         origin = data.origin | Origin(scale_suffix=suffix, scale_shape=stored.shape, scale_dtype=stored.dtype.name)
         paired[key] = Fp8Weight(data, scales, block, dtype, origin)
-        if block and not own and block not in stated and _has_partial_blocks(data.shape, block):
+        is_partial = block and any(n > side and n % side for n, side in zip(data.shape[-2:], block, strict=True))
+        if block and is_partial and not own and block not in stated:
             assumed.append(f"{key} ({block[0]}x{block[1]})")
     if assumed:
         notes.append(f"No config.json states the size of the FP8 blocks, so it was assumed: {abridged(assumed)}.")
     return paired
-
-
-def _has_partial_blocks(shape: tuple[int, ...], block: Block) -> bool:
-    return any(size > side and size % side for size, side in zip(shape[-2:], block, strict=True))
 
 
 def arranged(shape: tuple[int, ...], stored: Tensor, stated: list[Block]) -> tuple[Tensor, Block | None]:
@@ -121,7 +116,7 @@ def _checked_block(stated: Any, name: str) -> Block:
     raise CheckpointError(f"{name} must be two positive integers, not {shortened(repr(stated))}.")
 
 
-def inference_scales(weights: Mapping[str, LazyWeight], name_of: Callable[[str], str | None]) -> list[str]:
+def inference_scales(weights: Mapping[str, LazyWeight], name_of: KeyMap) -> list[str]:
     """The keys that only say how to round activations and the key-value cache, and leave the weights' values alone."""
     names = {key: renaming.unmarked(name_of(key) or key) for key in weights}
     fp8 = {name for key in weights if isinstance(weights[key], Fp8Weight) for name in (key, names[key])}

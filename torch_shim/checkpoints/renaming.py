@@ -10,14 +10,15 @@ from torch_shim.formats import tensors
 from torch_shim.te import extra_state
 from torch_shim.te.extra_state import ExtraState
 
-Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
+KeyMap = Callable[[str], str | None]
+Rename = Mapping[str, str | None] | KeyMap | None
 JOIN, STACK, TRANSPOSE = "#", "@", "^T"
 _MARKS = re.compile(rf"[{JOIN}{STACK}]\d+|{re.escape(TRANSPOSE)}")
 _ANY, _RULES = "any character", "rules"
 _PLAIN_START = re.compile(r"\^?((?:(?:[\w./-]|\\\W)(?![*+?{]))*)")
 
 
-def as_function(rename: Rename) -> Callable[[str], str | None]:
+def as_function(rename: Rename) -> KeyMap:
     """A mapping holds regular expressions and their replacements, applied in turn. None drops the key."""
     if callable(rename):
         return functools.partial(_checked, rename)
@@ -26,7 +27,7 @@ def as_function(rename: Rename) -> Callable[[str], str | None]:
     return functools.cache(Rules(rename)) if rename else lambda key: key
 
 
-def _checked(rename: Callable[[str], str | None], key: str) -> str | None:
+def _checked(rename: KeyMap, key: str) -> str | None:
     """It runs while a file is parsed, where its own failure would pass for damage to that file."""
     try:
         new = rename(key)
@@ -57,17 +58,17 @@ def oriented(key: str, value: Any) -> tuple[str, Any]:
     return key.replace(TRANSPOSE, ""), tensors.transposed(value)
 
 
-def renamed(entries: Mapping[str, Any], rename: Rename) -> tuple[dict[str, Any], dict[str, list[str]]]:
+def renamed(entries: Mapping[str, Any], rename: KeyMap) -> tuple[dict[str, Any], dict[str, list[str]]]:
     """The entries under their new keys, and for each new key the old ones behind it.
 
     Keys that end in `#0`, `#1`, ... are joined row after row. Those that end in `@0`, `@1`, ... are stacked. `^T`
     transposes an entry before either.
     """
-    function, problems = as_function(rename), []
+    problems = []
     result: dict[str, Any] = {}
     origins: dict[str, list[str]] = {}
     for old, value in entries.items():
-        if (new := function(old)) is None:
+        if (new := rename(old)) is None:
             continue
         new, value = oriented(new, value)
         if new in result:

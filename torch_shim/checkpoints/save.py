@@ -14,8 +14,8 @@ import jax_te as te
 from jax_te.checkpoints.stored_format import PathLike
 from jax_te.quantization.quantizer import QuantizedTensor
 from jax_te.scaling.state import COLUMNS
-from torch_shim.checkpoints import export, renaming
-from torch_shim.checkpoints.checkpoint import Entry
+from torch_shim.checkpoints import convert, renaming
+from torch_shim.checkpoints.checkpoint import Checkpoint, Entry
 from torch_shim.errors import CheckpointError
 from torch_shim.formats import memory, tensors
 from torch_shim.formats.files import expanded
@@ -31,9 +31,19 @@ def to_state_dict(model: nnx.Module, *, rename: renaming.Rename = None) -> dict[
     Frozen FP8 weights come as the float32 values that they stand for.
 
     Args:
+      model: Our layers, or any NNX module.
       rename: From the model's keys to the state dict's, in the form that `load_checkpoint` takes.
+
+    Returns:
+      CPU tensors by key, for the `load_state_dict` of the same model in TE.
+
+    Example:
+      >>> import torch_shim
+      >>> layer = torch_shim.module_from_te("Linear", {"in_features": 16, "out_features": 32, "bias": False})
+      >>> list(torch_shim.to_state_dict(layer))  # doctest: +SKIP
+      ['weight', '_extra_state']
     """
-    return memory.to_torch(export.encoded(_entries(model, rename), keep_fp8=False, is_torch=True)[0])
+    return memory.to_torch(convert.encoded(_entries(model, rename), keep_fp8=False, is_torch=True)[0])
 
 
 def save_checkpoint(
@@ -47,14 +57,23 @@ def save_checkpoint(
     """Write a file that the same model in TE loads with `strict=True`. It needs neither torch nor TE.
 
     Args:
+      model: Our layers, or any NNX module.
       path: It ends in `.pt` (or `.pth`, `.bin`, `.ckpt`) or `.safetensors`. It appears complete or not at all.
       rename: From the model's keys to the file's, in the form that `load_checkpoint` takes.
       keep_fp8_weights: By default, frozen weights are TE's FP8 tensors where the file can hold those, and otherwise
         float32 values. True writes the others as FP8 too, with their scales under `<key>_scale_inv`, which inference
         libraries read and TE does not. False writes all as float32.
       overwrite: Replace an existing file.
+
+    Example:
+      >>> import torch_shim
+      >>> layer = torch_shim.module_from_te("Linear", {"in_features": 16, "out_features": 32, "bias": False})
+      >>> torch_shim.save_checkpoint(layer, "saved.pt")
+      >>> torch_shim.inspect_checkpoint("saved.pt")["recipes"][0]["class"]
+      'DelayedScaling'
     """
-    export.write_state_dict(_entries(model, rename), expanded(path), keep_fp8_weights, overwrite)
+    checkpoint = Checkpoint("NNX model", _entries(model, rename))
+    convert.write_file(checkpoint, expanded(path), keep_fp8_weights, overwrite, progress=False)
 
 
 def _entries(model: nnx.Module, rename: renaming.Rename) -> dict[str, Entry]:

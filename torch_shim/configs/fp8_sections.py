@@ -24,6 +24,8 @@ _PRESETS: dict[str | None, dict[str, Any]] = {
     "mxfp8": {"fp8": "e4m3", "fp8_recipe": "mxfp8"},
 }
 
+Sections = Mapping[str, Mapping[str, Any]]
+
 
 def is_preset(precision: Any) -> bool:
     return isinstance(precision, str) and precision.lower().endswith("mixed")
@@ -41,10 +43,7 @@ def _asks_for_low_precision(name: str, value: Any) -> bool:
 
 
 def agreed_recipe(
-    sections: Mapping[str, Mapping[str, Any]],
-    ignore: Collection[str],
-    is_complete: bool,
-    stated: Mapping[str, te.Recipe | None] | None = None,
+    sections: Sections, ignore: Collection[str], is_complete: bool, stated: Mapping[str, te.Recipe | None] | None = None
 ) -> te.Recipe | None:
     """The recipe of the sections with Megatron-LM's keys, and of those already `stated`, if they agree.
 
@@ -101,7 +100,7 @@ def _with_presets(sections: dict[str, dict[str, Any]]) -> dict[str, dict[str, An
     return sections
 
 
-def _check_no_other_switch(sections: Mapping[str, Mapping[str, Any]], ignore: Collection[str]) -> None:
+def _check_no_other_switch(sections: Sections, ignore: Collection[str]) -> None:
     """FP8 is not off while some setting that we do not know may turn it on."""
     for place, section in sections.items():
         if section.get("enabled") is False or section.keys() >= {"fp8", "fp8_recipe"}:  # the latter is Megatron-LM's

@@ -47,6 +47,15 @@ def module_from_te(
       recipe: How to scale; None is high precision.
       dtype: The parameters' type, as a JAX or torch dtype or its name. By default `params_dtype`, or float32.
       rngs: For the initial values and for dropout. By default `nnx.Rngs(0)`.
+
+    Returns:
+      The NNX layer, with random weights.
+
+    Example:
+      >>> import torch_shim
+      >>> layer = torch_shim.module_from_te("Linear", {"in_features": 16, "out_features": 32, "bias": False})
+      >>> layer.kernel.shape
+      (16, 32)
     """
     name = class_name.removeprefix("transformer_engine.").removeprefix("pytorch.").removeprefix("te.")
     rngs = nnx.Rngs(0) if rngs is None else rngs
@@ -63,9 +72,23 @@ def module_from_te(
 
 
 def module_from_config(path: PathLike, *, rngs: nnx.Rngs | None = None) -> nnx.Module:
-    """`module_from_te` with its arguments in a JSON or YAML file, under "module", "kwargs", "recipe" and "dtype".
+    """Build our layer from a JSON or YAML file that holds the arguments of TE's.
 
-    The recipe is anything that `recipe_from_te` takes, except a path.
+    Args:
+      path: A file with the keys "module" and, if needed, "kwargs", "recipe" and "dtype", for the arguments of
+        `module_from_te`. The recipe is anything that `recipe_from_te` takes, except a path.
+      rngs: For the initial values and for dropout. By default `nnx.Rngs(0)`.
+
+    Returns:
+      The NNX layer, with random weights.
+
+    Example:
+      >>> import pathlib
+      >>> import torch_shim
+      >>> path = pathlib.Path("layer.yaml")
+      >>> _ = path.write_text("{module: Linear, kwargs: {in_features: 16, out_features: 32}}")
+      >>> torch_shim.module_from_config(path).kernel.shape
+      (16, 32)
     """
     file = expanded(path)
     settings = config.normalised(config.parse_mapping(config.read_text(file), file))

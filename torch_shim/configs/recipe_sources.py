@@ -19,13 +19,12 @@ from torch_shim.te import recipes, trainers
 from torch_shim.te.columns import Versions
 
 _DIALECTS = ("te", "megatron", "accelerate")
-_RUN_CONFIG = "run_config.yaml"  # beside the weights of Megatron-Bridge and of recent releases of Megatron-LM
 _FLAG = re.compile(r"""(?<![\w-])--\w|(?<!\S)\+*[\w.]*(?i:fp8|precision)[\w.]*=|\baccelerate launch\b""")
 _MAPPING_START = re.compile(r"""\A(\s*(#.*|---.*)\n)*\s*(\{\s*"|["']?[\w.-]+["']?[ \t]*:\s)""")
 
 
 def recipe_from_te(source: Any, *, dialect: str | None = None, ignore: Collection[str] = ()) -> te.Recipe | None:
-    """Our recipe for a description of a Transformer Engine one, or None if it says that FP8 is off.
+    """Read the recipe of a PyTorch run from its recipe object, configuration, launch script or checkpoint.
 
     Args:
       source: A TE recipe or its pickle; a mapping such as `{"class": "DelayedScaling", "margin": 1}`; Megatron-LM's
@@ -34,8 +33,18 @@ def recipe_from_te(source: Any, *, dialect: str | None = None, ignore: Collectio
       dialect: "te", "megatron" or "accelerate", for keys or flags that do not tell. Their defaults differ.
       ignore: Settings to go on without.
 
+    Returns:
+      Our recipe, or None if the source says that FP8 is off.
+
     Raises:
       ValueError: It names every setting that cannot be honoured, or says why the source does not settle the recipe.
+
+    Example:
+      >>> import torch_shim
+      >>> torch_shim.recipe_from_te("--fp8-format hybrid --fp8-amax-history-len 16").amax_history_len
+      16
+      >>> torch_shim.recipe_from_te({"mixed_precision": "bf16"}) is None
+      True
     """
     if dialect not in (None, *_DIALECTS):
         raise ValueError(f"dialect must be one of {list(_DIALECTS)}, not {dialect!r}.")
@@ -79,7 +88,8 @@ def _from_path(path: Path, dialect: str | None, ignore: Collection[str]) -> te.R
     if not path.exists():
         raise FileNotFoundError(f"There is no file {path} to read a recipe from.")
     if path.is_dir() or detect.is_binary(open_file(path)):
-        return _from_saved(detect.read(path), path, ignore, _run_config_of(path))
+        folder = megatron.latest_iteration(path) if (path / megatron.TRACKER).is_file() else path
+        return _from_saved(detect.read(path), path, ignore, folder / megatron.RUN_CONFIG)
     text = config.read_text(path)
     try:
         if _is_script(path, config.without_wrapping(text)):
@@ -106,11 +116,6 @@ def _is_script(path: Path, text: str) -> bool:
     return bool(_FLAG.search(text)) or text.startswith("#!") or path.suffix.lower() == ".sh"
 
 
-def _run_config_of(path: Path) -> Path | None:
-    folder = megatron.latest_iteration(path) if (path / megatron.TRACKER).is_file() else path
-    return folder / _RUN_CONFIG if (folder / _RUN_CONFIG).is_file() else None
-
-
 def _from_saved(
     contents: Contents, name: object, ignore: Collection[str], run_config: Path | None = None
 ) -> te.Recipe | None:
@@ -120,7 +125,7 @@ def _from_saved(
         return run_configs.from_mapping(settings, None, ignore)
     with parsing(name):
         checkpoint = from_contents(contents, Versions(), None, lambda key: True)
-    if run_config and not checkpoint.megatron_args:
+    if run_config and run_config.is_file() and not checkpoint.megatron_args:
         return _from_path(run_config, None, ignore)
     return _from_checkpoint(checkpoint, ignore)
 

@@ -10,12 +10,7 @@ from torch_shim.formats import deepspeed, distributed, megatron, safetensors_fil
 from torch_shim.formats.files import Contents, member, open_file, read_json
 from torch_shim.formats.tensors import Span
 
-_USUAL_FILES = (
-    "model.safetensors.index.json",
-    "model.safetensors",
-    "pytorch_model.bin.index.json",
-    "pytorch_model.bin",
-)
+_USUAL_FILES = [name + end for name in ("model.safetensors", "pytorch_model.bin") for end in (".index.json", "")]
 _OTHER_FILES = ("*.index.json", "*.safetensors", "*.pt", "*.pth", "*.bin", "*.ckpt")
 
 

@@ -41,19 +41,17 @@ class Chunked:
             return whole
         return self.values()
 
-    def values(self) -> Tensor:
-        return self._assembled(self.chunks)
-
     def unstacked(self) -> list[Tensor]:
         """The entries of the first axis. Each reads only the chunks that hold it."""
         holders = collections.defaultdict(list)
         for chunk in self.chunks:
             for index in range(chunk[0][0], chunk[0][0] + chunk[1][0]):
                 holders[index].append(chunk)
-        return [self._assembled(chunks, index) for index, chunks in sorted(holders.items())]
+        return [dataclasses.replace(self, chunks=own).values(index) for index, own in sorted(holders.items())]
 
-    def _assembled(self, chunks: list[Chunk], *index: int) -> Tensor:
-        skip = len(index)
+    def values(self, *index: int) -> Tensor:
+        """The whole tensor, or one entry of its first axis."""
+        skip, chunks = len(index), self.chunks
 
         def piece(offsets: Sizes, opened: Callable[[], LazyWeight]) -> np.ndarray:
             position: Any = (*(i - offset for i, offset in zip(index, offsets, strict=False)), ...)
@@ -126,7 +124,7 @@ def _entries(index: Path, metadata: dict[str, Any]) -> dict[str, Any]:
 
         def opened() -> LazyWeight:
             with parsing(span.name):
-                value = embedded(name, offset)[key] if is_bare else torch_save.read(span)
+                value: Any = embedded(name, offset)[key] if is_bare else torch_save.read(span)
             if not isinstance(listed(value, span.name), LazyWeight) or value.shape != sizes:
                 raise CheckpointError(f"{span.name} does not match {index.name}. They may come from different saves.")
             return value

@@ -5,13 +5,15 @@ import contextvars
 import dataclasses
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from jax_te.checkpoints.stored_format import PathLike
 from torch_shim.errors import MAX_METADATA_BYTES, CheckpointError, parsing
 from torch_shim.formats.tensors import Span
+
+DictPath = tuple[Any, ...]  # the keys and indices that lead to an entry of nested dictionaries and lists
 
 EXTRA_STATE = "_extra_state"  # the name of a module's FP8 state in a state dict
 _OPENED: contextvars.ContextVar[set[Path] | None] = contextvars.ContextVar("opened", default=None)
@@ -115,3 +117,12 @@ def flattened(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def find_all(tree: Any, is_wanted: Callable[[Any], bool], path: DictPath = ()) -> Iterator[tuple[DictPath, Any]]:
+    """The wanted values in nested dictionaries and lists, with their paths. Those are not looked into."""
+    if is_wanted(tree):
+        yield path, tree
+    elif isinstance(tree, dict | list):
+        for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from find_all(value, is_wanted, (*path, key))

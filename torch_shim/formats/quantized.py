@@ -1,5 +1,6 @@
-"""TE's quantized tensor objects, read and written."""
+"""Pickled quantized tensors: TE's, which are read and written, and torchao's, which are read."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -7,14 +8,22 @@ import numpy as np
 
 from torch_shim.errors import CheckpointError
 from torch_shim.formats.pickles import Global, Reduce
-from torch_shim.formats.standins import Builder
-from torch_shim.formats.tensors import DTYPES, Fp8Weight, Tensor, scale_shape
+from torch_shim.formats.standins import Builder, Unlisted
+from torch_shim.formats.tensors import DTYPES, Fp8Weight, LazyWeight, Tensor, checked_sizes, scale_shape, transposed
 
 FP8_TYPES = _E4M3, _E5M2 = DTYPES["float8_e4m3fn"], DTYPES["float8_e5m2"]
 _TE = "transformer_engine.pytorch"
 _SQUARE = (128, 128)
 _MAKE_PER_TENSOR = f"{_TE}.tensor.float8_tensor._make_float8_tensor_in_reduce_ex"
 _MAKE_BLOCKWISE = f"{_TE}.tensor.float8_blockwise_tensor._make_float8_blockwise_tensor_in_reduce_ex"
+# By class, the attribute that holds the whole weight.
+_TORCHAO_WRAPPERS = {
+    "WeightWithDynamicFloat8CastTensor": "_tensor",
+    "Float8TrainingWeightWrapperTensor": "_data",
+    "MXFP8TrainingWeightWrapperTensor": "_data",
+    "LinearActivationQuantizedTensor": "original_weight_tensor",
+}
+_TORCHAO_KEY = re.compile(r"((?:.*\.)?)(?:_([^.]+)_|([^.]+):)qdata")
 
 
 def _payload(data: Tensor, te_dtype: Any) -> Tensor:
@@ -73,6 +82,39 @@ def float32_scales(scales: Tensor) -> Tensor:
     return scales.map(lambda values: values.view(stored).astype(np.float32), scales.shape, np.float32)
 
 
+def _torchao_tensor(name: str, args: tuple[Any, ...], state: Any) -> Any:
+    """What an instance of the class `name` stands for. `args` start with that class and the nominal dtype."""
+    kind, fields = name.rpartition(".")[2], state if isinstance(state, dict) else {}
+    dtype = _nominal(args[1] if len(args) > 1 else None)
+    if _TORCHAO_WRAPPERS.get(kind) in fields:
+        return fields[_TORCHAO_WRAPPERS[kind]]
+    if kind == "Float8AQTTensorImpl" and "float8_data" in fields:
+        return fields  # its owner knows the block
+    if kind == "AffineQuantizedTensor" and isinstance(inner := fields.get("tensor_impl"), dict):
+        weight = _torchao_weight(name, inner["float8_data"], inner["scale"], fields["block_size"], dtype)
+        return transposed(weight) if inner.get("transposed") and isinstance(weight, Fp8Weight) else weight
+    tensors = {key for key, value in fields.items() if isinstance(value, Tensor)}
+    if kind not in ("Float8Tensor", "MXTensor") or tensors != {"qdata", "scale"}:
+        return Unlisted(name)
+    if fields.get("is_swizzled_scales"):
+        return Unlisted(f"{name} with swizzled scales")
+    block = [1, fields["block_size"]] if kind == "MXTensor" else fields["block_size"]
+    return _torchao_weight(name, fields["qdata"], fields["scale"], block, dtype)
+
+
+def _torchao_weight(name: str, data: Any, scales: Any, block_size: Any, dtype: np.dtype) -> LazyWeight | Unlisted:
+    if not isinstance(data, Tensor) or data.dtype not in FP8_TYPES or len(data.shape) < 2:
+        return Unlisted(f"{name} of a type other than E4M3 or E5M2")
+    scales = float32_scales(scales)
+    if scales.nbytes == 4:
+        return Fp8Weight.per_tensor(data, scales, dtype)
+    rows, columns = checked_sizes(block_size)[-2:]
+    shape = scale_shape(data.shape, (rows, columns))
+    if scales.nbytes != 4 * np.prod(shape):
+        raise CheckpointError(f"the scales of a {name} have shape {scales.shape}, and do not cover {data.shape}.")
+    return Fp8Weight(data, scales.map(lambda values: values.reshape(shape), shape), (rows, columns), dtype)
+
+
 BUILDERS: dict[str, Builder] = {
     f"{_TE}.float8_tensor.Float8Tensor._make_in_reduce_ex": _per_tensor,
     f"{_TE}.tensor.float8_tensor.Float8Tensor._make_in_reduce_ex": _per_tensor,
@@ -81,6 +123,7 @@ BUILDERS: dict[str, Builder] = {
     _MAKE_BLOCKWISE: _blockwise,
     f"{_TE}.tensor.mxfp8_tensor.MXFP8Tensor._make_in_reduce_ex": _mxfp8,
     f"{_TE}.tensor.mxfp8_tensor._make_mxfp8_tensor_in_reduce_ex": _mxfp8,
+    "torchao.*": _torchao_tensor,
 }
 
 
@@ -117,3 +160,14 @@ def te_object(weight: Fp8Weight, pickled: Callable[[Tensor], Reduce]) -> Reduce:
     layouts = pickled(data), padded(weight.scale_inv), pickled(_transposed(data)), padded(_transposed(weight.scale_inv))
     made = Reduce(Global(f"{_TE}.tensor.float8_blockwise_tensor.Float8BlockQuantizer"), state=quantizer, new=True)
     return Reduce(Global(_MAKE_BLOCKWISE), (shape, *layouts, te_dtype, dtype, made, True, None))
+
+
+def with_torchao_keys_renamed(flat: dict[str, Any]) -> dict[str, Any]:
+    """In safetensors, torchao keeps `a.weight` as `a._weight_qdata` and `a._weight_scale`."""
+    names: dict[str, str] = {}
+    for key, value in flat.items():
+        if isinstance(value, Tensor) and value.dtype in FP8_TYPES and (found := _TORCHAO_KEY.fullmatch(key)):
+            weight, scale = found[1] + (found[2] or found[3]), key.removesuffix("qdata") + "scale"
+            if scale in flat and weight not in flat and f"{weight}_scale" not in flat:
+                names |= {key: weight, scale: f"{weight}_scale"}
+    return {names.get(key, key): value for key, value in flat.items()}

@@ -25,6 +25,7 @@ _RECORDS = {
     *(f"{_DCP}.metadata.{kind}StorageMetadata" for kind in ("Tensor", "Bytes", "Chunk")),
     f"{_DCP}.filesystem._StorageInfo",
 }
+_TORCH_DTYPES = {f"torch.{name}": dtype for name, dtype in DTYPES.items()}
 _DICTIONARIES = {"builtins.dict", "collections.OrderedDict", "collections.defaultdict"}
 
 Builder = Callable[..., Any]
@@ -93,7 +94,7 @@ class _Resolver:
     def visit(self, node: Any, depth: int) -> Any:
         if not isinstance(node, tuple | list | Reduce | Persistent):
             self.objects += 1
-            return _global(node.name) if isinstance(node, Global) else node
+            return _TORCH_DTYPES.get(node.name, Unlisted(node.name)) if isinstance(node, Global) else node
         self.check(depth)
         if id(node) in self.done:
             result, size, height = self.done[id(node)]
@@ -146,11 +147,6 @@ class _Resolver:
             case "builtins.getattr", (Global() as owner, str() as member) if owner.name == f"{TE_RECIPES}.Format":
                 return member  # some Python versions pickle an enum by name
         return Unlisted(name)
-
-
-def _global(name: str) -> Any:
-    module, _, attribute = name.rpartition(".")
-    return DTYPES[attribute] if module == "torch" and attribute in DTYPES else Unlisted(name)
 
 
 def _dotted_name(function: Any) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from torch_shim.errors import MAX_METADATA_BYTES, CheckpointError, parsing
-from torch_shim.formats import pickles, quantized, torchao
+from torch_shim.formats import pickles, quantized
 from torch_shim.formats.files import read_metadata
 from torch_shim.formats.pickles import Global, Persistent, Reduce
 from torch_shim.formats.standins import Builder, Unlisted, resolve
@@ -75,7 +75,6 @@ def _view(storage: Any, offset: int, shape: Any, strides: Any, dtype: Any = None
 
 
 _BUILDERS: dict[str, Builder] = quantized.BUILDERS | {
-    "torchao.*": torchao.unwrapped,
     "torch._utils._rebuild_tensor": _view,
     "torch._utils._rebuild_tensor_v2": lambda *args: _view(*args[:4]),
     "torch._utils._rebuild_tensor_v3": lambda *args: _view(args[0], args[1], args[2], args[3], dtype=args[6]),

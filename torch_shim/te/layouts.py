@@ -222,9 +222,8 @@ def _linear(
             outer = prefix.removesuffix("basic_ops.0.") + name
             yield dataclasses.replace(slot, keys=((prefix if name == "weight" else bias_prefix) + name, outer))
         elif experts:
-            yield dataclasses.replace(
-                slot, parts=tuple((f"{prefix}{name}{i}", None) for i in range(*experts)), split=True
-            )
+            parts = tuple((f"{prefix}{name}{i}", None) for i in range(*experts))
+            yield dataclasses.replace(slot, parts=parts, split=True)
         else:
             yield _with_parts(slot, prefix, name, attention)
     yield StateSlot(layer, prefix + EXTRA_STATE, kind, {prefix + EXTRA_STATE: layer.scaling}, _stack(layer), experts)
@@ -266,9 +265,8 @@ def _state_of_other(module: Any, prefix: str, parent: Any) -> Iterator[StateSlot
         widths = int(module.forward), int(module.backward)
         yield StateSlot(module, key, "operation", {key: scaling}, np.shape(scaling.read().scale)[:-1], widths=widths)
     elif isinstance(module, tenn.DotProductAttention):
-        yield StateSlot(
-            module, key, "attention", stack=stack, neighbour=parent.proj.scaling if inside_attention else None
-        )
+        neighbour = parent.proj.scaling if inside_attention else None
+        yield StateSlot(module, key, "attention", stack=stack, neighbour=neighbour)
     elif isinstance(module, tenn.ops.Operation):
         is_part_of_layer = isinstance(parent, tenn.TransformerLayer | tenn.DotProductAttention)
         if not (is_part_of_layer and isinstance(module, tenn.ops.Dropout)):  # TE's layers use plain dropout

@@ -69,9 +69,8 @@ def check_stored(fields: Any) -> None:
     if fields["class"] == "DelayedScaling" and "fp8_format" not in fields:
         raise ValueError("a stored recipe lacks its fp8_format")
     for key, value in fields.items():
-        if key.endswith("_format") and value not in tuple(FORMAT_LIMITS):
-            raise ValueError(f"a stored recipe's {key} is {value!r}")
-        if key in ("margin", "amax_history_len") and not isinstance(value, int | float):
+        is_bad_format = key.endswith("_format") and value not in tuple(FORMAT_LIMITS)
+        if is_bad_format or (key in ("margin", "amax_history_len") and not isinstance(value, int | float)):
             raise ValueError(f"a stored recipe's {key} is {value!r}")
 
 
@@ -169,7 +168,20 @@ def to_fields(recipe: te.Recipe) -> tuple[Fields | None, list[str]]:
 
 
 def recipe_to_te(recipe: te.Recipe | None) -> Any:
-    """The Transformer Engine recipe that does what ours does. It needs TE, and raises on a setting that TE lacks."""
+    """Make the Transformer Engine recipe that does what ours does. It needs TE, and raises on a setting that TE lacks.
+
+    Args:
+      recipe: One of our recipes, or None for high precision.
+
+    Returns:
+      TE's recipe object, or None for None.
+
+    Example:
+      >>> import jax_te as te
+      >>> import torch_shim
+      >>> torch_shim.recipe_to_te(te.DelayedScaling(margin=1)).margin  # doctest: +SKIP
+      1
+    """
     check_recipe(recipe)
     if recipe is None:
         return None

@@ -1,5 +1,6 @@
 """The FP8 settings of Megatron-LM and Accelerate, each with its own defaults, as the recipe that TE ran with."""
 
+import re
 import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -25,10 +26,8 @@ def _warn(message: str) -> None:
 
 def from_megatron(settings: Mapping[str, Any], ignore: Collection[str] = ()) -> te.Recipe | None:
     """The recipe for Megatron-LM's flags, saved `args` or `TransformerConfig` fields. None if FP8 is off."""
-    related = ("fp8", "fp4", "first_last_layers_bf16", "tp_only_amax_red")
-    given = normalised(
-        {k: v for k, v in settings.items() if any(r in str(k).lower().replace("-", "_") for r in related)}
-    )
+    related = re.compile(r"(?i)fp[48]|first[-_]last[-_]layers[-_]bf16|tp[-_]only[-_]amax[-_]red")
+    given = normalised({key: value for key, value in settings.items() if related.search(str(key))})
     given = {key: value for key, value in given.items() if key not in ignore}
     given.pop("fp4_recipe", None)  # has a default, and means nothing without a format
     switch = as_flag(given.pop("fp8", None))  # Megatron-LM's is a format, and NeMo 1's is True or False

@@ -3,23 +3,22 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flax import nnx
 
 import jax_te as te
 from torch_shim.checkpoints import gpt2, published, renaming
-from torch_shim.checkpoints.adam import ORDERS, AdamState, Naming, master_weight, naming_of
+from torch_shim.checkpoints.adam import MOMENTS, ORDERS, AdamState, Naming, master_weight, naming_of
 from torch_shim.checkpoints.checkpoint import Checkpoint, without_wrappers
 from torch_shim.checkpoints.loading import load_weights
-from torch_shim.checkpoints.loading.load_optimizer import plan_optimizer
 from torch_shim.checkpoints.loading.load_states import plan_states
 from torch_shim.checkpoints.loading.plan import LoadPlan
 from torch_shim.checkpoints.sources import Source, read_checkpoint, read_optimizer
 from torch_shim.errors import CheckpointError, MismatchError, abridged, compiled
 from torch_shim.formats import tensors
-from torch_shim.formats.megatron_layouts import ASSUMED_GATES
+from torch_shim.formats.megatron import ASSUMED_GATES
 from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Tensor
 from torch_shim.te import recipes
 from torch_shim.te.layouts import Constant, Slot, StateSlot, places
@@ -34,12 +33,21 @@ class LoadReport:
       te_version: The releases of Transformer Engine that can have written it, such as "2.15 or later".
       loaded: The keys whose values went into the model.
       fresh: The FP8 state that the checkpoint lacks, and that starts from scales of 1.
-      dequantized, frozen: The FP8 weights that became trainable, and those that stayed FP8.
+      dequantized: The FP8 weights that became trainable.
+      frozen: The FP8 weights that stayed FP8.
       ignored: Keys with nothing in them to load, such as an empty `_extra_state` that no layer here has.
       skipped: Everything else in the container, and the keys that `rename` dropped.
       optimizer: If one was loaded, each parameter group's settings under the names of `optax.adamw`'s arguments.
       notes: Everything that was cut, changed or assumed.
       optimizer_names: The keys that the optimizer's parameters were taken to have, group after group.
+
+    Example:
+      >>> import numpy as np
+      >>> import torch_shim
+      >>> layer = torch_shim.module_from_te("Linear", {"in_features": 16, "out_features": 32, "bias": False})
+      >>> report = torch_shim.load_checkpoint(layer, {"weight": np.ones((32, 16), np.float32)})
+      >>> report.loaded, report.fresh
+      (('weight',), ('_extra_state',))
     """
 
     recipe: te.Recipe | None
@@ -105,9 +113,20 @@ def load_checkpoint(
       optimizer_names: The checkpoint's keys in the order of the torch optimizer's parameters, group after group.
         Or the order within each group: "state_dict" for the module's own, or "sorted" for that of sorted names.
 
+    Returns:
+      A `LoadReport` of everything that was skipped, changed or assumed. Print it for a summary.
+
     Raises:
       MismatchError: It lists all missing, surplus and misshapen weights. Nothing has been changed.
       CheckpointError: The checkpoint is damaged, unsafe or ambiguous. Nothing has been changed.
+
+    Example:
+      >>> import numpy as np
+      >>> import torch_shim
+      >>> layer = torch_shim.module_from_te("Linear", {"in_features": 16, "out_features": 32, "bias": False})
+      >>> state_dict = {"proj.weight": np.ones((32, 16), np.float32)}
+      >>> torch_shim.load_checkpoint(layer, state_dict, rename={"^proj[.]": ""}).loaded
+      ('proj.weight',)
     """
     if optimizer is None and (optimizer_source is not None or optimizer_names is not None):
         raise ValueError("optimizer_source and optimizer_names need an optimizer= to load into.")
@@ -145,14 +164,14 @@ def load_checkpoint(
     load_weights.plan_surplus(plan, weights, made_up=complete.keys() - stored.keys())
     plan_states(plan, checkpoint.states, function, [p for p in targets if isinstance(p, StateSlot)], adopt_recipe)
     if optimizer is not None and adam is not None:
-        names = ("exp_avg", "exp_avg_sq")
-        sources = {name: source_of({key: entry[name] for key, entry in moments.items()}) for name in names}
-        plan_optimizer(plan, optimizer, adam, sources, slots)
+        sources = {name: source_of({key: entry[name] for key, entry in moments.items()}) for name in sorted(MOMENTS)}
+        load_weights.plan_optimizer(plan, optimizer, adam, sources, slots)
     elif checkpoint.optimizer is not None:
         checkpoint.skipped.append("the optimizer's state (pass optimizer=)")
     if keep_fp8_weights and not plan.keys["frozen"]:
         plan.note("The checkpoint has no FP8 weights to keep; tenn.freeze_weights makes some", "keep_fp8_weights")
-    plan.check()
+    if plan.problems:
+        raise MismatchError(plan.problems)
     assumptions = [note for note in checkpoint.notes if note.startswith(ASSUMED_GATES)]
     for warning in filter(None, [*assumptions, naming.warning]):  # before the commit, in case warnings are errors
         warnings.warn(warning, stacklevel=2)
@@ -172,7 +191,7 @@ def load_checkpoint(
 
 
 def _model_weights(
-    plan: LoadPlan, checkpoint: Checkpoint, rename: Callable[[str], str | None], slots: Sequence[Slot]
+    plan: LoadPlan, checkpoint: Checkpoint, rename: renaming.KeyMap, slots: Sequence[Slot]
 ) -> dict[str, LazyWeight]:
     """The weights, without the scales and masks that only inference in PyTorch needs, unless the model has them."""
     weights = published.pair_with_scales(checkpoint.weights, checkpoint.config, checkpoint.notes, rename)

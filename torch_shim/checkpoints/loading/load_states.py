@@ -19,7 +19,7 @@ from torch_shim.te.layouts import CARRIED, StateSlot
 
 
 def plan_states(
-    plan: LoadPlan, states: Mapping[str, ExtraState], rename: renaming.Rename, slots: Sequence[StateSlot], adopt: bool
+    plan: LoadPlan, states: Mapping[str, ExtraState], rename: renaming.KeyMap, slots: Sequence[StateSlot], adopt: bool
 ) -> None:
     unused, origins = renaming.renamed(states, rename)
     done: set[int] = set()
@@ -65,17 +65,14 @@ def _plan_product(plan: LoadPlan, slot: StateSlot, scaling: Scaling, stored: Ext
         if stored.touched:
             plan.note(f"Scales and history were dropped, because the recipe {recipe} keeps none", slot.key)
 
-    def write(state: te.ScalingState) -> None:
+    def write(_: None) -> None:
         old = scaling.read()
-        if state.scale is not None:
-            state = te.ScalingState(
-                recipe, placed(state.scale, old.scale), placed(state.amax_history, old.amax_history)
-            )
-        scaling.write(state)
+        pairs = () if state.scale is None else ((state.scale, old.scale), (state.amax_history, old.amax_history))
+        scaling.write(te.ScalingState(recipe, *(placed(new, like) for new, like in pairs)))
         if scaling.cached is not None:  # a quantized copy of the weight that is being replaced
             scaling.cached = nnx.data(None)
 
-    plan.change(lambda: state, write)
+    plan.change(write)
 
 
 def _recipe_to_run(
@@ -102,25 +99,22 @@ def _fitted(
     plan: LoadPlan, key: str, stored: ExtraState, recipe: te.DelayedScaling, shape: tuple[int, ...]
 ) -> te.ScalingState:
     scale, history = stored.scale.reshape(*shape, COLUMNS).copy(), stored.history.reshape(*shape, -1, COLUMNS)
-    stored_format = (stored.recipe or {}).get("fp8_format", recipe.fp8_format.name)
-    if stored_format != recipe.fp8_format.name and stored_format in recipes.FORMAT_LIMITS:
+    own_format = recipe.fp8_format.name
+    stored_format = (stored.recipe or {}).get("fp8_format", own_format)
+    if stored_format != own_format and stored_format in recipes.FORMAT_LIMITS:
         # A scale aims at the largest value of its type. With the other type it would clip or waste the range.
-        ratio = recipes.FORMAT_LIMITS[recipe.fp8_format.name][1] / recipes.FORMAT_LIMITS[stored_format][1]
+        ratio = recipes.FORMAT_LIMITS[own_format][1] / recipes.FORMAT_LIMITS[stored_format][1]
         gradients = scale[..., GRAD_OUTPUT:]
         gradients[gradients != 1] = np.minimum(gradients[gradients != 1] * np.float64(ratio), np.finfo(np.float32).max)
-        plan.note(
-            f"Gradient scales were multiplied by {ratio:g}, from {stored_format} to {recipe.fp8_format.name}", key
-        )
+        plan.note(f"Gradient scales were multiplied by {ratio:g}, from {stored_format} to {own_format}", key)
     length, wanted = history.shape[-2], recipe.amax_history_len
     state = te.ScalingState(dataclasses.replace(recipe, amax_history_len=length), scale, history)
     if stored.pending:
         plan.note("The update that TE up to 1.5 leaves for the next step was applied", key)
         state = state.update(0.0, 0.0, 0.0)
-    if length > wanted:
-        plan.note(
-            f"The history was cut from {length} to {wanted} rows, losing its {length - wanted} oldest entries", key
-        )
-    elif length < wanted:
+    if (lost := length - wanted) > 0:
+        plan.note(f"The history was cut from {length} to {wanted} rows, losing its {lost} oldest entries", key)
+    elif lost < 0:
         plan.note(f"The history was extended from {length} to {wanted} rows, with zeros as its oldest entries", key)
     return state if length == wanted else state.with_recipe(recipe)
 
@@ -138,4 +132,4 @@ def _plan_attention(plan: LoadPlan, slot: StateSlot, stored: ExtraState | None) 
             elif hasattr(slot.owner, name):
                 delattr(slot.owner, name)
 
-    plan.change(lambda: None, write)
+    plan.change(write)

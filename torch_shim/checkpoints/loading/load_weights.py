@@ -1,11 +1,11 @@
 """Matching a checkpoint's weights and Adam's moments with a model's variables."""
 
 import dataclasses
-import functools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -14,25 +14,28 @@ import jax_te.nnx as tenn
 from jax_te.nnx.scaling import scaling_of
 from jax_te.quantization.quantizer import QuantizedTensor
 from torch_shim.checkpoints import renaming
+from torch_shim.checkpoints.adam import AdamState
 from torch_shim.checkpoints.loading.plan import LoadPlan, placed
+from torch_shim.errors import MismatchError
 from torch_shim.formats import tensors
 from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Tensor, plain
 from torch_shim.te.layouts import Constant, Slot
 
 _OUTPUT_LAYER = re.compile(r"(^|\.)(lm_head|output_layer)\.weight$")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|word_embeddings|wte|tok_embeddings|embed_in)\.weight$")
+_MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq"}
+_REFUSED = {"amsgrad": True, "maximize": True, "bias_correction": False, "correct_bias": False, "caution": True}
 
 
 class RenamedWeights:
     """Renamed weights, from which each slot takes its own. `unused` holds the rest."""
 
     def __init__(
-        self, weights: Mapping[str, LazyWeight], rename: renaming.Rename, qkv_interleaved: bool | None
+        self, weights: Mapping[str, LazyWeight], rename: renaming.KeyMap, qkv_interleaved: bool | None
     ) -> None:
-        self.original, self.qkv_interleaved = weights, qkv_interleaved
+        self.original, self.rename, self.qkv_interleaved = weights, rename, qkv_interleaved
         self.weights, self.origins = renaming.renamed(weights, rename)
         self.unused = dict(self.weights)
-        self.function = renaming.as_function(rename)
 
     def keys_for(self, slot: Slot) -> list[str]:
         """The keys that hold the slot's value, if it is all there."""
@@ -48,9 +51,8 @@ class RenamedWeights:
         shapes = {key: slot.layers + slot.shape for key in slot.keys}
         shapes |= {key: slot.layers + (() if n is None else (n,)) + slot.shape[1:] for key, n in slot.parts}
         wrong = [key for key in keys if self.weights[key].shape != shapes[key]]
-        problems += [
-            f"{self.name(k)} has shape {self.weights[k].shape}, and the model needs {shapes[k]}" for k in wrong
-        ]
+        for key in wrong:
+            problems.append(f"{self.name(key)} has shape {self.weights[key].shape}, and the model needs {shapes[key]}")
         for key in keys:
             self.unused.pop(key, None)
         if wrong:
@@ -62,7 +64,7 @@ class RenamedWeights:
             return tensors.stack([tensors.stack([tensors.entry_at(v, i) for v in values]) for i in range(*slot.layers)])
         if keys[0] in rows:
             return tensors.concatenate(tensors.with_row_scales(values), axis)
-        if slot.interleaving is None or renaming.JOIN in (self.function(self.origins[keys[0]][0]) or ""):
+        if slot.interleaving is None or renaming.JOIN in (self.rename(self.origins[keys[0]][0]) or ""):
             return values[0]
         if self.qkv_interleaved is None and slot.split:
             problems.append(
@@ -107,11 +109,8 @@ def plan_weights(
         if not values:
             continue
         slot, value = next(iter(values.items()))
-        plan.problems += [
-            f"{slot.keys[0]} and {other.keys[0]} differ, but are one tied weight in the model"
-            for other, same in values.items()
-            if not _equal(value, same)
-        ]
+        for other in (other for other in values if not _equal(value, values[other])):
+            plan.problems.append(f"{slot.keys[0]} and {other.keys[0]} differ, but are one tied weight in the model")
         old_keys = [old for each in values for old in source.old_keys(each)]
         plan.keys["loaded"] += old_keys
         was_fp8 = any(isinstance(source.original[old], Fp8Weight) for old in old_keys)
@@ -183,7 +182,7 @@ def _plan_frozen(plan: LoadPlan, tied: list[Slot], value: LazyWeight, was_fp8: b
             for each in tied:
                 setattr(each.owner, each.path[-1], variable)
 
-        plan.change(functools.partial(_read_frozen, slot, value), write)
+        plan.change(write, lambda: _read_frozen(slot, value))
 
 
 def _read_frozen(slot: Slot, weight: Fp8Weight) -> QuantizedTensor:
@@ -221,3 +220,55 @@ def plan_surplus(plan: LoadPlan, source: RenamedWeights, made_up: Collection[str
             plan.keys["ignored"].append(old)
         elif old not in made_up:
             plan.problems.append(f"surplus: {source.name(key)} of shape {value.shape}")
+
+
+def plan_optimizer(
+    plan: LoadPlan,
+    optimizer: nnx.Optimizer,
+    adam: AdamState,
+    moments: Mapping[str, RenamedWeights],
+    slots: Sequence[Slot],
+) -> None:
+    """Fill every `mu` and `nu` in the Optax state, and set every step count, so that schedules carry on too."""
+    tied_by_path = {slot.path: tied for tied in by_variable(slots) for slot in tied}
+    step, frozen = np.array(adam.step()), set(plan.keys["frozen"])
+    if not adam.steps():
+        plan.problems.append("the optimizer's state has no step count")
+    if len(adam.steps()) > 1:
+        plan.note("The parameters' step counts differ, and all take the largest", str(step))
+    for setting, refused in _REFUSED.items():
+        if any(group.get(setting) is refused for group in adam.groups):
+            plan.problems.append(f"the optimizer ran with {setting}={refused}, which optax.adamw does not do")
+    if any(group.get("decoupled_weight_decay") is False and group.get("weight_decay") for group in adam.groups):
+        plan.note("Weight decay was added to the gradient; chain optax.add_decayed_weights before Adam", "optimizer")
+    plan.assign(optimizer.step, lambda: step)
+    has_moments = False
+    leaves = jax.tree.leaves_with_path(optimizer.opt_state, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    for path, variable in leaves:
+        fields = [i for i, entry in enumerate(path) if isinstance(entry, jax.tree_util.GetAttrKey)]
+        field = path[fields[-1]].name if fields else None
+        if field in ("count", "gradient_step"):
+            plan.assign(variable, lambda: step)
+        elif field in _MOMENTS:
+            has_moments = True
+            names = tuple(jax.tree_util.keystr((entry,), simple=True) for entry in path[fields[-1] + 1 :])
+            if names not in tied_by_path:
+                raise MismatchError([f"the optimizer has state for {'.'.join(names)}, which is not in the model"])
+            _plan_moment(plan, moments[_MOMENTS[field]], tied_by_path[names], variable, frozen)
+    if not has_moments:
+        plan.problems.append("the Optax optimizer keeps no Adam moments; build it with optax.adamw or optax.adam")
+    for key in moments["exp_avg"].unused:
+        plan.note("The checkpoint has moments for what the optimizer here does not train", key)
+
+
+def _plan_moment(
+    plan: LoadPlan, source: RenamedWeights, tied: list[Slot], variable: nnx.Variable, frozen: Collection[str]
+) -> None:
+    slot = next((slot for slot in tied if source.keys_for(slot)), None)
+    if slot is None:
+        plan.note("The checkpoint has no moments, so they start from zero", tied[0].keys[0])
+        plan.assign(variable, lambda: np.zeros(variable.get_value().shape, np.float32))
+    elif isinstance(slot.variable, tenn.FrozenWeight) or slot.keys[0] in frozen:
+        plan.problems.append(f"{slot.keys[0]} is to be frozen, yet the optimizer trains it; build that after loading")
+    elif (value := source.take(slot, plan.problems)) is not None:
+        plan_array(plan, slot, variable, value)

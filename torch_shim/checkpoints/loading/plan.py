@@ -1,4 +1,4 @@
-"""A load in the making. Everything is checked, then read, then written, so a failure leaves the model as it was."""
+"""The changes of a load. All are checked, then read, then written, so a failure leaves the model as it was."""
 
 import collections
 import dataclasses
@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from torch_shim.errors import MismatchError, abridged
+from torch_shim.errors import abridged
 
 
 @dataclasses.dataclass
@@ -33,22 +33,18 @@ class LoadPlan:
     def notes(self) -> list[str]:
         return [f"{message}: {abridged(dict.fromkeys(keys))}." for message, keys in self._notes.items()]
 
-    def change(self, read: Callable[[], Any], write: Callable[[Any], None]) -> None:
+    def change(self, write: Callable[[Any], None], read: Callable[[], Any] = lambda: None) -> None:
+        """`write` gets the result of `read`, once every change has been read."""
         self._changes.append((read, write))
 
     def assign(self, variable: nnx.Variable, read: Callable[[], Any]) -> None:
         """Replace a variable's value by host arrays of the same structure and shapes."""
         self.change(
-            lambda: jax.tree.map(lambda new, like: new.astype(like.dtype, copy=False), read(), variable.get_value()),
             lambda new: variable.set_value(jax.tree.map(placed, new, variable.get_value())),
+            lambda: jax.tree.map(lambda new, like: new.astype(like.dtype, copy=False), read(), variable.get_value()),
         )
 
-    def check(self) -> None:
-        if self.problems:
-            raise MismatchError(self.problems)
-
     def commit(self) -> None:
-        self.check()
         staged = collections.deque((read(), write) for read, write in self._changes)
         while staged:  # each host copy and each old value is freed as soon as it has been replaced
             value, write = staged.popleft()
