@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import torch_shim
+from tests.torch_shim.helpers import HF_LLAMA
 
 PACKAGE = Path(torch_shim.__file__).parent
 # Each part may import from itself and from those before it.

@@ -49,6 +49,12 @@ def from_mapping(settings: Mapping[Any, Any], dialect: str | None, ignore: Colle
     is_complete = dialect == "megatron" or _says_high_precision(sections)
     if "defaults" in root and isinstance(root["defaults"], list):  # Hydra adds other files to this one
         is_complete = False
+    te_names = {"amax_history_len", "amax_compute_algo", *(() if is_complete else ("margin",))} - set(ignore)
+    for section in sections.values() if dialect is None else ():
+        if "fp8_format" in section and (unread := ", ".join(sorted(section.keys() & te_names))):
+            raise ValueError(
+                f'Say whose setting {unread} is: add a "class" such as "DelayedScaling", or pass dialect=.'
+            )
     return fp8_sections.agreed_recipe(sections, ignore, is_complete, stated)
 
 

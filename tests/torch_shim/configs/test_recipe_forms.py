@@ -191,3 +191,12 @@ def test_a_path_may_start_with_a_tilde_or_look_like_flags(tmp_path, monkeypatch)
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "a --b.sh").write_text(FLAGS)
     assert recipe_from_te("~/a --b.sh") == CURRENT
+
+
+@pytest.mark.parametrize("name", ["margin", "amax_history_len"])
+def test_tes_fields_without_their_class_are_not_taken_for_megatrons(name):
+    fields = {"fp8_format": "E4M3", name: 2}
+    with pytest.raises(ValueError, match=f'{name}.*"class"'):
+        recipe_from_te(fields)
+    assert getattr(recipe_from_te(fields | {"class": "DelayedScaling"}), name) == 2
+    assert getattr(recipe_from_te(fields, dialect="accelerate"), name) == 2
