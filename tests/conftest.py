@@ -7,10 +7,28 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
+ON_EVERY_JAX = (
+    "tests/backend/",
+    "tests/capture/test_calls.py",
+    "tests/kernels/test_kernels.py",
+    "tests/products/test_recordings.py",
+    "tests/scaling/test_transforms.py",
+    "tests/test_docs.py::test_the_code_runs[README]",
+    "tests/test_docs.py::test_the_code_runs[migration]",
+)
 
 
 def on_hopper():
     return getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for name in {"torch", "interpreted"} & set(item.fixturenames):
+            item.add_marker(name)
+        if item.nodeid.startswith(ON_EVERY_JAX):
+            item.add_marker("every_jax")
 
 
 def pytest_runtest_setup(item):

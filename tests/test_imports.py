@@ -1,6 +1,7 @@
 """Imports go one way, and the core stays light."""
 
 import ast
+import gc
 import graphlib
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-# A part may import from its own line and those above it. CONTRIBUTING.md says what each line is for.
+# A part may import from its own line and those above it. docs/internals.md says what each line is for.
 LAYERS = [
     "recipes",
     "backend",
@@ -43,6 +44,7 @@ def imports(nodes):
 
 @pytest.fixture(scope="module")
 def trees():
+    gc.collect()  # Python 3.11 fails a parse during which a finalizer, such as one of Orbax's, parses too
     return {module: ast.parse(file.read_text()) for module, file in FILES.items()}
 
 

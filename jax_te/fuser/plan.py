@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_te.fuser.execution import Add, Node, Run, Unfused, next_run
-from jax_te.kernels.steps import Bias
+from jax_te.kernels.steps import AddBias
 from jax_te.products.product import Mode, Product
 from jax_te.products.rounding import Rounding
 
@@ -67,7 +67,7 @@ def _describe(run: Run, forward: list[list[str]], mirrored: list[list[str]]) -> 
                 forward[-1] += ["quantize"] if mode.in_fp8("fprop") else []
                 forward += [[part.name], []]
                 mirrored += [[part.name], ["quantize"] if mode.in_fp8("dgrad") or mode.in_fp8("wgrad") else []]
-            elif after_product and isinstance(op.step, Bias):
+            elif after_product and isinstance(op.step, AddBias):
                 forward[-2].append("bias")
                 mirrored[-1].append("bias")
             elif not named:

@@ -19,7 +19,7 @@ class Step(abc.ABC):
 
 
 @dataclasses.dataclass(frozen=True)
-class Bias(Step):
+class AddBias(Step):
     """Parameters: `bias`."""
 
     def __call__(self, x: jax.Array, *params: Any) -> jax.Array:

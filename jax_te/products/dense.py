@@ -19,7 +19,7 @@ from jax_te.backend import explicit_axes, manual_axes
 from jax_te.backend.labels import label
 from jax_te.kernels import cast, matmul_activation
 from jax_te.kernels.matmul import PendingMatmul, evaluate
-from jax_te.kernels.steps import Bias, BoundStep, Steps, run_in_float32
+from jax_te.kernels.steps import AddBias, BoundStep, Steps, run_in_float32
 from jax_te.products import recompute
 from jax_te.products.product import (
     Mode,
@@ -141,7 +141,7 @@ def _group(sequence: Sequence[BoundStep | Product]) -> tuple[Steps, list[Product
 
 def _is_own_bias(op: BoundStep, layer: ProductArrays) -> bool:
     follows_product = layer.bias is None and not layer.after
-    return isinstance(op.step, Bias) and follows_product and op.params[0].shape == layer.weight.shape[-1:]
+    return isinstance(op.step, AddBias) and follows_product and op.params[0].shape == layer.weight.shape[-1:]
 
 
 def check_types(input_dtype: jnp.dtype, weight: Weight, dtype: jnp.dtype) -> None:

@@ -77,7 +77,7 @@ def export_checkpoint(
     destination: PathLike,
     *,
     with_optimizer: bool = False,
-    keep_fp8_weights: bool | None = True,
+    keep_fp8_weights: bool | None = None,
     skip: str | None = None,
     te_version: str | None = None,
     model_key: str | None = None,
@@ -91,7 +91,7 @@ def export_checkpoint(
       destination: The file to write. It ends in `.pt` (or `.pth`, `.bin`, `.ckpt`) or `.safetensors`.
       with_optimizer: Write `{"model": ..., "optimizer": ...}` rather than the bare state dict.
       keep_fp8_weights: True writes every FP8 weight as FP8, even in a form that only inference libraries read. None
-        keeps only those that TE can read from the file, as the command line does. False writes all as float32.
+        keeps only those that TE can read from the file. False writes all as float32.
       skip: A regular expression for keys to leave out.
       te_version: The release of TE that wrote the checkpoint, such as "2.3", where that cannot be told.
       model_key: Where the model is in a trainer's dictionary, such as "ema" or "state/model".

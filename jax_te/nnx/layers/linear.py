@@ -10,7 +10,7 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_te.backend.tabulation import untabulated
-from jax_te.kernels.steps import Bias, BoundStep
+from jax_te.kernels.steps import AddBias, BoundStep
 from jax_te.nnx.arguments import refuse
 from jax_te.nnx.scaling import Scaling
 from jax_te.products.dense import fused_dense
@@ -87,7 +87,7 @@ class Linear(nnx.Module):
         product = dataclasses.replace(self.scaling.product(self.kernel[...]), is_parameter=True)
         if product.weight.ndim != 2:
             raise ValueError(f"This kernel, {product.weight.shape}, is a stack of layers; call it under scan or vmap.")
-        return [product] if self.bias is None else [product, BoundStep(Bias(), (self.bias[...],))]
+        return [product] if self.bias is None else [product, BoundStep(AddBias(), (self.bias[...],))]
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         x = jnp.asarray(x)

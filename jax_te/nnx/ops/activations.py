@@ -9,7 +9,7 @@ from jax_te.nnx.arguments import check_choice, check_sizes
 from jax_te.nnx.ops.operation import Operation, ParameterFree
 
 
-class _Activation(ParameterFree):
+class _ActivationOperation(ParameterFree):
     _name: str
     glu_interleave_size: int | None = None
 
@@ -21,7 +21,7 @@ class _Activation(ParameterFree):
         return [*regroup, BoundStep(self._step())]
 
 
-class _Interleavable(_Activation):
+class _Interleavable(_ActivationOperation):
     def __init__(self, *, glu_interleave_size: int | None = None, **unsupported: Any) -> None:
         super().__init__(**unsupported)
         if glu_interleave_size is not None:
@@ -29,7 +29,7 @@ class _Interleavable(_Activation):
         self.glu_interleave_size = glu_interleave_size
 
 
-class GELU(_Activation):
+class GELU(_ActivationOperation):
     """GELU in its tanh form.
 
     Args:
@@ -48,7 +48,7 @@ class GELU(_Activation):
     _name = "gelu"
 
 
-class QGELU(_Activation):
+class QGELU(_ActivationOperation):
     """Quick GELU: `x * sigmoid(1.702 x)`.
 
     Args:
@@ -67,7 +67,7 @@ class QGELU(_Activation):
     _name = "qgelu"
 
 
-class ReLU(_Activation):
+class ReLU(_ActivationOperation):
     """`max(x, 0)`.
 
     Args:
@@ -86,7 +86,7 @@ class ReLU(_Activation):
     _name = "relu"
 
 
-class SReLU(_Activation):
+class SReLU(_ActivationOperation):
     """Squared ReLU: `max(x, 0) ** 2`.
 
     Args:
@@ -105,7 +105,7 @@ class SReLU(_Activation):
     _name = "srelu"
 
 
-class SiLU(_Activation):
+class SiLU(_ActivationOperation):
     """`x * sigmoid(x)`.
 
     Args:
@@ -124,7 +124,7 @@ class SiLU(_Activation):
     _name = "silu"
 
 
-class GLU(_Activation):
+class GLU(_ActivationOperation):
     """`sigmoid(a) * b`. PyTorch's own GLU gates with the second half instead.
 
     Args:
@@ -143,7 +143,7 @@ class GLU(_Activation):
     _name = "glu"
 
 
-class GEGLU(_Activation):
+class GEGLU(_ActivationOperation):
     """`GELU(a) * b`.
 
     Args:
@@ -162,7 +162,7 @@ class GEGLU(_Activation):
     _name = "geglu"
 
 
-class QGEGLU(_Activation):
+class QGEGLU(_ActivationOperation):
     """`QGELU(a) * b`.
 
     Args:
@@ -181,7 +181,7 @@ class QGEGLU(_Activation):
     _name = "qgeglu"
 
 
-class ReGLU(_Activation):
+class ReGLU(_ActivationOperation):
     """`ReLU(a) * b`.
 
     Args:
@@ -200,7 +200,7 @@ class ReGLU(_Activation):
     _name = "reglu"
 
 
-class SReGLU(_Activation):
+class SReGLU(_ActivationOperation):
     """`SReLU(a) * b`.
 
     Args:

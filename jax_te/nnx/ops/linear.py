@@ -106,7 +106,7 @@ class Bias(Operation):
         self.bias = nnx.Param(bias_init((nnx.Rngs(0) if rngs is None else rngs).params(), (size,), param_dtype))
 
     def steps(self) -> Sequence[BoundStep]:
-        return [BoundStep(steps.Bias(), (self.bias[...],))]
+        return [BoundStep(steps.AddBias(), (self.bias[...],))]
 
 
 class Quantize(Operation):

@@ -17,7 +17,7 @@ from jax_te.nnx.arguments import check_choice, check_eps, check_sizes, refuse
 from jax_te.nnx.ops.operation import Operation
 
 
-class _Norm(Operation):
+class _NormOperation(Operation):
     _subtracts_mean: ClassVar[bool]
 
     def __init__(
@@ -64,7 +64,7 @@ class _Norm(Operation):
         return nodes if len(shape) == 1 else [Unfused(type(self).__name__, over_several_axes)]
 
 
-class LayerNorm(_Norm):
+class LayerNorm(_NormOperation):
     """`(x - mean) / sqrt(var + eps) * scale + bias` over the last axes, computed in float32.
 
     Args:
@@ -87,7 +87,7 @@ class LayerNorm(_Norm):
     _subtracts_mean = True
 
 
-class RMSNorm(_Norm):
+class RMSNorm(_NormOperation):
     """`x / sqrt(mean(x**2) + eps) * scale` over the last axes, computed in float32.
 
     Args:
