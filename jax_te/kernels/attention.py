@@ -1,0 +1,138 @@
+"""Attention that stores no scores, on one device: by cuDNN, by our Hopper kernel, or by the reference for both.
+
+The operands are a dictionary. Beside "q", "k" and "v", `[batch, length, heads, channels]`, it may hold:
+
+- For cuDNN: "bias"; and "q_lengths" with "kv_lengths", `[batch]`.
+- For our kernel: "lower" and "upper", `[batch, q_len]`, which say that a query sees the keys from `lower` to before
+  `upper`; dropout's "seeds", `[batch, heads, q_len]`; and ALiBi's "slopes", `[batch, heads]`, with each query's
+  "diagonal", the index of the key at distance 0.
+- For either: "sinks", `[batch, heads]`, the score of an extra key whose value is zero.
+
+The backward pass also takes "out", "d_out" and "statistics", the logarithm of each softmax's denominator.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_te.backend import cudnn, devices
+from jax_te.kernels import dropout
+
+Arrays = dict[str, jax.Array]
+WIDEST_HEAD = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionSettings(cudnn.Settings):
+    """cuDNN's settings, and those that only our kernel has."""
+
+    softcap: float = 0.0
+    dropout_rate: float = 0.0
+
+    def gradient_names(self, operands: Arrays) -> tuple[str, ...]:
+        """The operands that `backward` gives gradients for, in its order."""
+        scoring = ["bias"] if self.bias_gradient else []
+        return "q", "k", "v", *scoring, *(name for name in ("slopes", "sinks") if name in operands)
+
+
+def forward(operands: Arrays, settings: AttentionSettings, with_statistics: bool) -> list[jax.Array]:
+    """The output and, on request, the statistics, `[batch, heads, q_len]`."""
+    options = {"settings": settings, "with_statistics": with_statistics or "sinks" in operands}
+    results = _select(operands, _forward_on_hopper, cudnn.forward, reference_forward, **options)(operands)
+    if "sinks" in operands:  # a sink only takes its share of the denominator
+        total = jnp.logaddexp(results[1], operands["sinks"][..., None])
+        results = [(results[0] * jnp.exp(results[1] - total).mT[..., None]).astype(results[0].dtype), total]
+    return results if with_statistics else results[:1]
+
+
+def backward(operands: Arrays, settings: AttentionSettings) -> list[jax.Array]:
+    """The gradients. Given the statistics and the output with the sinks' share, a kernel need not know of sinks."""
+    gradients = _select(operands, _backward_on_hopper, cudnn.backward, reference_backward, settings=settings)(operands)
+    if "sinks" not in operands:
+        return list(gradients)
+    terms = jnp.exp(operands["sinks"][..., None] - operands["statistics"]) * weighted_mean(operands)
+    if "q_lengths" in operands:  # cuDNN leaves rubbish on padding
+        terms = jnp.where(jnp.arange(terms.shape[2])[None, None] < operands["q_lengths"][:, None, None], terms, 0)
+    return [*gradients, -terms.sum(2)]
+
+
+def weighted_mean(operands: Arrays) -> jax.Array:
+    """The mean of each query's gradients of its weights, under those weights: `[batch, heads, q_len]`."""
+    return jnp.sum(operands["out"].astype(jnp.float32) * operands["d_out"].astype(jnp.float32), axis=3).mT
+
+
+def _select(operands: Arrays, ours: Any, theirs: Any, reference: Any, **static: Any) -> Callable[..., list[jax.Array]]:
+    if "lower" in operands:
+        return devices.select(ours, reference, operands, None, **static)
+    return devices.by_platform(devices.target_of(operands), theirs, reference, **static)
+
+
+def _forward_on_hopper(operands: Arrays, settings: AttentionSettings, with_statistics: bool) -> list[jax.Array]:
+    from jax_te.kernels.hopper import attention
+
+    return attention.forward(operands, settings)[: 2 if with_statistics else 1]
+
+
+def _backward_on_hopper(operands: Arrays, settings: AttentionSettings) -> list[jax.Array]:
+    from jax_te.kernels.hopper import attention
+
+    return attention.backward(operands | {"mean": weighted_mean(operands)}, settings)
+
+
+def reference_forward(operands: Arrays, settings: AttentionSettings, with_statistics: bool) -> list[jax.Array]:
+    scores, visible = _scores(operands, settings), _visible(operands, settings)
+    statistics = jax.nn.logsumexp(scores, axis=3, where=visible)
+    weights = jnp.where(visible, jnp.exp(scores - statistics[..., None]), 0)
+    out = _mix(weights, operands["v"], operands, settings)
+    return [out, statistics] if with_statistics else [out]
+
+
+def reference_backward(operands: Arrays, settings: AttentionSettings) -> list[jax.Array]:
+    names = [name for name in settings.gradient_names(operands) if name != "sinks"]
+    scores, of_scores = jax.vjp(lambda some: _scores(operands | some, settings), {n: operands[n] for n in names})
+    visible = _visible(operands, settings)
+    weights = jnp.where(visible, jnp.exp(scores - operands["statistics"][..., None]), 0)
+    d_weights, dv = jax.vjp(lambda *pair: _mix(*pair, operands, settings), weights, operands["v"])[1](operands["d_out"])
+    (gradients,) = of_scores(jnp.where(visible, weights * (d_weights - weighted_mean(operands)[..., None]), 0))
+    return [dv if name == "v" else gradients[name] for name in names]
+
+
+def _for_each_head(x: jax.Array, heads: int) -> jax.Array:
+    return jnp.repeat(x.astype(jnp.float32), heads // x.shape[2], axis=2)
+
+
+def _key_indices(operands: Arrays) -> jax.Array:
+    return jax.lax.broadcasted_iota(jnp.int32, (1, 1, 1, operands["k"].shape[1]), 3)
+
+
+def _scores(operands: Arrays, settings: AttentionSettings) -> jax.Array:
+    q, k = (_for_each_head(operands[name], operands["q"].shape[2]) for name in "qk")
+    scores = jnp.einsum("bqhc,bkhc->bhqk", q, k, precision="highest") * settings.scale
+    if settings.softcap:
+        scores = settings.softcap * jnp.tanh(scores / settings.softcap)
+    if "slopes" in operands:
+        distance = jnp.abs(_key_indices(operands) - operands["diagonal"][:, None, :, None]).astype(jnp.float32)
+        scores -= operands["slopes"][:, :, None, None] * distance
+    return scores + operands["bias"].astype(jnp.float32) if "bias" in operands else scores
+
+
+def _visible(operands: Arrays, settings: AttentionSettings) -> jax.Array:
+    keys, queries = _key_indices(operands), jnp.arange(operands["q"].shape[1])[None, None, :, None]
+    if "lower" in operands:
+        return (keys >= operands["lower"][:, None, :, None]) & (keys < operands["upper"][:, None, :, None])
+    visible = keys <= queries if settings.causal else keys >= 0
+    if settings.window is not None:
+        visible &= keys > queries - settings.window
+    for name, indices in (("q_lengths", queries), ("kv_lengths", keys)) if "q_lengths" in operands else ():
+        visible &= indices < operands[name][:, None, None, None]
+    return visible
+
+
+def _mix(weights: jax.Array, v: jax.Array, operands: Arrays, settings: AttentionSettings) -> jax.Array:
+    if "seeds" in operands:
+        stays = dropout.keeps(operands["seeds"][..., None], _key_indices(operands), settings.dropout_rate)
+        weights = jnp.where(stays, weights * dropout.gain(settings.dropout_rate), 0)
+    return jnp.einsum("bhqk,bkhc->bqhc", weights, _for_each_head(v, weights.shape[1]), precision="highest").astype(v.dtype)

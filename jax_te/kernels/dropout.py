@@ -1,0 +1,27 @@
+"""Dropout's mask as a hash of a seed and an index, so that every kernel and every pass can make it again."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# An odd step that visits every seed, and the multipliers of a well-studied 32-bit mixer.
+_STEP, _FIRST, _SECOND = np.array([0x9E3779B9, 0x7FEB352D, 0x846CA68B], np.uint32).view(np.int32).tolist()
+
+
+def row_seeds(key: jax.Array, shape: Sequence[int]) -> jax.Array:
+    return jax.lax.bitcast_convert_type(jax.random.bits(key, shape, jnp.uint32), jnp.int32)
+
+
+def keeps(seeds: jax.Array, columns: jax.Array, rate: float) -> jax.Array:
+    """Whether the values in these int32 `columns` of the rows with these `seeds` stay."""
+    bits = seeds + columns * _STEP
+    for shift, multiplier in ((16, _FIRST), (15, _SECOND)):
+        bits = (bits ^ jax.lax.shift_right_logical(bits, np.int32(shift))) * multiplier
+    return bits >= min(round(rate * 2**32), 2**32 - 1) - 2**31
+
+
+def gain(rate: float) -> float:
+    """The factor for the values that stay."""
+    return 1 / (1 - rate) if rate < 1 else 0.0
