@@ -1,21 +1,24 @@
 """Attention proper: the checks, the choice of path, and the input formats."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jax_te.attention import cudnn, plain
+from jax_te.attention import cudnn, intervals, plain
 from jax_te.attention.masks import Mask
 from jax_te.attention.scores import Scoring
 from jax_te.backend.devices import compiling_for, compute_capability, target_of
 from jax_te.backend.labels import label
 
+_PATHS = {"cudnn": cudnn.attend, "Mosaic GPU": intervals.attend, "math": plain.attend}
+
 
 def attend(
     q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scoring: Scoring, recompute: bool = False
 ) -> jax.Array:
-    """Attention over `[batch, length, heads, channels]`, by cuDNN where it can and by the math path elsewhere.
+    """Attention over `[batch, length, heads, channels]`, by a fused kernel where one can, and else by the math path.
 
     Keys and values may have fewer heads than queries. With `recompute`, only the inputs are kept for the backward
     pass. Padding, and queries that see no key, give zeros.
@@ -23,14 +26,12 @@ def attend(
     if not q.dtype == k.dtype == v.dtype or not jnp.issubdtype(q.dtype, jnp.floating):
         raise TypeError(f"Query, key and value must have one floating type; got {q.dtype}, {k.dtype} and {v.dtype}.")
     with compiling_for(target_of(q, k, v)):
-        reason = cudnn.obstacle(q, v, mask, scoring, compute_capability())
-    path, name = (plain.attend, "math") if reason else (cudnn.attend, "cudnn")
-    if reason is None:
-        reason = "fused kernel" if cudnn.is_native(mask, scoring) else "fused kernel, reading the mask from an array"
+        name, reason = _choose(q, v, mask, scoring, compute_capability())
+    path = _PATHS[name]
 
     def run(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scoring: Scoring) -> jax.Array:
         with label(kind="attention", path=name, reason=reason):
-            return _flag_overlong(path(q, k, v, mask, scoring), mask)
+            return _flag_invalid(path(q, k, v, mask, scoring), mask)
 
     attention: Callable[..., jax.Array] = jax.checkpoint(run) if recompute else run
     sharding = jax.typeof(q).sharding
@@ -40,17 +41,40 @@ def attend(
     return attention(q, k, v, mask, scoring)
 
 
-def _flag_overlong(out: jax.Array, mask: Mask) -> jax.Array:
-    """Traced lengths cannot raise, so a sequence longer than its stated maximum turns the result into NaN."""
+def _choose(q: jax.Array, v: jax.Array, mask: Mask, scoring: Scoring, capability: Any) -> tuple[str, str]:
+    """The path, and why. cuDNN is the quickest, unless it needs a mask array or a row for each packed sequence."""
+    theirs, ours = (path.obstacle(q, v, mask, scoring, capability) for path in (cudnn, intervals))
+    is_native, is_packed = cudnn.is_native(mask, scoring), mask.queries is not None and not mask.queries.is_single
+    if ours is None and (theirs or is_packed or not is_native):
+        return "Mosaic GPU", "fused kernel"
+    if theirs is None:
+        return "cudnn", "fused kernel" if is_native else "fused kernel, reading the mask from an array"
+    return "math", f"{theirs}, and {ours}"
+
+
+def _flag_invalid(out: jax.Array, mask: Mask) -> jax.Array:
+    """Traced lengths and segment ids cannot raise, so those that break their rules turn their row into NaN."""
     for tokens in (mask.queries, mask.keys):
-        if tokens is not None and tokens.longest is not None:
-            out = jnp.where((tokens.lengths > tokens.longest).any(1)[:, None, None, None], jnp.nan, out)
+        if tokens is not None and tokens.is_invalid is not None:
+            out = jnp.where(tokens.is_invalid[:, None, None, None], jnp.nan, out)
     return out
 
 
 def to_batch_first(x: jax.Array, qkv_format: str) -> jax.Array:
     """`x` with leading axes `[batch, length]`. Packed tokens become one row."""
     return x[None] if qkv_format == "thd" else x.swapaxes(0, 1) if qkv_format == "sbhd" else x
+
+
+def ids_batch_first(ids: Any, qkv_format: str) -> Any:
+    """`to_batch_first` for a value of each token, or None. Values that are known at trace time stay so."""
+    with jax.ensure_compile_time_eval():
+        return (
+            None
+            if ids is None
+            else jnp.asarray(ids).T
+            if qkv_format == "sbhd"
+            else to_batch_first(jnp.asarray(ids), qkv_format)
+        )
 
 
 def from_batch_first(x: jax.Array, qkv_format: str) -> jax.Array:

@@ -5,10 +5,11 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jax_te.attention import kernel
+from jax_te.attention import vjp
 from jax_te.attention.masks import Mask
 from jax_te.attention.scores import Scoring
-from jax_te.backend.cudnn import Settings, hiding_bias
+from jax_te.backend.cudnn import hiding_bias
+from jax_te.kernels.attention import AttentionSettings
 
 
 def obstacle(
@@ -24,10 +25,9 @@ def obstacle(
         f"cuDNN needs a head size that is a multiple of 8 up to {widest}": channels % 8 or channels > widest,
         "cuDNN needs at least two queries and two keys": not q.size or min(_kernel_lengths(mask, native)) < 2,
         "JAX's cuDNN attention needs keys and values of one head size": v.shape[-1] != channels,
-        "JAX's cuDNN attention has no dropout": scoring.dropout_key is not None,
+        "JAX's cuDNN attention has no dropout that follows a key": scoring.dropout_key is not None,
         "JAX's cuDNN attention has no softcap": scoring.softcap,
         "JAX's cuDNN attention has no ALiBi": scoring.slopes is not None,
-        "JAX's cuDNN attention has no softmax offset": scoring.softmax_offset is not None,
         "cuDNN needs even sequence lengths for a bias or a mask array": (
             (bias is not None or not native) and (mask.q_len % 2 or mask.kv_len % 2)
         ),
@@ -53,7 +53,7 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scoring: Scorin
     bias = _bias(scoring)
     if bias is not None:
         bias = jnp.broadcast_to(bias.astype(q.dtype), (len(bias), q.shape[2], mask.q_len, mask.kv_len))
-    queries, keys, band = mask.queries, mask.keys, mask.band
+    queries, keys, band, sinks = mask.queries, mask.keys, mask.band, scoring.sinks(len(q))
 
     if not is_native(mask, scoring):
         visible = mask.visible()
@@ -62,19 +62,21 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scoring: Scorin
         # The kernel has no answer for a query that sees nothing: let it see everything, and discard the result.
         blind = ~visible.any(-1, keepdims=True)
         hiding = jnp.where(visible | blind, 0, hiding_bias(q.dtype))
-        settings = Settings(scoring.scale, causal=band.right == 0 and mask.is_square)
-        run = functools.partial(kernel.attend, settings, bias=hiding if bias is None else bias + hiding)
-        return mask.isolating(lambda q, k, v: jnp.where(blind.swapaxes(1, 2), 0, run(q=q, k=k, v=v)), q, k, v)
+        settings = AttentionSettings(scoring.scale, causal=band.right == 0 and mask.is_square)
+        run = functools.partial(vjp.attend, settings, bias=hiding if bias is None else bias + hiding, sinks=sinks)
+        return mask.isolating(lambda q, k, v: jnp.where(blind.swapaxes(1, 2), 0, run(q, k, v)), q, k, v)
 
     window = None if band.left is None or band.left >= _kernel_lengths(mask, True)[1] - 1 else band.left + 1
-    run = functools.partial(kernel.attend, Settings(scoring.scale, band.right == 0, window), bias=bias)
+    run = functools.partial(
+        vjp.attend, AttentionSettings(scoring.scale, band.right == 0, window), bias=bias, sinks=sinks
+    )
     if queries is None or keys is None:
-        return run(q=q, k=k, v=v)
+        return run(q, k, v)
     q, k, v = queries.unpack(q), keys.unpack(k), keys.unpack(v)
     # An empty sequence becomes one token of zeros, whose value is the zero that a query with no keys should get.
     q_lengths = jnp.clip(queries.lengths.ravel(), 1, q.shape[1])
     kv_lengths = jnp.clip(keys.lengths.ravel(), 1, k.shape[1])
-    return queries.repack(run(q=q, k=k, v=v, q_lengths=q_lengths, kv_lengths=kv_lengths))
+    return queries.repack(run(q, k, v, q_lengths=q_lengths, kv_lengths=kv_lengths, sinks=scoring.sinks(len(q))))
 
 
 def _kernel_lengths(mask: Mask, native: bool) -> tuple[int, int]:

@@ -78,15 +78,34 @@ class Mask:
     keys: Tokens | None = None
     hidden: jax.Array | None = None
 
+    def _diagonal(self) -> jax.Array:
+        """The position, within its sequence, of the key on each query's diagonal: `[batch or 1, q_len]`."""
+        query, shift = jnp.arange(self.q_len)[None], self.kv_len - self.q_len
+        if self.queries is not None and self.keys is not None:
+            query, shift = self.queries.position, self.queries.lookup(self.keys.lengths - self.queries.lengths)  # type: ignore[assignment]
+        return query + shift if self.band.bottom_right and not self.is_square else query
+
     def distance(self) -> jax.Array:
         """How far each key is after each query's diagonal, in real tokens: `[batch or 1, 1, q_len, kv_len]`."""
-        shift: Any = self.kv_len - self.q_len
-        query, key = jnp.arange(self.q_len)[None], jnp.arange(self.kv_len)[None]
+        key = jnp.arange(self.kv_len)[None] if self.keys is None else self.keys.position
+        return key[:, None, None, :] - self._diagonal()[:, None, :, None]
+
+    def intervals(self) -> tuple[jax.Array, ...]:
+        """For each query, the index of the first key that it sees, that after the last, and that on its diagonal.
+
+        It needs a mask with nothing `hidden`, and with keys that have their `starts`.
+        """
+        lower, upper = jnp.zeros((1, 1), jnp.int32), jnp.full((1, 1), self.kv_len)
         if self.queries is not None and self.keys is not None:
-            query, key = self.queries.position, self.keys.position
-            shift = jnp.take_along_axis(self.keys.lengths - self.queries.lengths, self.queries.sequence, axis=1)
-        diagonal = query + shift if self.band.bottom_right else query
-        return key[:, None, None, :] - diagonal[:, None, :, None]
+            assert self.keys.starts is not None
+            lower = self.queries.lookup(self.keys.starts)
+            upper = jnp.where(self.queries.real, lower + self.queries.lookup(self.keys.lengths), 0)
+        diagonal, farthest = lower + self._diagonal(), self.q_len + self.kv_len
+        if self.band.left is not None:
+            lower = jnp.maximum(lower, diagonal - min(self.band.left, farthest))
+        if self.band.right is not None:
+            upper = jnp.minimum(upper, diagonal + min(self.band.right, farthest) + 1)
+        return tuple(x.astype(jnp.int32) for x in (lower, jnp.minimum(upper, self.kv_len), diagonal))
 
     def visible(self) -> jax.Array | None:
         """True where a query sees a key, broadcastable to `[batch, heads, q_len, kv_len]`. None if all do."""
@@ -111,12 +130,12 @@ class Mask:
             return attend(q, k, v)
         sides = self.queries, self.keys, self.keys
         operands = [tokens.without_padding(x) for tokens, x in zip(sides, (q, k, v), strict=True)]
-        if self.queries.lengths.shape[1] == 1:
+        if self.queries.is_single:
             return attend(*operands)
         out = finite_cotangent(attend(*(jnp.where(jnp.isfinite(x), x, 0) for x in operands)))
         # Zero or NaN for each sequence. Its transpose takes a gradient that is not finite to the whole sequence too.
         spoilt = sum(tokens.sum_by_sequence(0 * x) for tokens, x in zip(sides, operands, strict=True))
-        spoilt = jnp.take_along_axis(jnp.asarray(spoilt), self.queries.sequence, axis=1)[:, :, None, None]
+        spoilt = self.queries.lookup(jnp.asarray(spoilt))[:, :, None, None]
         return (out.astype(spoilt.dtype) + self.queries.without_padding(spoilt)).astype(out.dtype)
 
 
@@ -163,10 +182,20 @@ def make_mask(
     cu_seqlens_kv_padded: ArrayLike | None = None,
     max_seqlen_q: int | None = None,
     max_seqlen_kv: int | None = None,
+    segment_ids: ArrayLike | None = None,
 ) -> Mask:
     """The mask for scores of `shape`, `[batch, heads, q_len, kv_len]`. An argument that would go unused raises."""
     batch, _, q_len, kv_len = shape
     kind, has_lengths = band.mask_type, cu_seqlens_q is not None or cu_seqlens_kv is not None
+    if segment_ids is not None:
+        others = attention_mask, cu_seqlens_q_padded, cu_seqlens_kv_padded, max_seqlen_q, max_seqlen_kv
+        if has_lengths or cross or q_len != kv_len or kind == "arbitrary" or any(x is not None for x in others):
+            raise ValueError(
+                "segment_ids are for self-attention, and take the place of attention_mask, cu_seqlens and max_seqlen. "
+                'Leave those out, and use any mask type but "arbitrary".'
+            )
+        segments = Tokens.from_segment_ids(segment_ids, batch, q_len)
+        return Mask(band, q_len, kv_len, True, segments, segments)
     if packed and (not kind.startswith("padding") or cu_seqlens_q is None or attention_mask is not None):
         raise ValueError(
             'Packed sequences ("thd") need cu_seqlens_q, a mask type such as "padding" or "padding_causal", and no '

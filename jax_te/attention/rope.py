@@ -20,7 +20,7 @@ def rotary_angles(
 
 
 def angles_for(table: jax.Array, length: int, channels: int, packed: Tokens | None = None) -> jax.Array:
-    """The rows of an angle table for `length` tokens, as float32 `[length, dim]`.
+    """The rows of an angle table for `length` tokens, as float32 `[batch or 1, length, dim]`.
 
     Positions restart with each `packed` sequence.
     """
@@ -35,11 +35,11 @@ def angles_for(table: jax.Array, length: int, channels: int, packed: Tokens | No
         raise ValueError(f"rotary_pos_emb covers {len(table)} positions, but the sequence has {needed}.")
     rows = jnp.asarray(table, jnp.float32)[:, 0, 0]
     # Lengths that are traced cannot be checked here, so a position past the table's end shows as NaN.
-    return rows[:length] if packed is None else rows.at[packed.position[0]].get(mode="fill", fill_value=jnp.nan)
+    return rows[None, :length] if packed is None else rows.at[packed.position].get(mode="fill", fill_value=jnp.nan)
 
 
 def rotate(x: jax.Array, angles: jax.Array | None, interleaved: bool) -> jax.Array:
-    """Turn the first `dim` channels of `x`, `[batch, length, heads, channels]`, by `angles`, `[length, dim]`.
+    """Turn the first `dim` channels of `x`, `[batch, length, heads, channels]`, by `angles_for` it.
 
     Channel i pairs with i + dim / 2, or 2i with 2i + 1 if `interleaved`.
     """
@@ -55,7 +55,7 @@ def rotate(x: jax.Array, angles: jax.Array | None, interleaved: bool) -> jax.Arr
         wide = jnp.promote_types(x.dtype, jnp.float32)
         return tuple(half.astype(wide) for half in jnp.split(array, 2, axis=-1))
 
-    angles = angles[None, :, None]
+    angles = angles[:, :, None]
     (a, b), (cos_a, cos_b), (sin_a, sin_b) = pairs(x), pairs(jnp.cos(angles)), pairs(jnp.sin(angles))
     halves = [(a * cos_a - b * sin_a).astype(x.dtype), (b * cos_b + a * sin_b).astype(x.dtype)]
     return jnp.concatenate(halves, axis=-1).reshape(x.shape)

@@ -38,6 +38,12 @@ class Scoring:
         if not isinstance(self.softcap, int | float) or not 0 <= self.softcap < math.inf:
             raise ValueError(f"softcap must be a positive number, or 0 for no cap; got {self.softcap!r}.")
 
+    def sinks(self, batch: int) -> jax.Array | None:
+        """`softmax_offset` as the kernels take it: float32 `[batch, heads]`."""
+        return (
+            None if self.softmax_offset is None else jnp.tile(self.softmax_offset.astype(jnp.float32)[None], (batch, 1))
+        )
+
     def with_dropout(self, rate: float, key: jax.Array | None) -> "Scoring":
         return dataclasses.replace(self, dropout_rate=rate, dropout_key=key)
 

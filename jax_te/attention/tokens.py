@@ -20,6 +20,8 @@ class Tokens:
       lengths: `[batch, sequences]`: the real tokens of each sequence.
       longest: A static bound on `lengths`, if one is known.
       at_front: Whether each row is known to be one sequence followed by its padding.
+      starts: Like `lengths`: the index of each sequence's first token. None if padding may lie within a sequence.
+      is_invalid: `[batch]`: whether a row breaks a rule that could not be checked at trace time.
     """
 
     sequence: jax.Array
@@ -27,6 +29,8 @@ class Tokens:
     lengths: jax.Array
     longest: int | None = dataclasses.field(metadata={"static": True})
     at_front: bool = dataclasses.field(default=False, metadata={"static": True})
+    starts: jax.Array | None = None
+    is_invalid: jax.Array | None = None
 
     @classmethod
     def from_padding_mask(cls, name: str, mask: ArrayLike, batch: int, length: int) -> "Tokens":
@@ -47,9 +51,37 @@ class Tokens:
         lengths = jnp.diff(_offsets(name, cu_seqlens, longest=length))[:, None]
         if len(lengths) != batch:
             raise ValueError(f"{name} must have batch + 1 = {batch + 1} entries; got {len(lengths) + 1}.")
-        index = jnp.arange(length, dtype=jnp.int32)
+        return dataclasses.replace(
+            cls._of_lengths(lengths, length), is_invalid=_unless_known(cu_seqlens, lengths > length)
+        )
+
+    @classmethod
+    def _of_lengths(cls, lengths: jax.Array, length: int) -> "Tokens":
+        index = jnp.arange(length, dtype=jnp.int32)[None]
         real = index < lengths
-        return cls(jnp.where(real, 0, -1), jnp.where(real, index, 0), lengths, length, at_front=True)
+        return cls(jnp.where(real, 0, -1), jnp.where(real, index, 0), lengths, length, True, jnp.zeros_like(lengths))
+
+    @classmethod
+    def from_segment_ids(cls, ids: ArrayLike, batch: int, length: int) -> "Tokens":
+        """Each run of equal `ids`, `[batch, length]`, is a sequence, and those of 0 are padding."""
+        with jax.ensure_compile_time_eval():
+            given, ids = ids, jnp.asarray(ids)
+            if ids.shape != (batch, length) or not jnp.issubdtype(ids.dtype, jnp.integer):
+                raise ValueError(
+                    f"segment_ids must be integers, one for each token, with the input's leading axes: {batch} "
+                    f"rows of {length}. Got {ids.dtype} for {list(ids.shape)}."
+                )
+            begins = _run_starts(ids)
+            recurs = begins.sum(1, keepdims=True) != _run_starts(jnp.sort(ids)).sum(1, keepdims=True)
+            if _known(given) is not None and recurs.any():
+                raise ValueError("The tokens of each of the segment_ids must be consecutive. Give each run its own id.")
+        index, real = jnp.arange(length, dtype=jnp.int32)[None], ids != 0
+        sequence = jnp.where(real, jax.lax.cummax(jnp.where(begins, index, 0), axis=1), -1)  # its first token's index
+        lengths = jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=length))(
+            jnp.ones_like(sequence), sequence
+        )
+        position, starts = jnp.where(real, index - sequence, 0), jnp.broadcast_to(index, ids.shape)
+        return cls(sequence, position, lengths, None, starts=starts, is_invalid=_unless_known(given, recurs))
 
     @classmethod
     def packed(
@@ -75,11 +107,26 @@ class Tokens:
         position = index - starts[sequence]
         real = position < lengths[sequence]
         sequence, position = jnp.where(real, sequence, -1), jnp.where(real, position, 0)
-        return cls(sequence[None], position[None], lengths[None], None if longest is None else min(int(longest), total))
+        longest = None if longest is None else min(int(longest), total)
+        is_invalid = None if longest is None else _unless_known(cu_seqlens, lengths[None] > longest)
+        return cls(sequence[None], position[None], lengths[None], longest, False, starts[None, :-1], is_invalid)
+
+    def at_the_front(self) -> "Tokens":
+        """The tokens after `unpack`, for rows of one sequence."""
+        return self._of_lengths(self.lengths, self.sequence.shape[1])
+
+    @property
+    def is_single(self) -> bool:
+        """Whether each row holds one sequence."""
+        return self.lengths.shape[1] == 1
 
     @property
     def real(self) -> jax.Array:
         return self.sequence >= 0
+
+    def lookup(self, values: jax.Array) -> jax.Array:
+        """From a value for each sequence, `[batch, sequences]`, to one for each token."""
+        return jnp.take_along_axis(values, self.sequence, axis=1)
 
     def without_padding(self, x: jax.Array) -> jax.Array:
         """`x`, which is `[batch, length, heads, channels]`, with zeros on padding, in its gradient too."""
@@ -122,6 +169,14 @@ def _known(values: ArrayLike) -> np.ndarray | None:
         return np.asarray(values).astype(np.int64)
     except jax.errors.TracerArrayConversionError:
         return None
+
+
+def _unless_known(values: ArrayLike, faults: jax.Array) -> jax.Array | None:
+    return faults.any(1) if _known(values) is None else None
+
+
+def _run_starts(ids: jax.Array) -> jax.Array:
+    return (ids != jnp.pad(ids[:, :-1], ((0, 0), (1, 0)))) & (ids != 0)
 
 
 def _offsets(name: str, offsets: ArrayLike, longest: int | None = None, total: int | None = None) -> jax.Array:

@@ -1,4 +1,4 @@
-"""cuDNN's kernel under `grad`, `vmap` and sharding. Only the batch and the heads are ever cut."""
+"""Attention's kernels under `grad`, `vmap` and sharding. Only the batch and the heads are ever cut."""
 
 import dataclasses
 import functools
@@ -10,34 +10,41 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import custom_vjp_primal_tree_values
 
-from jax_te.backend import cudnn, devices, manual_axes
+from jax_te.backend import devices, manual_axes
 from jax_te.backend.partitioning import Split, on_shards
 from jax_te.backend.primitives import first_order_only
+from jax_te.kernels import attention
+from jax_te.kernels.attention import Arrays, AttentionSettings
 from jax_te.products.vjp import instantiated
 
-Arrays = dict[str, jax.Array]
-# b: batch; h: query heads; H: key heads; q, k: lengths; c: channels
+# b: batch; h: query heads; H: key heads; q, k: lengths; c, d: channels
 _DIMENSIONS = {
-    **dict.fromkeys(("q", "out", "d_out"), "bqhc"),
-    **dict.fromkeys(("k", "v"), "bkHc"),
+    "q": "bqhc",
+    **dict.fromkeys(("out", "d_out"), "bqhd"),
+    "k": "bkHc",
+    "v": "bkHd",
     **dict.fromkeys(("q_lengths", "kv_lengths"), "b"),
-    "statistics": "bhq",
+    **dict.fromkeys(("lower", "upper", "diagonal"), "bq"),
+    **dict.fromkeys(("statistics", "seeds"), "bhq"),
+    **dict.fromkeys(("slopes", "sinks"), "bh"),
     "bias": "bhqk",
 }
 
 
-def attend(settings: cudnn.Settings, **operands: jax.Array | None) -> jax.Array:
-    """`cudnn.forward`, differentiable. The batch and the heads of a bias may have size 1."""
-    given = {name: array for name, array in operands.items() if array is not None}
+def attend(
+    settings: AttentionSettings, q: jax.Array, k: jax.Array, v: jax.Array, **others: jax.Array | None
+) -> jax.Array:
+    """`attention.forward`, differentiable. The batch and the heads of a bias may have size 1."""
+    given = {"q": q, "k": k, "v": v} | {name: array for name, array in others.items() if array is not None}
     return _attend(settings, manual_axes.alike(given))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(settings: cudnn.Settings, operands: Arrays) -> jax.Array:
+def _attend(settings: AttentionSettings, operands: Arrays) -> jax.Array:
     return _batched(settings, ("out",), operands)["out"]
 
 
-def _forward(settings: cudnn.Settings, operands: Any) -> Any:
+def _forward(settings: AttentionSettings, operands: Any) -> Any:
     bias_is_trained = "bias" in operands and operands["bias"].perturbed
     operands = custom_vjp_primal_tree_values(operands)
     made = first_order_only(_batched(settings, ("out", "statistics"), jax.lax.stop_gradient(operands)), operands)
@@ -45,18 +52,18 @@ def _forward(settings: cudnn.Settings, operands: Any) -> Any:
     return made["out"], (operands, made, jnp.zeros((0, 1 if bias_is_trained else 0)))
 
 
-def _backward(settings: cudnn.Settings, residuals: Any, d_out: Any) -> Any:
+def _backward(settings: AttentionSettings, residuals: Any, d_out: Any) -> Any:
     operands, made, flag = residuals
     settings = dataclasses.replace(settings, bias_gradient=bool(flag.shape[1]))
     given = operands | made | {"d_out": instantiated(d_out, made)}
-    gradients = _batched(settings, _gradient_names(settings), jax.lax.stop_gradient(given))
+    gradients = _batched(settings, settings.gradient_names(operands), jax.lax.stop_gradient(given))
     return (dict.fromkeys(operands) | first_order_only(gradients, given),)
 
 
 _attend.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-def _batched(settings: cudnn.Settings, wanted: tuple[str, ...], operands: Arrays) -> Arrays:
+def _batched(settings: AttentionSettings, wanted: tuple[str, ...], operands: Arrays) -> Arrays:
     """The `wanted` results of either pass; gradients have their operands' names. `vmap` joins the batch."""
     call = jax.custom_batching.custom_vmap(functools.partial(_sharded, settings, wanted))
 
@@ -80,7 +87,7 @@ def _batched(settings: cudnn.Settings, wanted: tuple[str, ...], operands: Arrays
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _sharded(settings: cudnn.Settings, wanted: tuple[str, ...], operands: Arrays) -> Arrays:
+def _sharded(settings: AttentionSettings, wanted: tuple[str, ...], operands: Arrays) -> Arrays:
     names = [name for name in _DIMENSIONS if name in operands]  # the queries come first, and so choose the cut
     dimensions, target = dict(_DIMENSIONS), devices.target_of(operands)
     if "bias" in operands:
@@ -93,20 +100,19 @@ def _sharded(settings: cudnn.Settings, wanted: tuple[str, ...], operands: Arrays
         if split["H"] != split["h"]:
             given, to_all_heads = _own_key_heads(given, split["h"])
         if "d_out" not in given:
-            forward = devices.by_platform(
-                target, cudnn.forward, reference_forward, settings=settings, with_statistics="statistics" in wanted
-            )
-            return forward(given)
-        dq, dk, dv, *d_bias = devices.by_platform(target, cudnn.backward, reference_backward, settings=settings)(given)
+            return attention.forward(given, settings, "statistics" in wanted)
+        gradients = dict(zip(wanted, attention.backward(given, settings), strict=True))
         if to_all_heads:
-            dk, dv = map(to_all_heads, (dk, dv))
-        return [dq, dk, dv, *(jax.lax.psum(d_bias, split["b"]) if "x" in dimensions["bias"] else d_bias)]
+            gradients |= {name: to_all_heads(gradients[name]) for name in "kv"}
+        if "bias" in gradients and "x" in dimensions["bias"]:
+            gradients["bias"] = jax.lax.psum(gradients["bias"], split["b"])
+        return list(gradients.values())
 
     if target.count == 1:
         made = local(dict.fromkeys("bhH", ()), *map(operands.__getitem__, names))
     else:
         arrays, results = [(dimensions[name], operands[name]) for name in names], [dimensions[name] for name in wanted]
-        made = list(on_shards(local, None, arrays, results, whole="qkcxy", optional="H"))
+        made = list(on_shards(local, None, arrays, results, whole="qkcdxy", optional="H"))
     return dict(zip(wanted, manual_axes.vary(made, manual_axes.varying(operands)), strict=True))
 
 
@@ -120,29 +126,11 @@ def _own_key_heads(given: Arrays, axes: Any) -> tuple[Arrays, Callable[[jax.Arra
     heads = (jax.lax.axis_index(axes) * own + jnp.arange(0, own, math.gcd(own, per_group))) // per_group
 
     def to_all_heads(gradient: jax.Array) -> jax.Array:
-        total = jnp.zeros(given["k"].shape, jnp.float32).at[:, :, heads].add(gradient.astype(jnp.float32))
+        total = (
+            jnp.zeros((*gradient.shape[:2], groups, gradient.shape[3]), jnp.float32)
+            .at[:, :, heads]
+            .add(gradient.astype(jnp.float32))
+        )
         return jax.lax.psum(total, axes).astype(gradient.dtype)
 
     return given | {name: given[name][:, :, heads] for name in "kv"}, to_all_heads
-
-
-def reference_forward(operands: Arrays, settings: cudnn.Settings, with_statistics: bool) -> list[jax.Array]:
-    """`cudnn.forward` in plain JAX. Its backward pass needs no statistics, so those are zeros."""
-    q, k, v, bias = jax.tree.map(lambda x: x.astype(jnp.float32), [operands.get(n) for n in ("q", "k", "v", "bias")])
-    behind = jnp.arange(q.shape[1])[:, None] - jnp.arange(k.shape[1])
-    lengths = {"query_seq_lengths": operands.get("q_lengths"), "key_value_seq_lengths": operands.get("kv_lengths")}
-    window = None if settings.window is None else behind < settings.window
-    out = jax.nn.dot_product_attention(
-        q, k, v, bias, window, scale=settings.scale, is_causal=settings.causal, **lengths
-    )  # type: ignore[call-overload]
-    return [out.astype(operands["q"].dtype), *([jnp.zeros_like(out[..., 0].mT)] if with_statistics else [])]
-
-
-def reference_backward(operands: Arrays, settings: cudnn.Settings) -> list[jax.Array]:
-    trained = {name: operands[name] for name in _gradient_names(settings)}
-    pullback = jax.vjp(lambda trained: reference_forward(operands | trained, settings, False), trained)[1]
-    return list(map(pullback([operands["d_out"]])[0].get, trained))
-
-
-def _gradient_names(settings: cudnn.Settings) -> tuple[str, ...]:
-    return ("q", "k", "v", "bias") if settings.bias_gradient else ("q", "k", "v")

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_te.kernels.dropout import keeps, row_seeds
+
 
 def check_rate(name: str, rate: Any) -> float:
     """`rate` as a float, if it is a probability."""
@@ -27,7 +29,8 @@ def dropout(x: jax.Array, rate: float, key: jax.Array | None, broadcast_dims: Se
     shape = list(x.shape)
     for axis in broadcast_dims:
         shape[axis] = 1
-    keep = jax.random.bernoulli(key, 1 - rate, shape)
+    columns = jax.lax.broadcasted_iota(jnp.int32, (*[1] * len(shape[:-1]), *shape[-1:]), len(shape) - 1) if shape else 0
+    keep = keeps(row_seeds(key, (*shape[:-1], 1)[: len(shape)]), jnp.asarray(columns), rate)
     # A 16-bit 1 / (1 - rate) would bias the mean by up to 0.4%.
     scaled = x.astype(jnp.promote_types(x.dtype, jnp.float32)) / (1 - rate)
     return jnp.where(keep, scaled, 0).astype(x.dtype)

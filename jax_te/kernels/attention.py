@@ -135,4 +135,6 @@ def _mix(weights: jax.Array, v: jax.Array, operands: Arrays, settings: Attention
     if "seeds" in operands:
         stays = dropout.keeps(operands["seeds"][..., None], _key_indices(operands), settings.dropout_rate)
         weights = jnp.where(stays, weights * dropout.gain(settings.dropout_rate), 0)
-    return jnp.einsum("bhqk,bkhc->bqhc", weights, _for_each_head(v, weights.shape[1]), precision="highest").astype(v.dtype)
+    return jnp.einsum("bhqk,bkhc->bqhc", weights, _for_each_head(v, weights.shape[1]), precision="highest").astype(
+        v.dtype
+    )

@@ -25,6 +25,14 @@ class Case:
     sequences: list
     cudnn: str | None  # how cuDNN is given the mask: "flags", "array", or None for the math path
 
+    @property
+    def on_hopper(self):
+        """Our kernel takes what cuDNN cannot, or could only through an array or a row for each sequence."""
+        reads_an_array = "core_attention_bias" in self.call or self.init["attn_mask_type"] == "arbitrary"
+        if reads_an_array or (self.cudnn == "flags" and self.init["qkv_format"] != "thd"):
+            return "cudnn" if self.cudnn else "math"
+        return "Mosaic GPU"
+
 
 def cases(n):
     """Cases with `8 * n` queries."""
@@ -73,6 +81,12 @@ def cases(n):
         "kv_len": t,
         "qkv_format": "thd",
     }
+    segments = {
+        "call": {"segment_ids": np.repeat([[7, 7, 0, 2, 2, 2, 3, 0], [1, 2, 2, 2, 2, 2, 2, 2]], n, axis=1)},
+        "sequences": selves(
+            *((row, range(a * n, b * n)) for row, a, b in [(0, 0, 2), (0, 3, 6), (0, 6, 7), (1, 0, 1), (1, 1, 8)])
+        ),
+    }
     hidden = rng.random((2, 1, s, t)) < 0.4
     hidden[0, 0, 2] = True
     slopes = {"core_attention_bias_type": "alibi", "alibi_slopes": rng.random((2, HEADS)).astype(np.float32)}
@@ -110,8 +124,13 @@ def cases(n):
         case("alibi_slopes", None, "padding", **cross | {"call": cross["call"] | slopes}),
         case("softcap", None, "causal", shared_bias, softcap=1.5),
         case("softcap_pre_scale", None, "causal", bias("pre_scale_bias", 1, 1, s, s), softcap=1.5),
-        case("off_by_one", None, "padding_causal", softmax_type="off-by-one", **lengths),
-        case("learnable", None, "causal", softmax_type="learnable"),
+        case("off_by_one", "flags", "padding_causal", softmax_type="off-by-one", **lengths),
+        case("learnable", "flags", "causal", softmax_type="learnable"),
+        case("learnable_lengths", "flags", "padding", softmax_type="learnable", **no_keys),
+        case("learnable_packed", "array", "padding_causal", packed, softmax_type="learnable", **packs),
+        case("softcap_window", None, "causal", window_size=(2 * n, 0), softcap=1.5),
+        case("segments", "array", "causal", **segments),
+        case("segments_window", "array", "no_mask", window_size=(n, n), qkv_format="sbhd", **segments),
     ]
 
 
@@ -150,13 +169,16 @@ def ours(case):
     """The layer as a function of batch-first operands, whatever its own format."""
 
     def run(operands):
-        layer = tenn.DotProductAttention(HEADS, operands["q"].shape[-1], GROUPS, **case.init)
+        layer = tenn.DotProductAttention(HEADS, operands["q"].shape[-1], GROUPS, **case.init, rngs=nnx.Rngs(0))
         if "offset" in operands:
             layer.softmax_offset = nnx.Param(operands["offset"])
         call = case.call | ({"core_attention_bias": operands["bias"]} if "bias" in operands else {})
-        call |= {name: jnp.add(value, 0) for name, value in call.items() if name.startswith("cu_")}  # traced
+        call |= {
+            name: jnp.add(value, 0) for name, value in call.items() if name.startswith(("cu_", "segment"))
+        }  # traced
         qkv = [operands[name] for name in "qkv"]
         if case.init["qkv_format"] == "sbhd":
+            call |= {"segment_ids": call["segment_ids"].T} if "segment_ids" in call else {}
             return layer(*(x.swapaxes(0, 1) for x in qkv), **call).swapaxes(0, 1)
         return layer(*(x[0] for x in qkv), **call)[None] if case.init["qkv_format"] == "thd" else layer(*qkv, **call)
 

@@ -6,8 +6,9 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 
-from jax_te.attention import core, kernel
+from jax_te.attention import core, vjp
 from jax_te.backend import cudnn
+from jax_te.kernels import attention
 
 SHAPES = []  # of the operands of each call, as one device gets them
 
@@ -24,29 +25,34 @@ def _check(operands, settings):
 def _forward(operands, settings, with_statistics):
     """Like cuDNN, it leaves rubbish on padding."""
     _check(operands, settings)
-    (out,) = kernel.reference_forward(operands, settings, False)
+    out, statistics = attention.reference_forward(operands, settings, True)
     if "q_lengths" in operands:
-        out = jnp.where((jnp.arange(out.shape[1]) < operands["q_lengths"][:, None])[..., None, None], out, jnp.nan)
-    return [out, out[..., 0].mT.astype(jnp.float32)] if with_statistics else [out]
+        real = jnp.arange(out.shape[1]) < operands["q_lengths"][:, None]
+        out, statistics = jnp.where(real[..., None, None], out, jnp.nan), jnp.where(real[:, None], statistics, jnp.nan)
+    return [out, statistics] if with_statistics else [out]
 
 
 def _backward(operands, settings):
-    # The real kernel needs its own shard of both. Here anything else turns the gradients into NaN.
-    pairs = zip((operands["out"], operands["statistics"]), _forward(operands, settings, True), strict=True)
-    matches = jnp.stack([jnp.allclose(*pair, 0.05, 0.05, True) for pair in pairs]).all()
-    return kernel.reference_backward(operands | {"d_out": jnp.where(matches, operands["d_out"], jnp.nan)}, settings)
+    _check(operands, settings)
+    return attention.reference_backward(operands, settings)
+
+
+def _noting(kernel):
+    def run(operands, settings, **options):
+        _check(operands, settings)
+        return kernel(operands, settings, **options)
+
+    return run
 
 
 @contextlib.contextmanager
-def in_use():
-    """Choose attention's path as an H100 would. On a GPU this does nothing."""
-    if jax.default_backend() != "cpu":
-        yield
-        return
+def in_use(capability=(9, 0)):
+    """Choose attention's path as such a GPU would. On a CPU the reference plays our own kernel."""
     SHAPES.clear()
-    kernel._sharded.clear_cache()  # so that every call is traced, and noted
+    vjp._sharded.clear_cache()  # so that every call is traced, and noted
+    kernels = (_forward, _backward) if jax.default_backend() == "cpu" else map(_noting, (cudnn.forward, cudnn.backward))
     with (
-        mock.patch.object(core, "compute_capability", lambda: (9, 0)),
-        mock.patch.multiple(cudnn, forward=_forward, backward=_backward),
+        mock.patch.object(core, "compute_capability", lambda: capability),
+        mock.patch.multiple(cudnn, **dict(zip(("forward", "backward"), kernels, strict=True))),
     ):
         yield

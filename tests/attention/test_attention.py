@@ -1,5 +1,7 @@
 """DotProductAttention on any device. A stand-in plays cuDNN's kernel; test_gpu.py runs the real one."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,30 +27,35 @@ def kernel_calls():
 
 
 def attention_label(fn, *args):
-    labels = [read_label(str(e.source_info.name_stack)) for e in equations(jax.make_jaxpr(fn)(*args).jaxpr)]
+    labels = [read_label(str(e.source_info.name_stack)) for e in equations(jax.make_jaxpr(lambda: fn(*args))().jaxpr)]
     return next(label for label in labels if label.get("kind") == "attention")
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_both_paths_match_the_reference(name, kernel_calls):
+def test_each_path_matches_the_reference(name):
     case = CASES[name]
-    step, expected = with_gradients(ours(case)), reference(case, *inputs(case, 8))
-    arguments = inputs(case, 8), inputs(case, 8, jnp.bfloat16)
-    math, fused = float32_reference(lambda wide, narrow: (step(*wide), step(*narrow)), *arguments)
-    assert_close(math, expected, 2e-6)
-    assert_close(fused, expected, 1e-2)
-    label = attention_label(ours(case), inputs(case, 8, jnp.bfloat16)[0])
-    assert bool(kernel_calls) == bool(case.cudnn) and ("from an array" in label["reason"]) == (case.cudnn == "array")
+    expected, narrow = reference(case, *inputs(case, 8)), inputs(case, 8, jnp.bfloat16)
+    assert_close(float32_reference(with_gradients(ours(case)), *inputs(case, 8)), expected, 2e-6)
+    paths = {(8, 0): "cudnn" if case.cudnn else "math"}
+    if case.on_hopper != paths[8, 0]:
+        paths[9, 0] = case.on_hopper
+    for capability, path in paths.items():
+        with cudnn_stand_in.in_use(capability):
+            assert_close(float32_reference(with_gradients(ours(case)), *narrow), expected, 1e-2)
+            label = attention_label(ours(case), narrow[0])
+        assert label["path"] == path and bool(cudnn_stand_in.SHAPES) == (path == "cudnn")
+        assert path != "cudnn" or ("from an array" in label["reason"]) == (case.cudnn == "array")
 
 
-@pytest.mark.parametrize("name", ["causal", "padding_anywhere"])
+@pytest.mark.parametrize("name", ["causal", "padding_anywhere", "segments", "alibi", "learnable"])
 def test_explicit_sharding_of_batch_and_heads(name, kernel_calls):
     case, spec = CASES[name], jax.P("data", None, "model")
     devices = np.reshape(jax.devices("cpu")[:4], (2, 2))
     mesh = jax.sharding.Mesh(devices, ("data", "model"), axis_types=(jax.sharding.AxisType.Explicit,) * 2)
     with jax.set_mesh(mesh):
-        y, gradients = jax.jit(with_gradients(ours(case)))(*jax.device_put(inputs(case, 8, jnp.bfloat16), spec))
-    assert y.sharding.spec == spec and kernel_calls
+        args = jax.tree.map(lambda x: jax.device_put(x, spec if x.ndim > 1 else jax.P()), inputs(case, 8, jnp.bfloat16))
+        y, gradients = jax.jit(with_gradients(ours(case)))(*args)
+    assert y.sharding.spec == spec and bool(kernel_calls) == (case.on_hopper == "cudnn")
     assert_close((y, gradients), reference(case, *inputs(case, 8)), 1e-2)
 
 
@@ -63,12 +70,16 @@ def test_explicit_sharding_of_batch_and_heads(name, kernel_calls):
         ((1, 5, 2, 8), jnp.bfloat16, {"attn_mask_type": "no_mask", "window_size": (1, 1)}, "even"),
     ],
 )
-def test_the_math_path_states_its_reason(shape, dtype, options, reason, kernel_calls):
+def test_the_math_path_states_its_reason(shape, dtype, options, reason):
     def attend(x):
         return tenn.DotProductAttention(*shape[2:], qkv_format="bshd", rngs=nnx.Rngs(0), **options)(x, x, x)
 
-    label = attention_label(attend, np.ones(shape, dtype))
-    assert label["path"] == "math" and reason in label["reason"] and not kernel_calls
+    with cudnn_stand_in.in_use((8, 0)):
+        label = attention_label(attend, np.ones(shape, dtype))
+    assert label["path"] == "math" and reason in label["reason"] and not cudnn_stand_in.SHAPES
+    with cudnn_stand_in.in_use():
+        is_ours = attention_label(attend, np.ones(shape, dtype))["path"] == "Mosaic GPU"
+    assert is_ours == (dtype == jnp.bfloat16 and shape[1] > 1)
 
 
 def test_evaluation_returns_to_cudnn(kernel_calls):
@@ -148,6 +159,33 @@ def test_dropout_acts_on_the_weights_and_is_replayed_by_checkpointing():
     assert_close(*gradients, 1e-6)
 
 
+def test_every_path_drops_the_same_weights(kernel_calls):
+    case = CASES["lengths_causal"]
+    case = dataclasses.replace(case, init=case.init | {"attention_dropout": 0.3})
+    math, fused = (float32_reference(with_gradients(ours(case)), *inputs(case, 8, t)) for t in ("float32", "bfloat16"))
+    assert_close(fused, math, 1e-2)
+
+
+def test_segment_ids_restart_the_positions_of_rope():
+    options = {"attention_dropout": 0, "attn_mask_type": "causal", "qkv_format": "bshd", "recipe": None}
+    layer, angles = tenn.MultiheadAttention(16, 2, **options, rngs=nnx.Rngs(0)), tenn.RotaryPositionEmbedding(8)(6)
+    x, ids = (
+        30 * np.random.default_rng(0).normal(size=(2, 6, 16)).astype(np.float32),
+        np.int32([[1, 1, 2, 2, 2, 2]] * 2),
+    )
+    together = float32_reference(lambda ids: layer(x, rotary_pos_emb=angles, segment_ids=ids), ids)
+    assert_close(together[:, 2:], float32_reference(lambda x: layer(x, rotary_pos_emb=angles), x[:, 2:]), 1e-5)
+
+
+def test_a_segment_that_is_not_consecutive_raises_or_shows():
+    layer, x = tenn.DotProductAttention(2, 8, qkv_format="bshd"), np.ones((2, 4, 2, 8), np.float32)
+    ids = np.int32([[1, 2, 1, 0], [0, 2, 0, 1]])
+    with pytest.raises(ValueError, match="must be consecutive"):
+        jax.jit(lambda x: layer(x, x, x, segment_ids=ids))(x)
+    y = jax.jit(lambda ids: layer(x, x, x, segment_ids=ids))(ids)
+    assert np.isnan(y[0]).all() and y[1, :, 0].tolist() == [0, 1, 0, 1]
+
+
 def test_values_may_have_their_own_head_size():
     q, v = np.ones((4, 2, 2, 8), np.float32), np.full((4, 2, 2, 3), 2, np.float32)
     assert_close(float32_reference(tenn.DotProductAttention(2, (8, 3)), q, q, v), np.full((4, 2, 6), 2), 1e-6)
@@ -196,6 +234,8 @@ PAD = np.zeros((2, 1, 1, 4), bool)
         ({"core_attention_bias": np.zeros((1, 1, 4, 4))}, "goes with"),
         ({"core_attention_bias_type": "post_scale_bias"}, "no bias"),
         ({"alibi_slopes": np.ones(2)}, "goes with"),
+        ({"segment_ids": np.ones((2, 4))}, "must be integers"),
+        ({"segment_ids": np.ones((2, 4), int), "max_seqlen_q": 4}, "take the place of"),
         ({"softcap": -1.0}, "softcap"),
         ({"qkv_format": "thd"}, "3 axes"),
         ({"qkv_format": "bhsd"}, "format must be one of"),

@@ -1,30 +1,59 @@
-"""cuDNN's kernel against the math path, and the math path's float32 precision against float64."""
+"""The fused kernels, and the math path's float32 precision, against float64."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jax_te as te
 import jax_te.nnx as tenn
-from tests.attention.cases import cases, inputs, ours, with_gradients
-from tests.helpers import assert_close, float32_reference, relative_error
+from tests.attention import cudnn_stand_in
+from tests.attention.cases import cases, inputs, ours, reference, with_gradients
+from tests.helpers import assert_close, relative_error
 
 pytestmark = pytest.mark.gpu
-CASES = {case.name: case for case in cases(16) if case.cudnn}
+CASES = {case.name: case for case in cases(16)}
+FOR_CUDNN = [name for name, case in CASES.items() if case.cudnn]
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [*((name, "bfloat16") for name in CASES), ("causal", "float16"), ("arbitrary", "float16")]
+    ("name", "dtype"), [*((name, "bfloat16") for name in FOR_CUDNN), ("causal", "float16"), ("arbitrary", "float16")]
 )
-def test_cudnn_matches_the_math_path(name, dtype):
+def test_cudnn_matches_the_reference(name, dtype):
     case = CASES[name]
     step, arguments = with_gradients(ours(case)), inputs(case, 64, jnp.dtype(dtype))
-    compiled = jax.jit(step).lower(*arguments).compile()
+    with cudnn_stand_in.in_use((8, 0)):  # where cuDNN gets all that it can take
+        compiled = jax.jit(step).lower(*arguments).compile()
     assert compiled.as_text().count('custom_call_target="__cudnn$fmha') == 2
-    with jax.default_device(jax.devices("cpu")[0]):  # float32 takes the math path; a CPU compiles it sooner
-        expected = float32_reference(step, *inputs(case, 64))
-    assert_close(compiled(*arguments), expected, 1e-2 if dtype == "bfloat16" else 2e-3)
+    assert_close(compiled(*arguments), reference(case, *inputs(case, 64)), 1e-2 if dtype == "bfloat16" else 2e-3)
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.on_hopper == "Mosaic GPU"])
+def test_our_kernel_matches_the_reference(name):
+    case = CASES[name]
+    arguments = inputs(case, 64, jnp.bfloat16)
+    compiled = jax.jit(with_gradients(ours(case))).lower(*arguments).compile()
+    assert compiled.as_text().count('custom_call_target="mosaic_gpu') == 3
+    assert_close(compiled(*arguments), reference(case, *inputs(case, 64)), 1e-2)
+
+
+def test_dropout_has_one_mask_in_both_passes_and_under_checkpointing():
+    """With the identity for values, the output is the dropped weights, and the values' gradient their column sums."""
+    q, v = (
+        np.zeros((2, 128, 2, 128), jnp.bfloat16),
+        np.tile(np.eye(128, dtype=jnp.bfloat16)[None, :, None], (2, 1, 2, 1)),
+    )
+
+    def attend(v, recompute):
+        layer = tenn.DotProductAttention(2, 128, 2, 0.5, "bshd", "no_mask", rngs=nnx.Rngs(0))
+        y = layer(q, q, v, checkpoint_core_attention=recompute).reshape(v.shape)
+        return y.astype(jnp.float32).sum(), y
+
+    for recompute in (False, True):
+        dv, y = jax.jit(jax.grad(attend, has_aux=True), static_argnums=1)(v, recompute)
+        assert abs(np.mean(y == 0) - 0.5) < 0.01
+        np.testing.assert_array_equal(np.float32(dv[..., 0]).mT, np.float32(y).sum(1))
 
 
 def test_explain_names_cudnn():

@@ -7,7 +7,7 @@ Scores are kept in base 2. The pass that holds the keys works on their transpose
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -51,27 +51,35 @@ class _Scores:
     def distance(self) -> jax.Array:
         return jnp.abs((self.keys() - self.number("diagonal")).astype(jnp.float32))
 
-    def masked(self, values: jax.Array, hidden: float) -> jax.Array:
-        def hide(values: jax.Array) -> jax.Array:
-            keys = self.keys()
-            return jnp.where((keys >= self.number("lower")) & (keys < self.number("upper")), values, hidden)
+    def masked(self, tiles: Any, hidden: float) -> Any:
+        """A pytree of tiles, with `hidden` where a query does not see a key."""
 
-        return jax.lax.cond(self.needs_mask, hide, lambda values: values, values)
+        def hide(tiles: Any) -> Any:
+            keys = self.keys()
+            sees = (keys >= self.number("lower")) & (keys < self.number("upper"))
+            return jax.tree.map(lambda tile: jnp.where(sees, tile, hidden), tiles)
+
+        return jax.lax.cond(self.needs_mask, hide, lambda tiles: tiles, tiles)
 
     def dropping(self) -> Callable[[jax.Array], jax.Array]:
         """What zeroes the dropped entries of a tile."""
         if "seeds" not in self.names:
             return lambda values: values
         stays = dropout.keeps(self.number("seeds"), self.keys(), self.settings.dropout_rate)
-        return lambda values: jnp.where(stays, values, 0.0)
+        # Without the barrier the choice moves behind the rounding to 16 bits, where it takes three instructions.
+        return lambda values: jax.lax.optimization_barrier(jnp.where(stays, values, 0.0))
 
-    def weights(self, products: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        """The softmax, from the forward pass's statistics, and the softcap's slope."""
-        values, factor, slope = self.logits(products)
-        return self.masked(jnp.exp2(values * factor - self.number("statistics")), 0.0), slope
-
-    def gradient(self, weights: jax.Array, d_weights: jax.Array) -> jax.Array:
-        return weights * (d_weights * dropout.gain(self.settings.dropout_rate) - self.number("mean"))
+    def gradient_terms(self, wanted: Sequence[str], products: jax.Array, d_weights: jax.Array | None) -> Arrays:
+        """Of the gradient of the "products", that of the "slopes", and the dropped "weights", those that are wanted."""
+        (values, factor, slope), drop = self.logits(products), self.dropping()
+        weights = jnp.exp2(values * factor - self.number("statistics"))
+        terms = {"weights": drop(weights)} if "weights" in wanted else {}
+        if d_weights is not None:
+            d_scores = weights * (drop(d_weights) * dropout.gain(self.settings.dropout_rate) - self.number("mean"))
+            terms["products"] = d_scores if slope is None else d_scores * slope
+        if "slopes" in wanted:
+            terms["slopes"] = d_scores * self.distance()
+        return self.masked(terms, 0.0)
 
 
 def _table(operands: Arrays) -> tuple[tuple[str, ...], jax.Array]:
@@ -83,7 +91,9 @@ def _table(operands: Arrays) -> tuple[tuple[str, ...], jax.Array]:
         numbers["statistics"] = operands["statistics"] * _LOG2_E
     if "slopes" in operands:
         numbers["slopes"] = operands["slopes"][..., None] * _LOG2_E
-    rows = [jax.lax.bitcast_convert_type(jnp.broadcast_to(n, (batch, heads, length)), jnp.int32) for n in numbers.values()]
+    rows = [
+        jax.lax.bitcast_convert_type(jnp.broadcast_to(n, (batch, heads, length)), jnp.int32) for n in numbers.values()
+    ]
     return tuple(numbers), padded(jnp.stack(rows, axis=2), BLOCK)
 
 
@@ -167,7 +177,7 @@ def forward(operands: Arrays, settings: AttentionSettings) -> list[jax.Array]:
 
         def one_turn(turn: StreamedTile, carried: Any) -> Any:
             (total, peak, denominator), scores = carried, scores_of(turn)
-            (products,) = _products((own.held["q"], turn.wait("k")))
+            (products,) = _products((turn.held("q"), turn.wait("k")))
             turn.release("k")
             values, factor, _ = scores.logits(products)
             values = scores.masked(values, -math.inf)
@@ -187,7 +197,9 @@ def forward(operands: Arrays, settings: AttentionSettings) -> list[jax.Array]:
 
     held, streamed = {"q": matrices["q"]}, {name: matrices[name] for name in "kv"}
     outputs = {"out": _like(matrices["q"]), "statistics": _per_query(table)}
-    outs = attention_loop.run("attention", consume, held, streamed, table, _ranges(operands, tile, False), tile, outputs)
+    outs = attention_loop.run(
+        "attention", consume, held, streamed, table, _ranges(operands, tile, False), tile, outputs
+    )
     length = operands["q"].shape[1]
     return [outs["out"][:, :length, :, : operands["v"].shape[3]], outs["statistics"][..., :length]]
 
@@ -213,14 +225,12 @@ def _query_gradient(
 
         def one_turn(turn: StreamedTile, carried: Any) -> Any:
             (total, of_slopes), scores = carried, scores_of(turn)
-            products, d_weights = _products((own.held["q"], turn.wait("k")), (own.held["d_out"], turn.wait("v")))
+            products, d_weights = _products((turn.held("q"), turn.wait("k")), (turn.held("d_out"), turn.wait("v")))
             turn.release("v")
-            weights, slope = scores.weights(products)
-            d_scores = scores.gradient(weights, scores.dropping()(d_weights))
+            terms = scores.gradient_terms(["products", *({"slopes"} & set(names))], products, d_weights)
             if of_slopes is not None:
-                of_slopes += (d_scores * scores.distance()).sum(axis=1)
-            d_products = d_scores if slope is None else d_scores * slope
-            (total,) = _add_products([total], (d_products.astype(dtype), turn.buffer("k")))
+                of_slopes += terms["slopes"].sum(axis=1)
+            (total,) = _add_products([total], (terms["products"].astype(dtype), turn.buffer("k")))
             turn.release("k")
             return total, of_slopes
 
@@ -246,34 +256,31 @@ def _key_gradients(
     """The gradients of "k", "v" or "kv"."""
     tile, channels, dtype = 64, matrices["q"].shape[3], operands["q"].dtype
     shape = (WGMMA_M, tile)
+    factors = dict({"k": ("products", "q"), "v": ("weights", "d_out")}[name] for name in wanted)  # of each gradient
 
     def consume(own: Consumer) -> None:
         def one_turn(turn: StreamedTile, totals: list[jax.Array]) -> list[jax.Array]:
             def number(name: str) -> jax.Array:
                 return mosaic.spread(_read(turn.buffer("table").at[names.index(name)], name, 1), 1, shape)
 
-            pairs = [(own.held["k"], turn.wait("q"))]
-            products, *d_weights = _products(*pairs, *([(own.held["v"], turn.wait("d_out"))] if "k" in wanted else []))
-            if len(wanted) == 1:
-                turn.release("d_out" if wanted == "k" else "q")
+            pairs = [(turn.held("k"), turn.wait("q"))]
+            if "k" in wanted:
+                pairs.append((turn.held("v"), turn.wait("d_out")))
+            products, *d_weights = _products(*pairs)
+            turn.release(*(streamed.keys() - set(factors.values())))
             turn.wait("table")
             scores = _Scores(settings, names, number, lambda: _indices(own.first, shape, 0), turn.needs_mask)
-            (weights, slope), drop, terms = scores.weights(products), scores.dropping(), {}
-            if "k" in wanted:
-                d_scores = scores.gradient(weights, drop(d_weights[0]))
-                terms["q"] = d_scores if slope is None else d_scores * slope
-            if "v" in wanted:
-                terms["d_out"] = drop(weights)
+            terms = scores.gradient_terms(list(factors), products, d_weights[0] if d_weights else None)
             turn.release("table")
-            if wanted == "v":
+            if "k" not in wanted:
                 turn.wait("d_out")
-            totals = _add_products(totals, *((term.astype(dtype), turn.buffer(name)) for name, term in terms.items()))
-            turn.release(*terms)
+            totals = _add_products(totals, *((terms[a].astype(dtype), turn.buffer(b)) for a, b in factors.items()))
+            turn.release(*factors.values())
             return totals
 
-        factors = {"k": settings.scale, "v": dropout.gain(settings.dropout_rate)}
+        gains = {"k": settings.scale, "v": dropout.gain(settings.dropout_rate)}
         for name, total in zip(wanted, own.loop(one_turn, [_zeros(channels) for _ in wanted]), strict=True):
-            own.store(name, total * factors[name], name if name in own.held else "k")
+            own.store(name, total * gains[name], name if name in own.held else "k")
 
     held = {name: matrices[name] for name in ("kv" if "k" in wanted else "k")}
     streamed = {name: matrices[name] for name in ("q", "d_out")}

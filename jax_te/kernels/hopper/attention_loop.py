@@ -61,6 +61,10 @@ class StreamedTile:
         plgpu.barrier_wait(self.smem["full"][name].at[self.stage(name)])
         return self.buffer(name)
 
+    def held(self, name: str) -> Any:
+        """This warpgroup's held tile. An index that seems to vary keeps its descriptors from filling the registers."""
+        return self.smem["held"][name].at[jax.lax.axis_index("warpgroup") + (self.turn >> 30)]
+
     def release(self, *names: str) -> None:
         for name in names:
             plgpu.barrier_arrive(self.smem["empty"][name].at[self.stage(name)])
@@ -82,7 +86,9 @@ class Consumer:
         """Write this warpgroup's rows of an output, through a held tile that it has finished with."""
         self.held[through][...] = values.astype(self.held[through].dtype)
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(self.held[through], self.outs[name].at[self.batch, pl.ds(self.first, WGMMA_M), self.head])
+        plgpu.copy_smem_to_gmem(
+            self.held[through], self.outs[name].at[self.batch, pl.ds(self.first, WGMMA_M), self.head]
+        )
 
     def store_vector(self, name: str, values: jax.Array) -> None:
         self.outs[name][self.batch, self.head, pl.ds(self.first, WGMMA_M)] = values
@@ -141,7 +147,9 @@ def run(
             def load(turn: StreamedTile, repeat: jax.Array, _: None) -> None:
                 other = head * repeats + repeat if holds_keys else mosaic.divide(head, heads // other_heads)[0]
                 for n, count in stages.items():
-                    pl.when(turn.turn >= count)(functools.partial(plgpu.barrier_wait, smem["empty"][n].at[turn.stage(n)]))
+                    pl.when(turn.turn >= count)(
+                        functools.partial(plgpu.barrier_wait, smem["empty"][n].at[turn.stage(n)])
+                    )
                     tokens = pl.ds(turn.first, tile)
                     source = ins[n].at[batch, other, :, tokens] if n == "table" else ins[n].at[batch, tokens, other]
                     plgpu.copy_gmem_to_smem(source, turn.buffer(n), smem["full"][n].at[turn.stage(n)])
@@ -156,7 +164,9 @@ def run(
             plgpu.set_max_registers(232, action="increase")
             first, own = block * BLOCK + warpgroup * WGMMA_M, {n: ref.at[warpgroup] for n, ref in smem["held"].items()}
             for n, buffer in own.items():
-                plgpu.copy_gmem_to_smem(ins[n].at[batch, pl.ds(first, WGMMA_M), head], buffer, smem["loaded"].at[warpgroup])
+                plgpu.copy_gmem_to_smem(
+                    ins[n].at[batch, pl.ds(first, WGMMA_M), head], buffer, smem["loaded"].at[warpgroup]
+                )
             plgpu.barrier_wait(smem["loaded"].at[warpgroup])
 
             def own_loop(do: Callable[[StreamedTile, Any], Any], carried: Any) -> Any:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
-from jax_te.attention.core import attend, from_batch_first, to_batch_first
+from jax_te.attention.core import attend, from_batch_first, ids_batch_first, to_batch_first
 from jax_te.attention.masks import Band, check_format, make_mask
 from jax_te.attention.scores import Scoring
 from jax_te.functional.dropout import check_rate
@@ -111,6 +111,7 @@ class DotProductAttention(nnx.Module):
         core_attention_bias: ArrayLike | None = None,
         alibi_slopes: ArrayLike | None = None,
         *,
+        segment_ids: ArrayLike | None = None,
         deterministic: bool | None = None,
         **unsupported: Any,
     ) -> jax.Array:
@@ -122,11 +123,13 @@ class DotProductAttention(nnx.Module):
             pair of those for queries and keys. For "arbitrary" it broadcasts to `[batch, heads, q_len, kv_len]`.
           cu_seqlens_q, cu_seqlens_kv: Cumulative sequence lengths from 0, instead of a padding mask. "thd" needs them.
           cu_seqlens_q_padded, cu_seqlens_kv_padded: For "thd" with gaps: where each sequence starts, and the end.
-          max_seqlen_q, max_seqlen_kv: For "thd": static bounds on the lengths, which let cuDNN skip work.
+          max_seqlen_q, max_seqlen_kv: For "thd": static bounds on the lengths. Hopper needs none.
           checkpoint_core_attention: Compute the attention again in the backward pass rather than keep it.
           core_attention_bias_type: "no_bias", "pre_scale_bias", "post_scale_bias" or "alibi".
           core_attention_bias: Broadcasts to `[batch, heads, q_len, kv_len]`.
           alibi_slopes: `[heads]` or `[batch, heads]`; by default those of the ALiBi paper.
+          segment_ids: An integer for each token, instead of `cu_seqlens_q`. Consecutive tokens with one id form a
+            sequence, and 0 marks padding.
           deterministic: True switches dropout off for this call.
           qkv_format, attn_mask_type, window_size, bottom_right_diagonal, softcap: As for the constructor.
 
@@ -154,6 +157,7 @@ class DotProductAttention(nnx.Module):
             cu_seqlens_kv_padded=cu_seqlens_kv_padded,
             max_seqlen_q=max_seqlen_q,
             max_seqlen_kv=max_seqlen_kv,
+            segment_ids=ids_batch_first(segment_ids, qkv_format),
         )
         offset = jnp.zeros(self.num_attention_heads) if self.softmax_type == "off-by-one" else None
         scoring = Scoring(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jax_te.attention.core import from_batch_first, to_batch_first
+from jax_te.attention.core import from_batch_first, ids_batch_first, to_batch_first
 from jax_te.attention.masks import shared_starts
 from jax_te.attention.rope import angles_for, rotate, split_qkv
 from jax_te.attention.tokens import Tokens
@@ -243,9 +243,11 @@ class MultiheadAttention(nnx.Module):
             return None
         side = "q" if options.get(f"cu_seqlens_{side}") is None else side
         name, packed = f"cu_seqlens_{side}", None
-        if self.qkv_format == "thd":
+        if options.get("segment_ids") is not None:
+            packed = Tokens.from_segment_ids(ids_batch_first(options["segment_ids"], self.qkv_format), *x.shape[:2])
+        elif self.qkv_format == "thd":
             if options.get(name) is None:
-                raise ValueError('Packed sequences ("thd") need cu_seqlens_q.')
+                raise ValueError('Packed sequences ("thd") need cu_seqlens_q or segment_ids.')
             starts, longest = options.get(f"{name}_padded"), options.get(f"max_seqlen_{side}")
             packed = Tokens.packed(name, options[name], starts, x.shape[1], longest)
         return angles_for(table, x.shape[1], self.kv_channels, packed)

@@ -1,0 +1,84 @@
+"""Our Hopper attention against its reference, with every option and with lengths that end inside a tile."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_te.kernels import attention, dropout
+from tests.helpers import assert_close
+from tests.kernels.test_kernels import normal, require_hopper
+
+SEEDS, ALIBI, SINKS = ("seeds",), ("slopes", "diagonal"), ("sinks",)
+
+
+def operands(batch, lengths, heads, channels, extras, window, dtype=jnp.bfloat16):
+    """Two sequences with a gap between them, under a causal window that ends at the last key."""
+    (q_len, kv_len), rng = lengths, np.random.default_rng(0)
+    diagonal = np.tile(np.arange(q_len, dtype=np.int32) + kv_len - q_len, (batch, 1))
+    start = np.where(diagonal >= kv_len // 5, kv_len // 5 + 3, 0)
+    optional = {
+        "seeds": rng.integers(-(2**31), 2**31, (batch, heads[0], q_len), np.int32),
+        "slopes": rng.random((batch, heads[0]), np.float32) / 16,
+        "diagonal": diagonal,
+        "sinks": normal(5, (batch, heads[0]), np.float32) + 2,
+    }
+    return {
+        "q": normal(0, (batch, q_len, heads[0], channels[0]), dtype),
+        "k": normal(1, (batch, kv_len, heads[1], channels[0]), dtype),
+        "v": normal(2, (batch, kv_len, heads[1], channels[1]), dtype),
+        "d_out": normal(3, (batch, q_len, heads[0], channels[1]), dtype),
+        "lower": np.maximum(start, diagonal - window).astype(np.int32),
+        "upper": diagonal + 1,
+    } | {name: optional[name] for name in extras}
+
+
+def both_passes(settings):
+    def run(given):
+        out, statistics = attention.forward(given, settings, True)
+        return out, attention.backward(given | {"out": out, "statistics": statistics}, settings)
+
+    return run
+
+
+def on_a_cpu(fn, given):
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.jit(fn)(given)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "extras", "window", "options"),
+    [
+        ((2, (1024, 1024), (4, 2), (128, 128)), (), 9999, {}),
+        ((1, (1000, 1000), (2, 2), (128, 128)), SEEDS, 9999, {"dropout_rate": 0.1}),
+        ((1, (777, 777), (4, 2), (256, 256)), (), 400, {"softcap": 2.0}),
+        ((2, (333, 901), (3, 1), (80, 80)), SEEDS + ALIBI + SINKS, 500, {"softcap": 3.0, "dropout_rate": 0.5}),
+        ((1, (600, 300), (2, 1), (192, 128)), ALIBI, 9999, {}),
+        ((3, (5, 5), (2, 2), (64, 64)), SINKS, 2, {"scale": -0.1}),
+    ],
+    ids=["plain", "dropout", "softcap", "everything", "narrow values", "tiny"],
+)
+def test_both_passes(sizes, extras, window, options):
+    given = operands(*sizes, extras, window, jnp.float16 if sizes[0] == 3 else jnp.bfloat16)
+    run = both_passes(attention.AttentionSettings(**{"scale": sizes[3][0] ** -0.5, "causal": False} | options))
+    require_hopper(run, given)
+    assert_close(jax.jit(run)(given), on_a_cpu(run, given), 1e-2)
+
+
+@pytest.mark.parametrize(("channels", "extras"), [(64, SEEDS + ALIBI), (192, ())], ids=["two sums", "one sum"])
+def test_in_the_interpreter(channels, extras, request):
+    given = operands(1, (256, 256), (2, 1), (channels, channels), extras, 200)
+    settings = attention.AttentionSettings(0.1, False, softcap=3.0, dropout_rate=0.25 if extras else 0.0)
+    expected = on_a_cpu(both_passes(settings), given)
+    request.getfixturevalue("interpreted")
+    assert_close(both_passes(settings)(given), expected, 1e-2)
+
+
+def test_the_dropout_mask_is_uniform_and_without_correlations():
+    seeds, columns = dropout.row_seeds(jax.random.key(0), (1024, 1)), np.arange(1024, dtype=np.int32)[None]
+    for rate in (0.1, 0.5):
+        centered = (np.float64(dropout.keeps(seeds, columns, rate)) - (1 - rate)) / (rate * (1 - rate)) ** 0.5
+        assert abs(centered.mean()) < 4 / 1024
+        for products in (centered @ centered.T, centered.T @ centered):  # between all pairs of rows, and of columns
+            between = products[~np.eye(1024, dtype=bool)] / 1024**0.5
+            assert abs(between.std() - 1) < 0.01 and np.abs(between).max() < 6.5
