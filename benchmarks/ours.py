@@ -16,6 +16,7 @@ from jax_te.nnx.scaling import find_scalings
 
 # By default the backward products split their accumulation, as on TE's PyTorch side. On its JAX side none does.
 FAST = dict.fromkeys(("fp8_gemm_dgrad", "fp8_gemm_wgrad"), te.MMParams(use_split_accumulator=False))
+CHANGING = tenn.Fp8State, nnx.RngCount  # what a step returns anew
 RECIPES = {
     "delayed": te.DelayedScaling(),
     "delayed, fast": te.DelayedScaling(**FAST),
@@ -79,7 +80,7 @@ def step_function(graph):
     def step(state, params, x, dy, kwargs):
         model = nnx.merge(graph, state, params)
         (_, y), grads = tenn.value_and_grad(loss, has_aux=True, argnums=(0, 1))(model, x, dy, kwargs)
-        return nnx.state(model, tenn.Fp8State), y, grads
+        return nnx.state(model, CHANGING), y, grads
 
     return step
 
@@ -94,12 +95,17 @@ def contender(workload, build, recipe):
 
 
 def timed_step(model, x, dy, kwargs):
-    graph, state, params = nnx.split(model, tenn.Fp8State, ...)
-    args = (params, x, dy, kwargs)
-    compiled, facts = compile_step(jax.jit(step_function(graph), donate_argnums=0), state, *args)
-    if any(scaling.recipe is not None for _, scaling in find_scalings(model)):
+    graph, state, params = nnx.split(model, CHANGING, ...)
+    args, in_fp8 = (params, x, dy, kwargs), any(scaling.recipe is not None for _, scaling in find_scalings(model))
+    jitted = jax.jit(step_function(graph), donate_argnums=0)
+    compiled, facts = compile_step(jitted, state, *args, options=None if in_fp8 else RIVAL_OPTIONS)
+    if in_fp8:
         explanation = explain_text(compiled.as_text()).require_fp8()
         facts["fp8_products"] = sum(product.is_fp8 for product in explanation.products)
+        if missing := [
+            f"{each.name}: {each.reason}" for each in explanation.kernels if each.backend in ("XLA", "math")
+        ]:
+            facts["missing_kernels"] = missing
 
     def step():
         nonlocal state

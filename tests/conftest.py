@@ -56,7 +56,7 @@ def interpreted(monkeypatch):
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     from jax_te.backend import devices
-    from jax_te.kernels.hopper import mosaic, ptx
+    from jax_te.kernels.hopper import mosaic, ptx, tma
 
     def store_transposed(ref, tile):
         ref[...] = tile.T
@@ -69,6 +69,8 @@ def interpreted(monkeypatch):
     monkeypatch.setattr(ptx, "store_transposed", store_transposed)
     monkeypatch.setattr(ptx, "thread_amax", lambda tile: mosaic.magnitudes(tile).reshape(-1, 128).max(0))
     monkeypatch.setattr(ptx, "divide", lambda numerator, values, layout: numerator / values)
+    monkeypatch.setattr(ptx, "column_sums", lambda tile, scratch: tile.sum(0))
+    monkeypatch.setattr(tma, "buffer_for", lambda _, *tile: mosaic.shared_tile(*tile))  # it keeps two views apart
     monkeypatch.setattr(ptx, "finished", lambda value: value)
     with devices.assume_gpu(multiprocessors=2), plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()):
         yield

@@ -46,7 +46,10 @@ class CheckpointError(ValueError):
 
 
 class MismatchError(CheckpointError):
-    """A checkpoint does not fit a model. `problems` lists every reason, and the model is unchanged.
+    """A checkpoint does not fit a model. The model is unchanged.
+
+    Attributes:
+      problems: Every reason, of which the message shows only the first few.
 
     Example:
       >>> import numpy as np

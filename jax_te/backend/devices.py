@@ -121,7 +121,11 @@ def by_platform(
     def in_the_same_shapes(*args: Any) -> Result:
         with compiling_for(Target()):
             results = elsewhere(*args, **static)
-        # A kernel leaves an amax for each tile, and a reference only one.
-        return jax.tree.map(lambda x, like: jnp.broadcast_to(x, like.shape), results, jax.eval_shape(chosen, *args))
+        return jax.tree.map(_filled_up, results, jax.eval_shape(chosen, *args))
 
     return jax.jit(functools.partial(jax.lax.platform_dependent, cuda=chosen, default=in_the_same_shapes))
+
+
+def _filled_up(x: jax.Array, like: Any) -> jax.Array:
+    """A kernel's result may be the larger, as with an amax for each tile. Zeros in the rest change nothing."""
+    return x if x.shape == like.shape else jnp.pad(x, [(0, a - b) for a, b in zip(like.shape, x.shape, strict=True)])

@@ -11,12 +11,11 @@ from jax_te.kernels.groups import BLOCK
 from jax_te.kernels.steps import Activation, Norm, Steps, run_in_float32
 from jax_te.quantization.operand import Operand, Request, make_operand
 
-TILE_MULTIPLE = 64
-_WIDEST_ROW = 8192  # a row has to fit a warpgroup's registers
+_TILE = 64
 
 
 def forward(steps: Steps, x: jax.Array, scales: jax.Array | None, request: Request) -> Operand:
-    """The output of the steps, in the requested forms."""
+    """The output of the steps, in the requested forms. A kernel fills a column-wise one up to a multiple of 16 rows."""
     if not request.quantizes:
         return forward_reference(steps, x, scales, request)
     if _is_partitioned(steps, (Norm, Activation), x, request):
@@ -79,8 +78,8 @@ def _has_kernel(steps: Steps, kinds: tuple[type, ...]) -> bool:
 
 
 def _rows_uncovered(x: jax.Array) -> str | None:
-    if x.ndim > 2 or not x.size or x.shape[1] % 128 or x.shape[1] > _WIDEST_ROW:
-        return f"the norm kernel takes widths that are multiples of 128 up to {_WIDEST_ROW}"
+    if x.ndim > 2 or not x.size or x.shape[1] % 8 or x.shape[1] < 128:
+        return "the norm kernel takes widths that are multiples of 8, from 128"
     return None
 
 
@@ -94,10 +93,14 @@ def tiles_uncovered(steps: Steps, kinds: tuple[type, ...], x: Any, request: Requ
     if len(x.shape) > 2:
         return "batch axes"
     rows, width = x.shape[0], x.shape[1] // getattr(step, "parts", 1)
-    multiple = TILE_MULTIPLE if request.quantizer.block is None else BLOCK
-    if not rows * width or rows % multiple or width % multiple:
-        return f"{rows} x {width} is no multiple of {multiple} x {multiple}"
-    return _rows_uncovered(x) if isinstance(step, Norm) else None
+    if request.quantizer.block is not None:
+        multiples = BLOCK, BLOCK
+    else:  # only 16-bit tiles can end at any row, and a gate's halves have to meet between two tiles
+        is_wide = any(dtype is not None and dtype.itemsize > 2 for dtype in (x.dtype, request.plain))
+        multiples = 8 if is_wide else 1, _TILE if width != x.shape[1] else 32 if is_wide else 16
+    if not rows or width < _TILE or rows % multiples[0] or width % multiples[1]:
+        return f"{rows} x {width} is no multiple of {multiples[0]} x {multiples[1]}, or narrower than {_TILE}"
+    return None
 
 
 def forward_reference(steps: Steps, x: jax.Array, scales: jax.Array | None, request: Request) -> Operand:

@@ -13,10 +13,11 @@ from jax.typing import DTypeLike
 
 from jax_te.backend import devices, partitioning
 from jax_te.backend.labels import label
+from jax_te.kernels.groups import BLOCK
 from jax_te.quantization import floats
 from jax_te.quantization.quantizer import QuantizedTensor, padded
 
-MULTIPLES = (8, 64, 128)  # of M, N and K, for the Hopper kernel
+_NARROWEST = 64  # N or K for which the Hopper kernel is worth its tiles
 MIXES_TYPES = jax.__version_info__ >= (0, 11)  # whether Mosaic multiplies E5M2 by E4M3
 _FIRST_WITH_FP8_UNITS = (8, 9)
 
@@ -63,6 +64,8 @@ def matmul(
     split: bool,
 ) -> jax.Array:
     """`a @ b.T + bias + addend` for `a` of `[..., M, K]` and `b` of `[..., N, K]`, rounded once to `dtype`."""
+    if a.shape[-1] != b.shape[-1]:  # only one comes from a cast kernel, which fills K up with zeros
+        a, b = (dataclasses.replace(operand, data=padded(operand.data, 16)) for operand in (a, b))
     if devices.target_of(a, b).needs_partitioning and a.ndim == 2 and not scales_uncovered(a, b):
         return _on_shards(a, b, bias, addend, dtype=dtype, split=split)
     operands = a, b, bias, addend
@@ -113,11 +116,11 @@ def _scale_dimensions(q: QuantizedTensor, names: str, single: str) -> tuple[str,
 
 
 def scales_uncovered(a: QuantizedTensor, b: QuantizedTensor) -> str | None:
-    """The kernels for scales of rows, blocks or groups pad their operands, so any other shape suits them."""
+    """Why no kernel takes these scales, of tensors, rows, blocks or groups."""
     for operand in (a, b):
         if not operand.data.size:
             return "an operand is empty"
-        if operand.block and operand.scale_inv.shape[-1] > 1 and operand.block[1] != MULTIPLES[2]:
+        if operand.block and operand.scale_inv.shape[-1] > 1 and operand.block[1] != BLOCK:
             return f"Hopper has no unit for blocks of {operand.block[1]}, so this is exact emulation"
     return None
 
@@ -133,9 +136,7 @@ def uncovered(a: QuantizedTensor, b: QuantizedTensor) -> str | None:
         return "batch axes"
     if a.block or b.block:
         return scales_uncovered(a, b)
-    if any(size == 0 or size % multiple for size, multiple in zip((a.shape[0], *b.shape), MULTIPLES, strict=True)):
-        return f"no multiple of {' x '.join(map(str, MULTIPLES))}"
-    return None
+    return None if a.data.size and min(b.shape) >= _NARROWEST else f"an operand is empty, or narrower than {_NARROWEST}"
 
 
 def reference(

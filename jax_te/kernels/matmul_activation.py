@@ -62,16 +62,15 @@ def _backward_on_hopper(steps: Steps, x: Any, dy: Any, scales: Any, recast: Reca
 
 
 def fits_epilogue(steps: Steps, product: object, steps_input: object, request: Request) -> bool:
-    """Whether one kernel can do both, given delayed scales. It has no partial tiles."""
+    """Whether one kernel can do both, given delayed scales."""
     return (
         isinstance(product, PendingMatmul)
         and not (product.a.block or product.b.block)
         and len(steps) == 1
         and request.quantizes
         and request.plain is None
-        and not request.column_sum
         and product.dtype.itemsize == 2
-        and all(size % 256 == 0 for size in product.shape)
+        and product.shape[-1] % 64 == product.a.shape[-1] % 16 == 0
         and not devices.target_of(product).obstacle
         and not matmul.uncovered(product.a, product.b)
         and not cast.tiles_uncovered(steps, (Activation,), steps_input, request)

@@ -49,6 +49,9 @@ def run(
         own_steps = tuple(BoundStep(op.step, rest[: len(params)]) for op in steps)
         own_scales = None if scales is None else rest[-1]
         operand, gradients = fn(own_steps, *map(given.get, range(len(matrices))), own_scales, request)
+        if operand.columnwise is not None:  # shards have to meet without the zeros that a kernel adds
+            exact = operand.columnwise.data[:, : len(arrays[0])]
+            operand = dataclasses.replace(operand, columnwise=dataclasses.replace(operand.columnwise, data=exact))
         made = [_combine(name, getattr(operand, name), dimensions, split) for name, dimensions in forms.items()]
         scale_invs = [form.scale_inv for form in (operand.rowwise, operand.columnwise) if form is not None]
         return made + scale_invs[:1] + jax.lax.psum(jax.tree.leaves(gradients), split["m"])

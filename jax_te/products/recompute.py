@@ -38,7 +38,6 @@ def recasts_input(mode: Mode, steps: Steps, x: Any, request: Request, previous: 
         and previous.is_delayed
         and all(each.in_fp8(which) for each in (previous, mode) for which in ("dgrad", "wgrad"))
         and matmul_activation.fits_epilogue(steps, x, x, request)
-        and x.bias is None
         and matmul.MIXES_TYPES
     )
 

@@ -55,7 +55,7 @@ def test_hopper_runs_all_three_products_on_fp8_units(rows):
     e4m3, e5m2 = "float8_e4m3fn", "float8_e5m2"
     assert operands == {"fprop": (e4m3, e4m3), "dgrad": (e5m2, e4m3), "wgrad": (e4m3, e5m2)}
     cast = next(kernel for kernel in explanation.kernels if kernel.name == "quantize input")
-    assert cast.backend == ("Mosaic GPU" if rows == 128 else "XLA")
+    assert cast.backend == ("Mosaic GPU" if rows == 128 else "XLA")  # float32 has to end at a multiple of 8 rows
     assert ("no multiple of" in cast.reason) == (rows != 128)
 
 

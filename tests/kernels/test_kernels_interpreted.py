@@ -9,7 +9,18 @@ import pytest
 from jax_te.kernels import cast, matmul, matmul_activation
 from jax_te.quantization.operand import Request
 from tests.helpers import assert_close
-from tests.kernels.test_kernels import BF16, BOTH, E4M3, SCALES, STEPS, assert_operands_agree, exact, fp8_matrix, normal
+from tests.kernels.test_kernels import (
+    BF16,
+    BOTH,
+    E4M3,
+    SCALES,
+    STEPS,
+    assert_operands_agree,
+    exact,
+    fp8_matrix,
+    norm_steps,
+    normal,
+)
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 
@@ -43,3 +54,10 @@ def test_an_activation_and_its_gradient_in_the_epilogue():
     x = jnp.asarray(normal(2, (256, 512)))
     gradient = matmul_activation.backward(swiglu, x, dataclasses.replace(product, split=True), scales, BOTH)[0]
     assert_operands_agree(gradient, cast.backward_reference(swiglu, x, y, None, scales, BOTH)[0])
+
+
+@pytest.mark.parametrize("width", [328, 8200])
+def test_the_norm_kernels_on_rows_in_pieces_and_in_slices(width):
+    rows = (normal(seed, (3, width), np.float32) for seed in range(3))
+    args = norm_steps(True, width), *rows, None, Request(plain=jnp.dtype(jnp.float32))
+    assert_close(cast.backward(*args), cast.backward_reference(*args), 3e-4)

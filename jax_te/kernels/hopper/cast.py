@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from jax_te.kernels.hopper import activation, mosaic, norm
+from jax_te.kernels.hopper import activation, mosaic, norm, tma
 from jax_te.kernels.hopper.block_cast import quantize_blocks
 from jax_te.kernels.hopper.epilogue import CastEpilogue, as_operand, tma_store
 from jax_te.kernels.hopper.prologue import Prologue
@@ -63,7 +63,8 @@ def _quantize(source: Prologue, scales: jax.Array | None, request: Request, sour
 def _run(source: Prologue, scales: jax.Array | None, request: Request) -> dict[str, jax.Array]:
     rows, width = len(source.matrices[0]), source.width
     tile = _TILE
-    grid = (rows // tile[0], width // tile[1])
+    grid = (pl.cdiv(rows, tile[0]), pl.cdiv(width, tile[1]))
+    edges = (rows if rows % tile[0] else None, width if width % tile[1] else None)
     pieces = [(f"matrix{n}", start) for n, m in enumerate(source.matrices) for start in range(0, m.shape[1], width)]
     inputs = source.inputs()
     if request.quantizes and scales is not None:
@@ -73,9 +74,9 @@ def _run(source: Prologue, scales: jax.Array | None, request: Request) -> dict[s
     if request.amax:
         outputs["amax"] = jax.ShapeDtypeStruct((grid[0] * grid[1],), jnp.float32)
     if request.column_sum:
-        outputs["column_sum"] = jax.ShapeDtypeStruct((grid[0], width * source.parts), jnp.float32)
+        outputs["column_sum"] = jax.ShapeDtypeStruct((grid[0], grid[1] * tile[1] * source.parts), jnp.float32)
     scratch = casting.scratch(1) | {
-        "loaded": [mosaic.shared_tile(tile, inputs[name].dtype) for name, _ in pieces],
+        "loaded": [tma.buffer_for(inputs[name].shape, tile, inputs[name].dtype) for name, _ in pieces],
         "arrival": plgpu.Barrier(num_arrivals=len(pieces)),
     }
 
@@ -86,12 +87,13 @@ def _run(source: Prologue, scales: jax.Array | None, request: Request) -> dict[s
         row, column = i * tile[0], j * tile[1]
         for (name, start), buffer in zip(pieces, smem["loaded"], strict=True):
             window = ins[name].at[pl.ds(row, tile[0]), pl.ds(start + column, tile[1])]
-            plgpu.copy_gmem_to_smem(window, buffer, smem["arrival"])
+            plgpu.copy_gmem_to_smem(window, tma.for_copies(buffer), smem["arrival"])
         vectors = source.load_vectors(ins, row, column, tile)
         scale = casting.scale(ins)
         plgpu.barrier_wait(smem["arrival"])
 
-        results = source.fn(*map(mosaic.load_tile, smem["loaded"]), *vectors)
+        results = source.fn(*(mosaic.load_tile(tma.for_threads(buffer)) for buffer in smem["loaded"]), *vectors)
+        results = [mosaic.inside(result, (row, column), edges) for result in results]
         thread_amax = casting.to_shared(results, scale, smem, 0)
         tma_store([casting], smem, 0, outs, row, column)
         for part, result in enumerate(results if request.column_sum else ()):
@@ -102,4 +104,5 @@ def _run(source: Prologue, scales: jax.Array | None, request: Request) -> dict[s
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     kernel = mosaic.kernel("quantize_tiles", body, outputs, scratch, grid=(grid[0] * grid[1],), grid_names=("tile",))
-    return kernel(inputs)
+    outs = kernel(inputs)
+    return outs | {"column_sum": outs["column_sum"][:, : width * source.parts]} if request.column_sum else outs

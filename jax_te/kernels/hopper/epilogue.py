@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_te.kernels.hopper import mosaic, ptx
+from jax_te.kernels.hopper import ptx, tma
 from jax_te.quantization.operand import Operand, Request
 from jax_te.quantization.quantizer import QuantizedTensor
 
@@ -34,15 +34,22 @@ class CastEpilogue:
         wanted = {"rowwise": request.rowwise, "columnwise": request.columnwise, "plain": request.plain is not None}
         return {name: request.plain if name == "plain" else fp8 for name, flag in wanted.items() if flag}
 
+    def shape(self, name: str) -> tuple[int, int]:
+        """TMA needs rows of whole multiples of 16 bytes, so the column-wise form may end in zeros."""
+        columns = self.width * self.parts
+        return (columns, pl.cdiv(self.rows, 16) * 16) if name == "columnwise" else (self.rows, columns)
+
     def outputs(self) -> dict[str, Any]:
-        shape = (self.rows, self.width * self.parts)
-        outputs = {name: jax.ShapeDtypeStruct(_oriented(name, shape), dtype) for name, dtype in self.forms.items()}
+        outputs = {name: jax.ShapeDtypeStruct(self.shape(name), dtype) for name, dtype in self.forms.items()}
         outputs |= {"scale_inv": jax.ShapeDtypeStruct((1,), jnp.float32)} if self.request.quantizes else {}
         return {self.prefix + name: output for name, output in outputs.items()}
 
     def scratch(self, warpgroups: int) -> dict[str, Any]:
         return {
-            self.prefix + name: [mosaic.shared_tile((warpgroups, *_oriented(name, self.tile)), dtype)] * self.parts
+            self.prefix + name: [
+                tma.buffer_for(self.shape(name), (warpgroups, *_oriented(name, self.tile)), dtype)
+                for _ in range(self.parts)
+            ]
             for name, dtype in self.forms.items()
         }
 
@@ -54,7 +61,7 @@ class CastEpilogue:
         forms = self.forms
         for part, result in enumerate(results):
             for name, dtype in forms.items():
-                buffer = smem[self.prefix + name][part].at[warpgroup]
+                buffer = tma.for_threads(smem[self.prefix + name][part]).at[warpgroup]
                 value = (result if name == "plain" else result * scale).astype(dtype)  # Hopper's FP8 cast saturates
                 if name == "columnwise":
                     ptx.store_transposed(buffer, value)
@@ -84,7 +91,7 @@ def tma_store(
             for part, buffer in enumerate(smem[casting.prefix + name]):
                 window = (pl.ds(row, casting.tile[0]), pl.ds(part * casting.width + column, casting.tile[1]))
                 target = outs[casting.prefix + name].at[_oriented(name, window)]
-                plgpu.copy_smem_to_gmem(buffer.at[warpgroup], target, commit_group=False)
+                plgpu.copy_smem_to_gmem(tma.for_copies(buffer).at[warpgroup], target, commit_group=False)
     plgpu.commit_smem_to_gmem_group()
 
 

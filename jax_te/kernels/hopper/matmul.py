@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_te.backend import devices
-from jax_te.kernels.hopper import mosaic, ptx, scale_tables
+from jax_te.kernels.hopper import mosaic, ptx, scale_tables, tma
 from jax_te.kernels.hopper.tiling import (
     CONSUMERS,
     TILE_K,
@@ -51,33 +51,34 @@ def matmul(
 ) -> jax.Array:
     shape = (a.shape[0], b.shape[0])
     tiling = tiling or choose_tiling(*shape)
-    operands, per_tensor = [a.data, b.data], not (a.block or b.block)
+    # TMA needs rows of whole multiples of 16 bytes. Only unusual widths are copied for that.
+    operands, per_tensor = [padded(a.data, 16), padded(b.data, 8, 16)], not (a.block or b.block)
+    output = jax.ShapeDtypeStruct((len(operands[0]), len(operands[1])), dtype)
     if per_tensor:
         block_scales, inputs = None, scale_inputs(a, b)
     else:
         stepwise = scale_tables.varies_with_depth(a) or scale_tables.varies_with_depth(b)
         tables = [scale_tables.table(operand, stepwise) for operand in (a, b)]
         block_scales, inputs = scale_tables.arrange(tables[0], tables[1], b.block, tiling, stepwise)
-        operands = [padded(data, WGMMA_M, TILE_K) for data in operands]
-        addend = None if addend is None else padded(addend, WGMMA_M, WGMMA_M)
     row_bytes = 64 if block_scales else 128  # block scales need some of the room
     chunk = (WGMMA_M, row_bytes // dtype.itemsize)  # each warpgroup fills two buffers of this shape in turn
     corners = tiling.corners(chunk[1])
-    scratch = {"y": mosaic.shared_tile((2, 2, *chunk), dtype)}
+    scratch = {"y": tma.buffer_for(output.shape, (2, 2, *chunk), dtype)}
     if bias is not None:
         inputs["bias"] = padded(bias, tiling.span[1])  # only TMA stops at an edge by itself
     if addend is not None:
-        inputs["addend"], scratch["added"] = addend.astype(dtype), plgpu.Barrier(num_barriers=4)
+        inputs["addend"], scratch["added"] = padded(addend.astype(dtype), 8), plgpu.Barrier(num_barriers=4)
 
     def epilogue(tile: Tile, ins: dict[str, Any], outs: dict[str, Any], smem: dict[str, Any]) -> None:
         windows = [(pl.ds(tile.row + row, chunk[0]), pl.ds(tile.column + column, chunk[1])) for row, column in corners]
-        buffers = [smem["y"].at[tile.warpgroup, index % 2] for index in range(len(corners))]
+        views = tma.for_threads(smem["y"]), tma.for_copies(smem["y"])
+        buffers, copied = ([view.at[tile.warpgroup, index % 2] for index in range(len(corners))] for view in views)
 
         def arrival(index: int) -> Any:
             return smem["added"].at[2 * tile.warpgroup + index % 2]
 
         def fetch_addend(index: int) -> None:
-            plgpu.copy_gmem_to_smem(ins["addend"].at[windows[index]], buffers[index], arrival(index))
+            plgpu.copy_gmem_to_smem(ins["addend"].at[windows[index]], copied[index], arrival(index))
 
         if addend is not None:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -98,7 +99,7 @@ def matmul(
                 y += mosaic.load_tile(buffers[index])
             buffers[index][...] = y.astype(dtype)
             plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(buffers[index], outs["y"].at[windows[index]])
+            plgpu.copy_smem_to_gmem(copied[index], outs["y"].at[windows[index]])
             if addend is not None and index + 2 < len(corners):
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                 fetch_addend(index + 2)
@@ -110,7 +111,7 @@ def matmul(
         tiling=tiling,
         epilogue=epilogue,
         inputs=inputs,
-        outputs={"y": jax.ShapeDtypeStruct((len(operands[0]), len(operands[1])), dtype)},
+        outputs={"y": output},
         scratch=scratch,
         scratch_bytes=4 * WGMMA_M * row_bytes,
         block_scales=block_scales,
@@ -140,7 +141,7 @@ def fp8_product(
     `block_scales`, each step's sum is scaled before it joins the total.
     """
     width, part_columns, cluster_size = b.shape[-2] // parts, tiling.columns // parts, tiling.cluster_size
-    scheduler = scheduler or TileScheduler(len(a), len(b), a.shape[1] // TILE_K, tiling, parts)
+    scheduler = scheduler or TileScheduler(len(a), len(b), pl.cdiv(a.shape[1], TILE_K), tiling, parts)
     workers = min(devices.multiprocessors() // cluster_size, scheduler.most_tiles)
     row_bytes = TILE_K + (_SCALE_LAPS * 4 if block_scales else 0)
     stages = min(8, (_SHARED_BYTES - scratch_bytes) // ((tiling.rows + tiling.columns) * row_bytes))
@@ -176,7 +177,7 @@ def fp8_product(
                     def load(name: str, start: jax.Array, size: int, offset: int) -> None:
                         leading, depth = work_tile.locate(name, step)
                         source = ins[name].at[*leading, pl.ds(start, size), pl.ds(depth * TILE_K, TILE_K)]
-                        target = smem[name].at[stage, pl.ds(offset, size)]
+                        target = tma.for_copies(smem[name]).at[stage, pl.ds(offset, size)]
                         together = "cluster" if tiling.multicast == name else None
                         plgpu.copy_gmem_to_smem(source, target, pipeline.full.at[stage], collective_axes=together)
                         if block_scales:
@@ -212,8 +213,8 @@ def fp8_product(
         outputs = outputs | {"amax": jax.ShapeDtypeStruct((workers, cluster_size, CONSUMERS, ptx.THREADS), jnp.float32)}
     for_cluster = functools.partial(plgpu.ClusterBarrier, collective_axes=("cluster",))
     pipeline_scratch = {
-        "a": mosaic.shared_tile((stages, tiling.rows, TILE_K), a.dtype),
-        "b": mosaic.shared_tile((stages, tiling.columns, TILE_K), b.dtype),
+        "a": tma.buffer_for(a.shape, (stages, tiling.rows, TILE_K), a.dtype),
+        "b": tma.buffer_for(b.shape, (stages, tiling.columns, TILE_K), b.dtype),
         "full": plgpu.Barrier(num_arrivals=(1 + parts) * (2 if block_scales else 1), num_barriers=stages),
         "empty": (for_cluster if tiling.multicast else plgpu.Barrier)(num_arrivals=CONSUMERS, num_barriers=stages),
     }
@@ -234,7 +235,7 @@ class _Pipeline:
     """
 
     def __init__(self, smem: dict[str, Any], stages: int, steps: Any, first: Any, scaled: BlockScales | None) -> None:
-        self.a, self.b, self.full, self.empty = (smem[name] for name in ("a", "b", "full", "empty"))
+        self.a, self.b, self.full, self.empty = (tma.for_threads(smem[name]) for name in ("a", "b", "full", "empty"))
         self.smem, self.stages, self.steps, self.first, self.scaled = smem, stages, steps, first, scaled
 
     def stage(self, step: Any) -> jax.Array:

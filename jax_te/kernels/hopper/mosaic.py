@@ -70,3 +70,12 @@ def divide(index: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
 def rounded(tile: jax.Array, dtype: DTypeLike) -> jax.Array:
     """`tile.astype(dtype)`, kept in packed registers. Otherwise widening it again takes a slow instruction."""
     return jax.lax.optimization_barrier(tile.astype(dtype))
+
+
+def inside(tile: jax.Array, corner: tuple[Any, Any], shape: tuple[int | None, int | None]) -> jax.Array:
+    """A tile with zeros where it reaches past a matrix of that `shape`. None stands for a side with no such edge."""
+    for axis, size in enumerate(shape):
+        if size is not None:
+            index = plgpu.broadcasted_iota(jnp.int32, tile.shape, axis, layout=WGMMA)
+            tile = jnp.where(index < size - corner[axis], tile, 0.0)
+    return tile

@@ -8,6 +8,7 @@ import jax
 from jax.experimental import pallas as pl
 
 from jax_te.kernels.hopper import mosaic
+from jax_te.quantization.quantizer import padded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Prologue:
     parts: int = 1
 
     def inputs(self) -> dict[str, jax.Array]:
-        kinds = {"matrix": self.matrices, "row": self.row_vectors, "column": self.column_vectors}
+        vectors = ([padded(vector, 64) for vector in side] for side in (self.row_vectors, self.column_vectors))
+        kinds = {"matrix": list(self.matrices), **dict(zip(("row", "column"), vectors, strict=True))}
         return {f"{kind}{n}": array for kind, arrays in kinds.items() for n, array in enumerate(arrays)}
 
     def load_vectors(self, ins: dict[str, Any], row: Any, column: Any, tile: tuple[int, int]) -> list[jax.Array]:

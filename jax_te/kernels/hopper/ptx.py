@@ -108,3 +108,14 @@ def finished(value: jax.Array) -> jax.Array:
     value = jax.lax.optimization_barrier(value)
     plgpu.inline_mgpu()(lambda _: _run("pmevent 0;"))()  # only signals profilers, but nothing is moved across it
     return value
+
+
+def column_sums(tile: jax.Array, scratch: Any) -> jax.Array:
+    """`tile.sum(0)` through this warpgroup's own `scratch`. Pallas would give all warpgroups the same one."""
+    result = plgpu.ShapeDtypeStruct(tile.shape[1:], jnp.float32, layout=mosaic.WGMMA.reduce(0))
+
+    @plgpu.inline_mgpu(arg_types=(mosaic.WGMMA, plgpu.RefType()), return_type=result)
+    def total(_: Any, values: Any, memory: Any) -> Any:
+        return values.reduce("add", 0, memory)
+
+    return total(tile, scratch)

@@ -1,4 +1,4 @@
-"""TMA copies between global and shared memory that start at any row, and stores that end at any row."""
+"""TMA copies between global and shared memory for matrices of any size, and copies that start or end at any row."""
 
 from typing import Any
 
@@ -8,7 +8,30 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from jax_te.kernels.hopper import mosaic
+
 ROW_BYTES = 128
+
+
+def buffer_for(matrix: tuple[int, ...], shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+    """A `mosaic.shared_tile` for windows of a matrix of that shape. Use it through `for_threads` and `for_copies`.
+
+    A tiled copy needs a matrix of whole tiles. An untiled one stops at any edge, and fills what lies beyond with
+    zeros. If the buffer is one swizzle wide, both leave the same bytes in the same places.
+    """
+    tiled, (tiling, swizzle) = mosaic.shared_tile(shape, dtype), mosaic.tile_transforms(shape[-1], dtype)
+    if all(size % step == 0 for size, step in zip(matrix[-2:], tiling.tiling, strict=True)):
+        return tiled
+    assert shape[-1] == tiling.tiling[1]
+    return {"views": plgpu.RefUnion(tiled, plgpu.SMEM(shape, dtype, transforms=(swizzle,)))}
+
+
+def for_threads(buffer: Any) -> Any:
+    return buffer["views"][0] if isinstance(buffer, dict) else buffer
+
+
+def for_copies(buffer: Any) -> Any:
+    return buffer["views"][1] if isinstance(buffer, dict) else buffer
 
 
 def shared_rows(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
