@@ -146,6 +146,7 @@ def fp8_product(
     row_bytes = TILE_K + (_SCALE_LAPS * 4 if block_scales else 0)
     stages = min(8, (_SHARED_BYTES - scratch_bytes) // ((tiling.rows + tiling.columns) * row_bytes))
     own_rows = tiling.rows // CONSUMERS
+    registers = (24, 240) if block_scales and not block_scales.b_is_even else (40, 232)  # producer, consumers
 
     def body(ins: dict[str, Any], outs: dict[str, Any], smem: dict[str, Any]) -> None:
         warpgroup, worker = jax.lax.axis_index("warpgroup"), jax.lax.axis_index("worker")
@@ -166,7 +167,7 @@ def fp8_product(
 
         @pl.when(warpgroup == CONSUMERS)
         def producer() -> None:
-            plgpu.set_max_registers(40, action="decrease")
+            plgpu.set_max_registers(registers[0], action="decrease")
 
             def load_tile(work_tile: WorkTile, pipeline: _Pipeline, _: None) -> None:
                 @pl.loop(0, work_tile.steps)
@@ -195,7 +196,7 @@ def fp8_product(
 
         @pl.when(warpgroup < CONSUMERS)
         def consumer() -> None:
-            plgpu.set_max_registers(232, action="increase")
+            plgpu.set_max_registers(registers[1], action="increase")
 
             def one_tile(work_tile: WorkTile, pipeline: _Pipeline, largest: list[jax.Array]) -> list[jax.Array]:
                 rule = _accumulate_split if split or block_scales else _accumulate_fast
@@ -244,16 +245,21 @@ class _Pipeline:
     def scales(self, name: str, step: jax.Array) -> Any:
         return self.smem[f"{name}_scales"].at[mosaic.divide(self.first + step, _SCALE_LAPS * self.stages)[1]]
 
-    def scaling(self, step: jax.Array, row: jax.Array, shape: tuple[int, int]) -> Callable[[jax.Array], jax.Array]:
-        """What applies a step's block scales to its sum. Those that take few registers are read now, ahead of it."""
+    def column_scales(self, step: jax.Array) -> jax.Array | None:
+        """A step's scales of the tile's columns: one, or a vector. Reading them ahead of the sum hides the wait."""
         if self.scaled is None:
+            return None
+        ref = self.scales("b", step)
+        return ref[0] if self.scaled.b_is_even else mosaic.load(ref, mosaic.WGMMA.reduce(0))
+
+    def scaling(self, step: jax.Array, row: jax.Array, of_columns: Any) -> Callable[[jax.Array], jax.Array]:
+        """What applies a step's block scales to the sum of the rows from `row`."""
+        if of_columns is None:
             return lambda term: term
-        of_rows = mosaic.load(self.scales("a", step).at[pl.ds(row, shape[0])], mosaic.WGMMA.reduce(1))
-        of_columns = self.scales("b", step)
-        if self.scaled.b_is_even:
-            factor = mosaic.spread(of_rows * of_columns[0], 0, shape)
-            return lambda term: term * factor
-        return lambda term: term * mosaic.load_vector(of_columns, 1, shape) * mosaic.spread(of_rows, 0, shape)
+        of_rows = mosaic.load(self.scales("a", step).at[pl.ds(row, WGMMA_M)], mosaic.WGMMA.reduce(1))
+        if not of_columns.ndim:
+            return lambda term: term * mosaic.spread(of_rows * of_columns, 0, term.shape)
+        return lambda term: term * mosaic.spread(of_columns, 1, term.shape) * mosaic.spread(of_rows, 0, term.shape)
 
     def multiply(self, accumulator: Any, stage: jax.Array, row: jax.Array) -> None:
         plgpu.wgmma(accumulator, self.a.at[stage, pl.ds(row, accumulator.shape[0])], self.b.at[stage].transpose((1, 0)))
@@ -282,13 +288,14 @@ def _accumulate_split(pipeline: _Pipeline, row: jax.Array, shape: tuple[int, int
     def one_step(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
         stage, totals = pipeline.stage(step), list(totals)
         plgpu.barrier_wait(pipeline.full.at[stage])
+        of_columns = pipeline.column_scales(step)
 
         def partial_sum(start: jax.Array, accumulator: Any) -> jax.Array:
             pipeline.multiply(accumulator, stage, start)
             return accumulator[...]
 
         for index in range(len(totals)):
-            scale = pipeline.scaling(step, row + index * WGMMA_M, block)
+            scale = pipeline.scaling(step, row + index * WGMMA_M, of_columns)
             term = pl.run_scoped(functools.partial(partial_sum, row + index * WGMMA_M), plgpu.ACC(block, jnp.float32))
             if index == len(totals) - 1:
                 plgpu.barrier_arrive(pipeline.empty.at[stage])
