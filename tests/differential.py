@@ -115,9 +115,10 @@ def sharded(f):
     return lambda p, s, x: sum(run(p, s, variants(x, mesh.size)))
 
 
-def branching(f):
+def branching(f, for_each_example=True):
     def run(p, s, x):
-        return jax.lax.cond(jnp.isfinite(x).all(), f, lambda p, s, x: 3 * x, p, s, x)
+        choice = jnp.isfinite(x).all() if for_each_example else jnp.arange(2).sum() > 0
+        return jax.lax.cond(choice, f, lambda p, s, x: 3 * x, p, s, x)
 
     return run
 
@@ -190,7 +191,10 @@ def step(case, plainly, model, x, dy):
         def layer(params, rest, x):
             return LAYERS[case.layer][1](nnx.merge(graphdef, params, rest, copy=True), x).astype(x.dtype)
 
-        nest = functools.reduce(lambda f, name: TRANSFORMATIONS[name][plainly](f), case.nest, layer)
+        wrappers = [TRANSFORMATIONS[name][plainly] for name in case.nest]
+        if case.nest == ("cond", "shard_map", "vmap") and not plainly:  # JAX cannot map that choice, for any function
+            wrappers[0] = functools.partial(branching, for_each_example=False)
+        nest = functools.reduce(lambda f, wrap: wrap(f), wrappers, layer)
         y = nest(params, rest, x if case.trains_input else jax.lax.stop_gradient(x))
         return jnp.sum(y.astype(jnp.float32) * dy), y
 

@@ -24,6 +24,11 @@ def finite_cotangent(x: jax.Array) -> jax.Array:
     return _finite_cotangent_p.bind(x)
 
 
+def batched_like(results: Tree, sources: Any) -> Tree:
+    """`results`. Under `vmap` they have their batch axis in front if any of `sources` has one, and else as it comes."""
+    return jax.tree.map(lambda leaf: _batched_like_p.bind(leaf, *jax.tree.leaves(sources)), results)
+
+
 def _is_floating(leaf: Any) -> bool:
     return jnp.issubdtype(jax.typeof(leaf).dtype, jnp.floating)
 
@@ -65,3 +70,15 @@ ad.primitive_transposes[_second_derivative_p] = _second_derivative_transpose
 
 _finite_cotangent_p = _identity("finite_cotangent")
 ad.deflinear2(_finite_cotangent_p, lambda cotangent, _: [jnp.where(jnp.isfinite(cotangent), cotangent, 0)])
+
+
+def _batch_in_front(operands: Any, axes: Any) -> tuple[jax.Array, int]:
+    size = next(operand.shape[axis] for operand, axis in zip(operands, axes, strict=True) if axis is not None)
+    x = operands[0]
+    x = jnp.broadcast_to(x, (size, *x.shape)) if axes[0] is None else jnp.moveaxis(x, axes[0], 0)
+    return _batched_like_p.bind(x, *operands[1:]), 0
+
+
+_batched_like_p = _identity("batched_like")
+batching.primitive_batchers[_batched_like_p] = _batch_in_front
+ad.primitive_jvps[_batched_like_p] = lambda primals, tangents: (_batched_like_p.bind(*primals), tangents[0])

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_te.backend import devices, explicit_axes, manual_axes
 from jax_te.backend.labels import label
+from jax_te.backend.primitives import batched_like
 from jax_te.kernels import grouped_cast, grouped_matmul
 from jax_te.kernels.groups import Groups
 from jax_te.products.dense import check_types
@@ -136,8 +137,14 @@ def _calibrate(product: Product, mode: Mode, x: jax.Array, sizes: jax.Array) -> 
     product.record(product.state.calibrated(*amaxes, mode.recipe))
 
 
+def _batched_alike(*operands: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """JAX maps a ragged product only if all of its operands have the batch in front."""
+    a, b, sizes = batched_like(operands, operands)
+    return a, b, sizes
+
+
 def _plain_rows(x: jax.Array, weight: jax.Array, bias: jax.Array | None, groups: Groups, precision: Any) -> jax.Array:
-    y = jax.lax.ragged_dot(x, weight, groups.size, precision)
+    y = jax.lax.ragged_dot(*_batched_alike(x, weight, groups.size), precision)
     if bias is None:
         return y
     # In float32, because the gradient of this gather is a sum over all of a group's rows.
@@ -152,7 +159,9 @@ def _multiply(
         assert a.plain is not None and b.plain is not None
         with label(kind="product", role=which):
             if which == "wgrad":
-                y = jax.lax.ragged_dot_general(a.plain, b.plain, groups.size, _CONTRACT_ROWS, mode.precision)
+                y = jax.lax.ragged_dot_general(
+                    *_batched_alike(a.plain, b.plain, groups.size), _CONTRACT_ROWS, mode.precision
+                )
             else:
                 y = _plain_rows(a.plain, b.plain.mT if which == "dgrad" else b.plain, bias, groups, mode.precision)
         return y.astype(dtype)

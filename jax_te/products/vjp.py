@@ -13,7 +13,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jax_te.backend import manual_axes
-from jax_te.backend.primitives import first_order_only
+from jax_te.backend.primitives import batched_like, first_order_only
 from jax_te.products.product import Mode, Needs, Observation
 from jax_te.quantization import floats
 from jax_te.quantization.operand import Operand
@@ -24,11 +24,15 @@ from jax_te.scaling.state import UNSEEN, ScalingState, StaleScalesWarning
 
 
 class Residual(NamedTuple):
-    """What one product keeps for its backward pass: `x` for wgrad, `weight` for dgrad, and what it saw of each."""
+    """What one product keeps for its backward pass: `x` for wgrad, `weight` for dgrad, and what it saw of each.
+
+    `sources` are forms of the two that exist whatever is differentiated. They are not kept.
+    """
 
     x: Operand
     weight: Operand
     observations: tuple[Observation, Observation]
+    sources: tuple[Any, Any] = (None, None)
 
     @classmethod
     def of(cls, mode: Mode, x: Operand, weight: Operand, observations: tuple[Observation, Observation]) -> "Residual":
@@ -37,6 +41,7 @@ class Residual(NamedTuple):
             Operand(columnwise=x.columnwise, plain=None if mode.in_fp8("wgrad") else x.plain),
             Operand(rowwise=weight.rowwise, plain=None if mode.in_fp8("dgrad") else weight.plain),
             observations,
+            ((x.rowwise, x.plain), (weight.columnwise, weight.plain)),
         )
 
 
@@ -91,8 +96,8 @@ def _run(rule: Rule, operands: Any, states: Sequence[ScalingState]) -> Any:
 def _forward(rule: Rule, operands: Any, states: Any) -> Any:
     """JAX caches one structure of residuals with a jitted or rematerialized caller, whatever is differentiated.
 
-    That includes which of them are inputs. So only freshly quantized operands may depend on `needs`, and empty arrays
-    take the place of those that are not made.
+    That includes which of them are inputs, and their batch axes under `vmap`. So only freshly quantized operands may
+    depend on `needs`, and empty arrays, batched alike, take the place of those that are not made.
     """
     needs, primals = rule.needs(operands), custom_vjp_primal_tree_values((operands, states))
     kept = [
@@ -101,7 +106,7 @@ def _forward(rule: Rule, operands: Any, states: Any) -> Any:
     ]
     operands, states = constants = jax.lax.stop_gradient(primals)
     outputs, residuals, saved = rule.forward(operands, states, kept)
-    packed = [_pack(*pair) for pair in zip(residuals, needs, strict=True)]
+    packed = [_pack(*each) for each in zip(rule.modes, states, residuals, needs, strict=True)]
     # JAX makes no copy of a residual that it recognizes as an input, as it would for each turn of a scan.
     originals = dict(zip(map(id, jax.tree.leaves(constants)), jax.tree.leaves(primals), strict=True))
     everything = jax.tree.map(lambda leaf: originals.get(id(leaf), leaf), (packed, saved, states))
@@ -130,11 +135,14 @@ def _empty(*static: int) -> Any:
     return np.zeros((0, *static), np.float32)
 
 
-def _pack(residual: Residual, needs: Needs) -> Any:
-    tensors = [
-        (_empty(), _empty(), _empty(0)) if q is None else (q.data, q.scale_inv, _empty(*q.block or ()))
-        for q in (residual.x.columnwise, residual.weight.rowwise)
-    ]
+def _pack(mode: Mode, state: ScalingState, residual: Residual, needs: Needs) -> Any:
+    forms = residual.x.columnwise, residual.weight.rowwise
+    may_vary = mode.in_fp8("wgrad"), mode.in_fp8("dgrad") and not mode.weight_is_fp8
+    tensors = []
+    for q, sources, varies in zip(forms, residual.sources, may_vary, strict=True):
+        arrays = (_empty(), _empty()) if q is None else (q.data, q.scale_inv)
+        arrays = batched_like(arrays, (sources, state.scale)) if varies and sources else arrays
+        tensors.append((*arrays, _empty(0) if q is None else _empty(*q.block or ())))
     return tensors, residual.x.plain, residual.weight.plain, residual.observations, _empty(*map(int, needs))
 
 
