@@ -79,7 +79,8 @@ def _forward_on_hopper(operands: Arrays, settings: AttentionSettings, with_stati
 def _backward_on_hopper(operands: Arrays, settings: AttentionSettings) -> list[jax.Array]:
     from jax_te.kernels.hopper import attention
 
-    return attention.backward(operands | {"mean": weighted_mean(operands)}, settings)
+    # XLA sums slowly if it fuses the sum with the table that the kernel reads it from.
+    return attention.backward(operands | {"mean": jax.lax.optimization_barrier(weighted_mean(operands))}, settings)
 
 
 def reference_forward(operands: Arrays, settings: AttentionSettings, with_statistics: bool) -> list[jax.Array]:
