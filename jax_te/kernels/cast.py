@@ -15,7 +15,7 @@ _TILE = 64
 
 
 def forward(steps: Steps, x: jax.Array, scales: jax.Array | None, request: Request) -> Operand:
-    """The output of the steps, in the requested forms. A kernel fills a column-wise one up to a multiple of 16 rows."""
+    """The output of the steps, in the requested forms. A kernel fills a column-wise one up to a multiple of 64 rows."""
     if not request.quantizes:
         return forward_reference(steps, x, scales, request)
     if _is_partitioned(steps, (Norm, Activation), x, request):

@@ -65,7 +65,7 @@ def matmul(
 ) -> jax.Array:
     """`a @ b.T + bias + addend` for `a` of `[..., M, K]` and `b` of `[..., N, K]`, rounded once to `dtype`."""
     if a.shape[-1] != b.shape[-1]:  # only one comes from a cast kernel, which fills K up with zeros
-        a, b = (dataclasses.replace(operand, data=padded(operand.data, 16)) for operand in (a, b))
+        a, b = (dataclasses.replace(operand, data=padded(operand.data, 64)) for operand in (a, b))
     if devices.target_of(a, b).needs_partitioning and a.ndim == 2 and not scales_uncovered(a, b):
         return _on_shards(a, b, bias, addend, dtype=dtype, split=split)
     operands = a, b, bias, addend

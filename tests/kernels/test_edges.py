@@ -35,7 +35,7 @@ WITH_SUMS = dataclasses.replace(BOTH, column_sum=True)
 
 def without_filling(operand, rows):
     data = np.asarray(operand.columnwise.data)
-    assert data.shape[1] == -(-rows // 16) * 16 and not data[:, rows:].astype(np.float32).any()
+    assert data.shape[1] == -(-rows // 64) * 64 and not data[:, rows:].astype(np.float32).any()
     return dataclasses.replace(operand, columnwise=QuantizedTensor(data[:, :rows], operand.columnwise.scale_inv))
 
 

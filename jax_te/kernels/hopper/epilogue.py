@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_te.kernels.hopper import ptx, tma
+from jax_te.kernels.hopper.tiling import WGMMA_M
 from jax_te.quantization.operand import Operand, Request
 from jax_te.quantization.quantizer import QuantizedTensor
 
@@ -35,9 +36,9 @@ class CastEpilogue:
         return {name: request.plain if name == "plain" else fp8 for name, flag in wanted.items() if flag}
 
     def shape(self, name: str) -> tuple[int, int]:
-        """TMA needs rows of whole multiples of 16 bytes, so the column-wise form may end in zeros."""
+        """The column-wise form may end in zeros: TMA is slow on rows that do not start with a sector of memory."""
         columns = self.width * self.parts
-        return (columns, pl.cdiv(self.rows, 16) * 16) if name == "columnwise" else (self.rows, columns)
+        return (columns, pl.cdiv(self.rows, WGMMA_M) * WGMMA_M) if name == "columnwise" else (self.rows, columns)
 
     def outputs(self) -> dict[str, Any]:
         outputs = {name: jax.ShapeDtypeStruct(self.shape(name), dtype) for name, dtype in self.forms.items()}
