@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +37,7 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scoring: Scorin
         compact = dataclasses.replace(mask, queries=queries.at_the_front(), keys=keys.at_the_front())
         return queries.repack(attend(queries.unpack(q), keys.unpack(k), keys.unpack(v), compact, scoring))
     lower, upper, diagonal = (jnp.broadcast_to(indices, (batch, q_len)) for indices in mask.intervals())
-    operands = {"lower": lower, "upper": upper, "sinks": scoring.sinks(batch)}
+    operands: dict[str, Any] = {"lower": lower, "upper": upper, "sinks": scoring.sinks(batch)}
     if scoring.slopes is not None:
         operands |= {"slopes": jnp.broadcast_to(scoring.slopes, (batch, heads)), "diagonal": diagonal}
     rate = 0.0 if scoring.dropout_key is None else scoring.dropout_rate

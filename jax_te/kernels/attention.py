@@ -12,6 +12,7 @@ The backward pass also takes "out", "d_out" and "statistics", the logarithm of e
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -96,7 +97,8 @@ def reference_backward(operands: Arrays, settings: AttentionSettings) -> list[ja
     scores, of_scores = jax.vjp(lambda some: _scores(operands | some, settings), {n: operands[n] for n in names})
     visible = _visible(operands, settings)
     weights = jnp.where(visible, jnp.exp(scores - operands["statistics"][..., None]), 0)
-    d_weights, dv = jax.vjp(lambda *pair: _mix(*pair, operands, settings), weights, operands["v"])[1](operands["d_out"])
+    of_out = jax.vjp(functools.partial(_mix, operands=operands, settings=settings), weights, operands["v"])[1]
+    d_weights, dv = of_out(operands["d_out"])
     (gradients,) = of_scores(jnp.where(visible, weights * (d_weights - weighted_mean(operands)[..., None]), 0))
     return [dv if name == "v" else gradients[name] for name in names]
 

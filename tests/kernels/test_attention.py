@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jax_te.nnx as tenn
+from jax_te.backend import devices
 from jax_te.kernels import attention, dropout
 from tests.helpers import assert_close
 from tests.kernels.test_kernels import normal, require_hopper
@@ -82,3 +84,18 @@ def test_the_dropout_mask_is_uniform_and_without_correlations():
         for products in (centered @ centered.T, centered.T @ centered):  # between all pairs of rows, and of columns
             between = products[~np.eye(1024, dtype=bool)] / 1024**0.5
             assert abs(between.std() - 1) < 0.01 and np.abs(between).max() < 6.5
+
+
+@pytest.mark.parametrize("axes", [{"data"}, {"data", "model"}], ids=["some axes", "all axes"])
+@pytest.mark.devices(4)
+def test_inside_a_shard_map(axes):
+    layer = tenn.DotProductAttention(2, 64, qkv_format="bshd", softcap=5.0)
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)
+    mapped = jax.shard_map(lambda x: layer(x, x, x), in_specs=jax.P("data"), out_specs=jax.P("data"), axis_names=axes)
+    with jax.set_mesh(mesh), devices.assume_gpu(count=4):
+        step = jax.jit(jax.grad(lambda x: mapped(x).astype(jnp.float32).sum()))
+        traced = step.trace(jax.ShapeDtypeStruct((4, 256, 2, 64), jnp.bfloat16))
+        lowered = traced.lower(lowering_platforms=("cuda",)).as_text()
+    # Along an automatic axis, XLA lowers the kernels only once it has chosen the shards.
+    assert lowered.count("custom_call @mosaic_gpu" if "model" in axes else "custom_call @CustomSPMD") >= 2
+    assert "attention_dq" in str(traced.jaxpr)

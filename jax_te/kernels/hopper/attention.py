@@ -85,7 +85,7 @@ class _Scores:
 def _table(operands: Arrays) -> tuple[tuple[str, ...], jax.Array]:
     """Each query's numbers as int32 bits, `[batch, heads, numbers, whole blocks]`. The padding sees no key."""
     batch, length, heads, _ = operands["q"].shape
-    numbers = {name: operands[name][:, None] for name in ("lower", "upper", "diagonal") if name in operands}
+    numbers: Arrays = {name: operands[name][:, None] for name in ("lower", "upper", "diagonal") if name in operands}
     numbers |= {name: operands[name] for name in ("seeds", "mean") if name in operands}
     if "statistics" in operands:
         numbers["statistics"] = operands["statistics"] * _LOG2_E

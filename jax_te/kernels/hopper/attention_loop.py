@@ -132,32 +132,33 @@ def run(
 
         def loop(do: Callable[[StreamedTile, Any, Any], Any], carried: Any) -> Any:
             def one_turn(turn: jax.Array, state: Any) -> Any:
-                index, repeat, carried = state
+                offset, repeat, carried = state  # not the index: in a shard_map, `start` has a type that sums lose
+                index = start + offset
                 needs_mask = (index < whole_start) | (index >= whole_end)
                 carried = do(StreamedTile(smem, turn, index * tile, needs_mask), repeat, carried)
                 wraps = index + 1 == end
-                return jnp.where(wraps, start, index + 1), jnp.where(wraps, repeat + 1, repeat), carried
+                return jnp.where(wraps, 0, offset + 1), jnp.where(wraps, repeat + 1, repeat), carried
 
-            return jax.lax.fori_loop(0, (end - start) * repeats, one_turn, (start, start * 0, carried))[2]
+            return jax.lax.fori_loop(0, (end - start) * repeats, one_turn, (jnp.int32(0), jnp.int32(0), carried))[2]
 
         @pl.when(warpgroup == CONSUMERS)
         def producer() -> None:
             plgpu.set_max_registers(40, action="decrease")
 
+            def wait_until_empty(name: str, stage: jax.Array) -> None:
+                plgpu.barrier_wait(smem["empty"][name].at[stage])
+
             def load(turn: StreamedTile, repeat: jax.Array, _: None) -> None:
                 other = head * repeats + repeat if holds_keys else mosaic.divide(head, heads // other_heads)[0]
                 for n, count in stages.items():
-                    pl.when(turn.turn >= count)(
-                        functools.partial(plgpu.barrier_wait, smem["empty"][n].at[turn.stage(n)])
-                    )
+                    pl.when(turn.turn >= count)(functools.partial(wait_until_empty, n, turn.stage(n)))
                     tokens = pl.ds(turn.first, tile)
                     source = ins[n].at[batch, other, :, tokens] if n == "table" else ins[n].at[batch, tokens, other]
                     plgpu.copy_gmem_to_smem(source, turn.buffer(n), smem["full"][n].at[turn.stage(n)])
 
             loop(load, None)
             for n, count in stages.items():  # every arrival has to be waited for
-                used = jnp.minimum((end - start) * repeats, count)
-                pl.loop(0, used)(lambda stage, n=n: plgpu.barrier_wait(smem["empty"][n].at[stage]))
+                pl.loop(0, jnp.minimum((end - start) * repeats, count))(functools.partial(wait_until_empty, n))
 
         @pl.when(warpgroup < CONSUMERS)
         def consumer() -> None:
