@@ -13,7 +13,7 @@ def test_a_nest_of_transformations_changes_no_result(seed):
     ("layer", "recipe", "nest"),
     [
         ("batched dot_general", te.Float8BlockScaling(), ("vmap", "jit", "chain")),
-        ("GroupedLinear", te.Float8CurrentScaling(override_linear_precision=(True, False, True)), ("vmap",)),
+        ("GroupedLinear", te.Float8CurrentScaling(override_linear_precision=(True, False, True)), ("vmap", "vmap")),
     ],
     ids=["residuals keep their batch axes", "ragged products in high precision"],
 )

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -151,6 +151,16 @@ def _plain_rows(x: jax.Array, weight: jax.Array, bias: jax.Array | None, groups:
     return y + jnp.pad(bias.astype(jnp.float32), ((0, 1), (0, 0)))[groups.group_of_rows()].astype(y.dtype)
 
 
+def _multiply_plainly(which: str, precision: Any) -> Callable[..., jax.Array]:
+    @jax.custom_batching.sequential_vmap  # JAX's ragged products take one batch axis at most
+    def multiply(a: jax.Array, b: jax.Array, bias: jax.Array | None, groups: Groups) -> jax.Array:
+        if which == "wgrad":
+            return jax.lax.ragged_dot_general(a, b, groups.size, _CONTRACT_ROWS, precision)
+        return _plain_rows(a, b.mT if which == "dgrad" else b, bias, groups, precision)
+
+    return multiply
+
+
 def _multiply(
     mode: Mode, which: str, a: Operand, b: Operand, groups: Groups, dtype: jnp.dtype, bias: jax.Array | None = None
 ) -> jax.Array:
@@ -158,13 +168,7 @@ def _multiply(
     if not mode.in_fp8(which):
         assert a.plain is not None and b.plain is not None
         with label(kind="product", role=which):
-            if which == "wgrad":
-                y = jax.lax.ragged_dot_general(
-                    *_batched_alike(a.plain, b.plain, groups.size), _CONTRACT_ROWS, mode.precision
-                )
-            else:
-                y = _plain_rows(a.plain, b.plain.mT if which == "dgrad" else b.plain, bias, groups, mode.precision)
-        return y.astype(dtype)
+            return _multiply_plainly(which, mode.precision)(a.plain, b.plain, bias, groups).astype(dtype)
     p, q = a.columnwise if which == "wgrad" else a.rowwise, b.rowwise if which == "dgrad" else b.columnwise
     assert p is not None and q is not None and mode.recipe is not None
     shape = (p.shape[1], q.shape[1], groups.rows) if which == "wgrad" else (groups.rows, *q.shape[1:])
