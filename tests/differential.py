@@ -69,6 +69,11 @@ def with_bias(layer, x):
     return y.reshape(x.shape)
 
 
+def packed(layer, x):
+    ids = np.repeat([1, 2, 3, 0], len(x) // 4).reshape(1, -1)
+    return layer(x[None], segment_ids=ids)[0]
+
+
 def call(layer, x):
     return layer(x)
 
@@ -86,6 +91,7 @@ LAYERS = {
     "fork": (residual_block, lambda layer, x: sum(layer(x))),
     "Quantize": (rounding_block, call),
     "TransformerLayer": (transformer, with_bias),
+    "packed TransformerLayer": (functools.partial(transformer, softcap=5.0), packed),
 }
 
 
@@ -164,7 +170,7 @@ class Case:
         once = ("shard_map", "reuse", "chain")  # one mesh axis; and repeats of the others only take long
         nest = [name for index, name in enumerate(nest) if name not in once or name not in nest[:index]]
         layer = rng.choice(list(LAYERS))
-        half = layer == "TransformerLayer" or rng.random() < (0.7 if jax.default_backend() == "gpu" else 0.2)
+        half = "TransformerLayer" in layer or rng.random() < (0.7 if jax.default_backend() == "gpu" else 0.2)
         flags = rng.random() < 0.6, rng.choice([0, 0.5, 1, 1]), layer != "Quantize" and rng.random() < 0.1
         return cls(seed, layer, rng.choice(RECIPES), tuple(nest), "bfloat16" if half else "float32", *flags)
 
@@ -208,7 +214,7 @@ def check(case):
         *got, state = nnx.jit(functools.partial(step, case, False))(*build(case))
         *expected, expected_state = step(case, True, *build(case))
     # Sums in another order move a few values to the neighbouring FP8 one, and each later product spreads that.
-    amplifies = "chain" in case.nest or case.layer == "TransformerLayer" or "MLP" in case.layer
+    amplifies = "chain" in case.nest or "TransformerLayer" in case.layer or "MLP" in case.layer
     bound = {"float32": (0.01, 0.05), "bfloat16": (0.05, 0.15)}[case.dtype][amplifies]
     errors = {
         jax.tree_util.keystr(path): relative_error(ours, theirs)

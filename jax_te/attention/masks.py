@@ -1,4 +1,4 @@
-"""Which keys each query sees: TE's mask arguments, checked and put into one form for both paths."""
+"""Which keys each query sees: TE's mask arguments, checked and put into one form for every path."""
 
 import dataclasses
 import functools

@@ -68,8 +68,9 @@ class Tokens:
             given, ids = ids, jnp.asarray(ids)
             if ids.shape != (batch, length) or not jnp.issubdtype(ids.dtype, jnp.integer):
                 raise ValueError(
-                    f"segment_ids must be integers, one for each token, with the input's leading axes: {batch} "
-                    f"rows of {length}. Got {ids.dtype} for {list(ids.shape)}."
+                    f"segment_ids must be integers, one for each token, with the input's leading axes in their order: "
+                    f"a batch of {batch} and a length of {length}. Got {ids.dtype}, and with the batch first the shape "
+                    f"{list(ids.shape)}."
                 )
             begins = _run_starts(ids)
             recurs = begins.sum(1, keepdims=True) != _run_starts(jnp.sort(ids)).sum(1, keepdims=True)
@@ -108,7 +109,10 @@ class Tokens:
         real = position < lengths[sequence]
         sequence, position = jnp.where(real, sequence, -1), jnp.where(real, position, 0)
         longest = None if longest is None else min(int(longest), total)
-        is_invalid = None if longest is None else _unless_known(cu_seqlens, lengths[None] > longest)
+        faults = (
+            (lengths < 0) | (lengths > (longest or total)) | (starts[:-1] + lengths > jnp.minimum(starts[1:], total))
+        )
+        is_invalid = _unless_known(cu_seqlens, faults[None])
         return cls(sequence[None], position[None], lengths[None], longest, False, starts[None, :-1], is_invalid)
 
     def at_the_front(self) -> "Tokens":

@@ -202,7 +202,14 @@ def test_traced_lengths_work_and_an_overlong_sequence_shows():
     layer, x = tenn.DotProductAttention(2, 8, None, 0, "thd", "padding"), np.ones((8, 2, 8), np.float32)
     run = jax.jit(lambda cu: layer(x, x, x, cu_seqlens_q=cu, max_seqlen_q=4))
     assert_close(run(np.array([0, 4, 6]))[:, 0], np.array([1, 1, 1, 1, 1, 1, 0, 0]), 1e-3)
-    assert np.isnan(run(np.array([0, 5, 8]))).all()
+    for overlong_or_past_the_end in ([0, 5, 8], [0, 3, 6, 9]):
+        assert np.isnan(run(np.array(overlong_or_past_the_end))).all()
+
+
+def test_a_decoder_refuses_segment_ids():
+    layer, x = tenn.TransformerLayer(16, 16, 2, layer_type="decoder", rngs=nnx.Rngs(0)), np.ones((4, 1, 16), np.float32)
+    with pytest.raises(ValueError, match="takes no segment_ids"):
+        layer(x, encoder_output=x, segment_ids=np.ones((4, 1), np.int32))
 
 
 def test_alibi_slopes_for_a_head_count_that_is_no_power_of_two():

@@ -17,7 +17,7 @@ from jax_te.nnx.ops.dropout import Dropout
 
 
 class DotProductAttention(nnx.Module):
-    """`softmax(Q K^T * scale + bias) V`, in high precision, by cuDNN where it can. `te.explain` names the path.
+    """`softmax(Q K^T * scale + bias) V`, in high precision, by a fused kernel where it can. `te.explain` tells.
 
     Args:
       num_attention_heads: The heads of the queries.
@@ -34,7 +34,7 @@ class DotProductAttention(nnx.Module):
       softmax_type: "off-by-one" adds 1 to the softmax's denominator, and "learnable" adds `exp(softmax_offset)`.
       layer_number, name: Labels for your own use.
       rngs: Needed for dropout only.
-      attention_dropout: The probability of dropping an attention weight. cuDNN runs only without it.
+      attention_dropout: The probability of dropping an attention weight. It is fused on Hopper only.
       attention_type: "self", or "cross" if the keys belong to another sequence than the queries.
       **unsupported: As for `Linear`.
 

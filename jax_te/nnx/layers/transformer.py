@@ -246,6 +246,11 @@ class TransformerLayer(nnx.Module):
         def without(*names: str) -> dict[str, Any]:
             return {name: value for name, value in options.items() if name not in names}
 
+        if options.get("segment_ids") is not None:
+            raise ValueError(
+                'A layer of layer_type="decoder" takes no segment_ids, which say nothing of the encoder\'s tokens. '
+                'Use attn_input_format="thd", with cu_seqlens_q and cu_seqlens_kv.'
+            )
         # Lengths that neither needs stay in, so that they raise.
         if needs_lengths(self.self_attention, own):
             cross_options = options if needs_lengths(inter_attention, cross) else without(*_QUERY_LENGTHS)
