@@ -1,7 +1,6 @@
 """The path of our own Hopper kernel, which takes every mask in which a query sees one interval of keys."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -43,6 +42,5 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scoring: Scorin
     rate = 0.0 if scoring.dropout_key is None else scoring.dropout_rate
     if scoring.dropout_key is not None:
         operands["seeds"] = row_seeds(scoring.dropout_key, (batch, heads, q_len))
-    settings = AttentionSettings(scoring.scale, causal=False, softcap=float(scoring.softcap), dropout_rate=rate)
-    out = mask.isolating(functools.partial(vjp.attend, settings, **operands), q, k, v)
-    return queries.without_padding(out) if queries is not None and queries.is_single else out
+    options: dict[str, Any] = {"softcap": float(scoring.softcap), "dropout_rate": rate, "isolates": queries is not None}
+    return vjp.attend(AttentionSettings(scoring.scale, causal=False, **options), q, k, v, **operands)

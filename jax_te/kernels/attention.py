@@ -28,10 +28,14 @@ WIDEST_HEAD = 256
 
 @dataclasses.dataclass(frozen=True)
 class AttentionSettings(cudnn.Settings):
-    """cuDNN's settings, and those that only our kernel has."""
+    """cuDNN's settings, and those that only our kernel has.
+
+    A weight of zero does not hide a NaN or an infinity. With `isolates`, one reaches only the pairs that it is part of.
+    """
 
     softcap: float = 0.0
     dropout_rate: float = 0.0
+    isolates: bool = False
 
     def gradient_names(self, operands: Arrays) -> tuple[str, ...]:
         """The operands that `backward` gives gradients for, in its order."""
@@ -41,6 +45,9 @@ class AttentionSettings(cudnn.Settings):
 
 def forward(operands: Arrays, settings: AttentionSettings, with_statistics: bool) -> list[jax.Array]:
     """The output and, on request, the statistics, `[batch, heads, q_len]`."""
+    if settings.isolates:  # a score can be hidden whatever it is, so the key stands in for its value
+        is_sound = _rows_are_finite(operands["k"]) & _rows_are_finite(operands["v"])
+        operands = operands | {"k": jnp.where(is_sound[..., None], operands["k"], jnp.nan)} | _finite(operands, "v")
     options = {"settings": settings, "with_statistics": with_statistics or "sinks" in operands}
     results = _select(operands, _forward_on_hopper, cudnn.forward, reference_forward, **options)(operands)
     if "sinks" in operands:  # a sink only takes its share of the denominator
@@ -51,18 +58,37 @@ def forward(operands: Arrays, settings: AttentionSettings, with_statistics: bool
 
 def backward(operands: Arrays, settings: AttentionSettings) -> list[jax.Array]:
     """The gradients. Given the statistics and the output with the sinks' share, a kernel need not know of sinks."""
+    mean = weighted_mean(operands)
+    if settings.isolates:  # likewise, the statistics stand in for the factors
+        is_sound = jnp.isfinite(mean) & _rows_are_finite(operands["q"]).mT
+        statistics = jnp.where(is_sound, operands["statistics"], jnp.nan)
+        operands = operands | {"statistics": statistics} | _finite(operands, "q", "k", "v", "d_out")
+    if "lower" in operands:  # XLA sums slowly if it fuses the sum with the table that our kernel reads it from
+        operands = operands | jax.lax.optimization_barrier({"mean": mean, "statistics": operands["statistics"]})
     gradients = _select(operands, _backward_on_hopper, cudnn.backward, reference_backward, settings=settings)(operands)
     if "sinks" not in operands:
         return list(gradients)
-    terms = jnp.exp(operands["sinks"][..., None] - operands["statistics"]) * weighted_mean(operands)
+    terms = jnp.exp(operands["sinks"][..., None] - operands["statistics"]) * mean
     if "q_lengths" in operands:  # cuDNN leaves rubbish on padding
         terms = jnp.where(jnp.arange(terms.shape[2])[None, None] < operands["q_lengths"][:, None, None], terms, 0)
+    if "lower" in operands:
+        terms = jnp.where((operands["lower"] < operands["upper"])[:, None], terms, 0)
     return [*gradients, -terms.sum(2)]
 
 
 def weighted_mean(operands: Arrays) -> jax.Array:
     """The mean of each query's gradients of its weights, under those weights: `[batch, heads, q_len]`."""
+    if "mean" in operands:
+        return operands["mean"]
     return jnp.sum(operands["out"].astype(jnp.float32) * operands["d_out"].astype(jnp.float32), axis=3).mT
+
+
+def _rows_are_finite(x: jax.Array) -> jax.Array:
+    return jnp.isfinite(x).all(3)
+
+
+def _finite(operands: Arrays, *names: str) -> Arrays:
+    return {name: jnp.where(jnp.isfinite(operands[name]), operands[name], 0) for name in names}
 
 
 def _select(operands: Arrays, ours: Any, theirs: Any, reference: Any, **static: Any) -> Callable[..., list[jax.Array]]:
@@ -80,8 +106,7 @@ def _forward_on_hopper(operands: Arrays, settings: AttentionSettings, with_stati
 def _backward_on_hopper(operands: Arrays, settings: AttentionSettings) -> list[jax.Array]:
     from jax_te.kernels.hopper import attention
 
-    # XLA sums slowly if it fuses the sum with the table that the kernel reads it from.
-    return attention.backward(operands | {"mean": jax.lax.optimization_barrier(weighted_mean(operands))}, settings)
+    return attention.backward(operands, settings)
 
 
 def reference_forward(operands: Arrays, settings: AttentionSettings, with_statistics: bool) -> list[jax.Array]:

@@ -159,7 +159,8 @@ def test_a_value_that_is_not_finite_spoils_its_own_packed_sequence_alone(spoilt,
             run(a, np.int32([0, 4, 12])) for a in (arrays, arrays | {spoilt: arrays[spoilt].at[1].set(jnp.inf)})
         )
     assert_close([x[4:] for x in got], [x[4:] for x in clean], 1e-2)
-    assert not np.isfinite(np.float32(got[1 if spoilt == "dy" else 0][:4])).any()
+    reached = slice(4) if spoilt in ("k", "v") else 1  # a query and its gradient are part of one row only
+    assert not np.isfinite(np.float32(got[1 if spoilt == "dy" else 0][reached])).any()
 
 
 @pytest.mark.parametrize("side", ["q", "kv"])

@@ -67,6 +67,28 @@ def test_both_passes(sizes, extras, window, options):
     assert_close(jax.jit(run)(given), on_a_cpu(run, given), 1e-2)
 
 
+@pytest.mark.parametrize("on_hopper", [False, True], ids=["reference", "kernel"])
+@pytest.mark.parametrize("spoilt", ["q", "k", "v", "d_out"])
+def test_an_infinity_stays_in_its_own_sequence(spoilt, on_hopper):
+    given, index = operands(1, (200, 200), (2, 1), (64, 64), SINKS, 0), np.arange(200, dtype=np.int32)[None]
+    given |= {"lower": np.where(index < 70, 0, 70), "upper": np.select([index < 70, index < 190], [70, 190])}
+    run = both_passes(attention.AttentionSettings(0.1, False, softcap=3.0, isolates=True))
+    clean = on_a_cpu(run, given)
+    if on_hopper:
+        require_hopper(run, given)
+
+    def with_infinity_at(token):
+        changed = given | {spoilt: np.array(given[spoilt])}
+        changed[spoilt][0, token, :, 3] = np.inf
+        return jax.tree.map(np.float32, jax.jit(run)(changed) if on_hopper else on_a_cpu(run, changed))
+
+    assert_close(with_infinity_at(195), clean, 1e-2)  # padding
+    for got, expected in zip(jax.tree.leaves(with_infinity_at(5)), jax.tree.leaves(clean), strict=True):
+        if got.ndim == 4:
+            assert_close(got[:, 70:], expected[:, 70:], 1e-2)
+    assert not all(np.isfinite(x[:, :70]).all() for x in jax.tree.leaves(with_infinity_at(5)) if x.ndim == 4)
+
+
 @pytest.mark.parametrize(("channels", "extras"), [(64, SEEDS + ALIBI), (192, ())], ids=["two sums", "one sum"])
 def test_in_the_interpreter(channels, extras, request):
     given = operands(1, (256, 256), (2, 1), (channels, channels), extras, 200)
