@@ -16,11 +16,12 @@ from typing import Any
 import jax
 from flax import nnx
 
+from jax_te.backend import packing
+from jax_te.backend.nnx_packs import METADATA_SLOT, VALUE_SLOT, Pack, PackableVariable
+from jax_te.backend.packing import Group
 from jax_te.backend.tracing import is_tracing
 
 _OBJECT_TYPES = (nnx.Pytree, nnx.Variable)
-# Flax's private slots. A release without them gets the public methods, which are only slower.
-VALUE_SLOT, METADATA_SLOT = map(vars(nnx.Variable).get, ("_raw_value", "_var_metadata"))
 _metadata = operator.methodcaller("get_metadata") if METADATA_SLOT is None else METADATA_SLOT.__get__
 
 
@@ -47,7 +48,7 @@ class _NewValues:
 
     values: list[Any]  # first, because outputs claim donated buffers in order, and each should get its own back
     result: Any
-    indices: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    indices: tuple[int | Group, ...] = dataclasses.field(metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
@@ -71,8 +72,11 @@ class Structure:
             for leaf in leaves
         ]
 
-    def run(self, fn: Callable[[list[Any]], Any], values: Sequence[Any], is_donated: Sequence[bool]) -> Any:
+    def run(
+        self, fn: Callable[[list[Any]], Any], values: Sequence[Any], is_donated: Sequence[bool], groups: Sequence[Group]
+    ) -> Any:
         """Inside a trace: call `fn` on new objects that hold `values`. Returns a pytree for `Binding.write`."""
+        values = packing.unstack(values, groups)
         leaves = [jax.tree.unflatten(shell, [value]) for shell, value in zip(self._shells, values, strict=True)]
         with nnx.update_context(self):
             with nnx.merge_context(self, True) as merging:
@@ -88,7 +92,10 @@ class Structure:
             known = set(map(id, nodes))
             stands_alone = all(_is_variable(leaf) and id(leaf) not in known for leaf in returned)
             if intact and stands_alone and all(map(_is_variable, itertools.compress(leaves, is_donated))):
-                return _new_values(result, leaves, before, is_donated)
+                new = packing.restack(_new_values(leaves, before, is_donated), values, groups)
+                return _NewValues(list(new.values()), result, tuple(new))
+            if groups:
+                raise packing.CannotPackError
             with nnx.split_context(self) as splitting:
                 graphdef, state = splitting.split((objects, returned))
         return _NewGraph(state, [None if is_object(leaf) else leaf for leaf in result_leaves], graphdef, result_tree)
@@ -102,7 +109,7 @@ def _same(these: Sequence[Any], those: Sequence[Any]) -> bool:
     return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
-def _new_values(result: Any, leaves: list[Any], before: list[Any], is_donated: Sequence[bool]) -> _NewValues:
+def _new_values(leaves: list[Any], before: list[Any], is_donated: Sequence[bool]) -> dict[int, Any]:
     """The values that changed, and those that were donated, which the caller no longer has."""
     values = {}
     for index, (leaf, (old_arrays, old_tree)) in enumerate(zip(leaves, before, strict=True)):
@@ -110,13 +117,25 @@ def _new_values(result: Any, leaves: list[Any], before: list[Any], is_donated: S
         arrays, tree = jax.tree.flatten(value)
         if is_donated[index] or tree != old_tree or not _same(arrays, old_arrays):
             values[index] = value
-    return _NewValues(list(values.values()), result, tuple(values))
+    return values
+
+
+def _is_plain(leaf: Any) -> bool:
+    """Whether it is a variable whose value we may reach past Flax's methods."""
+    methods = [getattr(type(leaf), name, None) for name in ("get_raw_value", "set_raw_value")]
+    return VALUE_SLOT is not None and methods == [nnx.Variable.get_raw_value, nnx.Variable.set_raw_value]
+
+
+def _quick_reader(leaf: Any) -> Callable[[], Any]:
+    if _is_plain(leaf):
+        return functools.partial(type(leaf)._raw_value.__get__, leaf)
+    return leaf.get_raw_value if _is_variable(leaf) else lambda: leaf
 
 
 def _quick_writer(leaf: Any) -> Any:
     """`set_raw_value` for use outside traces. Flax's check of the trace level would dominate a small step."""
-    if VALUE_SLOT is not None and getattr(type(leaf), "set_raw_value", None) is nnx.Variable.set_raw_value:
-        return functools.partial(VALUE_SLOT.__set__, leaf)
+    if _is_plain(leaf):
+        return functools.partial(type(leaf)._raw_value.__set__, leaf)
     return getattr(leaf, "set_raw_value", None)
 
 
@@ -129,8 +148,12 @@ class Binding:
     def __init__(self, objects: Sequence[Any], structure: Structure, leaves: list[Any]) -> None:
         self.structure = structure
         self._leaves = leaves
-        self._readers = [leaf.get_raw_value if _is_variable(leaf) else lambda leaf=leaf: leaf for leaf in leaves]
+        self._readers = self._packed_readers = list(map(_quick_reader, leaves))
         self._writers = list(map(_quick_writer, leaves))
+        self._packs: dict[Group, Pack] = {}
+        # Objects that include bare variables are bound anew for each call, which would unpack them each time.
+        may_pack = enumerate(() if any(map(_is_variable, objects)) else leaves)
+        self.packable = [index for index, leaf in may_pack if _is_plain(leaf) and isinstance(leaf, PackableVariable)]
         self._variables = list(filter(_is_variable, leaves))
         self._metadata = [variable.get_metadata() for variable in self._variables]
         seen: set[int] = set()
@@ -144,11 +167,33 @@ class Binding:
     def read(self) -> list[Any]:
         return list(map(operator.call, self._readers))
 
+    def read_packed(self) -> tuple[list[Any], tuple[Group, ...]]:
+        """The values and their groups, as the last call took them. They come one by one if a pack is out of date."""
+        values = list(map(operator.call, self._packed_readers))
+        for group, known in self._packs.items():
+            if (pack := known if known.is_current else Pack.of([self._leaves[index] for index in group])) is None:
+                return self.read(), ()
+            self._packs[group], values[group[0]] = pack, pack.stack.array
+        return values, tuple(self._packs)
+
+    def pack(self, inputs: list[Any], shardings: dict[Group, Any]) -> list[Any]:
+        """Stack these groups of `inputs`, which their variables then share. Returns the inputs in that form."""
+        self._packs = {
+            group: Pack([self._leaves[i] for i in group], [inputs[i] for i in group], sharding)
+            for group, sharding in shardings.items()
+        }
+        members = set(itertools.chain(*shardings))  # NoneType() is the quickest way to None
+        self._packed_readers = [types.NoneType if i in members else read for i, read in enumerate(self._readers)]
+        return packing.packed(inputs, {group: pack.stack.array for group, pack in self._packs.items()})
+
     def write(self, objects: Sequence[Any], outcome: Any) -> Any:
         if isinstance(outcome, _NewValues):
             traced = is_tracing()
             for index, value in zip(outcome.indices, outcome.values, strict=True):
-                (self._leaves[index].set_raw_value if traced else self._writers[index])(value)
+                if isinstance(index, tuple):
+                    self._packs[index].update(value)
+                else:
+                    (self._leaves[index].set_raw_value if traced else self._writers[index])(value)
             return outcome.result
         with nnx.update_context(self):
             with nnx.split_context(self) as splitting:

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
+from jax_te.backend.packing import Group
+
 if TYPE_CHECKING:
     from jax_te.backend.nnx_objects import Binding, Structure
 
@@ -91,7 +93,7 @@ class Form:
         sources = {True: iter(donated), False: iter(kept)}
         return [next(sources[flag]) for flag in self.is_donated]
 
-    def run(self, fn: Callable[..., Any], donated: Sequence[Any], kept: Sequence[Any]) -> Any:
+    def run(self, fn: Callable[..., Any], groups: Sequence[Group], donated: Sequence[Any], kept: Sequence[Any]) -> Any:
         """Inside a trace: put the call together again, and make it as `fn(bound objects, args, kwargs)`."""
         inputs, count = self.join(donated, kept), len(self.names) - self.array_count
 
@@ -99,7 +101,7 @@ class Form:
             sources = {_OBJECT: iter(objects), _ARRAY: iter(inputs[count:])}
             return fn(*self.tree.unflatten(k.value if isinstance(k, _Static) else next(sources[k]) for k in self.kinds))
 
-        return self.structure.run(call, inputs[:count], self.is_donated[:count]) if self.structure else call(())
+        return self.structure.run(call, inputs[:count], self.is_donated[:count], groups) if self.structure else call(())
 
 
 class ParsedCall(NamedTuple):
@@ -107,6 +109,20 @@ class ParsedCall(NamedTuple):
     objects: list[Any]
     binding: "Binding | None"
     inputs: list[Any]
+    groups: tuple[Group, ...] = ()  # of the inputs that are packed
+
+    def unpacked(self) -> "ParsedCall":
+        if not self.binding or not self.groups:
+            return self
+        values, members = self.binding.read(), set(itertools.chain(*self.groups))
+        return self._replace(inputs=[values[i] if i in members else x for i, x in enumerate(self.inputs)], groups=())
+
+    def inputs_for(self, packs: dict[Group, Any]) -> list[Any]:
+        """The inputs of a program that takes these groups, with these shardings."""
+        fits = (self.inputs[g[0]].sharding.is_equivalent_to(packs[g], self.inputs[g[0]].ndim) for g in packs)
+        if not self.binding or (self.groups == tuple(packs) and all(fits)):
+            return self.inputs
+        return self.binding.pack(self.unpacked().inputs, packs)
 
     def finish(self, outcome: Any) -> Any:
         """Update the objects from what the program returned, and give the function's own result."""
@@ -138,7 +154,8 @@ class CallParser:
         if not objects:
             return ParsedCall(self._form(tree, kinds, None), objects, None, arrays)
         binding = self.objects.bind(objects)
-        return ParsedCall(self._form(tree, kinds, binding.structure), objects, binding, binding.read() + arrays)
+        values, groups = binding.read_packed()
+        return ParsedCall(self._form(tree, kinds, binding.structure), objects, binding, values + arrays, groups)
 
     def _kind(self, leaf: Any) -> Any:
         if self.is_object(leaf) or (isinstance(leaf, _ARRAY_TYPES) and not isinstance(leaf, bool)):

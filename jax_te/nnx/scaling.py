@@ -8,6 +8,7 @@ import jax
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
+from jax_te.backend.nnx_packs import PackableVariable
 from jax_te.backend.tabulation import untabulated
 from jax_te.products.product import Product, Weight
 from jax_te.recipes import Recipe, check_recipe
@@ -15,7 +16,7 @@ from jax_te.scaling.stacks import Stack
 from jax_te.scaling.state import ScalingState
 
 
-class Fp8State(nnx.Variable):
+class Fp8State(PackableVariable):
     """The variable type of scales and amax histories. It is no `nnx.Param`, so optimizers never see it.
 
     The layers create these variables. Use the class as a filter, as in `nnx.state` and `nnx.split`.

@@ -1,5 +1,7 @@
 """One test for each private or version-bound API that `backend/` uses. Its docstring names that API."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -7,7 +9,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 import jax_te as te
-from jax_te.backend import cudnn, jaxprs, nnx_objects, primitives, tabulation, tracing
+from jax_te.backend import cudnn, jaxprs, nnx_packs, primitives, tabulation, tracing
 
 
 def test_cudnns_functions_take_our_arguments():
@@ -35,8 +37,39 @@ def test_the_settings_follow_scopes_and_options():
 def test_a_variable_keeps_its_value_and_metadata_in_slots():
     """`nnx.Variable._raw_value` and `_var_metadata`. Without them capture still works, but more slowly."""
     variable = nnx.Variable(1, note="a")
-    nnx_objects.VALUE_SLOT.__set__(variable, 2)
-    assert variable.get_value() == 2 and nnx_objects.METADATA_SLOT.__get__(variable) == variable.get_metadata()
+    nnx_packs.VALUE_SLOT.__set__(variable, 2)
+    assert variable.get_value() == 2 and nnx_packs.METADATA_SLOT.__get__(variable) == variable.get_metadata()
+
+
+def test_flax_reaches_a_value_only_through_its_attribute():
+    """`nnx.Variable._raw_value`, which `PackableVariable` makes a property."""
+
+    def pack():
+        variables = [nnx_packs.PackableVariable(jnp.zeros(2)) for _ in range(2)]
+        pack = nnx_packs.Pack(variables, [jnp.zeros(2)] * 2, jnp.zeros(2).sharding)
+        pack.update(jnp.arange(4.0).reshape(2, 2))
+        return pack, variables[1]
+
+    whole, variable = pack()
+    copies = (
+        variable,
+        variable.copy(),
+        pickle.loads(pickle.dumps(variable)),
+        nnx.clone(variable),
+        jax.tree.map(abs, variable),
+    )
+    values = *(each.get_raw_value() for each in copies), variable[...], variable + 0, *jax.tree.leaves(variable)
+    assert all(value.tolist() == [2, 3] for value in values) and variable.shape == (2,) and whole.is_current
+    for write in (
+        lambda variable: variable.set_value(jnp.ones(2)),
+        lambda variable: variable.set_raw_value(jnp.ones(2)),
+        lambda variable: variable.__setitem__(slice(2), 1),
+        lambda variable: variable.update_from_state(type(variable)(jnp.ones(2))),
+        nnx.jit(lambda variable: variable.set_value(jnp.ones(2))),
+    ):
+        broken, variable = pack()
+        write(variable)
+        assert not broken.is_current and variable[...].tolist() == [1, 1]
 
 
 def test_values_are_followed_through_calls_and_loops():
