@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax_te as te
+from torch_shim.errors import shortened
 from torch_shim.te.trainers import from_megatron
 
 _SWITCHES = {"fp8", "fp8_format", "fp8_hybrid", "fp8_e4m3"}
@@ -12,6 +13,7 @@ _RECIPE_KEYS = ("fp8_recipe", "fp8_margin", "fp8_amax_history_len", "fp8_amax_co
 # Megatron-LM's settings that have a value whether FP8 is on or not.
 _IDLE_KEYS = {*_RECIPE_KEYS, "fp8_interval", "fp8_wgrad", "no_fp8_wgrad", "fp4_recipe"}
 _LOW_PRECISION = re.compile(r"(?i)fp[48]|float8|e4m3|transformer.?engine.?precision|^transformer-engine")
+_SWITCH_IN_TEXT = re.compile(r"""(?i)(?<![/\w])fp8\w*["']?\s*[=:]\s*["']?(hybrid|e4m3|true)\b|precision=fp8""")
 _TYPE_KEYS = re.compile(r"precision|(?<!kv_cache_)dtype|quant|recipe|converters|^_target_$")
 _OVERRIDING = re.compile(r"(^|\.)(mixed_precision|plugins(\.\d+)?)$")  # Megatron-Bridge and NeMo apply these last
 _PRESET = re.compile(r"(?:bf16|fp16)_(?:with_(\w+)_)?mixed")
@@ -59,6 +61,10 @@ def agreed_recipe(
     found = dict(stated or {})
     for place, section in switched.items():
         section = elsewhere | dict(section)
+        if section.get("enabled") is False and "fp8" in place.rpartition(".")[2]:  # as in NeMo RL's fp8_cfg
+            section["fp8"] = False
+        for key in (key for key in _RECIPE_KEYS if section.get("fp8") and f"{place}.{key}".lstrip(".") in sections):
+            raise ValueError(f"{key} is a mapping. Write its value there as one word or number.")
         for key in sorted(section.keys() & {*_SWITCHES, *_RECIPE_KEYS}):
             if re.search(r"\$\{|^\?\?\?$", str(section[key])):
                 raise ValueError(f"{key} is {section[key]}, whose value is not in this configuration. Write it there.")
@@ -109,9 +115,15 @@ def _check_no_other_switch(sections: Sections, ignore: Collection[str]) -> None:
             if _has_switch(section) and key.startswith(("fp8", "fp4", "no_fp8")):
                 continue
             name = f"{place}.{key}".lstrip(".")
-            is_set = isinstance(value, bool | int | float | str | list) and value
-            if is_set and key not in _IDLE_KEYS and name not in ignore and _asks_for_low_precision(name, value):
-                raise ValueError(
-                    f"{name}={value!r} may turn FP8 on, in a way that is not Megatron-LM's or Accelerate's. Write the "
-                    f"recipe yourself, or pass ignore={[key]} to recipe_from_te if FP8 was off."
-                )
+            if name not in ignore:
+                check_is_no_switch(name, value)
+
+
+def check_is_no_switch(name: str, value: Any) -> None:
+    key = name.rpartition(".")[2]
+    is_set = isinstance(value, bool | int | float | str | list) and value and key not in _IDLE_KEYS
+    if is_set and (_asks_for_low_precision(name, value) or _SWITCH_IN_TEXT.search(str(value))):
+        raise ValueError(
+            f"{name}={shortened(repr(value))} may turn FP8 on, in a way that is not Megatron-LM's or Accelerate's. "
+            f"Write the recipe yourself, or pass ignore={[key]} to recipe_from_te if FP8 was off."
+        )

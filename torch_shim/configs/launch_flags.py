@@ -26,13 +26,11 @@ _TE_ENVIRONMENT = {
 def from_flags(flags: str | Iterable[Any], dialect: str | None, ignore: Collection[str]) -> te.Recipe | None:
     """The recipe of the one command that speaks of FP8. None only if a command shows that FP8 is off."""
     script = _script(flags)
-    environment = {name: " ".join(value) for name, value in script.variables.items()}
-    handed_on = (word.partition("=") for command in script.commands for word in command)  # as by `srun env`
-    environment |= {name: value for name, _, value in handed_on if name in _TE_ENVIRONMENT}
-    unused = {name: environment[name] for name in sorted(script.unused) if FP8_FLAG.search(environment[name])}
+    left = {name: " ".join(value) for name, value in script.variables.items() if name in script.unused}
+    unused = {name: value for name, value in left.items() if FP8_FLAG.search(value)}
     commands = [command for command in script.commands if _settings(command) or _launches_accelerate(command)]
     if not commands:  # a file that only sets variables, for another to use
-        commands = [" ".join(value for name, value in environment.items() if name in unused).split()]
+        commands = [shell.Command(" ".join(unused.values()).split(), script.variables)]
         unused = {}
     for command in commands[1:]:
         if command[0].startswith("--") and FP8_FLAG.search(" ".join(command)):
@@ -40,17 +38,26 @@ def from_flags(flags: str | Iterable[Any], dialect: str | None, ignore: Collecti
     speaking = [command for command in commands if _fp8_settings(_settings(command))]
     trainings = [command for command in commands if _launches_accelerate(command) or _is_megatrons(command)]
     launches = speaking or trainings or commands[-1:]
-    found = [_from_command(command, environment, dialect, ignore) for command in launches]
+    assigned = (word.partition("=") for command in script.commands for word in command)  # as by `srun env`
+    handed_on = {name: value for name, _, value in assigned if name in _TE_ENVIRONMENT}
+    found = [_under(each.environment | handed_on, _from_command(each, dialect, ignore)) for each in launches]
     if len(set(found)) > 1:
         raise ValueError(f"its commands have different recipes: {list(dict.fromkeys(found))}. Pass the one you mean.")
     if found[0] is None:
         for name in unused:
             raise ValueError(f"{name} holds FP8 flags, but no command here uses it. Pass the flags that the run had.")
         _check_nothing_hides_flags(script.commands, launches)
-    for name, (cls, field) in _TE_ENVIRONMENT.items():
-        if (recipe := found[0]) and isinstance(recipe, cls) and _decided(name, environment.get(name)) == "1":
-            return dataclasses.replace(recipe, **{field: True})  # type: ignore[arg-type]
+        by_environment = (("ACCELERATE_MIXED_PRECISION", value) in script.assignments for value in ("fp8", "FP8"))
+        if any(by_environment) and not any("mixed_precision" in _settings(command) for command in launches):
+            raise ValueError("ACCELERATE_MIXED_PRECISION is fp8 in only a part of it. Pass the command that you mean.")
     return found[0]
+
+
+def _under(environment: Mapping[str, str], recipe: te.Recipe | None) -> te.Recipe | None:
+    for name, (cls, field) in _TE_ENVIRONMENT.items():
+        if recipe and isinstance(recipe, cls) and _decided(name, environment.get(name)) == "1":
+            return dataclasses.replace(recipe, **{field: True})  # type: ignore[arg-type]
+    return recipe
 
 
 def _script(flags: str | Iterable[Any]) -> shell.Script:
@@ -67,7 +74,7 @@ def _script(flags: str | Iterable[Any]) -> shell.Script:
         return _script(config.parse_mapping(f"flags: {' '.join(text.split(chr(10)))}", "the list of flags")["flags"])
     script.run(text)
     if script.commands and script.commands[0][0].startswith("--"):  # bare flags, on any number of lines
-        script.commands = [[word for command in script.commands for word in command]]
+        script.commands = [shell.Command([word for each in script.commands for word in each], script.variables)]
     return script
 
 
@@ -108,6 +115,10 @@ def _launches_accelerate(command: list[str]) -> bool:
     return bool(re.search(r"(?i)\baccelerate([ -]|\.commands\.)launch\b", shown(" ".join(command))))
 
 
+def _script_position(command: list[str]) -> int:
+    return next((i for i, word in enumerate(command) if shown(word).endswith(".py")), 0)
+
+
 def _is_megatrons(command: list[str]) -> bool:
     return bool(_settings(command).keys() & _MEGATRON_FLAGS)
 
@@ -120,9 +131,8 @@ def _decided(name: str, value: Any) -> Any:
     return value
 
 
-def _from_command(
-    command: list[str], environment: Mapping[str, str], dialect: str | None, ignore: Collection[str]
-) -> te.Recipe | None:
+def _from_command(command: shell.Command, dialect: str | None, ignore: Collection[str]) -> te.Recipe | None:
+    environment = command.environment
     settings = {name: value for name, value in _settings(command).items() if name not in ignore}
     settings = {name.lower(): value for name, value in environment.items() if name.startswith("ACCELERATE_")} | settings
     for name in [name for name in settings if name.startswith("accelerate_")]:
@@ -134,6 +144,11 @@ def _from_command(
     is_preset = fp8_sections.is_preset(given.get("mixed_precision"))
     is_accelerates = given.keys() & {"mixed_precision", "fp8_backend"} or _launches_accelerate(command)
     if dialect == "accelerate" or (dialect is None and is_accelerates and not is_preset):
+        if _launches_accelerate(command) and str(given.get("mixed_precision", "fp8")).lower() != "fp8":
+            # The script that is launched may use FP8 by itself.
+            own = _settings(command[_script_position(command) or len(command) :]).keys() - {"mixed_precision"}
+            for name in sorted(own & given.keys()):
+                fp8_sections.check_is_no_switch(name, given[name])
         return _from_accelerate(given, [name for name in files if name == "config_file"], ignore)
     sections: dict[str, dict[str, Any]] = {}
     for name, value in given.items():
@@ -172,14 +187,14 @@ def _in_a_file(flag: str) -> ValueError:
     )
 
 
-def _check_nothing_hides_flags(commands: list[list[str]], launches: list[list[str]]) -> None:
+def _check_nothing_hides_flags(commands: list[shell.Command], launches: list[shell.Command]) -> None:
     for word in (word for command in commands for word in command):
-        if re.search(r"\s", word) and FP8_FLAG.search(word):
+        if re.search(r"\s|^\w+\[", word) and FP8_FLAG.search(word):
             raise ValueError(f"FP8 flags are inside the one argument {shown(word)[:80]!r}. Pass the flags themselves.")
     for command in launches:
         if _settings(command).keys() & {"mixed_precision"}:
             continue
-        start = next((i for i, word in enumerate(command) if shown(word).endswith(".py")), 0)
+        start = _script_position(command)
         for before, word in zip(command[start:], command[start + 1 :], strict=False):
             is_value = re.fullmatch(r"--?[\w.-]+", shown(before)) and not _is_switch(shown(before).lstrip("-"))
             if word.startswith("@") or (word.startswith(UNKNOWN) and (not is_value or _HOLDS_FLAGS.search(word))):

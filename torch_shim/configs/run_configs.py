@@ -14,6 +14,7 @@ from torch_shim.formats import config
 from torch_shim.te import recipes, trainers
 
 _ACCELERATE_KEYS = {"use_autocast_during_eval", "use_mxfp8_block_scaling", "fp8_backend"}
+_INCLUDES = ("defaults", "_base_", "extends", "include", "includes")  # each adds other files to a configuration
 _REFERENCE = re.compile(r"\$\{(\.*)([\w.]+)\}")
 _TE_CLASS = re.compile(r"(?i)(.*\.)?(TE)?(\w+Scaling|CustomRecipe)")
 _SIXTEEN_BITS = re.compile(r"(?i)(bf|fp)?(16|32)([-_](mixed|true))?")
@@ -47,7 +48,7 @@ def from_mapping(settings: Mapping[Any, Any], dialect: str | None, ignore: Colle
             if _holds_flags(value):
                 stated[f"{place}.{key}".lstrip(".")] = launch_flags.from_flags(value, dialect, ignore)
     is_complete = dialect == "megatron" or _says_high_precision(sections)
-    if "defaults" in root and isinstance(root["defaults"], list):  # Hydra adds other files to this one
+    if any(root.get(key) for key in _INCLUDES):
         is_complete = False
     te_names = {"amax_history_len", "amax_compute_algo", *(() if is_complete else ("margin",))} - set(ignore)
     for section in sections.values() if dialect is None else ():
@@ -67,6 +68,16 @@ def _as_mapping(value: Any) -> Mapping[Any, Any] | None:
     return value if isinstance(value, Mapping) else None
 
 
+def _holds_mappings(value: Any, depth: int = 0) -> bool:
+    is_list = isinstance(value, list | tuple) and depth < MAX_NESTING
+    return is_list and any(_as_mapping(item) or _holds_mappings(item, depth + 1) for item in value)
+
+
+def _by_name(item: Any) -> Any:
+    """A setting as Kubernetes lists it, under its name."""
+    return {str(item["name"]): item["value"]} if isinstance(item, dict) and item.keys() == {"name", "value"} else item
+
+
 def _leaves(settings: Mapping[Any, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
     if len(path) > MAX_NESTING:
         raise ValueError(f"The configuration is nested more than {MAX_NESTING} deep.")
@@ -76,8 +87,8 @@ def _leaves(settings: Mapping[Any, Any], path: tuple[str, ...] = ()) -> Iterator
             value, inner = inner["value"], _as_mapping(inner["value"])
         if inner and "_target_" in inner and isinstance(inner.get("_args_"), list) and len(inner["_args_"]) == 1:
             value, inner = inner["_args_"][0], None  # a member of an enumeration
-        if isinstance(value, list | tuple) and value and all(map(_as_mapping, value)) and here != ("defaults",):
-            inner = dict(enumerate(value))
+        if _holds_mappings(value) and here != ("defaults",):
+            inner = {i: _by_name(item) for i, item in enumerate(value)}
         if inner:
             yield from _leaves(inner, here)
         else:

@@ -8,7 +8,7 @@ import dataclasses
 import fnmatch
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torch_shim.errors import MAX_CONFIG_BYTES, MAX_NESTING
 
@@ -20,21 +20,28 @@ _EXPANSION = (
     rf"\${_PARENTHESES}|`[^`]*`|\$\{{(?:[^{{}}]|\{{(?:[^{{}}]|\{{[^{{}}]*\}})*\}})*+\}}|\$(?:[A-Za-z_]\w*|[\d@*])"
 )
 _DOUBLE_QUOTED = rf'"(?:\\.|{_EXPANSION}|[^"\\])*+"'
-_PIECE = rf"""\\.|'[^']*'|{_DOUBLE_QUOTED}|{_EXPANSION}|[^\s'"\\;&|()<>]"""
+_PIECE = rf"""\\.|\$'(?:\\.|[^'\\])*+'|'[^']*'|{_DOUBLE_QUOTED}|{_EXPANSION}|[^\s'"\\;&|()<>]"""
 _TOKEN = re.compile(
     rf"""(?:[^\S\n]|\\\n|\\\Z|\#[^\n]*|`\s*\#[^`]*`)+
     |<<-?[ \t]*(?P<quote>['"]?)(?P<end>\w+)(?P=quote)[^\n]*\n(?P<document>.*?)^\s*(?P=end)$
     |(?P<redirection>(?:\d*|&)[<>]+&?[ \t]*(?:{_PIECE})*+)
-    |(?P<operator>;;|&&|\|\||[\n;&|()])
-    |(?P<word>(?:{_PIECE})++)""",
+    |(?P<word>\(\([^\n]{{0,200}}?\)\)|(?:{_PIECE})++)
+    |(?P<operator>;;|&&|\|\||(?<!=)\([ \t]*\)|[\n;&|()])""",
     re.VERBOSE | re.DOTALL | re.MULTILINE,
 )
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
 _DECLARATIONS = ("export", "local", "declare", "readonly", "typeset")
+_READ_BY_TRAINERS = ("NVTE_", "ACCELERATE_")
+_LEADING_KEYWORDS = ("then", "do", "else")
+_SHELL = re.compile(r"(sh|sbatch)\W?$")
+# Commands that are run to see whether they fail. Any other is taken to succeed.
+_TEST = re.compile(r"""\[\[?|test|true|false|!|[ef]?grep|command|which|type|hash|\(\(.*|"?\$\{?\w+\}?"?""")
+
+_Statement = tuple[list[str], str]
 
 
-def _statements(text: str) -> Iterator[tuple[list[str], str]]:
-    """The words of each statement, still quoted, and the operator that ends it."""
+def _statements(text: str) -> Iterator[_Statement]:
+    """The words of each statement, still quoted, and the operator or brace that ends it."""
     words: list[str] = []
     position, closing = 0, None
     while position < len(text):
@@ -42,7 +49,17 @@ def _statements(text: str) -> Iterator[tuple[list[str], str]]:
             raise ValueError(f"the quote on line {text.count(chr(10), 0, position) + 1} is never closed.")
         position, operator = token.end(), token["operator"]
         if token["document"]:
-            words.append(shlex.quote(token["document"]))
+            is_script = any(re.fullmatch(r"(\S*/)?(ba|z)?sh|sbatch", word) for word in words)
+            words += [*["-c"] * is_script, shlex.quote(token["document"])]
+        elif token["word"] == "{" and words[:1] == ["function"]:
+            yield from ((words, "()"), ([], "{"))
+            words = []
+        elif token["word"] in ("{", "}") and all(word in _LEADING_KEYWORDS for word in words):
+            yield words, token["word"]
+            words = []
+        elif token["word"] == "in" and words[-2:-1] == ["case"]:
+            yield words, "\n"
+            words = []
         elif word := token["word"]:
             words.append(word)
             closing = "]]" if word == "[[" else None if word == closing else closing
@@ -53,16 +70,35 @@ def _statements(text: str) -> Iterator[tuple[list[str], str]]:
             words.append(operator)
             closing = None
         elif operator and not closing:
-            yield words, operator
+            yield words, "()" if operator[0] + operator[-1] == "()" else operator
             words = []
     if closing:
         raise ValueError(f"a {closing} is missing after {words[0]}.")
     yield words, "\n"
 
 
+def _body(statements: Iterator[_Statement]) -> Iterator[_Statement]:
+    """The statements of the function whose name has just been read."""
+    opening, depth = None, 0
+    for words, end in statements:
+        yield words, end
+        opening = opening or (end if end in ("{", "(") else None)
+        depth += (end == opening) - ((opening, end) in (("{", "}"), ("(", ")")))
+        if opening and not depth:
+            return
+
+
+def _both(first: bool | None, second: bool | None) -> bool | None:
+    return False if False in (first, second) else first and second
+
+
+def _not(holds: bool | None) -> bool | None:
+    return None if holds is None else not holds
+
+
 @dataclasses.dataclass
 class _Compound:
-    """An `if`, a `case` or a loop. For either flag, None means that the script does not decide it."""
+    """An `if`, a `case`, a loop or a group. For either flag, None means that the script does not decide it."""
 
     runs: bool | None
     has_run: bool | None = False  # whether an earlier branch did
@@ -74,6 +110,14 @@ class _Compound:
         self.has_run = True if self.has_run or holds else None if None in (self.has_run, holds) else False
 
 
+class Command(list[str]):
+    """The words of a command, and the values that the variables which trainers read had when it ran."""
+
+    def __init__(self, words: list[str], variables: dict[str, list[str]]) -> None:
+        super().__init__(words)
+        self.environment = {name: " ".join(variables[name]) for name in variables if name.startswith(_READ_BY_TRAINERS)}
+
+
 class Script:
     """What a script comes to, once `run` has followed its text or `command` has been given its words.
 
@@ -81,22 +125,34 @@ class Script:
       commands: The words of each command.
       variables: The last value of each variable, as a list of an array's items.
       unused: The variables that nothing expands.
+      assignments: Each name with every value that it has had.
     """
 
     def __init__(self) -> None:
-        self.commands: list[list[str]] = []
+        self.commands: list[Command] = []
         self.variables: dict[str, list[str]] = {}
         self.unused: set[str] = set()
+        self.assignments: set[tuple[str, str]] = set()
+        self.functions: dict[str, list[_Statement]] = {}
+        self.uncalled: dict[str, list[_Statement]] = {}
         self.blocks: list[_Compound] = []
-        self.depth = 0
+        self.depth = self.calls = 0
 
     def run(self, text: str) -> None:
+        self._follow(_statements(text))
+        while self.uncalled and not self.depth:  # the script's arguments may choose one
+            self.blocks = [_Compound(None)]
+            self._follow(self.uncalled.popitem()[1])
+
+    def _follow(self, body: Iterable[_Statement]) -> None:
         self.depth += 1
         if self.depth > MAX_NESTING:
             raise ValueError(f"its commands are nested more than {MAX_NESTING} deep.")
-        guard: bool | None = True
+        succeeded: bool | None = True  # the commands so far that `&&` and `||` join
+        statements, joint = iter(body), "\n"
         patterns: list[str] = []
-        for words, end in _statements(text):
+        groups: list[tuple[bool | None, dict[str, list[str]]]] = []
+        for words, end in statements:
             if self.blocks and (block := self.blocks[-1]).awaits_pattern and words[:1] != ["esac"]:
                 patterns += map(self._text, words)
                 if end == ")":
@@ -104,17 +160,32 @@ class Script:
                     block.branch(None if _is_open(block.subject or "") else fits)
                     block.awaits_pattern, patterns = False, []
                 continue
-            if words := self._without_keywords(words, whole=end not in ("&&", "||")):
+            if words and end == "()":
+                self.functions[words[-1]] = self.uncalled[words[-1]] = list(_body(statements))
+                continue
+            guard = succeeded if joint == "&&" else _not(succeeded) if joint == "||" else True
+            if words[:1] == ["exit"] and joint in ("\n", ";") and not self.blocks:
+                break
+            words = self._without_keywords(words, whole=end not in ("&&", "||"))
+            if words or end in ("{", "("):
+                is_test = words and end in ("&&", "||") and _TEST.fullmatch(words[0]) and "--" not in " ".join(words)
+                own = self._holds(words) if is_test else True
+                succeeded = _not(_both(guard, _not(own))) if joint == "||" else _both(guard, own)
+            if words:
                 self.blocks.append(_Compound(guard))
                 self._statement(words)
-                self.blocks.pop()
-            if words and words[0] in ("[", "[[", "test") and end in ("&&", "||"):
-                holds = self._holds(words) if guard is True else None
-                guard = None if holds is None else holds == (end == "&&")
-            elif end != "&&":
-                guard = True
-            if end == ";;" and self.blocks:
+                del self.blocks[-1:]
+            if end in ("{", "("):
+                self.blocks.append(_Compound(guard))
+                groups.append((succeeded, self.variables))
+                self.variables = dict(self.variables) if end == "(" else self.variables  # a subshell's are its own
+            elif end in ("}", ")") and groups:
+                del self.blocks[-1:]
+                succeeded, self.variables = groups.pop()
+            elif end == ";;" and self.blocks:
                 self.blocks[-1].awaits_pattern = True
+            if words or end != "\n" or joint not in ("&&", "||", "|"):  # a line may end after these
+                joint = end if end != "|" or joint not in ("&&", "||") else joint
         self.depth -= 1
 
     def command(self, words: list[str]) -> None:
@@ -122,13 +193,22 @@ class Script:
         inner = [i + 1 for i, word in enumerate(words[:-1]) if re.fullmatch(f"(-[a-z]*c|--wrap){CONDITIONAL}?", word)]
         if name == "eval":
             self.run(" ".join(words[1:]))
-        elif inner and " " in words[inner[-1]] and any(re.search(r"(sh|sbatch)\W?$", w) for w in words[: inner[-1]]):
+        elif inner and " " in words[inner[-1]] and any(map(_SHELL.search, words[: inner[-1]])):
             self.run(words[inner[-1]])
         elif name not in ("", "echo", "printf", "[", "[[", "test", ":"):
-            self.commands.append(words)
+            if len(self.commands) * len(self.variables) > MAX_CONFIG_BYTES:  # each command looks at them all
+                raise ValueError("it has too many commands and variables. Pass the flags of the run.")
+            self.commands.append(Command(words, self.variables))
+        if body := self.functions.pop(name, None):  # taken out, so that recursion ends
+            self.uncalled.pop(name, None)
+            self.calls += len(body)
+            if self.calls > MAX_CONFIG_BYTES // 10:
+                raise ValueError("its functions call each other too often. Pass the flags of the run.")
+            self._follow(body)
+            self.functions[name] = body
 
     def _without_keywords(self, words: list[str], whole: bool) -> list[str]:
-        while words and words[0] in ("then", "do", "else", "{", "}"):
+        while words and words[0] in _LEADING_KEYWORDS:
             if words[0] == "else" and self.blocks:
                 self.blocks[-1].branch(True)
             words = words[1:]
@@ -138,7 +218,7 @@ class Script:
                     self.blocks.append(_Compound(None))
                 self.blocks[-1].branch(self._holds(test) if whole else None)
                 return test if any(word.startswith("--") for word in test) else []
-            case ["case", subject, *_]:
+            case ["case", subject]:
                 self.blocks.append(_Compound(False, subject=self._text(subject), awaits_pattern=True))
             case ["for" | "while" | "until", *head]:
                 if head:
@@ -171,6 +251,8 @@ class Script:
         mark = CONDITIONAL if None in states else ""
         if words[0] in (*_DECLARATIONS, "env"):
             words = words[2:] if words[1:] and re.fullmatch(r"-\w+", words[1]) else words[1:]
+        elif words[0] == "unset":
+            words = [f"{name}=" for name in words[1:] if name.isidentifier()]
         while words and (assigned := _ASSIGNMENT.fullmatch(words[0])):
             name, appends, value = assigned.groups()
             old, is_array = self.variables.get(name, []), words[1:2] == ["("]
@@ -180,6 +262,7 @@ class Script:
                 new = old + new if is_array else ["".join(old[:1] + new), *old[1:]]
             self.variables[name], words = _either(old, new, is_array) if mark else new, words[end:]
             self.unused.add(name)
+            self.assignments.add((name, " ".join(new)))
         self.command([_marked(word, mark) for word in self._fields(words)])
 
     def _fields(self, words: list[str]) -> list[str]:
@@ -199,6 +282,9 @@ class Script:
         def piece(found: re.Match[str]) -> str:
             if found[0].startswith('"'):
                 return re.sub(rf"(?s)\\.|{_EXPANSION}", in_quotes, found[0])
+            if found[0].startswith("$'"):
+                escapes = {"n": "\n", "t": "\t"}
+                return shlex.quote(re.sub(r"\\(.)", lambda pair: escapes.get(pair[1], pair[1]), found[0][2:-1]))
             if len(found[0]) > 1 and found[0].startswith(("$", "`")):
                 value = " ".join(self._value(found[0]))
                 fields = re.split(r"\s+", value) if splits else [value]

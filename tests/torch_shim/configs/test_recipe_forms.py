@@ -1,5 +1,6 @@
 """One recipe in all the forms that people keep it in, and None only with evidence that FP8 is off."""
 
+import argparse
 import dataclasses
 import json
 import re
@@ -99,6 +100,11 @@ def test_accelerates_flags_and_environment(script, tmp_path):
         ({"model": {"fp8": False, "fp8_hybrid": True, **TUNING}}, None),
         ({"model": {"fp8": None}, "mixed_precision": {"fp8": None, "fp8_recipe": "delayed"}}, None),
         ({"mixed_precision": "bf16_mixed"}, None),
+        ({"steps": ["prepare", [{"model": ON}]]}, CURRENT),
+        ({"env": [{"name": key.upper(), "value": value} for key, value in ON.items()]}, CURRENT),
+        ({"policy": {"fp8_cfg": {"enabled": True, **ON}}}, CURRENT),
+        ({"policy": {"fp8_cfg": {"enabled": False, **ON}}}, None),
+        ({"bf16": True, "load": "runs/fp8=hybrid/last", "notes": "fp8=false", "include": []}, None),
         ({"mixed_precision": "no"}, None),
         ({"bf16": True, "output_dir": "runs/not_fp8"}, None),
     ],
@@ -107,6 +113,10 @@ def test_a_nested_configuration(settings, expected, tmp_path):
     assert recipe_from_te(settings) == expected
     for name, text in [("a.yaml", yaml.dump(settings)), ("a.json", json.dumps(settings)), ("a", yaml.dump(settings))]:
         assert from_file(tmp_path, name, text) == expected
+
+
+def test_arguments_that_were_dumped_as_yaml(tmp_path):
+    assert from_file(tmp_path, "hparams.yaml", yaml.dump({"args": argparse.Namespace(**ON)})) == CURRENT
 
 
 def test_configuration_objects():
@@ -163,6 +173,10 @@ def test_scripts_with_fp8_off(script):
         ({"mixed_precision": "fp88"}, "must be no, fp16, bf16 or fp8"),
         ({"model": {"fp8": "${oc.env:FORMAT}"}}, "oc.env"),
         ({"model": {"fp8": True}}, "no format"),
+        *(({key: "base.yaml", "bf16": True}, "do not say") for key in ("_base_", "extends", "include", "includes")),
+        ({"model": {"fp8": "hybrid", "fp8_recipe": {"kind": "tensorwise"}}}, "fp8_recipe is a mapping"),
+        ({"bf16": True, "overrides": ["model.fp8=hybrid"]}, "may turn FP8 on"),
+        ({"bf16": True, "extra": '{"fp8": true}'}, "may turn FP8 on"),
     ],
 )
 def test_without_evidence_the_cause_is_named(source, named):
@@ -176,6 +190,8 @@ def test_without_evidence_the_cause_is_named(source, named):
         ("python a.py --bf16 --use_fp8", None),
         ("accelerate launch --config_file a.yaml --mixed_precision fp8 a.py", te.DelayedScaling()),
         ({"bf16": True, "fp8": {"enabled": True}}, None),
+        ({"bf16": True, "notes": "unlike the run with fp8=hybrid"}, None),
+        ("accelerate launch --mixed_precision bf16 a.py --use_fp8", None),
         ({"mixed_precision": "bf16_with_fp8_current_scaling_mixed"}, CURRENT),
         ("accelerate launch --mixed_precision fp8 --fp8_new_option 1 a.py", te.DelayedScaling()),
     ],
