@@ -55,6 +55,7 @@ def write(folder: PathLike, step: int, leaves: Mapping[TreePath, Any], origins: 
     record = {
         "arrays": [[path, *_signature(array), checksums.of_array(array)] for path, array in arrays.items()],
         "origins": list(origins.items()),
+        "step": step,  # for a folder that is renamed or linked to, as "best"
     }
     arrays[VERSION_PATH] = stored_format.version_leaf()
     arrays[RECORD_PATH] = np.frombuffer(stored_format.with_checksum(record), np.uint8)
@@ -84,7 +85,7 @@ class Stored:
     """One checkpoint: a step of a run, by default the latest, or a converted checkpoint.
 
     Attributes:
-      step: Its number; 0 for a converted checkpoint.
+      step: Its number, from its folder's name or else as it was saved; 0 for a converted checkpoint.
       types: The shape and dtype of each array, by path.
       origins: What it says of the recipes that its scales were made for.
     """
@@ -184,6 +185,7 @@ class Stored:
             raise self._damaged(f"{'.'.join(changed[0])} is missing, or is not the array that was saved")
         self._array_checksums = {tuple(path): checksum for path, *_, checksum in record["arrays"]}
         self.origins = {tuple(path): origin for path, origin in record["origins"]}
+        self.step = self.step or record.get("step", 0)
 
     def _open_manifest(self) -> None:
         manifest = json.loads((self.folder / MANIFEST).read_bytes())

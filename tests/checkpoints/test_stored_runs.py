@@ -235,3 +235,11 @@ def test_a_stored_hybrid_run_suits_an_e4m3_model(version, tmp_path):
     for model in (same, other):
         tenn.restore(tmp_path / "run", model)
     assert_same_bits(other.down.scaling.scale[...], same.down.scaling.scale[...] / np.float32([1, 1, 1, 128, 1]))
+
+
+def test_a_step_under_another_name_keeps_its_number(tmp_path):
+    tenn.save(tmp_path / "run", np.int64(7), layer())
+    (tmp_path / "best").symlink_to(tmp_path / "run" / "7")
+    shutil.copytree(tmp_path / "run" / "7", tmp_path / "kept")
+    shutil.copytree(tmp_path / "run" / "7", tmp_path / "run" / "9")
+    assert [tenn.restore(tmp_path / name, layer(1)) for name in ("best", "kept", "run")] == [7, 7, 9]

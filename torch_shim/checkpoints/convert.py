@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -137,8 +138,9 @@ def _read(
 
 def _check_apart(sources: Iterable[Path], destination: Path) -> None:
     """Raise if writing `destination` would remove any of these, under whatever name."""
-    for source in sources if destination.exists() else ():
-        if any(place.samefile(destination) for place in (source, *source.resolve().parents)):
+    target = os.path.realpath(destination)  # "new/../name" comes to exist once its folders are made
+    for source in sources if os.path.exists(target) else ():
+        if any(place.samefile(target) for place in (source, *source.resolve().parents)):
             raise FileExistsError(
                 f"Writing {destination} would replace its own source, {source}. Choose another destination."
             )

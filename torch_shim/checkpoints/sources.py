@@ -41,6 +41,8 @@ def read_checkpoint(
 ) -> Checkpoint:
     stated = Versions.parse(te_version)  # here, so that a wrong argument is not reported as a damaged file
     if isinstance(found := _opened(source), Checkpoint):
+        if model_key:
+            found.notes.append(f"model_key={model_key!r} has no effect: a converted checkpoint holds one model.")
         return found
     with parsing("The state dict" if isinstance(source, Mapping) else source):
         return from_contents(found, stated, model_key, wanted)

@@ -54,7 +54,8 @@ def read(path: Path) -> Contents:
             f"{path} is from DeepSpeed's pipeline engine, which has a file for each layer. Read those files one by one."
         )
     with parsing(folder):
-        for expert in sorted(folder.glob(f"*expert_*_{file.name}")):  # their keys have the experts' global numbers
+        experts = (expert for expert in folder.glob(f"*expert_*_{file.name}") if not expert.name.startswith("._"))
+        for expert in sorted(experts):  # their keys have the experts' global numbers
             tree["module"] |= torch_save.read(open_file(expert))
             contents.ordered = False
     optimizer = tree.get("optimizer")

@@ -1,5 +1,7 @@
 """Tell what kind of container a path is, by its content, and read it."""
 
+import contextlib
+import fnmatch
 import re
 from pathlib import Path
 from typing import Any
@@ -45,8 +47,9 @@ def read(path: Path) -> Contents:
             return Contents("torch.distributed.checkpoint", distributed.nest(entries, paths), ordered=ordered)
     if megatron.rank_folders(path):
         return megatron.read_ranks(path)
+    present = sorted(file for file in path.iterdir() if not file.name.startswith("._"))  # macOS adds those
     for pattern in (*_USUAL_FILES, *_OTHER_FILES):
-        files = sorted(path.glob(pattern))
+        files = [file for file in present if fnmatch.fnmatchcase(file.name.lower(), pattern)]
         if shards := [file.name for file in files if re.search(r"-\d+-of-0*(?!1\.)[1-9]\d*\.", file.name)]:
             raise CheckpointError(f"{path} has shards ({abridged(shards)}) but not their .index.json. Copy that too.")
         if len(files) == 1:
@@ -66,8 +69,11 @@ def read(path: Path) -> Contents:
 def _read_weights(path: Path) -> Contents:
     contents = _read_shards(path) if path.suffix.lower() == ".json" else _read_file(path)
     config = path.with_name("config.json")
-    if config.is_file() and (path.name in _USUAL_FILES or contents.container.endswith("safetensors")):
+    if config.is_file() and (path.suffix.lower() in (".bin", ".json") or contents.container == "safetensors"):
         contents.config = read_json(config) | contents.config
+    elif config.is_file():  # beside a trainer's own file it may describe something else, or be no JSON at all
+        with contextlib.suppress(CheckpointError):
+            contents.config = {key: value for key, value in read_json(config).items() if key == "quantization_config"}
     return contents
 
 

@@ -166,3 +166,9 @@ def test_the_command_runs_without_torch_or_noise(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[3])
     assert (done.returncode, done.stdout) == (0, "") and "absl:" not in done.stderr
     assert_same_tree(contents(tmp_path / "out"), contents(HF_LLAMA / "checkpoint.pt"))
+
+
+def test_a_model_key_for_a_converted_checkpoint_is_reported_as_idle(tmp_path):
+    torch_shim.convert_checkpoint({"ema": {"weight": np.ones((4, 2), np.float32)}}, tmp_path / "a", model_key="ema")
+    assert "model_key='model' has no effect" in str(torch_shim.inspect_checkpoint(tmp_path / "a", model_key="model"))
+    assert "has no effect" not in str(torch_shim.inspect_checkpoint(tmp_path / "a"))

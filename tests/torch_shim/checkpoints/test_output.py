@@ -81,6 +81,8 @@ def test_nothing_replaces_its_own_source(source, folder, tmp_path):
         (export_checkpoint, source, source),
         (export_checkpoint, tmp_path / "link.pt", source),
         (export_checkpoint, source, tmp_path / "link" / ".." / "layer.pt"),
+        (export_checkpoint, source, tmp_path / "new" / ".." / "layer.pt"),
+        (convert_checkpoint, folder, tmp_path / "new" / ".." / folder.name),
         (export_checkpoint, hub, hub / "part.safetensors"),
         (export_checkpoint, hub / "model.safetensors.index.json", hub / "part.safetensors"),
         (convert_checkpoint, source, source),

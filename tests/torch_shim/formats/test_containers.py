@@ -147,3 +147,27 @@ def test_ties_that_safetensors_dropped_are_restored(torch, tmp_path):
     model[1].weight = model[0].weight
     save_model(model, tmp_path / "a.safetensors")
     assert_same_tree(contents(tmp_path / "a.safetensors"), contents(model.state_dict()))
+
+
+@pytest.mark.parametrize("name", ["layer.pt", "LAYER.PT", "Model.safetensors"])
+def test_a_folder_is_read_in_any_letter_case_and_without_the_side_files_of_macos(name, tmp_path):
+    torch_shim.export_checkpoint(WEIGHT, tmp_path / name.lower())
+    (tmp_path / name.lower()).rename(tmp_path / name)
+    (tmp_path / f"._{name}").write_bytes(b"\0\5\26\7")
+    assert_same_tree(contents(tmp_path), WEIGHT)
+
+
+@pytest.mark.parametrize(("name", "is_whole"), [("a.bin", True), ("a.safetensors", True), ("trainer.pt", False)])
+def test_how_much_of_a_config_json_counts(name, is_whole, tmp_path):
+    quantization = {"quantization_config": {"weight_block_size": [2, 2]}}
+    config = quantization | {"tie_word_embeddings": True}
+    torch_shim.export_checkpoint(WEIGHT, written := tmp_path / name.replace(".bin", ".pt"))
+    file = written.rename(tmp_path / name)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert read_checkpoint(file).config == (config if is_whole else quantization)
+    (tmp_path / "config.json").write_text("lr: 1")
+    if is_whole:
+        with pytest.raises(torch_shim.CheckpointError, match=r"config\.json"):
+            read_checkpoint(file)
+    else:
+        assert read_checkpoint(file).config == {}

@@ -23,6 +23,7 @@ def test_deepspeeds_whole_state_dict(torch, tmp_path):
     write(torch, step / "mp_rank_00_model_states.pt", {"module": {"a.weight": weight}, "optimizer": None})
     write(torch, step / "layer_0_expert_1_mp_rank_00_model_states.pt", {"experts.1.weight": -weight})
     write(torch, step / "bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt", {})
+    (step / "._layer_0_expert_1_mp_rank_00_model_states.pt").write_bytes(b"\0\5\26\7")  # as macOS adds to a copy
     (tmp_path / "latest").write_text("global_step5")
     for source in (tmp_path, step, step / "mp_rank_00_model_states.pt"):
         assert_same_tree(contents(source), {"a.weight": weight.numpy(), "experts.1.weight": -weight.numpy()})
