@@ -62,7 +62,9 @@ class _YamlLoader(yaml.SafeLoader):
 
 
 _YamlLoader.add_constructor("tag:yaml.org,2002:python/tuple", _YamlLoader.yaml_constructors["tag:yaml.org,2002:seq"])
-_YamlLoader.add_constructor("tag:yaml.org,2002:python/object:argparse.Namespace", _YamlLoader.construct_yaml_map)
+_YamlLoader.add_constructor(
+    "tag:yaml.org,2002:python/object:argparse.Namespace", _YamlLoader.yaml_constructors["tag:yaml.org,2002:map"]
+)
 _YamlLoader.add_constructor("tag:yaml.org,2002:int", lambda _, node: literal(node.value))  # 010 is ten, not octal
 
 
