@@ -112,6 +112,8 @@ def builders(name):
     found = {"jax-te delayed": partial(our_contender, name, ours.RECIPES["delayed"])}
     if name in PLAIN:
         found["jax-te delayed, plain"] = partial(our_contender, name, ours.RECIPES["delayed"], plain=True)
+    if name == "llama8b":
+        found["jax-te block"] = partial(our_contender, name, ours.RECIPES["block"])
     found["jax-te BF16"] = partial(our_contender, name, None)
     found["TE PyTorch delayed"] = partial(te_contender, name, graphed=False)
     if name != "packed":  # TE's capture takes no integers among the arguments
@@ -134,13 +136,13 @@ def main():
     for name in options.layers:
         contenders = prepare({key: make for key, make in builders(name).items() if re.search(options.only, key)})
         results = {key: times | contenders[key].facts for key, times in clock(contenders, options.rounds).items()}
-        if own := contenders.get("jax-te delayed"):
-            results["jax-te delayed"]["kernels"] = kernel_times.trace_kernels(own.step, own.wait)
+        for key in [key for key in contenders if key.startswith("jax-te") and "BF16" not in key]:
+            results[key]["kernels"] = kernel_times.trace_kernels(contenders[key].step, contenders[key].wait)
         report["layers"][name] = results
         show(name + " ", results)
         if options.json:
             options.json.write_text(json.dumps(report, indent=1) + "\n")
-        del contenders, own
+        del contenders
         gc.collect()
         if torch := sys.modules.get("torch"):
             torch.cuda.empty_cache()

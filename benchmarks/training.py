@@ -4,6 +4,7 @@ import argparse
 import json
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from benchmarks import ours
 from benchmarks.jax_peers import BF16, compile_step
 from benchmarks.workloads import Contender, clock, prepare
 from examples.llama import Llama, next_token_loss
+from jax_te.products import recompute
 
 RECIPES = {"BF16": None, "FP8": te.DelayedScaling()}
 LLAMA = dict(hidden_size=2048, ffn_hidden_size=8192, num_layers=16, num_attention_heads=16, num_gqa_groups=4)
@@ -62,14 +64,14 @@ def sweep():
     return results
 
 
-def stack_scratch(recipe):
+def stack_scratch(recipe, wrap=lambda f: f):
     class Stack(nnx.Module):
         def __init__(self):
             self.layers = nnx.List(ours.layers("layer", recipe) for _ in range(8))
 
         def __call__(self, x, **kwargs):
             for layer in self.layers:
-                x = layer(x, **kwargs)
+                x = wrap(lambda layer, x: layer(x, **kwargs))(layer, x)
             return x
 
     graph, *state = nnx.split(nnx.eval_shape(Stack), tenn.Fp8State, ...)
@@ -78,7 +80,13 @@ def stack_scratch(recipe):
 
 def memory():
     """The compiled program's scratch memory for eight Llama-3-8B layers, most of it kept for the backward pass."""
-    return {name: stack_scratch(recipe) for name, recipe in RECIPES.items()}
+    results = {name: stack_scratch(recipe) for name, recipe in RECIPES.items()}
+    results |= {f"{name}, each layer under checkpoint": stack_scratch(r, nnx.remat) for name, r in RECIPES.items()}
+    jax.clear_caches()
+    with mock.patch.multiple(recompute, recasts_weight=lambda *_: False, recasts_input=lambda *_: False):
+        results["FP8, nothing cast again"] = stack_scratch(RECIPES["FP8"])
+    jax.clear_caches()
+    return results
 
 
 def main():

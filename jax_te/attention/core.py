@@ -1,5 +1,7 @@
 """Attention proper: the checks, the choice of path, and the input formats."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,18 +18,27 @@ _PATHS = {"cudnn": cudnn.attend, "Mosaic GPU": intervals.attend, "math": plain.a
 
 
 def attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scoring: Scoring, recompute: bool = False
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    mask: Mask,
+    scoring: Scoring,
+    recompute: bool = False,
+    was_sbhd: bool = False,
 ) -> jax.Array:
     """Attention over `[batch, length, heads, channels]`, by a fused kernel where one can, and else by the math path.
 
     Keys and values may have fewer heads than queries. With `recompute`, only the inputs are kept for the backward
-    pass. Padding, and queries that see no key, give zeros.
+    pass. Padding, and queries that see no key, give zeros. `was_sbhd` says that the arrays are transposes of others.
     """
     if not q.dtype == k.dtype == v.dtype or not jnp.issubdtype(q.dtype, jnp.floating):
         raise TypeError(f"Query, key and value must have one floating type; got {q.dtype}, {k.dtype} and {v.dtype}.")
     with compiling_for(target_of(q, k, v)):
         name, reason = _choose(q, v, mask, scoring, compute_capability())
-    path = _PATHS[name]
+    path: Callable[..., jax.Array] = _PATHS[name]
+    of_each_sample = mask.queries, mask.hidden, scoring.pre_scale_bias, scoring.post_scale_bias
+    if was_sbhd and name != "math" and target_of(q).count == 1 and all(each is None for each in of_each_sample):
+        path = functools.partial(_with_batch_as_heads, path)
 
     def run(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scoring: Scoring) -> jax.Array:
         with label(kind="attention", path=name, reason=reason):
@@ -39,6 +50,18 @@ def attend(
         out_sharding = jax.sharding.PartitionSpec(*sharding.spec[:3])
         attention = jax.sharding.auto_axes(attention, axes=explicit, out_sharding=sharding.update(spec=out_sharding))
     return attention(q, k, v, mask, scoring)
+
+
+def _with_batch_as_heads(
+    path: Callable[..., jax.Array], q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scoring: Scoring
+) -> jax.Array:
+    """In memory, "sbhd" is one sample with the heads of all. XLA cancels these transposes against the caller's."""
+    batch, length, heads, _ = q.shape
+    slopes = None if scoring.slopes is None else jnp.broadcast_to(scoring.slopes, (batch, heads)).reshape(1, -1)
+    offset = None if scoring.softmax_offset is None else jnp.tile(scoring.softmax_offset, batch)
+    q, k, v = (x.swapaxes(0, 1).reshape(1, x.shape[1], -1, x.shape[3]) for x in (q, k, v))
+    out = path(q, k, v, mask, dataclasses.replace(scoring, slopes=slopes, softmax_offset=offset))
+    return out.reshape(length, batch, heads, -1).swapaxes(0, 1)
 
 
 def _choose(q: jax.Array, v: jax.Array, mask: Mask, scoring: Scoring, capability: Any) -> tuple[str, str]:

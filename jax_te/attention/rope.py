@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_te.attention.tokens import Tokens
+from jax_te.kernels.heads import rotate
 
 
 def inverse_frequencies(dim: int, base: float) -> jax.Array:
@@ -36,29 +37,6 @@ def angles_for(table: jax.Array, length: int, channels: int, packed: Tokens | No
     rows = jnp.asarray(table, jnp.float32)[:, 0, 0]
     # Lengths that are traced cannot be checked here, so a position past the table's end shows as NaN.
     return rows[None, :length] if packed is None else rows.at[packed.position].get(mode="fill", fill_value=jnp.nan)
-
-
-def rotate(x: jax.Array, angles: jax.Array | None, interleaved: bool) -> jax.Array:
-    """Turn the first `dim` channels of `x`, `[batch, length, heads, channels]`, by `angles_for` it.
-
-    Channel i pairs with i + dim / 2, or 2i with 2i + 1 if `interleaved`.
-    """
-    if angles is None:
-        return x
-    dim = angles.shape[-1]
-    if dim < x.shape[-1]:
-        turned, rest = jnp.split(x, [dim], axis=-1)
-        return jnp.concatenate([rotate(turned, angles, interleaved), rest], axis=-1)
-
-    def pairs(array: jax.Array) -> tuple[jax.Array, ...]:
-        array = array.reshape(*array.shape[:-1], dim // 2, 2) if interleaved else array
-        wide = jnp.promote_types(x.dtype, jnp.float32)
-        return tuple(half.astype(wide) for half in jnp.split(array, 2, axis=-1))
-
-    angles = angles[:, :, None]
-    (a, b), (cos_a, cos_b), (sin_a, sin_b) = pairs(x), pairs(jnp.cos(angles)), pairs(jnp.sin(angles))
-    halves = [(a * cos_a - b * sin_a).astype(x.dtype), (b * cos_b + a * sin_b).astype(x.dtype)]
-    return jnp.concatenate(halves, axis=-1).reshape(x.shape)
 
 
 def split_qkv(

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_te.kernels.dropout import keeps, row_seeds
+from jax_te.kernels.dropout import Dropout, keeps, row_seeds
+from jax_te.kernels.steps import BoundStep
 
 
 def check_rate(name: str, rate: Any) -> float:
@@ -34,3 +35,8 @@ def dropout(x: jax.Array, rate: float, key: jax.Array | None, broadcast_dims: Se
     # A 16-bit 1 / (1 - rate) would bias the mean by up to 0.4%.
     scaled = x.astype(jnp.promote_types(x.dtype, jnp.float32)) / (1 - rate)
     return jnp.where(keep, scaled, 0).astype(x.dtype)
+
+
+def dropout_step(leading: Sequence[int], rate: float, key: Any) -> BoundStep:
+    """The same mask as `dropout` draws for an array with these leading axes, as a step on its rows."""
+    return BoundStep(Dropout(rate), (row_seeds(key, (*leading, 1)).ravel(),))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_te.kernels.steps import BoundStep
-from jax_te.products.dense import fused_dense
+from jax_te.products.dense import fused_dense, takes_output_step
 from jax_te.products.product import Mode, Product
 from jax_te.products.rounding import Rounding
 
@@ -50,12 +50,17 @@ class Add:
 
 @dataclasses.dataclass(frozen=True)
 class Unfused:
-    """Any function `(x, *extra_inputs) -> y or (y, *extra_outputs)`. Nothing is fused across it."""
+    """Any function `(x, *extra_inputs) -> y or (y, *extra_outputs)`. Nothing is fused across it.
+
+    Where a Hopper product comes just before, `in_epilogue(leading axes, dtype)` may offer the same work as a step for
+    that product's epilogue and the nodes that follow it.
+    """
 
     name: str
     function: Callable[..., Any]
     inputs: int = 0
     outputs: int = 0
+    in_epilogue: "Callable[[tuple[int, ...], jnp.dtype], tuple[BoundStep, Sequence[Node]] | None] | None" = None
 
 
 Node = Part | Fork | Add | Rounding | Unfused
@@ -73,6 +78,10 @@ class Run:
     @property
     def multiplies(self) -> bool:
         return any(part.multiplies for part in self.parts)
+
+    @property
+    def sequence(self) -> list[BoundStep | Product]:
+        return [op for part in self.parts for op in part.sequence]
 
 
 def next_run(nodes: Sequence[Node], dtype: jnp.dtype) -> tuple[Run, Sequence[Node]]:
@@ -139,7 +148,7 @@ def execute(nodes: Sequence[Node], x: Any, *extra_inputs: Any) -> Any:
         if isinstance(x, tuple):
             raise TypeError(f"{node.name} takes one array, but the module before it returned a tuple of {len(x)}.")
         x = jnp.asarray(x)
-        run, nodes = next_run(nodes, x.dtype)
+        run, nodes = _with_epilogue(*next_run(nodes, x.dtype), x)
         if isinstance(run.end, Add) and run.end.joins and run.fork:
             # The sum is made in the last product's pass, and its gradient joins in the first steps'.
             x = _as_if_added(*_execute_run(run, x, jax.lax.stop_gradient(x)))
@@ -150,6 +159,16 @@ def execute(nodes: Sequence[Node], x: Any, *extra_inputs: Any) -> Any:
     return (x, *outputs) if outputs else x
 
 
+def _with_epilogue(run: Run, nodes: Sequence[Node], x: jax.Array) -> tuple[Run, Sequence[Node]]:
+    """The run and the nodes after it, once it has taken what the first of them offers."""
+    offer = getattr(nodes[0], "in_epilogue", None) if nodes and run.end is None else None
+    if not offer or not takes_output_step(x, run.sequence, run.dtype) or not (taken := offer(x.shape[:-1], run.dtype)):
+        return run, nodes
+    parts, nodes = [*run.parts, Part(nodes[0].name, [taken[0]])], [*taken[1], *nodes[1:]]
+    end = nodes[0] if nodes and isinstance(nodes[0], Add) else None
+    return dataclasses.replace(run, parts=parts, end=end), nodes[1:] if end else nodes
+
+
 def _execute_run(run: Run, x: jax.Array, addend: ArrayLike | None) -> tuple[jax.Array, ...]:
     """The run's result, and its input again if it forks."""
     if not jnp.issubdtype(run.dtype, jnp.floating):
@@ -157,7 +176,7 @@ def _execute_run(run: Run, x: jax.Array, addend: ArrayLike | None) -> tuple[jax.
     if x.ndim == 0:
         raise ValueError("These operations take input of shape [..., features]; got a scalar.")
     x = x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(run.dtype)
-    sequence = [op for part in run.parts for op in part.sequence]
+    sequence = run.sequence
     if isinstance(run.end, Rounding):
         y = run.end(fused_dense(x, sequence, jnp.float32), run.dtype)
         return (y, x) if run.fork else (y,)

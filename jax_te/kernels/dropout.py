@@ -1,10 +1,14 @@
 """Dropout's mask as a hash of a seed and an index, so that every kernel and every pass can make it again."""
 
+import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from jax_te.kernels.steps import Step
 
 # An odd step that visits every seed, and the multipliers of a well-studied 32-bit mixer.
 _STEP, _FIRST, _SECOND = np.array([0x9E3779B9, 0x7FEB352D, 0x846CA68B], np.uint32).view(np.int32).tolist()
@@ -25,3 +29,16 @@ def keeps(seeds: jax.Array, columns: jax.Array, rate: float) -> jax.Array:
 def gain(rate: float) -> float:
     """The factor for the values that stay."""
     return 1 / (1 - rate) if rate < 1 else 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Dropout(Step):
+    """Parameters: the `row_seeds`, a vector. The step is its own gradient."""
+
+    rate: float
+
+    def __call__(self, x: jax.Array, *params: Any) -> jax.Array:
+        (seeds,) = params
+        return jnp.where(
+            keeps(seeds[:, None], jnp.arange(x.shape[1], dtype=jnp.int32)[None], self.rate), x * gain(self.rate), 0.0
+        )

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
-from jax_te.backend import explicit_axes, manual_axes
+from jax_te.backend import devices, explicit_axes, manual_axes
 from jax_te.backend.labels import label
-from jax_te.kernels import cast, matmul_activation
+from jax_te.kernels import cast, matmul_activation, matmul_output
 from jax_te.kernels.matmul import PendingMatmul, evaluate
 from jax_te.kernels.steps import AddBias, BoundStep, Steps, run_in_float32
 from jax_te.products import recompute
@@ -59,7 +59,8 @@ def fused_dense(
 
     Args:
       x: The input.
-      sequence: Steps and products.
+      sequence: Steps and products. Where `takes_output_step`, it may end in `Dropout`, or in `Heads`, which makes the
+        result a tuple of Q, K and V.
       dtype: The type of every product's output and of the result. The default is that of `x`.
       fork: Return `(result, x)`. The gradient of that second `x`, a residual branch, joins in the first steps' pass.
       add: An array like the result, which is added to it; in the last product's own pass if no step follows.
@@ -78,7 +79,8 @@ def fused_dense(
         for layer, product, mode in zip(layers, products, modes, strict=True)
     ]
     weight_dtypes = tuple(getattr(layer.weight, "dtype", None) for layer in layers)
-    fused_add = add is not None and not layers[-1].after and add.shape == (*x.shape[:-1], layers[-1].weight.shape[-1])
+    ends_in_kernel = not layers[-1].after or matmul_output.is_output_step(layers[-1].after)
+    fused_add = add is not None and ends_in_kernel and add.shape == (*x.shape[:-1], layers[-1].weight.shape[-1])
     run = functools.partial(_run_on_rows, DenseRule(modes, dtype, x.dtype, weight_dtypes, fork, fused_add))
     states = [product.state for product in products]
     args = (x, add.astype(dtype) if add is not None and fused_add else None, first, tuple(layers), states)
@@ -91,6 +93,16 @@ def fused_dense(
         y, *branch = run(*args)
     y = y if fused_add else _add(y, add)
     return (y, *branch) if fork else y
+
+
+def takes_output_step(x: jax.Array, sequence: Sequence[BoundStep | Product], dtype: jnp.dtype) -> bool:
+    """Whether the sequence ends in a Hopper product, whose epilogue has room for a step of `matmul_output`."""
+    _, products, layers = _group(sequence)
+    if not products or layers[-1].after or not x.size or explicit_axes.in_use():
+        return False
+    mode = Mode.of(products[-1], x.dtype, dtype)
+    has_kernel = mode.in_fp8("fprop") and mode.request("input", Needs(False, False), dtype).quantizer.rounding != "e8m0"  # type: ignore[union-attr]
+    return has_kernel and min(layers[-1].weight.shape) >= 64 and not devices.target_of(x).obstacle
 
 
 def _run_on_rows(
@@ -107,7 +119,7 @@ def _run_on_rows(
         return array.reshape(*array.shape[:kept], math.prod(array.shape[kept:-1]), array.shape[-1])
 
     y, branch = rule((as_rows(x), None if add is None else as_rows(add), first, layers), states)
-    y = y.reshape(*x.shape[:-1], y.shape[-1])
+    y = jax.tree.map(lambda rows: rows.reshape(*x.shape[:-1], rows.shape[-1]), y)
     if not rule.fork:
         return (y,)
     # A fork that came back varying along more mesh axes than x would be summed over them twice.
@@ -228,9 +240,12 @@ class DenseRule(Rule):
             kept = layer._replace(weight=layer.weight if recasts_weight else None, cached=None)
             saved.append(_Saved(before if steps else None, kept, recasts_input))
             steps = layer.after
-        y = evaluate(flow)
-        outputs = run_in_float32(steps, y).astype(self.dtype) if steps else y, x if self.fork else None
-        return outputs, residuals, (first, saved, y if steps else None)
+        if matmul_output.is_output_step(steps):
+            y, result = matmul_output.forward(steps[0], flow)
+        else:
+            y = evaluate(flow)
+            y, result = (y, run_in_float32(steps, y).astype(self.dtype)) if steps else (None, y)
+        return (result, x if self.fork else None), residuals, (first, saved, y)
 
     def backward(
         self,
@@ -241,7 +256,7 @@ class DenseRule(Rule):
         cotangents: Any,
     ) -> Any:
         first, products, y = saved
-        dy: Any = instantiated(cotangents[0], (saved, residuals))
+        dy: Any = jax.tree.map(lambda cotangent: instantiated(cotangent, (saved, residuals)), cotangents[0])
         branch = None if isinstance(cotangents[1], SymbolicZero) else cotangents[1]
         add_gradient = dy if self.adds else None
         inputs = [residual.x for residual in residuals]
@@ -258,10 +273,9 @@ class DenseRule(Rule):
             recast = None if recompute.is_norm(layer.after) else postponed.pop(index + 1, None)
             request = mode.request("grad_output", needs[index], self.dtype)
             request = dataclasses.replace(request, column_sum=layer.bias is not None)
+            kernel: Any = matmul_output if matmul_output.is_output_step(layer.after) else matmul_activation
             with _describe(layer.after, "grad_output"):
-                gradient, after, output = matmul_activation.backward(
-                    layer.after, y, dy, mode.scales(state), request, recast
-                )
+                gradient, after, output = kernel.backward(layer.after, y, dy, mode.scales(state), request, recast)
             if output is not None:
                 inputs[index + 1] = output
             exact = functools.partial(_exact_gradient, layer.after, y, dy)
@@ -295,4 +309,6 @@ class DenseRule(Rule):
 
 
 def _exact_gradient(steps: Steps, x: jax.Array | None, dy: PendingMatmul | jax.Array) -> Any:
+    if matmul_output.is_output_step(steps):
+        return matmul_output.exact_gradient(steps, x, dy)
     return cast.backward_reference(steps, x, evaluate(dy), None, None, Request(plain=jnp.dtype("float32")))[0].plain

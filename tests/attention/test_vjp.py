@@ -171,3 +171,23 @@ def test_packed_lengths_that_are_given_twice_share_their_starts(side):
     lengths, starts = np.int32([0, 3, 8]), np.int32([0, 8, 16])
     twice = call(cu_seqlens_q=lengths, cu_seqlens_kv=lengths.copy(), **{f"cu_seqlens_{side}_padded": starts})
     assert_close(twice, call(cu_seqlens_q=lengths, cu_seqlens_q_padded=starts), 1e-6)
+
+
+@pytest.mark.parametrize(("rate", "bias_type"), [(0.0, "no_bias"), (0.3, "alibi")])
+def test_sbhd_is_one_sample_with_the_heads_of_all(rate, bias_type):
+    def gradients_in(qkv_format, *qkv):
+        layer = tenn.DotProductAttention(4, 16, 2, rate, qkv_format, softmax_type="learnable", rngs=nnx.Rngs(0))
+        layer.softmax_offset[...] = jnp.arange(4.0)
+        turn = (lambda x: x.swapaxes(0, 1)) if qkv_format == "sbhd" else (lambda x: x)
+
+        def loss(layer, qkv):
+            y = turn(layer(*map(turn, qkv), core_attention_bias_type=bias_type))
+            return jnp.square(y.astype(jnp.float32)).sum(), y
+
+        (of_layer, of_qkv), y = nnx.grad(loss, argnums=(0, 1), has_aux=True)(layer, qkv)
+        return y, of_qkv, jax.tree.leaves(of_layer)
+
+    with cudnn_stand_in.in_use(), jax.set_mesh(jax.make_mesh((1,), ("one",), (AxisType.Auto,))):
+        folded, plain = (jax.jit(gradients_in, static_argnums=0)(name, *operands()[:3]) for name in ("sbhd", "bshd"))
+        assert rate or {shapes["q"] for shapes in cudnn_stand_in.SHAPES} == {(1, 8, 16, 16), (4, 8, 4, 16)}
+    assert_close(folded, plain, 1e-4)

@@ -65,7 +65,13 @@ def test_casts(name, shape, dtype):
 
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [((1, 64, 64), BF16), ((203, 72, 208), jnp.float32), ((2047, 2880, 960), BF16), ((130, 101, 77), jnp.float16)],
+    [
+        ((1, 64, 64), BF16),
+        ((203, 72, 208), jnp.float32),
+        ((2047, 2880, 960), BF16),
+        ((130, 101, 77), jnp.float16),
+        ((2600, 4096, 1200), BF16),
+    ],
     ids=str,
 )
 def test_products(shape, dtype):
@@ -76,7 +82,9 @@ def test_products(shape, dtype):
     assert_close(y, exact(a, b) + np.float64(bias) + np.float64(addend), 2.5e-3 if dtype == BF16 else 5e-4)
 
 
-@pytest.mark.parametrize(("name", "rows", "width"), [("swiglu", 2047, 2880), ("swiglu", 200, 192), ("gelu", 77, 320)])
+@pytest.mark.parametrize(
+    ("name", "rows", "width"), [("swiglu", 2047, 2880), ("swiglu", 2600, 2048), ("swiglu", 200, 192), ("gelu", 77, 320)]
+)
 def test_activations_and_biases_in_the_epilogue(name, rows, width):
     steps, full = STEPS[name], width * STEPS[name][0].step.parts
     a, b = fp8_matrix(0, (rows, 208), E4M3), fp8_matrix(0, (full, 208), E4M3)

@@ -37,7 +37,7 @@ def test_the_norm_backward_kernel():
     assert_close(cast.backward(*args), cast.backward_reference(*args), 3e-4)
 
 
-@pytest.mark.parametrize(("shape", "split"), [((256, 192), True), ((512, 512), False)], ids=str)
+@pytest.mark.parametrize(("shape", "split"), [((256, 192), True), ((512, 512), False), ((192, 128), True)], ids=str)
 def test_the_product(shape, split):
     a, b = (fp8_matrix(seed, (size, 256), E4M3) for seed, size in enumerate(shape))
     bias, addend = 99 * normal(2, shape[1]), 99 * normal(3, shape)

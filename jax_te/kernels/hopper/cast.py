@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,10 +11,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from jax_te.kernels.dropout import Dropout
 from jax_te.kernels.hopper import activation, mosaic, norm, tma
 from jax_te.kernels.hopper.block_cast import quantize_blocks
 from jax_te.kernels.hopper.epilogue import CastEpilogue, as_operand, tma_store
-from jax_te.kernels.hopper.prologue import Prologue
+from jax_te.kernels.hopper.prologue import Prologue, dropped
 from jax_te.kernels.steps import Activation, Norm, Steps
 from jax_te.quantization import floats
 from jax_te.quantization.operand import Operand, Request
@@ -29,6 +31,8 @@ def forward(steps: Steps, x: jax.Array, scales: jax.Array | None, request: Reque
         source = Prologue(functools.partial(_normalize, step), x.shape[1], (x,), statistics, steps[0].params)
     elif isinstance(step, Activation):
         source = Prologue(functools.partial(activation.activate, step), x.shape[1] // step.parts, (x,))
+    elif isinstance(step, Dropout):
+        source = Prologue(functools.partial(dropped, step.rate), x.shape[1], (x,), steps[0].params, takes_columns=True)
     else:
         source = Prologue(lambda x: [x], x.shape[1], (x,))
     return _quantize(source, scales, request, jnp.float32 if steps else x.dtype)
@@ -50,14 +54,20 @@ def _normalize(step: Norm, x: jax.Array, *vectors: jax.Array) -> list[jax.Array]
 
 
 def _quantize(source: Prologue, scales: jax.Array | None, request: Request, source_dtype: DTypeLike) -> Operand:
-    """The requested forms of the prologue's result. Without delayed `scales`, a first pass finds the amax."""
     if request.quantizer is not None and request.quantizer.block is not None:
         return quantize_blocks(source, request, source_dtype)
+    return as_operand(with_a_scale(functools.partial(_run, source), scales, request))
+
+
+def with_a_scale(
+    run: Callable[..., dict[str, jax.Array]], scales: jax.Array | None, request: Request
+) -> dict[str, jax.Array]:
+    """The kernel `run(scales, request)`. Without delayed `scales`, a first pass of it finds the amax."""
     if request.quantizes and scales is None:
         assert request.quantizer is not None
-        amax = floats.amax(_run(source, None, Request(amax=True))["amax"])
+        amax = floats.amax(run(None, Request(amax=True))["amax"])
         scales, request = request.quantizer.scale_for(amax)[None], dataclasses.replace(request, column=0)
-    return as_operand(_run(source, scales, request))
+    return run(scales, request)
 
 
 def _run(source: Prologue, scales: jax.Array | None, request: Request) -> dict[str, jax.Array]:

@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax_te.backend import devices
 from jax_te.kernels.groups import BLOCK, Groups, cut, running_total
 from jax_te.kernels.hopper import mosaic, scale_tables, tma
-from jax_te.kernels.hopper.matmul import fp8_product
+from jax_te.kernels.hopper.mainloop import fp8_product
 from jax_te.kernels.hopper.tiling import TILE_K, WGMMA_M, Tile, TileScheduler, Tiling, WorkTile
 from jax_te.quantization.quantizer import QuantizedTensor, padded
 
@@ -37,11 +37,8 @@ class _RowTiles(TileScheduler):
         return ins["tiles"][0] * self.grid[1]
 
     def work_tile(self, ins: dict[str, Any], index: jax.Array) -> WorkTile:
-        band, rest = mosaic.divide(index, self.tiling.band * self.grid[1])
-        first = band * self.tiling.band
-        height = jnp.minimum(ins["tiles"][0] - first, self.tiling.band)
-        tile = first + jax.lax.rem(rest, height)
-        group, column = ins["group"][tile], self.corner(0, jax.lax.div(rest, height))[1]
+        tile, j = self.place(index, ins["tiles"][0])
+        group, column = ins["group"][tile], self.corner(0, j)[1]
         expert = jnp.minimum(group, self.groups - 1)
         steps = jnp.where(group < self.groups, self.steps, 1)
         place = {"a": (), "b": (expert,)}

@@ -1,6 +1,5 @@
 """Hopper products whose epilogue applies an activation, or its gradient, and quantizes for the next product."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -11,7 +10,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_te.kernels.hopper import activation, mosaic, ptx, tma
 from jax_te.kernels.hopper.epilogue import CastEpilogue, as_operand, tma_store
-from jax_te.kernels.hopper.matmul import fp8_product, scale_inputs
+from jax_te.kernels.hopper.mainloop import fp8_product
+from jax_te.kernels.hopper.matmul import accumulation, scale_inputs
 from jax_te.kernels.hopper.tiling import WGMMA_M, Tile, Tiling, choose_tiling
 from jax_te.kernels.matmul import PendingMatmul
 from jax_te.kernels.steps import Activation
@@ -23,8 +23,10 @@ _CHUNK_BYTES = WGMMA_M * 64 * 2  # in 16 bits, or in both FP8 layouts
 
 
 def _tiling(product: PendingMatmul) -> Tiling:
-    tiling = choose_tiling(product.shape[0], product.shape[1])
-    return dataclasses.replace(tiling, columns=max(tiling.columns, 128))
+    loop = accumulation(product.a, product.b, product.split)
+    return choose_tiling(
+        product.shape[0], product.shape[1], product.a.shape[1], loop, lambda tiling: tiling.columns == 128
+    )
 
 
 def _row_or_beyond(row: jax.Array, column: jax.Array, casting: CastEpilogue, tiling: Tiling) -> jax.Array:
@@ -171,5 +173,5 @@ def backward(
         amax=request.amax,
     )
     if request.column_sum:
-        outs["column_sum"] = outs["column_sum"][..., :width].reshape(-1, parts * width)
+        outs["column_sum"] = outs["column_sum"][: pl.cdiv(rows, WGMMA_M), :, :width].reshape(-1, parts * width)
     return as_operand(outs), as_operand(outs, recasting.prefix) if recasting else None

@@ -48,8 +48,9 @@ def load_tile(ref: Any) -> jax.Array:
 
 
 def load_vector(ref: Any, axis: int, shape: tuple[int, ...]) -> jax.Array:
-    """A vector in global memory that runs along `axis` of a tile, spread over the tile."""
-    return spread(load(ref, WGMMA.reduce(1 - axis)).astype(jnp.float32), axis, shape)
+    """A vector in global memory that runs along `axis` of a tile, spread over the tile. Floats become float32."""
+    vector = load(ref, WGMMA.reduce(1 - axis))
+    return spread(vector if vector.dtype == jnp.int32 else vector.astype(jnp.float32), axis, shape)
 
 
 def spread(vector: jax.Array, axis: int, shape: tuple[int, ...]) -> jax.Array:
@@ -62,9 +63,10 @@ def magnitudes(tile: jax.Array) -> jax.Array:
     return jnp.where(tile > 0, tile, 0.0)
 
 
-def divide(index: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+def divide(index: jax.Array, size: int | jax.Array) -> tuple[jax.Array, jax.Array]:
     """The quotient and remainder of a non-negative index."""
-    return jax.lax.div(index, jnp.int32(size)), jax.lax.rem(index, jnp.int32(size))
+    size = jnp.int32(size)
+    return jax.lax.div(index, size), jax.lax.rem(index, size)
 
 
 def rounded(tile: jax.Array, dtype: DTypeLike) -> jax.Array:

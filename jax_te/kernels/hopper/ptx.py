@@ -1,6 +1,7 @@
 """Work on a warpgroup's registers that Pallas has no fast or no exact form of. Mosaic's interpreter cannot run it."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -119,3 +120,27 @@ def column_sums(tile: jax.Array, scratch: Any) -> jax.Array:
         return values.reduce("add", 0, memory)
 
     return total(tile, scratch)
+
+
+def partners(chunks: Sequence[jax.Array], dim: int, interleaved: bool) -> list[jax.Array]:
+    """For `chunks` that lie side by side, `(-b, a)` in the place of each pair `(a, b)` that `heads.rotate` turns.
+
+    Both values of a pair are in one thread, so this only renames registers. Columns from `dim` on become zeros.
+    """
+    result = plgpu.ShapeDtypeStruct(chunks[0].shape, jnp.float32, layout=mosaic.WGMMA)
+
+    @plgpu.inline_mgpu(arg_types=(mosaic.WGMMA,) * len(chunks), return_type=[result] * len(chunks))
+    def exchange(_: Any, *tiles: Any) -> Any:
+        # A register holds two neighbouring columns out of eight, of one of a thread's two rows.
+        old: Any = np.concatenate([tile.registers.reshape(-1, 2) for tile in tiles])
+        new, half = np.full_like(old, mgpu.c(0.0, old[0, 0].type)), dim // 16
+        for eight, row in np.ndindex(dim // 8, 2):
+            if interleaved:
+                a, b = (vector.extract(old[eight, row], [], [index]) for index in range(2))
+                new[eight, row] = vector.from_elements(old[0, 0].type, [arith.negf(b), a])
+            else:
+                new[eight, row] = arith.negf(old[eight + half, row]) if eight < half else old[eight - half, row]
+        pieces = (piece.reshape(tiles[0].registers.shape) for piece in np.split(new, len(tiles)))
+        return [mgpu.FragmentedArray(_registers=piece, _layout=tiles[0].layout, _is_signed=None) for piece in pieces]
+
+    return exchange(*chunks)

@@ -1,18 +1,22 @@
 """How a product's output is cut into tiles, and the order in which the multiprocessors take them."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from jax_te.backend import devices
 from jax_te.kernels.hopper import mosaic
+from jax_te.kernels.hopper.tile_times import TILE_TIMES
 
 TILE_K = 128  # of one step along the contraction; split accumulation promotes to float32 after each
 WGMMA_M = 64  # of one tensor-core instruction
 CONSUMERS = 2
+_WORTHWHILE = 0.95  # a later entry of the table has to be this much quicker, so that noise decides nothing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,11 +81,15 @@ class TileScheduler:
         return self.most_tiles
 
     def work_tile(self, ins: dict[str, Any], index: jax.Array) -> WorkTile:
-        # Tiles go down a band of rows before they move right, so that those in flight share operands in the cache.
-        band = max(size for size in range(1, self.tiling.band + 1) if self.grid[0] % size == 0)
-        rest, i = mosaic.divide(index, band)
-        bands, j = mosaic.divide(rest, self.grid[1])
-        return WorkTile(*self.corner(bands * band + i, j), self.steps)
+        return WorkTile(*self.corner(*self.place(index, self.grid[0])), self.steps)
+
+    def place(self, index: jax.Array, rows: Any) -> tuple[jax.Array, jax.Array]:
+        """Tiles go down a band of the grid's `rows` before they move right, so those in flight share operands."""
+        height = self.tiling.band
+        band, rest = mosaic.divide(index, height * self.grid[1])
+        is_even = isinstance(rows, int) and rows % height == 0
+        column, row = mosaic.divide(rest, height if is_even else jnp.minimum(rows - band * height, height))
+        return band * height + row, column
 
     def corner(self, i: Any, j: Any) -> tuple[Any, Any]:
         """This multiprocessor's first row and column within its cluster's place in the grid."""
@@ -92,12 +100,21 @@ class TileScheduler:
         return i * self.tiling.rows, j * (self.tiling.columns // self.parts)
 
 
-def choose_tiling(rows: int, columns: int) -> Tiling:
-    """The largest tiles that still give most multiprocessors some work."""
-    for tiling in (Tiling(256, 128, "a"), Tiling(128, 128, None)):
-        if pl.cdiv(rows, tiling.rows) * pl.cdiv(columns, tiling.columns) >= 0.7 * devices.multiprocessors():
-            return tiling
-    return Tiling(128, 64, None)
+def choose_tiling(
+    rows: int, columns: int, depth: int, loop: str, allows: Callable[[Tiling], bool] = lambda _: True
+) -> Tiling:
+    """The tiling whose turns take the least time, by the table of measured times for this kind of main `loop`."""
+    best, least = Tiling(), math.inf
+    for shape, (per_tile, per_step) in TILE_TIMES[loop].items():
+        tiling = Tiling(*shape)
+        tiles = pl.cdiv(rows, tiling.span[0]) * pl.cdiv(columns, tiling.span[1])
+        if 0 < rows % tiling.rows <= tiling.rows // CONSUMERS:  # two tiles of the last row take the time of one
+            tiles -= pl.cdiv(columns, tiling.span[1]) // 2
+        turns = pl.cdiv(tiles, devices.multiprocessors() // tiling.cluster_size)
+        time = turns * (per_tile + per_step * pl.cdiv(depth, TILE_K))
+        if allows(tiling) and time < _WORTHWHILE * least:
+            best, least = tiling, time
+    return best
 
 
 class BlockScales(NamedTuple):

@@ -166,7 +166,7 @@ class DotProductAttention(nnx.Module):
             softmax_offset=offset if self.softmax_offset is None else self.softmax_offset[...],
         ).with_bias(core_attention_bias_type, core_attention_bias, alibi_slopes, shape)
         scoring = scoring.with_dropout(self.dropout.p, self.dropout.next_key(deterministic))
-        out = attend(q, k, v, mask, scoring, recompute=checkpoint_core_attention)
+        out = attend(q, k, v, mask, scoring, recompute=checkpoint_core_attention, was_sbhd=qkv_format == "sbhd")
         return from_batch_first(out.reshape(*out.shape[:2], self.num_attention_heads * self.v_channels), qkv_format)
 
     def _batch_first(self, q: jax.Array, k: jax.Array, v: jax.Array, qkv_format: str) -> list[jax.Array]:

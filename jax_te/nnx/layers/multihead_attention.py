@@ -11,21 +11,36 @@ from jax.typing import DTypeLike
 
 from jax_te.attention.core import from_batch_first, ids_batch_first, to_batch_first
 from jax_te.attention.masks import shared_starts
-from jax_te.attention.rope import angles_for, rotate, split_qkv
+from jax_te.attention.rope import angles_for, split_qkv
 from jax_te.attention.tokens import Tokens
 from jax_te.backend.tabulation import untabulated
-from jax_te.fuser.execution import Unfused
+from jax_te.fuser.basic_operations import UnitLength
+from jax_te.fuser.execution import Node, Unfused
+from jax_te.kernels.heads import CHANNELS, Heads, rotate
+from jax_te.kernels.steps import BoundStep, Norm
 from jax_te.nnx.arguments import check_choice, check_sizes, refuse
 from jax_te.nnx.layers.dot_product_attention import DotProductAttention
 from jax_te.nnx.layers.layernorm_linear import LayerNormLinear, ending_in
 from jax_te.nnx.layers.linear import DEFAULT_KERNEL_INIT, DEFAULT_RECIPE, Linear
-from jax_te.nnx.ops.norms import L2Normalization, make_norm
+from jax_te.nnx.ops.norms import L2Normalization, LayerNorm, RMSNorm, make_norm
 from jax_te.nnx.ops.operation import run
 from jax_te.recipes import Recipe
 
 
 def mask_options(*values: Any) -> dict[str, Any]:
     return dict(zip(("attention_mask", "attn_mask_type", "window_size", "bottom_right_diagonal"), values, strict=True))
+
+
+def _as_norm(module: Any, channels: int) -> tuple[Norm | None, tuple[jax.Array, ...]] | None:
+    """The step and parameters of a head's norm, or None if it is not one of ours."""
+    if module is None:
+        return None, ()
+    if type(module) not in (LayerNorm, RMSNorm, L2Normalization):
+        return None
+    (op,) = module.steps()
+    if isinstance(op.step, UnitLength):
+        return Norm(False, op.step.eps / channels), (jnp.full(channels, channels**-0.5, jnp.float32),)
+    return (op.step, op.params) if op.params and op.params[0].shape == (channels,) else None
 
 
 class MultiheadAttention(nnx.Module):
@@ -202,8 +217,48 @@ class MultiheadAttention(nnx.Module):
             )
         if "qkv_format" in options:
             raise TypeError("qkv_format is an argument of the constructor here, not of the call.")
-        attend = functools.partial(self._attend, encoder_output, rotary_pos_emb, options)
-        return ending_in(self.proj, [getattr(self, self._first_name()), Unfused("attention", attend)], self.return_bias)
+        if encoder_output is None and options.get("cu_seqlens_q") is not None:
+            names = "cu_seqlens_q_padded", "cu_seqlens_kv_padded"
+            starts = shared_starts(options["cu_seqlens_q"], *map(options.get, ("cu_seqlens_kv", *names)))
+            options = options | dict(zip(names, starts, strict=True))
+        is_pair = isinstance(rotary_pos_emb, tuple | list) and len(rotary_pos_emb) == 2
+        tables = rotary_pos_emb if is_pair else (rotary_pos_emb, rotary_pos_emb)
+        attend = functools.partial(self._attend, encoder_output, tables, options)
+        in_epilogue = functools.partial(self._heads_step, tables, options) if encoder_output is None else None
+        operations = [getattr(self, self._first_name()), Unfused("attention", attend, in_epilogue=in_epilogue)]
+        return ending_in(self.proj, operations, self.return_bias)
+
+    def _heads_step(
+        self, tables: Any, options: dict[str, Any], leading: tuple[int, ...], dtype: jnp.dtype
+    ) -> tuple[BoundStep, list[Node]] | None:
+        """The split into heads, RoPE and the norms as one step, and attention after it; None if no kernel does that."""
+        channels, norms = self.kv_channels, [_as_norm(norm, self.kv_channels) for norm in (self.q_norm, self.k_norm)]
+        is_alike = (tables[0] is None) == (tables[1] is None) and norms[0] and norms[1] and norms[0][0] == norms[1][0]
+        if not is_alike or channels not in CHANNELS or dtype.itemsize != 2 or len(leading) != len(self.qkv_format) - 2:
+            return None
+        tokens, angles = to_batch_first(jnp.empty((*leading, 0)), self.qkv_format), None
+        if tables[0] is not None:
+            is_shared = tables[0] is tables[1] and options.get("cu_seqlens_kv") is None
+            sides = [
+                self._angles(table, tokens, side, options)
+                for table, side in zip(tables, ["q"] if is_shared else ["q", "kv"], strict=False)
+            ]
+            if (dim := sides[0].shape[-1]) % 16 or not dim or sides[-1].shape[-1] != dim:
+                return None
+            spread = (
+                from_batch_first(jnp.broadcast_to(each, (*tokens.shape[:2], dim)), self.qkv_format) for each in sides
+            )
+            angles = jnp.stack([each.reshape(-1, dim) for each in spread])
+        (norm, q_params), (_, k_params) = norms  # type: ignore[misc]
+        counts = self.num_attention_heads, self.num_gqa_groups
+        step = Heads(*counts, channels, self.rotary_pos_interleaved, norm, self.qk_norm_before_rope)
+
+        def attend(qkv: tuple[jax.Array, ...]) -> jax.Array:
+            q, k, v = (x.reshape(*leading, -1, channels) for x in qkv)
+            return self.core_attention(q, k, v, **options)
+
+        params = (jnp.stack(pair) for pair in zip(q_params, k_params, strict=True))
+        return BoundStep(step, (angles, *params)), [Unfused("attention", attend)]
 
     def _attend(self, encoder_output: Any, tables: Any, options: dict[str, Any], projected: jax.Array) -> jax.Array:
         heads, groups, interleaved = self.num_attention_heads, self.num_gqa_groups, self.rotary_pos_interleaved
@@ -211,17 +266,12 @@ class MultiheadAttention(nnx.Module):
         source = projected
         if encoder_output is not None:
             source = self._batch_first("encoder_output", self.key_value(encoder_output))
-        elif options.get("cu_seqlens_q") is not None:
-            names = "cu_seqlens_q_padded", "cu_seqlens_kv_padded"
-            starts = shared_starts(options["cu_seqlens_q"], *map(options.get, ("cu_seqlens_kv", *names)))
-            options = options | dict(zip(names, starts, strict=True))
-        q_table, k_table = tables if isinstance(tables, tuple | list) and len(tables) == 2 else (tables, tables)
-        angles = self._angles(q_table, projected, "q", options), self._angles(k_table, source, "kv", options)
+        angles = self._angles(tables[0], projected, "q", options), self._angles(tables[1], source, "kv", options)
         norm_first = self.q_norm is not None and self.qk_norm_before_rope
         early, late = ((None, None), angles) if norm_first else (angles, (None, None))
 
         if encoder_output is None:
-            q, k, v = split_qkv(projected, heads, groups, *early, interleaved)
+            q, k, v = split_qkv(projected, heads, groups, early[0], early[1], interleaved)
         else:
             q = rotate(projected.reshape(*projected.shape[:2], heads, self.kv_channels), early[0], interleaved)
             _, k, v = split_qkv(source, 0, groups, None, early[1], interleaved)
@@ -238,7 +288,7 @@ class MultiheadAttention(nnx.Module):
             raise ValueError(f"In the format {self.qkv_format!r}, {name} is [{axes}, hidden]; it has {x.ndim} axes.")
         return to_batch_first(x, self.qkv_format)
 
-    def _angles(self, table: Any, x: jax.Array, side: str, options: dict[str, Any]) -> jax.Array | None:
+    def _angles(self, table: Any, x: jax.Array, side: str, options: dict[str, Any]) -> Any:
         if table is None:
             return None
         side = "q" if options.get(f"cu_seqlens_{side}") is None else side

@@ -6,15 +6,17 @@ import jax
 from flax import nnx
 
 from jax_te.backend.tabulation import untabulated
-from jax_te.functional.dropout import check_rate, dropout
+from jax_te.functional.dropout import check_rate, dropout, dropout_step
 from jax_te.fuser.execution import Node, Unfused
+from jax_te.kernels.steps import BoundStep
 from jax_te.nnx.ops.operation import Operation
 
 
 class Dropout(Operation):
     """Zeroes values with probability `p` and scales up the rest, until `model.eval()`.
 
-    A call may also pass `deterministic`. Switched off, it does not keep its neighbours from fusing.
+    A call may also pass `deterministic`. Switched off, it does not keep its neighbours from fusing. Just after an FP8
+    product on Hopper, it runs in that product's epilogue, unless it has `broadcast_dims`.
 
     Args:
       p: The probability of dropping a value.
@@ -61,5 +63,11 @@ class Dropout(Operation):
         return self.p > 0 and not (self.deterministic if deterministic is None else deterministic)
 
     def _nodes(self, deterministic: bool | None = None) -> list[Node]:
-        node = Unfused("Dropout", lambda x: dropout(x, self.p, self.next_key(deterministic), self.broadcast_dims))
+        def apart(x: jax.Array) -> jax.Array:
+            return dropout(x, self.p, self.next_key(deterministic), self.broadcast_dims)
+
+        def in_epilogue(leading: tuple[int, ...], _: object) -> tuple[BoundStep, list[Node]]:
+            return dropout_step(leading, self.p, self.next_key(deterministic)), []
+
+        node = Unfused("Dropout", apart, in_epilogue=None if self.broadcast_dims else in_epilogue)
         return [node] if self._is_on(deterministic) else []
