@@ -17,7 +17,7 @@ from jax_te.quantization.quantizer import QuantizedTensor
 ANY_LOOP = [(256, 128, "a"), (128, 128, "a"), (128, 128, None), (128, 64, None)]
 # A second accumulator leaves registers for at most 192 columns, and a block of a weight spans 128.
 CANDIDATES = {
-    "fast": [ANY_LOOP[0], (128, 256, "b"), (128, 192, "b"), *ANY_LOOP[1:]],
+    "fast": [ANY_LOOP[0], (128, 256, "a"), (128, 192, "b"), *ANY_LOOP[1:]],
     "split": [ANY_LOOP[0], (128, 192, "b"), *ANY_LOOP[1:]],
     "blocks": ANY_LOOP,
     "narrow blocks": ANY_LOOP,

@@ -72,5 +72,6 @@ def interpreted(monkeypatch):
     monkeypatch.setattr(ptx, "column_sums", lambda tile, scratch: tile.sum(0))
     monkeypatch.setattr(tma, "buffer_for", lambda _, *tile: mosaic.shared_tile(*tile))  # it keeps two views apart
     monkeypatch.setattr(ptx, "finished", lambda value: value)
+    monkeypatch.setattr(ptx, "keep_order", lambda: None)
     with devices.assume_gpu(multiprocessors=2), plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()):
         yield

@@ -213,3 +213,21 @@ def test_an_activation_gradient_in_the_epilogue_of_a_product(name, rows):
     gradients, outputs = run_kernel(both_ways, x, product)
     assert_operands_agree(*gradients)
     assert_same_bits(*outputs)
+
+
+@pytest.mark.parametrize(("powers_of_two", "extremes"), [(True, (-62, 7)), (False, (-62, 7)), (True, (-125, 60))])
+def test_narrow_blocks_whose_scales_are_far_apart(powers_of_two, extremes):
+    """A weight gradient. It is summed in relative units, unless those could leave float32's range."""
+    random, (rows, columns, depth) = np.random.default_rng(0), (2304, 1600, 640)
+    exponents = [random.uniform(-20, 5, (size, depth // 128)) for size in (rows, columns)]
+    exponents[1][:64, 2], exponents[1][700, -1], exponents[1][900, 0] = extremes[0], *extremes
+    a, b = (
+        QuantizedTensor(
+            fp8_matrix(n, (len(e), depth), E4M3).data, np.float32(2 ** (e.round() if powers_of_two else e)), (1, 128)
+        )
+        for n, e in enumerate(exponents)
+    )
+    y = run_kernel(functools.partial(matmul.matmul, dtype=jnp.float32, split=True), a, b)
+    left, right = (np.float64(np.float32(q.data)) * np.repeat(q.scale_inv, 128, axis=1) for q in (a, b))
+    expected = left @ right.T
+    assert np.max(np.linalg.norm(y - expected, axis=0) / np.linalg.norm(expected, axis=0)) < 5e-4

@@ -45,6 +45,8 @@ class ScaledProduct:
             stepwise = scale_tables.varies_with_depth(a) or scale_tables.varies_with_depth(b)
             tables = [scale_tables.table(operand, stepwise) for operand in (a, b)]
             self.block_scales, self.inputs = scale_tables.arrange(tables[0], tables[1], b.block, tiling, stepwise)
+            if self.block_scales and not self.block_scales.b_is_even:
+                self.block_scales, self.inputs["b_units"] = scale_tables.relative(self.block_scales, len(b.data))
         if bias is not None:
             self.inputs["bias"] = padded(bias, tiling.span[1])  # only TMA stops at an edge by itself
 
@@ -134,4 +136,5 @@ def matmul(
         scratch=scratch,
         scratch_bytes=4 * WGMMA_M * row_bytes,
         block_scales=block_scales,
+        has_light_epilogue=True,
     )["y"][: shape[0], : shape[1]]

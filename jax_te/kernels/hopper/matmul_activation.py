@@ -25,7 +25,7 @@ _CHUNK_BYTES = WGMMA_M * 64 * 2  # in 16 bits, or in both FP8 layouts
 def _tiling(product: PendingMatmul) -> Tiling:
     loop = accumulation(product.a, product.b, product.split)
     return choose_tiling(
-        product.shape[0], product.shape[1], product.a.shape[1], loop, lambda tiling: tiling.columns == 128
+        product.shape[0], product.shape[1], product.a.shape[1], loop, lambda tiling: tiling.columns % 128 == 0
     )
 
 

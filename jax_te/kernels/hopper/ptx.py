@@ -107,8 +107,12 @@ def divide(numerator: float, values: jax.Array, layout: Any) -> jax.Array:
 def finished(value: jax.Array) -> jax.Array:
     """Keep the assembler from starting later work before `value` is complete, where registers are too few for both."""
     value = jax.lax.optimization_barrier(value)
-    plgpu.inline_mgpu()(lambda _: _run("pmevent 0;"))()  # only signals profilers, but nothing is moved across it
+    keep_order()
     return value
+
+
+def keep_order() -> None:
+    plgpu.inline_mgpu()(lambda _: _run("pmevent 0;"))()  # only signals profilers, but nothing is moved across it
 
 
 def column_sums(tile: jax.Array, scratch: Any) -> jax.Array:

@@ -8,7 +8,11 @@ from jax.experimental import pallas as pl
 
 from jax_te.kernels.hopper import mosaic
 from jax_te.kernels.hopper.tiling import TILE_K, BlockScales, Tile, Tiling
+from jax_te.quantization import floats
 from jax_te.quantization.quantizer import QuantizedTensor, padded
+
+# A sum of 2^22 products of FP8 values stays below 2^48, so with these limits a relative total stays below 2^127.
+_LARGEST_SCALE, _SMALLEST_UNIT = 2.0**8, 2.0**-63
 
 
 def varies_with_depth(q: QuantizedTensor) -> bool:
@@ -31,6 +35,18 @@ def arrange(
     if stepwise:
         return BlockScales(a, b, b_is_even=b_block is None or b_block[0] % tiling.columns == 0), {}
     return None, {"a_scale": a, "b_scale": b}
+
+
+def relative(scales: BlockScales, columns: int) -> tuple[BlockScales, jax.Array]:
+    """For `accumulate_relative`: each step's scales of `b` become the ratio of the previous step's to its own.
+
+    The second result has the last step's scales. If a total might leave float32's range in those units, it is zeros
+    instead, and the scales stay as they are.
+    """
+    b = jnp.where(jnp.arange(scales.b.shape[1])[None] < columns, scales.b, 1.0)
+    is_safe = jnp.all(jnp.concatenate([scales.a <= _LARGEST_SCALE, (b >= _SMALLEST_UNIT) & (b <= _LARGEST_SCALE)], 1))
+    ratios = floats.divide(jnp.concatenate([b[:1], b[:-1]]), b)
+    return scales._replace(b=jnp.where(is_safe, ratios, b)), jnp.where(is_safe, b[-1], 0.0)
 
 
 def scaled(y: jax.Array, tile: Tile, ins: dict[str, Any], row: int, column: int) -> jax.Array:

@@ -108,7 +108,7 @@ def choose_tiling(
     for shape, (per_tile, per_step) in TILE_TIMES[loop].items():
         tiling = Tiling(*shape)
         tiles = pl.cdiv(rows, tiling.span[0]) * pl.cdiv(columns, tiling.span[1])
-        if 0 < rows % tiling.rows <= tiling.rows // CONSUMERS:  # two tiles of the last row take the time of one
+        if loop == "split" and 0 < rows % tiling.rows <= WGMMA_M:  # two tiles of the last row take the time of one
             tiles -= pl.cdiv(columns, tiling.span[1]) // 2
         turns = pl.cdiv(tiles, devices.multiprocessors() // tiling.cluster_size)
         time = turns * (per_tile + per_step * pl.cdiv(depth, TILE_K))
