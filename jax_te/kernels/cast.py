@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax_te.backend import devices
 from jax_te.kernels import sharded_cast
 from jax_te.kernels.dropout import Dropout
-from jax_te.kernels.groups import BLOCK
 from jax_te.kernels.steps import Activation, Norm, Steps, run_in_float32
 from jax_te.quantization.operand import Operand, Request, make_operand
 
@@ -94,11 +93,9 @@ def tiles_uncovered(steps: Steps, kinds: tuple[type, ...], x: Any, request: Requ
     if len(x.shape) > 2:
         return "batch axes"
     rows, width = x.shape[0], x.shape[1] // getattr(step, "parts", 1)
-    if request.quantizer.block is not None:
-        multiples = BLOCK, BLOCK
-    else:  # only 16-bit tiles can end at any row, and a gate's halves have to meet between two tiles
-        is_wide = any(dtype is not None and dtype.itemsize > 2 for dtype in (x.dtype, request.plain))
-        multiples = 8 if is_wide else 1, _TILE if width != x.shape[1] else 32 if is_wide else 16
+    # Only 16-bit tiles can end at any row, and a gate's halves have to meet between two tiles.
+    is_wide = any(dtype is not None and dtype.itemsize > 2 for dtype in (x.dtype, request.plain))
+    multiples = 8 if is_wide else 1, _TILE if width != x.shape[1] else 32 if is_wide else 16
     if not rows or width < _TILE or rows % multiples[0] or width % multiples[1]:
         return f"{rows} x {width} is no multiple of {multiples[0]} x {multiples[1]}, or narrower than {_TILE}"
     return None

@@ -13,7 +13,7 @@ import jax_te as te
 import jax_te.nnx as tenn
 from jax_te.kernels import cast, matmul, matmul_activation
 from jax_te.quantization.operand import Recast, Request
-from jax_te.quantization.quantizer import QuantizedTensor
+from jax_te.quantization.quantizer import WHOLE_ROW, QuantizedTensor, Quantizer
 from tests.helpers import assert_close, assert_same_bits
 from tests.kernels.test_kernels import (
     BF16,
@@ -61,6 +61,33 @@ def test_casts(name, shape, dtype):
         kernel, reference = (functools.partial(f, steps, request=WITH_SUMS) for f in functions)
         ours, expected = (r[0] if len(args) > 2 else r for r in (run_kernel(kernel, *args), jax.jit(reference)(*args)))
         assert_operands_agree(without_filling(ours, shape[0]), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype", "block"),
+    [
+        ("cast", (200, 160), jnp.float32, (128, 128)),
+        ("cast", (3, 80), BF16, (1, 128)),
+        ("layer_norm", (77, 208), BF16, (1, 128)),
+        ("swiglu", (203, 384), BF16, (1, 128)),
+        ("swiglu", (130, 640), BF16, (1, WHOLE_ROW)),
+    ],
+    ids=str,
+)
+def test_casts_in_blocks(name, shape, dtype, block):
+    steps, x = norm_steps(True, shape[1]) if "norm" in name else STEPS[name], normal(0, shape, dtype)
+    request = dataclasses.replace(WITH_SUMS, quantizer=Quantizer(E4M3, block, "power_of_two"))
+    passes = [(cast.forward, cast.forward_reference, (x, None))]
+    if name == "swiglu":
+        passes.append((cast.backward, cast.backward_reference, (x, x[:, ::2], None, None)))
+    for kernel, reference, args in passes:
+        ours = run_kernel(functools.partial(kernel, steps, request=request), *args)
+        expected = jax.jit(functools.partial(reference, steps, request=request))(*args)
+        ours, expected = (result[0] if len(args) > 2 else result for result in (ours, expected))
+        data = without_filling(ours, shape[0]).columnwise.data
+        assert_close((ours.rowwise.data, data), (expected.rowwise.data, expected.columnwise.data), 2e-3)
+        assert_same_bits(*((each.rowwise.scale_inv, each.columnwise.scale_inv) for each in (ours, expected)))
+        assert_close(*((each.amax.max(), each.column_sum) for each in (ours, expected)), 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +148,11 @@ def test_the_gradient_of_a_norm(subtract_mean, shape):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("recipe", [te.DelayedScaling(), te.Float8CurrentScaling()], ids=["delayed", "current"])
+@pytest.mark.parametrize(
+    "recipe",
+    [te.DelayedScaling(), te.Float8CurrentScaling(), te.Float8BlockScaling()],
+    ids=["delayed", "current", "block"],
+)
 def test_a_layer_of_odd_sizes_has_all_its_kernels(recipe):
     model = tenn.TransformerLayer(320, 448, 5, activation="swiglu", recipe=recipe, dtype=BF16, rngs=nnx.Rngs(0))
     x = normal(0, (67, 3, 320))

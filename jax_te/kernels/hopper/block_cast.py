@@ -34,18 +34,22 @@ def quantize_blocks(source: Prologue, request: Request, source_dtype: DTypeLike)
     quantizer, forms = request.quantizer, layouts(request)
     assert quantizer is not None and quantizer.block is not None
     tensors, measure = {}, ["rowwise"] if request.amax else []
+    rows, width = len(source.matrices[0]), source.width * source.parts
+    shapes = {"rowwise": (rows, width), "columnwise": (width, rows)}
     if quantizer.block[1] == WHOLE_ROW:
         seen = run(source, Request(), measure=forms)
         scales = {name: quantizer.scale_for(floats.amax(seen[f"{name}_amax"], 0), source_dtype) for name in forms}
         outs = run(source, request, scales={name: scale[None] for name, scale in scales.items()}, measure=measure)
         for name, scale in scales.items():
-            tensors[name] = QuantizedTensor(outs[name], floats.divide(1.0, scale)[:, None], (1, outs[name].shape[1]))
+            tensors[name] = QuantizedTensor(
+                outs[name], floats.divide(1.0, scale)[: shapes[name][0], None], (1, shapes[name][1])
+            )
     else:
         outs = run(source, request, measure=measure, source_dtype=source_dtype)
         for name in forms:
-            scale_inv = outs[f"{name}_scale_inv"][:, :: quantizer.block[0]].T
+            scale_inv = outs[f"{name}_scale_inv"][:, : shapes[name][0] : quantizer.block[0]].T
             tensors[name] = QuantizedTensor(outs[name], scale_inv, quantizer.block)
-    column_sum = outs["column_sum"].sum(0) if request.column_sum else None
+    column_sum = outs["column_sum"][:, :width].sum(0) if request.column_sum else None
     amax = outs["rowwise_amax"].ravel() if request.amax else None
     return Operand(tensors.get("rowwise"), tensors.get("columnwise"), outs.get("plain"), amax, column_sum)
 
@@ -65,6 +69,8 @@ def run(
 ) -> dict[str, jax.Array]:
     """One pass. Vectors come out as tables: `[tiles across, rows]` row-wise and `[tiles down, columns]` column-wise.
 
+    The tables cover whole tiles, also where the matrix ends inside one.
+
     Args:
       source: What to quantize.
       request: The forms to write.
@@ -76,9 +82,10 @@ def run(
     """
     rows = len(source.matrices[0]) if groups is None else groups.blocks * BLOCK
     width, forms = source.width * source.parts, layouts(request)
-    grid = (rows // BLOCK, width // BLOCK)
+    grid = (pl.cdiv(rows, BLOCK), pl.cdiv(width, BLOCK))
+    tiles_of_a_part = pl.cdiv(grid[1], source.parts)
     own_scales = forms if scales is None else []
-    table = {"rowwise": (grid[1], rows), "columnwise": (grid[0], width)}
+    table = {"rowwise": (grid[1], grid[0] * BLOCK), "columnwise": (grid[0], grid[1] * BLOCK)}
     castings = {
         "rowwise": CastEpilogue(dataclasses.replace(request, columnwise=False, amax=False), rows, width, 1, _STRIP),
         "columnwise": CastEpilogue(Request(request.quantizer, columnwise=request.columnwise), rows, width, 1, _STRIP),
@@ -97,9 +104,9 @@ def run(
 
     def body(ins: dict[str, Any], outs: dict[str, Any], smem: dict[str, Any]) -> None:
         rest, part = mosaic.divide(jax.lax.axis_index("tile"), source.parts)  # neighbours share their input in L2
-        i, j = mosaic.divide(rest, source.width // BLOCK)
-        strips = loader.strips(ins, smem, i, j, part)
-        j += part * (source.width // BLOCK)
+        i, j = mosaic.divide(rest, tiles_of_a_part)
+        j = jnp.minimum(j + part * tiles_of_a_part, grid[1] - 1)  # of an odd number, the last tile is made twice
+        strips = loader.strips(ins, smem, i, j)
         columns = [j * BLOCK + strip * _STRIP[1] for strip in range(_STRIPS)]
         # A tile has one vector along its rows, and one along the columns of each strip.
         spans = {"rowwise": [pl.ds(i * BLOCK, BLOCK)], "columnwise": [pl.ds(column, _STRIP[1]) for column in columns]}
@@ -135,7 +142,7 @@ def run(
                     tma_store([casting], smem, strip, outs, i * BLOCK, column)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    mesh: dict[str, Any] = {"grid": (grid[0] * grid[1],), "grid_names": ("tile",)}
+    mesh: dict[str, Any] = {"grid": (grid[0] * tiles_of_a_part * source.parts,), "grid_names": ("tile",)}
     return mosaic.kernel("quantize_blocks", body, outputs, scratch, **mesh)(inputs)
 
 
@@ -158,15 +165,22 @@ class _Loader:
         return inputs
 
     def scratch(self) -> dict[str, Any]:
-        buffer = mosaic.shared_tile if self.groups is None else tma.shared_rows
+        shape, matrices = (self.stages, *_STRIP), [self.source.matrices[n] for n, _ in self.pieces]
         return {
-            "loaded": [buffer((self.stages, *_STRIP), dtype) for dtype in self.dtypes],
+            "loaded": [
+                tma.buffer_for(m.shape, shape, m.dtype) if self.groups is None else tma.shared_rows(shape, m.dtype)
+                for m in matrices
+            ],
             "arrival": plgpu.Barrier(num_arrivals=len(self.pieces), num_barriers=_STRIPS),
         }
 
-    def strips(self, ins: dict[str, Any], smem: dict[str, Any], i: Any, j: Any, part: Any) -> list[jax.Array]:
-        row = i * BLOCK if self.groups is None else ins["first"][i]
-        columns = [j * BLOCK + strip * _STRIP[1] for strip in range(_STRIPS)]
+    def strips(self, ins: dict[str, Any], smem: dict[str, Any], i: Any, j: Any) -> list[jax.Array]:
+        row, source = i * BLOCK if self.groups is None else ins["first"][i], self.source
+        starts = [j * BLOCK + strip * _STRIP[1] for strip in range(_STRIPS)]
+        # A gate's halves may meet in the middle of a tile, so each strip has its own part.
+        places = [mosaic.divide(start, source.width) if source.parts > 1 else (0, start) for start in starts]
+        columns, shape = [column for _, column in places], (len(source.matrices[0]), source.width * source.parts)
+        rows, width = (size if size % BLOCK and self.groups is None else None for size in shape)
 
         def fetch(strip: int, ahead: bool) -> None:
             for (n, start), buffer in zip(self.pieces, smem["loaded"], strict=True):
@@ -174,7 +188,9 @@ class _Loader:
                 if ahead:
                     plgpu.async_prefetch(window)
                 else:
-                    plgpu.copy_gmem_to_smem(window, buffer.at[strip % self.stages], smem["arrival"].at[strip])
+                    plgpu.copy_gmem_to_smem(
+                        window, tma.for_copies(buffer).at[strip % self.stages], smem["arrival"].at[strip]
+                    )
 
         for strip in range(_STRIPS):
             fetch(strip, ahead=strip >= self.stages)
@@ -182,12 +198,12 @@ class _Loader:
         for strip, column in enumerate(columns):
             vectors = self.source.load_vectors(ins, row, column, _STRIP)
             plgpu.barrier_wait(smem["arrival"].at[strip])
-            tiles = [self._read(buffer.at[strip % self.stages]) for buffer in smem["loaded"]]
+            tiles = [self._read(tma.for_threads(buffer).at[strip % self.stages]) for buffer in smem["loaded"]]
             if strip + self.stages < _STRIPS:
                 plgpu.commit_smem()  # every thread has read the buffers, so they can be filled again
                 fetch(strip + self.stages, ahead=False)
             parts = [functools.partial(self._part, number, tiles, vectors) for number in range(self.source.parts)]
-            result = jax.lax.switch(part, parts)
+            result = mosaic.inside(jax.lax.switch(places[strip][0], parts), (row, starts[strip]), (rows, width))
             if self.groups is not None:
                 index = plgpu.layout_cast(jax.lax.broadcasted_iota(jnp.int32, _STRIP, 0), mosaic.WGMMA)
                 result = jnp.where(index < ins["filled"][i], result, 0.0)

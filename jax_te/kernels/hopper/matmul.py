@@ -136,5 +136,5 @@ def matmul(
         scratch=scratch,
         scratch_bytes=4 * WGMMA_M * row_bytes,
         block_scales=block_scales,
-        has_light_epilogue=True,
+        has_light_epilogue=product.per_tensor,
     )["y"][: shape[0], : shape[1]]

@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_te.kernels import dropout
+from jax_te.kernels.groups import BLOCK
 from jax_te.kernels.hopper import mosaic
 from jax_te.quantization.quantizer import padded
 
@@ -32,7 +33,7 @@ class Prologue:
     takes_columns: bool = False
 
     def inputs(self) -> dict[str, jax.Array]:
-        vectors = ([padded(vector, 64) for vector in side] for side in (self.row_vectors, self.column_vectors))
+        vectors = ([padded(vector, BLOCK) for vector in side] for side in (self.row_vectors, self.column_vectors))
         kinds = {"matrix": list(self.matrices), **dict(zip(("row", "column"), vectors, strict=True))}
         return {f"{kind}{n}": array for kind, arrays in kinds.items() for n, array in enumerate(arrays)}
 
