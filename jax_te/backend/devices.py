@@ -123,7 +123,8 @@ def by_platform(
             results = elsewhere(*args, **static)
         return jax.tree.map(_filled_up, results, jax.eval_shape(chosen, *args))
 
-    return jax.jit(functools.partial(jax.lax.platform_dependent, cuda=chosen, default=in_the_same_shapes))
+    cuda, default = map(manual_axes.keeping_variance, (chosen, in_the_same_shapes))
+    return jax.jit(functools.partial(jax.lax.platform_dependent, cuda=cuda, default=default))
 
 
 def _filled_up(x: jax.Array, like: Any) -> jax.Array:

@@ -17,6 +17,7 @@ from jax_te.fuser import execution
 from jax_te.kernels import cast, matmul, matmul_output
 from jax_te.kernels.heads import Heads
 from jax_te.kernels.steps import BoundStep, Norm
+from jax_te.nnx import ops
 from jax_te.quantization.quantizer import Quantizer
 from tests.helpers import assert_close, assert_same_bits
 from tests.kernels.test_edges import WITH_SUMS, without_filling
@@ -128,3 +129,16 @@ def test_a_layer_computes_the_same_with_and_without_these_epilogues(name, monkey
         apart = run()
     assert_close(fused[0], apart[0], 0.01)
     assert_close(fused[1:], apart[1:], 0.12)  # one rounding less moves some values to the next E5M2 one
+
+
+def test_dropout_in_the_epilogue_under_shard_map():
+    linear = ops.Linear(128, 128, recipe=te.Float8CurrentScaling(), dtype=BF16, rngs=nnx.Rngs(0))
+    model = ops.Sequential(linear, ops.Dropout(0.3, rngs=nnx.Rngs(1)))
+    mesh, x = jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Auto,)), normal(0, (64, 128))
+
+    def gradient(model, x):
+        return jax.grad(lambda x: jnp.square(jnp.float32(nnx.clone(model)(x))).sum())(x)
+
+    mapped = jax.shard_map(gradient, mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P("data"))
+    with devices.compiling_for(devices.Target(devices.HOPPER, 132, is_certain=False)):
+        assert_same_bits(jax.jit(mapped)(model, x), jax.jit(gradient)(model, x))
