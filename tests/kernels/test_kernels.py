@@ -230,4 +230,4 @@ def test_narrow_blocks_whose_scales_are_far_apart(powers_of_two, extremes):
     y = run_kernel(functools.partial(matmul.matmul, dtype=jnp.float32, split=True), a, b)
     left, right = (np.float64(np.float32(q.data)) * np.repeat(q.scale_inv, 128, axis=1) for q in (a, b))
     expected = left @ right.T
-    assert np.max(np.linalg.norm(y - expected, axis=0) / np.linalg.norm(expected, axis=0)) < 5e-4
+    assert np.max(np.linalg.norm(np.float64(y) - expected, axis=0) / np.linalg.norm(expected, axis=0)) < 5e-4
