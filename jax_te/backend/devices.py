@@ -123,7 +123,7 @@ def by_platform(
             results = elsewhere(*args, **static)
         return jax.tree.map(_filled_up, results, jax.eval_shape(chosen, *args))
 
-    cuda, default = map(manual_axes.keeping_variance, (chosen, in_the_same_shapes))
+    cuda, default = manual_axes.keeping_variance(chosen), manual_axes.keeping_variance(in_the_same_shapes)
     return jax.jit(functools.partial(jax.lax.platform_dependent, cuda=cuda, default=default))
 
 
