@@ -82,13 +82,17 @@ class GPT(nnx.Module):
         self.blocks = nnx.Sequential(*(Block(preset, rngs) for _ in range(preset.layers)))
         self.norm, self.head = nnx.RMSNorm(preset.width, **common), nnx.Linear(preset.width, 256, **common)
 
-    def __call__(self, tokens):
+    def features(self, tokens):
         x = self.tokens(tokens) + self.positions(jnp.arange(tokens.shape[1]))
-        return self.head(self.norm(self.blocks(x.astype(self.head.dtype)))).astype(jnp.float32)
+        return self.norm(self.blocks(x.astype(self.head.dtype)))
+
+    def __call__(self, tokens):
+        return self.head(self.features(tokens)).astype(jnp.float32)
 
 
 def loss_fn(model, batch):
-    return optax.softmax_cross_entropy_with_integer_labels(model(batch[:, :-1]), batch[:, 1:]).mean()
+    x, kernel, bias = model.features(batch[:, :-1]), model.head.kernel[...], model.head.bias[...]
+    return te.linear_cross_entropy(x, kernel, batch[:, 1:], bias=bias, reduction="mean")
 
 
 def shard(state):
@@ -132,7 +136,7 @@ def create(preset, recipe):
         model = tenn.convert(model, recipe, where=lambda path, layer: "head" not in path)
     peak = preset.learning_rate
     schedule = optax.warmup_cosine_decay_schedule(0, peak, preset.steps // 10, preset.steps, peak / 10)
-    optimizer = nnx.Optimizer(model, optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule)), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, optax.chain(optax.clip_by_global_norm(1), te.adamw(schedule)), wrt=nnx.Param)
     return model, optimizer
 
 

@@ -19,7 +19,7 @@ LAYERS = [
     "kernels",
     "products",
     "fuser",
-    "attention functional",
+    "attention functional training",
     "capture checkpoints diagnostics jax_te _exports",
     "nnx",
     "linen",

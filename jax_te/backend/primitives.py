@@ -45,8 +45,9 @@ def _identity(name: str) -> Primitive:
 
 def _refuse(*_: Any) -> NoReturn:
     raise NotImplementedError(
-        "FP8 products and fused attention have no second derivatives, which a gradient penalty or a Hessian needs. "
-        "Compute that term under te.autocast(enabled=False), with attention in float32."
+        "FP8 products, fused attention and te.linear_cross_entropy have no second derivatives, which a gradient "
+        "penalty or a Hessian needs. Compute that term under te.autocast(enabled=False), with attention in float32 "
+        "and a loss on plain logits."
     )
 
 

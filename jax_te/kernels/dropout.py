@@ -18,12 +18,16 @@ def row_seeds(key: jax.Array, shape: Sequence[int]) -> jax.Array:
     return jax.lax.bitcast_convert_type(jax.random.bits(key, shape, jnp.uint32), jnp.int32)
 
 
-def keeps(seeds: jax.Array, columns: jax.Array, rate: float) -> jax.Array:
-    """Whether the values in these int32 `columns` of the rows with these `seeds` stay."""
+def random_bits(seeds: jax.Array, columns: jax.Array) -> jax.Array:
     bits = seeds + columns * _STEP
     for shift, multiplier in ((16, _FIRST), (15, _SECOND)):
         bits = (bits ^ jax.lax.shift_right_logical(bits, np.int32(shift))) * multiplier
-    return bits >= min(round(rate * 2**32), 2**32 - 1) - 2**31
+    return bits
+
+
+def keeps(seeds: jax.Array, columns: jax.Array, rate: float) -> jax.Array:
+    """Whether the values in these int32 `columns` of the rows with these `seeds` stay."""
+    return random_bits(seeds, columns) >= min(round(rate * 2**32), 2**32 - 1) - 2**31
 
 
 def gain(rate: float) -> float:

@@ -1,0 +1,1 @@
+"""The parts of a training step beside the layers: the loss and the optimizer."""

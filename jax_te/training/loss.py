@@ -1,0 +1,243 @@
+"""A language model's head and its cross-entropy as one operation, which takes the tokens a chunk at a time."""
+
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_te.backend import explicit_axes, manual_axes
+from jax_te.backend.labels import label
+from jax_te.kernels import cast
+from jax_te.kernels.matmul import evaluate
+from jax_te.products.dense import check_types, check_width
+from jax_te.products.product import Mode, Needs, Observation, Product, calibrate, in_high_precision, weight_operand
+from jax_te.products.vjp import Residual, Rule, instantiated
+from jax_te.quantization.operand import Operand
+from jax_te.quantization.quantizer import QuantizedTensor, Role
+from jax_te.scaling.state import ScalingState
+
+_REDUCTIONS = ("none", "sum", "mean")
+_MOST_LOGITS = 1 << 29  # in one chunk
+_FLOAT16_GAIN = 256.0  # keeps the probabilities of a large vocabulary above float16's subnormals
+
+
+def linear_cross_entropy(
+    x: ArrayLike,
+    kernel: ArrayLike | QuantizedTensor,
+    labels: ArrayLike,
+    *,
+    state: ScalingState | None = None,
+    ignore_index: int = -100,
+    reduction: str = "none",
+    bias: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    z_loss: float = 0.0,
+    softcap: float = 0.0,
+    chunks: int | None = None,
+) -> jax.Array:
+    """The softmax cross-entropy of the logits `x @ kernel`, which never exist for all tokens at once.
+
+    A sum or a mean forms its gradients along with the loss, in three products. The per-token form takes a fourth,
+    because its backward pass computes the logits again. The logits have the type of `x`, and the softmax is float32.
+
+    Args:
+      x: `[..., features]`, in float32, bfloat16 or float16.
+      kernel: `[features, vocabulary]`. For tied weights, pass `embedding.T`.
+      labels: Integers `[...]`. One outside the vocabulary raises, or gives NaN if it is traced.
+      state: None is high precision. A `ScalingState` runs the products in FP8, and `value_and_grad` advances it.
+      ignore_index: Tokens with this label have a loss of 0 and no gradient.
+      reduction: "none", "sum", or "mean" over the tokens that are not ignored. The mean of no tokens is 0.
+      bias: `[vocabulary]`, added to the logits.
+      weights: A factor for each token's loss, which broadcasts to `labels`. A mean then divides by their sum.
+      z_loss: Adds this times the square of each token's `logsumexp`.
+      softcap: If not 0, the logits become `softcap * tanh(logits / softcap)`.
+      chunks: Into how many parts the tokens are cut. More need less memory and more time. The default is 8, or 4 from
+        8192 tokens, or as many as keep a chunk within 2^29 logits.
+
+    Returns:
+      The float32 loss of each token, or their sum or mean.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_te as te
+      >>> x, kernel, labels = jnp.ones((3, 8)), jnp.zeros((8, 100)), jnp.array([5, -100, 7])
+      >>> [round(loss, 3) for loss in te.linear_cross_entropy(x, kernel, labels).tolist()]  # log(100)
+      [4.605, 0.0, 4.605]
+    """
+    x, state = jnp.asarray(x), ScalingState(None) if state is None else state
+    weight = kernel if isinstance(kernel, QuantizedTensor) else jnp.asarray(kernel)
+    bias = None if bias is None else jnp.asarray(bias)
+    _check_arrays(x, weight, bias, labels, ignore_index)
+    _check_options(reduction, chunks, z_loss=z_loss, softcap=softcap)
+    mode, tokens = Mode.of(product := Product(weight, state), x.dtype), math.prod(x.shape[:-1])
+    if mode.is_plain:
+        calibrate(product, mode, x)
+    else:
+        mode.announce(state)
+    chunks = chunks or max(4 if tokens >= 8192 else 8, -(-tokens * weight.shape[1] // _MOST_LOGITS))
+    rule = _LossRule((mode,), reduction != "none", float(z_loss), float(softcap), max(min(chunks, tokens), 1))
+
+    def run(x: jax.Array, weight: Any, bias: Any, labels: jax.Array, weights: jax.Array, state: ScalingState) -> Any:
+        counts = labels != ignore_index
+        # Whatever an ignored token holds, such as a NaN in padding, reaches neither a gradient nor a scale.
+        factors, x = jnp.where(counts, jnp.broadcast_to(weights, labels.shape), 0), jnp.where(counts[..., None], x, 0)
+        rows = x.reshape(tokens, x.shape[-1]), jnp.where(counts, labels, 0).ravel(), factors.ravel()
+        loss = rule(_Operands(*rows, weight, bias), [state])
+        if reduction == "mean":
+            return loss / jnp.where((total := factors.sum()) == 0, 1, total)
+        return loss if reduction == "sum" else loss.reshape(labels.shape)
+
+    args = x, weight, bias, jnp.asarray(labels, jnp.int32), jnp.asarray(1 if weights is None else weights, jnp.float32)
+    if explicit_axes.in_use():
+        spec = jax.P(*explicit_axes.spec_of(x)[:-1]) if reduction == "none" else jax.P()
+        return explicit_axes.run_automatically(run, spec, *args, state)
+    return run(*args, state)
+
+
+def _check_arrays(x: jax.Array, weight: Any, bias: jax.Array | None, labels: Any, ignore_index: int) -> None:
+    if weight.ndim != 2 or not weight.shape[1]:
+        raise ValueError(f"kernel must be [features, vocabulary]; got shape {weight.shape}.")
+    if x.shape[-1:] == weight.shape[1:] != weight.shape[:1]:
+        raise ValueError(f"kernel must be [features, vocabulary], not {weight.shape}. For an embedding, pass its .T.")
+    check_width(x.shape, weight)
+    check_types(x.dtype, weight, x.dtype)
+    if bias is not None and bias.shape != weight.shape[1:]:
+        raise ValueError(f"bias must have the vocabulary's shape {weight.shape[1:]}; got {bias.shape}.")
+    labels = labels if isinstance(labels, jax.core.Tracer) else np.asarray(labels)
+    if not jnp.issubdtype(labels.dtype, jnp.integer) or labels.shape != x.shape[:-1]:
+        raise ValueError(f"labels must be integers of shape {x.shape[:-1]}; got {labels.dtype} {labels.shape}.")
+    if isinstance(labels, np.ndarray):
+        wide = labels.astype(np.int64)
+        if (outside := wide[((wide < 0) | (wide >= weight.shape[1])) & (wide != ignore_index)]).size:
+            raise ValueError(
+                f"The label {outside[0]} is outside the vocabulary of {weight.shape[1]}. If it marks tokens to skip, "
+                "pass it as ignore_index."
+            )
+
+
+def _check_options(reduction: str, chunks: int | None, **factors: Any) -> None:
+    if reduction not in _REDUCTIONS:
+        raise ValueError(f"reduction must be one of {_REDUCTIONS}; got {reduction!r}.")
+    if chunks is not None and (not isinstance(chunks, numbers.Integral) or chunks < 1):
+        raise ValueError(f"chunks must be a positive integer, or None; got {chunks!r}.")
+    for name, value in factors.items():
+        if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+            raise ValueError(f"{name} must be a positive number, or 0 for none; got {value!r}.")
+
+
+class _Operands(NamedTuple):
+    x: Any
+    labels: Any
+    factors: Any
+    weight: Any
+    bias: Any
+
+
+class _Pass(NamedTuple):
+    """Each token's loss before its factor; the gradients; and what was seen of the input, weight and gradient."""
+
+    losses: jax.Array
+    gradients: tuple[Any, Any, Any]
+    observations: tuple[Observation, Observation, Observation]
+
+
+@dataclasses.dataclass(frozen=True)
+class _LossRule(Rule):
+    """It makes both gradients whatever is differentiated. Under `jit`, JAX removes what nothing uses."""
+
+    is_summed: bool
+    z_loss: float
+    softcap: float
+    chunks: int
+
+    def needs(self, operands: Any) -> list[Needs]:
+        return [Needs(True, True)]
+
+    def forward(self, operands: _Operands, states: Sequence[ScalingState], needs: Sequence[Needs]) -> Any:
+        gain = _FLOAT16_GAIN if operands.x.dtype == jnp.float16 else 1.0
+        made = self._pass(operands, states[0], gain * operands.factors if self.is_summed and needs[0].dgrad else None)
+        loss = jnp.where(operands.factors == 0, 0, made.losses * operands.factors)
+        residual = Residual(Operand(), Operand(), made.observations[:2])
+        return loss.sum() if self.is_summed else loss, [residual], (operands, made)
+
+    def backward(
+        self,
+        saved: Any,
+        residuals: Sequence[Residual],
+        states: Sequence[ScalingState],
+        needs: Sequence[Needs],
+        cotangents: Any,
+    ) -> Any:
+        (operands, made), cotangent = saved, instantiated(cotangents, saved)
+        if self.is_summed:
+            factor = cotangent / (_FLOAT16_GAIN if operands.x.dtype == jnp.float16 else 1.0)
+        else:
+            factor, made = jnp.float32(1), self._pass(operands, states[0], cotangent * operands.factors)
+        of_x, of_weight, of_bias = (
+            None if gradient is None else (gradient.astype(jnp.float32) * factor).astype(like.dtype)
+            for gradient, like in zip(made.gradients, (operands.x, operands.weight, operands.bias), strict=True)
+        )
+        return _Operands(of_x, None, cotangent * made.losses, of_weight, of_bias), [made.observations[2]]
+
+    def _losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
+        logits = self.softcap * jnp.tanh(logits / self.softcap) if self.softcap else logits
+        # A comparison, unlike a gather, needs no exchange of logits where the vocabulary is sharded.
+        is_label = jax.lax.broadcasted_iota(jnp.int32, logits.shape, 1) == labels[:, None]
+        total = jax.nn.logsumexp(logits, axis=1)
+        losses = total - jnp.where(is_label, logits, 0).sum(1) + (self.z_loss * total * total if self.z_loss else 0)
+        return losses * jnp.where((labels >= 0) & (labels < logits.shape[1]), 1, jnp.nan)
+
+    def _pass(self, operands: _Operands, state: ScalingState, cotangents: jax.Array | None) -> _Pass:
+        """All chunks. Without the `cotangents` of the tokens' losses, it makes no gradients."""
+        (mode,), dtype, has_gradients = self.modes, operands.x.dtype, cotangents is not None
+        trains_weight = has_gradients and not isinstance(operands.weight, QuantizedTensor)
+        needs, scales = Needs(has_gradients, trains_weight), mode.scales(state)
+        with label(kind="quantize", role="weight"):
+            weight = weight_operand(operands.weight, None, scales, mode.request("weight", needs, dtype))
+
+        def quantized(role: Role, values: jax.Array, column_sum: bool = False) -> tuple[Operand, Observation]:
+            request = dataclasses.replace(mode.request(role, needs, dtype), column_sum=column_sum)
+            with label(kind="quantize", role=role):
+                operand = cast.forward((), values, scales, request)
+            return operand, mode.observe(state, role, operand.amax, lambda: values)
+
+        def one_chunk(totals: tuple[Any, Any], chunk: Any) -> Any:
+            (of_weight, of_bias), (x, labels, cotangent) = totals, chunk
+            x, of_input = quantized("input", x)
+            logits = evaluate(mode.multiply("fprop", x, weight, dtype, operands.bias)).astype(jnp.float32)
+            losses, pullback = jax.vjp(functools.partial(self._losses, labels=labels), logits)
+            if cotangent is None:
+                return totals, (losses, None, (of_input, Observation()))
+            gradient, of_gradient = quantized("grad_output", pullback(cotangent)[0].astype(dtype), of_bias is not None)
+            gradient = mode.flag_overflow(gradient, of_input)
+            if of_weight is not None:
+                of_weight = evaluate(mode.multiply("wgrad", x, gradient, jnp.float32, addend=of_weight))
+            totals = of_weight, None if of_bias is None else of_bias + gradient.column_sum
+            return totals, (losses, evaluate(mode.multiply("dgrad", gradient, weight, dtype)), (of_input, of_gradient))
+
+        sums = (operands.weight if trains_weight else None, operands.bias if has_gradients else None)
+        zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, jnp.float32), sums)
+        chunks = jax.tree.map(self._cut, (operands.x, operands.labels, cotangents))
+        totals, (*rows, seen) = jax.lax.scan(one_chunk, manual_axes.vary(zeros, manual_axes.varying(operands)), chunks)
+        losses, of_x = jax.tree.map(lambda cut: _joined(cut, len(operands.x)), rows)
+        of_weight = mode.observe(state, "weight", weight.amax, functools.partial(in_high_precision, operands.weight))
+        return _Pass(losses, (of_x, *totals), (_of_all_chunks(seen[0]), of_weight, _of_all_chunks(seen[1])))
+
+    def _cut(self, rows: jax.Array) -> jax.Array:
+        """A chunk takes every nth token, so that it has an equal share of each device's."""
+        rows = jnp.pad(rows, [(0, -len(rows) % self.chunks)] + [(0, 0)] * (rows.ndim - 1))
+        return rows.reshape(len(rows) // self.chunks, self.chunks, *rows.shape[1:]).swapaxes(0, 1)
+
+
+def _joined(cut: jax.Array, tokens: int) -> jax.Array:
+    return cut.swapaxes(0, 1).reshape(cut.shape[0] * cut.shape[1], *cut.shape[2:])[:tokens]
+
+
+def _of_all_chunks(seen: Observation) -> Observation:
+    return Observation(jax.tree.map(jnp.ravel, seen.amax), jax.tree.map(lambda each: each.sum(0), seen.statistics))
