@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax_te.backend import devices
 from jax_te.kernels.groups import BLOCK, Groups, cut, running_total
 from jax_te.kernels.hopper import mosaic, scale_tables, tma
-from jax_te.kernels.hopper.mainloop import fp8_product
+from jax_te.kernels.hopper.matmul import fp8_product
 from jax_te.kernels.hopper.tiling import TILE_K, WGMMA_M, Tile, TileScheduler, Tiling, WorkTile
 from jax_te.quantization.quantizer import QuantizedTensor, padded
 

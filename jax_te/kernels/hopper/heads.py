@@ -16,8 +16,7 @@ from jax_te.kernels.heads import Heads
 from jax_te.kernels.hopper import mosaic, ptx, tma
 from jax_te.kernels.hopper.cast import with_a_scale
 from jax_te.kernels.hopper.epilogue import CastEpilogue, as_operand, tma_store
-from jax_te.kernels.hopper.mainloop import fp8_product
-from jax_te.kernels.hopper.matmul import ScaledProduct, accumulation
+from jax_te.kernels.hopper.matmul import ScaledProduct, accumulation, fp8_product
 from jax_te.kernels.hopper.tiling import CONSUMERS, WGMMA_M, Tile, choose_tiling
 from jax_te.kernels.matmul import PendingMatmul
 from jax_te.kernels.steps import BoundStep
