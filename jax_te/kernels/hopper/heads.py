@@ -16,7 +16,8 @@ from jax_te.kernels.heads import Heads
 from jax_te.kernels.hopper import mosaic, ptx, tma
 from jax_te.kernels.hopper.cast import with_a_scale
 from jax_te.kernels.hopper.epilogue import CastEpilogue, as_operand, tma_store
-from jax_te.kernels.hopper.matmul import ScaledProduct, accumulation, fp8_product
+from jax_te.kernels.hopper.matmul import fp8_product
+from jax_te.kernels.hopper.scale_tables import ScaledProduct, accumulation
 from jax_te.kernels.hopper.tiling import CONSUMERS, WGMMA_M, Tile, choose_tiling
 from jax_te.kernels.matmul import PendingMatmul
 from jax_te.kernels.steps import BoundStep
@@ -130,7 +131,7 @@ def forward(op: BoundStep, product: PendingMatmul) -> tuple[jax.Array | None, tu
     widths = dict(zip(_NAMES, step.widths, strict=True)) | ({"y": step.width} if step.norm else {})
 
     def epilogue(tile: Tile, ins: dict[str, Any], outs: dict[str, Any], smem: dict[str, Any]) -> None:
-        chunk_at, stored = scaled.run(tile, ins, _CHUNK[1]), list[jax.Array]()
+        chunk_at, stored = scaled.chunks(tile.accumulate(), tile, ins, _CHUNK[1]), list[jax.Array]()
 
         def store(chunk: jax.Array, targets: list[tuple[Any, Any]]) -> None:
             place = tile.warpgroup, len(stored) % buffers

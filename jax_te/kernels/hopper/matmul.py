@@ -15,16 +15,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_te.backend import devices
-from jax_te.kernels.hopper import mosaic, ptx, scale_tables, tma
-from jax_te.kernels.hopper.accumulation import (
-    SCALE_LAPS,
-    Pipeline,
-    accumulate_fast,
-    accumulate_relative,
-    accumulate_split,
-    zeros,
-)
+from jax_te.kernels.hopper import mosaic, ptx, tma
 from jax_te.kernels.hopper.prologue import column_indices, dropped
+from jax_te.kernels.hopper.scale_tables import ScaledProduct, accumulation
 from jax_te.kernels.hopper.tiling import (
     CONSUMERS,
     TILE_K,
@@ -40,50 +33,8 @@ from jax_te.kernels.steps import BoundStep
 from jax_te.quantization.quantizer import QuantizedTensor, padded
 
 _SHARED_BYTES = 225 << 10
-
-
-def scale_inputs(a: QuantizedTensor, b: QuantizedTensor) -> dict[str, jax.Array]:
-    return {"a_scale": a.scale_inv.reshape(1), "b_scale": b.scale_inv.reshape(1)}
-
-
-def accumulation(a: QuantizedTensor, b: QuantizedTensor, split: bool) -> str:
-    """Which main loop a product takes, as `choose_tiling` names them."""
-    if scale_tables.varies_with_depth(a) or scale_tables.varies_with_depth(b):
-        return "blocks" if b.block is None or b.block[0] > 1 else "narrow blocks"
-    return "split" if split else "fast"
-
-
-class ScaledProduct:
-    """The inputs of `fp8_product` for any kind of scales, and the start of an epilogue: the scales and a bias."""
-
-    def __init__(self, a: QuantizedTensor, b: QuantizedTensor, bias: jax.Array | None, tiling: Tiling) -> None:
-        # TMA needs rows of whole multiples of 16 bytes. Only unusual widths are copied for that.
-        self.a, self.b, self.per_tensor = padded(a.data, 16), padded(b.data, 8, 16), not (a.block or b.block)
-        if self.per_tensor:
-            self.block_scales, self.inputs = None, scale_inputs(a, b)
-        else:
-            stepwise = scale_tables.varies_with_depth(a) or scale_tables.varies_with_depth(b)
-            tables = [scale_tables.table(operand, stepwise) for operand in (a, b)]
-            self.block_scales, self.inputs = scale_tables.arrange(tables[0], tables[1], b.block, tiling, stepwise)
-            if self.block_scales and not self.block_scales.b_is_even:
-                self.block_scales, self.inputs["b_units"] = scale_tables.relative(self.block_scales, len(b.data))
-        if bias is not None:
-            self.inputs["bias"] = padded(bias, tiling.span[1])  # only TMA stops at an edge by itself
-
-    def run(self, tile: Tile, ins: dict[str, Any], width: int) -> Callable[[int, int], jax.Array]:
-        """Multiply. Returns what gives the chunk of that `width` at a corner of the warpgroup's part."""
-        blocks = tile.accumulate()
-        scale = ins["a_scale"][0] * ins["b_scale"][0] if self.per_tensor else None
-
-        def chunk(row: int, column: int) -> jax.Array:
-            y = blocks[row // WGMMA_M][:, column : column + width]
-            if not self.block_scales:
-                y = y * scale if scale is not None else scale_tables.scaled(y, tile, ins, row, column)
-            if "bias" in ins:
-                y += mosaic.load_vector(ins["bias"].at[pl.ds(tile.column + column, width)], 1, y.shape)
-            return y
-
-        return chunk
+# One warp releases a stage for all four, so the scales, which the others may still read, stay a lap longer.
+_SCALE_LAPS = 2
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "split", "tiling"))
@@ -127,7 +78,7 @@ def matmul(
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             for index, window in enumerate(windows):
                 fetch_addend(index) if index < 2 else plgpu.async_prefetch(ins["addend"].at[window])
-        chunk_at = product.run(tile, ins, chunk[1])
+        chunk_at = product.chunks(tile.accumulate(), tile, ins, chunk[1])
         for index, (row, column) in enumerate(corners):
             y = chunk_at(row, column)
             if dropout is not None:
@@ -192,7 +143,7 @@ def fp8_product(
     )
     scheduler = scheduler or TileScheduler(len(a), len(b), pl.cdiv(a.shape[1], TILE_K), tiling, parts)
     workers = min(devices.multiprocessors() // cluster_size, scheduler.most_tiles)
-    row_bytes = TILE_K + (SCALE_LAPS * 4 if block_scales else 0)
+    row_bytes = TILE_K + (_SCALE_LAPS * 4 if block_scales else 0)
     stages = min(8, (_SHARED_BYTES - scratch_bytes) // ((tiling.rows + tiling.columns) * row_bytes))
     registers = (24, 240) if block_scales and not block_scales.b_is_even else (40, 232)  # producer, consumers
 
@@ -202,14 +153,14 @@ def fp8_product(
         (whole_turns, rest), mirrored = mosaic.divide(jnp.int32(scheduler.count(ins)), workers), workers - 1 - worker
         count = jnp.where(mirrored < rest, whole_turns + 1, whole_turns)
 
-        def work(do: Callable[[WorkTile, Pipeline, Any], Any], carried: Any) -> tuple[Any, Any]:
+        def work(do: Callable[[WorkTile, _Pipeline, Any], Any], carried: Any) -> tuple[Any, Any]:
             """Run this worker's tiles. Returns the number of steps in all, and what the last tile handed on."""
 
             def next_tile(turn: jax.Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
                 index = turn * workers + jnp.where(turn < whole_turns, worker, mirrored)
                 (done, carried), work_tile = state, scheduler.work_tile(ins, index)
                 first = turn * work_tile.steps if done is None else done
-                pipeline = Pipeline(smem, stages, work_tile.steps, first, block_scales)
+                pipeline = _Pipeline(smem, stages, work_tile.steps, first, block_scales)
                 return None if done is None else done + work_tile.steps, do(work_tile, pipeline, carried)
 
             start = jnp.int32(0) if scheduler.steps_vary else None
@@ -220,7 +171,7 @@ def fp8_product(
         def producer() -> None:
             plgpu.set_max_registers(registers[0], action="decrease")
 
-            def load_tile(work_tile: WorkTile, pipeline: Pipeline, _: None) -> None:
+            def load_tile(work_tile: WorkTile, pipeline: _Pipeline, _: None) -> None:
                 @pl.loop(0, work_tile.steps)
                 def one_step(step: jax.Array) -> None:
                     stage = pipeline.stage(step)
@@ -246,27 +197,27 @@ def fp8_product(
             pl.loop(0, jnp.minimum(loaded, stages))(lambda stage: plgpu.barrier_wait(smem["empty"].at[stage]))
 
         def consume(is_relative: bool) -> None:
-            def accumulate(work_tile: WorkTile, pipeline: Pipeline) -> list[jax.Array]:
-                rule = accumulate_split if split or block_scales else accumulate_fast
+            def accumulate(work_tile: WorkTile, pipeline: _Pipeline) -> list[jax.Array]:
+                rule = _accumulate_split if split or block_scales else _accumulate_fast
                 row, shape, block = warpgroup * own_rows, (own_rows, tiling.columns), (WGMMA_M, tiling.columns)
                 if is_relative:
-                    return accumulate_relative(
+                    return _accumulate_relative(
                         pipeline, row, shape, ins["b_units"].at[pl.ds(work_tile.column, shape[1])]
                     )
                 whole = functools.partial(rule, pipeline, row, shape)
                 if not has_short_edge:
                     return whole()
                 return jax.lax.cond(
-                    work_tile.row + WGMMA_M >= len(a), lambda: [*rule(pipeline, row, block), zeros(block)], whole
+                    work_tile.row + WGMMA_M >= len(a), lambda: [*rule(pipeline, row, block), _zeros(block)], whole
                 )
 
-            def one_tile(work_tile: WorkTile, pipeline: Pipeline, largest: list[jax.Array]) -> list[jax.Array]:
+            def one_tile(work_tile: WorkTile, pipeline: _Pipeline, largest: list[jax.Array]) -> list[jax.Array]:
                 run = functools.partial(accumulate, work_tile, pipeline)
                 tile = Tile(warpgroup, work_tile.row + warpgroup * own_rows, work_tile.column, run, work_tile)
                 seen = epilogue(tile, ins, outs, smem)
                 return [] if seen is None else [jnp.maximum(largest[0], seen)]
 
-            def unless_idle(work_tile: WorkTile, pipeline: Pipeline, largest: list[jax.Array]) -> list[jax.Array]:
+            def unless_idle(work_tile: WorkTile, pipeline: _Pipeline, largest: list[jax.Array]) -> list[jax.Array]:
                 """A warpgroup whose rows are all past the edge leaves the tensor cores to the other."""
                 is_idle = work_tile.row + warpgroup * own_rows >= len(a)
                 pl.loop(0, jnp.where(is_idle, pipeline.steps, 0))(pipeline.skip)
@@ -297,8 +248,130 @@ def fp8_product(
     if block_scales:
         inputs = inputs | {"a_scales": block_scales.a, "b_scales": block_scales.b}
         for name, size in (("a_scales", tiling.rows), ("b_scales", tiling.columns)):
-            pipeline_scratch[name] = plgpu.SMEM((SCALE_LAPS * stages, size), jnp.float32)
+            pipeline_scratch[name] = plgpu.SMEM((_SCALE_LAPS * stages, size), jnp.float32)
     mesh: dict[str, Any] = {"cluster": (2,), "cluster_names": ("cluster",)} if tiling.multicast else {}
     mesh |= {"grid": (workers,), "grid_names": ("worker",), "num_threads": CONSUMERS + 1, "thread_name": "warpgroup"}
     kernel = mosaic.kernel("fp8_product", body, outputs, pipeline_scratch | scratch, own_barriers=True, **mesh)
     return kernel({"a": a, "b": b} | inputs)
+
+
+class _Pipeline:
+    """The operands' buffers, for a tile of `steps` that comes after `first` steps of other tiles.
+
+    `full` says that a stage's operands have arrived, and `empty` that all its readers are done.
+    """
+
+    def __init__(self, smem: dict[str, Any], stages: int, steps: Any, first: Any, scaled: BlockScales | None) -> None:
+        self.a, self.b, self.full, self.empty = (tma.for_threads(smem[name]) for name in ("a", "b", "full", "empty"))
+        self.smem, self.stages, self.steps, self.first, self.scaled = smem, stages, steps, first, scaled
+
+    def stage(self, step: Any) -> jax.Array:
+        return mosaic.divide(self.first + step, self.stages)[1]
+
+    def skip(self, step: jax.Array) -> None:
+        plgpu.barrier_wait(self.full.at[self.stage(step)])
+        plgpu.barrier_arrive(self.empty.at[self.stage(step)])
+
+    def scales(self, name: str, step: jax.Array) -> Any:
+        return self.smem[f"{name}_scales"].at[mosaic.divide(self.first + step, _SCALE_LAPS * self.stages)[1]]
+
+    def column_scales(self, step: jax.Array) -> jax.Array | None:
+        """A step's scales of the tile's columns: one, or a vector. Reading them ahead of the sum hides the wait."""
+        if self.scaled is None:
+            return None
+        ref = self.scales("b", step)
+        return ref[0] if self.scaled.b_is_even else mosaic.load(ref, mosaic.WGMMA.reduce(0))
+
+    def row_scales(self, step: jax.Array, row: jax.Array) -> jax.Array:
+        return mosaic.load(self.scales("a", step).at[pl.ds(row, WGMMA_M)], mosaic.WGMMA.reduce(1))
+
+    def scaling(self, step: jax.Array, row: jax.Array, of_columns: Any) -> Callable[[jax.Array], jax.Array]:
+        """What applies a step's block scales to the sum of the rows from `row`."""
+        if of_columns is None:
+            return lambda term: term
+        of_rows = self.row_scales(step, row)
+        if not of_columns.ndim:
+            return lambda term: term * mosaic.spread(of_rows * of_columns, 0, term.shape)
+        return lambda term: term * mosaic.spread(of_columns, 1, term.shape) * mosaic.spread(of_rows, 0, term.shape)
+
+    def multiply(self, accumulator: Any, stage: jax.Array, row: jax.Array) -> None:
+        plgpu.wgmma(accumulator, self.a.at[stage, pl.ds(row, accumulator.shape[0])], self.b.at[stage].transpose((1, 0)))
+
+
+def _accumulate_fast(pipeline: _Pipeline, row: jax.Array, shape: tuple[int, int]) -> list[jax.Array]:
+    def run(accumulator: Any) -> jax.Array:
+        @pl.loop(0, pipeline.steps)
+        def _(step: jax.Array) -> None:
+            stage = pipeline.stage(step)
+            plgpu.barrier_wait(pipeline.full.at[stage])
+            pipeline.multiply(accumulator, stage, row)
+            plgpu.wgmma_wait(1)
+            pl.when(step > 0)(lambda: plgpu.barrier_arrive(pipeline.empty.at[pipeline.stage(step - 1)]))
+
+        return accumulator[...]
+
+    total = pl.run_scoped(run, plgpu.ACC(shape, jnp.float32))
+    plgpu.barrier_arrive(pipeline.empty.at[pipeline.stage(pipeline.steps - 1)])
+    return [total[start : start + WGMMA_M] for start in range(0, shape[0], WGMMA_M)]
+
+
+def _accumulate_split(pipeline: _Pipeline, row: jax.Array, shape: tuple[int, int]) -> list[jax.Array]:
+    block = (WGMMA_M, shape[1])
+
+    def one_step(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+        stage, totals = pipeline.stage(step), list(totals)
+        plgpu.barrier_wait(pipeline.full.at[stage])
+        of_columns = pipeline.column_scales(step)
+
+        def partial_sum(start: jax.Array, accumulator: Any) -> jax.Array:
+            pipeline.multiply(accumulator, stage, start)
+            return accumulator[...]
+
+        for index in range(len(totals)):
+            scale = pipeline.scaling(step, row + index * WGMMA_M, of_columns)
+            term = pl.run_scoped(functools.partial(partial_sum, row + index * WGMMA_M), plgpu.ACC(block, jnp.float32))
+            if index == len(totals) - 1:
+                plgpu.barrier_arrive(pipeline.empty.at[stage])
+            totals[index] += scale(term)  # while the other warpgroup has the tensor cores
+            if (pipeline.scaled or not isinstance(pipeline.steps, int)) and index + 1 < len(totals):
+                totals[index] = ptx.finished(totals[index])
+        return totals
+
+    return jax.lax.fori_loop(0, pipeline.steps, one_step, [_zeros(block)] * (shape[0] // WGMMA_M))
+
+
+def _accumulate_relative(pipeline: _Pipeline, row: jax.Array, shape: tuple[int, int], units: Any) -> list[jax.Array]:
+    """`_accumulate_split` for the column scales of `scale_tables.relative`.
+
+    The totals are kept in units of the latest step's column scales. Changing their unit does not wait for that step's
+    sum, so half of the scaling runs while the tensor cores are busy with it.
+    """
+    block = (WGMMA_M, shape[1])
+
+    def one_step(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+        stage, totals = pipeline.stage(step), list(totals)
+        plgpu.barrier_wait(pipeline.full.at[stage])
+        ratios = pipeline.column_scales(step)
+        assert ratios is not None
+
+        def partial_sum(index: int, accumulator: Any) -> tuple[jax.Array, jax.Array]:
+            pipeline.multiply(accumulator, stage, row + index * WGMMA_M)
+            ptx.keep_order()
+            total = ptx.finished(totals[index] * mosaic.spread(ratios, 1, block))
+            return accumulator[...], total
+
+        for index in range(len(totals)):
+            of_rows = pipeline.row_scales(step, row + index * WGMMA_M)
+            term, total = pl.run_scoped(functools.partial(partial_sum, index), plgpu.ACC(block, jnp.float32))
+            if index == len(totals) - 1:
+                plgpu.barrier_arrive(pipeline.empty.at[stage])
+            totals[index] = total + term * mosaic.spread(of_rows, 0, block)
+        return totals
+
+    totals = jax.lax.fori_loop(0, pipeline.steps, one_step, [_zeros(block)] * (shape[0] // WGMMA_M))
+    last = mosaic.load_vector(units, 1, block)
+    return [total * last for total in totals]
+
+
+def _zeros(shape: tuple[int, int]) -> jax.Array:
+    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), mosaic.WGMMA)

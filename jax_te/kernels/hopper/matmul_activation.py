@@ -10,7 +10,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_te.kernels.hopper import activation, mosaic, ptx, tma
 from jax_te.kernels.hopper.epilogue import CastEpilogue, as_operand, tma_store
-from jax_te.kernels.hopper.matmul import accumulation, fp8_product, scale_inputs
+from jax_te.kernels.hopper.matmul import fp8_product
+from jax_te.kernels.hopper.scale_tables import accumulation, scale_inputs
 from jax_te.kernels.hopper.tiling import WGMMA_M, Tile, Tiling, choose_tiling
 from jax_te.kernels.matmul import PendingMatmul
 from jax_te.kernels.steps import Activation

@@ -1,5 +1,6 @@
 """Operands and scales in the shapes that the Hopper products take, whatever their blocks."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from jax_te.kernels.hopper import mosaic
-from jax_te.kernels.hopper.tiling import TILE_K, BlockScales, Tile, Tiling
+from jax_te.kernels.hopper.tiling import TILE_K, WGMMA_M, BlockScales, Tile, Tiling
 from jax_te.quantization import floats
 from jax_te.quantization.quantizer import QuantizedTensor, padded
 
@@ -38,7 +39,7 @@ def arrange(
 
 
 def relative(scales: BlockScales, columns: int) -> tuple[BlockScales, jax.Array]:
-    """For `accumulate_relative`: each step's scales of `b` become the ratio of the previous step's to its own.
+    """For a sum in relative units: each step's scales of `b` become the ratio of the previous step's to its own.
 
     The second result has the last step's scales. If a total might leave float32's range in those units, it is zeros
     instead, and the scales stay as they are.
@@ -55,3 +56,48 @@ def scaled(y: jax.Array, tile: Tile, ins: dict[str, Any], row: int, column: int)
         span = ins[f"{name}_scale"].at[*tile.work_tile.locate(name, 0)[0], 0, pl.ds(start, y.shape[axis])]
         y *= mosaic.load_vector(span, axis, y.shape)
     return y
+
+
+def scale_inputs(a: QuantizedTensor, b: QuantizedTensor) -> dict[str, jax.Array]:
+    return {"a_scale": a.scale_inv.reshape(1), "b_scale": b.scale_inv.reshape(1)}
+
+
+def accumulation(a: QuantizedTensor, b: QuantizedTensor, split: bool) -> str:
+    """Which main loop a product takes, as `choose_tiling` names them."""
+    if varies_with_depth(a) or varies_with_depth(b):
+        return "blocks" if b.block is None or b.block[0] > 1 else "narrow blocks"
+    return "split" if split else "fast"
+
+
+class ScaledProduct:
+    """The inputs of `fp8_product` for any kind of scales, and the start of an epilogue: the scales and a bias."""
+
+    def __init__(self, a: QuantizedTensor, b: QuantizedTensor, bias: jax.Array | None, tiling: Tiling) -> None:
+        # TMA needs rows of whole multiples of 16 bytes. Only unusual widths are copied for that.
+        self.a, self.b, self.per_tensor = padded(a.data, 16), padded(b.data, 8, 16), not (a.block or b.block)
+        if self.per_tensor:
+            self.block_scales, self.inputs = None, scale_inputs(a, b)
+        else:
+            stepwise = varies_with_depth(a) or varies_with_depth(b)
+            tables = [table(operand, stepwise) for operand in (a, b)]
+            self.block_scales, self.inputs = arrange(tables[0], tables[1], b.block, tiling, stepwise)
+            if self.block_scales and not self.block_scales.b_is_even:
+                self.block_scales, self.inputs["b_units"] = relative(self.block_scales, len(b.data))
+        if bias is not None:
+            self.inputs["bias"] = padded(bias, tiling.span[1])  # only TMA stops at an edge by itself
+
+    def chunks(
+        self, blocks: list[jax.Array], tile: Tile, ins: dict[str, Any], width: int
+    ) -> Callable[[int, int], jax.Array]:
+        """What gives the chunk of that `width` at a corner of a warpgroup's accumulated `blocks`."""
+        scale = ins["a_scale"][0] * ins["b_scale"][0] if self.per_tensor else None
+
+        def chunk(row: int, column: int) -> jax.Array:
+            y = blocks[row // WGMMA_M][:, column : column + width]
+            if not self.block_scales:
+                y = y * scale if scale is not None else scaled(y, tile, ins, row, column)
+            if "bias" in ins:
+                y += mosaic.load_vector(ins["bias"].at[pl.ds(tile.column + column, width)], 1, y.shape)
+            return y
+
+        return chunk
