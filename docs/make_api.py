@@ -20,6 +20,8 @@ MODULES = {
 RECEIVED = {  # types that users get from calls, and need not import
     "jax_te.capture.callables": ["CapturedFunction"],
     "jax_te.capture.programs": ["CacheInfo"],
+    "jax_te.conversion.coverage": ["Coverage", "WeightInfo"],
+    "jax_te.conversion.function": ["ConvertedFunction"],
     "jax_te.diagnostics.explanation": ["Explanation", "ProductInfo", "KernelInfo"],
     "jax_te.fuser.plan": ["Plan"],
     "jax_te.quantization.quantizer": ["QuantizedTensor"],

@@ -33,6 +33,7 @@ __all__ = [
     "adamw",
     "attention_precision",
     "autocast",
+    "convert",
     "convert_adamw_state",
     "diagnostics",
     "dot_general",

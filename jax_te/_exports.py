@@ -4,6 +4,7 @@ import jax_te.diagnostics as diagnostics
 from jax_te.attention.precision import attention_precision
 from jax_te.capture.callables import make_graphed_callables
 from jax_te.capture.programs import RecompilationError
+from jax_te.conversion.function import convert
 from jax_te.diagnostics.explanation import explain
 from jax_te.products.dot import dot_general, einsum
 from jax_te.products.grouped import ragged_dot

@@ -20,7 +20,7 @@ LAYERS = [
     "products",
     "fuser",
     "attention functional training",
-    "capture checkpoints diagnostics jax_te _exports",
+    "conversion capture checkpoints diagnostics jax_te _exports",
     "nnx",
     "linen",
     "torch_shim",

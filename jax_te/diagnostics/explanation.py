@@ -1,6 +1,8 @@
 """`explain`: what a compiled program really runs."""
 
 import dataclasses
+import math
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +11,8 @@ import jax
 
 from jax_te.backend import hlo
 from jax_te.backend.labels import read_label
+from jax_te.conversion import calls
+from jax_te.conversion.coverage import Coverage, WeightInfo, coverage_of
 
 _FP8_BACKENDS = ("cuBLASLt", "Mosaic GPU", "Triton", "cuDNN")
 
@@ -74,6 +78,9 @@ class Explanation:
     Attributes:
       products: A `ProductInfo` for each matrix product of the compiled program.
       kernels: A `KernelInfo` for each kind of pass around them.
+      fp8_share: The share, from 0 to 1, of the operations of all weight products that have FP8 operands, real or
+        emulated. Each turn of a scan counts. The weights are the arrays in the function's first argument.
+      high_precision: A `WeightInfo` for each weight behind the rest, the largest share first.
 
     Example:
       >>> import jax.numpy as jnp, jax_te as te
@@ -84,6 +91,8 @@ class Explanation:
 
     products: tuple[ProductInfo, ...]
     kernels: tuple[KernelInfo, ...]
+    fp8_share: float = math.nan
+    high_precision: tuple[WeightInfo, ...] = ()
 
     def require_fp8(self) -> "Explanation":
         """Raise `RuntimeError` unless every product that should run on FP8 units does, and there is at least one."""
@@ -105,6 +114,8 @@ class Explanation:
         parts = [f"{len(native)} of {len(self.products)} products run on FP8 units", _product_table(self.products)]
         if self.kernels:
             parts.append(aligned(("pass", "back end", "why"), [dataclasses.astuple(kernel) for kernel in self.kernels]))
+        if not math.isnan(self.fp8_share):
+            parts.append(str(Coverage(self.fp8_share, self.high_precision)))
         return "\n\n".join(parts)
 
 
@@ -128,8 +139,15 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
       >>> [(product.role, product.shape, product.wants_fp8) for product in explanation.products]
       [('fprop', (16, 32, 64), True)]
     """
+    explanation = explain_text(_compiled_text(fn, *args, **kwargs))
+    with warnings.catch_warnings(action="ignore"):  # the first trace has given them
+        coverage = coverage_of(calls.trace(fn, args, kwargs))
+    return dataclasses.replace(explanation, fp8_share=coverage.fp8_share, high_precision=coverage.high_precision)
+
+
+def _compiled_text(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     if hasattr(fn, "lower"):
-        return explain_text(fn.lower(*args, **kwargs).compile().as_text())
+        return fn.lower(*args, **kwargs).compile().as_text()
     leaves, structure = jax.tree.flatten((args, kwargs))
     traced = {index: leaf for index, leaf in enumerate(leaves) if hasattr(leaf, "shape") and hasattr(leaf, "dtype")}
 
@@ -139,7 +157,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         # The arguments count as results: a step may do no more than update its model in place.
         return [leaf for leaf in jax.tree.leaves((result, args, kwargs)) if isinstance(leaf, jax.Array)]
 
-    return explain(jax.jit(call), traced)
+    return _compiled_text(jax.jit(call), traced)
 
 
 def explain_text(text: str) -> Explanation:

@@ -112,8 +112,8 @@ def general_product(
     def run(lhs: jax.Array, weight: Weight, state: ScalingState, cached: CachedWeight | None) -> jax.Array:
         lhs_free = [axis for axis in range(lhs.ndim) if axis not in (*lhs_contracted, *lhs_batch)]
         rhs_free = [axis for axis in range(weight.ndim) if axis not in (*rhs_contracted, *rhs_batch)]
-        x = _as_matrices(lhs, lhs_batch, lhs_free, lhs_contracted)
-        matrices = _as_matrices(weight, rhs_batch, rhs_contracted, rhs_free)
+        x = as_matrices(lhs, lhs_batch, lhs_free, lhs_contracted)
+        matrices = as_matrices(weight, rhs_batch, rhs_contracted, rhs_free)
         on_matrices = dataclasses.replace(product, weight=matrices, state=state, cached=cached)
         return fused_dense(x, [on_matrices], dtype).reshape(result.shape)
 
@@ -123,7 +123,7 @@ def general_product(
     return run(*args) if out_sharding is None else jax.lax.with_sharding_constraint(run(*args), out_sharding)
 
 
-def _as_matrices(x: Any, batch: Any, rows: Any, columns: Any) -> Any:
+def as_matrices(x: Any, batch: Any, rows: Any, columns: Any) -> Any:
     order = (*batch, *rows, *columns)
     shape = tuple(math.prod(x.shape[axis] for axis in group) for group in (batch, rows, columns))[0 if batch else 1 :]
     if not isinstance(x, QuantizedTensor):

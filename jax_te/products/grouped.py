@@ -73,9 +73,9 @@ def ragged_product(x: jax.Array, product: Product, bias: jax.Array | None, sizes
             f"A ragged product takes an input [rows, in] and weights [groups, in, out]; got {x.shape} and "
             f"{weight.shape}. Call a stack of layers under scan or vmap."
         )
-    sizes, mode = _checked_sizes(sizes, weight.shape[0], len(x)), _mode(product, x.dtype, dtype)
+    sizes, mode = _checked_sizes(sizes, weight.shape[0], len(x)), mode_of_groups(product, x.dtype, dtype)
     if mode.is_plain:
-        _calibrate(product, mode, x, sizes)
+        calibrate_groups(product, mode, x, sizes)
     else:
         check_types(x.dtype, weight, dtype)
         mode.announce(state)
@@ -114,7 +114,7 @@ def _checked_sizes(sizes: Any, count: int, rows: int) -> jax.Array:
     return jnp.asarray(sizes)
 
 
-def _mode(product: Product, *dtypes: jnp.dtype) -> Mode:
+def mode_of_groups(product: Product, *dtypes: jnp.dtype) -> Mode:
     state, count = product.state, product.weight.shape[0]
     if isinstance(state, ScalingState) and state.scale is not None:
         state.check()
@@ -128,7 +128,7 @@ def _mode(product: Product, *dtypes: jnp.dtype) -> Mode:
     return Mode.of(dataclasses.replace(product, state=state), *dtypes)
 
 
-def _calibrate(product: Product, mode: Mode, x: jax.Array, sizes: jax.Array) -> None:
+def calibrate_groups(product: Product, mode: Mode, x: jax.Array, sizes: jax.Array) -> None:
     if product.record is None or not (mode.calibrating and isinstance(mode.recipe, DelayedScaling)):
         return calibrate(product, mode, x)
     x, weight = jax.lax.stop_gradient((x, in_high_precision(product.weight, jnp.float32)))

@@ -5,6 +5,7 @@ values, encoded, into the probe's cotangent, and `track` turns the sums into one
 """
 
 import dataclasses
+import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -40,6 +41,9 @@ class TracedPasses:
     def __init__(self, name: str) -> None:
         self.name = name
         self.saw_forward = self.saw_backward = False
+
+    def note_backward(self) -> None:
+        self.saw_backward = True
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TracedPasses)
@@ -126,7 +130,7 @@ def _make_probe(state: ScalingState, layer: Tracked, measure: bool) -> Probe:
 
 def report(recipe: DelayedScaling, state: ScalingState, amaxes: Sequence[jax.Array | None]) -> Probe:
     """The cotangent of `state.probe` for a product that ran under `recipe` and saw three `Operand.amax`es."""
-    state.probe.passes.saw_backward = True
+    state.probe.passes.note_backward()
     parts = [jnp.full(1, UNSEEN, jnp.int32) if amax is None else floats.to_bits(amax).ravel() for amax in amaxes]
     length = max(map(len, parts))  # padded to one length, the three reduce in one kernel
     bits = jnp.stack([jnp.pad(part, (0, length - len(part)), constant_values=UNSEEN) for part in parts]).max(axis=1)
@@ -140,6 +144,22 @@ def report(recipe: DelayedScaling, state: ScalingState, amaxes: Sequence[jax.Arr
         manual_axes.vary(amax_encoding.encode(b), manual_axes.varying(state.probe)) for b in (bits, proposal)
     )
     return Probe(amax, scale, state.probe.passes)
+
+
+def watched(state: ScalingState) -> ScalingState:
+    """`state`, noting its backward pass. A jitted product that is traced once for many states cannot do that."""
+    if state.probe is None or state.probe.amax is None:
+        return state
+    probe = dataclasses.replace(state.probe, amax=_noting_backward(state.probe.passes.note_backward, state.probe.amax))
+    return dataclasses.replace(state, probe=probe)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _noting_backward(note: Callable[[], None], amax: jax.Array) -> jax.Array:
+    return amax
+
+
+_noting_backward.defvjp(lambda note, amax: (amax, None), lambda note, _, cotangent: (note(), cotangent)[1:])
 
 
 def _apply_reports(states: Sequence[ScalingState], reports: Sequence[Probe]) -> list[ScalingState]:

@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 import threading
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 
+from jax_te.backend.labels import label
 from jax_te.recipes import Recipe, check_recipe
 
 
@@ -37,10 +39,25 @@ class ScopeSetting(contextlib.ContextDecorator):
 
 
 _scope = jax.make_user_context(Scope())  # part of jit's cache key, unlike a ContextVar
+_numbered: list[Scope] = []  # a label holds only text, so it names a scope by its place here
 
 
 def current_scope() -> Scope:
     return _scope.value
+
+
+@contextlib.contextmanager
+def _entered(scope: Scope) -> Iterator[None]:
+    """The label lets `convert`, which sees a program only after it was traced, find the scopes inside it."""
+    if scope not in _numbered:
+        _numbered.append(scope)
+    with _scope(scope), label(autocast=_numbered.index(scope)):
+        yield
+
+
+def labelled_scope(fields: Mapping[str, str]) -> contextlib.AbstractContextManager[None]:
+    """The scope in which an operation with these labels was traced, to enter again."""
+    return _scope(_numbered[int(fields["autocast"])]) if "autocast" in fields else contextlib.nullcontext()
 
 
 def autocast(
@@ -71,4 +88,4 @@ def autocast(
         if not isinstance(flag, bool):
             raise TypeError(f"autocast's {name} must be True or False, not {flag!r}. Pass a recipe as recipe=....")
     check_recipe(recipe)
-    return ScopeSetting(_scope, Scope(enabled, recipe, calibrating))
+    return ScopeSetting(_entered, Scope(enabled, recipe, calibrating))

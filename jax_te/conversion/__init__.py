@@ -1,0 +1,1 @@
+"""`convert`: FP8 for any function, by rewriting its traced program."""

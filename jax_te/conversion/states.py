@@ -1,0 +1,81 @@
+"""Which weights of a converted call are FP8, and where each product finds its state."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_te.backend import manual_axes
+from jax_te.conversion.origins import Weight
+from jax_te.scaling.state import ScalingState
+
+Shape = tuple[int, ...]
+EXCLUDED = "`where` leaves it out"
+
+
+class WeightStates:
+    """The state of each selected weight, by its path. Its leading axes are the stacks that the weight's layers form.
+
+    Attributes:
+      shapes: For each weight that a product has asked for, the leading axes that suit all of its products.
+    """
+
+    def __init__(self, states: Mapping[str, Any], records: bool = False) -> None:
+        """A state of None is missing. With `records`, forward-only calibrations are kept, for `recorded`."""
+        self._states, self.shapes = states, dict[str, Shape]()
+        stateful = {path: state for path, state in states.items() if records and state.scale is not None}
+        # References, because a product may lie inside a loop or a branch, which returns nothing of ours.
+        self._refs = {path: (jax.new_ref(s.scale), jax.new_ref(s.amax_history)) for path, s in stateful.items()}
+
+    def obstacle(self, weight: Weight) -> str | None:
+        return None if all(path in self._states for path in weight.paths) else EXCLUDED
+
+    def take(self, weight: Weight, groups: Shape = ()) -> tuple[ScalingState, Callable[[ScalingState], None] | None]:
+        """The state of one product, with an axis for its `groups`, and the function that stores a calibration."""
+        path, state = weight.paths[0], self._states[weight.paths[0]]
+        if state is None:
+            raise ValueError(f"The FP8 state has no entry for the weight {path!r}. Make it anew for this model.")
+        # The number of experts on one device depends on the mesh, and a stored state must not.
+        sizes = (*(level.size for level in weight.levels), *(() if manual_axes.enclosing() else groups))
+        self.shapes[path] = _common_start(self.shapes.get(path, sizes), sizes)
+        if state.scale is None:
+            return state, None
+        stack = state.scale.shape[:-1]
+        if stack != sizes[: len(stack)]:
+            raise ValueError(
+                f"The FP8 state of {path!r} is for a stack of shape {stack}, but a product takes that weight from one "
+                f"of shape {sizes}. Make the state anew for this model."
+            )
+        index = tuple(level.index for level in weight.levels[: len(stack)])
+        is_shared = bool(groups) and len(stack) == len(index)
+        if path in self._refs:
+            state = dataclasses.replace(state, **_arrays(jax.tree.map(lambda ref: ref[...], self._refs[path])))
+
+        def of_product(array: jax.Array) -> jax.Array:
+            for position in index:
+                array = jax.lax.dynamic_index_in_dim(array, position, keepdims=False)
+            return jnp.broadcast_to(array, (*groups, *array.shape)) if is_shared else array
+
+        def record(new: ScalingState) -> None:
+            arrays = (new.scale.min(0), new.amax_history.max(0)) if is_shared else (new.scale, new.amax_history)
+            for ref, array in zip(self._refs[path], arrays, strict=True):
+                ref[(*index, ...)] = array
+
+        return jax.tree.map(of_product, state), record if path in self._refs else None
+
+    def recorded(self) -> dict[str, ScalingState]:
+        """The states after the call's calibrations."""
+        return {
+            path: dataclasses.replace(self._states[path], **_arrays([jax.freeze(ref) for ref in refs]))
+            for path, refs in self._refs.items()
+        }
+
+
+def _arrays(arrays: Any) -> dict[str, Any]:
+    return dict(zip(("scale", "amax_history"), arrays, strict=True))
+
+
+def _common_start(a: Shape, b: Shape) -> Shape:
+    return next(a[:length] for length in range(len(a), -1, -1) if a[:length] == b[:length])
