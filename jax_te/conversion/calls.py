@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -35,8 +35,10 @@ class TracedCall:
         return {origin.paths[0]: array for origin, array in pairs if isinstance(origin, Weight)}
 
 
-def trace(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> TracedCall:
-    """Trace `fn(*args, **kwargs)`. `jax.ShapeDtypeStruct`s may stand for arrays."""
+def trace(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], weights: Container[str] | None = None
+) -> TracedCall:
+    """Trace `fn(*args, **kwargs)`, over all `weights` or those of these paths. Shapes may stand for arrays."""
     is_object: Callable[[Any], bool] = lambda node: False  # noqa: E731
     if "flax.nnx" in sys.modules:  # otherwise there can be none of its objects, and Flax need not be imported
         from jax_te.backend.nnx_calls import Objects, is_object
@@ -52,7 +54,7 @@ def trace(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
         leaves.append(leaf)
     origins: dict[int, Origin] = {}
     for index, (path, leaf) in enumerate(zip(paths, leaves, strict=True)):
-        if path is not None and index not in found and _may_be_weight(leaf):
+        if path is not None and index not in found and _may_be_weight(leaf) and (weights is None or path in weights):
             origins[index] = Weight((path,))
         elif isinstance(leaf, jax.ShapeDtypeStruct):
             origins[index] = Data.INPUT

@@ -11,15 +11,14 @@ import jax
 
 from jax_te.conversion import calls
 from jax_te.conversion.coverage import Coverage, coverage_of, tally
+from jax_te.conversion.methods import warn_of_leftovers
 from jax_te.conversion.origins import is_matrix
-from jax_te.conversion.rewriter import KEPT, SWITCHED_OFF, Log, Rewriter
-from jax_te.conversion.states import EXCLUDED, WeightStates
+from jax_te.conversion.rewriter import Rewriter
+from jax_te.conversion.states import WeightStates
 from jax_te.conversion.survey import HARMLESS
 from jax_te.recipes import DelayedScaling, Recipe, check_recipe
 from jax_te.scaling.scope import autocast
 from jax_te.scaling.state import ScalingState, StaleScalesWarning
-
-_INTENDED = (EXCLUDED, KEPT, SWITCHED_OFF)
 
 
 def convert(
@@ -150,22 +149,16 @@ class ConvertedFunction:
                 "keep_first and keep_last apply to a scan over stacked weights, and this function has none. Leave "
                 "single layers out with where=."
             )
-        if warns:
-            warn_of_leftovers(rewriter.log, getattr(self._fn, "__name__", "The function"), expects_products=True)
+        name, products = getattr(self._fn, "__name__", "The function"), rewriter.log.products.values()
+        if warns and all(reason in HARMLESS for _, reason, _ in products):
+            warnings.warn(
+                f"{name} has no product of an activation with a weight to convert. The weights, and nothing else, "
+                f"belong in its first argument. {tally(products)}",
+                stacklevel=3,
+            )
+        elif warns:
+            warn_of_leftovers(rewriter, name)
         return call.finish(results)
-
-
-def warn_of_leftovers(log: Log, name: str, expects_products: bool) -> None:
-    """Warn unless what stayed in high precision was meant to, or would gain nothing."""
-    reasons = {reason for _, reason, _ in log.products.values()}
-    if reasons - {None, *_INTENDED, *HARMLESS}:
-        warnings.warn(f"Not all of {name} is FP8: {tally(log.products.values())}", stacklevel=4)
-    elif expects_products and not reasons - {*HARMLESS}:
-        warnings.warn(
-            f"{name} has no product of an activation with a weight to convert. The weights, and nothing else, belong "
-            f"in its first argument. {tally(log.products.values())}",
-            stacklevel=4,
-        )
 
 
 def _with_state(signature: inspect.Signature) -> inspect.Signature:

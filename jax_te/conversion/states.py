@@ -20,17 +20,27 @@ class WeightStates:
 
     Attributes:
       shapes: For each weight that a product has asked for, the leading axes that suit all of its products.
+      shared: The weights whose layers, in a loop, had to make do with one state.
     """
 
-    def __init__(self, states: Mapping[str, Any], records: bool = False) -> None:
-        """A state of None is missing. With `records`, forward-only calibrations are kept, for `recorded`."""
-        self._states, self.shapes = states, dict[str, Shape]()
-        stateful = {path: state for path, state in states.items() if records and state.scale is not None}
+    def __init__(self, states: Mapping[str, Any], records: bool = False, is_guess: bool = False) -> None:
+        """A state of None is missing, and a text is the reason why that weight has none.
+
+        With `records`, forward-only calibrations are kept, for `recorded`. With `is_guess`, the states were made
+        before any call was seen, so they may have leading axes that the products know nothing of.
+        """
+        self._states, self._is_guess, self.shapes, self.shared = states, is_guess, dict[str, Shape](), set[str]()
+        stateful = {path: s for path, s in states.items() if records and getattr(s, "scale", None) is not None}
         # References, because a product may lie inside a loop or a branch, which returns nothing of ours.
         self._refs = {path: (jax.new_ref(s.scale), jax.new_ref(s.amax_history)) for path, s in stateful.items()}
 
+    @property
+    def reasons(self) -> set[str]:
+        return {EXCLUDED, *(state for state in self._states.values() if isinstance(state, str))}
+
     def obstacle(self, weight: Weight) -> str | None:
-        return None if all(path in self._states for path in weight.paths) else EXCLUDED
+        states = (self._states.get(path, EXCLUDED) for path in weight.paths)
+        return next((state for state in states if isinstance(state, str)), None)
 
     def take(self, weight: Weight, groups: Shape = ()) -> tuple[ScalingState, Callable[[ScalingState], None] | None]:
         """The state of one product, with an axis for its `groups`, and the function that stores a calibration."""
@@ -40,28 +50,37 @@ class WeightStates:
         # The number of experts on one device depends on the mesh, and a stored state must not.
         sizes = (*(level.size for level in weight.levels), *(() if manual_axes.enclosing() else groups))
         self.shapes[path] = _common_start(self.shapes.get(path, sizes), sizes)
-        if state.scale is None:
+        if state.scale is None and state.probe is None:
             return state, None
-        stack = state.scale.shape[:-1]
-        if stack != sizes[: len(stack)]:
+        leading = state.probe.statistics.shape[:-2] if state.scale is None else state.scale.shape[:-1]
+        stack = _common_start(leading, sizes)
+        surplus = len(leading) - len(stack)
+        if surplus and not self._is_guess:
             raise ValueError(
-                f"The FP8 state of {path!r} is for a stack of shape {stack}, but a product takes that weight from one "
-                f"of shape {sizes}. Make the state anew for this model."
+                f"The FP8 state of {path!r} is for a stack of shape {leading}, but a product takes that "
+                f"weight from one of shape {sizes}. Make the state anew for this model."
             )
+        in_loop = any(isinstance(level.index, jax.core.Tracer) for level in weight.levels[len(stack) :])
+        if in_loop and state.scale is not None:
+            self.shared.add(path)
         index = tuple(level.index for level in weight.levels[: len(stack)])
         is_shared = bool(groups) and len(stack) == len(index)
         if path in self._refs:
             state = dataclasses.replace(state, **_arrays(jax.tree.map(lambda ref: ref[...], self._refs[path])))
+        if surplus:
+            state = _collapsed(state, tuple(range(len(stack), len(stack) + surplus)))
 
         def of_product(array: jax.Array) -> jax.Array:
-            for position in index:
-                array = jax.lax.dynamic_index_in_dim(array, position, keepdims=False)
+            array = _at(array, index)
             return jnp.broadcast_to(array, (*groups, *array.shape)) if is_shared else array
 
         def record(new: ScalingState) -> None:
             arrays = (new.scale.min(0), new.amax_history.max(0)) if is_shared else (new.scale, new.amax_history)
             for ref, array in zip(self._refs[path], arrays, strict=True):
-                ref[(*index, ...)] = array
+                spread = jnp.expand_dims(
+                    array, tuple(range(len(stack) - len(index), len(stack) - len(index) + surplus))
+                )
+                ref[(*index, ...)] = jnp.broadcast_to(spread, ref.shape[len(index) :])
 
         return jax.tree.map(of_product, state), record if path in self._refs else None
 
@@ -71,6 +90,19 @@ class WeightStates:
             path: dataclasses.replace(self._states[path], **_arrays([jax.freeze(ref) for ref in refs]))
             for path, refs in self._refs.items()
         }
+
+
+def _at(array: jax.Array, index: tuple[Any, ...]) -> jax.Array:
+    for position in index:
+        array = jax.lax.dynamic_index_in_dim(array, position, keepdims=False)
+    return array
+
+
+def _collapsed(state: ScalingState, axes: Shape) -> ScalingState:
+    """One state for all entries along `axes`. Probes are zeros, and their sum hands each entry the same report."""
+    probe = jax.tree.map(lambda zeros: zeros.sum(axes), state.probe)
+    arrays = (None, None) if state.scale is None else (state.scale.min(axes), state.amax_history.max(axes))
+    return ScalingState(state.recipe, *arrays, probe)
 
 
 def _arrays(arrays: Any) -> dict[str, Any]:

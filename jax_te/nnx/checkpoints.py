@@ -3,6 +3,7 @@
 import math
 import operator
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,12 +12,13 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jax_te.checkpoints import stored_scales
-from jax_te.nnx.scaling import Fp8State, dotted, find_scalings, stacks_of
+from jax_te.nnx.scaling import Fp8State, WeightScaling, dotted, find_scalings, stacks_of
 from jax_te.recipes import DelayedScaling
 from jax_te.scaling.stacks import Stack
 from jax_te.scaling.state import ScalingState
 
 TreePath = tuple[str, ...]
+_MOST_LISTED = 10
 
 
 def save(
@@ -74,6 +76,7 @@ def restore(
     Each array takes the sharding of the one that it replaces, so the mesh may differ from that of the save. The
     objects may come from `nnx.eval_shape`. If they do not fit the checkpoint, or it is damaged, this raises and changes
     nothing. Delayed scales that were saved under another FP8 format or margin are rescaled for the model's.
+    Where a module's own products are converted now but were not at the save, their scales start afresh, with a warning.
 
     Args:
       folder: The run's folder.
@@ -109,6 +112,9 @@ def restore(
     for path in fp8_paths - found.keys():
         if any((*path[:-1], name) in found for name in ("scale", "amax_history")):
             raise ValueError(f"{stored.folder} is damaged: it lacks {dotted(path)}. Copy the whole folder again.")
+    traced = _traced_weights({"model": model} | others)
+    fresh = {path for path in problems if path not in found and path[:-1] in traced}
+    problems = {path: why for path, why in problems.items() if path not in fresh}
     if blocking := {path: why for path, why in problems.items() if not adapt_fp8_state or path not in adaptable}:
         advice = "Build the model and the optimizer as they were at the save."
         if stored.is_converted:
@@ -137,6 +143,13 @@ def restore(
     for name, node in ({"model": model, "optimizer": optimizer} | others).items():
         if node is not None:
             nnx.update(node, _map_arrays(lambda path, old: values.get(path, old), name, states[name]))
+    if names := sorted({traced[path[:-1]] for path in fresh}):
+        more = f" and {len(names) - _MOST_LISTED} more" if names[_MOST_LISTED:] else ""
+        warnings.warn(
+            f"{stored.folder} was saved while these weights were not converted, so their FP8 scales start afresh: "
+            f"{', '.join(names[:_MOST_LISTED])}{more}.",
+            stacklevel=2,
+        )
     return stored.step
 
 
@@ -241,6 +254,16 @@ def _delayed_recipes(nodes: Mapping[str, Any]) -> Iterator[tuple[TreePath, Delay
                 yield _scaling_path(name, path), scaling.recipe, stacks[id(scaling)]
 
 
-def _listed(problems: Mapping[TreePath, str], most: int = 10) -> str:
+def _traced_weights(nodes: Mapping[str, Any]) -> dict[TreePath, str]:
+    """The weights of modules that write their own products, by where their state is stored."""
+    return {
+        _scaling_path(name, path): dotted((*path[:-1], *scaling.weight))
+        for name, node in nodes.items()
+        for path, scaling in find_scalings(node)
+        if isinstance(scaling, WeightScaling)
+    }
+
+
+def _listed(problems: Mapping[TreePath, str], most: int = _MOST_LISTED) -> str:
     lines = [f"  {dotted(path)} {why}" for path, why in sorted(problems.items())]
     return "\n".join(lines if len(lines) <= most else [*lines[:most], f"  and {len(lines) - most} more"])

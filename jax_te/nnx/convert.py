@@ -1,9 +1,7 @@
-"""Turning the linear layers of an ordinary NNX model into FP8 ones."""
+"""Turning an ordinary NNX model into an FP8 one."""
 
-import inspect
-import re
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -13,15 +11,17 @@ from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
 from jax_te.backend.tabulation import own_call
+from jax_te.conversion.coverage import without_indices
+from jax_te.conversion.function import checked_ends
 from jax_te.nnx.layers.linear import DEFAULT_RECIPE, compute_dtype
-from jax_te.nnx.own_products import multiplies_in_hook_alone, tracing_class
-from jax_te.nnx.scaling import Scaling, dotted, scaling_of, stack_of
+from jax_te.nnx.own_products import multiplies_in_hook_alone, trace_methods
+from jax_te.nnx.scaling import Scaling, WeightScaling, dotted, scaling_of, stack_of, weight_scalings
+from jax_te.nnx.weight_search import CONTAINERS, WITH_HOOKS, Path, is_ours, obstacle_of, own_matrices, stack_axes
 from jax_te.products.dot import einsum_product, general_product
 from jax_te.recipes import Recipe, check_recipe
 
 Model = TypeVar("Model", bound=nnx.Module)
-_CONVERTIBLE = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum)
-FLAX_CALLS = tuple(cls.__call__ for cls in (*_CONVERTIBLE, nnx.LoRALinear))
+FLAX_CALLS = tuple(cls.__call__ for cls in (*WITH_HOOKS, nnx.LoRALinear))
 
 
 class DotGeneral(Scaling):
@@ -69,17 +69,22 @@ def convert(
     where: Callable[[str, nnx.Module], bool] | None = None,
     *,
     verbose: bool = True,
+    keep_first: int = 0,
+    keep_last: int = 0,
 ) -> Model:
-    """Make the model's `Linear`, `LinearGeneral` and `Einsum` layers multiply in FP8, in place, and return it.
+    """Make the model multiply by its weights in FP8, in place, and return it.
 
-    Classes, parameters, their paths and any tying stay as they are; each layer gains its FP8 state. The projections of
-    `nnx.MultiHeadAttention` are such layers. A selected layer that cannot be converted gives a warning.
+    Parameters, their paths and any tying stay as they are; each layer gains its FP8 state. Flax's `Linear`,
+    `LinearGeneral` and `Einsum` get an FP8 product. Any other module with a weight matrix, and each module around it,
+    becomes a subclass of itself whose methods are traced, as by `te.convert`. What cannot be converted gives a warning.
 
     Args:
       model: Any NNX module, stacked layers included.
       recipe: How to scale.
       where: Takes a layer's dotted path, such as "blocks.0.mlp.up", and the layer; returns whether to convert it.
       verbose: Print what was converted, and which other layers with weight matrices stay in high precision.
+      keep_first, keep_last: How many layers at the start and at the end of a stack that the model scans stay in high
+        precision.
 
     Returns:
       `model` itself.
@@ -95,60 +100,75 @@ def convert(
     if not isinstance(model, nnx.Module):
         raise TypeError(f"tenn.convert takes an NNX module, not {type(model).__name__}. For Linen, see jax_te.linen.")
     check_recipe(recipe)
-    chosen: dict[str, Any] = {}
-    left: dict[str, list[str]] = {}
-    for parts, layer in nnx.iter_modules(model):
-        path = dotted(parts) or type(layer).__name__
-        if not isinstance(layer, _CONVERTIBLE) and not _has_matrices(layer):
-            continue
-        if where is not None and not where(dotted(parts), layer):
-            reason = "excluded by `where`"
-        elif scaling_of(layer) is not None:
-            reason = "already an FP8 layer; set_recipe changes its recipe"
-        elif not isinstance(layer, _CONVERTIBLE):
-            reason = f"{type(layer).__name__} has no product to replace"
-        elif _has_own_product(layer):
-            reason = "it multiplies in a dot_general, einsum_op or __call__ of its own"
-            warnings.warn(f"{path} stays in high precision: {reason}.", stacklevel=2)
-        else:
-            chosen[path] = layer
-            continue
-        left.setdefault(reason, []).append(path)
-    for layer in chosen.values():
-        is_traced = own_call(type(layer)) not in FLAX_CALLS and not multiplies_in_hook_alone(layer)
-        name, hook = ("einsum_op", Einsum(None)) if isinstance(layer, nnx.Einsum) else ("dot_general", DotGeneral(None))
-        hook.write(stack_of(layer).with_recipe(hook.read(), recipe))
-        setattr(layer, name, nnx.data(hook))
-        if is_traced:
-            object.__setattr__(layer, "__class__", tracing_class(layer.__class__))
-        elif layer.promote_dtype is promote_dtype:
-            layer.promote_dtype = promote_all_but_kernel
+    ends, modules = checked_ends(keep_first, keep_last), dict(nnx.iter_modules(model))
+    chosen, left = _choose(modules, where)
+    if any(ends) and (ours := [path for path, layer in modules.items() if is_ours(layer) and scaling_of(layer)]):
+        raise ValueError(
+            f"keep_first and keep_last cannot reach jax_te's own layers, such as {dotted(ours[0])}. Build the first "
+            "and last layers outside the stack, with recipe=None."
+        )
+    hooked, traced = [], []
+    for path, layer in chosen.items():
+        weights = own_matrices(layer)
+        if isinstance(layer, WITH_HOOKS):
+            hooked.append(dotted(path) or type(layer).__name__)
+            _hook(layer, recipe, is_stock := own_call(type(layer)) in FLAX_CALLS or multiplies_in_hook_alone(layer))
+            if not is_stock:
+                trace_methods(layer, (0, 0))
+            weights.pop(("kernel",), None)
+        around = [modules[path[:length]] for length in range(len(path) + 1) if path[:length] in modules]
+        for name, weight in weights.items():
+            traced.append(dotted((*path, *name)))
+            scaling = WeightScaling(name, weight.ndim, stack_axes(around, weight))
+            scaling.write(scaling.stack_in(layer).with_recipe(scaling.read(), recipe))
+            setattr(layer, "_".join(map(str, (*name, "scaling"))), nnx.data(scaling))
+        for module in around if weights else ():
+            if not isinstance(module, CONTAINERS) and not is_ours(module):
+                trace_methods(module, (0, 0))
+    if any(ends):
+        trace_methods(model, ends)
     if not chosen:
-        warnings.warn("tenn.convert found no Linear, LinearGeneral or Einsum layer left to convert.", stacklevel=2)
+        warnings.warn("tenn.convert found no layer with a weight matrix left to convert.", stacklevel=2)
     if verbose:
-        print(f"Converted to {recipe} ({len(chosen)}): {_summary(chosen)}")
+        if hooked or not traced:
+            print(f"Converted to {recipe} ({len(hooked)}): {_summary(hooked)}")
+        if traced:
+            print(f"Converted to {recipe} wherever a method multiplies by them ({len(traced)}): {_summary(traced)}")
         for reason, paths in left.items():
             print(f"Not converted, {reason} ({len(paths)}): {_summary(paths)}")
     return model
 
 
-def _has_own_product(layer: Any) -> bool:
-    names = getattr(getattr(inspect.unwrap(type(layer).__call__), "__code__", None), "co_names", ())
-    if not {"dot_general", "einsum_op", "__call__"} & set(names):  # a subclass that never reaches Flax's hook
-        return True
-    if isinstance(layer, nnx.Einsum):
-        return layer.einsum_op is not jnp.einsum
-    return layer.dot_general not in (None, jax.lax.dot_general) or getattr(layer, "dot_general_cls", None) is not None
+def _choose(modules: dict[Path, Any], where: Any) -> tuple[dict[Path, Any], dict[str, list[str]]]:
+    """The modules to convert, and by the reason those with weight matrices that are left."""
+    chosen, left = {}, defaultdict(list)
+    for path, layer in modules.items():
+        name = dotted(path) or type(layer).__name__
+        if not isinstance(layer, WITH_HOOKS) and not own_matrices(layer):
+            continue
+        if where is not None and not where(dotted(path), layer):
+            left["excluded by `where`"].append(name)
+        elif scaling_of(layer) is not None or weight_scalings(layer):
+            left["already an FP8 layer; set_recipe changes its recipe"].append(name)
+        elif reason := obstacle_of(layer):
+            left[reason].append(name)
+            if isinstance(layer, WITH_HOOKS):
+                warnings.warn(f"{name} stays in high precision: {reason}.", stacklevel=3)
+        else:
+            chosen[path] = layer
+    return chosen, left
 
 
-def _has_matrices(layer: nnx.Module) -> bool:
-    if isinstance(layer, nnx.LayerNorm | nnx.RMSNorm | nnx.BatchNorm | nnx.GroupNorm):  # vectors, even when stacked
-        return False
-    return any(isinstance(value, nnx.Param) and jnp.ndim(value.get_value()) > 1 for value in vars(layer).values())
+def _hook(layer: Any, recipe: Recipe | None, is_stock: bool) -> None:
+    name, hook = ("einsum_op", Einsum(None)) if isinstance(layer, nnx.Einsum) else ("dot_general", DotGeneral(None))
+    hook.write(stack_of(layer).with_recipe(hook.read(), recipe))
+    setattr(layer, name, nnx.data(hook))
+    if is_stock and layer.promote_dtype is promote_dtype:
+        layer.promote_dtype = promote_all_but_kernel
 
 
 def _summary(paths: Iterable[str]) -> str:
     """The paths, with those that differ only in an index folded into one."""
-    patterns = {path: re.sub(r"\b\d+\b", "*", path) for path in paths}
+    patterns = {path: without_indices(path) for path in paths}
     counts = Counter(patterns.values())
     return ", ".join(dict.fromkeys(pattern if counts[pattern] > 1 else path for path, pattern in patterns.items()))

@@ -101,4 +101,4 @@ def probing(models: Any, attached: Sequence[probes.Probe], statistics: bool) -> 
 
 def _tracked(models: Any, statistics: bool) -> dict[str, Scaling]:
     found = ((path, scaling) for path, scaling in find_scalings(models) if statistics or scaling.scale is not None)
-    return {dotted(path[:-1]) or "model": scaling for path, scaling in found}
+    return {dotted((*path[:-1], *getattr(scaling, "weight", ()))) or "model": scaling for path, scaling in found}

@@ -1,18 +1,27 @@
-"""FP8 for a subclass of a Flax layer that multiplies by its kernel itself, past the layer's hook."""
+"""FP8 for modules that multiply by weights in code of their own: a subclass whose methods are traced and converted."""
 
+import contextlib
 import functools
+import inspect
 import types
 import warnings
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_te.backend import jaxprs
-from jax_te.nnx.scaling import Scaling, scaling_of
-from jax_te.products.dot import general_product
+from jax_te.backend.tabulation import own_call
+from jax_te.conversion import calls, methods
+from jax_te.conversion.rewriter import Rewriter
+from jax_te.conversion.states import EXCLUDED, WeightStates
+from jax_te.nnx.scaling import Scaling, dotted, scaling_of, stacks_of, weight_scalings
+from jax_te.nnx.weight_search import obstacle_of, own_matrices
+from jax_te.scaling.scope import current_scope
+
+Ends = tuple[int, int]
 
 
 def multiplies_in_hook_alone(layer: Any) -> bool:
@@ -22,81 +31,132 @@ def multiplies_in_hook_alone(layer: Any) -> bool:
     trial, uses = nnx.clone(layer, graph=True), []
 
     def hook(lhs: jax.Array, rhs: jax.Array, dimensions: Any, *_: Any, **__: Any) -> jax.Array:
-        uses.append("hook")
+        uses.append(dimensions)
         return jax.lax.dot_general(lhs, jnp.zeros(rhs.shape, lhs.dtype), dimensions)
-
-    def own(x: jax.Array, weight: jax.Array, dimensions: Any, **options: Any) -> jax.Array:
-        uses.append("own")
-        return jax.lax.dot_general(x, weight, dimensions, **options)
 
     trial.dot_general = hook
     try:
         row = jax.ShapeDtypeStruct((1, layer.in_features), jnp.float32)
-        jax.eval_shape(lambda x: _call(type(layer).__call__, nnx.clone(trial, graph=True), own, (x,), {}), row)
+        call = calls.trace(own_call(type(layer)), (trial, row), {}, {"kernel"})
     except Exception:  # it takes other arguments, so only its real calls can tell
         return False
-    return set(uses) == {"hook"}
+    return bool(uses) and not methods.weight_products(call)
+
+
+def trace_methods(module: nnx.Module, ends: Ends) -> None:
+    """From now on, each call of one of the module's methods is converted."""
+    base = vars(type(module)).get("_untraced", type(module))
+    object.__setattr__(module, "__class__", _tracing_class(base, ends if any(ends) else _ends_of(module)))
+
+
+def _ends_of(module: nnx.Module) -> Ends:
+    return vars(type(module)).get("_ends", (0, 0))
 
 
 @functools.cache
-def tracing_class(base: Any) -> type[Any]:
-    """A subclass, of the same name, whose calls are traced to find the products with the kernel."""
-
-    @functools.wraps(base.__call__)
-    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        scaling, found = scaling_of(self), []
-        assert scaling is not None
-
-        def multiply(x: jax.Array, weight: jax.Array, dimensions: Any, **options: Any) -> jax.Array:
-            found.append(dimensions)
-            product, dtype = scaling.product(weight, options["precision"]), options["preferred_element_type"]
-            return general_product(x, product, dimensions, dtype, options.get("out_sharding"))
-
-        result = _call(base.__call__, self, multiply, args, kwargs)
-        if not found:
-            warnings.warn(
-                f"{base.__name__} stays in high precision: no product with its kernel was found.", stacklevel=2
-            )
-        return result
-
-    body = {"__call__": call, "__module__": base.__module__, "__reduce_ex__": _reduce, "_untraced": base}
+def _tracing_class(base: Any, ends: Ends) -> type[Any]:
+    """A subclass of the same name."""
+    names = {name for cls in base.__mro__ if cls not in nnx.Module.__mro__ for name in vars(cls)}
+    found = {name: inspect.getattr_static(base, name) for name in names if name == "__call__" or name[:2] != "__"}
+    body: dict[str, Any] = {name: _converted(base, name, ends) for name, value in found.items() if _is_method(value)}
+    body |= {"__module__": base.__module__, "__doc__": base.__doc__, "__reduce_ex__": _reduce}
+    body |= {"_untraced": base, "_ends": ends}
     is_pytree = {"pytree": getattr(base, "_pytree__is_pytree", True)}
     return types.new_class(base.__name__, (base,), is_pytree, lambda namespace: namespace.update(body))
 
 
-def _reduce(layer: Any, protocol: int) -> Any:
+def _is_method(value: Any) -> bool:
+    """A function, or what a decorator such as `nnx.jit` made of one."""
+    is_bound = callable(value) and hasattr(type(value), "__get__") and not isinstance(value, staticmethod)
+    return is_bound and not inspect.isgeneratorfunction(value) and not inspect.iscoroutinefunction(value)
+
+
+def _reduce(module: Any, protocol: int) -> Any:
     """Pickle finds classes by name, which leads to the base."""
-    return _new, (layer._untraced,), layer.__getstate__()
+    return _new, (module._untraced, module._ends), module.__getstate__()
 
 
-def _new(base: Any) -> Any:
-    return object.__new__(tracing_class(base))
+def _new(base: Any, ends: Ends = (0, 0)) -> Any:
+    return object.__new__(_tracing_class(base, ends))
 
 
-def _call(method: Any, layer: Any, multiply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """`method(layer, ...)`, with `multiply` for the products of an argument with the kernel."""
-    leaves, structure = jax.tree.flatten((args, kwargs))
-    inputs = {index: leaf for index, leaf in enumerate(leaves) if hasattr(leaf, "dtype")}
-    graphdef, kernel, rest = nnx.split(layer, lambda path, _: path == ("kernel",), ..., graph=True)  # type: ignore[misc]
+def _converted(base: Any, name: str, ends: Ends) -> Any:
+    def original(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return inspect.getattr_static(base, name).__get__(module, base)(*args, **kwargs)
 
-    def pure(kernel: nnx.State, inputs: dict[int, Any], rest: nnx.State) -> Any:
-        copy = nnx.merge(graphdef, kernel, rest, copy=True)
-        before = dict(enumerate(jax.tree.leaves(nnx.state(copy, graph=True))))
-        hook = "einsum_op" if isinstance(copy, nnx.Einsum) else "dot_general"
-        own_hook = getattr(copy, hook)
-        if isinstance(own_hook, Scaling):  # its products are found like any others
-            vars(copy)[hook] = jnp.einsum if hook == "einsum_op" else jax.lax.dot_general
-        args, kwargs = jax.tree.unflatten(structure, [inputs.get(index, leaf) for index, leaf in enumerate(leaves)])
-        result = method(copy, *args, **kwargs)
-        vars(copy)[hook] = own_hook
-        unchanged = set(map(id, before.values()))
-        is_new = lambda _, variable: not set(map(id, jax.tree.leaves(variable))) <= unchanged  # noqa: E731
-        return result, nnx.state(copy, is_new, graph=True)
+    def unconverted(copy: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with _as_before_conversion(copy, hooks_too=any(ends)):
+            return original(copy, *args, **kwargs)
 
-    traced, shapes = jax.make_jaxpr(pure, return_shape=True)(kernel, inputs, rest)
-    parts = [jax.tree.leaves(part) for part in (kernel, inputs, rest)]
-    roles = [role for role, part in zip(("weight", "input", None), parts, strict=True) for _ in part]
-    made = jaxprs.with_weight_products(traced, [leaf for part in parts for leaf in part], roles, multiply)
-    result, updates = jax.tree.unflatten(jax.tree.structure(shapes), made)
-    nnx.update(layer, updates)
-    return result
+    @functools.wraps(inspect.getattr_static(base, name), updated=())
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        as_written = functools.partial(original, self, *args, **kwargs)
+        if name != "__call__" and not any(hasattr(leaf, "dtype") for leaf in jax.tree.leaves((args, kwargs))):
+            return as_written()
+        scalings, stacks, title = _scalings_by_weight(self), stacks_of(self), f"{base.__name__}.{name}"
+        states = {p: s if isinstance(s, str) else stacks[id(s)].to_front(s.read()) for p, s in scalings.items()}
+        rewriter = Rewriter(WeightStates(states, records=current_scope().calibrating, is_guess=True), ends)
+        traced = functools.partial(calls.trace, unconverted, (self, *args), kwargs, scalings)
+        result = methods.run_method(title, traced, lambda _: rewriter, as_written)
+        for path, state in rewriter.states.recorded().items():
+            scalings[path].write(stacks[id(scalings[path])].from_front(state))
+        _warn_of_stacks(title, rewriter)
+        return result
+
+    return method
+
+
+def _warn_of_stacks(name: str, rewriter: Rewriter) -> None:
+    if rewriter.states.shared:
+        warnings.warn(
+            f"In {name}, all layers of {', '.join(sorted(rewriter.states.shared))} share their delayed scales, because "
+            "tenn.convert could not tell along which axis they are stacked. For scales of their own, stack them along "
+            "axis 0, use te.convert on the loss, or choose Float8CurrentScaling.",
+            stacklevel=3,
+        )
+    if any(rewriter.ends) and rewriter.log.products and not rewriter.log.split_a_stack and name.endswith("__call__"):
+        raise ValueError(
+            f"keep_first and keep_last apply to a scan over stacked weights, and {name} has none. Leave single layers "
+            "out with where=."
+        )
+
+
+def _scalings_by_weight(root: nnx.Module) -> dict[str, Any]:
+    """For the path of each weight matrix, its `Scaling`, or why it has none. Tied weights need one in each owner."""
+    found: dict[int, list[Scaling | str]] = defaultdict(list)
+    for _, module in nnx.iter_modules(root):
+        own = {scaling.weight: scaling for scaling in weight_scalings(module).values()}
+        for path, weight in own_matrices(module).items():
+            scaling = own.get(path) or (scaling_of(module) if path == ("kernel",) else None)
+            found[id(weight)].append(scaling or obstacle_of(module) or EXCLUDED)
+    return {
+        dotted(path): next((each for each in owners if isinstance(each, str)), owners[0])
+        for path, weight in nnx.to_flat_state(nnx.state(root, nnx.Param, graph=True))
+        if (owners := found.get(id(weight)))
+    }
+
+
+@contextlib.contextmanager
+def _as_before_conversion(root: nnx.Module, hooks_too: bool) -> Iterator[None]:
+    """One trace covers all modules under `root`, and their own transforms never meet the state of traced weights."""
+    with contextlib.ExitStack() as undo:
+        for _, module in list(nnx.iter_modules(root)):
+            attributes, cls = vars(module), type(module)
+            undo.callback(object.__setattr__, module, "__class__", cls)
+            object.__setattr__(module, "__class__", vars(cls).get("_untraced", cls))
+            undo.callback(attributes.update, {name: attributes.pop(name) for name in weight_scalings(module)})
+            for name, plain in (("dot_general", _PlainDotGeneral), ("einsum_op", _PlainEinsum)):
+                if hooks_too and isinstance(attributes.get(name), Scaling) and own_matrices(module):
+                    undo.callback(attributes.update, {name: attributes[name]})
+                    attributes[name] = plain()
+        yield
+
+
+class _PlainDotGeneral(nnx.Module):
+    def __call__(self, lhs: jax.Array, rhs: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
+        return jax.lax.dot_general(lhs, rhs.astype(lhs.dtype), *args, **kwargs)
+
+
+class _PlainEinsum(nnx.Module):
+    def __call__(self, subscripts: str, lhs: jax.Array, rhs: jax.Array, **kwargs: Any) -> jax.Array:
+        return jnp.einsum(subscripts, lhs, rhs.astype(lhs.dtype), **kwargs)

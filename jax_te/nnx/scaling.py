@@ -1,10 +1,11 @@
 """The NNX home of one product's `ScalingState`."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
@@ -78,6 +79,37 @@ class Scaling(nnx.Module):
         return Product(weight, self.read(), cached, self.write, precision)
 
 
+class WeightScaling(Scaling):
+    """That of a weight by which a module multiplies in code of its own.
+
+    Attributes:
+      weight: Its path in that module.
+      rank, axes: Its rank at the conversion, and the axes along which it was then taken to be a stack of layers.
+    """
+
+    def __init__(self, weight: tuple[Any, ...], rank: int, axes: tuple[int, ...]) -> None:
+        super().__init__(None)
+        self.weight, self.rank, self.axes = weight, rank, axes
+
+    def stack_in(self, owner: nnx.Module) -> Stack:
+        """The stack as it stands now: a `vmap` from outside may have added a level, and a `scan` taken one off."""
+        shape = jnp.shape(follow(owner, self.weight).get_value())
+        added = len(shape) - self.rank
+        guess = Stack.along(shape, (0,) * added + self.axes[max(-added, 0) :])
+        return guess if self.scale is None or not added else Stack.of(self.read())
+
+
+def follow(node: Any, path: tuple[Any, ...]) -> Any:
+    for key in path:
+        node = node[key] if isinstance(node, Mapping | Sequence) else getattr(node, key)
+    return node
+
+
+def weight_scalings(module: nnx.Module) -> dict[str, WeightScaling]:
+    """Those of the module itself, by their attribute."""
+    return {name: child for name, child in vars(module).items() if isinstance(child, WeightScaling)}
+
+
 def _value(variable: nnx.Variable | None) -> Any:
     return None if variable is None else variable.get_value()
 
@@ -127,6 +159,7 @@ def stacks_of(tree: Any) -> dict[int, Stack]:
     nodes = [node for _, node in nnx.iter_graph(tree) if isinstance(node, nnx.Module)]
     layers = [node for node in nodes if isinstance(getattr(node, "kernel", None), nnx.Variable)]
     stacks = {id(scaling): stack_of(layer) for layer in layers if (scaling := scaling_of(layer)) is not None}
+    stacks |= {id(scaling): scaling.stack_in(node) for node in nodes for scaling in weight_scalings(node).values()}
     others = (node for node in nodes if isinstance(node, Scaling) and id(node) not in stacks)
     return stacks | {id(scaling): Stack.of(scaling.read()) for scaling in others}
 

@@ -61,8 +61,12 @@ class Stack:
 
     @classmethod
     def _first(cls, candidates: Sequence[Shape], shape: Shape, depth: int) -> "Stack":
-        axes = candidates[0] if candidates else (0,) * depth
-        return cls(_front_shape(shape, axes)[:depth], axes)
+        return cls.along(shape, candidates[0] if candidates else (0,) * depth)
+
+    @classmethod
+    def along(cls, shape: Shape, axes: Shape) -> "Stack":
+        """The stack that an array of this shape forms along these axes."""
+        return cls(_front_shape(shape, axes)[: len(axes)], axes)
 
     @property
     def is_leading(self) -> bool:

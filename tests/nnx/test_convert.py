@@ -44,7 +44,7 @@ def test_a_converted_model_keeps_its_parameters_and_computes_in_fp8(capsys):
     assert capsys.readouterr().out.splitlines() == [
         "Converted to DelayedScaling(amax_history_len=4) (8): again, attention.key, attention.out, attention.query, "
         "attention.value, batched, blocks.1, einsum",
-        "Not converted, Conv has no product to replace (1): conv",
+        "Not converted, it is a convolution (1): conv",
         "Not converted, excluded by `where` (1): lm_head",
     ]
     assert model.blocks[1].kernel is model.blocks[0].kernel and model.again is model.blocks[0]
@@ -73,19 +73,8 @@ def test_a_layer_with_its_own_product_is_reported_and_left():
     with pytest.warns(UserWarning, match="layers.0 stays in high precision"):
         tenn.convert(model)
     assert model.layers[0].dot_general is own
-    with pytest.warns(UserWarning, match="no Linear, LinearGeneral or Einsum layer left"):
+    with pytest.warns(UserWarning, match="no layer with a weight matrix left"):
         tenn.convert(model.layers[1])
-
-
-def test_a_subclass_is_converted_only_if_it_uses_the_product_of_flax():
-    class Direct(nnx.Linear):
-        def __call__(self, x):
-            return x @ self.kernel[...]
-
-    model = nnx.Sequential(Direct(2, 2, rngs=nnx.Rngs(0)), nnx.LoRALinear(2, 2, lora_rank=1, rngs=nnx.Rngs(0)))
-    with pytest.warns(UserWarning, match="layers.0 stays in high precision"):
-        tenn.convert(model)
-    assert [scaling_of(layer) is not None for layer in model.layers] == [False, True]
 
 
 def test_a_failing_filter_converts_nothing():

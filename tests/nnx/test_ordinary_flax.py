@@ -113,12 +113,17 @@ class WeightFirst(nnx.Linear):
         return jax.nn.relu(jax.lax.dot_general(jnp.tril(self.kernel[...]), x, (((0,), (1,)), ((), ()))).T)
 
 
+class Operator(nnx.Linear):
+    def __call__(self, x):
+        return jax.checkpoint(lambda x: x @ self.kernel[...])(x)
+
+
 class ThroughFlax(nnx.Linear):
     def __call__(self, x):
         return 2 * super().__call__(x)
 
 
-@pytest.mark.parametrize("kind", [OwnProduct, WeightFirst, ThroughFlax])
+@pytest.mark.parametrize("kind", [OwnProduct, WeightFirst, Operator, ThroughFlax])
 def test_a_subclass_that_is_reported_as_converted_runs_in_fp8(kind):
     layer = kind(16, 16, rngs=nnx.Rngs(0))
     layer.calls = nnx.Variable(jnp.int32(0))
@@ -130,16 +135,6 @@ def test_a_subclass_that_is_reported_as_converted_runs_in_fp8(kind):
     assert_close(gradients["kernel"], exact_gradients["kernel"], 0.3)
     assert isinstance(layer, kind) and (type(layer) is kind) == (kind is ThroughFlax)
     assert layer.calls[...] == (4 if kind is WeightFirst else 0) and layer.dot_general.scale[0] != 1
-
-
-def test_a_subclass_whose_product_cannot_be_reached_says_so():
-    class Hidden(nnx.Linear):
-        def __call__(self, x):
-            return jax.checkpoint(lambda x: jax.lax.dot_general(x, self.kernel[...], (((1,), (0,)), ((), ()))))(x)
-
-    layer = Hidden(16, 16, rngs=nnx.Rngs(0))
-    with pytest.warns(UserWarning, match="stays in high precision"):
-        tenn.convert(layer, CURRENT, verbose=False)(X)
 
 
 def rebuilt(model, x):
