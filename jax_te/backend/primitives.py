@@ -1,5 +1,6 @@
-"""Identity functions with derivative rules that `custom_jvp` and `custom_vjp` cannot express."""
+"""Identity functions with rules that `custom_jvp` and `custom_vjp` cannot express."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import jax
@@ -29,6 +30,39 @@ def batched_like(results: Tree, sources: Any) -> Tree:
     return jax.tree.map(lambda leaf: _batched_like_p.bind(leaf, *jax.tree.leaves(sources)), results)
 
 
+def warn_if_dropped(state: Tree, results: Any, warn: Callable[[], None]) -> tuple[Tree, Any]:
+    """`state` and `results`. Compiling a program that needs some of the results, but none of the state, calls `warn`.
+
+    JAX removes dead code before it lowers a program, and lowers what is left in order.
+    """
+    watch = _Watch(warn)
+
+    def marked(tree: Any, is_state: bool) -> Any:
+        def mark(leaf: Any) -> Any:
+            is_marked = isinstance(leaf, jax.core.Tracer) and _is_floating(leaf)
+            return _watched_p.bind(leaf, watch=watch, is_state=is_state) if is_marked else leaf
+
+        return jax.tree.map(mark, tree)
+
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(state)):
+        return state, results
+    return marked(state, True), marked(results, False)
+
+
+def is_differentiated(x: jax.Array) -> bool:
+    """Whether the innermost transformations take a derivative by `x`. One beyond a `jit` or a loop does not show."""
+    seen: list[bool] = []
+    identity = jax.custom_jvp(lambda x: x)
+
+    @identity.defjvp
+    def rule(primals: Any, tangents: Any) -> Any:
+        seen.append(True)
+        return primals[0], tangents[0]
+
+    identity(x)
+    return bool(seen)
+
+
 def _is_floating(leaf: Any) -> bool:
     return jnp.issubdtype(jax.typeof(leaf).dtype, jnp.floating)
 
@@ -36,10 +70,13 @@ def _is_floating(leaf: Any) -> bool:
 def _identity(name: str) -> Primitive:
     """A primitive that returns its first operand."""
     primitive = Primitive(name)
-    primitive.def_impl(lambda x, *_: x)
-    primitive.def_abstract_eval(lambda x, *_: x)
+    primitive.def_impl(lambda x, *_, **__: x)
+    primitive.def_abstract_eval(lambda x, *_, **__: x)
     mlir.register_lowering(primitive, lambda context, x, *_: [x])
-    batching.primitive_batchers[primitive] = lambda operands, axes: (primitive.bind(*operands), axes[0])
+    batching.primitive_batchers[primitive] = lambda operands, axes, **params: (
+        primitive.bind(*operands, **params),
+        axes[0],
+    )
     return primitive
 
 
@@ -83,3 +120,23 @@ def _batch_in_front(operands: Any, axes: Any) -> tuple[jax.Array, int]:
 _batched_like_p = _identity("batched_like")
 batching.primitive_batchers[_batched_like_p] = _batch_in_front
 ad.primitive_jvps[_batched_like_p] = lambda primals, tangents: (_batched_like_p.bind(*primals), tangents[0])
+
+
+class _Watch:
+    def __init__(self, warn: Callable[[], None]) -> None:
+        self.warn, self.is_settled = warn, False
+
+    def __repr__(self) -> str:
+        return "watch"
+
+
+def _lower_watched(context: Any, x: Any, *, watch: _Watch, is_state: bool) -> list[Any]:
+    if not (is_state or watch.is_settled):
+        watch.warn()
+    watch.is_settled = True
+    return [x]
+
+
+_watched_p = _identity("watched")
+mlir.register_lowering(_watched_p, _lower_watched)
+ad.primitive_jvps[_watched_p] = lambda primals, tangents, **params: (_watched_p.bind(*primals, **params), tangents[0])

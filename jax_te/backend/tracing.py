@@ -10,9 +10,14 @@ with jax.core.eval_context():  # in case this module is first imported inside a 
     _TOP_LEVEL = jax.extend.core.get_opaque_trace_state()
 
 
+def current_trace() -> object:
+    """Equal within one run of the innermost transformation."""
+    return jax.extend.core.get_opaque_trace_state()
+
+
 def is_tracing() -> bool:
     """Whether operations go to a transformation such as `grad` or `jit`, and so do not run at once."""
-    return jax.extend.core.get_opaque_trace_state() != _TOP_LEVEL
+    return current_trace() != _TOP_LEVEL
 
 
 def settings() -> Hashable:

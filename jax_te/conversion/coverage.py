@@ -74,6 +74,11 @@ def without_indices(path: str) -> str:
     return re.sub(r"(?<![^._])\d+\b", "*", path)
 
 
+def listed(names: Iterable[str], most: int = 10) -> str:
+    every = list(names)
+    return ", ".join(every[:most]) + (f" and {len(every) - most} more" if every[most:] else "")
+
+
 def tally(products: Iterable[tuple[str, str | None, int]]) -> Coverage:
     """The coverage of products that are given by their weight's path, their reason or None, and their operations."""
     operations: Counter[tuple[str, str | None]] = Counter()

@@ -11,7 +11,7 @@ import jax
 
 from jax_te.conversion import calls
 from jax_te.conversion.coverage import Coverage, coverage_of, tally
-from jax_te.conversion.methods import warn_of_leftovers
+from jax_te.conversion.methods import check_ends, warn_of_leftovers
 from jax_te.conversion.origins import is_matrix
 from jax_te.conversion.rewriter import Rewriter
 from jax_te.conversion.states import WeightStates
@@ -144,12 +144,8 @@ class ConvertedFunction:
         states = WeightStates({path: fresh or state.get(path) for path in self._selected(call)})
         rewriter = Rewriter(states, self._ends)
         results = rewriter.run(call.program, call.inputs, call.origins)
-        if any(self._ends) and not rewriter.log.split_a_stack:
-            raise ValueError(
-                "keep_first and keep_last apply to a scan over stacked weights, and this function has none. Leave "
-                "single layers out with where=."
-            )
         name, products = getattr(self._fn, "__name__", "The function"), rewriter.log.products.values()
+        check_ends(rewriter, name)
         if warns and all(reason in HARMLESS for _, reason, _ in products):
             warnings.warn(
                 f"{name} has no product of an activation with a weight to convert. The weights, and nothing else, "

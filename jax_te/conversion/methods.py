@@ -51,3 +51,11 @@ def warn_of_leftovers(rewriter: Rewriter, name: str) -> None:
     products = rewriter.log.products.values()
     if {reason for _, reason, _ in products} - {None, KEPT, SWITCHED_OFF, *rewriter.states.reasons, *HARMLESS}:
         warnings.warn(f"Not all of {name} is FP8: {tally(products)}", stacklevel=4)
+
+
+def check_ends(rewriter: Rewriter, name: str) -> None:
+    if any(rewriter.ends) and rewriter.log.products and not rewriter.log.split_a_stack:
+        raise ValueError(
+            f"keep_first and keep_last apply to a scan over stacked weights, and {name} has none. Leave single layers "
+            "out with where=."
+        )

@@ -101,8 +101,9 @@ def _at(array: jax.Array, index: tuple[Any, ...]) -> jax.Array:
 def _collapsed(state: ScalingState, axes: Shape) -> ScalingState:
     """One state for all entries along `axes`. Probes are zeros, and their sum hands each entry the same report."""
     probe = jax.tree.map(lambda zeros: zeros.sum(axes), state.probe)
-    arrays = (None, None) if state.scale is None else (state.scale.min(axes), state.amax_history.max(axes))
-    return ScalingState(state.recipe, *arrays, probe)
+    if state.scale is None:
+        return ScalingState(state.recipe, probe=probe)
+    return ScalingState(state.recipe, state.scale.min(axes), state.amax_history.max(axes), probe)
 
 
 def _arrays(arrays: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """FP8 for Flax Linen. The scaling state lives in the variable collection "fp8"."""
 
 from jax_te.linen.convert import convert
+from jax_te.linen.foreign_state import load_fp8_state
 from jax_te.linen.grad import value_and_grad
 from jax_te.linen.layers import (
     DotProductAttention,
@@ -30,6 +31,7 @@ __all__ = [
     "RotaryPositionEmbedding",
     "TransformerLayer",
     "convert",
+    "load_fp8_state",
     "set_recipe",
     "value_and_grad",
 ]

@@ -1,4 +1,4 @@
-"""Turning the dense layers of an ordinary Linen model into FP8 ones."""
+"""Turning an ordinary Linen model into an FP8 one."""
 
 import contextlib
 import contextvars
@@ -16,13 +16,18 @@ from flax.core import copy, pop
 from flax.core.scope import in_filter, union_filters
 from flax.linen.dtypes import promote_dtype
 
+from jax_te.conversion.function import checked_ends
+from jax_te.linen import overwrite, own_products
+from jax_te.linen.own_products import Conversion
 from jax_te.linen.state import (
     COLLECTION,
+    OVERWRITTEN,
     LayerState,
     get_nested,
     layer_state,
     may_borrow_params,
     precision_for,
+    renamed,
     with_states,
 )
 from jax_te.nnx.convert import promote_all_but_kernel
@@ -35,29 +40,32 @@ Model = TypeVar("Model", bound=nn.Module)
 _STATE = ("scaling",)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Conversion:
-    recipe: Recipe | None
-    where: Callable[[str, nn.Module], bool] | None
-    depth: int  # of the converted model among its parents
-
-
 _conversion = jax.make_user_context(None)  # part of jit's cache key, which Linen's interceptors are not
 _layer: contextvars.ContextVar[nn.Module] = contextvars.ContextVar("layer")
 
 
 def convert(
-    model: Model, recipe: Recipe | None = DEFAULT_RECIPE, where: Callable[[str, nn.Module], bool] | None = None
+    model: Model,
+    recipe: Recipe | None = DEFAULT_RECIPE,
+    where: Callable[[str, nn.Module], bool] | None = None,
+    *,
+    keep_first: int = 0,
+    keep_last: int = 0,
+    overwrite_with_gradient: bool = False,
 ) -> Model:
-    """A copy of the model whose `Dense` and `DenseGeneral` layers multiply in FP8.
+    """A copy of the model that multiplies by its weights in FP8.
 
-    Its parameters and their paths are the model's. `init` adds the "fp8" collection, and warns of selected layers that
-    cannot be converted, such as `nn.Einsum`. The projections of `nn.MultiHeadDotProductAttention` are converted.
+    Its parameters and their paths are the model's, and `init` adds the "fp8" collection. `Dense` and `DenseGeneral`
+    get an FP8 product. All other products with a weight are found by tracing `apply`, as by `te.convert`. What cannot
+    be converted gives a warning.
 
     Args:
       model: Any Linen module. Its uses of `nn.scan` and `nn.remat` need no change.
       recipe: How to scale.
       where: Takes a layer's dotted path, such as "Block_0.Dense_1", and the layer; returns whether to convert it.
+      keep_first, keep_last: How many layers at the start and at the end of a scanned stack stay in high precision.
+      overwrite_with_gradient: Name the collection "_overwrite_with_gradient". Its gradient, from plain `jax.grad`, is
+        then the next state, and `TrainState.apply_gradients` stores it.
 
     Returns:
       The converted copy. `model` itself stays as it was.
@@ -78,7 +86,8 @@ def convert(
     check_recipe(recipe)
     fields = {field.name: getattr(model, field.name) for field in dataclasses.fields(model) if field.init}
     make: Any = _converted_class if isinstance(where, Hashable) else _converted_class.__wrapped__
-    return make(type(model), recipe, where)(**fields)
+    conversion = Conversion(recipe, where, checked_ends(keep_first, keep_last), overwrite_with_gradient)
+    return make(type(model), conversion)(**fields)
 
 
 class _Converted:
@@ -86,11 +95,16 @@ class _Converted:
 
 
 @functools.lru_cache(maxsize=128)  # equal conversions give equal models, which share their compiled programs
-def _converted_class(base: type[nn.Module], recipe: Recipe | None, where: Any) -> type[Any]:
+def _converted_class(base: type[nn.Module], conversion: Conversion) -> type[Any]:
     @contextlib.contextmanager
     def converting(model: nn.Module) -> Iterator[None]:
         intercept = nn.intercept_methods(_intercept) if _conversion.value is None else contextlib.nullcontext()
-        with intercept, _conversion(_Conversion(recipe, where, 0 if model.scope is None else len(model.path))):
+        here = dataclasses.replace(conversion, depth=0 if model.scope is None else len(model.path))
+        if model.scope is not None and _conversion.value is None:
+            own_products.warn_if_bound(model)
+        if model.scope is None or (_conversion.value is not None and _conversion.value.is_outermost and not here.depth):
+            here = dataclasses.replace(here, is_outermost=True)
+        with intercept, _conversion(here):
             yield
 
     def converted(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -106,35 +120,41 @@ def _converted_class(base: type[nn.Module], recipe: Recipe | None, where: Any) -
     own = {name for cls in base.__mro__ if cls not in nn.Module.__mro__ for name in vars(cls)}
     own -= {field.name for field in dataclasses.fields(base)} | {"setup"}
     methods = {name: inspect.getattr_static(base, name) for name in own if name == "__call__" or name[0] != "_"}
-    methods |= {"apply": _with_apply(base.apply), "init_with_output": _with_init(base.init_with_output)}
+    hooked = _with_borrowing(base.apply)
+    methods["apply"] = overwrite.with_overwriting(own_products.with_own_products(hooked, conversion))
+    methods["init_with_output"] = _with_init(base.init_with_output, hooked, conversion)
     body = {name: converted(method) for name, method in methods.items() if inspect.isfunction(method)}
 
     def reduce(self: nn.Module, protocol: int) -> Any:
         """Pickle finds classes by name, which leads to the base."""
-        return _unpickled, (base, recipe, where), vars(self)
+        return _unpickled, (base, conversion), vars(self)
 
     body["__reduce_ex__"] = reduce
     return type(base.__name__, (base, _Converted), {**body, "__module__": base.__module__, "__doc__": base.__doc__})
 
 
-def _unpickled(base: type[nn.Module], recipe: Recipe | None, where: Any) -> Any:
-    return object.__new__(_converted_class.__wrapped__(base, recipe, where))
+def _unpickled(base: type[nn.Module], conversion: Conversion) -> Any:
+    return object.__new__(_converted_class.__wrapped__(base, conversion))
 
 
-def _with_init(init_with_output: Callable[..., Any]) -> Callable[..., Any]:
+def _with_init(init_with_output: Any, apply: Any, conversion: Conversion) -> Callable[..., Any]:
     @functools.wraps(init_with_output)
-    def init(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def init(self: nn.Module, /, rngs: Any, *args: Any, **kwargs: Any) -> Any:
         with may_borrow_params(True):
-            output, variables = init_with_output(self, *args, **kwargs)
+            output, variables = init_with_output(self, rngs, *args, **kwargs)
         variables = _out_of_params(variables)
+        trial = functools.partial(apply, self, **kwargs | {"rngs": rngs, "mutable": True})
+        variables = own_products.with_own_states(variables, trial, args, conversion)
         if COLLECTION not in variables:
-            warnings.warn("The converted model called no Dense or DenseGeneral layer that runs in FP8.", stacklevel=2)
-        return output, variables
+            warnings.warn("The converted model multiplied by no weight in FP8.", stacklevel=2)
+        if conversion.overwrites and OVERWRITTEN in variables:
+            raise ValueError(f"This model keeps variables of its own in {OVERWRITTEN!r}. Take Flax's FP8 out of it.")
+        return output, renamed(variables, COLLECTION, OVERWRITTEN) if conversion.overwrites else variables
 
     return init
 
 
-def _with_apply(base_apply: Callable[..., Any]) -> Callable[..., Any]:
+def _with_borrowing(base_apply: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(base_apply)
     def apply(self: nn.Module, /, variables: Any, *args: Any, mutable: Any = False, **kwargs: Any) -> Any:
         states = traverse_util.flatten_dict(variables.get(COLLECTION, {}))
@@ -168,26 +188,22 @@ def _out_of_params(variables: Any) -> Any:
 
 def _intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
     layer, conversion = context.module, _conversion.value
-    if context.method_name != "__call__" or not isinstance(layer, nn.Dense | nn.DenseGeneral | nn.Einsum):
+    own_products.note(layer)
+    if context.method_name != "__call__" or layer.scope is None:
         return method(*args, **kwargs)
-    path = ".".join(layer.path[conversion.depth :])
-    if conversion.where is not None and not conversion.where(path, layer):
-        return method(*args, **kwargs)
-    obstacle = _obstacle(layer)
-    with contextlib.nullcontext() if obstacle else _hooked(layer):
+    path, is_dense = ".".join(layer.path[conversion.depth :]), isinstance(layer, nn.Dense | nn.DenseGeneral)
+    is_selected = is_dense and (conversion.where is None or conversion.where(path, layer))
+    obstacle = own_products.obstacle_of(layer) if is_selected and layer.dot_general is not _dot_general else None
+    with _hooked(layer) if is_selected and not obstacle and not any(conversion.ends) else contextlib.nullcontext():
         output = method(*args, **kwargs)
-    if layer.is_initializing() and not any(get_nested(layer, name, _STATE) for name in (COLLECTION, "params")):
-        reason = obstacle or "its __call__ does not use dot_general"
-        warnings.warn(f"{path or type(layer).__name__} stays in high precision: {reason}.", stacklevel=2)
+    if not layer.is_initializing():
+        return output
+    has_state = any(get_nested(layer, name, _STATE) for name in (COLLECTION, "params"))
+    if not (conversion.is_outermost or has_state or obstacle) and (is_selected or own_products.may_multiply(layer)):
+        obstacle = "products that a module writes itself are converted only if the outermost model is"
+    if obstacle:
+        warnings.warn(f"{path or type(layer).__name__} stays in high precision: {obstacle}.", stacklevel=2)
     return output
-
-
-def _obstacle(layer: Any) -> str | None:
-    if isinstance(layer, nn.Einsum):
-        return "nn.Einsum has no hook for its product; use nn.DenseGeneral"
-    if layer.dot_general not in (None, jax.lax.dot_general, _dot_general) or layer.dot_general_cls is not None:
-        return "it has a dot_general of its own"
-    return None
 
 
 @contextlib.contextmanager

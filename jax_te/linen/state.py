@@ -1,20 +1,23 @@
 """FP8 state as Linen variables."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 from flax import linen as nn
-from flax import struct, traverse_util
-from flax.core import copy
+from flax import serialization, struct, traverse_util
+from flax.core import copy, pop
 
+from jax_te.conversion.coverage import listed
 from jax_te.recipes import DelayedScaling, Recipe, check_recipe
 from jax_te.scaling.scope import autocast
 from jax_te.scaling.stacks import Stack
 from jax_te.scaling.state import ScalingState
 
 COLLECTION = "fp8"
+OVERWRITTEN = "_overwrite_with_gradient"  # `TrainState` replaces this collection by its gradient
 Path = tuple[str, ...]
 
 # True inside the `init` or `apply` of a converted model, which moves state into and out of "params".
@@ -30,6 +33,7 @@ class LayerState:
       kernel_ndim, kernel_shape: Those of one layer's kernel, as far as known. Any more axes belong to a stack.
       with_params: The layer is inside a transform, such as `nn.scan`, that lifts "params" but not our collection. For
         the time of a call its state lies among the parameters.
+      stack: Only for a weight by which a module multiplies in code of its own: the state's leading axes.
     """
 
     scale: Any
@@ -40,12 +44,43 @@ class LayerState:
     kernel_ndim: int = struct.field(pytree_node=False)
     with_params: bool = struct.field(pytree_node=False)
     kernel_shape: tuple[int | None, ...] | None = struct.field(pytree_node=False, default=None)
+    stack: tuple[int, ...] | None = struct.field(pytree_node=False, default=None)
 
     def read(self) -> ScalingState:
         return ScalingState(self.recipe, self.scale, self.amax_history, self.probe)
 
     def holding(self, state: ScalingState) -> "LayerState":
         return self.replace(**vars(state))  # type: ignore[attr-defined]
+
+
+class StatesWithOwnProducts(dict[str, Any]):
+    """The collection of a model with traced weights. `flax.serialization` can fill it from a run that had none."""
+
+
+def _restore(target: StatesWithOwnProducts, stored: dict[str, Any]) -> StatesWithOwnProducts:
+    found = traverse_util.flatten_dict(stored, is_leaf=lambda path, _: path[-1:] == ("scaling",))
+    fresh = {
+        path: serialization.to_state_dict(state)
+        for path, state in traverse_util.flatten_dict(target).items()
+        if getattr(state, "stack", None) is not None and path not in found
+    }
+    if fresh:
+        warnings.warn(
+            "This run was saved while these weights were not converted, so their FP8 scales start afresh: "
+            f"{listed('/'.join(path[:-1]) for path in fresh)}.",
+            stacklevel=2,
+        )
+    return type(target)(serialization.from_state_dict(dict(target), traverse_util.unflatten_dict(found | fresh)))
+
+
+serialization.register_serialization_state(
+    StatesWithOwnProducts, lambda states: serialization.to_state_dict(dict(states)), _restore
+)
+jax.tree_util.register_pytree_with_keys(
+    StatesWithOwnProducts,
+    lambda states: ([(jax.tree_util.DictKey(key), states[key]) for key in sorted(states)], tuple(sorted(states))),
+    lambda keys, values: StatesWithOwnProducts(zip(keys, values, strict=True)),
+)
 
 
 def get_nested(module: nn.Module, collection: str, path: Path) -> Any:
@@ -121,23 +156,42 @@ def find_states(variables: Any) -> dict[Path, LayerState]:
             f"Expected all variables of a Linen model, as in {{'params': ..., {COLLECTION!r}: ...}}; got "
             f"{list(variables) if isinstance(variables, Mapping) else type(variables).__name__}."
         )
-    states = traverse_util.flatten_dict(variables.get(COLLECTION, {}))
+    states = traverse_util.flatten_dict(variables.get(collection_of(variables), {}))
     for path, state in states.items():
         check_restored(state if isinstance(state, LayerState) else {}, "/".join(path[:-1]))
     return states
 
 
-def with_states(variables: Any, states: Mapping[Path, LayerState]) -> Any:
-    """A copy of `variables` that holds these states."""
-    return copy(variables, {COLLECTION: traverse_util.unflatten_dict(states)} if states else {})
+def collection_of(variables: Any) -> str:
+    """The name under which these variables hold their FP8 state."""
+    overwritten = traverse_util.flatten_dict(variables.get(OVERWRITTEN, {})).values()
+    is_ours = COLLECTION not in variables and any(isinstance(each, LayerState) for each in overwritten)
+    return OVERWRITTEN if is_ours else COLLECTION
+
+
+def with_states(variables: Any, states: Mapping[Path, LayerState], like: Any = None) -> Any:
+    """A copy of `variables` that holds these states, in a collection of the same type as before, or as `like`."""
+    name = collection_of(variables)
+    is_special = isinstance(variables.get(name) if like is None else like, StatesWithOwnProducts)
+    collection = (StatesWithOwnProducts if is_special else dict)(traverse_util.unflatten_dict(states))
+    return copy(variables, {name: collection} if states else {})
+
+
+def renamed(variables: Any, old: str, new: str) -> Any:
+    if old == new or old not in variables:
+        return variables
+    rest, collection = pop(variables, old)
+    return copy(rest, {new: collection})
 
 
 def stacks_of(variables: Any, states: Mapping[Path, LayerState]) -> dict[Path, Stack]:
     """The stack of each state that has arrays, or a kernel among the parameters, to show it."""
     params = traverse_util.flatten_dict(nn.meta.unbox(variables.get("params", {})))
-    return {
+    own = {path: Stack(s.stack, (0,) * len(s.stack)) for path, s in states.items() if s.stack is not None}
+    return own | {
         path: Stack.of(state.read(), shape, state.kernel_shape or (None,) * state.kernel_ndim)
         for path, state in states.items()
+        if path not in own
         if (shape := getattr(params.get((*path[:-1], "kernel")), "shape", None)) or state.scale is not None
     }
 

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jax_te.checkpoints import stored_scales
+from jax_te.conversion.coverage import listed
 from jax_te.nnx.scaling import Fp8State, WeightScaling, dotted, find_scalings, stacks_of
 from jax_te.recipes import DelayedScaling
 from jax_te.scaling.stacks import Stack
 from jax_te.scaling.state import ScalingState
 
 TreePath = tuple[str, ...]
-_MOST_LISTED = 10
 
 
 def save(
@@ -144,10 +144,9 @@ def restore(
         if node is not None:
             nnx.update(node, _map_arrays(lambda path, old: values.get(path, old), name, states[name]))
     if names := sorted({traced[path[:-1]] for path in fresh}):
-        more = f" and {len(names) - _MOST_LISTED} more" if names[_MOST_LISTED:] else ""
         warnings.warn(
             f"{stored.folder} was saved while these weights were not converted, so their FP8 scales start afresh: "
-            f"{', '.join(names[:_MOST_LISTED])}{more}.",
+            f"{listed(names)}.",
             stacklevel=2,
         )
     return stored.step
@@ -264,6 +263,6 @@ def _traced_weights(nodes: Mapping[str, Any]) -> dict[TreePath, str]:
     }
 
 
-def _listed(problems: Mapping[TreePath, str], most: int = _MOST_LISTED) -> str:
+def _listed(problems: Mapping[TreePath, str], most: int = 10) -> str:
     lines = [f"  {dotted(path)} {why}" for path, why in sorted(problems.items())]
     return "\n".join(lines if len(lines) <= most else [*lines[:most], f"  and {len(lines) - most} more"])

@@ -101,6 +101,8 @@ def _converted(base: Any, name: str, ends: Ends) -> Any:
         for path, state in rewriter.states.recorded().items():
             scalings[path].write(stacks[id(scalings[path])].from_front(state))
         _warn_of_stacks(title, rewriter)
+        if name == "__call__":
+            methods.check_ends(rewriter, title)
         return result
 
     return method
@@ -113,11 +115,6 @@ def _warn_of_stacks(name: str, rewriter: Rewriter) -> None:
             "tenn.convert could not tell along which axis they are stacked. For scales of their own, stack them along "
             "axis 0, use te.convert on the loss, or choose Float8CurrentScaling.",
             stacklevel=3,
-        )
-    if any(rewriter.ends) and rewriter.log.products and not rewriter.log.split_a_stack and name.endswith("__call__"):
-        raise ValueError(
-            f"keep_first and keep_last apply to a scan over stacked weights, and {name} has none. Leave single layers "
-            "out with where=."
         )
 
 

@@ -9,13 +9,14 @@ import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_te.backend import manual_axes
+from jax_te.backend.primitives import warn_if_dropped
 from jax_te.quantization import floats
 from jax_te.recipes import DelayedScaling
 from jax_te.scaling import amax_encoding, statistics
@@ -32,7 +33,7 @@ from jax_te.scaling.state import (
     spread_to_columns,
 )
 
-Result = TypeVar("Result")
+Result = tuple[Any, Any]
 
 
 class TracedPasses:
@@ -82,27 +83,36 @@ def track(
     """One step of any gradient function.
 
     Args:
-      differentiate: Puts a probe into each layer's state, and returns its own result and the probes' cotangents.
+      differentiate: Puts a probe into each layer's state, and returns (value, gradients) and the probes' cotangents.
         Those may have a leading axis of microbatches.
       layers: The states.
       measure: Whether to take statistics.
 
     Returns:
-      That result, the states after the step, and the statistics of each layer by its name.
+      That pair, the states after the step, and the statistics of each layer by its name.
     """
-    states = [layer.stack.to_front(layer.state) for layer in layers]
-    attached = [_make_probe(state, layer, measure) for layer, state in zip(layers, states, strict=True)]
-    result, reports = differentiate(attached)
+    attached = make_probes(layers, measure)
+    (value, grads), reports = differentiate(attached)
     _warn_of_missing_backward(attached)
     reports = [_in_front(*each) for each in zip(layers, attached, reports, strict=True)]
-    updated = [layer.stack.from_front(s) for layer, s in zip(layers, _apply_reports(states, reports), strict=True)]
+    updated, grads = warn_if_dropped(after_step(layers, reports), grads, _warn_of_dropped_state)
     axes = manual_axes.untracked()
     figures = {
         layer.name: statistics.summarize(jax.lax.psum(report.statistics, axes))
         for layer, report in zip(layers, reports, strict=True)
         if measure
     }
-    return result, updated, figures
+    return (value, grads), updated, figures
+
+
+def make_probes(layers: Sequence[Tracked], measure: bool) -> list[Probe]:
+    return [_make_probe(layer.stack.to_front(layer.state), layer, measure) for layer in layers]
+
+
+def after_step(layers: Sequence[Tracked], reports: Sequence[Probe]) -> list[ScalingState]:
+    """The states that follow from their probes' cotangents, which have their stacks in front."""
+    states = _apply_reports([layer.stack.to_front(layer.state) for layer in layers], reports)
+    return [layer.stack.from_front(state) for layer, state in zip(layers, states, strict=True)]
 
 
 def _in_front(layer: Tracked, probe: Probe, report: Probe) -> Probe:
@@ -207,3 +217,13 @@ def _warn_of_missing_backward(probes: Sequence[Probe]) -> None:
             StaleScalesWarning,
             stacklevel=4,
         )
+
+
+def _warn_of_dropped_state() -> None:
+    warnings.warn(
+        "This compiled step uses the gradients of value_and_grad, but drops the FP8 state that it advanced, so "
+        "training runs at stale scales. Return that state from the step and pass it to the next one. After nnx.merge, "
+        "that is nnx.state(model, tenn.Fp8State). Float8CurrentScaling needs no state.",
+        StaleScalesWarning,
+        stacklevel=2,
+    )

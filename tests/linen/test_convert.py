@@ -179,24 +179,12 @@ def test_input_gradients_aux_and_keywords():
     assert_close(dx[0], 2 * variables["params"]["kernel"].sum(axis=1), 1e-2)
 
 
-class Handmade(nn.Dense):
-    def __call__(self, x):
-        return x
-
-
-@pytest.mark.parametrize(
-    ("layer", "reason"),
-    [
-        (nn.Einsum((16, 16), "bi,io->bo"), "no hook"),
-        (nn.Dense(16, dot_general=lambda *args, **kwargs: jax.lax.dot_general(*args, **kwargs)), "of its own"),
-        (Handmade(16), "does not use dot_general"),
-    ],
-)
-def test_init_says_what_cannot_be_converted(layer, reason):
+def test_init_says_what_cannot_be_converted():
+    layer = nn.Dense(16, dot_general=lambda *args, **kwargs: jax.lax.dot_general(*args, **kwargs))
     with pytest.warns(UserWarning) as caught:
         jax.eval_shape(tel.convert(nn.Sequential([layer])).init, KEY, batch(0))
     first, second = (str(warning.message) for warning in caught)
-    assert "layers_0 stays in high precision" in first and reason in first and "called no Dense" in second
+    assert "layers_0 stays in high precision" in first and "of its own" in first and "no weight in FP8" in second
 
 
 def test_mistakes():

@@ -13,7 +13,7 @@ from torch_shim.checkpoints import gpt2, published, renaming
 from torch_shim.checkpoints.adam import MOMENTS, ORDERS, AdamState, Naming, master_weight, naming_of
 from torch_shim.checkpoints.checkpoint import Checkpoint, without_wrappers
 from torch_shim.checkpoints.loading import load_weights
-from torch_shim.checkpoints.loading.load_states import plan_states
+from torch_shim.checkpoints.loading.load_states import plan_states, plan_traced_states
 from torch_shim.checkpoints.loading.plan import LoadPlan
 from torch_shim.checkpoints.sources import Source, read_checkpoint, read_optimizer
 from torch_shim.errors import CheckpointError, MismatchError, abridged, compiled
@@ -163,6 +163,7 @@ def load_checkpoint(
         load_weights.check_constant(plan, weights, constant)
     load_weights.plan_surplus(plan, weights, made_up=complete.keys() - stored.keys())
     plan_states(plan, checkpoint.states, function, [p for p in targets if isinstance(p, StateSlot)], adopt_recipe)
+    plan_traced_states(plan, model)
     if optimizer is not None and adam is not None:
         sources = {name: source_of({key: entry[name] for key, entry in moments.items()}) for name in sorted(MOMENTS)}
         load_weights.plan_optimizer(plan, optimizer, adam, sources, slots)

@@ -1,6 +1,7 @@
 """Matching a checkpoint's FP8 state with a model's layers, whose recipes may differ from the checkpoint's."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +10,7 @@ from flax import nnx
 
 import jax_te as te
 import jax_te.nnx as tenn
-from jax_te.nnx.scaling import Scaling
+from jax_te.nnx.scaling import Scaling, dotted, weight_scalings
 from jax_te.scaling.state import COLUMNS, GRAD_OUTPUT
 from torch_shim.checkpoints import renaming
 from torch_shim.checkpoints.loading.plan import LoadPlan, placed
@@ -51,6 +52,25 @@ def plan_states(
             plan.keys["ignored"] += origins[key]
 
 
+def plan_traced_states(plan: LoadPlan, model: nnx.Module) -> None:
+    """TE keeps no state for the products that a module writes itself, so theirs starts afresh."""
+    for path, module in nnx.iter_modules(model):
+        for scaling in weight_scalings(module).values():
+            stack = scaling.stack_in(module)
+            state = stack.from_front(te.ScalingState.create(scaling.recipe, stack.shape))
+            if state.scale is not None and not isinstance(module, nnx.Embed):  # most embeddings are only looked up
+                plan.keys["fresh"].append(dotted((*path, *scaling.weight)))
+            plan.change(functools.partial(_write, scaling, state))
+
+
+def _write(scaling: Scaling, state: te.ScalingState, _: None) -> None:
+    old = scaling.read()
+    pairs = () if state.scale is None else ((state.scale, old.scale), (state.amax_history, old.amax_history))
+    scaling.write(te.ScalingState(state.recipe, *(placed(new, like) for new, like in pairs)))
+    if scaling.cached is not None:  # a quantized copy of the weight that is being replaced
+        scaling.cached = nnx.data(None)
+
+
 def _plan_product(plan: LoadPlan, slot: StateSlot, scaling: Scaling, stored: ExtraState, adopt: bool) -> None:
     recipe, shape = _recipe_to_run(plan, slot.key, scaling.recipe, stored, adopt), slot.stack + slot.experts
     if isinstance(recipe, te.DelayedScaling) and stored.scale is not None:
@@ -64,15 +84,7 @@ def _plan_product(plan: LoadPlan, slot: StateSlot, scaling: Scaling, stored: Ext
         state = te.ScalingState(recipe)
         if stored.touched:
             plan.note(f"Scales and history were dropped, because the recipe {recipe} keeps none", slot.key)
-
-    def write(_: None) -> None:
-        old = scaling.read()
-        pairs = () if state.scale is None else ((state.scale, old.scale), (state.amax_history, old.amax_history))
-        scaling.write(te.ScalingState(recipe, *(placed(new, like) for new, like in pairs)))
-        if scaling.cached is not None:  # a quantized copy of the weight that is being replaced
-            scaling.cached = nnx.data(None)
-
-    plan.change(write)
+    plan.change(functools.partial(_write, scaling, state))
 
 
 def _recipe_to_run(
