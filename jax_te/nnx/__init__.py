@@ -12,6 +12,7 @@ from jax_te.nnx.layers.linear import Linear
 from jax_te.nnx.layers.multihead_attention import MultiheadAttention
 from jax_te.nnx.layers.rope import RotaryPositionEmbedding
 from jax_te.nnx.layers.transformer import TransformerLayer
+from jax_te.nnx.lora import add_lora, merge_lora
 from jax_te.nnx.microbatches import microbatch_value_and_grad
 from jax_te.nnx.ops.norms import LayerNorm, RMSNorm
 from jax_te.nnx.scaling import Fp8State, set_recipe
@@ -31,9 +32,11 @@ __all__ = [
     "RMSNorm",
     "RotaryPositionEmbedding",
     "TransformerLayer",
+    "add_lora",
     "convert",
     "freeze_weights",
     "latest_step",
+    "merge_lora",
     "microbatch_value_and_grad",
     "ops",
     "restore",

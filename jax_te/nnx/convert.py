@@ -37,7 +37,8 @@ class DotGeneral(Scaling):
         out_sharding: Any = None,
     ) -> jax.Array:
         dtype = preferred_element_type or lhs.dtype
-        return general_product(lhs, self.product(rhs, precision), dimension_numbers, dtype, out_sharding)
+        y = general_product(lhs, self.product(rhs, precision), dimension_numbers, dtype, out_sharding)
+        return self.adapter.after_dot_general(lhs, y, dimension_numbers) if self.adapter else y
 
 
 class Einsum(Scaling):
@@ -53,7 +54,8 @@ class Einsum(Scaling):
         out_sharding: Any = None,
     ) -> jax.Array:
         dtype = preferred_element_type or lhs.dtype
-        return einsum_product(subscripts, lhs, self.product(rhs, precision), dtype, out_sharding)
+        y = einsum_product(subscripts, lhs, self.product(rhs, precision), dtype, out_sharding)
+        return self.adapter.after_einsum(lhs, y, subscripts, rhs.shape) if self.adapter else y
 
 
 def promote_all_but_kernel(args: tuple[Any, Any, Any], /, *, dtype: Any = None) -> tuple[Any, Any, Any]:
@@ -110,7 +112,7 @@ def convert(
     hooked, traced = [], []
     for path, layer in chosen.items():
         weights = own_matrices(layer)
-        if isinstance(layer, WITH_HOOKS):
+        if isinstance(layer, WITH_HOOKS) and not hasattr(layer, "qwix_path"):  # Qwix must still see the product
             hooked.append(dotted(path) or type(layer).__name__)
             _hook(layer, recipe, is_stock := own_call(type(layer)) in FLAX_CALLS or multiplies_in_hook_alone(layer))
             if not is_stock:

@@ -20,7 +20,7 @@ from jax_te.backend import jaxprs
 from jax_te.nnx.convert import FLAX_CALLS, Einsum, promote_all_but_kernel
 from jax_te.nnx.grad import probing, track
 from jax_te.nnx.layers.linear import Linear
-from jax_te.nnx.scaling import CacheCandidate, Fp8State, Scaling, scaling_of, stack_of
+from jax_te.nnx.scaling import CacheCandidate, Fp8State, Scaling, kernel_axes, scaling_of, stack_of
 from jax_te.products.product import quantize_weight
 from jax_te.scaling import probes
 from jax_te.scaling.state import StaleScalesWarning
@@ -114,7 +114,7 @@ def _attach_caches(model: Any, call: Callable[[Any], Any]) -> None:
     candidates: dict[str, Any] = {
         f"cached weight {index}": layer
         for index, (layer, scaling) in enumerate(layers)
-        if scaling is not None and users[id(scaling)] == 1 and _product_axes(layer) is not None
+        if scaling is not None and not scaling.adapter and users[id(scaling)] == 1 and _product_axes(layer) is not None
         if isinstance(layer.kernel.get_value(), jax.Array) and stack_of(layer).is_leading  # type: ignore[attr-defined]
     }
     for layer in _used_as_stored(model, candidates, call):
@@ -162,18 +162,7 @@ def _product_axes(layer: Any) -> Sequence[Sequence[int]] | None:
         return ((), (0,), (1,)) if type(layer).links is Linear.links else None
     if type(layer).__call__ not in FLAX_CALLS or layer.promote_dtype is not promote_all_but_kernel:
         return None
-    if isinstance(layer, nnx.Linear):
-        return (), (0,), (1,)
-    if isinstance(layer, nnx.LinearGeneral):
-        first_in = len(layer.batch_axis)
-        first_out = first_in + len(layer.in_features)
-        return range(first_in), range(first_in, first_out), range(first_out, first_out + len(layer.out_features))
-    left, right, output = layer.einsum_str.replace("->", ",").split(",")
-    if "." in right or len(set(right)) < len(right) or 1 in layer.kernel_shape or set(right) - set(left + output):
-        return None
-    batch = [right.index(name) for name in dict.fromkeys(left) if name in right and name in output]
-    contracted = [right.index(name) for name in dict.fromkeys(left) if name in right and name not in output]
-    return batch, contracted, [axis for axis, name in enumerate(right) if name not in left]
+    return kernel_axes(layer)
 
 
 class _CachedEinsum(Einsum):

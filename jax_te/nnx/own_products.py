@@ -17,8 +17,9 @@ from jax_te.backend.tabulation import own_call
 from jax_te.conversion import calls, methods
 from jax_te.conversion.rewriter import Rewriter
 from jax_te.conversion.states import EXCLUDED, WeightStates
-from jax_te.nnx.scaling import Scaling, dotted, scaling_of, stacks_of, weight_scalings
+from jax_te.nnx.scaling import Scaling, dotted, find_scalings, scaling_of, stacks_of, weight_scalings
 from jax_te.nnx.weight_search import obstacle_of, own_matrices
+from jax_te.nnx.weights import FrozenWeight
 from jax_te.scaling.scope import current_scope
 
 Ends = tuple[int, int]
@@ -47,6 +48,10 @@ def trace_methods(module: nnx.Module, ends: Ends) -> None:
     """From now on, each call of one of the module's methods is converted."""
     base = vars(type(module)).get("_untraced", type(module))
     object.__setattr__(module, "__class__", _tracing_class(base, ends if any(ends) else _ends_of(module)))
+
+
+def is_traced(module: nnx.Module) -> bool:
+    return "_untraced" in vars(type(module))
 
 
 def _ends_of(module: nnx.Module) -> Ends:
@@ -93,6 +98,8 @@ def _converted(base: Any, name: str, ends: Ends) -> Any:
         as_written = functools.partial(original, self, *args, **kwargs)
         if name != "__call__" and not any(hasattr(leaf, "dtype") for leaf in jax.tree.leaves((args, kwargs))):
             return as_written()
+        if any(ends) and (nnx.state(self, FrozenWeight) or any(s.adapter for _, s in find_scalings(self))):
+            raise ValueError("keep_first and keep_last cannot be combined with frozen weights or tenn.add_lora.")
         scalings, stacks, title = _scalings_by_weight(self), stacks_of(self), f"{base.__name__}.{name}"
         states = {p: s if isinstance(s, str) else stacks[id(s)].to_front(s.read()) for p, s in scalings.items()}
         rewriter = Rewriter(WeightStates(states, records=current_scope().calibrating, is_guess=True), ends)
@@ -143,7 +150,7 @@ def _as_before_conversion(root: nnx.Module, hooks_too: bool) -> Iterator[None]:
             object.__setattr__(module, "__class__", vars(cls).get("_untraced", cls))
             undo.callback(attributes.update, {name: attributes.pop(name) for name in weight_scalings(module)})
             for name, plain in (("dot_general", _PlainDotGeneral), ("einsum_op", _PlainEinsum)):
-                if hooks_too and isinstance(attributes.get(name), Scaling) and own_matrices(module):
+                if hooks_too and isinstance(attributes.get(name), Scaling):
                     undo.callback(attributes.update, {name: attributes[name]})
                     attributes[name] = plain()
         yield

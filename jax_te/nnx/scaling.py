@@ -1,6 +1,7 @@
 """The NNX home of one product's `ScalingState`."""
 
 import dataclasses
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -46,6 +47,8 @@ class CacheCandidate:
 class Scaling(nnx.Module):
     """The recipe and state of one product. `shape` gives the leading axes of a stack of layers."""
 
+    adapter: Any = None  # the layer's LoRA, from `add_lora`
+
     def __init__(self, recipe: Recipe | None, shape: tuple[int, ...] = ()) -> None:
         self.recipe: Recipe | None = None
         self.scale: Any = nnx.data(None)
@@ -73,6 +76,12 @@ class Scaling(nnx.Module):
     @untabulated
     def product(self, weight: Weight, precision: jax.lax.PrecisionLike = None) -> Product:
         """The multiplication by `weight` under this state."""
+        if hasattr(self, "qwix_path"):  # which Qwix gives every module of a model that it is applied to
+            warnings.warn(
+                "Qwix cannot see the products of FP8 layers, so it adds no LoRA to them and does not quantize them. "
+                "Use tenn.add_lora, or apply Qwix to the plain Flax model first and tenn.convert afterwards.",
+                stacklevel=3,
+            )
         cached = _value(self.cached)
         if isinstance(cached, CacheCandidate):
             weight, cached = checkpoint_name(weight, cached.name), None
@@ -136,6 +145,22 @@ def single_shape(layer: Any) -> tuple[int | None, ...]:
     if isinstance(layer, nnx.Einsum):
         return tuple(layer.kernel_shape)
     return getattr(layer, "in_features", None), getattr(layer, "out_features", None)
+
+
+def kernel_axes(layer: Any) -> Sequence[Sequence[int]] | None:
+    """The batch, contracted and free axes of one layer's kernel; None if only a call can tell."""
+    if isinstance(layer, nnx.LinearGeneral):
+        first_in = len(layer.batch_axis)
+        first_out = first_in + len(layer.in_features)
+        return range(first_in), range(first_in, first_out), range(first_out, first_out + len(layer.out_features))
+    if not isinstance(layer, nnx.Einsum):
+        return ((0,), (1,), (2,)) if hasattr(layer, "num_gemms") else ((), (0,), (1,))
+    left, right, output = layer.einsum_str.replace("->", ",").split(",")
+    if "." in right or len(set(right)) < len(right) or 1 in layer.kernel_shape or set(right) - set(left + output):
+        return None
+    batch = [right.index(name) for name in dict.fromkeys(left) if name in right and name in output]
+    contracted = [right.index(name) for name in dict.fromkeys(left) if name in right and name not in output]
+    return batch, contracted, [axis for axis, name in enumerate(right) if name not in left]
 
 
 def stack_of(layer: Any) -> Stack:

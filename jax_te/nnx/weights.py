@@ -1,7 +1,7 @@
 """Weights that are stored as FP8."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -28,7 +28,8 @@ class FrozenWeight(nnx.Variable):
     def replace(self, *args: Any, **metadata: Any) -> Any:
         """`nnx.get_partition_spec` comes here with the kernel's one spec, which does not suit its scales."""
         if args and isinstance(args[0], jax.P) and isinstance(weight := self.get_raw_value(), QuantizedTensor):
-            args = (dataclasses.replace(weight, data=args[0], scale_inv=jax.P()), *args[1:])  # type: ignore[arg-type]
+            swapped = None if weight.transposed_data is None else _swapped(args[0], weight.ndim)
+            args = (QuantizedTensor(args[0], jax.P(), weight.block, swapped), *args[1:])  # type: ignore[arg-type]
         return super().replace(*args, **metadata)
 
     @property
@@ -42,11 +43,22 @@ class FrozenWeight(nnx.Variable):
             scales = jax.ShapeDtypeStruct(
                 weight.scale_inv.shape, "float32", sharding=value.sharding.update(spec=jax.P())
             )
-            value = jax.tree.unflatten(jax.tree.structure(weight), [value, scales])
+            swapped = None
+            if weight.transposed_data is not None:
+                sharding = value.sharding.update(spec=_swapped(value.sharding.spec, weight.ndim))
+                swapped = jax.ShapeDtypeStruct(weight.transposed_data.shape, value.dtype, sharding=sharding)
+            value = QuantizedTensor(value, scales, weight.block, swapped)  # type: ignore[arg-type]
         super().set_value(value, **options)
 
 
-def freeze_weights(model: nnx.Module, where: Callable[[str, nnx.Module], bool] | None = None) -> None:
+def _swapped(spec: jax.P, rank: int) -> jax.P:
+    *leading, rows, columns = list(spec) + [None] * (rank - len(spec))
+    return jax.P(*leading, columns, rows)
+
+
+def freeze_weights(
+    model: nnx.Module, where: Callable[[str, nnx.Module], bool] | None = None, *, keep_transposed: bool = False
+) -> None:
     """Replace the kernels of FP8 layers by FP8 ones, in place, for inference or LoRA. The rounding cannot be undone.
 
     A kernel takes one scale, or one per 128x128 block if that is what its recipe gives weights. Build the optimizer
@@ -55,6 +67,8 @@ def freeze_weights(model: nnx.Module, where: Callable[[str, nnx.Module], bool] |
     Args:
       model: A module that holds FP8 layers, ours or converted ones.
       where: Takes a layer's dotted path and the layer; returns whether to freeze it. The default is all FP8 layers.
+      keep_transposed: Also keep each kernel that is a matrix, or a stack of them, in the layout that Hopper's forward
+        product reads. That takes a second byte for each weight, and saves a transposition in every call.
 
     Example:
       >>> import jax_te.nnx as tenn
@@ -65,15 +79,29 @@ def freeze_weights(model: nnx.Module, where: Callable[[str, nnx.Module], bool] |
       float8_e4m3fn
     """
     layers = {
-        dotted(path): layer
-        for path, layer in nnx.iter_modules(model)
-        if (scaling := scaling_of(layer)) is not None and scaling.recipe is not None
-        if isinstance(getattr(layer, "kernel", None), nnx.Param) and (where is None or where(dotted(path), layer))
+        path: layer
+        for path, layer in selected_layers(model, where).items()
+        if scaling_of(layer).recipe is not None and isinstance(layer.kernel, nnx.Param)  # type: ignore[union-attr]
     }
     if not layers:
         raise ValueError("No FP8 layer with a trainable kernel is selected. Call tenn.convert(model, recipe) first.")
+    check_ties(model, layers)
+    freeze(layers.values(), keep_transposed)
+
+
+def selected_layers(model: nnx.Module, where: Callable[[str, nnx.Module], bool] | None) -> dict[str, Any]:
+    """The FP8 layers with a kernel, ours or converted ones, that `where` selects."""
+    return {
+        dotted(path): layer
+        for path, layer in nnx.iter_modules(model)
+        if scaling_of(layer) is not None and isinstance(getattr(layer, "kernel", None), nnx.Variable)
+        if where is None or where(dotted(path), layer)
+    }
+
+
+def check_ties(model: nnx.Module, layers: dict[str, Any]) -> None:
     chosen = {id(layer) for layer in layers.values()}
-    kernels = {id(layer.kernel): path for path, layer in layers.items()}  # type: ignore[attr-defined]
+    kernels = {id(layer.kernel): path for path, layer in layers.items()}
     for path, module in nnx.iter_modules(model):
         for name, value in vars(module).items():
             if id(value) in kernels and id(module) not in chosen:
@@ -81,19 +109,27 @@ def freeze_weights(model: nnx.Module, where: Callable[[str, nnx.Module], bool] |
                     f"The kernel of {kernels[id(value)]} is tied to {dotted((*path, name))}, which stays in high "
                     "precision. Leave that layer out with where=."
                 )
-    frozen = {id(layer.kernel): _freeze(layer) for layer in layers.values()}  # type: ignore[attr-defined]
-    for layer in layers.values():
-        layer.kernel = frozen[id(layer.kernel)]  # type: ignore[attr-defined]
 
 
-def _freeze(layer: nnx.Module) -> FrozenWeight:
-    scaling, kernel, stack = scaling_of(layer), layer.kernel[...], stack_shape(layer)  # type: ignore[attr-defined]
-    assert scaling is not None and scaling.recipe is not None
-    quantizer = Quantizer.of(scaling.recipe, "weight")
-    if quantizer.block != (128, 128) or kernel.ndim - len(stack) != 2:
-        quantizer = Quantizer(quantizer.dtype)  # other blocks would suit only one of the weight's two products
-    for _ in stack:
-        quantizer = jax.vmap(quantizer)  # type: ignore[assignment]
-    frozen = FrozenWeight(quantizer(kernel))
-    frozen.set_metadata(**layer.kernel.get_metadata())  # type: ignore[attr-defined]
+def freeze(layers: Collection[Any], keep_transposed: bool) -> None:
+    frozen = {id(layer.kernel): _frozen(layer, keep_transposed) for layer in layers}
+    for layer in layers:
+        layer.kernel = frozen[id(layer.kernel)]
+
+
+def _frozen(layer: Any, keep_transposed: bool) -> FrozenWeight:
+    scaling, weight, stack = scaling_of(layer), layer.kernel[...], stack_shape(layer)
+    is_matrix = weight.ndim - len(stack) == 2
+    if not isinstance(weight, QuantizedTensor):
+        assert scaling is not None and scaling.recipe is not None
+        quantizer = Quantizer.of(scaling.recipe, "weight")
+        if quantizer.block != (128, 128) or not is_matrix:
+            quantizer = Quantizer(quantizer.dtype)  # other blocks would suit only one of the weight's two products
+        for _ in stack:
+            quantizer = jax.vmap(quantizer)  # type: ignore[assignment]
+        weight = quantizer(weight)
+    if keep_transposed and is_matrix:
+        weight = dataclasses.replace(weight, transposed_data=weight.data.mT)
+    frozen = FrozenWeight(weight)
+    frozen.set_metadata(**layer.kernel.get_metadata())
     return frozen

@@ -67,6 +67,9 @@ def fused_dense(
     """
     dtype = jnp.dtype(dtype or x.dtype)
     first, products, layers = _group(sequence)
+    if any(product.adapter for product in products):
+        y = _add(_run_with_adapters(x, sequence, dtype), add)
+        return (y, x) if fork else y
     modes = tuple(Mode.of(product, x.dtype, dtype) for product in products)
     if all(mode.is_plain for mode in modes):
         y = _add(_run_plain(x, sequence, dtype), add)
@@ -98,11 +101,21 @@ def fused_dense(
 def takes_output_step(x: jax.Array, sequence: Sequence[BoundStep | Product], dtype: jnp.dtype) -> bool:
     """Whether the sequence ends in a Hopper product, whose epilogue has room for a step of `matmul_output`."""
     _, products, layers = _group(sequence)
-    if not products or layers[-1].after or not x.size or explicit_axes.in_use():
+    if not products or layers[-1].after or not x.size or explicit_axes.in_use() or any(p.adapter for p in products):
         return False
     mode = Mode.of(products[-1], x.dtype, dtype)
     has_kernel = mode.in_fp8("fprop") and mode.request("input", Needs(False, False), dtype).quantizer.rounding != "e8m0"  # type: ignore[union-attr]
     return has_kernel and min(layers[-1].weight.shape) >= 64 and not devices.target_of(x).obstacle
+
+
+def _run_with_adapters(x: jax.Array, sequence: Sequence[BoundStep | Product], dtype: jnp.dtype) -> jax.Array:
+    """An adapter needs its product's input and result in high precision, so nothing is fused across that product."""
+    start = 0
+    for index, op in enumerate(sequence):
+        if isinstance(op, Product) and op.adapter:
+            x = fused_dense(x, sequence[start:index], dtype) if index > start else x
+            x, start = op.adapter(x, fused_dense(x, [dataclasses.replace(op, adapter=None)], dtype)), index + 1
+    return fused_dense(x, sequence[start:], dtype)
 
 
 def _run_on_rows(

@@ -128,11 +128,13 @@ def as_matrices(x: Any, batch: Any, rows: Any, columns: Any) -> Any:
     shape = tuple(math.prod(x.shape[axis] for axis in group) for group in (batch, rows, columns))[0 if batch else 1 :]
     if not isinstance(x, QuantizedTensor):
         return x.transpose(order).reshape(shape)
+    if order == tuple(range(x.ndim)) and shape == x.shape:
+        return x
     if x.block is None:
         return QuantizedTensor(x.data.transpose(order).reshape(shape), x.scale_inv)
     if x.ndim != 2 or len(rows) != 1 or batch:
         raise ValueError(f"A block-scaled weight must be a matrix with one contracted axis; got shape {x.shape}.")
-    return x if order == (0, 1) else x.transposed()
+    return x.transposed()
 
 
 def einsum_product(

@@ -38,6 +38,7 @@ class Product:
       record: Stores the state after a forward-only calibration, for a framework whose state is mutable.
       precision: For whatever runs in high precision.
       is_parameter: Whether `weight` stays in memory anyway, so that a backward pass can read it at no cost.
+      adapter: From the product's input and result to that result with a low-rank term added.
     """
 
     weight: Weight
@@ -46,6 +47,7 @@ class Product:
     record: Callable[[ScalingState], None] | None = None
     precision: Any = None
     is_parameter: bool = False
+    adapter: Callable[[jax.Array, jax.Array], jax.Array] | None = None
 
 
 class Needs(NamedTuple):
@@ -222,7 +224,7 @@ def quantize_weight(weight: jax.Array, state: ScalingState) -> CachedWeight | No
 
 def weight_operand(weight: Weight, cached: Operand | None, scales: jax.Array | None, request: Request) -> Operand:
     if isinstance(weight, QuantizedTensor):
-        cached = Operand(weight, weight.transposed())
+        cached = Operand(dataclasses.replace(weight, transposed_data=None), weight.transposed())
     if cached is None:
         return cast.forward((), weight, scales, request)  # type: ignore[arg-type]
     return Operand(

@@ -24,6 +24,7 @@ class QuantizedTensor:
       scale_inv: The float32 factors that restore them. It is a scalar if `block` is None. Otherwise it has one entry
         for each block of the last two axes, partial ones included.
       block: The shape of the values that share a scale, or None for the whole tensor.
+      transposed_data: `data` with its last two axes swapped, if a frozen weight keeps that too.
 
     Example:
       >>> import jax_te.nnx as tenn
@@ -38,6 +39,7 @@ class QuantizedTensor:
     data: jax.Array
     scale_inv: jax.Array
     block: tuple[int, int] | None = dataclasses.field(default=None, metadata={"static": True})
+    transposed_data: Any = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -61,9 +63,10 @@ class QuantizedTensor:
 
     def transposed(self) -> "QuantizedTensor":
         """The same values with the last two axes swapped."""
+        data = self.data.mT if self.transposed_data is None else self.transposed_data
         if self.block is None:
-            return QuantizedTensor(self.data.mT, self.scale_inv)
-        return QuantizedTensor(self.data.mT, self.scale_inv.mT, (self.block[1], self.block[0]))
+            return QuantizedTensor(data, self.scale_inv)
+        return QuantizedTensor(data, self.scale_inv.mT, (self.block[1], self.block[0]))
 
     def __getitem__(self, index: Any) -> "QuantizedTensor":
         if index is not Ellipsis:  # `[...]` is how Flax reads a variable

@@ -12,6 +12,7 @@ from flax import nnx
 
 import jax_te as te
 from jax_te.checkpoints.stored_format import PathLike
+from jax_te.nnx.scaling import find_scalings
 from jax_te.quantization.quantizer import QuantizedTensor
 from jax_te.scaling.state import COLUMNS
 from torch_shim.checkpoints import convert, renaming
@@ -79,7 +80,10 @@ def save_checkpoint(
 def _entries(model: nnx.Module, rename: renaming.Rename) -> dict[str, Entry]:
     found: list[tuple[str, Entry]] = []
     tied: dict[int, LazyWeight] = {}
-    for place in places(model):
+    targets = places(model)
+    if any(scaling.adapter for _, scaling in find_scalings(model)):
+        raise CheckpointError("This model has LoRA adapters, which TE's layers lack. Call tenn.merge_lora on it first.")
+    for place in targets:
         if isinstance(place, Slot):
             weight = tied.setdefault(id(place.variable), _weight(place))
             for mark, index in _layers(place.stack):

@@ -82,5 +82,7 @@ class GroupedLinear(nnx.Module):
         bias = None if self.bias is None else self.bias[...]
         product = self.scaling.product(self.kernel[...])
         y = ragged_product(rows, product, None if self.return_bias else bias, m_splits, dtype)
+        if self.scaling.adapter:
+            y = self.scaling.adapter.after_ragged_dot(rows, y, m_splits)
         y = y.reshape(*x.shape[:-1], y.shape[-1])
         return (y, None if bias is None else bias.astype(dtype)) if self.return_bias else y

@@ -84,7 +84,8 @@ class Linear(nnx.Module):
     @untabulated
     def links(self) -> list[BoundStep | Product]:
         """The product and the bias, in the form that the fuser takes."""
-        product = dataclasses.replace(self.scaling.product(self.kernel[...]), is_parameter=True)
+        adapter = self.scaling.adapter and self.scaling.adapter.after_matmul
+        product = dataclasses.replace(self.scaling.product(self.kernel[...]), is_parameter=True, adapter=adapter)
         if product.weight.ndim != 2:
             raise ValueError(f"This kernel, {product.weight.shape}, is a stack of layers; call it under scan or vmap.")
         return [product] if self.bias is None else [product, BoundStep(AddBias(), (self.bias[...],))]

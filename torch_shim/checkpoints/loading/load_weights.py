@@ -175,6 +175,8 @@ def _plan_frozen(plan: LoadPlan, tied: list[Slot], value: LazyWeight, was_fp8: b
             fits = scales_like is not None and scales_like.shape == weight.scale_inv.shape
             scale_inv = placed(weight.scale_inv, scales_like if fits else None)
             frozen = dataclasses.replace(weight, data=placed(weight.data, like), scale_inv=scale_inv)
+            if isinstance(old, QuantizedTensor) and old.transposed_data is not None:
+                frozen = dataclasses.replace(frozen, transposed_data=placed(weight.data.mT, old.transposed_data))
             if isinstance(slot.variable, tenn.FrozenWeight):
                 slot.variable.set_value(frozen)
                 return
