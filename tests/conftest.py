@@ -10,8 +10,11 @@ jax.config.update("jax_num_cpu_devices", 8)
 ON_EVERY_JAX = (
     "tests/backend/",
     "tests/capture/test_calls.py",
+    "tests/conversion/test_function.py",
     "tests/kernels/test_kernels.py",
+    "tests/linen/test_overwrite.py::test_mistakes_are_reported",
     "tests/products/test_recordings.py",
+    "tests/scaling/test_dropped_state.py",
     "tests/scaling/test_transforms.py",
     "tests/test_docs.py::test_the_code_runs[README]",
     "tests/test_docs.py::test_the_code_runs[migration]",
