@@ -145,7 +145,7 @@ class ConvertedFunction:
         rewriter = Rewriter(states, self._ends)
         results = rewriter.run(call.program, call.inputs, call.origins)
         name, products = getattr(self._fn, "__name__", "The function"), rewriter.log.products.values()
-        check_ends(rewriter, name)
+        check_ends(rewriter, "this function")
         if warns and all(reason in HARMLESS for _, reason, _ in products):
             warnings.warn(
                 f"{name} has no product of an activation with a weight to convert. The weights, and nothing else, "

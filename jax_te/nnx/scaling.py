@@ -100,6 +100,7 @@ class WeightScaling(Scaling):
         super().__init__(None)
         self.weight, self.rank, self.axes = weight, rank, axes
 
+    @untabulated
     def stack_in(self, owner: nnx.Module) -> Stack:
         """The stack as it stands now: a `vmap` from outside may have added a level, and a `scan` taken one off."""
         shape = jnp.shape(follow(owner, self.weight).get_value())

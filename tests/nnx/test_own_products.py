@@ -250,3 +250,8 @@ def test_microbatches_and_capture():
     gradient = nnx.jit(tenn.microbatch_value_and_grad(lambda model, x: model(x).sum()))
     single = te.make_graphed_callables(tenn.value_and_grad(lambda model, x: model(x).sum()), (model, X))
     assert relative_error(flat(gradient(model, X[None])[1]), flat(single(model, X)[1])) < 1e-5
+
+
+def test_tabulate():
+    table = nnx.tabulate(tenn.convert(nnx.Sequential(Heads()), DELAYED, verbose=False), X)
+    assert "Total Parameters: 316" in table  # 256 of the weight, and 60 of its state

@@ -83,10 +83,10 @@ def _settings_of(source: Any) -> Mapping[str, Any]:
 
 
 def _from_path(path: Path, dialect: str | None, ignore: Collection[str]) -> te.Recipe | None:
+    if not os.path.exists(path):  # unlike Path's, this also answers for a text that is too long to be a name
+        raise FileNotFoundError(f"There is no file {path} to read a recipe from.")
     if converted.matches(path):
         return _from_checkpoint(converted.read(path), ignore)
-    if not path.exists():
-        raise FileNotFoundError(f"There is no file {path} to read a recipe from.")
     if path.is_dir() or detect.is_binary(open_file(path)):
         folder = megatron.latest_iteration(path) if (path / megatron.TRACKER).is_file() else path
         return _from_saved(detect.read(path), path, ignore, folder / megatron.RUN_CONFIG)

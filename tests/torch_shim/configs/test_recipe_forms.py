@@ -216,3 +216,8 @@ def test_tes_fields_without_their_class_are_not_taken_for_megatrons(name):
         recipe_from_te(fields)
     assert getattr(recipe_from_te(fields | {"class": "DelayedScaling"}), name) == 2
     assert getattr(recipe_from_te(fields, dialect="accelerate"), name) == 2
+
+
+def test_a_text_that_is_too_long_for_a_file_name():
+    with pytest.raises(FileNotFoundError, match="to read a recipe from"):
+        recipe_from_te("python train.py " * 400)
