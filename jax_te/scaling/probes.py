@@ -95,7 +95,9 @@ def track(
     (value, grads), reports = differentiate(attached)
     _warn_of_missing_backward(attached)
     reports = [_in_front(*each) for each in zip(layers, attached, reports, strict=True)]
-    updated, grads = warn_if_dropped(after_step(layers, reports), grads, _warn_of_dropped_state)
+    updated = after_step(layers, reports)
+    if any(probe.passes.saw_backward for probe in attached):  # otherwise no state moved, and none can be lost
+        updated, grads = warn_if_dropped(updated, grads, _warn_of_dropped_state)
     axes = manual_axes.untracked()
     figures = {
         layer.name: statistics.summarize(jax.lax.psum(report.statistics, axes))

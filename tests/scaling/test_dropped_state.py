@@ -41,3 +41,10 @@ def test_a_state_that_a_step_closes_over():
     with pytest.warns(te.StaleScalesWarning, match="drops the FP8 state"):
         jax.jit(lambda w: gradient(w, state)[1])(jnp.eye(8))
     assert jax.jit(lambda w, state: gradient(w, state)[0])(jnp.eye(8), state) == 32  # the loss alone trains nothing
+
+
+@pytest.mark.parametrize("scope", [{"enabled": False}, {"recipe": te.Float8CurrentScaling()}])
+def test_a_state_that_the_step_does_not_use_may_be_dropped(scope):
+    with te.autocast(**scope):
+        (_, rest), loss = split_step(te.DelayedScaling(), False, 1)
+    assert jnp.isfinite(loss) and rest["scaling"]["scale"][0] == 1
