@@ -7,10 +7,19 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
+# Conversion reads the parameters of these primitives, which JAX changes between releases.
+CONVERTED_PRIMITIVES = (
+    *(f"test_it_finds_the_weight_products_and_no_others[{name}]" for name in ("jit", "scan", "cond", "shard_map")),
+    "test_a_while_loop_is_entered",
+    "test_a_custom_jvp",
+    "test_a_checkpoint_keeps_its_policy",
+    "test_the_ends_of_a_stack",
+    "test_a_ragged_product",
+)
 ON_EVERY_JAX = (
     "tests/backend/",
     "tests/capture/test_calls.py",
-    "tests/conversion/test_function.py",
+    *(f"tests/conversion/test_function.py::{name}" for name in CONVERTED_PRIMITIVES),
     "tests/kernels/test_kernels.py",
     "tests/linen/test_overwrite.py::test_mistakes_are_reported",
     "tests/products/test_recordings.py",
