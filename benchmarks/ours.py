@@ -169,4 +169,6 @@ def builders(workload):
         forms = {"": small, ", state in a list": partial(small, packed=False), ", on a module": small_on_a_module}
         return {f"jax-te {name}{form}": partial(forms[form], recipes[name]) for name in recipes for form in forms}
     found = {f"jax-te {name}": partial(contender, workload, layers, recipe) for name, recipe in RECIPES.items()}
+    for name in ("delayed", "delayed, fast"):
+        found[f"jax-te {name}, casts kept"] = te.keep_casts()(found[f"jax-te {name}"])
     return found | {"jax-te convert, delayed": partial(contender, workload, converted, RECIPES["delayed"])}

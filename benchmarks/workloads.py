@@ -59,3 +59,36 @@ def clock(contenders, rounds=5, calls=10):
             contender.wait(result)
             times[name].append((time.perf_counter() - start) * 1e3 / calls)
     return {name: dict(ms=statistics.median(t), least=min(t), most=max(t)) for name, t in times.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelShape:
+    """A whole language model and its batch."""
+
+    hidden: int
+    ffn: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab: int
+    batch: int
+    seq: int
+    qk_norm: bool = False
+    tied: bool = True
+
+    @property
+    def operations(self):
+        """Of one step: six for each weight and token, and those of causal attention. Nothing counts twice."""
+        layer = self.hidden * (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.ffn)
+        attention = self.seq * self.heads * self.head_dim
+        return 6 * self.batch * self.seq * (self.layers * (layer + attention) + self.vocab * self.hidden)
+
+
+MODELS = {
+    "llama-1b": ModelShape(2048, 8192, 16, 32, 8, 64, 128256, batch=4, seq=4096),
+    "qwen3-0.6b": ModelShape(1024, 3072, 28, 16, 8, 128, 151936, batch=8, seq=2048, qk_norm=True),
+    "llama-8b-x6": ModelShape(4096, 14336, 6, 32, 8, 128, 128256, batch=2, seq=4096),
+    "smollm2-1.7b": ModelShape(2048, 8192, 24, 32, 32, 64, 49152, batch=4, seq=2048),
+    "llama-8b": ModelShape(4096, 14336, 32, 32, 8, 128, 128256, batch=2, seq=4096, tied=False),
+}

@@ -8,8 +8,8 @@ from jax_te.conversion.function import convert
 from jax_te.diagnostics.explanation import explain
 from jax_te.products.dot import dot_general, einsum
 from jax_te.products.grouped import ragged_dot
-from jax_te.scaling.grad import value_and_grad
-from jax_te.scaling.scope import autocast
+from jax_te.scaling.grad import calibrate, value_and_grad
+from jax_te.scaling.scope import autocast, keep_casts
 from jax_te.scaling.state import ScalingState, StaleScalesWarning
 from jax_te.training.adamw import adamw, convert_adamw_state
 from jax_te.training.loss import linear_cross_entropy

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax_te.backend import devices
 from jax_te.kernels import sharded_cast
 from jax_te.kernels.dropout import Dropout
+from jax_te.kernels.softmax import SoftmaxGradient
 from jax_te.kernels.steps import Activation, Norm, Steps, run_in_float32
 from jax_te.quantization.operand import Operand, Request, make_operand
 
@@ -21,7 +22,8 @@ def forward(steps: Steps, x: jax.Array, scales: jax.Array | None, request: Reque
     if _is_partitioned(steps, (Norm, Activation), x, request):
         local, plain = (lambda *args, fn=fn: (fn(*args), ()) for fn in (forward, forward_reference))
         return sharded_cast.run(local, plain, steps, (x,), scales, request, is_backward=False)[0]
-    operands, uncovered = (steps, x, scales), tiles_uncovered(steps, (Norm, Activation, Dropout), x, request)
+    operands = steps, x, scales
+    uncovered = tiles_uncovered(steps, (Norm, Activation, Dropout, SoftmaxGradient), x, request)
     return devices.select(_forward_on_hopper, forward_reference, operands, uncovered, request=request)(*operands)
 
 

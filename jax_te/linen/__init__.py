@@ -2,7 +2,7 @@
 
 from jax_te.linen.convert import convert
 from jax_te.linen.foreign_state import load_fp8_state
-from jax_te.linen.grad import value_and_grad
+from jax_te.linen.grad import calibrate, value_and_grad
 from jax_te.linen.layers import (
     DotProductAttention,
     GroupBatchNorm,
@@ -30,6 +30,7 @@ __all__ = [
     "RMSNorm",
     "RotaryPositionEmbedding",
     "TransformerLayer",
+    "calibrate",
     "convert",
     "load_fp8_state",
     "set_recipe",

@@ -1,4 +1,4 @@
-"""`value_and_grad` for Linen models."""
+"""`value_and_grad` and `calibrate` for Linen models."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -72,3 +72,34 @@ def value_and_grad(
         return value, grads[0] if isinstance(argnums, int) else grads, holding(states), *figures
 
     return wrapped
+
+
+def calibrate(
+    fn: Callable[..., Any], variables: Mapping[str, Any], *args: Any, has_aux: bool = False, wrt: str = "params"
+) -> Any:
+    """Set delayed scales before training, so that the first step is as accurate as any later one. See `te.calibrate`.
+
+    Args:
+      fn: The loss, `fn(variables, *args)`, as for `value_and_grad`.
+      variables, *args: Its arguments, with a typical batch. All are pytrees of arrays.
+      has_aux, wrt: As for `value_and_grad`.
+
+    Returns:
+      The variables to start from. Only their FP8 state is new.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te as te, jax_te.linen as tel
+      >>> from flax import linen as nn
+      >>> model, x = tel.convert(nn.Dense(2), te.DelayedScaling()), jnp.ones((4, 4))
+      >>> variables = model.init(jax.random.key(0), x)
+      >>> variables = tel.calibrate(lambda variables, x: model.apply(variables, x).mean(), variables, x)
+      >>> float(variables["fp8"]["scaling"].scale[3])  # that of the gradient, 57344 / (1 / 8)
+      458752.0
+    """
+    if not find_states(variables):
+        return variables
+
+    def advanced(*args: Any) -> Any:
+        return find_states(value_and_grad(fn, has_aux, wrt=wrt)(*args)[2])
+
+    return with_states(variables, grad.calibration(advanced, variables, *args))

@@ -3,7 +3,7 @@
 from jax_te.nnx import ops
 from jax_te.nnx.checkpoints import latest_step, restore, save
 from jax_te.nnx.convert import convert
-from jax_te.nnx.grad import value_and_grad
+from jax_te.nnx.grad import calibrate, value_and_grad
 from jax_te.nnx.layers.batch_norm import GroupBatchNorm
 from jax_te.nnx.layers.dot_product_attention import DotProductAttention
 from jax_te.nnx.layers.grouped_linear import GroupedLinear
@@ -33,6 +33,7 @@ __all__ = [
     "RotaryPositionEmbedding",
     "TransformerLayer",
     "add_lora",
+    "calibrate",
     "convert",
     "freeze_weights",
     "latest_step",

@@ -1,4 +1,4 @@
-"""`value_and_grad` for NNX models."""
+"""`value_and_grad` and `calibrate` for NNX models."""
 
 import contextlib
 import functools
@@ -9,6 +9,7 @@ from flax import nnx
 
 from jax_te.nnx.scaling import Fp8State, ProbeVariable, Scaling, dotted, find_scalings, stacks_of
 from jax_te.scaling import probes
+from jax_te.scaling.grad import calibration
 
 
 def value_and_grad(
@@ -69,6 +70,38 @@ def value_and_grad(
         return track(run, selected(args), statistics)
 
     return wrapped
+
+
+def calibrate(
+    fn: Callable[..., Any], model: nnx.Module, *args: Any, has_aux: bool = False, wrt: nnx.filterlib.Filter = nnx.Param
+) -> None:
+    """Set a model's delayed scales before training, so that the first step is as accurate as any later one.
+
+    This is `te.calibrate`, in place. Only FP8 state changes, and a model that has none is not run.
+
+    Args:
+      fn: The loss, `fn(model, *args)`, as for `value_and_grad`.
+      model, *args: Its arguments, with a typical batch. All but the model are pytrees of arrays.
+      has_aux, wrt: As for `value_and_grad`.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_te.nnx as tenn
+      >>> from flax import nnx
+      >>> model = tenn.Linear(4, 2, rngs=nnx.Rngs(0))
+      >>> tenn.calibrate(lambda model, x: model(x).mean(), model, jnp.ones((4, 4)))
+      >>> float(model.scaling.scale[3])  # that of the gradient, 57344 / (1 / 8)
+      458752.0
+    """
+    if not isinstance(model, nnx.Module):
+        raise TypeError(f"calibrate takes (loss function, model, *batch), but the model is a {type(model).__name__}.")
+    graph, state = nnx.split(model)
+
+    def advanced(state: nnx.State, *args: Any) -> nnx.State:
+        value_and_grad(fn, has_aux, wrt=wrt)(copy := nnx.merge(graph, state, copy=True), *args)
+        return nnx.state(copy, Fp8State)
+
+    if _tracked(model, statistics=False):
+        nnx.update(model, calibration(advanced, state, *args))
 
 
 def track(differentiate: Callable[..., Any], models: Any, statistics: bool) -> tuple[Any, ...]:

@@ -20,7 +20,7 @@ from jax_te.quantization.operand import Operand, Request
 from jax_te.quantization.quantizer import QuantizedTensor, Quantizer, Role
 from jax_te.recipes import DelayedScaling, Recipe
 from jax_te.scaling import statistics
-from jax_te.scaling.scope import current_scope
+from jax_te.scaling.scope import current_scope, keeps_casts
 from jax_te.scaling.state import GRAD_OUTPUT, INPUT, UNSEEN, WEIGHT, ScalingState, StaleScalesWarning, scales_under
 
 Weight = jax.Array | QuantizedTensor
@@ -76,6 +76,7 @@ class Mode:
     rereads: bool = False  # whether a backward pass may quantize the weight itself again
     weight_is_fp8: bool = False  # whether it comes frozen or cached
     is_float16: bool = False  # whether an infinity may be an overflow that loss scaling has to see
+    recasts: bool = True  # whether a backward pass may make FP8 operands again, in place of keeping them
 
     @classmethod
     def of(cls, product: Product, *dtypes: DTypeLike) -> "Mode":
@@ -96,6 +97,7 @@ class Mode:
             rereads=product.is_parameter and not is_fp8,
             weight_is_fp8=isinstance(product.weight, QuantizedTensor) or getattr(product.cached, "recipe", 0) == recipe,
             is_float16=jnp.float16 in [jnp.dtype(dtype) for dtype in dtypes],
+            recasts=not keeps_casts(),
         )
 
     def in_fp8(self, which: str) -> bool:
@@ -195,7 +197,8 @@ class Mode:
             assert a.plain is not None and b.plain is not None
             with label(kind="product", role=which):
                 left, right = a.plain if by_rows[0] else a.plain.mT, b.plain.mT if by_rows[1] else b.plain
-                y = jnp.matmul(left, right, precision=self.precision).astype(dtype)
+                wider = jnp.promote_types(left.dtype, dtype)  # so that a float32 gradient is never rounded to 16 bits
+                y = jnp.matmul(left, right, precision=self.precision, preferred_element_type=wider).astype(dtype)
             return sum((jnp.broadcast_to(t.astype(dtype), y.shape) for t in (bias, addend) if t is not None), y)
         p, q = (operand.rowwise if rows else operand.columnwise for operand, rows in zip((a, b), by_rows, strict=True))
         assert p is not None and q is not None and self.recipe is not None

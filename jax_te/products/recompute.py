@@ -23,13 +23,12 @@ LARGEST_KEPT = 1 << 23  # values; below that, one more kernel costs more than th
 
 def recasts_weight(mode: Mode, weight: Any) -> bool:
     """Whether the backward pass quantizes the weight for dgrad."""
-    in_fp8 = mode.in_fp8("fprop") and mode.in_fp8("dgrad")
-    return mode.is_delayed and in_fp8 and mode.rereads and math.prod(weight.shape) > LARGEST_KEPT
+    return _may_recast(mode, "dgrad") and mode.rereads and math.prod(weight.shape) > LARGEST_KEPT
 
 
 def recasts_input(mode: Mode, steps: Steps, x: Any, request: Request, previous: Mode | None) -> bool:
     """Whether it quantizes the output of `steps` on `x` for wgrad. A product in the mode `previous` made `x`."""
-    if not (mode.is_delayed and mode.in_fp8("fprop") and mode.in_fp8("wgrad")):
+    if not _may_recast(mode, "wgrad"):
         return False
     if is_norm(steps):
         return devices.target_of(x).compute_capability == devices.HOPPER and math.prod(x.shape) > LARGEST_KEPT
@@ -40,6 +39,10 @@ def recasts_input(mode: Mode, steps: Steps, x: Any, request: Request, previous: 
         and matmul_activation.fits_epilogue(steps, x, x, request)
         and matmul.MIXES_TYPES
     )
+
+
+def _may_recast(mode: Mode, user: str) -> bool:
+    return mode.recasts and mode.is_delayed and mode.in_fp8("fprop") and mode.in_fp8(user)
 
 
 def is_norm(steps: Steps) -> bool:

@@ -7,7 +7,9 @@ from typing import Any
 
 import jax
 
+from jax_te.backend.tracing import is_tracing
 from jax_te.scaling import probes
+from jax_te.scaling.scope import autocast, current_scope
 from jax_te.scaling.stacks import Stack
 from jax_te.scaling.state import ScalingState
 
@@ -45,6 +47,41 @@ def value_and_grad(
     return differentiate(
         fn, has_aux, argnums, statistics, lambda path, state: (f"state{jax.tree_util.keystr(path)}", Stack.of(state))
     )
+
+
+def calibrate(fn: Callable[..., Any], params: Any, state: Any, *args: Any, has_aux: bool = False) -> Any:
+    """Set delayed scales before training, so that the first step is as accurate as any later one.
+
+    Fresh scales are 1, at which small gradients round to zero. This compiles and runs one forward and backward pass in
+    high precision, and takes the scales of inputs, weights and gradients from it. It forms no weight's gradient.
+
+    Args:
+      fn: The loss, `fn(params, state, *args)`, as for `value_and_grad`. With loss scaling, it is the scaled loss.
+      params, state, *args: Its arguments, with a typical batch. All are pytrees of arrays.
+      has_aux: Whether it returns `(scalar, aux)`.
+
+    Returns:
+      The state to start from.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_te as te
+      >>> def loss(w, state, x):
+      ...     return 2.0**-20 * te.einsum("bi,io->bo", x, w, state).sum()
+      >>> w, x, state = jnp.ones((4, 2)), jnp.ones((1, 4)), te.ScalingState.create(te.DelayedScaling())
+      >>> for start in (state, te.calibrate(loss, w, state, x)):
+      ...     print(round(float(te.value_and_grad(loss)(w, start, x)[1][0, 0]) * 2**20, 3))
+      0.0
+      1.0
+    """
+    return calibration(lambda *args: value_and_grad(fn, has_aux)(*args)[2], params, state, *args)
+
+
+def calibration(advanced: Callable[..., Any], *args: Any) -> Any:
+    """Compile and run, in a calibrating scope, a function that returns the state after a gradient."""
+    # It runs once, so tuning its products would take longer than it saves. Only an outermost `jit` takes options.
+    options = None if is_tracing() else {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+    with autocast(recipe=current_scope().recipe, calibrating=True):
+        return jax.jit(advanced, compiler_options=options)(*args)
 
 
 def differentiate(

@@ -1,4 +1,4 @@
-"""The `autocast` scope."""
+"""The scopes that set how products run: `autocast` and `keep_casts`."""
 
 import contextlib
 import dataclasses
@@ -39,6 +39,7 @@ class ScopeSetting(contextlib.ContextDecorator):
 
 
 _scope = jax.make_user_context(Scope())  # part of jit's cache key, unlike a ContextVar
+_keeps_casts = jax.make_user_context(False)
 _numbered: list[Scope] = []  # a label holds only text, so it names a scope by its place here
 
 
@@ -89,3 +90,32 @@ def autocast(
             raise TypeError(f"autocast's {name} must be True or False, not {flag!r}. Pass a recipe as recipe=....")
     check_recipe(recipe)
     return ScopeSetting(_entered, Scope(enabled, recipe, calibrating))
+
+
+def keep_casts(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Spend memory for speed: the layers that are called inside keep all their FP8 operands for the backward pass.
+
+    By default, under delayed scaling, that pass casts large weights and activations again. The results are the same.
+
+    Args:
+      enabled: False brings back the default.
+
+    Returns:
+      A context manager, which also works as a decorator.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te as te, jax_te.nnx as tenn
+      >>> from flax import nnx
+      >>> layer, x = nnx.eval_shape(lambda: tenn.Linear(4096, 4096, rngs=nnx.Rngs(0))), jnp.ones((8, 4096))
+      >>> with te.keep_casts():
+      ...     kept = jax.eval_shape(lambda layer: jax.vjp(layer, x)[1], layer)
+      >>> [leaf.shape for leaf in jax.tree.leaves(kept) if leaf.dtype == jnp.float8_e4m3fn]
+      [(4096, 4096)]
+    """
+    if not isinstance(enabled, bool):
+        raise TypeError(f"keep_casts takes True or False, not {enabled!r}. As a decorator, it is @te.keep_casts().")
+    return ScopeSetting(_keeps_casts, enabled)
+
+
+def keeps_casts() -> bool:
+    return _keeps_casts.value

@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import math
 import numbers
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,19 +13,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_te.backend import explicit_axes, manual_axes
+from jax_te.backend import devices, explicit_axes, manual_axes
 from jax_te.backend.labels import label
-from jax_te.kernels import cast
+from jax_te.kernels import cast, softmax
 from jax_te.kernels.matmul import evaluate
+from jax_te.kernels.steps import BoundStep, run_in_float32
 from jax_te.products.dense import check_types, check_width
 from jax_te.products.product import Mode, Needs, Observation, Product, calibrate, in_high_precision, weight_operand
 from jax_te.products.vjp import Residual, Rule, instantiated
-from jax_te.quantization.operand import Operand
-from jax_te.quantization.quantizer import QuantizedTensor, Role
+from jax_te.quantization.operand import Operand, Request
+from jax_te.quantization.quantizer import QuantizedTensor, Role, padded
 from jax_te.scaling.state import ScalingState
 
 _REDUCTIONS = ("none", "sum", "mean")
-_MOST_LOGITS = 1 << 29  # in one chunk
+_MOST_LOGITS = 1 << 30  # in one chunk
+_MOST_UNROLLED = 4  # chunks; a loop would have to clear the kernel's gradient first, and copy it in each turn
+_ALIGNMENT = 64  # of a vocabulary that Hopper's kernels take
 _FLOAT16_GAIN = 256.0  # keeps the probabilities of a large vocabulary above float16's subnormals
 
 
@@ -58,8 +62,8 @@ def linear_cross_entropy(
       weights: A factor for each token's loss, which broadcasts to `labels`. A mean then divides by their sum.
       z_loss: Adds this times the square of each token's `logsumexp`.
       softcap: If not 0, the logits become `softcap * tanh(logits / softcap)`.
-      chunks: Into how many parts the tokens are cut. More need less memory and more time. The default is 8, or 4 from
-        8192 tokens, or as many as keep a chunk within 2^29 logits.
+      chunks: Into how many parts the tokens are cut. More need less memory and more time. The default is from 2
+        to 8, or as many as keep a chunk within 2^30 logits.
 
     Returns:
       The float32 loss of each token, or their sum or mean.
@@ -80,24 +84,34 @@ def linear_cross_entropy(
         calibrate(product, mode, x)
     else:
         mode.announce(state)
-    chunks = chunks or max(4 if tokens >= 8192 else 8, -(-tokens * weight.shape[1] // _MOST_LOGITS))
-    rule = _LossRule((mode,), reduction != "none", float(z_loss), float(softcap), max(min(chunks, tokens), 1))
+    chunks = max(min(chunks or _default_chunks(tokens, *weight.shape), tokens), 1)
+    over = softmax.Softmax(weight.shape[1], float(softcap))
+    rule = _LossRule((mode,), reduction != "none", float(z_loss), over, chunks)
+    if not (isinstance(weight, QuantizedTensor) or devices.target_of(x, weight).obstacle):
+        weight, bias = jax.tree.map(lambda array: padded(array, _ALIGNMENT), (weight, bias))
 
     def run(x: jax.Array, weight: Any, bias: Any, labels: jax.Array, weights: jax.Array, state: ScalingState) -> Any:
         counts = labels != ignore_index
         # Whatever an ignored token holds, such as a NaN in padding, reaches neither a gradient nor a scale.
         factors, x = jnp.where(counts, jnp.broadcast_to(weights, labels.shape), 0), jnp.where(counts[..., None], x, 0)
+        divisor = jnp.where((total := factors.sum()) == 0, 1, total) if reduction == "mean" else 1
+        if x.dtype != jnp.float16:  # dividing first saves a pass over the kernel's gradient, but float16 is too narrow
+            factors, divisor = factors / divisor, 1
         rows = x.reshape(tokens, x.shape[-1]), jnp.where(counts, labels, 0).ravel(), factors.ravel()
         loss = rule(_Operands(*rows, weight, bias), [state])
-        if reduction == "mean":
-            return loss / jnp.where((total := factors.sum()) == 0, 1, total)
-        return loss if reduction == "sum" else loss.reshape(labels.shape)
+        return loss.reshape(labels.shape) if reduction == "none" else loss / divisor
 
     args = x, weight, bias, jnp.asarray(labels, jnp.int32), jnp.asarray(1 if weights is None else weights, jnp.float32)
     if explicit_axes.in_use():
         spec = jax.P(*explicit_axes.spec_of(x)[:-1]) if reduction == "none" else jax.P()
         return explicit_axes.run_automatically(run, spec, *args, state)
     return run(*args, state)
+
+
+def _default_chunks(tokens: int, features: int, vocabulary: int) -> int:
+    """Each chunk costs a pass over the kernel's gradient, so logits that are smaller than that are a poor bargain."""
+    wanted = min(4 if tokens >= 8192 else 8, max(tokens // max(features, 1), 2))
+    return max(wanted, -(-tokens * vocabulary // _MOST_LOGITS))
 
 
 def _check_arrays(x: jax.Array, weight: Any, bias: jax.Array | None, labels: Any, ignore_index: int) -> None:
@@ -153,7 +167,7 @@ class _LossRule(Rule):
 
     is_summed: bool
     z_loss: float
-    softcap: float
+    over: softmax.Softmax
     chunks: int
 
     def needs(self, operands: Any) -> list[Needs]:
@@ -185,13 +199,16 @@ class _LossRule(Rule):
         )
         return _Operands(of_x, None, cotangent * made.losses, of_weight, of_bias), [made.observations[2]]
 
-    def _losses(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
-        logits = self.softcap * jnp.tanh(logits / self.softcap) if self.softcap else logits
-        # A comparison, unlike a gather, needs no exchange of logits where the vocabulary is sharded.
-        is_label = jax.lax.broadcasted_iota(jnp.int32, logits.shape, 1) == labels[:, None]
-        total = jax.nn.logsumexp(logits, axis=1)
-        losses = total - jnp.where(is_label, logits, 0).sum(1) + (self.z_loss * total * total if self.z_loss else 0)
-        return losses * jnp.where((labels >= 0) & (labels < logits.shape[1]), 1, jnp.nan)
+    def _losses(self, logits: jax.Array, labels: jax.Array, cotangent: jax.Array | None) -> tuple[jax.Array, Any]:
+        """The tokens' losses and, given their `cotangent`, the steps from the logits to their gradient."""
+        with label(kind="softmax"):
+            total, of_label = softmax.logsumexp_and_label(self.over, logits, labels)
+        validity = jnp.where((labels >= 0) & (labels < self.over.width), 1, jnp.nan)
+        losses = (total - of_label + (self.z_loss * total * total if self.z_loss else 0)) * validity
+        if cotangent is None:
+            return losses, None
+        of_total = cotangent * validity * (1 + 2 * self.z_loss * total if self.z_loss else 1)
+        return losses, (BoundStep(softmax.SoftmaxGradient(self.over), (total, of_total, -cotangent, labels)),)
 
     def _pass(self, operands: _Operands, state: ScalingState, cotangents: jax.Array | None) -> _Pass:
         """All chunks. Without the `cotangents` of the tokens' losses, it makes no gradients."""
@@ -199,40 +216,66 @@ class _LossRule(Rule):
         trains_weight = has_gradients and not isinstance(operands.weight, QuantizedTensor)
         needs, scales = Needs(has_gradients, trains_weight), mode.scales(state)
         with label(kind="quantize", role="weight"):
-            weight = weight_operand(operands.weight, None, scales, mode.request("weight", needs, dtype))
+            weight = _as_operand(operands.weight, scales, mode.request("weight", needs, dtype))
 
-        def quantized(role: Role, values: jax.Array, column_sum: bool = False) -> tuple[Operand, Observation]:
-            request = dataclasses.replace(mode.request(role, needs, dtype), column_sum=column_sum)
+        def quantized(role: Role, steps: Any, values: jax.Array, sums: bool = False) -> tuple[Operand, Observation]:
+            request = dataclasses.replace(mode.request(role, needs, dtype), column_sum=sums)
             with label(kind="quantize", role=role):
-                operand = cast.forward((), values, scales, request)
-            return operand, mode.observe(state, role, operand.amax, lambda: values)
+                operand = cast.forward(steps, values, scales, request)
+            return operand, mode.observe(state, role, operand.amax, functools.partial(run_in_float32, steps, values))
 
         def one_chunk(totals: tuple[Any, Any], chunk: Any) -> Any:
-            (of_weight, of_bias), (x, labels, cotangent) = totals, chunk
-            x, of_input = quantized("input", x)
-            logits = evaluate(mode.multiply("fprop", x, weight, dtype, operands.bias)).astype(jnp.float32)
-            losses, pullback = jax.vjp(functools.partial(self._losses, labels=labels), logits)
-            if cotangent is None:
+            (of_table, of_bias), (x, labels, cotangent) = totals, chunk
+            x, of_input = quantized("input", (), x)
+            logits = evaluate(mode.multiply("fprop", x, weight, dtype, operands.bias))
+            losses, steps = self._losses(logits, labels, cotangent)
+            if steps is None:
                 return totals, (losses, None, (of_input, Observation()))
-            gradient, of_gradient = quantized("grad_output", pullback(cotangent)[0].astype(dtype), of_bias is not None)
+            gradient, of_gradient = quantized("grad_output", steps, logits, operands.bias is not None)
             gradient = mode.flag_overflow(gradient, of_input)
-            if of_weight is not None:
-                of_weight = evaluate(mode.multiply("wgrad", x, gradient, jnp.float32, addend=of_weight))
-            totals = of_weight, None if of_bias is None else of_bias + gradient.column_sum
+            if trains_weight:
+                of_table = evaluate(mode.multiply("wgrad", gradient, x, jnp.float32, addend=of_table))
+            totals = of_table, gradient.column_sum if of_bias is None else of_bias + gradient.column_sum
             return totals, (losses, evaluate(mode.multiply("dgrad", gradient, weight, dtype)), (of_input, of_gradient))
 
-        sums = (operands.weight if trains_weight else None, operands.bias if has_gradients else None)
-        zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, jnp.float32), sums)
         chunks = jax.tree.map(self._cut, (operands.x, operands.labels, cotangents))
-        totals, (*rows, seen) = jax.lax.scan(one_chunk, manual_axes.vary(zeros, manual_axes.varying(operands)), chunks)
+        if self.chunks <= _MOST_UNROLLED and devices.target_of(operands).compute_capability:
+            totals, (*rows, seen) = _unrolled(one_chunk, (None, None), chunks)
+        else:
+            sums = (operands.weight.T if trains_weight else None, operands.bias if has_gradients else None)
+            zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, jnp.float32), sums)
+            zeros = manual_axes.vary(zeros, manual_axes.varying(operands))
+            totals, (*rows, seen) = jax.lax.scan(one_chunk, zeros, chunks)
         losses, of_x = jax.tree.map(lambda cut: _joined(cut, len(operands.x)), rows)
         of_weight = mode.observe(state, "weight", weight.amax, functools.partial(in_high_precision, operands.weight))
-        return _Pass(losses, (of_x, *totals), (_of_all_chunks(seen[0]), of_weight, _of_all_chunks(seen[1])))
+        gradients = of_x, totals[0].T if trains_weight else None, totals[1]
+        return _Pass(losses, gradients, (_of_all_chunks(seen[0]), of_weight, _of_all_chunks(seen[1])))
 
     def _cut(self, rows: jax.Array) -> jax.Array:
         """A chunk takes every nth token, so that it has an equal share of each device's."""
         rows = jnp.pad(rows, [(0, -len(rows) % self.chunks)] + [(0, 0)] * (rows.ndim - 1))
         return rows.reshape(len(rows) // self.chunks, self.chunks, *rows.shape[1:]).swapaxes(0, 1)
+
+
+def _as_operand(weight: Any, scales: jax.Array | None, request: Request) -> Operand:
+    """The kernel is cast as a table `[vocabulary, features]`, so that an embedding is not transposed first."""
+    if isinstance(weight, QuantizedTensor):
+        return weight_operand(weight, None, scales, request)
+    swapped = dataclasses.replace(request, rowwise=request.columnwise, columnwise=request.rowwise)
+    table = cast.forward((), weight.T, scales, swapped)
+    return Operand(table.columnwise, table.rowwise, None if table.plain is None else table.plain.T, table.amax)
+
+
+def _unrolled(step: Callable[[Any, Any], Any], carried: Any, stacked: Any) -> Any:
+    """`jax.lax.scan` without the loop, so what is carried may start as None."""
+    results: list[Any] = []
+    for index in range(len(jax.tree.leaves(stacked)[0])):
+        given = jax.tree.map(operator.itemgetter(index), stacked)
+        carried, result = step(carried, given)
+        # Otherwise XLA runs the turns side by side. It still drops what nothing uses.
+        carried, result, stacked = jax.lax.optimization_barrier((carried, result, stacked))
+        results.append(result)
+    return carried, jax.tree.map(lambda *each: jnp.stack(each), *results)
 
 
 def _joined(cut: jax.Array, tokens: int) -> jax.Array:

@@ -16,6 +16,11 @@ def gradient(step: Activation, dy: jax.Array, *halves: jax.Array) -> list[jax.Ar
     return [dy * halves[1] * slope, dy * value] if step.gated else [dy * slope]
 
 
+def tanh(x: jax.Array) -> jax.Array:
+    """Exact to about 1e-6, where the instruction of that name is to 5e-4."""
+    return 2.0 * _sigmoid(2.0 * x) - 1.0
+
+
 def _sigmoid(x: jax.Array) -> jax.Array:
     root = jax.lax.rsqrt(1.0 + jnp.exp(-x))  # one instruction, where a division would branch
     return root * root

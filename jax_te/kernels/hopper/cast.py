@@ -12,10 +12,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from jax_te.kernels.dropout import Dropout
-from jax_te.kernels.hopper import activation, mosaic, norm, tma
+from jax_te.kernels.hopper import activation, mosaic, norm, softmax, tma
 from jax_te.kernels.hopper.block_cast import quantize_blocks
 from jax_te.kernels.hopper.epilogue import CastEpilogue, as_operand, tma_store
 from jax_te.kernels.hopper.prologue import Prologue, dropped
+from jax_te.kernels.softmax import SoftmaxGradient
 from jax_te.kernels.steps import Activation, Norm, Steps
 from jax_te.quantization import floats
 from jax_te.quantization.operand import Operand, Request
@@ -33,6 +34,9 @@ def forward(steps: Steps, x: jax.Array, scales: jax.Array | None, request: Reque
         source = Prologue(functools.partial(activation.activate, step), x.shape[1] // step.parts, (x,))
     elif isinstance(step, Dropout):
         source = Prologue(functools.partial(dropped, step.rate), x.shape[1], (x,), steps[0].params, takes_columns=True)
+    elif isinstance(step, SoftmaxGradient):
+        gradient = functools.partial(softmax.gradient, step)
+        source = Prologue(gradient, x.shape[1], (x,), steps[0].params, takes_columns=True)
     else:
         source = Prologue(lambda x: [x], x.shape[1], (x,))
     return _quantize(source, scales, request, jnp.float32 if steps else x.dtype)

@@ -1,0 +1,169 @@
+"""Whole AdamW steps of language models, against TE PyTorch and torchao. Run: python -m benchmarks.steps [MODEL ...]
+
+Neither JAX nor PyTorch gives its memory back, so each contender has a process. All compile side by side, and then
+each has the card to itself in turn.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import gc
+import importlib
+import json
+import multiprocessing
+import os
+import re
+import time
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+
+from benchmarks.workloads import MODELS, Contender, clock
+
+OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}  # the card is shared while we compile
+
+
+def our_step(shape, lock, keep_casts=False, **settings):
+    """Compiles now, and returns what makes the contender."""
+    import jax
+    import jax.numpy as jnp
+
+    import jax_te as te
+    from benchmarks import decoder
+
+    settings = decoder.Settings(**settings)
+    create = jax.jit(partial(decoder.create, shape, settings, te.adamw(1e-4, state=settings.state)))
+    key = jax.random.key(0, impl="rbg")
+    tokens = jax.random.randint(key, (shape.batch, shape.seq + 1), 0, shape.vocab)
+    with te.keep_casts(keep_casts):
+        step = jax.jit(decoder.train_step, donate_argnums=0).lower(create.eval_shape(key), tokens).compile(OPTIONS)
+    create, memory = create.lower(key).compile(), step.memory_analysis()
+    peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+    peak += memory.output_size_in_bytes - memory.alias_size_in_bytes
+
+    def start():
+        jnp.zeros((peak >> 20) + 512 << 20, jnp.uint8).block_until_ready()  # so that JAX's pool is in one piece
+        state = create(key)
+
+        def one_step():
+            nonlocal state
+            state, loss = step(state, tokens)
+            return loss
+
+        return Contender(one_step, float, {"peak_gib": round(peak / 2**30, 2)})
+
+    return start
+
+
+def rival_step(name, shape, lock, fp8_head=False):
+    import torch
+
+    from benchmarks import torch_steps
+
+    build = partial(getattr(torch_steps, name), fp8_head=fp8_head)
+    if name == "torchao_step":  # one layer is enough to compile, and leaves room for the others
+        with lock:
+            build(dataclasses.replace(shape, layers=1))()
+            gc.collect()
+            torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        importlib.import_module("transformer_engine.pytorch")
+
+    def start():
+        step = build(shape)
+        float(step()), float(step())
+        return Contender(step, float, {"peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 2)})
+
+    return start
+
+
+def builders(model):
+    ours = partial(our_step, MODELS[model])
+    if model == "llama-8b":
+        compact = partial(ours, state="compact")
+        return {"jax-te, compact": compact, "jax-te, compact, FP8 head": partial(compact, fp8_head=True)}
+    found = {
+        "jax-te": partial(ours, keep_casts=True),
+        "jax-te, compact": partial(ours, keep_casts=True, state="compact"),
+        "TE PyTorch": partial(rival_step, "te_step", MODELS[model]),
+        "torchao": partial(rival_step, "torchao_step", MODELS[model]),
+    }
+    found |= {f"{name}, FP8 head": partial(build, fp8_head=True) for name, build in found.items()}
+    return found | {
+        "jax-te, casts made again": ours,
+        "jax-te, scanned": partial(ours, keep_casts=True, scanned=True),
+        "jax-te in BF16": partial(ours, recipe=None),
+    }
+
+
+def work(model, name, profiles, lock, parent):
+    shape, began = MODELS[model], time.perf_counter()
+    start = builders(model)[name](lock)
+    parent.send(f"compiled in {time.perf_counter() - began:.0f} s")
+    parent.recv()
+    contender = start()
+    for _ in range(4):  # until the card's clock has settled
+        loss = contender.wait(contender.step())
+    result = clock({name: contender}, rounds=3, calls=3)[name] | contender.facts | {"loss": loss}
+    result["tokens_per_second"] = round(shape.batch * shape.seq / result["ms"] * 1e3)
+    result["model_tflops"] = round(shape.operations / result["ms"] / 1e9)
+    if profiles and name.startswith("jax-te"):
+        from benchmarks.kernel_times import trace_kernels
+
+        result["kernels"] = trace_kernels(contender.step, contender.wait, calls=1)
+    parent.send(result)
+    os._exit(0)  # an orderly end takes seconds
+
+
+def start_workers(entries, profile):
+    """The process and the pipe of each `(model, name)`, once all have compiled."""
+    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", XLA_PYTHON_CLIENT_MEM_FRACTION="0.97")
+    spawn, workers = multiprocessing.get_context("spawn"), {}
+    lock = spawn.Semaphore(3)
+    for entry in entries:
+        ours, theirs = spawn.Pipe()
+        process = spawn.Process(
+            target=work, args=(*entry, re.search(profile, " ".join(entry)) is not None, lock, theirs)
+        )
+        process.start()
+        theirs.close()
+        workers[entry] = process, ours
+    for entry, (_, pipe) in workers.items():
+        with contextlib.suppress(EOFError):
+            print(*entry, pipe.recv(), flush=True)
+    return workers
+
+
+def take_turns(workers):
+    """Yields each entry with its result. A contender that fails prints why, and is left out."""
+    for entry, (process, pipe) in workers.items():
+        try:
+            pipe.send("go")
+            yield entry, pipe.recv()
+        except (EOFError, ConnectionError):
+            print(*entry, "FAILED", flush=True)
+        process.join()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(MODELS), metavar="|".join(MODELS))
+    parser.add_argument("--only", default="", metavar="REGEX", help='which "MODEL CONTENDER" to time')
+    parser.add_argument("--profile", default="^$", metavar="REGEX", help="those of ours whose kernels to time as well")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="where to write all figures")
+    options = parser.parse_args()
+    if unknown := set(options.models) - set(MODELS):
+        parser.error(f"unknown models {sorted(unknown)}; choose from {list(MODELS)}")
+    entries = [(m, name) for m in options.models for name in builders(m) if re.search(options.only, f"{m} {name}")]
+    report = defaultdict(dict)
+    for (model, name), result in take_turns(start_workers(entries, options.profile)):
+        report[model][name] = result
+        figures = "{ms:7.1f} ms {tokens_per_second:8,} tokens/s {model_tflops:4} TFLOP/s {peak_gib:5.1f} GiB"
+        print(f"{model:13}{name:27}", figures.format(**result), f"loss {result['loss']:.2f}", flush=True)
+        if options.json:
+            options.json.write_text(json.dumps(report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

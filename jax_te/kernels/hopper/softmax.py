@@ -1,0 +1,53 @@
+"""The Hopper kernel that reads logits once for their `logsumexp`, and the cast's prologue for their gradient."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jax_te.kernels.hopper import activation, mosaic, tma
+from jax_te.kernels.hopper.prologue import column_indices
+from jax_te.kernels.softmax import Softmax, SoftmaxGradient
+
+_TILE = (64, 64)
+_TILES = 2  # side by side in one block
+_LOWEST = float(jnp.finfo(jnp.float32).min)
+
+
+def gradient(step: SoftmaxGradient, *tiles: jax.Array) -> list[jax.Array]:
+    return [step.elementwise(*tiles, tanh=activation.tanh)]
+
+
+@functools.partial(jax.jit, static_argnames="softmax")
+def logsumexp(softmax: Softmax, logits: jax.Array) -> jax.Array:
+    """Each block takes that of its own columns, and XLA joins the few results."""
+    span = _TILES * _TILE[1]
+    down, across = pl.cdiv(len(logits), _TILE[0]), pl.cdiv(softmax.width, span)
+
+    def body(ins: dict[str, Any], outs: dict[str, Any], smem: dict[str, Any]) -> None:
+        i, j = mosaic.divide(jax.lax.axis_index("block"), across)
+        rows, starts = pl.ds(i * _TILE[0], _TILE[0]), [j * span + n * _TILE[1] for n in range(_TILES)]
+        for start, buffer in zip(starts, smem["loaded"], strict=True):
+            window = ins["logits"].at[rows, pl.ds(start, _TILE[1])]
+            plgpu.copy_gmem_to_smem(window, tma.for_copies(buffer), smem["arrival"])
+        plgpu.barrier_wait(smem["arrival"])
+        tiles = []
+        for start, buffer in zip(starts, smem["loaded"], strict=True):
+            tile = softmax.capped(mosaic.load_tile(tma.for_threads(buffer)), activation.tanh)
+            if softmax.width % span:
+                tile = jnp.where(column_indices(start, _TILE) < softmax.width, tile, -jnp.inf)
+            tiles.append(tile)
+        largest = jnp.maximum(functools.reduce(jnp.maximum, tiles).max(axis=1), _LOWEST)  # a bias may mask them all
+        terms = (jnp.exp(tile - mosaic.spread(largest, 0, _TILE)) for tile in tiles)
+        outs["parts"][j, rows] = largest + jnp.log(functools.reduce(jnp.add, terms).sum(axis=1))
+
+    scratch = {
+        "loaded": [tma.buffer_for(logits.shape, _TILE, logits.dtype) for _ in range(_TILES)],
+        "arrival": plgpu.Barrier(num_arrivals=_TILES),
+    }
+    outputs = {"parts": jax.ShapeDtypeStruct((across, down * _TILE[0]), jnp.float32)}
+    kernel = mosaic.kernel("logsumexp", body, outputs, scratch, grid=(down * across,), grid_names=("block",))
+    return jax.nn.logsumexp(kernel({"logits": logits})["parts"], axis=0)[: len(logits)]

@@ -1,0 +1,63 @@
+"""The cross-entropy's kernels against their references, alone and inside the loss."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_te as te
+from jax_te.kernels import softmax
+from tests.helpers import assert_close
+from tests.kernels.test_kernel_suite import reference
+from tests.kernels.test_kernels import normal, run_kernel
+from tests.training.test_loss import data, plain
+
+
+def check_logsumexp(rows, columns, width, softcap, run):
+    logits, labels = 20 * normal(0, (rows, columns)), np.arange(rows, dtype=np.int32) * 7 % width
+    logits = jnp.asarray(logits, jnp.bfloat16).at[1, :128].set(-jnp.inf).at[1, labels[1]].set(0).at[2].add(-300)
+    over = softmax.Softmax(width, softcap)
+    ours = run(functools.partial(softmax.logsumexp_and_label, over), logits, labels)
+    np.testing.assert_allclose(ours, softmax.reference(logits, labels, over), rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", [(256, 1024, 1024, 0.0), (77, 320, 257, 0.0), (130, 50304, 50257, 30.0)], ids=str)
+def test_logsumexp(case):
+    check_logsumexp(*case, run_kernel)
+
+
+def test_logsumexp_interpreted(interpreted):
+    check_logsumexp(72, 192, 130, 30.0, lambda fn, *args: jax.jit(fn)(*args))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("recipe", "options"),
+    [
+        (None, dict(reduction="mean", chunks=2)),
+        (te.DelayedScaling(), dict(reduction="mean", chunks=3, z_loss=0.01, softcap=5.0)),
+        (te.Float8CurrentScaling(), dict(reduction="none", chunks=6)),
+        (te.Float8BlockScaling(), dict(reduction="sum", chunks=2)),
+        (te.Float8RowScaling(), dict(reduction="sum", chunks=2, softcap=5.0)),
+    ],
+    ids=str,
+)
+def test_the_loss_with_an_odd_vocabulary(recipe, options):
+    (arrays, labels), state = data((3, 333), 256, 3001), te.ScalingState.create(recipe).update(5.0, 2.0, 0.01)
+    arrays = arrays | {"x": jnp.bfloat16(arrays["x"]), "kernel": arrays["kernel"] / 4}
+
+    def loss(arrays, state):
+        return te.linear_cross_entropy(**arrays, labels=labels, state=state, **options).sum()
+
+    def step(arrays):
+        return te.value_and_grad(loss)(arrays, state)
+
+    kernels = te.explain(step, arrays).kernels
+    assert {kernel.backend for kernel in kernels} == {"Mosaic GPU"} and "softmax" in {each.name for each in kernels}
+    ours, exact = jax.jit(step)(arrays), {key: value for key, value in options.items() if key != "chunks"}
+    assert_close(ours, reference(step, arrays), 3e-2)
+    expected = jax.jit(jax.value_and_grad(lambda arrays: plain(**arrays, labels=labels, **exact).sum()))(arrays)
+    assert_close(ours[:2], expected, 0.1 if recipe else 1e-2)
