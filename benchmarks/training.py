@@ -1,52 +1,22 @@
-"""FP8 against BF16 beyond one layer. Run: python -m benchmarks.training [llama] [sweep] [memory]"""
+"""FP8 against BF16 beyond one layer. Run: python -m benchmarks.training [sweep] [memory]"""
 
 import argparse
 import json
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
-import optax
 from flax import nnx
 
 import jax_te as te
 import jax_te.nnx as tenn
 from benchmarks import ours
 from benchmarks.jax_peers import BF16, compile_step
-from benchmarks.workloads import Contender, clock, prepare
-from examples.llama import Llama, next_token_loss
-from jax_te.products import recompute
+from benchmarks.workloads import clock, prepare
 
 RECIPES = {"BF16": None, "FP8": te.DelayedScaling()}
-LLAMA = dict(hidden_size=2048, ffn_hidden_size=8192, num_layers=16, num_attention_heads=16, num_gqa_groups=4)
-VOCABULARY, BATCH, LENGTH = 32768, 8, 2048
 SWEEP = [(tokens, width) for width in (512, 1024, 2048, 4096) for tokens in (1024, 8192)]
-
-
-def llama_step(recipe):
-    model = Llama(VOCABULARY, **LLAMA, recipe=recipe, rngs=nnx.Rngs(0))
-    optimizer = nnx.Optimizer(model, optax.adamw(1e-4), wrt=nnx.Param)
-    tokens = jax.random.randint(jax.random.key(0), (BATCH, LENGTH + 1), 0, VOCABULARY)
-
-    def train(model, optimizer, tokens):
-        loss, grads = tenn.value_and_grad(next_token_loss)(model, tokens)
-        optimizer.update(model, grads)
-        return loss
-
-    step = te.make_graphed_callables(train, (model, optimizer, tokens), donate_argnums=(0, 1), num_warmup_iters=0)
-    size = sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model, nnx.Param)))
-    return Contender(partial(step, model, optimizer, tokens), jax.block_until_ready, {"parameters": size})
-
-
-def llama():
-    """Whole steps with AdamW, float32 parameters and bfloat16 activations."""
-    contenders = prepare({name: partial(llama_step, recipe) for name, recipe in RECIPES.items()})
-    return {
-        name: contenders[name].facts | {"ms": time["ms"], "tokens_per_second": round(BATCH * LENGTH / time["ms"] * 1e3)}
-        for name, time in clock(contenders, rounds=3, calls=3).items()
-    }
 
 
 def mlp_step(tokens, width, recipe):
@@ -82,15 +52,13 @@ def memory():
     """The compiled program's scratch memory for eight Llama-3-8B layers, most of it kept for the backward pass."""
     results = {name: stack_scratch(recipe) for name, recipe in RECIPES.items()}
     results |= {f"{name}, each layer under checkpoint": stack_scratch(r, nnx.remat) for name, r in RECIPES.items()}
-    jax.clear_caches()
-    with mock.patch.multiple(recompute, recasts_weight=lambda *_: False, recasts_input=lambda *_: False):
+    with te.keep_casts():
         results["FP8, nothing cast again"] = stack_scratch(RECIPES["FP8"])
-    jax.clear_caches()
     return results
 
 
 def main():
-    parts = {"llama": llama, "sweep": sweep, "memory": memory}
+    parts = {"sweep": sweep, "memory": memory}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), metavar="|".join(parts))
     parser.add_argument("--json", type=Path, metavar="FILE", help="where to write all figures")

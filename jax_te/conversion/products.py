@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_te.backend import explicit_axes
+from jax_te.backend import devices, explicit_axes
 from jax_te.backend.equations import Equation
+from jax_te.conversion.states import collapsed
+from jax_te.kernels.steps import Activation, BoundStep
+from jax_te.products.dense import fused_dense
 from jax_te.products.dot import as_matrices
-from jax_te.products.product import Mode, Weight
+from jax_te.products.product import Mode, Product, SideBySide, Weight
 from jax_te.products.shared_input import SharedInputRule
 from jax_te.scaling import probes
 from jax_te.scaling.state import ScalingState
@@ -42,13 +45,60 @@ def multiply(
     mode: Mode,
 ) -> list[jax.Array]:
     """The products of one input, all over the same axes of it, with each weight."""
+    return _once_a_shape(_multiply, mode, tuple(contractions), x, weights, states)
+
+
+def fit_an_mlp(x: jax.Array, weights: Sequence[Any], contractions: Sequence[Contraction], mode: Mode) -> bool:
+    """Whether `run_mlp` takes these products, and gains by it."""
+    is_plain_product = all(
+        each.input_axes == ((x.ndim - 1,), ()) and weight.ndim == 2 and not each.weight_is_first
+        for weight, each in zip(weights, contractions, strict=True)
+    )
+    first = {(w.shape, w.dtype, each.weight_axes) for w, each in zip(weights[:-1], contractions, strict=False)}
+    are_alike = len(first) == len({each.result.dtype for each in contractions}) == 1
+    width = contractions[0].result.shape[-1]
+    has_kernels = not (explicit_axes.in_use() or devices.target_of(x, weights).obstacle or width % 64)
+    return is_plain_product and are_alike and has_kernels and not (mode.measures or mode.calibrating)
+
+
+def run_mlp(
+    x: jax.Array,
+    weights: Sequence[Weight],
+    states: Sequence[ScalingState],
+    contractions: Sequence[Contraction],
+    mode: Mode,
+    activation: str,
+) -> jax.Array:
+    """An MLP. The two weights before a gate run as one product, as in our own layers, so they share their scales."""
+    return _once_a_shape(_mlp, mode, (tuple(contractions), activation), x, weights, states)
+
+
+def _once_a_shape(fn: Any, mode: Mode, static: Any, x: jax.Array, weights: Any, states: Sequence[ScalingState]) -> Any:
     for state in states:
         mode.announce(state)
     # One trace serves all layers of a shape. A gradient that leaves scales stale has to warn each time, though.
-    run: Callable[..., Any] = _multiply if mode.is_delayed and not mode.reports else _jitted
+    run: Callable[..., Any] = fn if mode.is_delayed and not mode.reports else _jitted(fn)
     states = [probes.watched(state) for state in states]
     states = [dataclasses.replace(s, probe=s.probe and _anonymous(s.probe)) for s in states]
-    return run(mode, tuple(contractions), x, list(weights), states)
+    return run(mode, static, x, list(weights), states)
+
+
+@functools.cache
+def _jitted(fn: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.jit(fn, static_argnums=(0, 1))
+
+
+def _mlp(mode: Mode, static: Any, x: jax.Array, weights: list[jax.Array], states: list[ScalingState]) -> jax.Array:
+    contractions, activation = static
+    *first, last = (w.T if each.weight_axes[0] == (1,) else w for w, each in zip(weights, contractions, strict=True))
+    joined: Any = SideBySide(*first) if first[1:] else first[0]
+    state = collapsed(jax.tree.map(lambda *each: jnp.stack(each), *states[:-1]), (0,)) if first[1:] else states[0]
+    sequence = (
+        Product(joined, state, precision=mode.precision),
+        BoundStep(Activation(activation)),
+        Product(last, states[-1], precision=mode.precision),
+    )
+    return fused_dense(x, sequence, contractions[-1].result.dtype)
 
 
 def _anonymous(probe: probes.Probe) -> probes.Probe:
@@ -60,9 +110,6 @@ def _multiply(mode: Mode, contractions: Sequence[Contraction], *arrays: Any) -> 
     if explicit_axes.in_use():
         return explicit_axes.run_automatically(run, [each.result.sharding.spec for each in contractions], *arrays)
     return run(*arrays)
-
-
-_jitted = jax.jit(_multiply, static_argnums=(0, 1))
 
 
 def _free(array: jax.Array, axes: tuple[Axes, Axes]) -> list[int]:

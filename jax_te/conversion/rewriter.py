@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax_te.backend import equations
 from jax_te.backend.equations import Body, Equation
 from jax_te.backend.labels import label, read_label
-from jax_te.conversion import control_flow, products
+from jax_te.conversion import control_flow, mlps, products
 from jax_te.conversion.origins import LAYOUT_CHANGES, Data, Origin, Weight, follow, shape_of
 from jax_te.conversion.states import WeightStates
 from jax_te.conversion.survey import CLOSED_CALLS, Site, origins_inside, survey_equation
@@ -112,9 +112,12 @@ class _Pass:
         self.makers = {variable: equation for equation in self.jaxpr.eqns for variable in equation.outvars}
         self.done: set[int] = set()
         self.readers: dict[Hashable, list[Equation]] = defaultdict(list)
-        for equation in self.jaxpr.eqns:
-            if equation.primitive.name == "dot_general":
-                for atom in equation.invars:
+        self.uses: dict[Any, list[Equation | None]] = defaultdict(list)
+        for equation in (*self.jaxpr.eqns, None):
+            for atom in self.jaxpr.outvars if equation is None else equation.invars:
+                if not equations.is_literal(atom):
+                    self.uses[atom].append(equation)
+                if equation is not None and equation.primitive.name == "dot_general":
                     self.readers[self.identity(atom)].append(equation)
 
     def identity(self, atom: Any) -> Hashable:
@@ -136,8 +139,8 @@ class _Pass:
                 self.step(equation)
         return [self.read(atom).array for atom in self.jaxpr.outvars]
 
-    def site(self, equation: Equation) -> Site:
-        around, origins = self.rewriter.around, [self.read(atom).origin for atom in equation.invars]
+    def site(self, equation: Equation, origins: Sequence[Origin] = ()) -> Site:
+        around, origins = self.rewriter.around, origins or [self.read(atom).origin for atom in equation.invars]
         return around._replace(
             equation=equation, origins=origins, scope=f"{around.scope}/{equations.scope_of(equation)}"
         )
@@ -178,25 +181,26 @@ class _Pass:
         with label(left=reasons[0], weight=weight and weight.paths[0]):
             return equations.bind(equation, arrays)
 
-    def product(self, site: Site) -> tuple[Any, Product, Mode]:
-        """A convertible product's input, its weight with its state, and what the scope makes of it."""
+    def product(self, site: Site) -> tuple[Product, Mode]:
+        """A convertible product's weight with its state, and what the scope makes of it."""
         equation, position = site.equation, site.position
         assert position is not None and site.weight is not None
-        x, weight = (self.read(equation.invars[index]) for index in (1 - position, position))
+        input_type, weight = equation.invars[1 - position].aval.dtype, self.read(equation.invars[position])
         is_ragged = equation.primitive.name == "ragged_dot_general"
         state, record = self.rewriter.states.take(site.weight, shape_of(equation.invars[1])[:1] if is_ragged else ())
         array = weight.array if weight.uncast is None else weight.uncast
         product = Product(array, state, None, record, equation.params["precision"])
-        return x.array, product, (mode_of_groups if is_ragged else Mode.of)(product, x.array.dtype, _type(equation))
+        return product, (mode_of_groups if is_ragged else Mode.of)(product, input_type, _type(equation))
 
     def multiply(self, site: Site) -> None:
-        equation = site.equation
-        x, product, mode = self.product(site)
+        assert site.weight is not None and site.position is not None
+        equation, (product, mode) = site.equation, self.product(site)
         arrays, group = [self.read(atom).array for atom in equation.invars], [(site, product)]
-        is_dense = equation.primitive.name == "dot_general"
+        x, is_dense = arrays[1 - site.position], equation.primitive.name == "dot_general"
         if is_dense and not mode.is_plain:
             group += self.siblings(site, mode)
-        assert site.weight is not None and site.position is not None
+            if self.run_as_mlp(x, group, mode):
+                return
         with equations.in_place_of(equation):
             if mode.is_plain:
                 if is_dense:
@@ -217,13 +221,36 @@ class _Pass:
                 y = checkpoint_name(y, name)
             self.write(each.equation, [y], [Data.ACTIVATION])
 
+    def run_as_mlp(self, x: Any, group: Sequence[tuple[Site, Product]], mode: Mode) -> bool:
+        """If these products start an MLP, run all of it. A checkpoint's policy has to see each product, though."""
+        first, results = group[0][0], [site.equation.outvars[0] for site, _ in group]
+        mlp = mlps.find(results, self.uses, self.makers) if self.rewriter.named is None else None
+        if mlp is None or not self.prepare(mlp.last.invars[1]):
+            return False
+        last = self.site(mlp.last, [Data.ACTIVATION, self.read(mlp.last.invars[1]).origin])
+        if not last.weight or last.is_ours or self.rewriter.reason(last) or _setting(last) != _setting(first):
+            return False
+        product, its_mode = self.product(last)
+        group = [*(group[index] for index in mlp.order), (last, product)]
+        weights, states = [each.weight for _, each in group], [each.state for _, each in group]
+        contractions = [_contraction(site) for site, _ in group]
+        if its_mode != mode or not products.fit_an_mlp(x, weights, contractions, mode):
+            return False
+        with equations.in_place_of(first.equation), label(weight=last.weight.paths[0]):
+            y = products.run_mlp(x, weights, states, contractions, mode, mlp.activation)
+        for site, _ in group:
+            self.rewriter.note(site, None)
+        self.done.update(map(id, (*mlp.between, *(site.equation for site, _ in group))))
+        self.write(mlp.last, [y], [Data.ACTIVATION])
+        return True
+
     def siblings(self, first: Site, mode: Mode) -> list[tuple[Site, Product]]:
         """The later products of the same input that can run now, along with `first`."""
 
         def likeness(site: Site) -> Any:
             assert site.position is not None
-            x, autocast = site.equation.invars[1 - site.position], read_label(site.scope).get("autocast")
-            return self.identity(x), _contraction(site).input_axes, _type(site.equation), autocast, site.equation.ctx
+            x = site.equation.invars[1 - site.position]
+            return self.identity(x), _contraction(site).input_axes, _type(site.equation), _setting(site)
 
         found, wanted = [], likeness(first)
         for equation in self.readers[wanted[0]]:
@@ -231,7 +258,7 @@ class _Pass:
                 continue
             site = self.site(equation)
             if site.weight and not site.is_ours and not self.rewriter.reason(site) and likeness(site) == wanted:
-                _, product, its_mode = self.product(site)
+                product, its_mode = self.product(site)
                 if its_mode == mode:
                     found.append((site, product))
         return found
@@ -249,6 +276,10 @@ class _Pass:
 
 def _type(equation: Equation) -> Any:
     return equation.outvars[0].aval.dtype
+
+
+def _setting(site: Site) -> Hashable:
+    return read_label(site.scope).get("autocast"), site.equation.ctx
 
 
 def _contraction(site: Site) -> products.Contraction:

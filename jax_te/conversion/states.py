@@ -68,7 +68,7 @@ class WeightStates:
         if path in self._refs:
             state = dataclasses.replace(state, **_arrays(jax.tree.map(lambda ref: ref[...], self._refs[path])))
         if surplus:
-            state = _collapsed(state, tuple(range(len(stack), len(stack) + surplus)))
+            state = collapsed(state, tuple(range(len(stack), len(stack) + surplus)))
 
         def of_product(array: jax.Array) -> jax.Array:
             array = _at(array, index)
@@ -98,7 +98,7 @@ def _at(array: jax.Array, index: tuple[Any, ...]) -> jax.Array:
     return array
 
 
-def _collapsed(state: ScalingState, axes: Shape) -> ScalingState:
+def collapsed(state: ScalingState, axes: Shape) -> ScalingState:
     """One state for all entries along `axes`. Probes are zeros, and their sum hands each entry the same report."""
     probe = jax.tree.map(lambda zeros: zeros.sum(axes), state.probe)
     if state.scale is None:

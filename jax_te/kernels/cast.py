@@ -9,7 +9,7 @@ from jax_te.backend import devices
 from jax_te.kernels import sharded_cast
 from jax_te.kernels.dropout import Dropout
 from jax_te.kernels.softmax import SoftmaxGradient
-from jax_te.kernels.steps import Activation, Norm, Steps, run_in_float32
+from jax_te.kernels.steps import Activation, Append, Norm, Steps, run_in_float32
 from jax_te.quantization.operand import Operand, Request, make_operand
 
 _TILE = 64
@@ -23,7 +23,7 @@ def forward(steps: Steps, x: jax.Array, scales: jax.Array | None, request: Reque
         local, plain = (lambda *args, fn=fn: (fn(*args), ()) for fn in (forward, forward_reference))
         return sharded_cast.run(local, plain, steps, (x,), scales, request, is_backward=False)[0]
     operands = steps, x, scales
-    uncovered = tiles_uncovered(steps, (Norm, Activation, Dropout, SoftmaxGradient), x, request)
+    uncovered = tiles_uncovered(steps, (Norm, Activation, Append, Dropout, SoftmaxGradient), x, request)
     return devices.select(_forward_on_hopper, forward_reference, operands, uncovered, request=request)(*operands)
 
 
@@ -97,7 +97,7 @@ def tiles_uncovered(steps: Steps, kinds: tuple[type, ...], x: Any, request: Requ
     rows, width = x.shape[0], x.shape[1] // getattr(step, "parts", 1)
     # Only 16-bit tiles can end at any row, and a gate's halves have to meet between two tiles.
     is_wide = any(dtype is not None and dtype.itemsize > 2 for dtype in (x.dtype, request.plain))
-    multiples = 8 if is_wide else 1, _TILE if width != x.shape[1] else 32 if is_wide else 16
+    multiples = 8 if is_wide else 1, _TILE if width != x.shape[1] or isinstance(step, Append) else 32 if is_wide else 16
     if not rows or width < _TILE or rows % multiples[0] or width % multiples[1]:
         return f"{rows} x {width} is no multiple of {multiples[0]} x {multiples[1]}, or narrower than {_TILE}"
     return None

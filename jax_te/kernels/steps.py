@@ -28,6 +28,14 @@ class AddBias(Step):
 
 
 @dataclasses.dataclass(frozen=True)
+class Append(Step):
+    """Parameters: a matrix like the input, whose columns follow the input's."""
+
+    def __call__(self, x: jax.Array, *params: Any) -> jax.Array:
+        return jnp.concatenate([x, params[0].astype(x.dtype)], axis=-1)
+
+
+@dataclasses.dataclass(frozen=True)
 class Norm(Step):
     """LayerNorm, or RMSNorm if not `subtract_mean`. Parameters: `gamma`, and optionally `beta`."""
 

@@ -26,6 +26,7 @@ from jax_te.products.product import (
     Needs,
     Observation,
     Product,
+    SideBySide,
     Weight,
     calibrate,
     in_high_precision,
@@ -84,7 +85,8 @@ def fused_dense(
     weight_dtypes = tuple(getattr(layer.weight, "dtype", None) for layer in layers)
     ends_in_kernel = not layers[-1].after or matmul_output.is_output_step(layers[-1].after)
     fused_add = add is not None and ends_in_kernel and add.shape == (*x.shape[:-1], layers[-1].weight.shape[-1])
-    run = functools.partial(_run_on_rows, DenseRule(modes, dtype, x.dtype, weight_dtypes, fork, fused_add))
+    in_halves = tuple(isinstance(layer.weight, SideBySide) for layer in layers)
+    run = functools.partial(_run_on_rows, DenseRule(modes, dtype, x.dtype, weight_dtypes, in_halves, fork, fused_add))
     states = [product.state for product in products]
     args = (x, add.astype(dtype) if add is not None and fused_add else None, first, tuple(layers), states)
     if explicit_axes.in_use():
@@ -220,6 +222,7 @@ class DenseRule(Rule):
     dtype: jnp.dtype
     input_dtype: jnp.dtype
     weight_dtypes: tuple[Any, ...]
+    in_halves: tuple[bool, ...]
     fork: bool
     adds: bool
 
@@ -312,13 +315,23 @@ class DenseRule(Rule):
                     ready = dy, Operand(columnwise=gradient.columnwise)
                     (dy, gradient), x = recompute.after(ready, postponed[index], steps, products[index].before)
             if needs[index].wgrad:
-                wgrad = evaluate(self.modes[index].multiply("wgrad", x, gradient, self.weight_dtypes[index]))
-                gradients[index] = gradients[index]._replace(weight=wgrad)
+                wgrad = self.modes[index].multiply("wgrad", x, gradient, self.weight_dtypes[index])
+                gradients[index] = gradients[index]._replace(
+                    weight=(_halves if self.in_halves[index] else evaluate)(wgrad)
+                )
         if dy is None:
             return (branch, add_gradient, None, tuple(gradients)), observed
         with _describe(first, "grad_input"):
             dx, first_gradients = cast.backward(first, y, dy, branch, None, Request(plain=self.input_dtype))
         return (dx.plain, add_gradient, first_gradients, tuple(gradients)), observed
+
+
+def _halves(product: PendingMatmul | jax.Array) -> SideBySide:
+    """Two products, where the scales allow it: half of an operand's rows needs no copy, and half of a result does."""
+    if not isinstance(product, PendingMatmul) or product.b.block:
+        return SideBySide(*jnp.split(evaluate(product), 2, axis=1))
+    halves = (dataclasses.replace(product.b, data=rows) for rows in jnp.split(product.b.data, 2))
+    return SideBySide(*(evaluate(dataclasses.replace(product, b=half)) for half in halves))
 
 
 def _exact_gradient(steps: Steps, x: jax.Array | None, dy: PendingMatmul | jax.Array) -> Any:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jax_te.backend.labels import label
 from jax_te.kernels import cast
 from jax_te.kernels.groups import Groups
 from jax_te.kernels.matmul import PendingMatmul
+from jax_te.kernels.steps import Append, BoundStep
 from jax_te.quantization import floats
 from jax_te.quantization.operand import Operand, Request
 from jax_te.quantization.quantizer import QuantizedTensor, Quantizer, Role
@@ -25,6 +26,27 @@ from jax_te.scaling.state import GRAD_OUTPUT, INPUT, UNSEEN, WEIGHT, ScalingStat
 
 Weight = jax.Array | QuantizedTensor
 _COLUMN = {"input": INPUT, "weight": WEIGHT, "grad_output": GRAD_OUTPUT}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SideBySide:
+    """Two matrices of one shape and type as the halves of one weight. They are joined only in its FP8 copies."""
+
+    left: jax.Array
+    right: jax.Array
+    ndim: ClassVar = 2
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.left.shape[0], 2 * self.left.shape[1]
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.left.dtype
+
+    def astype(self, dtype: DTypeLike) -> jax.Array:
+        return jnp.concatenate([self.left, self.right], axis=1, dtype=dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -228,6 +250,8 @@ def quantize_weight(weight: jax.Array, state: ScalingState) -> CachedWeight | No
 def weight_operand(weight: Weight, cached: Operand | None, scales: jax.Array | None, request: Request) -> Operand:
     if isinstance(weight, QuantizedTensor):
         cached = Operand(dataclasses.replace(weight, transposed_data=None), weight.transposed())
+    if isinstance(weight, SideBySide):
+        return cast.forward((BoundStep(Append(), (weight.right,)),), weight.left, scales, request)
     if cached is None:
         return cast.forward((), weight, scales, request)  # type: ignore[arg-type]
     return Operand(

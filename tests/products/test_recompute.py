@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import pytest
 from flax import nnx
 
+import jax_te as te
 import jax_te.nnx as tenn
 from jax_te.backend import devices
 from jax_te.kernels import matmul
@@ -30,15 +31,18 @@ def two_steps():
 def test_the_step_is_the_same_bit_for_bit(monkeypatch):
     monkeypatch.setattr(recompute, "LARGEST_KEPT", 0)
     again = jax.jit(two_steps())()
-    for name in ("recasts_weight", "recasts_input"):
-        monkeypatch.setattr(recompute, name, lambda *_: False)
-    assert_same_bits(again, jax.jit(two_steps())())
+    with te.keep_casts():
+        assert_same_bits(again, jax.jit(two_steps())())
 
 
-@pytest.mark.parametrize(("largest_kept", "matrices"), [(0, 0), (recompute.LARGEST_KEPT, 3)])
-def test_what_is_kept_on_hopper(largest_kept, matrices, monkeypatch):
+@pytest.mark.parametrize(
+    ("largest_kept", "keeps", "matrices"), [(0, False, 0), (recompute.LARGEST_KEPT, False, 3), (0, True, 4)]
+)
+def test_what_is_kept_on_hopper(largest_kept, keeps, matrices, monkeypatch):
     monkeypatch.setattr(recompute, "LARGEST_KEPT", largest_kept)
     model = tenn.LayerNormMLP(256, 512, activation="swiglu", use_bias=False, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
-    with devices.assume_gpu():
+    with devices.assume_gpu(), te.keep_casts(keeps):
         kept = jax.eval_shape(lambda model, x: jax.vjp(lambda model, x: model(x), model, x)[1], model, X)
-    assert sum(leaf.dtype == jnp.float8_e4m3fn for leaf in jax.tree.leaves(kept)) == matrices + (not matmul.MIXES_TYPES)
+    assert sum(leaf.dtype == jnp.float8_e4m3fn for leaf in jax.tree.leaves(kept)) == matrices + (
+        not (keeps or matmul.MIXES_TYPES)
+    )

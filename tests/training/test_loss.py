@@ -162,8 +162,14 @@ def test_under_shard_map_vmap_and_checkpoint():
     assert_close(ours, expected, 2e-6)
 
 
+def test_chunks_that_are_unrolled_as_on_a_gpu():
+    with devices.assume_gpu((8, 0)):
+        ours = with_gradients(te.linear_cross_entropy, *data(), reduction="mean", chunks=3)
+    assert_close(ours, with_gradients(plain, *data(), reduction="mean"), 2e-6)
+
+
 def test_it_lowers_to_hopper_kernels():
-    arrays, labels = data((512,), 128, 1024)
+    arrays, labels = data((512,), 128, 1001)
     state = te.ScalingState(te.Float8CurrentScaling(fp8_format="E4M3"))
     loss = functools.partial(te.linear_cross_entropy, labels=labels, state=state, reduction="mean")
     with devices.assume_gpu():

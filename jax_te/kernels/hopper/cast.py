@@ -17,7 +17,7 @@ from jax_te.kernels.hopper.block_cast import quantize_blocks
 from jax_te.kernels.hopper.epilogue import CastEpilogue, as_operand, tma_store
 from jax_te.kernels.hopper.prologue import Prologue, dropped
 from jax_te.kernels.softmax import SoftmaxGradient
-from jax_te.kernels.steps import Activation, Norm, Steps
+from jax_te.kernels.steps import Activation, Append, Norm, Steps
 from jax_te.quantization import floats
 from jax_te.quantization.operand import Operand, Request
 
@@ -32,6 +32,8 @@ def forward(steps: Steps, x: jax.Array, scales: jax.Array | None, request: Reque
         source = Prologue(functools.partial(_normalize, step), x.shape[1], (x,), statistics, steps[0].params)
     elif isinstance(step, Activation):
         source = Prologue(functools.partial(activation.activate, step), x.shape[1] // step.parts, (x,))
+    elif isinstance(step, Append):
+        source = Prologue(lambda *halves: halves, x.shape[1], (x, *steps[0].params), parts=2)
     elif isinstance(step, Dropout):
         source = Prologue(functools.partial(dropped, step.rate), x.shape[1], (x,), steps[0].params, takes_columns=True)
     elif isinstance(step, SoftmaxGradient):

@@ -1,0 +1,39 @@
+"""Seconds from a new process to its first training step, with scanned layers. Run: python -m benchmarks.start LAYERS"""
+
+import argparse
+import dataclasses
+import json
+import time
+from functools import partial
+
+from benchmarks.workloads import MODELS
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("layers", type=int, help="the depth; all else is as in qwen3-0.6b")
+    shape = dataclasses.replace(MODELS["qwen3-0.6b"], layers=parser.parse_args().layers, batch=2)
+    start, seconds = time.perf_counter(), {}
+
+    def note(name, result=None):
+        jax.block_until_ready(result)
+        seconds[name] = round(time.perf_counter() - start, 1)
+
+    import jax
+
+    import jax_te as te
+    import jax_te.nnx as tenn
+    from benchmarks import decoder
+
+    note("imported")
+    state = jax.jit(partial(decoder.create, shape, decoder.Settings(scanned=True), te.adamw(1e-4)))(jax.random.key(0))
+    tokens = jax.random.randint(jax.random.key(1), (shape.batch, shape.seq + 1), 0, shape.vocab)
+    note("created", state)
+    tenn.calibrate(decoder.Decoder.loss, state[0], tokens)
+    note("calibrated", state)
+    note("stepped", jax.jit(decoder.train_step, donate_argnums=0)(state, tokens))
+    print(json.dumps({"device": jax.devices()[0].device_kind, "layers": shape.layers, "seconds": seconds}))
+
+
+if __name__ == "__main__":
+    main()
