@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import gc
 import importlib
+import itertools
 import json
 import multiprocessing
 import os
@@ -27,27 +28,35 @@ def our_step(shape, lock, keep_casts=False, **settings):
     """Compiles now, and returns what makes the contender."""
     import jax
     import jax.numpy as jnp
+    from flax import nnx
 
     import jax_te as te
+    import jax_te.nnx as tenn
     from benchmarks import decoder
+
+    def calibrated(model, tokens):
+        tenn.calibrate(type(model).loss, model, tokens)
+        return nnx.state(model, tenn.Fp8State)
 
     settings = decoder.Settings(**settings)
     create = jax.jit(partial(decoder.create, shape, settings, te.adamw(1e-4, state=settings.state)))
     key = jax.random.key(0, impl="rbg")
-    tokens = jax.random.randint(key, (shape.batch, shape.seq + 1), 0, shape.vocab)
+    batches, sample = list(map(jnp.asarray, shape.batches())), create.eval_shape(key)
     with te.keep_casts(keep_casts):
-        step = jax.jit(decoder.train_step, donate_argnums=0).lower(create.eval_shape(key), tokens).compile(OPTIONS)
+        step = jax.jit(decoder.train_step, donate_argnums=0).lower(sample, batches[0]).compile(OPTIONS)
+    calibrate = jax.jit(calibrated).lower(sample[0], batches[0][:1]).compile(OPTIONS)
     create, memory = create.lower(key).compile(), step.memory_analysis()
     peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
     peak += memory.output_size_in_bytes - memory.alias_size_in_bytes
 
     def start():
         jnp.zeros((peak >> 20) + 512 << 20, jnp.uint8).block_until_ready()  # so that JAX's pool is in one piece
-        state = create(key)
+        state, tokens = create(key), itertools.cycle(batches)
+        nnx.update(state[0], calibrate(state[0], batches[0][:1]))
 
         def one_step():
             nonlocal state
-            state, loss = step(state, tokens)
+            state, loss = step(state, next(tokens))
             return loss
 
         return Contender(one_step, float, {"peak_gib": round(peak / 2**30, 2)})
@@ -103,7 +112,7 @@ def work(model, name, profiles, lock, parent):
     parent.send(f"compiled in {time.perf_counter() - began:.0f} s")
     parent.recv()
     contender = start()
-    for _ in range(4):  # until the card's clock has settled
+    for _ in range(5):  # until the scales and the card's clock have settled
         loss = contender.wait(contender.step())
     result = clock({name: contender}, rounds=3, calls=3)[name] | contender.facts | {"loss": loss}
     result["tokens_per_second"] = round(shape.batch * shape.seq / result["ms"] * 1e3)

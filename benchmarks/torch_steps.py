@@ -1,12 +1,14 @@
 """The rivals' whole AdamW steps, with a tied embedding, tuned as their users tune them. Each gives a function."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 
 
-def _tokens(shape):
-    tokens = torch.randint(shape.vocab, (shape.batch, shape.seq + 1), device="cuda")
-    return tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
+def _batches(shape):
+    tokens = torch.as_tensor(shape.batches(), device="cuda").long()
+    return itertools.cycle(zip(tokens[..., :-1].contiguous(), tokens[..., 1:].contiguous(), strict=True))
 
 
 def te_step(shape, fp8_head):
@@ -23,11 +25,12 @@ def te_step(shape, fp8_head):
     layers = [te.TransformerLayer(shape.hidden, shape.ffn, shape.heads, **options, **bf16) for _ in range(shape.layers)]
     head = te.LayerNormLinear(shape.hidden, shape.vocab, normalization="RMSNorm", bias=False, **bf16)
     parameters = list(torch.nn.ModuleList([*layers, head]).bfloat16().parameters())
-    angles, (x, y) = te.RotaryPositionEmbedding(shape.head_dim)(shape.seq).cuda(), _tokens(shape)
+    angles, batches = te.RotaryPositionEmbedding(shape.head_dim)(shape.seq).cuda(), _batches(shape)
     masters = dict(master_weights=True, store_param_remainders=True)
     optimizer = te.optimizers.FusedAdam(parameters, 1e-4, weight_decay=1e-4, **masters)
 
     def step():
+        x, y = next(batches)
         h = F.embedding(x, head.weight)
         with te.autocast(recipe=recipe):
             for layer in layers:
@@ -90,10 +93,11 @@ def torchao_step(shape, fp8_head):
     convert_to_float8_training(model if fp8_head else layers)
     for part in model:
         part.compile()
-    cos, sin, (x, y) = angles.cos(), angles.sin(), _tokens(shape)
+    cos, sin, batches = angles.cos(), angles.sin(), _batches(shape)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
 
     def step():
+        x, y = next(batches)
         with torch.autocast("cuda", torch.bfloat16):
             h = F.embedding(x, head.table.weight).bfloat16()
             for layer in layers:

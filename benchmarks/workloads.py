@@ -7,6 +7,8 @@ import time
 import traceback
 from collections.abc import Callable
 
+import numpy as np
+
 HIDDEN, FFN, HEADS, KV_HEADS, HEAD_DIM = 4096, 14336, 32, 8, 128  # one Llama-3-8B layer
 BATCH, SEQ = 2, 4096
 SMALL = dict(layers=12, hidden=768, ffn=3072, heads=12, batch=2, seq=512)  # GPT-2-small, launch-bound
@@ -76,6 +78,10 @@ class ModelShape:
     seq: int
     qk_norm: bool = False
     tied: bool = True
+
+    def batches(self):
+        """Random tokens, anew for each step. One batch is soon learnt by heart, and zeros take less power."""
+        return np.random.default_rng(0).integers(self.vocab, size=(20, self.batch, self.seq + 1), dtype=np.int32)
 
     @property
     def operations(self):

@@ -130,3 +130,8 @@ def by_platform(
 def _filled_up(x: jax.Array, like: Any) -> jax.Array:
     """A kernel's result may be the larger, as with an amax for each tile. Zeros in the rest change nothing."""
     return x if x.shape == like.shape else jnp.pad(x, [(0, a - b) for a, b in zip(like.shape, x.shape, strict=True)])
+
+
+def computed_once(results: Result) -> Result:
+    """A kernel's results. If a scan both stacks and reads one, XLA would rather run the kernel twice than copy it."""
+    return jax.tree.map(jax.lax.optimization_barrier, results) if target_of(results).compute_capability else results

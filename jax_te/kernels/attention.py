@@ -100,7 +100,8 @@ def _select(operands: Arrays, ours: Any, theirs: Any, reference: Any, **static: 
 def _forward_on_hopper(operands: Arrays, settings: AttentionSettings, with_statistics: bool) -> list[jax.Array]:
     from jax_te.kernels.hopper import attention
 
-    return attention.forward(operands, settings)[: 2 if with_statistics else 1]
+    out, statistics = attention.forward(operands, settings)
+    return devices.computed_once([out, statistics]) if with_statistics else [out]
 
 
 def _backward_on_hopper(operands: Arrays, settings: AttentionSettings) -> list[jax.Array]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from jax_te.backend import manual_axes
+from jax_te.backend import devices, manual_axes
 from jax_te.backend.primitives import batched_like, first_order_only
 from jax_te.products.product import Mode, Needs, Observation
 from jax_te.quantization import floats
@@ -111,7 +111,7 @@ def _forward(rule: Rule, operands: Any, states: Any) -> Any:
     originals = dict(zip(map(id, jax.tree.leaves(constants)), jax.tree.leaves(primals), strict=True))
     everything = jax.tree.map(lambda leaf: originals.get(id(leaf), leaf), (packed, saved, states))
     token = first_order_only(np.float32(0), primals)  # an empty one crashes XLA's partitioner under shard_map
-    return first_order_only(outputs, token), (everything, token)
+    return first_order_only(devices.computed_once(outputs), token), (everything, token)
 
 
 def _backward(rule: Rule, everything: Any, cotangents: Any) -> Any:

@@ -16,7 +16,8 @@ _STATES = ("float32", "compact")
 _RATIO_TYPE = jnp.float8_e4m3fn
 _RATIO_GAIN = 8.0  # Adam keeps the ratio below 8 with its default decays, and E4M3 then covers it from 2e-4 to 56
 _LARGEST = float(jnp.finfo(jnp.bfloat16).max)
-_FOR_RATIOS, _FOR_SQUARES, _FOR_PARAMETERS = range(3)
+# Hashing takes much of an update's time, so its three roundings share one hash, each times an odd number of its own.
+_FOR_RATIOS, _FOR_SQUARES, _FOR_PARAMETERS = 1, 0x2C1B3C6D, 0x297A2D39
 
 
 class CompactAdamState(NamedTuple):
@@ -169,8 +170,8 @@ def _map_with_noise(fn: Any, count: Any, purpose: int, tree: Any, *rest: Any) ->
     def with_noise(leaf: jax.Array, *others: jax.Array) -> jax.Array:
         strides = np.array([math.prod(leaf.shape[axis + 1 :]) for axis in range(leaf.ndim)]).astype(np.int32)
         terms = (jax.lax.broadcasted_iota(jnp.int32, leaf.shape, axis) * stride for axis, stride in enumerate(strides))
-        seed = random_bits(random_bits(jnp.int32(purpose), jnp.int32(next(numbers))), jnp.asarray(step, jnp.int32))
-        # The upper bits are the better mixed.
-        return fn(jax.lax.shift_right_logical(random_bits(seed, sum(terms, jnp.int32(0))), np.int32(12)), leaf, *others)
+        seed = random_bits(random_bits(jnp.int32(1), jnp.int32(next(numbers))), jnp.asarray(step, jnp.int32))
+        bits = random_bits(seed, sum(terms, jnp.int32(0))) * np.int32(purpose)
+        return fn(jax.lax.shift_right_logical(bits, np.int32(12)), leaf, *others)  # the upper bits are the better mixed
 
     return jax.tree.map(with_noise, tree, *rest)

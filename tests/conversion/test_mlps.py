@@ -107,10 +107,12 @@ def test_both_weights_before_a_gate_keep_a_state(recognized):
 def test_the_kernels(recipe, recognized):
     def gradients(args):
         if recipe is DELAYED:
-            return delayed_step(*args)[1]
+            return delayed_step(*args)[1:]
         return jax.grad(total(te.convert(CASES["swiglu"][0], recipe)), (0, 1))(*args)
 
     ours = jax.jit(gradients)(args := halved((PARAMS, X)))
     assert recognized
     assert_close(ours, reference(gradients, args), 3e-2)
-    assert_close(ours, jax.jit(jax.grad(total(CASES["swiglu"][0]), (0, 1)))(PARAMS, X), 0.15)
+    assert_close(
+        ours[0] if recipe is DELAYED else ours, jax.jit(jax.grad(total(CASES["swiglu"][0]), (0, 1)))(PARAMS, X), 0.15
+    )
