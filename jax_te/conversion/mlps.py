@@ -1,6 +1,7 @@
 """Recognizing an MLP in a traced program, so that its activation can run in the kernels of its products."""
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -50,9 +51,9 @@ def find(results: Sequence[Any], readers: Mapping[Any, Sequence[Equation | None]
             elif id(reader) not in between:
                 between[id(reader)] = reader
                 unvisited += reader.outvars
-    if last is None:
+    if last is None or len(results) > 2:
         return None
-    for order in {1: [(0,)], 2: [(0, 1), (1, 0)]}.get(len(results), []):
+    for order in itertools.permutations(range(len(results))):
         formula = _formula(last.invars[0], makers, {results[index]: "ab"[n] for n, index in enumerate(order)})
         name = _formulas().get(formula)
         if name and name.endswith("glu") == (len(results) == 2):
