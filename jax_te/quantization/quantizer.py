@@ -131,7 +131,7 @@ def saturating_cast(x: jax.Array, scale: jax.Array, dtype: DTypeLike) -> jax.Arr
     """`x * scale` rounded to the nearest FP8 value. Infinities saturate and NaN stays NaN."""
     limit = float(jnp.finfo(dtype).max)
     scaled = floats.multiply(x, scale)
-    return jnp.where(jnp.abs(scaled) > limit, jnp.copysign(limit, scaled), scaled).astype(dtype)
+    return jnp.where(scaled > limit, limit, jnp.where(scaled < -limit, -limit, scaled)).astype(dtype)
 
 
 def _block_amax(x: jax.Array, block: tuple[int, int]) -> jax.Array:

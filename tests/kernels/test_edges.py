@@ -15,6 +15,7 @@ from jax_te.kernels import cast, matmul, matmul_activation
 from jax_te.quantization.operand import Recast, Request
 from jax_te.quantization.quantizer import WHOLE_ROW, QuantizedTensor, Quantizer
 from tests.helpers import assert_close, assert_same_bits
+from tests.kernels import test_kernel_suite
 from tests.kernels.test_kernels import (
     BF16,
     BOTH,
@@ -164,3 +165,37 @@ def test_a_layer_of_odd_sizes_has_all_its_kernels(recipe):
     assert {each.backend for each in (*explanation.products, *explanation.kernels)} == {"Mosaic GPU"}
     on_a_cpu = jax.device_put((model, x), jax.devices("cpu")[0])
     assert_close(jax.jit(step)(model, x), jax.jit(step)(*on_a_cpu), 0.15)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("recipe", "dtype", "inner"),
+    [
+        (te.DelayedScaling(), BF16, 64),
+        (te.Float8BlockScaling(), BF16, 64),
+        (te.Float8BlockScaling(), jnp.float32, 32),
+        (te.Float8RowScaling(), jnp.float32, 64),
+    ],
+    ids=str,
+)
+def test_matrices_that_are_one_tile_wide(recipe, dtype, inner):
+    options = dict(activation="swiglu", recipe=recipe, dtype=dtype, rngs=nnx.Rngs(0))
+    model, x = tenn.LayerNormMLP(64, inner, **options), normal(0, (64, 64), dtype)
+
+    def step(model):
+        return tenn.value_and_grad(lambda model, x: jnp.vdot(model(x), x), argnums=(0, 1))(model, jnp.asarray(x))[
+            1
+        ], model
+
+    assert_close(jax.jit(step)(model)[0], test_kernel_suite.reference(lambda model: step(model), model)[0], 3e-2)
+
+
+@pytest.mark.gpu
+def test_a_constant_that_xla_quantizes_while_it_compiles():
+    """Folding a `copysign` of a transposed constant, XLA takes the signs from the wrong places."""
+    x, quantizer = normal(0, (2, 64, 128)), Quantizer(E4M3, (1, WHOLE_ROW))
+
+    def columnwise(x):
+        return quantizer(jnp.asarray(x).reshape(128, 128).T).data
+
+    assert_same_bits(jax.jit(lambda: columnwise(x))(), jax.jit(columnwise)(x))

@@ -17,10 +17,12 @@ def buffer_for(matrix: tuple[int, ...], shape: tuple[int, ...], dtype: DTypeLike
     """A `mosaic.shared_tile` for windows of a matrix of that shape. Use it through `for_threads` and `for_copies`.
 
     A tiled copy needs a matrix of whole tiles. An untiled one stops at any edge, and fills what lies beyond with
-    zeros. If the buffer is one swizzle wide, both leave the same bytes in the same places.
+    zeros. If the buffer is one swizzle wide, both leave the same bytes in the same places. In a matrix that is one tile
+    wide, Mosaic drops a tiled copy's column, so one beyond the edge would land on the matrix.
     """
     tiled, (tiling, swizzle) = mosaic.shared_tile(shape, dtype), mosaic.tile_transforms(shape[-1], dtype)
-    if all(size % step == 0 for size, step in zip(matrix[-2:], tiling.tiling, strict=True)):
+    is_whole = all(size % step == 0 for size, step in zip(matrix[-2:], tiling.tiling, strict=True))
+    if is_whole and not matrix[-1] == shape[-1] == tiling.tiling[1]:
         return tiled
     assert shape[-1] == tiling.tiling[1]
     return {"views": plgpu.RefUnion(tiled, plgpu.SMEM(shape, dtype, transforms=(swizzle,)))}
