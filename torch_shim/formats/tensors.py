@@ -1,6 +1,7 @@
 """Tensors that stay in their file until they are needed, so that a checkpoint of any size opens at once."""
 
 import dataclasses
+import io
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -65,11 +66,18 @@ class Span:
         if isinstance(self.source, bytes):
             return np.frombuffer(self.source, np.uint8, self.size, self.start)
         data = np.empty(self.size, np.uint8)
-        with open(self.source, "rb") as file:
-            file.seek(self.start)
-            if file.readinto(data.data) != self.size:
-                raise CheckpointError(f"{self.name} became shorter while it was being read.")
+        self.read_into(data[None], [0])
         return data
+
+    def read_into(self, rows: np.ndarray, starts: Sequence[int]) -> None:
+        """Fill each row of bytes from its own place in the span."""
+        with io.BytesIO(self.source) if isinstance(self.source, bytes) else open(self.source, "rb", 0) as file:
+            for row, start in zip(rows, starts, strict=True):
+                file.seek(self.start + start)
+                while len(row):  # one read returns 2 GB at most
+                    if not (count := file.readinto(row.data)):
+                        raise CheckpointError(f"{self.name} became shorter while it was being read.")
+                    row = row[count:]
 
 
 class Origin(TypedDict, total=False):
@@ -89,6 +97,7 @@ class Tensor:
     dtype: np.dtype
     read: Callable[[], np.ndarray] = dataclasses.field(repr=False)
     origin: Origin = dataclasses.field(default_factory=Origin)
+    span: Span | None = None  # where the values lie in row-major order, if they do
 
     @classmethod
     def of(cls, array: Any) -> "Tensor":
@@ -100,7 +109,21 @@ class Tensor:
         """The row-major values at the start of `span`."""
         sizes = checked_sizes(shape)
         span = span.part(0, math.prod(sizes) * dtype.itemsize)
-        return cls(sizes, dtype, lambda: span.read().view(dtype).reshape(sizes))
+        return cls(sizes, dtype, lambda: span.read().view(dtype).reshape(sizes), span=span)
+
+    def read_box(self, box: tuple[slice, ...]) -> np.ndarray:
+        """The values within a slice of each axis. Where the file allows it, nothing else is read."""
+        if self.span is None or not self.shape:
+            return self.read()[box]
+        sides = [range(size)[side] for size, side in zip(self.shape, box, strict=True)]
+        values = np.empty([len(side) for side in sides], self.dtype)
+        if values.size:
+            # Behind the last axis that is cut, the values are consecutive in the file.
+            cut = max((axis for axis, side in enumerate(sides) if len(side) < self.shape[axis]), default=0)
+            corners = np.ix_(*sides[:cut], *(side[:1] for side in sides[cut:]))
+            starts = np.ravel_multi_index(corners, self.shape).ravel() * self.dtype.itemsize
+            self.span.read_into(values.reshape(len(starts), -1).view(np.uint8), starts.tolist())
+        return values
 
     @property
     def nbytes(self) -> int:

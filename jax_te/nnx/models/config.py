@@ -1,0 +1,204 @@
+"""The settings of a `LanguageModel`."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jax_te.functional.dropout import check_rate
+from jax_te.kernels.steps import ACTIVATIONS
+from jax_te.nnx.arguments import check_choice, check_eps, check_sizes
+from jax_te.nnx.models.rope_scaling import RopeScaling
+
+EXACT_ACTIVATIONS = {"exact_gelu": "gelu", "exact_geglu": "geglu"}  # each with its tanh form
+
+
+class LayerKind(NamedTuple):
+    """What layers must have in common to be scanned together."""
+
+    window: int | None
+    has_experts: bool
+    in_fp8: bool
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LanguageModelConfig:
+    """Everything that sets a `LanguageModel` apart. The defaults are Llama's.
+
+    Args:
+      vocab_size, hidden_size, num_layers, num_attention_heads: The model's sizes.
+      ffn_hidden_size: The features of the activation's output in a dense MLP.
+      num_gqa_groups: The heads of keys and values; by default as many as of queries.
+      kv_channels: The head size; by default `hidden_size / num_attention_heads`.
+      max_positions: The rows of a learned table of positions. With RoPE it is only passed on to a saved model.
+      tie_embeddings: The head is the embedding, transposed.
+      normalization, layernorm_epsilon, zero_centered_gamma: Of every norm, as for `TransformerLayer`.
+      activation: One of `LayerNormMLP`'s, where "gelu" is the tanh form; or "exact_gelu" or "exact_geglu".
+      qkv_bias, proj_bias, mlp_bias: Which products add a bias.
+      qk_norm: Normalize each head's queries and keys, before RoPE.
+      softmax_scale: The factor on attention's scores; by default `1 / sqrt(kv_channels)`.
+      sliding_window: How many tokens a query sees, itself included; None is all. A tuple has an entry for each layer.
+      positions: "rope", "learned" or "none".
+      rotary_base, rotary_percent, rotary_interleaved: As for `RotaryPositionEmbedding`.
+      rope_scaling: A `RopeScaling`, or None.
+      embedding_dropout, attention_dropout, hidden_dropout: The rates while the model is in training mode.
+      num_experts: 0 for a dense model.
+      top_k, normalize_top_k, router_score, gate_scale: As for `MixtureOfExperts`.
+      expert_ffn_hidden_size: The features of the activation's output in one expert; by default `ffn_hidden_size`.
+      dense_layers: The layers, counted from 0, that have a dense MLP in a model with experts.
+      balancing_loss_weight: The factor on the routers' balancing loss in `loss`.
+      balancing_scope: Over which tokens the load is measured: those of a "layer" or of each "sequence" in it, as
+        in Megatron, or those of all layers of the "model" at once, as in transformers.
+      report_balancing_loss: If False, the balancing loss has its gradient but adds nothing to the value, as in Megatron.
+      first_layers_in_bf16, last_layers_in_bf16: How many layers at each end stay out of FP8.
+      fp8_head: Run the head's products under the recipe too.
+      scan_layers: Stack consecutive layers that are alike and scan over them. False compiles each layer by itself.
+      remat: Keep only each layer's input for the backward pass, and compute the rest again.
+      init_std: The standard deviation of new kernels and embeddings.
+
+    Example:
+      >>> import jax_te.nnx as tenn
+      >>> config = tenn.LanguageModelConfig(
+      ...     vocab_size=256, hidden_size=64, ffn_hidden_size=128, num_layers=4, num_attention_heads=4, sliding_window=32
+      ... )
+      >>> config.head_size, config.windows
+      (16, (32, 32, 32, 32))
+    """
+
+    vocab_size: int
+    hidden_size: int
+    ffn_hidden_size: int
+    num_layers: int
+    num_attention_heads: int
+    num_gqa_groups: int | None = None
+    kv_channels: int | None = None
+    max_positions: int | None = None
+    tie_embeddings: bool = False
+
+    normalization: str = "RMSNorm"
+    layernorm_epsilon: float = 1e-5
+    zero_centered_gamma: bool = False
+    activation: str = "swiglu"
+    qkv_bias: bool = False
+    proj_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    softmax_scale: float | None = None
+    sliding_window: int | tuple[int | None, ...] | None = None
+
+    positions: str = "rope"
+    rotary_base: float = 10000.0
+    rotary_percent: float = 1.0
+    rotary_interleaved: bool = False
+    rope_scaling: RopeScaling | None = None
+
+    embedding_dropout: float = 0.0
+    attention_dropout: float = 0.0
+    hidden_dropout: float = 0.0
+
+    num_experts: int = 0
+    top_k: int = 2
+    normalize_top_k: bool = True
+    router_score: str = "softmax"
+    gate_scale: float = 1.0
+    expert_ffn_hidden_size: int | None = None
+    dense_layers: tuple[int, ...] = ()
+    balancing_loss_weight: float = 0.0
+    balancing_scope: str = "layer"
+    report_balancing_loss: bool = True
+
+    first_layers_in_bf16: int = 0
+    last_layers_in_bf16: int = 0
+    fp8_head: bool = False
+    scan_layers: bool = True
+    remat: bool = False
+    init_std: float = 0.02
+
+    def __post_init__(self) -> None:
+        for name in ("sliding_window", "dense_layers"):  # a config must be hashable
+            if isinstance(value := getattr(self, name), list):
+                object.__setattr__(self, name, tuple(value))
+        needed = ("vocab_size", "hidden_size", "ffn_hidden_size", "num_layers", "num_attention_heads")
+        optional = ("num_gqa_groups", "kv_channels", "max_positions", "expert_ffn_hidden_size")
+        check_sizes(**{name: getattr(self, name) for name in needed})
+        check_sizes(**{name: size for name in optional if (size := getattr(self, name)) is not None})
+        check_choice("normalization", self.normalization, ("LayerNorm", "RMSNorm"))
+        check_choice("activation", self.activation, (*ACTIVATIONS, *EXACT_ACTIVATIONS))
+        check_choice("balancing_scope", self.balancing_scope, ("layer", "sequence", "model"))
+        for name in ("layernorm_epsilon", "balancing_loss_weight", "init_std"):
+            check_eps(name, getattr(self, name))
+        for name in ("embedding_dropout", "attention_dropout", "hidden_dropout"):
+            check_rate(name, getattr(self, name))
+        if self.num_attention_heads % self.key_heads:
+            raise ValueError(
+                f"num_gqa_groups={self.key_heads} must divide num_attention_heads={self.num_attention_heads}."
+            )
+        self._check_positions()
+        self._check_layers()
+
+    def _check_positions(self) -> None:
+        check_choice("positions", self.positions, ("rope", "learned", "none"))
+        if self.positions == "learned" and self.max_positions is None:
+            raise ValueError('positions="learned" needs max_positions, the number of rows of their table.')
+        if self.positions == "rope" and (self.rotary_channels % 2 or not 0 < self.rotary_channels <= self.head_size):
+            raise ValueError(
+                f"RoPE turns pairs of channels, but rotary_percent={self.rotary_percent} of a head of {self.head_size} "
+                f"is {self.rotary_channels}."
+            )
+        if self.rope_scaling is None:
+            return
+        if not isinstance(self.rope_scaling, RopeScaling) or self.positions != "rope":
+            raise ValueError(f'rope_scaling takes a RopeScaling and positions="rope"; got {self.rope_scaling!r}.')
+        if self.rope_scaling.magnitude != 1 and self.rotary_channels != self.head_size:
+            raise NotImplementedError("YaRN's attention_factor is not supported together with rotary_percent below 1.")
+
+    def _check_layers(self) -> None:
+        if len(self.windows) != self.num_layers:
+            raise ValueError(f"sliding_window has {len(self.windows)} entries for {self.num_layers} layers.")
+        for window in set(self.windows) - {None}:
+            check_sizes(sliding_window=window)
+        for name in ("num_experts", "first_layers_in_bf16", "last_layers_in_bf16"):
+            if type(count := getattr(self, name)) is not int or count < 0:
+                raise ValueError(f"{name} must be an integer of at least 0; got {count!r}.")
+        if not set(self.dense_layers) <= set(range(self.num_layers)):
+            raise ValueError(f"dense_layers counts from 0 to {self.num_layers - 1}; got {self.dense_layers}.")
+
+    @classmethod
+    def from_hugging_face(cls, mapping: Mapping[str, Any]) -> "LanguageModelConfig":
+        """The config that a config.json describes. What would change the result and cannot be honoured raises."""
+        from jax_te.nnx.models.hugging_face import read_settings
+
+        return cls(**read_settings(mapping))
+
+    @property
+    def head_size(self) -> int:
+        """`kv_channels`, or its default."""
+        return self.kv_channels or self.hidden_size // self.num_attention_heads
+
+    @property
+    def key_heads(self) -> int:
+        """`num_gqa_groups`, or its default."""
+        return self.num_gqa_groups or self.num_attention_heads
+
+    @property
+    def rotary_channels(self) -> int:
+        """How many channels of each head RoPE turns."""
+        return int(self.head_size * self.rotary_percent)
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        """Each layer's sliding window."""
+        return window if isinstance(window := self.sliding_window, tuple) else (window,) * self.num_layers
+
+
+def layer_kind(config: LanguageModelConfig, layer: int) -> LayerKind:
+    in_fp8 = config.first_layers_in_bf16 <= layer < config.num_layers - config.last_layers_in_bf16
+    return LayerKind(config.windows[layer], bool(config.num_experts) and layer not in config.dense_layers, in_fp8)
+
+
+def stacked_layers(config: LanguageModelConfig) -> list[list[int]]:
+    """The layers of each of the model's stacks."""
+    layers = range(config.num_layers)
+    if not config.scan_layers:
+        return [[layer] for layer in layers]
+    return [list(alike) for _, alike in itertools.groupby(layers, lambda layer: layer_kind(config, layer))]

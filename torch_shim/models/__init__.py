@@ -1,0 +1,1 @@
+"""Whole models to and from Hugging Face folders and Megatron runs."""
