@@ -8,7 +8,7 @@ from typing import Any
 
 from jax_te.checkpoints.stored_format import ITEM, TREE_METADATA
 from torch_shim.errors import CheckpointError, abridged, parsing
-from torch_shim.formats import deepspeed, distributed, megatron, safetensors_file, torch_save
+from torch_shim.formats import deepspeed, distributed, megatron, megatron_ranks, safetensors_file, torch_save
 from torch_shim.formats.files import Contents, member, open_file, read_json
 from torch_shim.formats.tensors import Span
 
@@ -45,8 +45,8 @@ def read(path: Path) -> Contents:
         with parsing(path):
             ordered = bool(paths) or not any(isinstance(entry, distributed.Chunked) for entry in entries.values())
             return Contents("torch.distributed.checkpoint", distributed.nest(entries, paths), ordered=ordered)
-    if megatron.rank_folders(path):
-        return megatron.read_ranks(path)
+    if megatron_ranks.rank_folders(path):
+        return megatron_ranks.read_ranks(path)
     present = sorted(file for file in path.iterdir() if not file.name.startswith("._"))  # macOS adds those
     for pattern in (*_USUAL_FILES, *_OTHER_FILES):
         files = [file for file in present if fnmatch.fnmatchcase(file.name.lower(), pattern)]

@@ -15,13 +15,11 @@ from torch_shim.errors import MAX_NESTING, CheckpointError, abridged, parsing
 from torch_shim.formats import safetensors_file, torch_save
 from torch_shim.formats.files import EXTRA_STATE, Replicas, member, open_file
 from torch_shim.formats.standins import Record, Unlisted, listed
-from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Span, Tensor, checked_sizes, plain, replicated
+from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Span, Tensor, checked_sizes, replicated
+from torch_shim.formats.tiles import Sizes, Tile, indexed, tiled
 
 METADATA = ".metadata"
 _RANK_FILE = re.compile(r"__(\d+)(\.metadata|_\d+\.distcp)")
-
-Sizes = tuple[int, ...]
-Chunk = tuple[Sizes, Sizes, Callable[[], LazyWeight]]  # its offsets, its sizes, and how to open it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Chunked:
 
     shape: Sizes
     dtype: np.dtype
-    chunks: list[Chunk]
+    chunks: list[Tile]
 
     @property
     def is_whole(self) -> bool:
@@ -51,22 +49,8 @@ class Chunked:
 
     def values(self, *index: int) -> Tensor:
         """The whole tensor, or one entry of its first axis."""
-        skip, chunks = len(index), self.chunks
-
-        def piece(offsets: Sizes, opened: Callable[[], LazyWeight]) -> np.ndarray:
-            position: Any = (*(i - offset for i, offset in zip(index, offsets, strict=False)), ...)
-            return plain(opened()).read()[position].astype(self.dtype, copy=False)
-
-        def read() -> np.ndarray:
-            if len(chunks) == 1:
-                return piece(chunks[0][0], chunks[0][2])
-            values = np.zeros(self.shape[skip:], self.dtype)
-            for offsets, sizes, opened in chunks:
-                box = tuple(slice(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True))
-                values[box[skip:]] = piece(offsets, opened)
-            return values
-
-        return Tensor(self.shape[skip:], self.dtype, read)
+        whole = tiled(self.shape, self.dtype, self.chunks)
+        return indexed(whole, index) if index else whole
 
 
 def is_part(file: Path) -> bool:
@@ -114,7 +98,7 @@ def _entries(index: Path, metadata: dict[str, Any]) -> dict[str, Any]:
         span = data_file(where["relative_path"]).part(where["offset"], where["length"])
         places[which["fqn"], which.get("offset")] = span, where["relative_path"], where["offset"]
 
-    def chunk(key: str, offsets: Sizes, sizes: Sizes, dtype: np.dtype) -> Chunk:
+    def chunk(key: str, offsets: Sizes, sizes: Sizes, dtype: np.dtype) -> Tile:
         span, name, offset = places[key, offsets]
         if math.prod(sizes) > span.size:
             raise ValueError(f"a chunk of {key} is larger than its place")
@@ -122,6 +106,7 @@ def _entries(index: Path, metadata: dict[str, Any]) -> dict[str, Any]:
         has_no_header = span.size == math.prod(sizes) * dtype.itemsize
         is_bare = has_no_header and safetensors_file.matches(data_file(name).part(offset))
 
+        @functools.cache  # so that its checksum is computed once
         def opened() -> LazyWeight:
             with parsing(span.name):
                 value: Any = embedded(name, offset)[key] if is_bare else torch_save.read(span)
@@ -165,7 +150,7 @@ def _fields(value: Any) -> dict[str, Any]:
     return value.fields
 
 
-def _chunked(key: str, entry: dict[str, Any], located: Callable[..., Chunk]) -> Chunked | Unlisted:
+def _chunked(key: str, entry: dict[str, Any], located: Callable[..., Tile]) -> Chunked | Unlisted:
     properties = entry["properties"]
     dtype = _fields(properties).get("dtype") or properties.state[0]
     if isinstance(dtype, Unlisted):

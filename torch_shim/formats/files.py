@@ -28,6 +28,7 @@ class Contents:
       config: Hugging Face's config.json, if there is one.
       notes: What the reader did or left out that the user should know.
       ordered: Whether the keys are still in the order of the module's parameters.
+      unnamed_optimizer: Optimizer state that Megatron-LM stored without names, by rank or by key.
     """
 
     container: str
@@ -35,6 +36,7 @@ class Contents:
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
     ordered: bool = False
+    unnamed_optimizer: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Replicas:
 
 @dataclasses.dataclass(frozen=True)
 class ExpertSlices:
-    """The entries into which Megatron-LM cuts the state of grouped experts, `per_module` of them to each module."""
+    """The entries in which Megatron-LM keeps the state of one layer's experts, `per_module` of them to each module."""
 
     entries: Sequence[Any]
     per_module: int | None

@@ -1,14 +1,16 @@
 """Files made by `torch.save`, in its zip and its legacy format, and plain pickles that hold tensors."""
 
+import contextlib
+import contextvars
 import dataclasses
 import io
 import math
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -18,6 +20,7 @@ from torch_shim.formats.files import read_metadata
 from torch_shim.formats.pickles import Global, Persistent, Reduce
 from torch_shim.formats.standins import Builder, Unlisted, resolve
 from torch_shim.formats.tensors import DTYPE_NAMES, DTYPES, Fp8Weight, Span, Tensor, checked_sizes, raw_bytes
+from torch_shim.formats.tiles import Box, BoxedTensor
 
 _MAGIC, _LEGACY_VERSION = 119547037146038801333356, 1001
 _SYSTEM = {"protocol_version": _LEGACY_VERSION, "little_endian": True, "type_sizes": {"short": 2, "int": 4, "long": 4}}
@@ -27,6 +30,17 @@ _STORAGE_DTYPES = {name: dtype for dtype, name in _STORAGE_CLASSES.items()} | {_
 _MAX_BROADCAST_ELEMENTS = 2**24
 _ALIGNMENT = 64  # lets torch.load(mmap=True) use the file in place
 _CHUNK_BYTES = 2**24
+_CHECKS_BOXES = contextvars.ContextVar("checks_boxes", default=True)
+
+
+@contextlib.contextmanager
+def unchecked_boxes() -> Iterator[None]:
+    """Read parts of tensors without their checksums, which would take reading all the rest too."""
+    token = _CHECKS_BOXES.set(False)
+    try:
+        yield
+    finally:
+        _CHECKS_BOXES.reset(token)
 
 
 @dataclasses.dataclass(eq=False)
@@ -71,7 +85,19 @@ def _view(storage: Any, offset: int, shape: Any, strides: Any, dtype: Any = None
         steps = [stride * dtype.itemsize if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
         return np.ndarray(shape, dtype, data, strides=steps)
 
-    return storage.views.setdefault((offset, shape, strides, dtype), Tensor(shape, dtype, read))
+    def read_box(box: Box) -> np.ndarray:
+        if not count or strides != _row_major(shape) or math.prod(side.stop - side.start for side in box) == count:
+            return read()[box]
+        if _CHECKS_BOXES.get():
+            storage.read(0, 0)
+        return Tensor.stored(storage.span.part(offset * dtype.itemsize), shape, dtype).read_box(box)
+
+    view = BoxedTensor(shape, dtype, read, box_reader=read_box)
+    return storage.views.setdefault((offset, shape, strides, dtype), view)
+
+
+def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 _BUILDERS: dict[str, Builder] = quantized.BUILDERS | {
@@ -199,8 +225,7 @@ class _Window(io.RawIOBase):
 
 
 def _tensor_call(tensor: Tensor, storage: Any) -> Reduce:
-    strides = tuple(math.prod(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape)))
-    args = storage, 0, tensor.shape, strides, False, Reduce(Global("collections.OrderedDict"))
+    args = storage, 0, tensor.shape, _row_major(tensor.shape), False, Reduce(Global("collections.OrderedDict"))
     if tensor.dtype in _STORAGE_CLASSES:
         return Reduce(Global("torch._utils._rebuild_tensor_v2"), args)
     return Reduce(Global("torch._utils._rebuild_tensor_v3"), (*args, Global(f"torch.{tensor.dtype.name}")))
@@ -222,6 +247,12 @@ def inline_tensor(array: np.ndarray) -> Reduce:
 
 def write(tree: Any, path: Path, advance: Callable[[int], Any]) -> None:
     """Write what `torch.save` would, one tensor at a time. `advance` hears of the bytes done."""
+    with open(path, "wb") as file:
+        write_archive(tree, file, advance)
+
+
+def write_archive(tree: Any, file: IO[bytes], advance: Callable[[int], Any] = lambda count: None) -> None:
+    """`write`, into an empty file that is open."""
     keys: dict[Tensor, str] = {}
 
     def pickled(tensor: Tensor, device: str = "cpu") -> Reduce:
@@ -230,11 +261,13 @@ def write(tree: Any, path: Path, advance: Callable[[int], Any]) -> None:
     def replace(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: replace(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [replace(item) for item in value]
         if isinstance(value, Fp8Weight):  # TE's kernels can only read these on a GPU
             return quantized.te_object(value, lambda tensor: pickled(tensor, "cuda:0"))
         return pickled(value) if isinstance(value, Tensor) else value
 
-    with open(path, "wb") as file, zipfile.ZipFile(file, "w") as archive:
+    with zipfile.ZipFile(file, "w") as archive:
 
         def add(name: str, data: bytes | memoryview) -> None:
             entry = zipfile.ZipInfo(f"archive/{name}")
