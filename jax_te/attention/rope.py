@@ -39,6 +39,11 @@ def angles_for(table: jax.Array, length: int, channels: int, packed: Tokens | No
     return rows[None, :length] if packed is None else rows.at[packed.position].get(mode="fill", fill_value=jnp.nan)
 
 
+def angles_at(table: jax.Array, positions: jax.Array, length: int, channels: int) -> jax.Array:
+    """The rows of an angle table at `positions`, which are below `length`."""
+    return angles_for(table, length, channels)[0].at[positions].get(mode="clip")
+
+
 def split_qkv(
     qkv: jax.Array, heads: int, groups: int, q_angles: jax.Array | None, k_angles: jax.Array | None, interleaved: bool
 ) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -91,3 +91,15 @@ def step(function: Callable[..., jax.Array], *params: jax.Array) -> BoundStep:
       [11. 12.]
     """
     return BoundStep(function if isinstance(function, Step) else _Function(function), params)
+
+
+@dataclasses.dataclass(frozen=True)
+class ExactGelu(Step):
+    """GELU by the error function. If `gated`, that of the first half times the second."""
+
+    gated: bool
+
+    def __call__(self, x: jax.Array, *params: Any) -> jax.Array:
+        a, *gate = jnp.split(x, 2 if self.gated else 1, axis=-1)
+        a = jax.nn.gelu(a, approximate=False)
+        return a * gate[0] if gate else a

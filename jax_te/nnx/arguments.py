@@ -68,7 +68,7 @@ _GROUPS: dict[str, dict[str, Any]] = {
     },
     "Name a mesh axis with axis_name.": {"process_group": None},
     "tenn.microbatch_value_and_grad quantizes weights once per step.": {"is_first_microbatch": None},
-    "There is no key-value cache.": {"inference_params": None},
+    "For a key-value cache, pass cache=tenn.KeyValueCache(...).": {"inference_params": None},
     "Gaps between packed sequences follow from cu_seqlens_q_padded alone.": {"pad_between_seqs": None},
     "This attention option has no counterpart here.": {
         "fast_zero_fill": True,

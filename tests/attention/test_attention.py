@@ -246,7 +246,7 @@ PAD = np.zeros((2, 1, 1, 4), bool)
         ({"softcap": -1.0}, "softcap"),
         ({"qkv_format": "thd"}, "3 axes"),
         ({"qkv_format": "bhsd"}, "format must be one of"),
-        ({"inference_params": object()}, "no key-value cache"),
+        ({"inference_params": object()}, "pass cache="),
         ({"mask": PAD}, "no argument 'mask'"),
     ],
 )

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
+from jax_te.attention.cache import hidden_keys
 from jax_te.attention.core import attend, from_batch_first, ids_batch_first, to_batch_first
 from jax_te.attention.masks import Band, check_format, make_mask
 from jax_te.attention.scores import Scoring
 from jax_te.functional.dropout import check_rate
 from jax_te.nnx.arguments import check_choice, check_sizes, refuse
+from jax_te.nnx.layers.cache import KeyValueCache, append
 from jax_te.nnx.ops.dropout import Dropout
 
 
@@ -113,6 +115,7 @@ class DotProductAttention(nnx.Module):
         *,
         segment_ids: ArrayLike | None = None,
         deterministic: bool | None = None,
+        cache: KeyValueCache | None = None,
         **unsupported: Any,
     ) -> jax.Array:
         """Attend, and join the heads into one last axis. Options that are None keep the constructor's value.
@@ -131,6 +134,7 @@ class DotProductAttention(nnx.Module):
           segment_ids: An integer for each token, instead of `cu_seqlens_q`. Consecutive tokens with one id form a
             sequence, and 0 marks padding.
           deterministic: True switches dropout off for this call.
+          cache: A `KeyValueCache`. The keys and values are added to it, and the queries attend to all that it holds.
           qkv_format, attn_mask_type, window_size, bottom_right_diagonal, softcap: As for the constructor.
 
         Returns:
@@ -139,12 +143,23 @@ class DotProductAttention(nnx.Module):
         refuse(self, unsupported)
         qkv_format = check_format(qkv_format or self.qkv_format)
         q, k, v = self._batch_first(query_layer, key_layer, value_layer, qkv_format)
-        shape = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
         band = Band.create(
             attn_mask_type or self.attn_mask_type,
             self.window_size if window_size is None else window_size,
             self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal,
         )
+        segment_ids = ids_batch_first(segment_ids, qkv_format)
+        if cache is not None:
+            masks = attention_mask, cu_seqlens_q, cu_seqlens_kv
+            is_own = self.attention_type == "self" and qkv_format != "thd" and q.shape[1] == k.shape[1]
+            if not is_own or core_attention_bias_type == "alibi" or any(mask is not None for mask in masks):
+                raise ValueError(
+                    'A cache is for self-attention in "bshd" or "sbhd", without ALiBi. Mark padding with segment_ids '
+                    "of 0, and leave out attention_mask and cu_seqlens."
+                )
+            attention_mask = hidden_keys(append(cache, k, v, segment_ids), cache.positions[...], band)
+            k, v, band, segment_ids = cache.keys[...], cache.values[...], Band.create("arbitrary", None, None), None
+        shape = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
         mask = make_mask(
             band,
             shape,
@@ -157,7 +172,7 @@ class DotProductAttention(nnx.Module):
             cu_seqlens_kv_padded=cu_seqlens_kv_padded,
             max_seqlen_q=max_seqlen_q,
             max_seqlen_kv=max_seqlen_kv,
-            segment_ids=ids_batch_first(segment_ids, qkv_format),
+            segment_ids=segment_ids,
         )
         offset = jnp.zeros(self.num_attention_heads) if self.softmax_type == "off-by-one" else None
         scoring = Scoring(

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jax_te.attention.cache import next_positions
 from jax_te.attention.core import from_batch_first, ids_batch_first, to_batch_first
 from jax_te.attention.masks import shared_starts
-from jax_te.attention.rope import angles_for, split_qkv
+from jax_te.attention.rope import angles_at, angles_for, split_qkv
 from jax_te.attention.tokens import Tokens
 from jax_te.backend.tabulation import untabulated
 from jax_te.fuser.basic_operations import UnitLength
@@ -199,7 +200,7 @@ class MultiheadAttention(nnx.Module):
           encoder_output: The source of cross-attention's keys and values, in the same format.
           rotary_pos_emb: Angles from `RotaryPositionEmbedding`, or a pair of them for queries and keys.
           attention_mask, attn_mask_type, window_size, bottom_right_diagonal: As for `DotProductAttention`'s call.
-          **options: Further arguments of `DotProductAttention`'s call, such as `cu_seqlens_q` or `deterministic`.
+          **options: Further arguments of `DotProductAttention`'s call, such as `segment_ids` or `cache`.
 
         Returns:
           `y`, in the shape of `hidden_states`. With `return_bias` or `return_layernorm_output`, a tuple of `y`, then
@@ -291,6 +292,10 @@ class MultiheadAttention(nnx.Module):
     def _angles(self, table: Any, x: jax.Array, side: str, options: dict[str, Any]) -> Any:
         if table is None:
             return None
+        if (cache := options.get("cache")) is not None:
+            ids = ids_batch_first(options.get("segment_ids"), self.qkv_format)
+            positions = next_positions(cache.positions[...], x.shape[1], ids)
+            return angles_at(table, positions, cache.positions.shape[1], self.kv_channels)
         side = "q" if options.get(f"cu_seqlens_{side}") is None else side
         name, packed = f"cu_seqlens_{side}", None
         if options.get("segment_ids") is not None:

@@ -34,7 +34,7 @@ class LanguageModelConfig:
       tie_embeddings: The head is the embedding, transposed.
       normalization, layernorm_epsilon, zero_centered_gamma: Of every norm, as for `TransformerLayer`.
       activation: One of `LayerNormMLP`'s, where "gelu" is the tanh form; or "exact_gelu" or "exact_geglu".
-      qkv_bias, proj_bias, mlp_bias: Which products add a bias.
+      qkv_bias, proj_bias, mlp_bias, router_bias: Which products add a bias.
       qk_norm: Normalize each head's queries and keys, before RoPE.
       softmax_scale: The factor on attention's scores; by default `1 / sqrt(kv_channels)`.
       sliding_window: How many tokens a query sees, itself included; None is all. A tuple has an entry for each layer.
@@ -82,6 +82,7 @@ class LanguageModelConfig:
     qkv_bias: bool = False
     proj_bias: bool = False
     mlp_bias: bool = False
+    router_bias: bool = False
     qk_norm: bool = False
     softmax_scale: float | None = None
     sliding_window: int | tuple[int | None, ...] | None = None

@@ -1,0 +1,102 @@
+"""The routing of tokens to experts and back. Rows move by gathers alone, in the backward pass too."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+class Load(NamedTuple):
+    """What a router did, summed over the tokens of each sequence. Both are float32 `[..., experts]`.
+
+    Attributes:
+      counts: How many tokens went to each expert.
+      scores: Each expert's share of the router's scores.
+    """
+
+    counts: jax.Array
+    scores: jax.Array
+
+    def total(self) -> "Load":
+        """The sum over all leading axes."""
+        return Load(*(x.reshape(-1, x.shape[-1]).sum(axis=0) for x in self))
+
+    def imbalance(self) -> jax.Array:
+        """The Switch Transformer's balancing loss, for each leading index. An even load gives 1."""
+        counts, scores = (x / jnp.maximum(jax.lax.stop_gradient(x.sum(-1, keepdims=True)), 1) for x in self)
+        return counts.shape[-1] * (counts * scores).sum(-1)
+
+
+class Order(NamedTuple):
+    """Each token makes `top_k` choices, and each choice is a row of the experts' input.
+
+    Attributes:
+      choice_of_row: `[rows]`, as indices into the flattened `[top_k, tokens]`.
+      row_of_choice: `[top_k, tokens]`.
+      sizes: Each expert's number of rows. The rows of padding come after them all.
+    """
+
+    choice_of_row: jax.Array
+    row_of_choice: jax.Array
+    sizes: jax.Array
+
+
+def route(
+    logits: jax.Array, real: jax.Array | None, top_k: int, score: str, normalize: bool
+) -> tuple[jax.Array, Order, Load]:
+    """From logits `[..., length, experts]`: the gates `[top_k, tokens]`, the order of the rows, and the load."""
+    logits, experts = logits.astype(jnp.float32), logits.shape[-1]
+    scores = jax.nn.softmax(logits) if score == "softmax" else jax.nn.sigmoid(logits)
+    shares = scores if score == "softmax" else scores / (scores.sum(-1, keepdims=True) + 1e-20)
+    chosen = jnp.moveaxis(jax.lax.top_k(jax.lax.stop_gradient(logits), top_k)[1], -1, 0)
+    if real is not None:
+        chosen, shares = jnp.where(real, chosen, experts), jnp.where(real[..., None], shares, 0)
+    gates = _picked(scores, chosen)
+    if normalize:
+        gates /= gates.sum(axis=0) + 1e-20
+    counts = jax.nn.one_hot(chosen, experts, dtype=jnp.int32).sum(axis=(0, -2))
+
+    choice_of_row = jnp.argsort(chosen.ravel(), stable=True).astype(jnp.int32)
+    rows = jnp.arange(chosen.size, dtype=jnp.int32)
+    row_of_choice = jnp.zeros_like(choice_of_row).at[choice_of_row].set(rows, unique_indices=True)
+    order = Order(choice_of_row, row_of_choice.reshape(top_k, -1), counts.reshape(-1, experts).sum(axis=0))
+    return gates.reshape(top_k, -1), order, Load(counts.astype(jnp.float32), shares.sum(axis=-2))
+
+
+@functools.partial(jax.checkpoint, prevent_cse=False)  # or a loop would keep the whole mask
+def _picked(scores: jax.Array, chosen: jax.Array) -> jax.Array:
+    """The score of each choice. The gradient of a mask, unlike a gather's, needs no scatter."""
+    return (jax.nn.one_hot(chosen, scores.shape[-1], dtype=scores.dtype) * scores[None]).sum(axis=-1)
+
+
+def _take(x: jax.Array, rows: jax.Array) -> jax.Array:
+    return x.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+@jax.custom_vjp
+def dispatch(x: jax.Array, order: Order) -> jax.Array:
+    """From `[tokens, features]` to a row for each choice, sorted by expert."""
+    return _take(x, order.choice_of_row % len(x))
+
+
+@jax.custom_vjp
+def combine(rows: jax.Array, order: Order) -> jax.Array:
+    """The sum of each token's rows, made in float32. It is the transpose of `dispatch`."""
+    # One gather for each choice, so that XLA fuses them with the sum and never writes the gathered rows.
+    first, *rest = (_take(rows, each).astype(jnp.float32) for each in order.row_of_choice)
+    return sum(rest, first).astype(rows.dtype)
+
+
+@jax.custom_vjp
+def gates_by_row(gates: jax.Array, order: Order) -> jax.Array:
+    return _take(gates.ravel(), order.choice_of_row)
+
+
+def _define_gradient(move: Any, move_back: Any) -> None:
+    move.defvjp(lambda x, order: (move(x, order), order), lambda order, dy: (move_back(dy, order), None))
+
+
+_define_gradient(dispatch, combine)
+_define_gradient(combine, dispatch)
+_define_gradient(gates_by_row, lambda dy, order: _take(dy, order.row_of_choice))

@@ -1,0 +1,65 @@
+"""The keys and values that an attention layer has seen."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jax_te.attention.cache import EMPTY, next_positions
+from jax_te.nnx.arguments import check_sizes
+
+
+class KeyValueCache(nnx.Module):
+    """One layer's keys and values so far. Pass it as `cache=` to a causal self-attention, which adds to it in place.
+
+    The call then takes only the new tokens. `rotary_pos_emb` covers the positions from 0, and the layer picks its rows.
+    Each row is one sequence, and `segment_ids` of 0 mark padding, wherever it is.
+
+    Args:
+      batch_size: The number of sequences.
+      max_length: The room for each, padding included. More tokens raise, or give NaN under `jit`.
+      num_gqa_groups, kv_channels: The heads of the layer's keys and values, and their size.
+      dtype: The type that the layer computes in.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_te.nnx as tenn
+      >>> from flax import nnx
+      >>> attention = tenn.DotProductAttention(1, 1, qkv_format="bshd")
+      >>> cache, q = tenn.KeyValueCache(1, 8, 1, 1), jnp.zeros((1, 1, 1, 1))
+      >>> step = nnx.jit(lambda cache, v: attention(q, q, q + v, cache=cache))
+      >>> [step(cache, v).item() for v in (2.0, 4.0)]  # equal scores: the mean of the values so far
+      [2.0, 3.0]
+    """
+
+    def __init__(
+        self, batch_size: int, max_length: int, num_gqa_groups: int, kv_channels: int, dtype: DTypeLike = jnp.float32
+    ) -> None:
+        check_sizes(
+            batch_size=batch_size, max_length=max_length, num_gqa_groups=num_gqa_groups, kv_channels=kv_channels
+        )
+        shape = (batch_size, max_length, num_gqa_groups, kv_channels)
+        self.keys, self.values = nnx.Cache(jnp.zeros(shape, dtype)), nnx.Cache(jnp.zeros(shape, dtype))
+        self.positions = nnx.Cache(jnp.full(shape[:2], EMPTY, jnp.int32))
+        self.length = nnx.Cache(jnp.zeros((), jnp.int32))
+
+
+def append(cache: KeyValueCache, k: jax.Array, v: jax.Array, segment_ids: Any) -> jax.Array:
+    """Store keys and values, `[batch, count, heads, channels]`, and return their positions."""
+    (batch, room, *head), dtype = cache.keys.shape, cache.keys.dtype
+    if any((len(x), *x.shape[2:], x.dtype) != (batch, *head, dtype) for x in (k, v)):
+        raise ValueError(
+            f"This cache holds {dtype} {cache.keys.shape}, which is [batch, max_length, heads, channels]. The new keys "
+            f"are {k.dtype} {k.shape}, and the values {v.dtype} {v.shape}."
+        )
+    start, count = cache.length[...], k.shape[1]
+    if count > room or (not isinstance(start, jax.core.Tracer) and int(start) + count > room):
+        raise ValueError(f"{count} more tokens do not fit into this cache. Make one with a max_length above {room}.")
+    positions = next_positions(cache.positions[...], count, segment_ids)
+    k, v = (jnp.where((positions == EMPTY)[:, :, None, None], 0, x) for x in (k, v))  # a weight of 0 hides no NaN
+    v = jnp.where(start + count > room, jnp.nan, v)
+    for variable, new in ((cache.keys, k), (cache.values, v), (cache.positions, positions)):
+        variable.set_value(jax.lax.dynamic_update_slice_in_dim(variable[...], new, start, axis=1))
+    cache.length.set_value(start + count)
+    return positions

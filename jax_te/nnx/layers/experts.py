@@ -1,0 +1,116 @@
+"""A mixture of experts, with its router."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_te.functional.routing import Load, combine, dispatch, gates_by_row, route
+from jax_te.kernels.steps import Activation, BoundStep
+from jax_te.nnx.arguments import check_choice, check_sizes
+from jax_te.nnx.layers.grouped_linear import GroupedLinear
+from jax_te.nnx.layers.linear import DEFAULT_KERNEL_INIT, DEFAULT_RECIPE
+from jax_te.nnx.ops.activations import make_activation
+from jax_te.nnx.ops.norms import make_norm
+from jax_te.recipes import Recipe
+
+
+class MixtureOfExperts(nnx.Module):
+    """`layer_norm` and a `router`, then `fc1`, an activation and `fc2` of each token's `top_k` experts.
+
+    No token is dropped. The router stays in high precision, and the experts are two `GroupedLinear` layers.
+
+    Args:
+      hidden_size: The features of the input and of the output.
+      ffn_hidden_size: The features of the activation's output in one expert.
+      num_experts, top_k: How many experts there are, and to how many of them each token goes.
+      router_score: "softmax" or "sigmoid", which turns the router's logits into gates.
+      normalize_top_k: Scale each token's gates to a sum of 1.
+      gate_scale: A further factor on all gates.
+      router_bias: Whether the router adds a bias to its logits.
+      eps, normalization, zero_centered_gamma, activation, init_method: As for `LayerNormMLP`.
+      use_bias, dtype, param_dtype, recipe, rngs: As for `Linear`.
+
+    Returns:
+      The call returns `y`, in the input's shape, and the load. That has `counts` and `scores`, `[..., num_experts]`,
+      for each sequence. `load.total().imbalance()` is the balancing loss, which is 1 when the load is even.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_te.nnx as tenn
+      >>> from flax import nnx
+      >>> block = nnx.eval_shape(lambda: tenn.MixtureOfExperts(16, 32, num_experts=4, top_k=2, rngs=nnx.Rngs(0)))
+      >>> y, load = nnx.eval_shape(lambda block: block(jnp.ones((3, 8, 16))), block)
+      >>> y.shape, load.counts.shape
+      ((3, 8, 16), (3, 4))
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        router_score: str = "softmax",
+        normalize_top_k: bool = True,
+        gate_scale: float = 1.0,
+        router_bias: bool = False,
+        eps: float = 1e-5,
+        normalization: str = "RMSNorm",
+        zero_centered_gamma: bool = False,
+        activation: str = "swiglu",
+        init_method: nnx.Initializer | None = None,
+        use_bias: bool = False,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        recipe: Recipe | None = DEFAULT_RECIPE,
+        rngs: nnx.Rngs,
+    ) -> None:
+        check_sizes(hidden_size=hidden_size, ffn_hidden_size=ffn_hidden_size, num_experts=num_experts, top_k=top_k)
+        check_choice("router_score", router_score, ("softmax", "sigmoid"))
+        if top_k > num_experts:
+            raise ValueError(f"top_k={top_k} cannot exceed num_experts={num_experts}.")
+        self.top_k, self.router_score = top_k, router_score
+        self.normalize_top_k, self.gate_scale = normalize_top_k, gate_scale
+        init = init_method or DEFAULT_KERNEL_INIT
+        common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
+        experts: dict[str, Any] = {"init_method": init, "use_bias": use_bias, "recipe": recipe, **common}
+        self.layer_norm = make_norm(normalization, hidden_size, eps, zero_centered_gamma=zero_centered_gamma, **common)
+        self.router = nnx.Linear(hidden_size, num_experts, use_bias=router_bias, kernel_init=init, **common)
+        self.activation = make_activation(activation, None)
+        self.fc1 = GroupedLinear(num_experts, hidden_size, ffn_hidden_size * Activation(activation).parts, **experts)
+        self.fc2 = GroupedLinear(num_experts, ffn_hidden_size, hidden_size, return_bias=True, **experts)
+
+    def __call__(self, x: ArrayLike, token_mask: ArrayLike | None = None) -> tuple[jax.Array, Load]:
+        """`x` is `[..., length, hidden_size]`. Tokens on which `token_mask` is False go to no expert, and give zeros."""
+        x = self.layer_norm(x)
+        real = None if token_mask is None else jnp.asarray(token_mask, bool)
+        if x.ndim < 2 or (real is not None and real.shape != x.shape[:-1]):
+            raise ValueError(
+                "Experts take x of [..., length, hidden_size], and a token_mask of [..., length] or None; got "
+                f"{x.shape} and {None if real is None else real.shape}."
+            )
+        gates, order, load = route(self.router(x), real, self.top_k, self.router_score, self.normalize_top_k)
+        gates = gates_by_row(gates * self.gate_scale, order)[:, None]
+        rows = self.fc1(dispatch(x.reshape(-1, x.shape[-1]), order), order.sizes)
+        # With the gates before fc2, the backward pass needs none of its wide output.
+        rows, bias = self.fc2(_gated_activation(tuple(self.activation.steps()), rows, gates), order.sizes)
+        if bias is not None:
+            biases = jnp.repeat(bias.astype(jnp.float32), order.sizes, axis=0, total_repeat_length=len(rows))
+            rows += (gates * biases).astype(rows.dtype)
+        return combine(rows, order).reshape(x.shape), load
+
+
+def _gated_activation(steps: Sequence[BoundStep], rows: jax.Array, gates: jax.Array) -> jax.Array:
+    @functools.partial(jax.checkpoint, prevent_cse=False)  # keeps no float32 value for the backward pass
+    def apply(rows: jax.Array, gates: jax.Array) -> jax.Array:
+        wide = rows.astype(jnp.float32)
+        for bound in steps:
+            wide = bound.step(wide, *bound.params)
+        return (wide * gates).astype(rows.dtype)
+
+    return apply(rows, gates)
