@@ -128,7 +128,7 @@ def _visit(node: Any, path: tuple[str, ...], prefix: str, above: tuple[Any, ...]
         yield Constant(f"{prefix}inv_freq", np.asarray(node.inv_freq, np.float32))
     else:
         if isinstance(node, nnx.Module):
-            yield from _variables(node, path, prefix)
+            yield from variable_slots(node, path, prefix)
             yield from _state_of_other(node, prefix, above[-1] if above else None)
         yield from descend()
 
@@ -148,7 +148,7 @@ def _stack(layer: Any) -> tuple[int, ...]:
     return stack_shape(layer)[:-1] if isinstance(layer, tenn.GroupedLinear) else stack_shape(layer)
 
 
-def _variables(module: nnx.Module, path: tuple[str, ...], prefix: str, own: str = "") -> Iterator[Slot]:
+def variable_slots(module: nnx.Module, path: tuple[str, ...], prefix: str, own: str = "") -> Iterator[Slot]:
     """A module's own variables. TE folds some modules into their parent, with `own` in front of their names."""
     variables = {name: v for name, v in vars(module).items() if isinstance(v, nnx.Variable)}
     variables = {name: v for name, v in variables.items() if not isinstance(v, _TRANSIENT)}
@@ -210,11 +210,11 @@ def _linear(
     layer: Any, path: tuple[str, ...], prefix: str, attention: Any = None, bias_prefix: str | None = None
 ) -> Iterator[Place]:
     if isinstance(layer, tenn.LayerNormLinear):
-        yield from _variables(layer.layer_norm, (*path, "layer_norm"), prefix, "layer_norm_")
+        yield from variable_slots(layer.layer_norm, (*path, "layer_norm"), prefix, "layer_norm_")
     is_operation = isinstance(layer, tenn.ops.Linear | tenn.ops.BasicLinear)
     kind = "operation" if is_operation else "grouped" if isinstance(layer, tenn.GroupedLinear) else "linear"
     experts = tuple(layer.kernel.get_value().shape[-3:-2]) if kind == "grouped" else ()
-    for slot in _variables(layer, path, prefix):
+    for slot in variable_slots(layer, path, prefix):
         name = slot.keys[0].removeprefix(prefix)
         if name not in ("weight", "bias"):
             yield slot
@@ -242,16 +242,21 @@ def _with_parts(slot: Slot, prefix: str, name: str, attention: Any) -> Slot:
         wanted = {"key_value": ("key", "value"), "layernorm_query": ("query",)}.get(role, tuple(heads))
         sizes, split = {part: heads[part] * width for part in wanted}, not attention.fuse_qkv_params
         if len(sizes) > 1:
-            rows = np.split(np.arange(sum(sizes.values())), np.cumsum(list(sizes.values()))[:-1])
-            interleaving = np.concatenate([part.reshape(groups, -1) for part in rows], axis=1).reshape(-1)
+            interleaving = interleaved_rows(list(sizes.values()), groups)
     parts = tuple((f"{prefix}{part.rstrip('_')}_{name}", size) for part, size in sizes.items())
     interleaved = interleaving is not None and attention.qkv_weight_interleaved
     return dataclasses.replace(slot, parts=parts, split=split, interleaving=interleaving, interleaved=interleaved)
 
 
+def interleaved_rows(sizes: list[int], groups: int) -> np.ndarray:
+    """Our row for each row of TE's fused projection, whose parts have these sizes."""
+    rows = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+    return np.concatenate([part.reshape(groups, -1) for part in rows], axis=1).reshape(-1)
+
+
 def _mlp(layer: Any, path: tuple[str, ...], prefix: str) -> Iterator[Place]:
     for name in ("layer_norm", "fc1", "fc2"):
-        yield from _variables(getattr(layer, name), (*path, name), prefix, f"{name}_")
+        yield from variable_slots(getattr(layer, name), (*path, name), prefix, f"{name}_")
     scalings = {f"{prefix}{name}.{EXTRA_STATE}": getattr(layer, name).scaling for name in ("fc1", "fc2")}
     yield StateSlot(layer, prefix + EXTRA_STATE, "mlp", scalings, _stack(layer.fc1))
 
@@ -270,7 +275,7 @@ def _state_of_other(module: Any, prefix: str, parent: Any) -> Iterator[StateSlot
     elif isinstance(module, tenn.ops.Operation):
         is_part_of_layer = isinstance(parent, tenn.TransformerLayer | tenn.DotProductAttention)
         if not (is_part_of_layer and isinstance(module, tenn.ops.Dropout)):  # TE's layers use plain dropout
-            own = [slot.stack for slot in _variables(module, (), prefix)]
+            own = [slot.stack for slot in variable_slots(module, (), prefix)]
             yield StateSlot(module, key, "operation", stack=own[0] if own else stack)
     elif scaling is not None:
         yield StateSlot(module, key, "linear", {key: scaling}, stack_shape(module))

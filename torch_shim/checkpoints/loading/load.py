@@ -12,7 +12,7 @@ import jax_te as te
 from torch_shim.checkpoints import gpt2, published, renaming
 from torch_shim.checkpoints.adam import MOMENTS, ORDERS, AdamState, Naming, master_weight, naming_of
 from torch_shim.checkpoints.checkpoint import Checkpoint, without_wrappers
-from torch_shim.checkpoints.loading import load_weights
+from torch_shim.checkpoints.loading import load_weights, trees
 from torch_shim.checkpoints.loading.load_states import plan_states, plan_traced_states
 from torch_shim.checkpoints.loading.plan import LoadPlan
 from torch_shim.checkpoints.sources import Source, read_checkpoint, read_optimizer
@@ -78,7 +78,7 @@ class LoadReport:
 
 
 def load_checkpoint(
-    model: nnx.Module,
+    model: Any,
     source: Source,
     *,
     rename: renaming.Rename = None,
@@ -91,13 +91,15 @@ def load_checkpoint(
     optimizer: nnx.Optimizer | None = None,
     optimizer_source: Source | None = None,
     optimizer_names: Sequence[str] | str | None = None,
+    kv_channels: int | None = None,
 ) -> LoadReport:
     """Load a PyTorch checkpoint's weights and FP8 state into `model`, in place. No code from the file is run.
 
     The model keeps its structure, dtypes, shardings and recipes, so a compiled step need not compile again.
 
     Args:
-      model: Our layers, or any NNX module, converted or not. It may be abstract, from `nnx.eval_shape`.
+      model: Our layers, or any NNX module, converted or not. Or Linen's variables, or any dictionary or list of
+        arrays. It may be abstract, from `eval_shape`.
       source: A state dict, or the path of a checkpoint in any supported container.
       rename: From the checkpoint's keys to the model's: a function, or a mapping from regular expressions to their
         replacements. None drops a key. Keys ending in `#0`, `#1`, ... are joined, and in `@0`, `@1`, ... stacked.
@@ -112,6 +114,7 @@ def load_checkpoint(
       optimizer_source: The optimizer's own file or state dict, if `source` does not hold it.
       optimizer_names: The checkpoint's keys in the order of the torch optimizer's parameters, group after group.
         Or the order within each group: "state_dict" for the module's own, or "sorted" for that of sorted names.
+      kv_channels: The size of a head, which a tree of arrays needs to take fused, interleaved QKV weights.
 
     Returns:
       A `LoadReport` of everything that was skipped, changed or assumed. Print it for a summary.
@@ -135,8 +138,13 @@ def load_checkpoint(
     if isinstance(optimizer_names, str) and optimizer_names not in ORDERS:
         raise ValueError(f'optimizer_names must be "state_dict", "sorted" or a list of keys, not {optimizer_names!r}.')
     may_miss = None if allow_missing is None else compiled(allow_missing, "allow_missing")
-    targets, function, plan = places(model), renaming.as_function(rename), LoadPlan()
+    tree = trees.TreeTarget(model) if trees.is_tree(model) else None
+    if tree and (keep_fp8_weights or optimizer is not None):
+        raise ValueError("keep_fp8_weights and optimizer need an NNX model. Leave them out for a tree of arrays.")
+    targets, function, plan = [] if tree else places(model), renaming.as_function(rename), LoadPlan()
     checkpoint = read_checkpoint(source, te_version, model_key, wanted=lambda key: function(key) is not None)
+    if tree:
+        targets = tree.places(load_weights.RenamedWeights(checkpoint.weights, function, qkv_interleaved), kv_channels)
     slots = [place for place in targets if isinstance(place, Slot)]
     source_of = functools.partial(load_weights.RenamedWeights, rename=function, qkv_interleaved=qkv_interleaved)
 
@@ -163,7 +171,8 @@ def load_checkpoint(
         load_weights.check_constant(plan, weights, constant)
     load_weights.plan_surplus(plan, weights, made_up=complete.keys() - stored.keys())
     plan_states(plan, checkpoint.states, function, [p for p in targets if isinstance(p, StateSlot)], adopt_recipe)
-    plan_traced_states(plan, model)
+    if not tree:
+        plan_traced_states(plan, model)
     if optimizer is not None and adam is not None:
         sources = {name: source_of({key: entry[name] for key, entry in moments.items()}) for name in sorted(MOMENTS)}
         load_weights.plan_optimizer(plan, optimizer, adam, sources, slots)
@@ -177,6 +186,8 @@ def load_checkpoint(
     for warning in filter(None, [*assumptions, naming.warning]):  # before the commit, in case warnings are errors
         warnings.warn(warning, stacklevel=2)
     plan.commit()
+    if tree:
+        tree.write_back()
 
     lists = {name: tuple(plan.keys[name]) for name in ("loaded", "fresh", "dequantized", "frozen", "ignored")}
     dropped = [key for key in checkpoint.entries if function(key) is None]

@@ -64,7 +64,7 @@ class RenamedWeights:
             return tensors.stack([tensors.stack([tensors.entry_at(v, i) for v in values]) for i in range(*slot.layers)])
         if keys[0] in rows:
             return tensors.concatenate(tensors.with_row_scales(values), axis)
-        if slot.interleaving is None or renaming.JOIN in (self.rename(self.origins[keys[0]][0]) or ""):
+        if slot.interleaving is None or self.is_joined(keys[0]):
             return values[0]
         if self.qkv_interleaved is None and slot.split:
             problems.append(
@@ -73,6 +73,10 @@ class RenamedWeights:
             )
         interleaved = slot.interleaved if self.qkv_interleaved is None else self.qkv_interleaved
         return tensors.take_rows(values[0], np.argsort(slot.interleaving), axis) if interleaved else values[0]
+
+    def is_joined(self, key: str) -> bool:
+        """Whether a rename made it of several weights, one after the other."""
+        return renaming.JOIN in (self.rename(self.origins[key][0]) or "")
 
     def name(self, key: str) -> str:
         return key if self.origins[key] == [key] else f"{key} (from {', '.join(self.origins[key][:3])})"
