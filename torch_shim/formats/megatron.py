@@ -162,7 +162,7 @@ def run_configuration(folder: Path) -> dict[str, Any]:
         raise CheckpointError(str(error)) from error
     with parsing(file):
         model = config.normalised(config.normalised(saved).get("model") or {})
-        return model | config.normalised(model.pop("transformer", None) or {})
+        return config.normalised(model.pop("transformer", None) or {}) | model
 
 
 def _interleaving(key: str, args: Args) -> str | None:

@@ -1,0 +1,128 @@
+"""Between the keys and layouts of Megatron's GPT and those of a `LanguageModel`."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from jax_te.nnx.models.config import LanguageModelConfig, layer_kind
+from torch_shim.errors import CheckpointError, abridged
+from torch_shim.models.slices import Sliceable, joined, stacked
+
+T = TypeVar("T")
+
+EMBEDDING, OUTPUT_LAYER = "embedding.word_embeddings.weight", "output_layer.weight"
+_QKV = "self_attention.layernorm_qkv"
+# Megatron's modules in the order of their parameters, with ours and what we call their weight.
+_BEFORE = {
+    "embedding.word_embeddings.": ("embedding", "embedding"),
+    "embedding.position_embeddings.": ("position_embedding", "embedding"),
+}
+_ATTENTION = {
+    "self_attention.linear_proj.": ("self_attention.proj", "kernel"),
+    "self_attention.linear_qkv.layer_norm_": (f"{_QKV}.layer_norm", "scale"),
+    "self_attention.linear_qkv.": (_QKV, "kernel"),
+    "self_attention.q_layernorm.": ("self_attention.q_norm", "scale"),
+    "self_attention.k_layernorm.": ("self_attention.k_norm", "scale"),
+}
+_DENSE = {
+    "mlp.linear_fc1.layer_norm_": ("layernorm_mlp.layer_norm", "scale"),
+    "mlp.linear_fc1.": ("layernorm_mlp.fc1", "kernel"),
+    "mlp.linear_fc2.": ("layernorm_mlp.fc2", "kernel"),
+}
+_SPARSE = {
+    "pre_mlp_layernorm.": ("layernorm_mlp.layer_norm", "scale"),
+    "mlp.router.": ("layernorm_mlp.router", "kernel"),
+    "mlp.experts.linear_fc1.": ("layernorm_mlp.fc1", "kernel"),
+    "mlp.experts.linear_fc2.": ("layernorm_mlp.fc2", "kernel"),
+}
+_AFTER = {"decoder.final_layernorm.": ("final_norm", "scale"), "output_layer.": ("head", "kernel")}
+_ONE_EXPERT = re.compile(
+    r"(.*\.experts\.)(?:local_experts\.(\d+)\.)?(linear_fc[12]\.(?:weight|bias|_extra_state))(\d*)"
+)
+
+
+def modules(config: LanguageModelConfig) -> dict[str, tuple[str, str]]:
+    """The start of the keys of each module that such a model can have, with our module and its weight's name."""
+    found = dict(_BEFORE)
+    for layer in range(config.num_layers):
+        own = _ATTENTION | (_SPARSE if layer_kind(config, layer).has_experts else _DENSE)
+        found |= {f"decoder.layers.{layer}.{key}": (f"layers.{layer}.{ours}", w) for key, (ours, w) in own.items()}
+    return found | _AFTER
+
+
+def parameter_names(config: LanguageModelConfig) -> dict[str, str]:
+    """Our name for each key that such a model can have, in the order of Megatron's parameters."""
+    return {
+        start + theirs: f"{module}.{ours}"
+        for start, (module, weight) in modules(config).items()
+        for theirs, ours in (("weight", weight), ("bias", "bias"))
+    }
+
+
+def gathered(entries: Mapping[str, T], config: LanguageModelConfig, stack: Callable[[Sequence[T]], T]) -> dict[str, T]:
+    """The entries under the keys of `modules`. Experts that came one by one are stacked."""
+    found: dict[str, T] = {}
+    experts: dict[str, dict[int, T]] = {}
+    for key, value in entries.items():
+        # Without Transformer Engine, norms are modules of their own.
+        key = key.replace(".input_layernorm.", ".self_attention.linear_qkv.layer_norm_")
+        if (norm := re.match(r"decoder\.layers\.(\d+)\.pre_mlp_layernorm\.", key)) and int(norm[1]) < config.num_layers:
+            is_dense = not layer_kind(config, int(norm[1])).has_experts
+            key = key.replace("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_") if is_dense else key
+        if (one := _ONE_EXPERT.fullmatch(key)) and (one[2] or one[4]):
+            experts.setdefault(one[1] + one[3], {})[int(one[2] or one[4])] = value
+        else:
+            found[key] = value
+    for key, parts in experts.items():
+        if sorted(parts) != list(range(config.num_experts)):
+            raise CheckpointError(f"{key} is there for experts {abridged(sorted(parts))}, of {config.num_experts}.")
+        found[key] = stack([parts[number] for number in sorted(parts)])
+    return found
+
+
+def to_ours(weights: Mapping[str, Sliceable], config: LanguageModelConfig) -> dict[str, Sliceable]:
+    """Weights, or tensors of their shapes, under our names and in our layouts."""
+    names, weights = parameter_names(config), gathered(weights, config, stacked)
+    if unknown := [key for key in weights if key not in names]:
+        raise CheckpointError(
+            f"A LanguageModel has no place for Megatron's {abridged(unknown)}. Build the model yourself and use "
+            "load_checkpoint."
+        )
+    if config.tie_embeddings:  # the last pipeline stage has a copy
+        weights.pop(OUTPUT_LAYER, None)
+    found = {}
+    for key, value in weights.items():
+        if names[key].endswith((f"{_QKV}.kernel", f"{_QKV}.bias")):
+            ranges = _interleaved_ranges(config)
+            if value.shape[:1] != (rows := ranges[-1, -1, 1],):
+                raise CheckpointError(f"{key} has the shape {value.shape}, but the run's heads need {rows} rows.")
+            value = joined([value.part(start, stop) for start, stop in ranges.swapaxes(0, 1).reshape(-1, 2).tolist()])
+        found[names[key]] = value.mT if names[key].endswith(".kernel") and len(value.shape) > 1 else value
+    return found
+
+
+def to_megatron(weights: Mapping[str, Sliceable], config: LanguageModelConfig) -> dict[str, Sliceable]:
+    """The inverse of `to_ours`, with experts stacked."""
+    found = {}
+    for key, name in parameter_names(config).items():
+        if name not in weights:
+            continue
+        value = weights[name].mT if name.endswith(".kernel") else weights[name]
+        if name.endswith((f"{_QKV}.kernel", f"{_QKV}.bias")):
+            sizes = np.diff(_interleaved_ranges(config))[..., 0]
+            stops = sizes.T.cumsum().reshape(3, -1).T
+            pairs = zip(stops.ravel().tolist(), sizes.ravel().tolist(), strict=True)
+            value = joined([value.part(stop - size, stop) for stop, size in pairs])
+        found[key] = value
+    if others := weights.keys() - parameter_names(config).values():
+        raise CheckpointError(f"Megatron's GPT has no place for {abridged(sorted(others))}.")
+    return found
+
+
+def _interleaved_ranges(config: LanguageModelConfig) -> np.ndarray:
+    """`[groups, 3, 2]`: where each group's queries, its key and its value start and stop among Megatron's rows."""
+    heads = np.tile([config.num_attention_heads // config.key_heads, 1, 1], config.key_heads)
+    stops = heads.cumsum()
+    return np.stack([stops - heads, stops], -1).reshape(-1, 3, 2) * config.head_size
