@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from torch_shim.configs.modules import module_from_config, module_from_te
     from torch_shim.configs.recipe_sources import recipe_from_te
     from torch_shim.errors import CheckpointError, MismatchError
+    from torch_shim.models.load import load_model
+    from torch_shim.models.save import save_model
     from torch_shim.te.recipes import recipe_to_te
 
 __all__ = [
@@ -21,16 +23,18 @@ __all__ = [
     "export_checkpoint",
     "inspect_checkpoint",
     "load_checkpoint",
+    "load_model",
     "module_from_config",
     "module_from_te",
     "recipe_from_te",
     "recipe_to_te",
     "save_checkpoint",
+    "save_model",
     "to_state_dict",
 ]
 # Where those names are defined. Those that import JAX are searched last.
 _WITHOUT_JAX = ("errors", "te.recipes", "checkpoints.inspection", "checkpoints.convert", "configs.recipe_sources")
-_WITH_JAX = ("checkpoints.loading.load", "checkpoints.save", "configs.modules")
+_WITH_JAX = ("checkpoints.loading.load", "checkpoints.save", "configs.modules", "models.load", "models.save")
 
 
 def __getattr__(name: str) -> Any:

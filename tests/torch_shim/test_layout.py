@@ -13,7 +13,7 @@ from tests.torch_shim.helpers import HF_LLAMA
 
 PACKAGE = Path(torch_shim.__file__).parent
 # Each part may import from itself and from those before it.
-PARTS = ["errors", "formats", "te", "checkpoints", "configs", "__init__", "cli", "__main__"]
+PARTS = ["errors", "formats", "te", "checkpoints", "configs", "models", "__init__", "cli", "__main__"]
 FRAMEWORKS = {"jax", "jaxlib", "flax", "optax", "orbax", "torch"}
 STORED = Path(__file__).parent / "checkpoints" / "data"
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from torch_shim.errors import CheckpointError, abridged
-from torch_shim.formats.tensors import Fp8Weight, LazyWeight
+from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Tensor
 
 Box = tuple[slice, ...]  # for each axis, a slice with a start, a stop and no step
 
@@ -30,6 +30,10 @@ class Sliceable:
 
     def read(self) -> np.ndarray:
         return self.read_box(whole(self.shape))
+
+    def as_tensor(self, dtype: Any = None) -> Tensor:
+        wanted = np.dtype(dtype or self.dtype)
+        return Tensor(self.shape, wanted, lambda: self.read().astype(wanted, copy=False))
 
     def map(self, fn: Callable[[np.ndarray], np.ndarray], dtype: Any = None) -> "Sliceable":
         """`fn` of each value."""

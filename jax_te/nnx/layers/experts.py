@@ -86,7 +86,7 @@ class MixtureOfExperts(nnx.Module):
         self.fc2 = GroupedLinear(num_experts, ffn_hidden_size, hidden_size, return_bias=True, **experts)
 
     def __call__(self, x: ArrayLike, token_mask: ArrayLike | None = None) -> tuple[jax.Array, Load]:
-        """`x` is `[..., length, hidden_size]`. Tokens on which `token_mask` is False go to no expert, and give zeros."""
+        """`x` is `[..., length, hidden_size]`. Where `token_mask` is False, no expert runs and `y` is zero."""
         x = self.layer_norm(x)
         real = None if token_mask is None else jnp.asarray(token_mask, bool)
         if x.ndim < 2 or (real is not None and real.shape != x.shape[:-1]):

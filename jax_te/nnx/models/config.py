@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from jax_te.functional.dropout import check_rate
 from jax_te.kernels.steps import ACTIVATIONS
 from jax_te.nnx.arguments import check_choice, check_eps, check_sizes
+from jax_te.nnx.models.hugging_face import read_settings
 from jax_te.nnx.models.rope_scaling import RopeScaling
 
 EXACT_ACTIVATIONS = {"exact_gelu": "gelu", "exact_geglu": "geglu"}  # each with its tanh form
@@ -49,7 +50,7 @@ class LanguageModelConfig:
       balancing_loss_weight: The factor on the routers' balancing loss in `loss`.
       balancing_scope: Over which tokens the load is measured: those of a "layer" or of each "sequence" in it, as
         in Megatron, or those of all layers of the "model" at once, as in transformers.
-      report_balancing_loss: If False, the balancing loss has its gradient but adds nothing to the value, as in Megatron.
+      report_balancing_loss: If False, that loss has its gradient but adds nothing to the value, as in Megatron.
       first_layers_in_bf16, last_layers_in_bf16: How many layers at each end stay out of FP8.
       fp8_head: Run the head's products under the recipe too.
       scan_layers: Stack consecutive layers that are alike and scan over them. False compiles each layer by itself.
@@ -59,10 +60,10 @@ class LanguageModelConfig:
     Example:
       >>> import jax_te.nnx as tenn
       >>> config = tenn.LanguageModelConfig(
-      ...     vocab_size=256, hidden_size=64, ffn_hidden_size=128, num_layers=4, num_attention_heads=4, sliding_window=32
+      ...     vocab_size=256, hidden_size=64, ffn_hidden_size=128, num_layers=4, num_attention_heads=4
       ... )
-      >>> config.head_size, config.windows
-      (16, (32, 32, 32, 32))
+      >>> config.head_size, config.key_heads
+      (16, 4)
     """
 
     vocab_size: int
@@ -167,8 +168,6 @@ class LanguageModelConfig:
     @classmethod
     def from_hugging_face(cls, mapping: Mapping[str, Any]) -> "LanguageModelConfig":
         """The config that a config.json describes. What would change the result and cannot be honoured raises."""
-        from jax_te.nnx.models.hugging_face import read_settings
-
         return cls(**read_settings(mapping))
 
     @property

@@ -160,7 +160,7 @@ class LanguageModel(nnx.Module):
           max_new_tokens: How many tokens follow each.
           prompt_mask: Like `tokens`, and 0 on padding, which may be on either side. A tokenizer's `attention_mask`.
           temperature: 0 takes the likeliest token. Above 0, tokens are drawn with `key`, a `jax.random.key`.
-          top_k, top_p: Draw only from that many of the likeliest tokens, and from the fewest that have that probability.
+          top_k, top_p: Draw from that many of the likeliest tokens, and from the fewest with that probability.
           stop_token: A token that ends a row, or several.
           pad_token: What fills a row after its end; by default the first `stop_token`.
         """

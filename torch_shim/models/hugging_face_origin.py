@@ -1,0 +1,101 @@
+"""What a model remembers of its Hugging Face folder, so that it can be written back when that is gone."""
+
+import dataclasses
+import functools
+import hashlib
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jax_te.nnx.models.config import LanguageModelConfig
+from jax_te.scaling.state import ScalingState
+from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Tensor, raw_bytes
+from torch_shim.models.hugging_face_keys import Spelling
+
+CONFIG = "config.json"
+_COMPANIONS = [
+    "tokenizer*",
+    "*.tiktoken",
+    "tekken.json",
+    "vocab.*",
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "additional_chat_templates/*",
+    "generation_config.json",
+    "LICENSE*",
+    "NOTICE*",
+]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class FolderOrigin:
+    """It is static under `jit`, so two loads of one folder compare equal and share their compiled steps.
+
+    Attributes:
+      files: config.json and the tokenizer's files.
+      forms: How each parameter was stored, without its values.
+      copies: Keys that repeat another key's tensor.
+      extras: The tensors that are no parameters: buffers, static scales and TE's state.
+      states: The delayed scales of each of our products, as they were read.
+    """
+
+    config: LanguageModelConfig
+    spelling: Spelling
+    files: Mapping[str, bytes]
+    forms: Mapping[str, LazyWeight]
+    copies: Mapping[str, str]
+    extras: Mapping[str, Tensor]
+    states: Mapping[str, ScalingState]
+
+    @functools.cached_property
+    def _digest(self) -> bytes:
+        digest = hashlib.sha256(repr((self.config, self.spelling, self.copies, self.forms, list(self.files))).encode())
+        scales = [form.scale_inv for form in self.forms.values() if isinstance(form, Fp8Weight)]
+        for data in self.files.values():
+            digest.update(data)
+        for tensor in (*self.extras.values(), *scales):
+            digest.update(raw_bytes(tensor.read()))
+        return digest.digest()
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, FolderOrigin) and self._digest == other._digest
+
+    def __deepcopy__(self, memo: Any) -> "FolderOrigin":
+        return self
+
+    def __repr__(self) -> str:
+        return f"<a Hugging Face folder of {self.spelling.family}>"
+
+
+def companions(folder: Path) -> list[Path]:
+    """The files that go with a model, whatever its weights."""
+    return sorted({file for pattern in _COMPANIONS for file in folder.glob(pattern) if file.is_file()})
+
+
+def read_companions(folder: Path) -> dict[str, bytes]:
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in companions(folder)}
+
+
+def in_memory(tensor: Tensor) -> Tensor:
+    """Compressed, because GPT-2 stores a large mask in every layer."""
+    packed = zlib.compress(raw_bytes(tensor.read()), 1)
+    return Tensor(tensor.shape, tensor.dtype, functools.partial(_unpacked, packed, tensor.dtype, tensor.shape))
+
+
+def _unpacked(packed: bytes, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    return np.frombuffer(zlib.decompress(packed), dtype).reshape(shape)
+
+
+def form_of(weight: LazyWeight) -> LazyWeight:
+    """A weight with its type and its scales, and zeros for its values."""
+    if isinstance(weight, Fp8Weight):
+        return dataclasses.replace(weight, data=form_of(weight.data), scale_inv=in_memory(weight.scale_inv))  # type: ignore[arg-type]
+    return Tensor(weight.shape, weight.dtype, functools.partial(np.zeros, weight.shape, weight.dtype))
