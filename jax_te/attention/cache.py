@@ -21,8 +21,6 @@ def next_positions(stored: jax.Array, count: int, segment_ids: Any) -> jax.Array
 
 def hidden_keys(queries: jax.Array, keys: jax.Array, band: Band) -> jax.Array:
     """From the positions of both, True where a query does not see a key: `[batch, 1, queries, keys]`."""
-    if "causal" not in band.mask_type:
-        raise ValueError(f"A key-value cache needs a causal mask type; got {band.mask_type!r}.")
     age = queries[:, None, :, None] - keys[:, None, None, :]
     hidden = (keys == EMPTY)[:, None, None, :] | (age < 0)
     return hidden if band.left is None else hidden | (age > band.left)

@@ -149,7 +149,9 @@ def named_parameters(model: LanguageModel, tree: Any = None) -> dict[str, Slicea
     return named
 
 
-def _to_host(array: jax.Array, box: Box) -> np.ndarray:
+def _to_host(array: jax.Array | np.ndarray, box: Box) -> np.ndarray:
+    if isinstance(array, np.ndarray):
+        return array[box]
     if not array.is_fully_addressable:  # every process comes here, in the same order
         with jax.set_mesh(array.sharding.mesh):  # type: ignore[attr-defined]
             part = jax.sharding.auto_axes(lambda array: array[box], out_sharding=jax.P())(array)

@@ -57,7 +57,8 @@ def contents_of(
     values = to_theirs(layout, _recentred(weights, config.zero_centered_gamma - zero_centered))
 
     stored: dict[str, LazyWeight]
-    if origin and dtype is None and not fp8 and _still_fits(values, origin, fp8 is None):
+    is_as_stored = origin is not None and dtype is None and not fp8 and _still_fits(values, origin, fp8 is None)
+    if origin and is_as_stored:
         stored = {key: _stored_as(values[key], form) for key, form in origin.forms.items()}
     else:
         stored = {key: weight.as_tensor(dtype) for key, weight in values.items()}
@@ -70,7 +71,7 @@ def contents_of(
     for key, weight in stored.items():
         tensors |= published.as_tensors(key, weight) if isinstance(weight, Fp8Weight) else {key: weight}
     if origin and not fp8:
-        tensors |= _extras(origin, layout, states, with_static_scales=_QUANTIZATION in settings)
+        tensors |= _extras(origin, layout, states, with_static_scales=is_as_stored)
         tensors |= {key: tensors[source] for key, source in origin.copies.items()}
     return Contents(spelling.family, settings, tensors)
 

@@ -150,6 +150,8 @@ class DotProductAttention(nnx.Module):
         )
         segment_ids = ids_batch_first(segment_ids, qkv_format)
         if cache is not None:
+            if "causal" not in band.mask_type:
+                raise ValueError(f"A key-value cache needs a causal mask type; got {band.mask_type!r}.")
             masks = attention_mask, cu_seqlens_q, cu_seqlens_kv
             is_own = self.attention_type == "self" and qkv_format != "thd" and q.shape[1] == k.shape[1]
             if not is_own or core_attention_bias_type == "alibi" or any(mask is not None for mask in masks):

@@ -1,7 +1,7 @@
 """A mixture of experts, with its router."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable
+from operator import call
 from typing import Any
 
 import jax
@@ -10,12 +10,13 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_te.functional.routing import Load, combine, dispatch, gates_by_row, route
-from jax_te.kernels.steps import Activation, BoundStep
+from jax_te.kernels.steps import Activation
 from jax_te.nnx.arguments import check_choice, check_sizes
 from jax_te.nnx.layers.grouped_linear import GroupedLinear
 from jax_te.nnx.layers.linear import DEFAULT_KERNEL_INIT, DEFAULT_RECIPE
 from jax_te.nnx.ops.activations import make_activation
 from jax_te.nnx.ops.norms import make_norm
+from jax_te.nnx.ops.operation import Operation
 from jax_te.recipes import Recipe
 
 
@@ -87,7 +88,7 @@ class MixtureOfExperts(nnx.Module):
 
     def __call__(self, x: ArrayLike, token_mask: ArrayLike | None = None) -> tuple[jax.Array, Load]:
         """`x` is `[..., length, hidden_size]`. Where `token_mask` is False, no expert runs and `y` is zero."""
-        x = self.layer_norm(x)
+        x = recomputed(call, self.layer_norm, x)
         real = None if token_mask is None else jnp.asarray(token_mask, bool)
         if x.ndim < 2 or (real is not None and real.shape != x.shape[:-1]):
             raise ValueError(
@@ -98,19 +99,17 @@ class MixtureOfExperts(nnx.Module):
         gates = gates_by_row(gates * self.gate_scale, order)[:, None]
         rows = self.fc1(dispatch(x.reshape(-1, x.shape[-1]), order), order.sizes)
         # With the gates before fc2, the backward pass needs none of its wide output.
-        rows, bias = self.fc2(_gated_activation(tuple(self.activation.steps()), rows, gates), order.sizes)
+        rows, bias = self.fc2(recomputed(_gated, self.activation, rows, gates), order.sizes)
         if bias is not None:
             biases = jnp.repeat(bias.astype(jnp.float32), order.sizes, axis=0, total_repeat_length=len(rows))
             rows += (gates * biases).astype(rows.dtype)
         return combine(rows, order).reshape(x.shape), load
 
 
-def _gated_activation(steps: Sequence[BoundStep], rows: jax.Array, gates: jax.Array) -> jax.Array:
-    @functools.partial(jax.checkpoint, prevent_cse=False)  # keeps no float32 value for the backward pass
-    def apply(rows: jax.Array, gates: jax.Array) -> jax.Array:
-        wide = rows.astype(jnp.float32)
-        for bound in steps:
-            wide = bound.step(wide, *bound.params)
-        return (wide * gates).astype(rows.dtype)
+def _gated(activation: Operation, rows: jax.Array, gates: jax.Array) -> jax.Array:
+    return (activation(rows.astype(jnp.float32)) * gates).astype(rows.dtype)
 
-    return apply(rows, gates)
+
+def recomputed(fn: Callable[..., jax.Array], *args: Any) -> jax.Array:
+    """`fn(*args)`, of which the backward pass keeps only the arguments, and none of the float32 values in between."""
+    return jax.checkpoint(fn, prevent_cse=False)(*args)

@@ -147,6 +147,8 @@ class LanguageModelConfig:
                 f"RoPE turns pairs of channels, but rotary_percent={self.rotary_percent} of a head of {self.head_size} "
                 f"is {self.rotary_channels}."
             )
+        if not check_eps("rotary_base", self.rotary_base):
+            raise ValueError("rotary_base must be positive.")
         if self.rope_scaling is None:
             return
         if not isinstance(self.rope_scaling, RopeScaling) or self.positions != "rope":

@@ -90,6 +90,22 @@ _OWN_ROPE_KEYS = {
     "llama3": "low_freq_factor high_freq_factor",
     "yarn": "attention_factor beta_fast beta_slow mscale mscale_all_dim truncate finetuned",
 }
+_TYPES: dict[str, tuple[tuple[type, ...], str]] = {
+    "an integer": (
+        (int,),
+        "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim "
+        "max_position_embeddings sliding_window max_window_layers num_experts num_experts_per_tok decoder_sparse_step "
+        "moe_intermediate_size n_positions n_inner",
+    ),
+    "a number": ((int, float), "rope_theta partial_rotary_factor rms_norm_eps norm_eps layer_norm_epsilon"),
+    "true or false": (
+        (bool, int),
+        "tie_word_embeddings attention_bias mlp_bias use_sliding_window norm_topk_prob output_router_logits "
+        "scale_attn_weights",
+    ),
+    "a list": ((list, tuple), "layer_types mlp_only_layers"),
+    "a dictionary": ((dict,), "rope_scaling rope_parameters"),
+}
 _SYNONYMS = {"num_local_experts": "num_experts"}
 _GPT2_SYNONYMS = {
     "n_embd": "hidden_size",
@@ -115,15 +131,12 @@ def read_settings(mapping: Mapping[str, Any]) -> dict[str, Any]:
     synonyms = _GPT2_SYNONYMS if kind == "gpt2" else _SYNONYMS
     given = _Settings(FAMILIES[kind].defaults | {synonyms.get(key, key): value for key, value in mapping.items()})  # type: ignore[operator]
     _refuse_unhonoured(given)
+    _check_types(given)
     common = {
         "vocab_size": given["vocab_size"],
         "hidden_size": given["hidden_size"],
         "num_layers": given["num_hidden_layers"],
         "num_attention_heads": given["num_attention_heads"],
-    }
-    if wrong := [name for name, size in common.items() if type(size) is not int or size < 1]:
-        raise ValueError(f"{wrong[0]} must be a positive integer; config.json gives {common[wrong[0]]!r}.")
-    common |= {
         "tie_embeddings": bool(given.get("tie_word_embeddings")),
         "init_std": given.get("initializer_range", 0.02),
     }
@@ -159,6 +172,14 @@ def _refuse_unhonoured(given: _Settings) -> None:
         raise _refusal("quantization_config.quant_method", method, "Of quantized weights it reads only FP8.")
     if settings.get("transform_config"):
         raise _refusal("quantization_config.transform_config", settings["transform_config"])
+
+
+def _check_types(given: _Settings) -> None:
+    """A quoted "false" would count as true."""
+    for kind, (types, names) in _TYPES.items():
+        for name in names.split():
+            if given.get(name) is not None and type(given[name]) not in types:
+                raise ValueError(f"{name} in config.json must be {kind}; got {given[name]!r}.")
 
 
 def _activation(given: _Settings, name: str, gated: bool) -> str:
@@ -242,8 +263,7 @@ def _experts(kind: str, given: _Settings) -> dict[str, Any]:
 def _rope(kind: str, given: _Settings) -> dict[str, Any]:
     """Before release 5, transformers kept the base at the top and the rest in `rope_scaling`."""
     section = "rope_scaling" if given.get("rope_scaling") else "rope_parameters"
-    if not isinstance(stated := given.get(section) or {}, Mapping):
-        raise _refusal(section, stated, "It must be a dictionary.")
+    stated = given.get(section) or {}
     rope = _Settings({key: value for key, value in stated.items() if value is not None})
     style = rope.get("rope_type", rope.get("type", "default"))
     if style not in _OWN_ROPE_KEYS:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from operator import call
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -14,11 +15,11 @@ from jax_te.attention.tokens import Tokens
 from jax_te.functional.embedding import look_up
 from jax_te.functional.routing import Load
 from jax_te.nnx.layers.cache import KeyValueCache
+from jax_te.nnx.layers.experts import recomputed
 from jax_te.nnx.models.config import LanguageModelConfig, layer_kind, stacked_layers
 from jax_te.nnx.models.sharding import split_by_batch, with_automatic_axes, with_whole_rows
 from jax_te.nnx.models.stacks import changed_state, run_stack
 from jax_te.products.dense import fused_dense
-from jax_te.products.product import Product
 from jax_te.scaling.scope import autocast
 from jax_te.training.loss import linear_cross_entropy
 
@@ -37,10 +38,10 @@ def call_compiled(fn: Callable[..., Any], out_spec: jax.P, model: "LanguageModel
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
 def _compiled(fn: Callable[..., Any], out_spec: jax.P, static: Any, model: "LanguageModel", arrays: Any) -> Any:
-    def call(model: "LanguageModel", arrays: Any) -> Any:
+    def run(model: "LanguageModel", arrays: Any) -> Any:
         return fn(model, *arrays, **dict(static)), changed_state(model)
 
-    return with_automatic_axes(call, (out_spec, jax.P()), model, arrays)
+    return with_automatic_axes(run, (out_spec, jax.P()), model, arrays)
 
 
 def features(
@@ -87,11 +88,10 @@ def _head_kernel(model: "LanguageModel") -> jax.Array:
 
 def head(model: "LanguageModel", x: jax.Array) -> jax.Array:
     """The logits for the last layer's output."""
-    x, kernel = model.final_norm(x), _head_kernel(model)
+    x, kernel = recomputed(call, model.final_norm, x), _head_kernel(model)
     if model.head_scaling is None:
         return x @ kernel.astype(model.dtype)
-    product: Product = model.head_scaling.product(kernel)
-    return fused_dense(x, [product], model.dtype)
+    return fused_dense(x, [model.head_scaling.product(kernel)], model.dtype)
 
 
 def logits(model: "LanguageModel", tokens: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
@@ -103,7 +103,11 @@ def loss(
 ) -> jax.Array:
     config, (x, _, loads) = model.config, features(model, tokens, segment_ids)
     labels = labels if segment_ids is None else jnp.where(segment_ids == 0, IGNORED, labels)
-    x, kernel, options = model.final_norm(x), _head_kernel(model), options | {"weights": weights, "reduction": "mean"}
+    x, kernel, options = (
+        recomputed(call, model.final_norm, x),
+        _head_kernel(model),
+        options | {"weights": weights, "reduction": "mean"},
+    )
     if model.head_scaling is None:
         with autocast(enabled=False):
             value = linear_cross_entropy(x, kernel, labels, **options)

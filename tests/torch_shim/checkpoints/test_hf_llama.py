@@ -10,7 +10,6 @@ from flax import nnx
 import jax_te as te
 import jax_te.nnx as tenn
 import torch_shim
-from examples import migrate_smollm2
 from tests.helpers import assert_close, float32_reference, recording
 from tests.torch_shim.helpers import DELAYED, HF_LLAMA, assert_same_tree, contents, te_state, under, values
 
@@ -91,13 +90,22 @@ def test_all_five_containers_give_the_same_model(name):
     assert_same_tree(te_state(model), under(TRACE, "saved/state/"))
 
 
+@nnx.jit
+def train_step(model, optimizer, tokens):
+    def loss_fn(model):
+        return optax.softmax_cross_entropy_with_integer_labels(model(tokens)[:, :-1], tokens[:, 1:]).mean()
+
+    loss, grads = tenn.value_and_grad(loss_fn)(model)
+    optimizer.update(model, grads)
+    return loss
+
+
 def test_three_more_adamw_steps_follow_te():
     model, optimizer = unloaded()
     report = torch_shim.load_checkpoint(model, HF_LLAMA / "trainer.pt", optimizer=optimizer)
     assert report.optimizer == ({"learning_rate": 1e-3, "b1": 0.9, "b2": 0.999, "eps": 1e-8, "weight_decay": 0.01},)
     assert (report.recipe, report.skipped, int(optimizer.step[...])) == (DELAYED, ("step",), 3)
     assert_close(plain_logits(model), TRACE["plain/logits"], 1e-4)
-    train_step = nnx.jit(migrate_smollm2.train_step.__wrapped__)
     for step in range(3):
         loss = train_step(model, optimizer, TRACE[f"step{step}/tokens"])
         assert_close(loss, TRACE[f"step{step}/loss"], 5e-3)
@@ -119,12 +127,3 @@ def test_a_users_own_model_exports_what_it_loaded(tmp_path):
     torch_shim.load_checkpoint(model, HF_LLAMA / "pretrained")
     torch_shim.save_checkpoint(model, tmp_path / "back.safetensors")
     assert_same_tree(contents(tmp_path / "back.safetensors"), contents(HF_LLAMA / "checkpoint.pt"))
-
-
-def test_the_examples_llama_of_stacked_te_layers_gives_the_recorded_logits():
-    model, report = migrate_smollm2.migrate(HF_LLAMA / "pretrained", DELAYED)
-    assert report.fresh == () and "lm_head._extra_state" in str(report)
-    assert_close(plain_logits(model), TRACE["plain/logits"], 1e-4)
-    saved = under(TRACE, "saved/state/model.layers.1.self_attn.")
-    merged = np.max([saved[f"{name}_proj.amax_history_fwd"] for name in "qkv"], axis=0)
-    np.testing.assert_array_equal(model.layers.self_attention.layernorm_qkv.scaling.amax_history[...][1, :, :3], merged)

@@ -105,7 +105,7 @@ def test_logits_loss_and_greedy_text_agree_and_the_weights_come_back(name, made,
         theirs.config.output_router_logits = False
     mask = np.arange(6) >= np.array([[0], [2]])
     prompts = dict(input_ids=torch.tensor(TOKENS[:, :6]), attention_mask=torch.tensor(mask).long())
-    expected = theirs.generate(**prompts, max_new_tokens=10, do_sample=False, pad_token_id=0)
+    expected = theirs.generate(**prompts, max_new_tokens=10, do_sample=False, pad_token_id=0, use_cache=False)
     np.testing.assert_array_equal(model.generate(TOKENS[:, :6], max_new_tokens=10, prompt_mask=mask), expected)
 
     torch_shim.save_model(model, tmp_path / "back")

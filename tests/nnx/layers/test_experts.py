@@ -1,0 +1,61 @@
+"""The block of experts against a reference in which every expert sees every token."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jax_te.nnx as tenn
+from tests.helpers import assert_close, equations
+from tests.nnx.models.tiny import filled
+
+X = np.random.default_rng(0).normal(size=(2, 5, 8)).astype(np.float32)
+MASK = np.arange(5) < np.array([[5], [3]])
+
+
+def dense_reference(block, x, mask):
+    x = block.layer_norm(x)
+    scores = {"softmax": jax.nn.softmax, "sigmoid": jax.nn.sigmoid}[block.router_score](block.router(x))
+    chosen = (scores >= jnp.sort(scores)[..., -block.top_k, None]) & mask[..., None]
+    gates = scores * chosen
+    gates = gates / (gates.sum(-1, keepdims=True) + 1e-20) if block.normalize_top_k else gates
+    gate, up = jnp.split(jnp.einsum("bth,ehf->btef", x, block.fc1.kernel[...]) + block.fc1.bias[...], 2, -1)
+    outputs = jnp.einsum("btef,efh->bteh", jax.nn.silu(gate) * up, block.fc2.kernel[...]) + block.fc2.bias[...]
+    shares = (scores / scores.sum(-1, keepdims=True) * mask[..., None]).sum((0, 1)) / mask.sum()
+    imbalance = 4 * jnp.vdot(chosen.sum((0, 1)) / chosen.sum(), shares)
+    return block.gate_scale * jnp.einsum("bte,bteh->bth", gates, outputs), imbalance
+
+
+def ours(block, x, mask):
+    y, load = block(x, mask)
+    return y, load.total().imbalance()
+
+
+def objective(forward):
+    def loss(block, x):
+        y, imbalance = forward(block, x, MASK)
+        return jnp.sum(jnp.sin(y)) + imbalance, y
+
+    return jax.value_and_grad(loss, (0, 1), has_aux=True)
+
+
+@pytest.mark.parametrize("options", [{}, dict(router_score="sigmoid", normalize_top_k=False, gate_scale=2.5)])
+def test_the_output_the_balancing_loss_and_the_gradients(options):
+    block = filled(lambda: tenn.MixtureOfExperts(8, 6, 4, 2, use_bias=True, recipe=None, rngs=nnx.Rngs(0), **options))
+    found, expected = jax.jit(lambda block: [objective(each)(block, X) for each in (ours, dense_reference)])(block)
+    assert_close(found, expected, 1e-5)
+    assert not np.asarray(found[0][1])[~MASK].any()
+
+
+def test_no_row_is_scattered():
+    block = nnx.eval_shape(lambda: tenn.MixtureOfExperts(8, 6, 4, 2, recipe=None, rngs=nnx.Rngs(0)))
+    scatters = [e for e in equations(jax.make_jaxpr(objective(ours))(block, X).jaxpr) if "scatter" in e.primitive.name]
+    assert [equation.outvars[0].aval.dtype for equation in scatters] == [jnp.int32]  # the inverse of the order
+
+
+def test_mistakes_are_reported():
+    with pytest.raises(ValueError, match="top_k=5 cannot exceed"):
+        tenn.MixtureOfExperts(8, 6, 4, 5, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="token_mask"):
+        jax.eval_shape(lambda: tenn.MixtureOfExperts(8, 6, 4, 2, rngs=nnx.Rngs(0))(X, MASK[0]))

@@ -1,0 +1,206 @@
+"""Loading and saving Hugging Face folders, without torch."""
+
+import json
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jax_te as te
+import jax_te.nnx as tenn
+import torch_shim
+from tests.helpers import assert_close, assert_same_bits, recording
+from tests.nnx.models.tiny import tiny
+from tests.torch_shim.helpers import DELAYED, HF_LLAMA, under
+from tests.torch_shim.models.folders import assert_same_tensors, tensors_in
+from torch_shim.formats import safetensors_file
+from torch_shim.formats.tensors import Span, Tensor
+from torch_shim.models import assembly, save
+from torch_shim.models.slices import Sliceable
+
+TRACE = recording("hf_llama")[1]
+WIDE = dict(hidden_size=136, ffn_hidden_size=136, kv_channels=8)  # so that there are partial blocks
+
+
+def parameters(model):
+    return jax.device_get(nnx.state(model, nnx.Param))
+
+
+def settings_in(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def rewrite(folder, change):
+    tensors = change(tensors_in(folder))
+    safetensors_file.write({k: Tensor.of(v) for k, v in tensors.items()}, folder / "model.safetensors", lambda _: None)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    torch_shim.save_model(tiny(param_dtype=jnp.bfloat16), tmp_path / "model")
+    return tmp_path / "model"
+
+
+def test_a_model_that_te_trained_brings_its_recipe_and_scales_and_goes_back(tmp_path):
+    model = torch_shim.load_model(HF_LLAMA / "pretrained")
+    with te.autocast(enabled=False):
+        assert_close(model(TRACE["step0/tokens"]), TRACE["plain/logits"], 1e-4)
+    scaling, saved = model.stacks[0].self_attention.layernorm_qkv.scaling, under(TRACE, "saved/state/model.layers.1.")
+    merged = np.max([saved[f"self_attn.{name}_proj.amax_history_fwd"] for name in "qkv"], axis=0)
+    np.testing.assert_array_equal(np.asarray(scaling.amax_history[...])[1, :, :3], merged)
+    assert scaling.recipe == model.head_scaling.recipe == DELAYED
+    torch_shim.save_model(model, tmp_path / "same")
+    assert_same_tensors(tmp_path / "same", HF_LLAMA / "pretrained")
+
+    scaling.scale.set_value(jax.device_put(2 * np.asarray(scaling.scale[...])))
+    torch_shim.save_model(model, tmp_path / "moved")
+    again = torch_shim.load_model(tmp_path / "moved")
+    assert_same_bits(nnx.state(again, tenn.Fp8State), nnx.state(model, tenn.Fp8State))
+    assert not jax.tree.leaves(nnx.state(torch_shim.load_model(tmp_path / "moved", recipe=None), tenn.Fp8State))
+
+
+def test_weights_go_back_in_their_stored_type_until_they_no_longer_fit_it(folder, tmp_path):
+    (folder / "tokenizer.json").write_text("{}")
+    source = shutil.copytree(folder, tmp_path / "soon gone")
+    model = torch_shim.load_model(source, dtype=jnp.float32)
+    shutil.rmtree(source)
+    torch_shim.save_model(model, tmp_path / "same")
+    assert all(file.read_bytes() == (tmp_path / "same" / file.name).read_bytes() for file in folder.iterdir())
+
+    model.final_norm.scale.set_value(np.asarray(model.final_norm.scale[...]) + 1e-4)
+    torch_shim.save_model(model, tmp_path / "same", overwrite=True)
+    assert settings_in(tmp_path / "same")["torch_dtype"] == "float32"
+    assert_same_bits(parameters(torch_shim.load_model(tmp_path / "same")), parameters(model))
+
+
+def test_fp8_blocks_are_written_as_published_and_come_back_bit_for_bit(tmp_path, monkeypatch):
+    model = tiny(**WIDE, num_experts=2, last_layers_in_bf16=1)
+    monkeypatch.setattr(save, "_SHARD_BYTES", 300_000)
+    torch_shim.save_model(model, tmp_path / "fp8", fp8=True, dtype=jnp.bfloat16)
+    tensors, key = tensors_in(tmp_path / "fp8"), "model.layers.0.block_sparse_moe.experts.1.w2.weight"
+    expected = np.asarray(model.stacks[0].layernorm_mlp.fc2.kernel[...])[0, 1].T
+    scales = np.kron(tensors[f"{key}_scale_inv"], np.ones((128, 128)))[:136, :136]
+    assert tensors[key].dtype == jnp.float8_e4m3fn and np.abs(tensors[key][128:, :128].astype(float)).max() == 448
+    assert_close(tensors[key].astype(float) * scales, expected, 2**-5)
+    settings = settings_in(tmp_path / "fp8")["quantization_config"]
+    kept = {k.removesuffix(".weight") for k, v in tensors.items() if v.ndim == 2 and v.dtype == jnp.bfloat16}
+    assert settings["weight_block_size"] == [128, 128] and (tmp_path / "fp8" / "model.safetensors.index.json").exists()
+    assert set(settings["modules_to_not_convert"]) == kept - {"model.embed_tokens"}
+
+    loaded = torch_shim.load_model(tmp_path / "fp8")
+    assert_close(np.asarray(loaded.stacks[0].layernorm_mlp.fc2.kernel[...])[0, 1].T, expected, 2**-5)
+    torch_shim.save_model(loaded, tmp_path / "same")
+    assert_same_tensors(tmp_path / "same", tmp_path / "fp8")
+    torch_shim.save_model(loaded, tmp_path / "plain", fp8=False)
+    assert "quantization_config" not in settings_in(tmp_path / "plain")
+    assert_same_bits(parameters(torch_shim.load_model(tmp_path / "plain")), parameters(loaded))
+
+
+def test_fp8_with_a_scale_for_each_row_and_static_scales_comes_back(folder, tmp_path):
+    key = "model.layers.1.self_attn.k_proj."
+    stored = {
+        key + "weight": np.linspace(-400, 400, 256).reshape(16, 16).astype(jnp.float8_e4m3fn),
+        key + "weight_scale": np.linspace(0.01, 0.02, 16)[:, None].astype(jnp.bfloat16),
+        key + "input_scale": np.ones(1, np.float32),
+    }
+    rewrite(folder, lambda tensors: tensors | stored)
+    model = torch_shim.load_model(folder, dtype=jnp.float32)
+    expected = stored[key + "weight"].astype(np.float32) * stored[key + "weight_scale"].astype(np.float32)
+    np.testing.assert_array_equal(
+        np.asarray(model.stacks[0].self_attention.layernorm_qkv.kernel[...])[1, :, 16:32], expected.T
+    )
+    torch_shim.save_model(model, tmp_path / "back")
+    assert_same_tensors(tmp_path / "back", folder)
+
+
+@pytest.mark.devices(4)
+def test_under_a_mesh_each_shard_is_read_once_and_the_model_saves(folder, tmp_path, monkeypatch):
+    sizes, read_into = [], Span.read_into
+    monkeypatch.setattr(Span, "read_into", lambda span, rows, at: (sizes.append(rows.size), read_into(span, rows, at)))
+    expected, bytes_of_one_load = parameters(torch_shim.load_model(folder)), sum(sizes)
+    monkeypatch.setattr(assembly, "_SMALL_BYTES", 200)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"))):
+        model = torch_shim.load_model(folder)
+        assert sum(sizes) == 2 * bytes_of_one_load
+        torch_shim.save_model(model, tmp_path / "back")
+    assert model.stacks[0].layernorm_mlp.fc1.kernel[...].sharding.spec == jax.P(None, "data", "model")
+    assert_same_bits(parameters(model), expected)
+    assert_same_tensors(tmp_path / "back", folder)
+
+
+def test_a_box_of_a_stored_tensor():
+    values = np.arange(120, dtype=np.int16).reshape(4, 5, 6)
+    stored = Sliceable.of(Tensor.stored(Span.of(values.tobytes()), values.shape, values.dtype))
+    for box in (np.s_[1:3, 0:5, 0:6], np.s_[0:4, 2:3, 0:6], np.s_[1:4, 1:3, 2:5], np.s_[0:4, 0:5, 0:0]):
+        np.testing.assert_array_equal(stored.read_box(box), values[box])
+
+
+def test_a_tied_head_may_be_stored_too_and_one_that_differs_is_not_dropped(folder, tmp_path):
+    (folder / "config.json").write_text(json.dumps(settings_in(folder) | {"tie_word_embeddings": True}))
+    with pytest.warns(UserWarning, match="untied"):
+        assert torch_shim.load_model(folder).head is not None
+    rewrite(folder, lambda tensors: tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]})
+    torch_shim.save_model(model := torch_shim.load_model(folder), tmp_path / "back")
+    assert model.head is None
+    assert_same_tensors(tmp_path / "back", folder)
+
+
+def test_a_zero_centred_gamma_is_exported_as_the_plain_one(tmp_path):
+    torch_shim.save_model(model := tiny(zero_centered_gamma=True), tmp_path)
+    np.testing.assert_array_equal(
+        tensors_in(tmp_path)["model.norm.weight"], np.asarray(model.final_norm.scale[...]) + 1
+    )
+
+
+def test_compact_moments_are_written_in_float32(tmp_path):
+    model, adamw = tiny(num_layers=1), te.adamw(1e-3, state="compact")
+    optimizer = nnx.eval_shape(lambda: nnx.Optimizer(model, adamw, wrt=nnx.Param))
+    nnx.update(optimizer, jax.tree.map(lambda x: np.full(x.shape, 60, x.dtype), nnx.state(optimizer)))
+    settings = {"learning_rate": optax.linear_schedule(1.0, 0.0, 120)}
+    torch_shim.save_model(model, tmp_path, optimizer=optimizer, optimizer_settings=settings)
+    adam, _ = torch_shim.checkpoints.sources.read_optimizer(tmp_path / "optimizer.pt")
+    expected = te.convert_adamw_state(jax.tree.map(lambda x: x.ravel()[0], optimizer.opt_state), "float32")
+    assert (adam.step(), adam.settings()[0]["learning_rate"]) == (60, 0.5)
+    assert_close(adam.state[0]["exp_avg"].read()[0, 0], jax.tree.leaves(expected)[1], 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: {k: v for k, v in t.items() if k != "model.norm.weight"}, "missing: model.norm.weight"),
+        (lambda t: t | {"model.layers.0.self_attn.o_proj.bias": np.ones(16)}, "surplus: .*o_proj.bias"),
+        (lambda t: t | {"lm_head.weight": t["lm_head.weight"][1:]}, r"\(31, 16\), and config.json implies \(32, 16\)"),
+        (lambda t: t | {"lm_head.weight": t["lm_head.weight"].astype(jnp.float8_e4m3fn)}, "FP8 with scales"),
+    ],
+)
+def test_weights_that_do_not_fit_are_named(folder, change, message):
+    rewrite(folder, change)
+    with pytest.raises(torch_shim.MismatchError, match=message):
+        torch_shim.load_model(folder)
+
+
+def test_other_mistakes_are_reported_and_nothing_is_lost(folder, tmp_path):
+    (folder / "config.json").write_text(json.dumps(settings_in(folder) | {"clip_qkv": 8}))
+    with pytest.raises(torch_shim.CheckpointError, match=r"clip_qkv=8.*ignore="):
+        torch_shim.load_model(folder)
+    model = torch_shim.load_model(folder, ignore=["clip_qkv"], remat=True, scan_layers=False)
+    assert len(model.stacks) == 2
+    with pytest.raises(TypeError, match="no argument rematt"):
+        torch_shim.load_model(folder, rematt=True)
+    with pytest.raises(FileNotFoundError, match="snapshot_download"):
+        torch_shim.load_model("nobody/nothing")
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        torch_shim.save_model(model, folder)
+    (folder / "notes.txt").touch()
+    with pytest.raises(FileExistsError, match=r"notes\.txt"):
+        torch_shim.save_model(model, folder, overwrite=True)
+    with pytest.raises(torch_shim.CheckpointError, match="llama, cannot have rotary_interleaved=True"):
+        torch_shim.save_model(tiny(rotary_interleaved=True), tmp_path / "new")
+    with pytest.raises(ValueError, match="optimizer_settings="):
+        optimizer = nnx.eval_shape(lambda: nnx.Optimizer(model, optax.adamw(1e-3), wrt=nnx.Param))
+        torch_shim.save_model(model, tmp_path / "new", optimizer=optimizer)
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
