@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torch_shim.configs.recipe_sources import recipe_from_te
     from torch_shim.errors import CheckpointError, MismatchError
     from torch_shim.models.load import load_model
+    from torch_shim.models.optimizer import load_optimizer
     from torch_shim.models.save import save_model
     from torch_shim.te.recipes import recipe_to_te
 
@@ -24,6 +25,7 @@ __all__ = [
     "inspect_checkpoint",
     "load_checkpoint",
     "load_model",
+    "load_optimizer",
     "module_from_config",
     "module_from_te",
     "recipe_from_te",
@@ -34,7 +36,14 @@ __all__ = [
 ]
 # Where those names are defined. Those that import JAX are searched last.
 _WITHOUT_JAX = ("errors", "te.recipes", "checkpoints.inspection", "checkpoints.convert", "configs.recipe_sources")
-_WITH_JAX = ("checkpoints.loading.load", "checkpoints.save", "configs.modules", "models.load", "models.save")
+_WITH_JAX = (
+    "checkpoints.loading.load",
+    "checkpoints.save",
+    "configs.modules",
+    "models.load",
+    "models.save",
+    "models.optimizer",
+)
 
 
 def __getattr__(name: str) -> Any:

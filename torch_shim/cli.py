@@ -1,6 +1,7 @@
 """The `jax-te` command. It imports what a subcommand needs only when that runs, so that `--help` answers at once."""
 
 import argparse
+import dataclasses
 import json
 import os
 import signal
@@ -16,6 +17,16 @@ from torch_shim.errors import CheckpointError
 _FAILURES = ((CheckpointError, 3), (FileNotFoundError, 4), (FileExistsError, 5), (ValueError, 2), (OSError, 1))
 _EPILOG = """exit codes: 0 done; 1 input, output or a check failed; 2 wrong usage or recipe; 3 damaged, unsafe or
 ambiguous checkpoint; 4 the source does not exist; 5 the destination exists; 130 interrupted"""
+_OPTIONS_NOT_FOR = {
+    "te": {"tokenizer": "--tokenizer", "ignore": "--ignore"},
+    "hugging-face": {
+        "te_version": "--te-version",
+        "model_key": "--model-key",
+        "skip": "--skip",
+        "with_optimizer": "--with-optimizer",
+        "keep_fp8_weights": "--keep-fp8-weights or --dequantize",
+    },
+}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -27,7 +38,10 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     inspect = commands.add_parser("inspect", help="show a checkpoint's layers, recipe, scales and warnings")
     convert = commands.add_parser("convert", help="convert a PyTorch checkpoint to an Orbax folder")
-    export = commands.add_parser("export", help="write a checkpoint as one file that Transformer Engine loads")
+    export = commands.add_parser(
+        "export", help="write a checkpoint for Transformer Engine, or a model for transformers"
+    )
+    verify = commands.add_parser("verify", help="show how far FP8 moves a model, and how far it is from transformers")
     check = commands.add_parser("doctor", help="show the versions, the devices, and what is native or emulated here")
     check.add_argument("--json", action="store_true", help="report in JSON")
     for command in (inspect, convert, export):
@@ -35,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--te-version", metavar="X.Y", help="the release that wrote it, if that cannot be told")
         command.add_argument("--model-key", metavar="KEY", help="the model's place in a trainer's dictionary")
         command.add_argument("--json", action="store_true", help="describe the checkpoint in JSON")
-    for command, destination in ((convert, "the folder to make"), (export, "a .pt or .safetensors file")):
+    for command, destination in ((convert, "the folder to make"), (export, "a .pt or .safetensors file, or a folder")):
         command.add_argument("destination", help=destination)
         command.add_argument("--skip", metavar="REGEX", help="leave out the keys that match")
         command.add_argument("--overwrite", action="store_true", help="replace the destination")
@@ -48,12 +62,28 @@ def _parser() -> argparse.ArgumentParser:
         ("--dequantize", False, "write FP8 weights as float32"),
     ):
         fp8.add_argument(flag, dest="keep_fp8_weights", action="store_const", const=keep, help=meaning)
+    export.add_argument(
+        "--to", choices=("te", "hugging-face"), default="te", help="one file for TE (the default), or a model's folder"
+    )
+    export.add_argument("--tokenizer", metavar="FOLDER", help="for hugging-face: copy the tokenizer's files from there")
+    verify.add_argument("source", help="a Hugging Face folder or a Megatron run")
+    verify.add_argument("--recipe", metavar="FILE", help="a configuration with the recipe to try in place of its own")
+    verify.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32", help="the type to compute in")
+    verify.add_argument("--json", action="store_true", help="report in JSON")
+    for command in (export, verify):
+        command.add_argument(
+            "--ignore", metavar="SETTING", action="append", default=[], help="go on without this setting of the model"
+        )
     return parser
 
 
 def _run(command: str, as_json: bool, options: dict[str, Any]) -> list[str]:
     from torch_shim.checkpoints import inspection
 
+    if command == "verify":
+        return _verify(as_json, **options)
+    if command == "export" and _target(options) == "hugging-face":
+        return _export_model(as_json, **options)
     if command == "inspect":
         description = inspection.inspect_checkpoint(**options)
         lines = [*inspection.table_lines(description), "", *inspection.summary_lines(description)]
@@ -65,6 +95,33 @@ def _run(command: str, as_json: bool, options: dict[str, Any]) -> list[str]:
         description = run(**options, progress=not quiet)
         lines = [] if quiet else [*inspection.summary_lines(description), f"Wrote {options['destination']}"]
     return [json.dumps(description, indent=1)] if as_json else lines
+
+
+def _target(options: dict[str, Any]) -> str:
+    """What to export to. That and the options of the other target are taken out."""
+    target = options.pop("to")
+    for name, flag in _OPTIONS_NOT_FOR[target].items():
+        value = options.pop(name)
+        if value or (name == "keep_fp8_weights" and value is False):
+            raise ValueError(f"{flag} has no meaning with --to {target}.")
+    return str(target)
+
+
+def _export_model(
+    as_json: bool, source: str, destination: str, tokenizer: str | None, ignore: list[str], overwrite: bool, quiet: bool
+) -> list[str]:
+    from torch_shim.models.export import export_model
+
+    written = export_model(source, destination, tokenizer, ignore, overwrite)
+    summary = f"Wrote {destination}: {written['model_type']}, {written['parameters']:,} parameters"
+    return [json.dumps(written, indent=1)] if as_json else [] if quiet else [summary]
+
+
+def _verify(as_json: bool, source: str, recipe: str | None, dtype: str, ignore: list[str]) -> list[str]:
+    from torch_shim.models.verify import verify
+
+    found = verify(source, recipe=torch_shim.recipe_from_te(recipe) if recipe else ..., dtype=dtype, ignore=ignore)
+    return [json.dumps(dataclasses.asdict(found), indent=1) if as_json else str(found)]
 
 
 def _doctor(as_json: bool) -> int:

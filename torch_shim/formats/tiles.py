@@ -45,7 +45,7 @@ def tiled(shape: Sizes, dtype: np.dtype, tiles: Sequence[Tile]) -> Tensor:
         first, last = np.array([(side.start, side.stop) for side in box], np.int64).reshape(-1, 2).T
         starts, stops = corners()
         low, high = np.maximum(starts, first), np.minimum(stops, last)
-        touched = np.flatnonzero((low < high).all(axis=1))
+        touched = np.flatnonzero((low < high).all(axis=1)).tolist()
 
         def piece(i: int) -> np.ndarray:
             return np.asarray(plain(tiles[i][2]()).read_box(box_at(low[i] - starts[i], high[i] - low[i])))
@@ -62,8 +62,8 @@ def tiled(shape: Sizes, dtype: np.dtype, tiles: Sequence[Tile]) -> Tensor:
 
 def indexed(tensor: Tensor, index: Sizes) -> Tensor:
     """`tensor[index]`, for an index into its leading axes."""
-    leading, dropped = box_at(index, (1,) * len(index)), (*(0,) * len(index), ...)
-    return boxed(tensor.shape[len(index) :], tensor.dtype, lambda box: tensor.read_box((*leading, *box))[dropped])
+    leading, axes = box_at(index, (1,) * len(index)), tuple(range(len(index)))
+    return boxed(tensor.shape[len(index) :], tensor.dtype, lambda box: tensor.read_box((*leading, *box)).squeeze(axes))
 
 
 def reshaped(tensor: Tensor, shape: Sizes, start: int = 0) -> Tensor:
@@ -76,7 +76,7 @@ def reshaped(tensor: Tensor, shape: Sizes, start: int = 0) -> Tensor:
         rows = slice(first // stored_width, -(-last // stored_width))
         flat = tensor.read_box((rows, *(slice(0, size) for size in tensor.shape[1:]))).reshape(-1)
         values = flat[first % stored_width :][: last - first].reshape(*shape[:axis], -1, *shape[axis + 1 :])
-        return values[(..., *box[axis + 1 :])]
+        return values[(*(slice(None),) * (axis + 1), *box[axis + 1 :])]
 
     return boxed(shape, tensor.dtype, read_box)
 

@@ -55,11 +55,13 @@ def _folder(path: Path) -> Path:
     return path.parent if is_part and path.is_file() else path
 
 
-def open_run(path: Path) -> Run:
+def iteration_of(path: Path) -> Path:
     folder = _folder(path)
-    contents = detect.read(folder)
-    if (folder / megatron.TRACKER).exists():
-        folder = megatron.latest_iteration(folder)
+    return megatron.latest_iteration(folder) if (folder / megatron.TRACKER).exists() else folder
+
+
+def open_run(path: Path) -> Run:
+    contents, folder = detect.read(_folder(path)), iteration_of(path)
     with parsing(folder):
         checkpoint = from_contents(contents, Versions(), None, lambda key: True)
         sources = megatron_settings.run_settings(megatron.saved_args(contents.tree), megatron.run_configuration(folder))
@@ -81,6 +83,7 @@ def read(path: Path, ignore: Collection[str] = ()) -> ModelSource:
     embedding = stored[megatron_names.EMBEDDING]
     with parsing(path):
         config = megatron_settings.agreed_config(run.sources, embedding.shape[0], ignore)
+        config = dataclasses.replace(config, router_bias=any(key.endswith("router.bias") for key in stored))
         recipe = megatron_settings.recipe_of(run.sources[0], ignore)
         weights = {key: sliceable(weight) for key, weight in stored.items()}
         if run.sources[0].get("fp8_param_gather"):  # shards with scales of their own were joined in float32
@@ -99,7 +102,7 @@ def sliceable(weight: LazyWeight) -> Sliceable:
         with torch_save.unchecked_boxes():
             return whole.read_box(box)
 
-    return whole if jax.process_count() == 1 else dataclasses.replace(whole, read_box=read_unchecked)
+    return dataclasses.replace(whole, read_box=read_unchecked) if jax.distributed.is_initialized() else whole
 
 
 def _plain(args: Mapping[str, Any]) -> dict[str, Any]:
@@ -120,7 +123,7 @@ def _states(checkpoint: Checkpoint, config: LanguageModelConfig, recipe: Recipe 
         if state.scale is None or weight != "kernel":  # attention has an entry too, but runs in high precision
             continue
         own = recipe if isinstance(recipe, DelayedScaling) else recipes.from_fields(state.recipe or {})
-        own = dataclasses.replace(own, amax_history_len=state.history.shape[1])  # type: ignore[type-var]
+        own = dataclasses.replace(own, amax_history_len=state.history.shape[1])  # type: ignore[call-arg]
         products = slice(None) if megatron.EXPERT.search(key) else 0
         found = ScalingState(own, state.scale[products], state.history[products])
         states[str(module)] = found.update(0.0, 0.0, 0.0) if state.pending else found

@@ -38,6 +38,7 @@ _SPARSE = {
     "mlp.experts.linear_fc2.": ("layernorm_mlp.fc2", "kernel"),
 }
 _AFTER = {"decoder.final_layernorm.": ("final_norm", "scale"), "output_layer.": ("head", "kernel")}
+_MLP_NORM = re.compile(r"(decoder\.layers\.(\d+)\.)(pre_mlp_layernorm\.|mlp\.linear_fc1\.layer_norm_)")
 _ONE_EXPERT = re.compile(
     r"(.*\.experts\.)(?:local_experts\.(\d+)\.)?(linear_fc[12]\.(?:weight|bias|_extra_state))(\d*)"
 )
@@ -68,9 +69,9 @@ def gathered(entries: Mapping[str, T], config: LanguageModelConfig, stack: Calla
     for key, value in entries.items():
         # Without Transformer Engine, norms are modules of their own.
         key = key.replace(".input_layernorm.", ".self_attention.linear_qkv.layer_norm_")
-        if (norm := re.match(r"decoder\.layers\.(\d+)\.pre_mlp_layernorm\.", key)) and int(norm[1]) < config.num_layers:
-            is_dense = not layer_kind(config, int(norm[1])).has_experts
-            key = key.replace("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_") if is_dense else key
+        if (norm := _MLP_NORM.match(key)) and int(norm[2]) < config.num_layers:
+            is_sparse = layer_kind(config, int(norm[2])).has_experts
+            key = norm[1] + next(iter(_SPARSE if is_sparse else _DENSE)) + key[norm.end() :]
         if (one := _ONE_EXPERT.fullmatch(key)) and (one[2] or one[4]):
             experts.setdefault(one[1] + one[3], {})[int(one[2] or one[4])] = value
         else:

@@ -120,7 +120,8 @@ def _unnamed(
     if all(isinstance(key, str) for key in saved):
         placed = list(_from_chunks(saved, sharding))
     else:
-        placed = [each for rank, own in saved.items() for each in _from_rank(*own, sharding.chunks(rank), weights)]
+        ranks = (_from_rank(own, file, sharding.chunks(rank), weights) for rank, (own, file) in saved.items())
+        placed = [each for rank in ranks for each in rank]
     pieces: dict[str, dict[str, dict[tiles.Sizes, tiles.Tile]]] = collections.defaultdict(dict)
     dtypes: dict[tuple[str, str], np.dtype] = {}
     for shard, state, start in placed:

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax_te as te
 from torch_shim.formats.config import as_flag, normalised
-from torch_shim.te.recipes import from_fields, refuse_settings
+from torch_shim.te.recipes import from_fields, refuse_settings, to_fields
 
 _MEGATRON_CLASSES = {
     "delayed": "DelayedScaling",
@@ -66,6 +66,19 @@ def from_megatron(settings: Mapping[str, Any], ignore: Collection[str] = ()) -> 
             _warn(f"{key} is about how Megatron-LM stores weights. Trainable weights are in high precision here.")
     refuse_settings("Megatron-LM", {key: value for key, value in given.items() if value})
     return from_fields(fields, ignore)
+
+
+def to_megatron(recipe: te.Recipe | None) -> dict[str, Any]:
+    """Megatron-LM's arguments for a recipe, as far as it has any."""
+    fields = (to_fields(recipe)[0] if recipe else None) or {}
+    kind = next((kind for kind, name in _MEGATRON_CLASSES.items() if name == fields.get("class")), None)
+    args = {f"fp8_{key}": fields.get(key, default) for key, default in _MEGATRON_DELAYED.items()}
+    args |= {"fp8": kind and fields["fp8_format"].lower(), "fp8_recipe": kind or "delayed", "fp8_wgrad": True}
+    if from_megatron(args) != recipe:
+        _warn(
+            f"Megatron-LM has no arguments for some settings of {recipe}, so the saved ones give {from_megatron(args)}."
+        )
+    return args
 
 
 def from_accelerate(settings: Mapping[str, Any], ignore: Collection[str] = ()) -> te.Recipe | None:

@@ -1,0 +1,140 @@
+"""`load_optimizer`. Set JAX_TE_EXHAUSTIVE=1 to train on from every recording."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jax_te as te
+import jax_te.nnx as tenn
+import torch_shim
+from tests.helpers import assert_same_bits
+from tests.torch_shim.models.recordings import RUNS, arrays, copied, megatrons_optimizer, run, trace
+from torch_shim.models import megatron_optimizer, megatron_shards
+from torch_shim.models.load import read_source
+
+SMALL = "cpu_0.13_tp2_dp2"
+BOUND = 0.1**2 / 0.05 * sum((0.9**2 / 0.95) ** age for age in range(3))  # of mu^2 / nu, by Cauchy and Schwarz
+
+
+@nnx.jit
+def step(model, optimizer, tokens):
+    loss, grads = tenn.value_and_grad(lambda model: model.loss(tokens[:, :-1], tokens[:, 1:]))(model)
+    optimizer.update(model, grads)
+    return loss
+
+
+@pytest.mark.parametrize("name", RUNS if os.environ.get("JAX_TE_EXHAUSTIVE") else ["llama_tp2_torch", "moe_ep2_dist"])
+def test_training_goes_on_as_in_megatron(name):
+    model, recorded = torch_shim.load_model(run(name)), trace(name)
+    optimizer = megatrons_optimizer(model)
+    assert torch_shim.load_optimizer(run(name), model, optimizer) == 3
+    losses = [step(model, optimizer, tokens) for tokens in recorded["tokens"]]
+    np.testing.assert_allclose(losses, recorded["losses_after"], rtol=0.02 if model.config.num_experts else 0.01)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_each_form_puts_every_value_in_its_place(name):
+    source = read_source(run(name))
+    adam = megatron_optimizer.read(run(name), source.config)
+    assert adam.step == 3 and adam.masters.keys() == adam.mu.keys() == adam.nu.keys() == source.weights.keys()
+    for key, weight in source.weights.items():
+        assert_same_bits(adam.masters[key].read().astype(weight.dtype), weight.read())
+        mu, nu = adam.mu[key].read(), adam.nu[key].read()
+        assert nu.any() and (mu**2 <= 1.001 * BOUND * nu + 1e-30).all()
+
+
+def loaded(make, name=SMALL):
+    model = torch_shim.load_model(run(name))
+    optimizer = make(model)
+    torch_shim.load_optimizer(run(name), model, optimizer)
+    return model, optimizer
+
+
+def adam_of(optimizer):
+    return next(x for x in jax.tree.leaves(optimizer.opt_state, lambda x: hasattr(x, "nu")) if hasattr(x, "nu"))
+
+
+def test_masters_replace_the_weights_unless_the_state_is_compact():
+    model, optimizer = loaded(megatrons_optimizer)
+    assert {array.dtype for array in arrays(model)} == {np.dtype(np.float32)}
+    ours = loaded(lambda model: nnx.eval_shape(lambda model: megatrons_optimizer(model, te.adamw), model))
+    assert_same_bits([arrays(each) for each in ours], [arrays(model), arrays(optimizer)])
+    narrow, compact = loaded(lambda model: megatrons_optimizer(model, te.adamw, state="compact"))
+    assert_same_bits(arrays(narrow), [array.astype(jnp.bfloat16) for array in arrays(model)])
+    state, expected = jax.tree.map(np.asarray, (adam_of(compact), adam_of(optimizer)))
+    wide = jax.jit(te.convert_adamw_state, static_argnums=1)(state, "float32")
+    for moment, exact in zip(jax.tree.leaves(wide), jax.tree.leaves(expected), strict=True):
+        assert np.linalg.norm(moment - exact) <= 2**-4 * np.linalg.norm(exact)
+
+
+@pytest.mark.devices(4)
+def test_schedules_and_masks_under_a_mesh():
+    def make(model):
+        def is_trained(params):
+            return jax.tree.map_with_path(lambda path, _: "stacks" in jax.tree_util.keystr(path), params)
+
+        adamw = optax.masked(optax.adamw(optax.linear_schedule(1, 0, 10)), is_trained)
+        return nnx.Optimizer(model, optax.MultiSteps(adamw, 2), wrt=nnx.Param)
+
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)):
+        model, optimizer = loaded(make)
+    state, kernel = optimizer.opt_state, model.stacks[0].layernorm_mlp.fc1.kernel
+    counts = [optimizer.step, state.gradient_step, state.inner_opt_state.inner_state[-1].count, state.mini_step]
+    assert [int(count[...]) for count in counts] == [3, 3, 3, 0]
+    assert (kernel.dtype, model.embedding.embedding.dtype) == (jnp.float32, jnp.bfloat16)
+    nu = adam_of(optimizer).nu["stacks"][0]["layernorm_mlp"]["fc1"]["kernel"]
+    assert nu.sharding.spec == kernel.sharding.spec == jax.P(None, "data", "model")
+    assert state.acc_grads["stacks"][0]["layernorm_mlp"]["fc1"]["kernel"].dtype == jnp.float32
+    expected = megatron_optimizer.read(run(SMALL), model.config).nu["layers.1.layernorm_mlp.fc1.kernel"]
+    assert_same_bits(np.asarray(nu[...])[1], expected.read())
+
+
+def test_a_hugging_face_folder_has_its_optimizer_too(tmp_path):
+    model, optimizer = loaded(megatrons_optimizer)
+    settings = {"learning_rate": 3e-3}
+    torch_shim.save_model(model, tmp_path, optimizer=optimizer, optimizer_settings=settings, optimizer_groups="trainer")
+    again = torch_shim.load_model(tmp_path)
+    resumed = megatrons_optimizer(again)
+    assert torch_shim.load_optimizer(tmp_path, again, resumed) == 3
+    assert_same_bits((arrays(again), arrays(resumed)), (arrays(model), arrays(optimizer)))
+
+
+def test_a_failed_load_changes_nothing(tmp_path, monkeypatch):
+    model = torch_shim.load_model(run("cpu_ep2_pp2_torch"))
+    optimizer, folder = megatrons_optimizer(model), copied("cpu_ep2_pp2_torch", tmp_path)
+    before = arrays(model), arrays(optimizer)
+    (folder / "mp_rank_00_001_001" / "distrib_optim.pt").unlink()
+    with pytest.raises(torch_shim.CheckpointError, match=r"does not cover decoder\.layers\.1\.mlp\.experts"):
+        torch_shim.load_optimizer(folder, model, optimizer)
+    with pytest.raises(torch_shim.CheckpointError, match="no place for"):
+        torch_shim.load_optimizer(run(SMALL), model, optimizer)
+    with pytest.raises(torch_shim.MismatchError, match="keeps no Adam moments"):
+        torch_shim.load_optimizer(folder, model, nnx.Optimizer(model, optax.sgd(1, 0.9), wrt=nnx.Param))
+    torch_shim.save_model(model, tmp_path / "weights", format="megatron")
+    with pytest.raises(torch_shim.CheckpointError, match="no state of Adam"):
+        torch_shim.load_optimizer(tmp_path / "weights", model, optimizer)
+    layer = megatron_shards.Sharding._layer  # as if a release had changed the order of the parameters
+    monkeypatch.setattr(
+        megatron_shards.Sharding, "_layer", lambda *args: sorted(layer(*args), key=lambda s: s.key * s.is_expert)
+    )
+    with pytest.raises(torch_shim.CheckpointError, match="not where Megatron's order puts it"):
+        torch_shim.load_optimizer(run("cpu_ep2_pp2_torch"), model, optimizer)
+    assert_same_bits((arrays(model), arrays(optimizer)), before)
+
+
+@pytest.mark.parametrize(
+    ("settings", "stages", "counts"),
+    [
+        ({"virtual_pipeline_model_parallel_size": 2}, 2, [2, 2, 2, 2]),
+        ({"decoder_first_pipeline_num_layers": 1, "decoder_last_pipeline_num_layers": 1}, 4, [1, 3, 3, 1]),
+        ({"account_for_embedding_in_pipeline_split": True}, 3, [2, 3, 3]),
+        ({"pipeline_model_parallel_layout": "Et*3|(tt|)*2,tL"}, 2, [3, 2, 2, 1]),
+    ],
+)
+def test_layers_of_uneven_stages(settings, stages, counts):
+    assert megatron_shards._layer_counts(settings | {"num_layers": 8}, stages) == counts
