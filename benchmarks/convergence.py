@@ -56,11 +56,11 @@ TINY = Size(ModelShape(32, 64, 2, 2, 2, 16, 320, batch=4, seq=16), 20, 10, 2, 1_
 
 
 def evaluate(model, batches):
-    return jax.lax.map(model.loss, batches).mean()
+    return jax.lax.map(partial(decoder.loss, model), batches).mean()
 
 
 def calibrated(model, batch):
-    tenn.calibrate(decoder.Decoder.loss, model, batch)
+    tenn.calibrate(decoder.loss, model, batch)
     return model
 
 

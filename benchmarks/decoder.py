@@ -18,12 +18,16 @@ class Settings:
     fp8_head: bool = False
     state: str = "float32"
     scanned: bool = False
+    as_loaded: bool = False  # `tenn.LanguageModel`, as `torch_shim.load_model` builds it, in the place of `Decoder`
+
+    @property
+    def types(self):
+        return dict(dtype=jnp.bfloat16, param_dtype=jnp.bfloat16 if self.state == "compact" else jnp.float32)
 
 
 class Decoder(nnx.Module):
     def __init__(self, shape, settings, rngs):
-        param_dtype = jnp.bfloat16 if settings.state == "compact" else jnp.float32
-        types = dict(dtype=jnp.bfloat16, param_dtype=param_dtype)
+        types, param_dtype = settings.types, settings.types["param_dtype"]
         options = dict(
             kv_channels=shape.head_dim, normalization="RMSNorm", activation="swiglu", use_bias=False,
             hidden_dropout=0.0, attention_dropout=0.0, attn_input_format="bshd", recipe=settings.recipe,
@@ -44,9 +48,7 @@ class Decoder(nnx.Module):
         self.head = nnx.data(None if shape.tied else table())
         self.head_scaling = tenn.Linear(1, 1, recipe=settings.recipe if settings.fp8_head else None, rngs=rngs).scaling
 
-    def loss(self, tokens):
-        """Of predicting each of `[batch, length + 1]` tokens from those before it."""
-        inputs, labels = tokens[:, :-1], tokens[:, 1:]
+    def loss(self, inputs, labels):
         # In float32: the gradient adds up atomically, which for common tokens is slow and inexact in BF16.
         x, angles = self.embedding[...].astype(jnp.float32)[inputs].astype(jnp.bfloat16), self.rope(inputs.shape[1])
         if isinstance(self.layers, nnx.List):
@@ -58,14 +60,29 @@ class Decoder(nnx.Module):
         return te.linear_cross_entropy(self.norm(x), kernel, labels, state=state, reduction="mean")
 
 
+def language_model(shape, settings, rngs, **changes):
+    config = tenn.LanguageModelConfig(
+        vocab_size=shape.vocab, hidden_size=shape.hidden, ffn_hidden_size=shape.ffn, num_layers=shape.layers,
+        num_attention_heads=shape.heads, num_gqa_groups=shape.kv_heads, kv_channels=shape.head_dim,
+        qk_norm=shape.qk_norm, tie_embeddings=shape.tied, num_experts=shape.experts, top_k=shape.top_k,
+        fp8_head=settings.fp8_head, scan_layers=settings.scanned, **changes,
+    )  # fmt: skip
+    return tenn.LanguageModel(config, recipe=settings.recipe, **settings.types, rngs=rngs)
+
+
+def loss(model, tokens):
+    """Of predicting each of `[batch, length + 1]` tokens from those before it."""
+    return model.loss(tokens[:, :-1], tokens[:, 1:])
+
+
 def create(shape, settings, adam, key):
-    model = Decoder(shape, settings, nnx.Rngs(key))
+    model = (language_model if settings.as_loaded else Decoder)(shape, settings, nnx.Rngs(key))
     return model, nnx.Optimizer(model, adam, wrt=nnx.Param)
 
 
 def train_step(state, tokens):
     """From the pair of `create` to the next one, and the loss."""
     model, optimizer = state
-    loss, grads = tenn.value_and_grad(type(model).loss)(model, tokens)
+    value, grads = tenn.value_and_grad(loss)(model, tokens)
     optimizer.update(model, grads)
-    return (model, optimizer), loss
+    return (model, optimizer), value

@@ -35,7 +35,7 @@ def our_step(shape, lock, keep_casts=False, **settings):
     from benchmarks import decoder
 
     def calibrated(model, tokens):
-        tenn.calibrate(type(model).loss, model, tokens)
+        tenn.calibrate(decoder.loss, model, tokens)
         return nnx.state(model, tenn.Fp8State)
 
     settings = decoder.Settings(**settings)
@@ -89,20 +89,27 @@ def rival_step(name, shape, lock, fp8_head=False):
 
 def builders(model):
     ours = partial(our_step, MODELS[model])
+    compact, loaded = partial(ours, state="compact", fp8_head=True), partial(ours, as_loaded=True)
     if model == "llama-8b":
-        compact = partial(ours, state="compact")
-        return {"jax-te, compact": compact, "jax-te, compact, FP8 head": partial(compact, fp8_head=True)}
+        return {"jax-te, compact, FP8 head": compact}
+    if MODELS[model].experts:
+        loaded = partial(loaded, state="compact", scanned=True)
+        return {
+            "jax-te, compact, FP8 head": partial(loaded, fp8_head=True),
+            "jax-te in BF16": partial(loaded, recipe=None),
+        }
     found = {
-        "jax-te": partial(ours, keep_casts=True),
-        "jax-te, compact": partial(ours, keep_casts=True, state="compact"),
+        "jax-te": ours,
         "TE PyTorch": partial(rival_step, "te_step", MODELS[model]),
         "torchao": partial(rival_step, "torchao_step", MODELS[model]),
     }
     found |= {f"{name}, FP8 head": partial(build, fp8_head=True) for name, build in found.items()}
     return found | {
-        "jax-te, casts made again": ours,
-        "jax-te, scanned": partial(ours, keep_casts=True, scanned=True),
+        "jax-te, casts kept": partial(ours, keep_casts=True),
+        "jax-te, casts kept, compact, FP8 head": partial(compact, keep_casts=True),
         "jax-te in BF16": partial(ours, recipe=None),
+        "jax-te, LanguageModel": loaded,
+        "jax-te, LanguageModel, scanned": partial(loaded, scanned=True),
     }
 
 
@@ -128,8 +135,9 @@ def work(model, name, profiles, lock, parent):
 def start_workers(entries, profile):
     """The process and the pipe of each `(model, name)`, once all have compiled."""
     os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", XLA_PYTHON_CLIENT_MEM_FRACTION="0.97")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
     spawn, workers = multiprocessing.get_context("spawn"), {}
-    lock = spawn.Semaphore(3)
+    lock = spawn.Lock()
     for entry in entries:
         ours, theirs = spawn.Pipe()
         process = spawn.Process(
@@ -169,7 +177,7 @@ def main():
     for (model, name), result in take_turns(start_workers(entries, options.profile)):
         report[model][name] = result
         figures = "{ms:7.1f} ms {tokens_per_second:8,} tokens/s {model_tflops:4} TFLOP/s {peak_gib:5.1f} GiB"
-        print(f"{model:13}{name:27}", figures.format(**result), f"loss {result['loss']:.2f}", flush=True)
+        print(f"{model:13}{name:39}", figures.format(**result), f"loss {result['loss']:.2f}", flush=True)
         if options.json:
             options.json.write_text(json.dumps(report, indent=1) + "\n")
 

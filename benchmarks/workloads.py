@@ -78,6 +78,8 @@ class ModelShape:
     seq: int
     qk_norm: bool = False
     tied: bool = True
+    experts: int = 0
+    top_k: int = 1
 
     def batches(self):
         """Random tokens, anew for each step. One batch is soon learnt by heart, and zeros take less power."""
@@ -86,7 +88,7 @@ class ModelShape:
     @property
     def operations(self):
         """Of one step: six for each weight and token, and those of causal attention. Nothing counts twice."""
-        layer = self.hidden * (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.ffn)
+        layer = self.hidden * (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.ffn * self.top_k)
         attention = self.seq * self.heads * self.head_dim
         return 6 * self.batch * self.seq * (self.layers * (layer + attention) + self.vocab * self.hidden)
 
@@ -97,4 +99,7 @@ MODELS = {
     "llama-8b-x6": ModelShape(4096, 14336, 6, 32, 8, 128, 128256, batch=2, seq=4096),
     "smollm2-1.7b": ModelShape(2048, 8192, 24, 32, 32, 64, 49152, batch=4, seq=2048),
     "llama-8b": ModelShape(4096, 14336, 32, 32, 8, 128, 128256, batch=2, seq=4096, tied=False),
+    "qwen3-moe-x6": ModelShape(
+        2048, 768, 6, 32, 4, 128, 151936, 4, 4096, qk_norm=True, tied=False, experts=128, top_k=8
+    ),
 }

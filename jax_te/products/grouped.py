@@ -12,7 +12,7 @@ import numpy as np
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_te.backend import devices, explicit_axes, manual_axes
+from jax_te.backend import devices, explicit_axes, manual_axes, ragged
 from jax_te.backend.labels import label
 from jax_te.backend.primitives import batched_like
 from jax_te.kernels import grouped_cast, grouped_matmul
@@ -143,8 +143,15 @@ def _batched_alike(*operands: jax.Array) -> tuple[jax.Array, jax.Array, jax.Arra
     return a, b, sizes
 
 
+def _has_16_bit_kernels(a: jax.Array, b: jax.Array, groups: Groups) -> bool:
+    return not devices.target_of(a, b).obstacle and ragged.is_worthwhile(len(groups.size), a, b)
+
+
 def _plain_rows(x: jax.Array, weight: jax.Array, bias: jax.Array | None, groups: Groups, precision: Any) -> jax.Array:
-    y = jax.lax.ragged_dot(*_batched_alike(x, weight, groups.size), precision)
+    if _has_16_bit_kernels(x, weight, groups):
+        y = ragged.by_rows(*manual_axes.alike((x, weight, groups.size)))
+    else:
+        y = jax.lax.ragged_dot(*_batched_alike(x, weight, groups.size), precision)
     if bias is None:
         return y
     # In float32, because the gradient of this gather is a sum over all of a group's rows.
@@ -154,6 +161,8 @@ def _plain_rows(x: jax.Array, weight: jax.Array, bias: jax.Array | None, groups:
 def _multiply_plainly(which: str, precision: Any) -> Callable[..., jax.Array]:
     @jax.custom_batching.sequential_vmap  # JAX's ragged products take one batch axis at most
     def multiply(a: jax.Array, b: jax.Array, bias: jax.Array | None, groups: Groups) -> jax.Array:
+        if which == "wgrad" and _has_16_bit_kernels(a, b, groups):
+            return ragged.by_groups(a, b, groups.size)
         if which == "wgrad":
             return jax.lax.ragged_dot_general(a, b, groups.size, _CONTRACT_ROWS, precision)
         return _plain_rows(a, b.mT if which == "dgrad" else b, bias, groups, precision)

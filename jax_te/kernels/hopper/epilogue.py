@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jax_te.backend import devices
 from jax_te.kernels.hopper import ptx, tma
 from jax_te.kernels.hopper.tiling import WGMMA_M
 from jax_te.quantization.operand import Operand, Request
@@ -103,8 +104,9 @@ def _oriented(name: str, pair: tuple[Any, Any]) -> tuple[Any, Any]:
 def as_operand(outs: dict[str, jax.Array], prefix: str = "") -> Operand:
     """A kernel's outputs as an operand."""
     outs = {name.removeprefix(prefix): output for name, output in outs.items() if name.startswith(prefix)}
+    scale_inv = devices.computed_once(outs["scale_inv"]).reshape(()) if "scale_inv" in outs else None
     rowwise, columnwise = (
-        QuantizedTensor(outs[name], outs["scale_inv"].reshape(())) if name in outs else None
+        QuantizedTensor(outs[name], scale_inv) if name in outs and scale_inv is not None else None
         for name in ("rowwise", "columnwise")
     )
     amax = outs["amax"].ravel() if "amax" in outs else None
