@@ -1,7 +1,7 @@
 """The host memory that `load_model` and `save_model` need. Run, on Linux: python -m benchmarks.load_memory [GB ...]
 
 Each size is a Llama of random bfloat16 weights, loaded in a process of its own. On a CPU the model itself lies in host
-memory, so it is subtracted.
+memory, so it is subtracted. That can hide an early peak, so the peak of NumPy's and Python's memory is given too.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import multiprocessing
 import re
 import tempfile
 import time
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -61,7 +62,11 @@ def load_and_save(folder):
     model, loading, load_seconds = measured(lambda: load_model(folder))
     size = sum(array.nbytes for array in jax.tree.leaves(model))
     _, saving, save_seconds = measured(lambda: save_model(model, folder / "saved"))
-    return size, loading - size * (jax.default_backend() == "cpu"), load_seconds, saving, save_seconds
+    model = None
+    tracemalloc.start()
+    load_model(folder)
+    staged = tracemalloc.get_traced_memory()[1]
+    return size, staged, loading - size * (jax.default_backend() == "cpu"), load_seconds, saving, save_seconds
 
 
 def main():
@@ -70,8 +75,9 @@ def main():
     for gigabytes in parser.parse_args().gigabytes:
         with tempfile.TemporaryDirectory() as name, multiprocessing.get_context("spawn").Pool(1) as pool:
             largest = write_llama(Path(name), gigabytes)
-            size, loading, load_seconds, saving, save_seconds = pool.apply(load_and_save, (Path(name),))
+            size, staged, loading, load_seconds, saving, save_seconds = pool.apply(load_and_save, (Path(name),))
         print(f"model {size / 1e9:.2f} GB, largest tensor {largest / 1e6:.0f} MB")
+        print(f"  load, NumPy and Python: {staged / 1e6:.0f} MB at the peak, {staged / largest:.2f} of that tensor")
         for step, peak, seconds in (("load", loading, load_seconds), ("save", saving, save_seconds)):
             print(
                 f"  {step}: {peak / 1e6:.0f} MB more at the peak, {peak / largest:.2f} of that tensor; {seconds:.1f} s"

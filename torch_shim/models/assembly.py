@@ -57,11 +57,11 @@ def parameter_shapes(model: LanguageModel) -> dict[str, tuple[int, ...]]:
 
 
 def read_parameters(
-    model: LanguageModel, weights: Mapping[str, Sliceable], dtype: Any | Callable[[np.dtype], Any] = None
+    model: LanguageModel, weights: Mapping[str, Sliceable], dtype_for: Callable[[np.dtype], Any]
 ) -> dict[VariablePath, jax.Array]:
-    """An array for each of the model's parameters, sharded as that is. The model is not changed.
+    """An array for each of the model's parameters, sharded as its annotation says. The model is not changed.
 
-    `dtype` is their type, or a function from the stored type to theirs. None keeps the stored type.
+    `dtype_for` maps the stored type to theirs.
     """
     shapes = parameter_shapes(model)
     problems = [f"missing: {name}" for name in shapes if name not in weights]
@@ -74,18 +74,14 @@ def read_parameters(
     if problems:
         raise ModelMismatchError(problems)
     arrays = {}
-    for path, like in _parameters(model).items():
+    for path in _parameters(model):
         parts = [weights[name] for name in names_of(model, path)]
         source = stacked(parts) if path[0] == "stacks" else parts[0]
-        is_rule = callable(dtype) and not isinstance(dtype, type)
-        wanted = np.dtype(dtype(source.dtype) if is_rule else source.dtype if dtype is None else dtype)
-        arrays[path] = on_devices(source, wanted, _sharding(follow(model, path), like))
+        arrays[path] = on_devices(source, np.dtype(dtype_for(source.dtype)), _sharding(follow(model, path)))
     return arrays
 
 
-def _sharding(variable: nnx.Variable, like: Any) -> jax.sharding.Sharding | None:
-    if isinstance(like, jax.Array):
-        return like.sharding if like.committed else None
+def _sharding(variable: nnx.Variable) -> jax.sharding.Sharding | None:
     mesh = jax.sharding.get_mesh()
     return None if mesh.empty else jax.NamedSharding(mesh, jax.P(*variable.get_metadata("out_sharding", ())))
 
@@ -169,6 +165,12 @@ def _to_host(array: jax.Array | np.ndarray, box: Box) -> np.ndarray:
             place = tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(common, box, strict=True))
             values[place] = np.asarray(data)[inner]
     return values
+
+
+def wait_for_all() -> None:
+    if jax.process_count() > 1:
+        with jax.set_mesh(None):
+            multihost_utils.sync_global_devices("save_model")
 
 
 def scaled_products(model: LanguageModel) -> Iterator[tuple[list[str], Scaling]]:

@@ -129,10 +129,10 @@ def _extras(tree: dict[str, Any], checkpoint: Checkpoint, used: set[str]) -> dic
 
 def state_keys(layout: Mapping[str, Place]) -> dict[str, list[list[str]]]:
     """For each of our products, the keys of the FP8 state of the layers that it stands for, as in `keys_by_name`."""
-    with_head = {HEAD: Place("head.kernel", ())} | dict(layout)  # a tied head has no weight, but it may have scales
-    return {
+    head = {"head": [[HEAD.removesuffix("weight") + EXTRA_STATE]]}
+    return head | {
         name.removesuffix(".kernel"): [[key.removesuffix("weight") + EXTRA_STATE for key in keys] for keys in rows]
-        for name, rows in keys_by_name(with_head).items()
+        for name, rows in keys_by_name(layout).items()
         if name.endswith(".kernel") and not name.endswith(".router.kernel")
     }
 

@@ -60,7 +60,7 @@ def settings_for(config: LanguageModelConfig, earlier: Mapping[str, Any]) -> dic
     nearest = min(misses, key=lambda kind: len(misses[kind]))
     raise CheckpointError(
         f"No family that jax-te knows in transformers can be this model. The nearest, {nearest}, cannot have "
-        f'{abridged(misses[nearest], 10)}. Save it with tenn.save, or with format="megatron" if it came from there.'
+        f'{abridged(misses[nearest], 10)}. Save it with tenn.save, or with format="megatron".'
     )
 
 

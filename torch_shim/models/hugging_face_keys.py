@@ -56,7 +56,7 @@ def places(config: LanguageModelConfig, spelling: Spelling) -> dict[str, Place]:
     is_gpt2 = spelling.family == "gpt2"
     prefix = ("transformer." if is_gpt2 else "model.") if spelling.prefix is None else spelling.prefix
     found = {prefix + key: place for key, place in (_gpt2(config) if is_gpt2 else _llama_like(config, spelling))}
-    head = Place("head.kernel", (config.vocab_size, config.hidden_size), True)
+    head = Place("head.embedding", (config.vocab_size, config.hidden_size))
     return found if config.tie_embeddings else found | {HEAD: head}
 
 

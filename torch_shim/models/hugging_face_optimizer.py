@@ -85,7 +85,7 @@ def _moments(layout: Mapping[str, Place], entries: Mapping[str, Any], name: str)
 
 
 def state_dict(
-    model: LanguageModel, family: str, optimizer: nnx.Optimizer, settings: Mapping[str, Any] | None, grouping: str
+    model: LanguageModel, optimizer: nnx.Optimizer, settings: Mapping[str, Any] | None, grouping: str, family: str
 ) -> dict[str, Any]:
     """For the parameters of a module of transformers 5, whose experts are one tensor."""
     layout, (adam, group) = places(model.config, Spelling(family, fused_experts=True)), _adam(optimizer, settings)

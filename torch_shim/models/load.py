@@ -76,7 +76,7 @@ def load_model(
 
     model = nnx.eval_shape(build)
     states = _fitted_states(model, source.states)
-    arrays = read_parameters(model, source.weights, param_dtype or (lambda stored: jnp.promote_types(stored, compute)))
+    arrays = read_parameters(model, source.weights, lambda stored: param_dtype or jnp.promote_types(stored, compute))
     for variable_path, array in arrays.items():
         follow(model, variable_path).set_value(array)
     if jax.tree.leaves(nnx.state(model, nnx.RngState)):

@@ -2,16 +2,16 @@
 
 import contextlib
 import fnmatch
+import functools
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.experimental import multihost_utils
 from jax.typing import DTypeLike
 
 from jax_te.checkpoints.stored_format import PathLike
@@ -24,9 +24,10 @@ from torch_shim.formats.files import expanded
 from torch_shim.formats.output import atomic_output
 from torch_shim.formats.tensors import Tensor
 from torch_shim.models import hugging_face_optimizer, megatron_save
-from torch_shim.models.assembly import named_parameters, named_states
+from torch_shim.models.assembly import named_parameters, named_states, wait_for_all
 from torch_shim.models.hugging_face_origin import CONFIG, FolderOrigin, companions, read_companions
 from torch_shim.models.hugging_face_save import contents_of
+from torch_shim.models.source import ModelSource
 
 _SHARD_BYTES = 5 * 10**9
 _OWN_FILES = (CONFIG, "model*.safetensors", "model.safetensors.index.json", hugging_face_optimizer.FILE)
@@ -53,7 +54,7 @@ def save_model(
     Args:
       model: From `load_model`, or built from a config that one of the known families can express.
       path: The new folder.
-      format: "hugging-face", or "megatron" for a model that came from Megatron. That takes only `overwrite`.
+      format: "hugging-face", or "megatron" for a checkpoint that Megatron loads. That takes only `overwrite`.
       dtype: Round the weights to this type.
       fp8: True writes the layers' matrices as FP8 in blocks of 128x128, as vLLM serves them. False never writes FP8.
       tokenizer: A folder whose tokenizer's files to copy. The default is those that the model was loaded with.
@@ -76,17 +77,37 @@ def save_model(
       >>> sorted(os.listdir("served"))
       ['config.json', 'model.safetensors']
     """
-    _check_arguments(model, format, dtype, optimizer, optimizer_groups)
+    _check_arguments(model, format, optimizer, optimizer_groups)
     folder = expanded(path)
     if format == "megatron":
         if any(option is not None for option in (dtype, fp8 or None, tokenizer, optimizer, optimizer_settings)):
             raise ValueError('With format="megatron", save_model takes no dtype, fp8, tokenizer or optimizer.')
         megatron_save.write(model, folder, overwrite)
         return
-    origin = model.origin if isinstance(model.origin, FolderOrigin) else None
-    family, settings, tensors = contents_of(
-        model.config, named_parameters(model), named_states(model), origin, dtype, fp8
-    )
+    source = ModelSource(model.config, None, named_parameters(model), named_states(model), origin=model.origin)
+    adam = None
+    if optimizer is not None:
+        adam = functools.partial(
+            hugging_face_optimizer.state_dict, model, optimizer, optimizer_settings, optimizer_groups
+        )
+    write_folder(source, folder, dtype=dtype, fp8=fp8, tokenizer=tokenizer, adam=adam, overwrite=overwrite)
+
+
+def write_folder(
+    source: ModelSource,
+    folder: Path,
+    *,
+    dtype: DTypeLike | None = None,
+    fp8: bool | None = None,
+    tokenizer: PathLike | None = None,
+    adam: Callable[[str], dict[str, Any]] | None = None,
+    overwrite: bool = False,
+) -> None:
+    """`save_model`, one tensor at a time from wherever they are. `adam` gives an optimizer's state for a family."""
+    if dtype is not None and jnp.dtype(dtype) not in (jnp.float32, jnp.bfloat16, jnp.float16):
+        raise TypeError(f"dtype must be float32, bfloat16 or float16; got {jnp.dtype(dtype)}. For FP8, pass fp8=True.")
+    origin = source.origin if isinstance(source.origin, FolderOrigin) else None
+    family, settings, tensors = contents_of(source.config, source.weights, source.states, origin, dtype, fp8)
     files = dict(origin.files if origin else {}) | ({} if tokenizer is None else _tokenizer_files(expanded(tokenizer)))
     if CONFIG not in files or json.loads(files[CONFIG]) != settings:
         files[CONFIG] = _as_json(settings)
@@ -95,19 +116,17 @@ def save_model(
         where = {key: name for name, shard in shards.items() for key in shard}
         index = {"metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())}, "weight_map": where}
         files["model.safetensors.index.json"] = _as_json(index)
-    adam = optimizer and hugging_face_optimizer.state_dict(
-        model, family, optimizer, optimizer_settings, optimizer_groups
-    )
+    optimizer_state = adam(family) if adam else None
     with _new_folder(folder, overwrite) as place_of:
         for name, data in files.items():
             place_of(name).write_bytes(data)
         for name, shard in shards.items():
             safetensors_file.write(shard, place_of(name), lambda size: None)
-        if adam:
-            torch_save.write(adam, place_of(hugging_face_optimizer.FILE), lambda size: None)
+        if optimizer_state:
+            torch_save.write(optimizer_state, place_of(hugging_face_optimizer.FILE), lambda size: None)
 
 
-def _check_arguments(model: Any, format: str, dtype: Any, optimizer: Any, optimizer_groups: str) -> None:
+def _check_arguments(model: Any, format: str, optimizer: Any, optimizer_groups: str) -> None:
     if not isinstance(model, LanguageModel):
         raise TypeError(
             f"save_model takes a LanguageModel and then a path; got a {type(model).__name__}. For other models, call "
@@ -115,8 +134,6 @@ def _check_arguments(model: Any, format: str, dtype: Any, optimizer: Any, optimi
         )
     if not isinstance(optimizer, nnx.Optimizer | None):
         raise TypeError(f"optimizer must be an nnx.Optimizer, not {type(optimizer).__name__}.")
-    if dtype is not None and jnp.dtype(dtype) not in (jnp.float32, jnp.bfloat16, jnp.float16):
-        raise TypeError(f"dtype must be float32, bfloat16 or float16; got {jnp.dtype(dtype)}. For FP8, pass fp8=True.")
     check_choice("format", format, ("hugging-face", "megatron"))
     check_choice("optimizer_groups", optimizer_groups, hugging_face_optimizer.GROUPINGS)
     if any(scaling.adapter for _, scaling in find_scalings(model)):
@@ -152,7 +169,7 @@ def _new_folder(folder: Path, overwrite: bool) -> Iterator[Any]:
         _check_replaceable(folder)
         if not overwrite:
             raise FileExistsError(f"{folder} exists. Choose another path, or pass overwrite=True (--overwrite).")
-    _wait_for_all()
+    wait_for_all()
     if jax.process_index():
         yield lambda name: Path(os.devnull)
     else:
@@ -163,13 +180,7 @@ def _new_folder(folder: Path, overwrite: bool) -> Iterator[Any]:
                 return new / name
 
             yield place_of
-    _wait_for_all()
-
-
-def _wait_for_all() -> None:
-    if jax.process_count() > 1:
-        with jax.set_mesh(None):
-            multihost_utils.sync_global_devices("save_model")
+    wait_for_all()
 
 
 def _check_replaceable(folder: Path) -> None:

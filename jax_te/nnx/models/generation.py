@@ -9,6 +9,7 @@ from jax_te.functional.sampling import sample
 from jax_te.nnx.layers.cache import KeyValueCache
 from jax_te.nnx.models.config import stacked_layers
 from jax_te.nnx.models.passes import features, head
+from jax_te.nnx.models.sharding import replicated
 
 if TYPE_CHECKING:
     from jax_te.nnx.models.language_model import LanguageModel
@@ -56,4 +57,4 @@ def generate(
     first = choose(x[jnp.arange(batch), last], 0)
     start = 1, jnp.full((batch, count), pad_token, jnp.int32).at[:, 0].set(first), stops(first), caches
     _, new, _, _ = jax.lax.while_loop(lambda carry: (carry[0] < count) & ~carry[2].all(), step, start)
-    return jnp.concatenate([prompts, new], axis=1)
+    return replicated(jnp.concatenate([prompts, new], axis=1))

@@ -39,7 +39,7 @@ class LanguageModel(nnx.Module):
     | `stacks.N.layernorm_mlp.fc1.kernel` | `[layers, H, gate, then up]`; with experts `[layers, experts, H, ...]` |
     | `stacks.N.layernorm_mlp.fc2.kernel` | `[layers, ffn_hidden_size, H]`; with experts `[layers, experts, ..., H]` |
     | `stacks.N.layernorm_mlp.router.kernel` | `[layers, H, experts]` |
-    | `final_norm.scale`, `head.kernel` | `[H]`, and `[H, vocab_size]` unless it is tied |
+    | `final_norm.scale`, `head.embedding` | `[H]`, and `[vocab_size, H]` unless it is tied |
 
     Args:
       config: A `LanguageModelConfig`.
@@ -99,9 +99,7 @@ class LanguageModel(nnx.Module):
             zero_centered_gamma=config.zero_centered_gamma,
             **types,
         )
-        self.head: nnx.Linear | None = nnx.data(None)
-        if not config.tie_embeddings:
-            self.head = nnx.Linear(width, config.vocab_size, use_bias=False, kernel_init=init, rngs=rngs, **types)
+        self.head = nnx.data(None if config.tie_embeddings else table(config.vocab_size))  # the loss's quickest layout
         self.head_scaling = nnx.data(Scaling(recipe) if config.fp8_head else None)
         annotate(self)
 
@@ -175,10 +173,11 @@ class LanguageModel(nnx.Module):
         self._check_length(tokens.shape[1] + max_new_tokens - 1)
         self._warn_of_unset_scales()
         stops = () if stop_token is None else tuple(np.ravel(stop_token).tolist())
+        model = jax.tree.map(lambda array: array, self)  # generating changes nothing, so a closure may hold the model
         return passes.call_compiled(
             generation.generate,
             jax.P(),
-            self,
+            model,
             *(tokens, real, key),
             count=max_new_tokens,
             sampling=(temperature, top_k, top_p),

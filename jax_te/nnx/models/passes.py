@@ -83,7 +83,7 @@ def _angles(config: LanguageModelConfig, length: int) -> jax.Array:
 
 
 def _head_kernel(model: "LanguageModel") -> jax.Array:
-    return model.embedding.embedding[...].T if model.head is None else model.head.kernel[...]
+    return (model.embedding if model.head is None else model.head).embedding[...].T
 
 
 def head(model: "LanguageModel", x: jax.Array) -> jax.Array:

@@ -1,12 +1,15 @@
 """How a model lies on a mesh. The names of the mesh's axes say what each is for."""
 
+from collections.abc import Collection
 from typing import Any
 
 import jax
 from flax import nnx
 
 from jax_te.backend import explicit_axes
+from jax_te.functional.routing import Load
 from jax_te.nnx.scaling import follow
+from jax_te.scaling.scope import current_scope
 
 _MESH_AXES = {
     "batch": ("replica", "data", "dp", "fsdp", "expert", "ep"),
@@ -17,7 +20,7 @@ _MESH_AXES = {
 # The roles of the last axes of each parameter that is sharded. Those of experts have one more before them.
 _ROLES: dict[tuple[str, ...], tuple[str | None, ...]] = {
     ("embedding", "embedding"): ("wide", "hidden"),
-    ("head", "kernel"): ("hidden", "wide"),
+    ("head", "embedding"): ("wide", "hidden"),
     ("layernorm_qkv", "kernel"): ("hidden", "wide"),
     ("layernorm_qkv", "bias"): ("wide",),
     ("proj", "kernel"): ("wide", "hidden"),
@@ -39,7 +42,7 @@ def annotate(model: nnx.Module) -> None:
             '"data" for FSDP, "model" for tensor parallelism, "expert" for experts, or "replica" for whole copies.'
         )
     for path, param in nnx.to_flat_state(nnx.state(model, nnx.Param)):
-        variable, roles = follow(model, path), _ROLES.get(tuple(path[-2:]), ())
+        variable, roles = follow(model, path), _ROLES.get(tuple(map(str, path[-2:])), ())
         if roles and param.ndim == len(roles) + 2:
             roles = ("experts", *roles)
         roles = (None,) * (param.ndim - len(roles)) + roles
@@ -55,14 +58,19 @@ def _axis_for(role: str | None, size: int) -> str | None:
     return name if name is not None and size % sizes[name] == 0 else None
 
 
-def batch_spec(size: int) -> jax.P:
-    """The sharding of a batch: over as many of the axes for data as divide it."""
+def _dividing(size: int, candidates: Collection[str]) -> tuple[str, ...]:
+    """As many of these axes of the mesh as divide `size` together."""
     mesh, names = jax.sharding.get_abstract_mesh(), []
     for name in mesh.axis_names:
-        if name in _MESH_AXES["batch"] and name not in mesh.manual_axes and size % mesh.shape[name] == 0:
+        if name in candidates and name not in mesh.manual_axes and size % mesh.shape[name] == 0:
             names.append(name)
             size //= mesh.shape[name]
-    return jax.P(tuple(names)) if names else jax.P()
+    return tuple(names)
+
+
+def batch_spec(size: int) -> jax.P:
+    names = _dividing(size, _MESH_AXES["batch"])
+    return jax.P(names) if names else jax.P()
 
 
 def split_by_batch(x: jax.Array) -> jax.Array:
@@ -71,11 +79,36 @@ def split_by_batch(x: jax.Array) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, spec) if spec else x
 
 
+def replicated(x: jax.Array) -> jax.Array:
+    """So that every process can read it."""
+    return jax.lax.with_sharding_constraint(x, jax.P()) if jax.sharding.get_abstract_mesh().auto_axes else x
+
+
 def with_whole_rows(table: jax.Array) -> jax.Array:
     """An embedding with its features gathered, as FSDP gathers any weight before it is used."""
     if not batch_spec(0):
         return table
     return jax.lax.with_sharding_constraint(table, jax.P(jax.P.UNCONSTRAINED, None))
+
+
+def on_own_tokens(experts: Any, x: jax.Array, real: jax.Array | None) -> tuple[jax.Array, Load]:
+    """`experts(x, real)`, with each device routing its own tokens and gathering the weights.
+
+    The grouped kernels run only inside a `shard_map`, and a sort of all devices' tokens would be slow.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.size <= 1 or mesh.manual_axes or current_scope().calibrating:  # calibration writes state, which must leave
+        return experts(x, real)
+    batch = _dividing(len(x), _MESH_AXES["batch"])
+    length = _dividing(x.shape[1], set(mesh.axis_names) - set(batch))
+    tokens = jax.P(batch or None, length or None)
+
+    @jax.shard_map(in_specs=(jax.P(), tokens, tokens), out_specs=(tokens, jax.P(batch or None)))
+    def run(experts: Any, x: jax.Array, real: jax.Array | None) -> tuple[jax.Array, Load]:
+        y, load = experts(x, real)
+        return y, jax.lax.psum(load, length)
+
+    return run(experts, x, real)
 
 
 def with_automatic_axes(fn: Any, out_specs: Any, *args: Any) -> Any:

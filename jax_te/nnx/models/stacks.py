@@ -16,6 +16,8 @@ from jax_te.nnx.layers.cache import KeyValueCache
 from jax_te.nnx.layers.experts import MixtureOfExperts
 from jax_te.nnx.layers.transformer import TransformerLayer
 from jax_te.nnx.models.config import EXACT_ACTIVATIONS, LanguageModelConfig, LayerKind
+from jax_te.nnx.models.sharding import on_own_tokens
+from jax_te.nnx.ops.dropout import Dropout
 from jax_te.nnx.ops.norms import make_norm
 from jax_te.nnx.ops.operation import Operation, run
 from jax_te.nnx.scaling import Fp8State, ProbeVariable
@@ -41,7 +43,7 @@ class ExpertLayer(nnx.Module):
         attention = self.self_attention.operations(None, rotary_pos_emb, **options)
         deterministic, ids = options["deterministic"], options["segment_ids"]
         x = run([Fork(), *attention, *self.dropout._nodes(deterministic), Add(joins=True)], x)
-        y, load = self.layernorm_mlp(x, None if ids is None else ids != 0)
+        y, load = on_own_tokens(self.layernorm_mlp, x, None if ids is None else ids != 0)
         return x + self.dropout(y, deterministic=deterministic), load
 
 
@@ -116,7 +118,8 @@ def _make_layer(
 def changed_state(module: nnx.Module) -> nnx.State:
     """What a forward pass may write: the counts of dropout's streams, and the scales while they are calibrated."""
     scales = nnx.All(Fp8State, nnx.Not(ProbeVariable)) if current_scope().calibrating else nnx.Nothing()
-    return nnx.state(module, nnx.Any(nnx.RngCount, scales))
+    drops = any(isinstance(each, Dropout) and not each.deterministic for _, each in nnx.iter_modules(module))
+    return nnx.state(module, nnx.Any(nnx.RngCount, scales) if drops else scales)
 
 
 def run_stack(

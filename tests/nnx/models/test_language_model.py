@@ -66,6 +66,11 @@ def test_a_step_advances_the_scales_of_all_fp8_layers_and_dropouts_stream():
     assert model.stacks[1].dropout.rngs.count[...].tolist() == [2, 2]
 
 
+def test_a_closure_may_hold_a_model_whose_dropout_is_off():
+    (model := tiny(hidden_dropout=0.1)).eval()
+    assert jax.eval_shape(lambda: model(INPUTS)).shape == (2, 8, 32)
+
+
 def test_on_hopper_rope_and_the_norms_of_heads_run_in_the_epilogue(monkeypatch):
     config = tenn.LanguageModelConfig(**SIZES | dict(hidden_size=256, ffn_hidden_size=256), qk_norm=True)
     model = nnx.eval_shape(lambda: tenn.LanguageModel(config, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
