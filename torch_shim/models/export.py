@@ -5,24 +5,31 @@ import math
 from collections.abc import Collection
 from typing import Any
 
+from flax import nnx
+
 from jax_te.checkpoints.stored_format import PathLike
+from jax_te.nnx.models.language_model import LanguageModel
 from torch_shim.formats.files import expanded
 from torch_shim.models import megatron
+from torch_shim.models.assembly import ModelMismatchError, parameter_shapes
 from torch_shim.models.hugging_face_origin import CONFIG, companions
-from torch_shim.models.load import load_model, read_source
-from torch_shim.models.save import save_model
+from torch_shim.models.load import read_source
+from torch_shim.models.save import write_folder
 
 
 def export_model(
     source: PathLike, destination: PathLike, tokenizer: PathLike | None, ignore: Collection[str], overwrite: bool
 ) -> dict[str, Any]:
-    """Write the folder, and return its config.json with the number of parameters."""
-    found, folder = read_source(source, ignore), expanded(destination)
-    if folder.exists() and folder.samefile(expanded(source)):
+    """Write the folder one tensor at a time, and return its config.json with the number of parameters."""
+    found, path, folder = read_source(source, ignore), expanded(source), expanded(destination)
+    if folder.exists() and folder.samefile(path if path.is_dir() else path.parent):
         raise FileExistsError(f"{folder} is the source. Choose another destination.")
-    if tokenizer is None and megatron.matches(expanded(source)):
-        kept = megatron.iteration_of(expanded(source)) / "tokenizer"
+    needed = parameter_shapes(nnx.eval_shape(lambda: LanguageModel(found.config, recipe=None, rngs=nnx.Rngs(0))))
+    shapes = {name: weight.shape for name, weight in found.weights.items()}
+    if wrong := sorted({name for name, _ in needed.items() ^ shapes.items()}):
+        raise ModelMismatchError(f"{name} has shape {shapes.get(name)}, not {needed.get(name)}" for name in wrong)
+    if tokenizer is None and megatron.matches(path):
+        kept = megatron.iteration_of(path) / "tokenizer"
         tokenizer = kept if companions(kept) else None
-    save_model(load_model(source, recipe=None, ignore=ignore), folder, tokenizer=tokenizer, overwrite=overwrite)
-    parameters = sum(math.prod(weight.shape) for weight in found.weights.values())
-    return dict(json.loads((folder / CONFIG).read_bytes()), parameters=parameters)
+    write_folder(found, folder, tokenizer=tokenizer, overwrite=overwrite)
+    return dict(json.loads((folder / CONFIG).read_bytes()), parameters=sum(map(math.prod, shapes.values())))

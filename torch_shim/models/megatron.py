@@ -120,7 +120,9 @@ def _states(checkpoint: Checkpoint, config: LanguageModelConfig, recipe: Recipe 
     modules, states = megatron_names.modules(config), {}
     for key, state in megatron_names.gathered(checkpoint.states, config, extra_state.stacked).items():
         module, weight = modules.get(key.removesuffix(EXTRA_STATE), (None, None))
-        if state.scale is None or weight != "kernel":  # attention has an entry too, but runs in high precision
+        if state.scale is None or (
+            weight != "kernel" and module != "head"
+        ):  # attention has an entry too, but runs in high precision
             continue
         own = recipe if isinstance(recipe, DelayedScaling) else recipes.from_fields(state.recipe or {})
         own = dataclasses.replace(own, amax_history_len=state.history.shape[1])  # type: ignore[call-arg]

@@ -37,7 +37,7 @@ _SPARSE = {
     "mlp.experts.linear_fc1.": ("layernorm_mlp.fc1", "kernel"),
     "mlp.experts.linear_fc2.": ("layernorm_mlp.fc2", "kernel"),
 }
-_AFTER = {"decoder.final_layernorm.": ("final_norm", "scale"), "output_layer.": ("head", "kernel")}
+_AFTER = {"decoder.final_layernorm.": ("final_norm", "scale"), "output_layer.": ("head", "embedding")}
 _MLP_NORM = re.compile(r"(decoder\.layers\.(\d+)\.)(pre_mlp_layernorm\.|mlp\.linear_fc1\.layer_norm_)")
 _ONE_EXPERT = re.compile(
     r"(.*\.experts\.)(?:local_experts\.(\d+)\.)?(linear_fc[12]\.(?:weight|bias|_extra_state))(\d*)"

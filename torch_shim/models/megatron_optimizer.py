@@ -63,9 +63,14 @@ def read(path: Path, config: LanguageModelConfig) -> OptimizerSource:
             step, state = adam.step(), _named(adam, config)
         else:
             raise CheckpointError("it holds no state of Adam, as under --no-save-optim. Start the optimizer afresh.")
-        masters = {key: _master(weights[key], value) for key, value in state.get(_MASTER, {}).items()}
-        if run.contents.unnamed_optimizer:
-            masters = {key: _checked(key, master, weights[key]) for key, master in masters.items()}
+        is_precision_aware = bool(settings.get("use_precision_aware_optimizer"))
+        masters = {
+            key: _checked(key, _master(weights[key], value, is_precision_aware), weights[key])
+            for key, value in state.get(_MASTER, {}).items()
+            if key in weights and value.shape == weights[key].shape
+        }
+        if unplaced := state.get(_MASTER, {}).keys() - masters.keys():
+            raise CheckpointError(f"the master weights {abridged(sorted(unplaced))} fit none of the model's weights.")
         tensors = (state["exp_avg"], state["exp_avg_sq"], masters)
         return OptimizerSource(step, *(megatron_names.to_ours(each, config) for each in tensors))
 
@@ -80,8 +85,12 @@ def _named(adam: AdamState, config: LanguageModelConfig) -> dict[str, dict[str, 
     return {name: megatron_names.gathered(tensors, config, stacked) for name, tensors in found.items()}
 
 
-def _master(weight: Sliceable, master: Sliceable) -> Sliceable:
+def _master(weight: Sliceable, master: Sliceable, is_precision_aware: bool) -> Sliceable:
     """The precision-aware optimizer stores only the 16 bits by which a master differs from its bfloat16 weight."""
+    if is_precision_aware and master.dtype == np.float32:  # gathering them from the ranks made floats of them
+        row = master.read_box((*(slice(0, 1) for _ in master.shape[1:]), slice(0, master.shape[-1])))
+        if not (row % 1).any() and (row.any() or not (master.read() % 1).any()):
+            master = master.map(lambda values: values.astype(np.int16), np.int16)
     if master.dtype != np.int16:
         return master
     if weight.dtype != DTYPES["bfloat16"]:
@@ -99,7 +108,7 @@ def _agree(master: np.ndarray, weight: np.ndarray) -> bool:
 
 
 def _checked(key: str, master: Sliceable, weight: Sliceable) -> Sliceable:
-    """The order of the parameters is inferred. The master weights, which lie as the moments do, prove it."""
+    """The order of unnamed state is inferred. The master weights, which lie as the moments do, prove it."""
 
     def read_box(box: Box) -> np.ndarray:
         values = master.read_box(box)

@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
 import jax_te as te
 from jax_te.nnx.models.config import LanguageModelConfig
@@ -53,7 +52,7 @@ def write(model: LanguageModel, path: Path, overwrite: bool = False) -> None:
         _check_replaceable(path)
         if not overwrite and any(path.iterdir()):
             raise FileExistsError(f"{path} exists. Choose another path, or pass overwrite=True.")
-    _meet("megatron_save")
+    assembly.wait_for_all()
     if jax.process_index():  # the others only take part in gathering the weights
         for _, _, opened in (chunk for tensor in tensors.values() for chunk in tensor.chunks):
             plain(opened()).read()
@@ -64,13 +63,7 @@ def write(model: LanguageModel, path: Path, overwrite: bool = False) -> None:
             torch_save.write(common, folder / "common.pt", lambda count: None)  # where older releases look for it
             (folder / "metadata.json").write_text(json.dumps(_BACKENDS))
             (staged / megatron.TRACKER).write_text(_RELEASE)
-    _meet("megatron_save")
-
-
-def _meet(name: str) -> None:
-    if jax.process_count() > 1:
-        with jax.set_mesh(None):
-            multihost_utils.sync_global_devices(name)
+    assembly.wait_for_all()
 
 
 def _check_replaceable(path: Path) -> None:

@@ -157,7 +157,7 @@ def _refuse(settings: Settings, names: Collection[str]) -> None:
         shown = ", ".join(f"{name}={shortened(str(settings[name]), 60)}" for name in names)
         raise CheckpointError(
             f"Megatron ran with {shown}, which a LanguageModel does not do. Build the model yourself and use "
-            f"load_checkpoint, or pass ignore={list(names)} to go on with a model that differs in this."
+            f"load_checkpoint, or pass ignore={list(names)} (--ignore) to go on with a model that differs in this."
         )
 
 

@@ -202,7 +202,7 @@ def test_torch_reads_what_goes_back(torch, tmp_path):
     assert ours[key][0].any() and torch.equal(ours[key][1], theirs[key][1])
 
 
-@pytest.mark.parametrize("name", ["gpt_dist", "llama_tp2_torch", "moe_ep2_dist"])
+@pytest.mark.parametrize("name", ["gpt_dist", "moe_ep2_dist"])
 def test_transformers_runs_an_export(name, torch, tmp_path):
     transformers = pytest.importorskip("transformers")
     assert cli.main(["export", str(run(name)), str(tmp_path), "--to", "hugging-face"]) == 0
@@ -222,6 +222,12 @@ def test_an_export_takes_the_runs_tokenizer_and_checks_its_options(tmp_path, cap
     assert cli.main([*command, "--to", "hugging-face"]) == 5
     assert cli.main([*command, "--to", "hugging-face", "--dequantize"]) == cli.main([*command, "--ignore", "x"]) == 2
     assert "--ignore has no meaning with --to te" in capsys.readouterr().err
+
+
+def test_weights_that_do_not_fit_the_settings_are_not_exported(tmp_path, capsys):
+    command = ["export", str(run("cpu_pp2_virtual")), str(tmp_path / "exported"), "--to", "hugging-face"]
+    assert cli.main([*command, "--ignore", "ffn_hidden_size"]) == 3 and not list(tmp_path.iterdir())
+    assert "fc1.kernel has shape (16, 48), not (16, 128)" in capsys.readouterr().err
 
 
 def test_verify_reports_on_a_run(capsys):

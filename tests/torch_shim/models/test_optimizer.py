@@ -14,8 +14,10 @@ import jax_te.nnx as tenn
 import torch_shim
 from tests.helpers import assert_same_bits
 from tests.torch_shim.models.recordings import RUNS, arrays, copied, megatrons_optimizer, run, trace
+from torch_shim.formats.tensors import Tensor
 from torch_shim.models import megatron_optimizer, megatron_shards
 from torch_shim.models.load import read_source
+from torch_shim.models.slices import Sliceable
 
 SMALL = "cpu_0.13_tp2_dp2"
 BOUND = 0.1**2 / 0.05 * sum((0.9**2 / 0.95) ** age for age in range(3))  # of mu^2 / nu, by Cauchy and Schwarz
@@ -46,6 +48,17 @@ def test_each_form_puts_every_value_in_its_place(name):
         assert_same_bits(adam.masters[key].read().astype(weight.dtype), weight.read())
         mu, nu = adam.mu[key].read(), adam.nu[key].read()
         assert nu.any() and (mu**2 <= 1.001 * BOUND * nu + 1e-30).all()
+
+
+@pytest.mark.parametrize("stored_as", [np.int16, np.float32])
+def test_remainders_give_back_the_master_weights(stored_as):
+    master = np.random.default_rng(0).normal(size=(4, 8)).astype(np.float32)
+    low = master.view(np.int32).astype(np.int16)
+    weight = ((master.view(np.int32) - low) >> 16).astype(np.int16).view(jnp.bfloat16)
+    assert_same_bits(weight, master.astype(jnp.bfloat16))
+    weight, low = (Sliceable.of(Tensor.of(array)) for array in (weight, low.astype(stored_as)))
+    assert_same_bits(megatron_optimizer._master(weight, low, True).read(), master)
+    assert_same_bits(megatron_optimizer._master(weight, Sliceable.of(Tensor.of(master)), True).read(), master)
 
 
 def loaded(make, name=SMALL):
