@@ -59,7 +59,8 @@ def load_optimizer(path: PathLike, model: LanguageModel, optimizer: nnx.Optimize
       >>> sizes = dict(vocab_size=32, hidden_size=16, ffn_hidden_size=32, num_layers=1, num_attention_heads=2)
       >>> new = nnx.jit(lambda: tenn.LanguageModel(tenn.LanguageModelConfig(**sizes), recipe=None, rngs=nnx.Rngs(0)))
       >>> model = new()
-      >>> torch_shim.save_model(model, "run", optimizer=nnx.Optimizer(model, optax.adamw(1e-3), wrt=nnx.Param))
+      >>> optimizer = nnx.Optimizer(model, optax.adamw(1e-3), wrt=nnx.Param)
+      >>> torch_shim.save_model(model, "run", optimizer=optimizer, optimizer_settings={"learning_rate": 1e-3})
       >>> model = torch_shim.load_model("run")
       >>> torch_shim.load_optimizer("run", model, nnx.Optimizer(model, optax.adamw(1e-3), wrt=nnx.Param))
       0
