@@ -124,10 +124,13 @@ def _matrices(box: Box) -> Iterator[tuple[tuple[int, ...], Box]]:
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _with_matrix(shard: jax.Array, matrix: jax.Array, corner: jax.Array) -> jax.Array:
-    # As integers, because XLA's CPU back end would widen the whole of a bfloat16 array to update it.
-    bits = jnp.dtype(f"uint{8 * shard.dtype.itemsize}")
-    updated = jax.lax.dynamic_update_slice(shard.view(bits), matrix.astype(shard.dtype).view(bits), tuple(corner))
-    return updated.view(shard.dtype)
+    new = _as_integers(matrix.astype(shard.dtype))
+    return jax.lax.dynamic_update_slice(_as_integers(shard), new, tuple(corner)).view(shard.dtype)
+
+
+def _as_integers(array: jax.Array) -> jax.Array:
+    """XLA's CPU back end would widen the whole of a bfloat16 array to move a part of it."""
+    return array.view(f"uint{8 * array.dtype.itemsize}")
 
 
 def named_parameters(model: LanguageModel, tree: Any = None) -> dict[str, Sliceable]:
@@ -157,14 +160,23 @@ def _to_host(array: jax.Array | np.ndarray, box: Box) -> np.ndarray:
         held = [range(size)[side] for size, side in zip(array.shape, shard.index, strict=True)]
         common = [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(held, box, strict=True)]
         if all(common):
-            with jax.set_mesh(None):
-                corner = [a.start - b.start for a, b in zip(common, held, strict=True)]
-                is_small = shard.data.nbytes <= _SMALL_BYTES or shard.device.platform == "cpu"
-                data = shard.data if is_small else jax.lax.dynamic_slice(shard.data, corner, list(map(len, common)))
-            inner = tuple(slice(c, c + len(side)) for c, side in zip(corner, common, strict=True)) if is_small else ...
             place = tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(common, box, strict=True))
-            values[place] = np.asarray(data)[inner]
+            inner = tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(common, held, strict=True))
+            values[place] = _part_of(shard.data, inner)
     return values
+
+
+def _part_of(shard: jax.Array, box: Box) -> np.ndarray:
+    """A large shard is cut on its device, because an array that NumPy has seen keeps its copy on the host."""
+    if shard.nbytes <= _SMALL_BYTES:
+        return np.asarray(shard)[box]
+    with jax.set_mesh(None):
+        return np.asarray(_cut(shard, np.array([side.start for side in box]), extent(box)))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _cut(shard: jax.Array, corner: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return jax.lax.dynamic_slice(_as_integers(shard), tuple(corner), shape).view(shard.dtype)
 
 
 def wait_for_all() -> None:

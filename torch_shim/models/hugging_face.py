@@ -42,7 +42,8 @@ def matches(path: Path) -> bool:
 def read(path: Path, ignore: Collection[str] = (), dtype: Any = None, with_recipe: bool = True) -> ModelSource:
     """`path` is the folder, or its weights' file. FP8 weights give values of at least `dtype`."""
     folder = folder_of(path)
-    settings = {key: value for key, value in read_json(folder / CONFIG).items() if key not in ignore}
+    ignored = {name.partition(".")[0] for name in ignore}  # an error may name a setting inside a section
+    settings = {key: value for key, value in read_json(folder / CONFIG).items() if key not in ignored}
     try:
         config = LanguageModelConfig.from_hugging_face(settings)
     except (ValueError, TypeError, NotImplementedError) as error:
