@@ -22,7 +22,7 @@ RECEIVED = {  # types that users get from calls, and need not import
     "jax_te.capture.programs": ["CacheInfo"],
     "jax_te.conversion.coverage": ["Coverage", "WeightInfo"],
     "jax_te.conversion.function": ["ConvertedFunction"],
-    "jax_te.diagnostics.explanation": ["Explanation", "ProductInfo", "KernelInfo"],
+    "jax_te.diagnostics.explanation": ["Explanation", "ProductInfo", "KernelInfo", "CollectiveInfo"],
     "jax_te.fuser.plan": ["Plan"],
     "jax_te.quantization.quantizer": ["QuantizedTensor"],
 }

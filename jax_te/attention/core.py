@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_te.attention import cudnn, intervals, plain
+from jax_te.attention.context import over_whole_sequences
 from jax_te.attention.masks import Mask
 from jax_te.attention.scores import Scoring
 from jax_te.backend.devices import compiling_for, compute_capability, target_of
@@ -42,7 +43,8 @@ def attend(
 
     def run(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scoring: Scoring) -> jax.Array:
         with label(kind="attention", path=name, reason=reason):
-            return _flag_invalid(path(q, k, v, mask, scoring), mask)
+            out = over_whole_sequences(functools.partial(path, mask=mask, scoring=scoring), q, k, v)
+            return _flag_invalid(out, mask)
 
     attention: Callable[..., jax.Array] = jax.checkpoint(run) if recompute else run
     sharding = jax.typeof(q).sharding

@@ -1,4 +1,4 @@
-"""A reader for the text of a compiled XLA program: just enough to find its products and kernels."""
+"""A reader for the text of a compiled XLA program: just enough to find its products, kernels and collectives."""
 
 import dataclasses
 import math
@@ -8,7 +8,14 @@ from collections.abc import Iterator
 _COMPUTATION = re.compile(r"(?:ENTRY )?%?([\w.\-]+) .*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.*?)\)(?:, (.*))?$")
 _ARRAY = re.compile(r"(\w+)\[([\d,]*)\]")
-_TYPE_NAMES = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
+_TYPE_NAMES = {
+    "f8": "float8_",
+    r"f(?=\d)": "float",
+    "bf": "bfloat",
+    r"s(?=\d)": "int",
+    r"u(?=\d)": "uint",
+    "pred": "bool",
+}
 
 
 @dataclasses.dataclass(eq=False)
@@ -20,6 +27,7 @@ class Instruction:
     shape: tuple[int, ...]
     operands: list["Instruction"]
     attributes: str = dataclasses.field(repr=False)
+    results: list[tuple[str, tuple[int, ...]]] = dataclasses.field(repr=False)
     caller: "Instruction | None" = None
 
     def find(self, pattern: str) -> str:
@@ -35,6 +43,24 @@ class Instruction:
     def target(self) -> str:
         return self.find(r'custom_call_target="([^"]*)"')
 
+    @property
+    def fusion(self) -> "Instruction | None":
+        return self.caller if self.caller is not None and self.caller.opcode != "while" else None
+
+    @property
+    def repeats(self) -> int:
+        """How often it runs, as far as the loops around it say."""
+        if self.caller is None:
+            return 1
+        return self.caller.repeats * int(self.caller.find(r'"known_trip_count":\{"n":"(\d+)"') or 1)
+
+    def exchanged(self) -> list[tuple[str, tuple[int, ...]]]:
+        """The arrays of a collective, on one device: those that it gathers, or else those that it is given."""
+        given = [operand.results[0] for operand in self.operands]
+        if self.opcode.startswith("all-gather"):
+            return self.results[len(given) :] if self.opcode.endswith("-start") else self.results
+        return given[:1] if self.opcode == "ragged-all-to-all" else given
+
     def product_shape(self) -> tuple[int, ...]:
         """`(batch, M, N, K)` of a dot or a cuBLAS call, without `batch` if there is none."""
         left, right = self.operands[0].shape, self.operands[1].shape
@@ -48,6 +74,12 @@ class Instruction:
         return (rows, columns, depth) if batch == 1 else (batch, rows, columns, depth)
 
 
+def _array(dtype: str, sizes: str) -> tuple[str, tuple[int, ...]]:
+    for short, name in _TYPE_NAMES.items():
+        dtype = re.sub(f"^{short}", name, dtype)
+    return dtype, tuple(int(size) for size in sizes.split(",") if size)
+
+
 def instructions(text: str) -> Iterator[Instruction]:
     """Every instruction of the program, fused ones included."""
     computations: dict[str, dict[str, Instruction]] = {}
@@ -57,15 +89,15 @@ def instructions(text: str) -> Iterator[Instruction]:
             current = computations[match[1]] = {}
         elif match := _INSTRUCTION.match(line):
             name, result, opcode, operands, attributes = match.groups("")
-            dtype, sizes = next(iter(_ARRAY.findall(result)), ("", ""))
+            results = [_array(*each) for each in _ARRAY.findall(result)] or [("", ())]
             instruction = current[name] = Instruction(
                 opcode,
-                _TYPE_NAMES.get(dtype) or re.sub("^f8", "float8_", dtype),
-                tuple(int(size) for size in sizes.split(",") if size),
+                *results[0],
                 [current[operand] for operand in re.findall(r"%([\w.\-]+)", operands) if operand in current],
                 attributes,
+                results,
             )
-            for inner in computations.get(instruction.find(r"calls=%?([\w.\-]+)"), {}).values():
+            for inner in computations.get(instruction.find(r"(?:calls|body)=%?([\w.\-]+)"), {}).values():
                 inner.caller = instruction
     for computation in computations.values():
         yield from computation.values()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jax_te.backend import hlo
 from jax_te.backend.labels import read_label
@@ -15,6 +16,7 @@ from jax_te.conversion import calls
 from jax_te.conversion.coverage import Coverage, WeightInfo, coverage_of
 
 _FP8_BACKENDS = ("cuBLASLt", "Mosaic GPU", "Triton", "cuDNN")
+_COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce", "all-to-all", "ragged-all-to-all", "collective-permute")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +74,31 @@ class KernelInfo:
 
 
 @dataclasses.dataclass(frozen=True)
+class CollectiveInfo:
+    """One array that devices exchange, in an `Explanation`. XLA may send several in one operation.
+
+    Attributes:
+      kind: "all-gather", "reduce-scatter", "all-reduce", "all-to-all", "ragged-all-to-all" or "collective-permute".
+      dtype, shape, bytes: Of the array on one device: after an all-gather, and before any of the others.
+      count: How often it is exchanged in one call, each turn of a scan included.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te as te
+      >>> with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("data",))):
+      ...     x = jax.device_put(jnp.ones((jax.device_count(), 4)), jax.P("data"))
+      ...     found = te.explain(lambda x: x.sum(0), x).collectives
+      >>> all((each.kind, each.bytes) == ("all-reduce", 16) for each in found)
+      True
+    """
+
+    kind: str
+    dtype: str
+    shape: tuple[int, ...]
+    bytes: int
+    count: int = 1
+
+
+@dataclasses.dataclass(frozen=True)
 class Explanation:
     """What `explain` returns. Print it for a table.
 
@@ -81,6 +108,7 @@ class Explanation:
       fp8_share: The share, from 0 to 1, of the operations of all weight products that have FP8 operands, real or
         emulated. Each turn of a scan counts. The weights are the arrays in the function's first argument.
       high_precision: A `WeightInfo` for each weight behind the rest, the largest share first.
+      collectives: A `CollectiveInfo` for each array that devices exchange, the most bytes in all first.
 
     Example:
       >>> import jax.numpy as jnp, jax_te as te
@@ -93,6 +121,7 @@ class Explanation:
     kernels: tuple[KernelInfo, ...]
     fp8_share: float = math.nan
     high_precision: tuple[WeightInfo, ...] = ()
+    collectives: tuple[CollectiveInfo, ...] = ()
 
     def require_fp8(self) -> "Explanation":
         """Raise `RuntimeError` unless every product that should run on FP8 units does, and there is at least one."""
@@ -114,13 +143,18 @@ class Explanation:
         parts = [f"{len(native)} of {len(self.products)} products run on FP8 units", _product_table(self.products)]
         if self.kernels:
             parts.append(aligned(("pass", "back end", "why"), [dataclasses.astuple(kernel) for kernel in self.kernels]))
+        if self.collectives:
+            rows = [
+                (str(c.count), c.kind, c.dtype, " x ".join(map(str, c.shape)), f"{c.bytes:,}") for c in self.collectives
+            ]
+            parts.append(aligned(("count", "collective", "type", "shape", "bytes"), rows))
         if not math.isnan(self.fp8_share):
             parts.append(str(Coverage(self.fp8_share, self.high_precision)))
         return "\n\n".join(parts)
 
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
-    """Compile `fn` for these arguments, without running it, and list its products and kernels.
+    """Compile `fn` for these arguments, without running it, and list its products, kernels and collectives.
 
     The current `autocast` scope applies.
 
@@ -166,8 +200,13 @@ def explain_text(text: str) -> Explanation:
     seen: dict[tuple[str, ...], dict[str, str]] = {}
     found: set[tuple[str, ...]] = set()
     kernels: dict[tuple[str, ...], KernelInfo] = {}
+    exchanges: Counter[tuple[str, str, tuple[int, ...]]] = Counter()
     for instruction in hlo.instructions(text):
-        fields = read_label(instruction.op_name or (instruction.caller.op_name if instruction.caller else ""))
+        if (kind := instruction.opcode.removesuffix("-start")) in _COLLECTIVES:
+            for array in instruction.exchanged():
+                exchanges[kind, *array] += instruction.repeats
+            continue
+        fields = read_label(instruction.op_name or (instruction.fusion.op_name if instruction.fusion else ""))
         identity = tuple(fields.get(key, "") for key in ("kind", "role", "shape", "steps", "path"))
         is_mosaic, reason = instruction.target.startswith("mosaic_gpu"), fields.get("reason", "")
         if fields.get("kind") == "product":
@@ -186,7 +225,11 @@ def explain_text(text: str) -> Explanation:
         if identity not in found and "operands" in fields:
             reason = fields.get("reason", "too small for a matrix unit")
             products.append(ProductInfo(fields["role"], _shape(fields), ("float32",) * 2, "emulation", True, reason))
-    return Explanation(tuple(products), tuple(kernels.values()))
+    collectives = [
+        CollectiveInfo(*key, math.prod(key[2]) * np.dtype(key[1]).itemsize, n) for key, n in exchanges.items()
+    ]
+    collectives.sort(key=lambda each: -each.bytes * each.count)
+    return Explanation(tuple(products), tuple(kernels.values()), collectives=tuple(collectives))
 
 
 def _product_backend(instruction: hlo.Instruction, is_our_kernel: bool) -> str | None:
@@ -196,7 +239,7 @@ def _product_backend(instruction: hlo.Instruction, is_our_kernel: bool) -> str |
         return "cuBLASLt" if "$lt" in instruction.target else "cuBLAS"
     if instruction.opcode not in ("dot", "ragged-dot"):
         return None
-    fusion = instruction.caller.attributes if instruction.caller else ""
+    fusion = instruction.fusion.attributes if instruction.fusion else ""
     return "Triton" if "__triton" in fusion else "cuDNN" if "__cudnn" in fusion else "XLA"
 
 

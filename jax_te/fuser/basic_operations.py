@@ -99,7 +99,11 @@ class ExactGelu(Step):
 
     gated: bool
 
+    @property
+    def parts(self) -> int:
+        return 2 if self.gated else 1
+
     def __call__(self, x: jax.Array, *params: Any) -> jax.Array:
-        a, *gate = jnp.split(x, 2 if self.gated else 1, axis=-1)
+        a, *gate = jnp.split(x, self.parts, axis=-1)
         a = jax.nn.gelu(a, approximate=False)
         return a * gate[0] if gate else a

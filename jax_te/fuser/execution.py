@@ -1,6 +1,7 @@
 """The fuser: it cuts a list of nodes into the longest runs that one `fused_dense` can do, and runs them."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -52,15 +53,15 @@ class Add:
 class Unfused:
     """Any function `(x, *extra_inputs) -> y or (y, *extra_outputs)`. Nothing is fused across it.
 
-    Where a Hopper product comes just before, `in_epilogue(leading axes, dtype)` may offer the same work as a step for
-    that product's epilogue and the nodes that follow it.
+    Where a Hopper product comes just before, `in_epilogue(leading axes, dtype, takes)` may offer the same work as a
+    step for its epilogue and the nodes that follow it. It asks `takes(step)` before it draws any random numbers.
     """
 
     name: str
     function: Callable[..., Any]
     inputs: int = 0
     outputs: int = 0
-    in_epilogue: "Callable[[tuple[int, ...], jnp.dtype], tuple[BoundStep, Sequence[Node]] | None] | None" = None
+    in_epilogue: "Callable[..., tuple[BoundStep, Sequence[Node]] | None] | None" = None
 
 
 Node = Part | Fork | Add | Rounding | Unfused
@@ -161,8 +162,9 @@ def execute(nodes: Sequence[Node], x: Any, *extra_inputs: Any) -> Any:
 
 def _with_epilogue(run: Run, nodes: Sequence[Node], x: jax.Array) -> tuple[Run, Sequence[Node]]:
     """The run and the nodes after it, once it has taken what the first of them offers."""
+    takes = functools.partial(takes_output_step, x, run.sequence, run.dtype)
     offer = getattr(nodes[0], "in_epilogue", None) if nodes and run.end is None else None
-    if not offer or not takes_output_step(x, run.sequence, run.dtype) or not (taken := offer(x.shape[:-1], run.dtype)):
+    if not offer or not (taken := offer(x.shape[:-1], run.dtype, takes)):
         return run, nodes
     parts, nodes = [*run.parts, Part(nodes[0].name, [taken[0]])], [*taken[1], *nodes[1:]]
     end = nodes[0] if nodes and isinstance(nodes[0], Add) else None

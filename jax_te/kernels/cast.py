@@ -68,9 +68,10 @@ def _backward_on_hopper(
 
 
 def _is_partitioned(steps: Steps, kinds: tuple[type, ...], x: jax.Array, request: Request) -> bool:
-    per_tensor = request.quantizer is None or request.quantizer.block is None
+    quantizer, is_gated = request.quantizer, any(getattr(op.step, "gated", False) for op in steps)
+    has_cut = quantizer is None or quantizer.block is None or not (is_gated or quantizer.rounding == "e8m0")
     is_matrix = x.ndim == 2 and x.size > 0
-    return per_tensor and is_matrix and _has_kernel(steps, kinds) and devices.target_of(x).needs_partitioning
+    return has_cut and is_matrix and _has_kernel(steps, kinds) and devices.target_of(x).needs_partitioning
 
 
 def _has_kernel(steps: Steps, kinds: tuple[type, ...]) -> bool:

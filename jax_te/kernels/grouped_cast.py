@@ -14,7 +14,7 @@ from jax_te.backend import devices
 from jax_te.kernels.groups import BLOCK, Groups
 from jax_te.quantization import floats
 from jax_te.quantization.operand import Operand, Request, make_operand
-from jax_te.quantization.quantizer import WHOLE_ROW, QuantizedTensor, Quantizer, saturating_cast
+from jax_te.quantization.quantizer import WHOLE_ROW, QuantizedTensor, saturating_cast
 
 
 def quantize(x: jax.Array, groups: Groups, scales: jax.Array | None, request: Request) -> Operand:
@@ -40,16 +40,18 @@ def _tensor_scales(request: Request, groups: Groups, scales: jax.Array | None, a
     if scales is not None:
         return scales[groups.owner, request.column]
     assert request.quantizer is not None and amax is not None
-    return request.quantizer.scale_for(amax)[groups.owner]
+    return request.quantizer.scale_for(floats.largest_across(amax, request.across()))[groups.owner]
 
 
 def _scaled_lines(data: jax.Array, scale: jax.Array) -> QuantizedTensor:
     return QuantizedTensor(data, floats.divide(1.0, scale)[..., None], (1, max(data.shape[-1], 1)))
 
 
-def _column_scales(quantizer: Quantizer, groups: Groups, amaxes: jax.Array, dtype: jnp.dtype) -> jax.Array:
+def _column_scales(request: Request, groups: Groups, amaxes: jax.Array, dtype: jnp.dtype) -> jax.Array:
     """Under row scaling, a column's scale spans all blocks of its group."""
-    return quantizer.scale_for(groups.largest(amaxes), dtype)[groups.owner]
+    assert request.quantizer is not None
+    largest = floats.largest_across(groups.largest(amaxes), request.across("columnwise"))
+    return request.quantizer.scale_for(largest, dtype)[groups.owner]
 
 
 @functools.partial(jax.jit, static_argnames="request")
@@ -63,7 +65,7 @@ def reference(x: jax.Array, groups: Groups, scales: jax.Array | None, request: R
         scale = _tensor_scales(request, groups, scales, amax)
         operand = jax.vmap(lambda block, scale: make_operand(block, forms, scale[None]))(blocks, scale)
     if request.columnwise and quantizer is not None and quantizer.block == (1, WHOLE_ROW):
-        scale = _column_scales(quantizer, groups, floats.amax(blocks, 1), x.dtype)
+        scale = _column_scales(request, groups, floats.amax(blocks, 1), x.dtype)
         data = saturating_cast(blocks.mT, scale[..., None], quantizer.dtype)
         operand = dataclasses.replace(operand, columnwise=_scaled_lines(data, scale))
     column_sum = groups.total(jnp.sum(blocks, axis=1, dtype=jnp.float32)) if request.column_sum else None
@@ -95,7 +97,7 @@ def _on_hopper(x: jax.Array, groups: Groups, scales: jax.Array | None, request: 
         if request.rowwise:
             lines["rowwise"] = quantizer.scale_for(floats.amax(seen["rowwise_amax"], 0), x.dtype)[None]
         if request.columnwise:
-            lines["columnwise"] = _column_scales(quantizer, groups, seen["columnwise_amax"], x.dtype)
+            lines["columnwise"] = _column_scales(request, groups, seen["columnwise_amax"], x.dtype)
         made = run(request, scales=lines, measure=measure)
         tensors = {
             name: _scaled_lines(made[name].reshape(shapes[name]), lines[name].reshape(count, -1)) for name in forms

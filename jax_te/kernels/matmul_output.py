@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_te.backend import devices
-from jax_te.kernels import cast, matmul
+from jax_te.kernels import cast, heads, matmul
 from jax_te.kernels.dropout import Dropout
 from jax_te.kernels.heads import Heads
 from jax_te.kernels.matmul import PendingMatmul, evaluate
@@ -22,6 +22,7 @@ def is_output_step(steps: Steps) -> bool:
 def forward(op: BoundStep, product: PendingMatmul) -> tuple[jax.Array | None, Any]:
     """What `backward` needs of the product, and the result: an array that includes the addend, or Q, K and V."""
     step, uncovered = op.step, matmul.uncovered(product.a, product.b)
+    uncovered = uncovered or _heads_uncovered(op, product.dtype)
     if isinstance(step, Heads) and step.channels > 128 and (product.split or product.a.block):
         uncovered = "the registers hold no second accumulator for heads this wide"
     with product.label():
@@ -39,9 +40,10 @@ def backward(
     if isinstance(op.step, Dropout):
         return cast.forward(steps, dy, scales, request), (BoundStep(op.step, (None,)),), None
     operands = op, saved if op.step.norm else None, dy, scales  # type: ignore[attr-defined]
-    if request.quantizer is None or request.quantizer.block is not None:  # blocks need other tiles than heads do
+    uncovered = _heads_uncovered(op, dy[0].dtype)
+    if uncovered or request.quantizer is None or request.quantizer.block is not None:  # blocks need other tiles
         wide = Request(plain=dy[0].dtype, column_sum=request.column_sum)
-        unquantized, of_norm = devices.select(_heads_on_hopper, heads_reference, operands, None, request=wide)(
+        unquantized, of_norm = devices.select(_heads_on_hopper, heads_reference, operands, uncovered, request=wide)(
             *operands
         )
         gradient = cast.forward((), unquantized.plain, scales, dataclasses.replace(request, column_sum=False))
@@ -52,6 +54,12 @@ def backward(
         )
     of_angles = None if op.params[0] is None else _heads_gradients(op, saved, dy)[0][0]
     return gradient, (BoundStep(op.step, (of_angles, *of_norm)),), None
+
+
+def _heads_uncovered(op: BoundStep, dtype: jnp.dtype) -> str | None:
+    if not isinstance(op.step, Heads):
+        return None
+    return heads.uncovered(op.step.channels, None if op.params[0] is None else op.params[0].shape[-1], dtype)
 
 
 def exact_gradient(steps: Steps, saved: jax.Array | None, dy: Any) -> jax.Array:

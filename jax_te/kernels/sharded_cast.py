@@ -9,11 +9,12 @@ import jax.numpy as jnp
 
 from jax_te.backend.partitioning import Split, on_shards
 from jax_te.kernels.steps import BoundStep, Norm, Steps
+from jax_te.quantization import floats
 from jax_te.quantization.operand import Operand, Request
-from jax_te.quantization.quantizer import QuantizedTensor
+from jax_te.quantization.quantizer import WHOLE_ROW, QuantizedTensor
 
 CastFunction = Callable[..., tuple[Operand, Steps]]
-# m: rows; n: columns; N: both halves of a gated matrix; c: the scales of a state
+# m: rows; n: columns; N: both halves of a gated matrix, or blocks, as is M; c: the scales of a state
 _DIMENSIONS = {"rowwise": "mn", "columnwise": "nm", "plain": "mn", "column_sum": "n", "amax": ""}
 
 
@@ -29,10 +30,6 @@ def run(
     """Run `local(steps, *matrices, scales, request)` on each shard. The first matrix is the steps' input."""
     step, params = (steps[0].step, steps[0].params) if steps else (None, ())
     gated = getattr(step, "gated", False)
-    if request.quantizes and scales is None:  # current scaling: all shards need the amax of the whole
-        amax = reference(steps, *matrices, None, Request(amax=True))[0].amax
-        assert request.quantizer is not None and amax is not None
-        scales, request = request.quantizer.scale_for(amax), dataclasses.replace(request, column=0)
     operands = {
         i: ("mN" if gated and i == 0 else "mn", matrix) for i, matrix in enumerate(matrices) if matrix is not None
     }
@@ -41,41 +38,64 @@ def run(
         for name, dimensions in _DIMENSIONS.items()
         if getattr(request, name) not in (None, False)
     }
+    block, (rows, columns) = request.quantizer and request.quantizer.block, next(iter(operands.values()))[1].shape
+    of_scales = {name: _scale_dimensions(block, forms[name]) for name in ("rowwise", "columnwise") if name in forms}
 
     def on(fn: CastFunction, split: Split, *arrays: jax.Array) -> list[jax.Array]:
         given, rest = dict(zip(operands, arrays, strict=False)), arrays[len(operands) :]
         if gated:
             given[0] = _exchange_halves(given[0], 1, split["n"], to_pairs=True)
         own_steps = tuple(BoundStep(op.step, rest[: len(params)]) for op in steps)
-        own_scales = None if scales is None else rest[-1]
-        operand, gradients = fn(own_steps, *map(given.get, range(len(matrices))), own_scales, request)
+        own_scales = None if scales is None else rest[len(params)]
+        own_request = dataclasses.replace(request, shared=(split["m"], split["n"]))
+        operand, gradients = fn(own_steps, *map(given.get, range(len(matrices))), own_scales, own_request)
         if operand.columnwise is not None:  # shards have to meet without the zeros that a kernel adds
             exact = operand.columnwise.data[:, : len(arrays[0])]
             operand = dataclasses.replace(operand, columnwise=dataclasses.replace(operand.columnwise, data=exact))
-        made = [_combine(name, getattr(operand, name), dimensions, split) for name, dimensions in forms.items()]
-        scale_invs = [form.scale_inv for form in (operand.rowwise, operand.columnwise) if form is not None]
-        return made + scale_invs[:1] + jax.lax.psum(jax.tree.leaves(gradients), split["m"])
+        made = [_combine(name, getattr(operand, name), each, split, request) for name, each in forms.items()]
+        scale_invs = [getattr(operand, name).scale_inv for name in of_scales]
+        scale_invs = [each[:, 0] if block == (1, WHOLE_ROW) else each for each in scale_invs]
+        return made + scale_invs + jax.lax.psum(jax.tree.leaves(gradients), split["m"])
 
-    results = [*forms.values(), ""] if request.quantizes else [*forms.values()]
+    others = [*(("n", param) for param in params), *([] if scales is None else [("c", scales)])]
+    whole = "cn" if isinstance(step, Norm) else "c"
+    if block and block[1] != WHOLE_ROW:  # by this operand's shape, shards hold whole blocks
+        others.append(("MN", jnp.zeros((-(-rows // block[1]), -(-columns // block[1])))))
+        whole += "m" * bool(rows % block[1]) + "n" * bool(columns % block[1])
+    results = [*forms.values(), *of_scales.values()]
     made = on_shards(
         lambda split, *arrays: on(local, split, *arrays),
         lambda *arrays: on(reference, {"m": (), "n": ()}, *arrays),
-        [*operands.values(), *(("n", param) for param in params), *([] if scales is None else [("c", scales)])],
+        [*operands.values(), *others],
         results + ["n"] * len(params) if is_backward else results,
-        whole="cn" if isinstance(step, Norm) else "c",
+        whole=whole,
     )
     fields: dict[str, Any] = dict(zip(forms, made, strict=False))
-    for name in fields.keys() & {"rowwise", "columnwise"}:
-        fields[name] = QuantizedTensor(fields[name], made[len(forms)])
+    for name, scale_inv in zip(of_scales, made[len(forms) :], strict=False):
+        data = fields[name]
+        by_rows = block == (1, WHOLE_ROW)
+        fields[name] = QuantizedTensor(
+            data, *((scale_inv[:, None], (1, data.shape[1])) if by_rows else (scale_inv, block))
+        )
     if request.amax:
         fields["amax"] = fields["amax"][None]
     return Operand(**fields), tuple(BoundStep(op.step, tuple(made[len(results) :])) for op in steps)
 
 
-def _combine(name: str, value: Any, dimensions: str, split: Split) -> jax.Array:
+def _scale_dimensions(block: tuple[int, int] | None, of_data: str) -> str:
+    if block is None:
+        return ""
+    return (
+        of_data[0]
+        if block[1] == WHOLE_ROW
+        else (of_data[0] if block[0] == 1 else of_data[0].upper()) + of_data[1].upper()
+    )
+
+
+def _combine(name: str, value: Any, dimensions: str, split: Split, request: Request) -> jax.Array:
     """A shard's field of an operand, as its share of the whole."""
     if name == "amax":
-        return jax.lax.pmax(value.max(), split["m"] + split["n"])
+        return floats.largest_across(floats.amax(value), () if request.local_amax else split["m"] + split["n"])
     array = value.data if isinstance(value, QuantizedTensor) else value
     array = jax.lax.psum(array, split["m"]) if name == "column_sum" else array
     return _exchange_halves(array, dimensions.index("N"), split["n"], to_pairs=False) if "N" in dimensions else array

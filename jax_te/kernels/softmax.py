@@ -48,8 +48,8 @@ class SoftmaxGradient(Step):
 
 def logsumexp_and_label(softmax: Softmax, logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
     """For `[rows, columns]`, in float32: each row's `logsumexp` and its label's logit, both after the cap."""
-    is_covered = logits.dtype.itemsize == 2 and logits.size and logits.shape[1] % 64 == 0
-    uncovered = None if is_covered else "the softmax kernel takes 16-bit logits, in widths that are multiples of 64"
+    is_covered = logits.dtype.itemsize == 2 and logits.size and logits.shape[1] % 8 == 0
+    uncovered = None if is_covered else "the softmax kernel takes 16-bit logits, in widths that are multiples of 8"
     return devices.select(_on_hopper, reference, (logits, labels), uncovered, softmax=softmax)(logits, labels)
 
 

@@ -17,6 +17,7 @@ from flax import nnx
 from opt_einsum.parser import parse_einsum_input
 
 from jax_te.backend import jaxprs
+from jax_te.backend.layout import Layout
 from jax_te.nnx.convert import FLAX_CALLS, Einsum, promote_all_but_kernel
 from jax_te.nnx.grad import probing, track
 from jax_te.nnx.layers.linear import Linear
@@ -126,7 +127,15 @@ def _attach_caches(model: Any, call: Callable[[Any], Any]) -> None:
             continue
         if isinstance(layer, nnx.Einsum):
             scaling = layer.einsum_op = _CachedEinsum(scaling, layer.einsum_str)
-        scaling.cached = CacheVariable(cached)
+        scaling.cached = CacheVariable(_gathered(cached))
+
+
+def _gathered(cached: Any) -> Any:
+    """Under FSDP, once for all microbatches. Tensor parallelism wants no whole weights."""
+    layout = Layout.current()
+    if layout is None or layout.tensor:
+        return cached
+    return (jax.sharding.reshard if layout.mesh.explicit_axes else jax.lax.with_sharding_constraint)(cached, jax.P())
 
 
 def _used_as_stored(model: Any, layers: dict[str, Any], call: Callable[[Any], Any]) -> list[Any]:

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,33 +19,27 @@ from jax_te.backend import devices, explicit_axes, manual_axes
 from jax_te.backend.labels import label
 from jax_te.kernels import cast, matmul_activation, matmul_output
 from jax_te.kernels.matmul import PendingMatmul, evaluate
-from jax_te.kernels.steps import AddBias, BoundStep, Steps, run_in_float32
+from jax_te.kernels.steps import AddBias, BoundStep, Step, Steps, run_in_float32
 from jax_te.products import recompute
+from jax_te.products.placement import Placement, placement_for
 from jax_te.products.product import (
     Mode,
     Needs,
     Observation,
     Product,
+    ProductArrays,
     SideBySide,
     Weight,
     calibrate,
     in_high_precision,
     weight_operand,
 )
+from jax_te.products.sharded_dense import ShardedDenseRule
 from jax_te.products.vjp import Residual, Rule, instantiated, is_perturbed
 from jax_te.quantization.operand import Operand, Request
 from jax_te.scaling.state import ScalingState
 
 FLOAT_TYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
-
-
-class ProductArrays(NamedTuple):
-    """A product's arrays, and the steps that follow it."""
-
-    weight: Any
-    bias: Any
-    cached: Any
-    after: Any
 
 
 def fused_dense(
@@ -86,7 +80,13 @@ def fused_dense(
     ends_in_kernel = not layers[-1].after or matmul_output.is_output_step(layers[-1].after)
     fused_add = add is not None and ends_in_kernel and add.shape == (*x.shape[:-1], layers[-1].weight.shape[-1])
     in_halves = tuple(isinstance(layer.weight, SideBySide) for layer in layers)
-    run = functools.partial(_run_on_rows, DenseRule(modes, dtype, x.dtype, weight_dtypes, in_halves, fork, fused_add))
+    rule = DenseRule(modes, dtype, x.dtype, weight_dtypes, in_halves, fork, fused_add)
+    placement = placement_for(x, [first, *(layer.after for layer in layers)], products, modes)
+    run = (
+        functools.partial(_run_on_rows, rule)
+        if placement is None
+        else functools.partial(_run_on_devices, rule, placement)
+    )
     states = [product.state for product in products]
     args = (x, add.astype(dtype) if add is not None and fused_add else None, first, tuple(layers), states)
     if explicit_axes.in_use():
@@ -100,14 +100,22 @@ def fused_dense(
     return (y, *branch) if fork else y
 
 
-def takes_output_step(x: jax.Array, sequence: Sequence[BoundStep | Product], dtype: jnp.dtype) -> bool:
-    """Whether the sequence ends in a Hopper product, whose epilogue has room for a step of `matmul_output`."""
-    _, products, layers = _group(sequence)
-    if not products or layers[-1].after or not x.size or explicit_axes.in_use() or any(p.adapter for p in products):
+def takes_output_step(
+    x: jax.Array, sequence: Sequence[BoundStep | Product], dtype: jnp.dtype, step: Step, has_kernel: bool = True
+) -> bool:
+    """Whether this step of `matmul_output` is to end the sequence: for its kernel, or to be cut with its product."""
+    first, products, layers = _group(sequence)
+    if not products or layers[-1].after or not x.size or any(p.adapter for p in products):
         return False
-    mode = Mode.of(products[-1], x.dtype, dtype)
-    has_kernel = mode.in_fp8("fprop") and mode.request("input", Needs(False, False), dtype).quantizer.rounding != "e8m0"  # type: ignore[union-attr]
-    return has_kernel and min(layers[-1].weight.shape) >= 64 and not devices.target_of(x).obstacle
+    *_, mode = modes = [Mode.of(product, x.dtype, dtype) for product in products]
+    if placement := placement_for(
+        x, [first, *(layer.after for layer in layers[:-1]), (BoundStep(step),)], products, modes
+    ):
+        return not explicit_axes.in_use() if placement.layout.tensor else has_kernel
+    if explicit_axes.in_use() or not has_kernel:
+        return False
+    is_covered = mode.in_fp8("fprop") and mode.request("input", Needs(False, False), dtype).quantizer.rounding != "e8m0"  # type: ignore[union-attr]
+    return is_covered and min(layers[-1].weight.shape) >= 64 and not devices.target_of(x).obstacle
 
 
 def _run_with_adapters(x: jax.Array, sequence: Sequence[BoundStep | Product], dtype: jnp.dtype) -> jax.Array:
@@ -118,6 +126,13 @@ def _run_with_adapters(x: jax.Array, sequence: Sequence[BoundStep | Product], dt
             x = fused_dense(x, sequence[start:index], dtype) if index > start else x
             x, start = op.adapter(x, fused_dense(x, [dataclasses.replace(op, adapter=None)], dtype)), index + 1
     return fused_dense(x, sequence[start:], dtype)
+
+
+def _run_on_devices(
+    rule: "DenseRule", placement: Placement, x: Any, add: Any, first: Steps, layers: Any, states: Any
+) -> Any:
+    y, branch = ShardedDenseRule.of(rule, placement, first, layers)((x, add, first, layers), states)
+    return (y, branch) if rule.fork else (y,)
 
 
 def _run_on_rows(

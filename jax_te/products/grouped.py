@@ -14,16 +14,18 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_te.backend import devices, explicit_axes, manual_axes, ragged
 from jax_te.backend.labels import label
+from jax_te.backend.layout import Layout
 from jax_te.backend.primitives import batched_like
 from jax_te.kernels import grouped_cast, grouped_matmul
 from jax_te.kernels.groups import Groups
 from jax_te.products.dense import check_types
 from jax_te.products.dot import as_operands
 from jax_te.products.product import Mode, Needs, Product, Weight, calibrate, in_high_precision, weight_operand
+from jax_te.products.sharded_grouped import DeviceSizes, ShardedGroupedRule, whole_weights
 from jax_te.products.vjp import Residual, Rule, instantiated, is_perturbed
 from jax_te.quantization import floats
 from jax_te.quantization.operand import Operand
-from jax_te.quantization.quantizer import QuantizedTensor
+from jax_te.quantization.quantizer import QuantizedTensor, padded
 from jax_te.recipes import DelayedScaling, Float8BlockScaling
 from jax_te.scaling.state import ScalingState
 
@@ -73,13 +75,13 @@ def ragged_product(x: jax.Array, product: Product, bias: jax.Array | None, sizes
             f"A ragged product takes an input [rows, in] and weights [groups, in, out]; got {x.shape} and "
             f"{weight.shape}. Call a stack of layers under scan or vmap."
         )
-    sizes, mode = _checked_sizes(sizes, weight.shape[0], len(x)), mode_of_groups(product, x.dtype, dtype)
+    sizes = sizes if isinstance(sizes, DeviceSizes) else _checked_sizes(sizes, weight.shape[0], len(x))
+    mode = mode_of_groups(product, x.dtype, dtype)
     if mode.is_plain:
         calibrate_groups(product, mode, x, sizes)
     else:
         check_types(x.dtype, weight, dtype)
         mode.announce(state)
-        _warn_of_automatic_sharding(devices.target_of(x, weight))
     run = functools.partial(_run, _GroupedRule((mode,), dtype, x.dtype, getattr(weight, "dtype", None)))
     args = (x, weight, bias, state, sizes)
     if explicit_axes.in_use():
@@ -88,19 +90,33 @@ def ragged_product(x: jax.Array, product: Product, bias: jax.Array | None, sizes
 
 
 def _run(rule: "_GroupedRule", x: jax.Array, weight: Weight, bias: Any, state: ScalingState, sizes: Any) -> jax.Array:
-    operands, (mode,) = (x, weight, bias, Groups.of(sizes, len(x))), rule.modes
-    if not mode.is_plain:
-        return rule(operands, [state])
-    x, weight, bias, groups = manual_axes.alike(operands)
-    return _plain_rows(x.astype(rule.dtype), in_high_precision(weight, rule.dtype), bias, groups, mode.precision)
+    (mode,), layout, rows = rule.modes, Layout.current(), len(x)
+    if not isinstance(sizes, DeviceSizes) and layout is not None and rows and not mode.measures:
+        x = padded(x, layout.size(layout.axes), 1)
+        sizes = DeviceSizes.of(Groups.of(sizes, rows).size, len(x), layout)
+
+    def plainly(x: jax.Array, weight: Weight, bias: Any, sizes: jax.Array) -> jax.Array:
+        x, weight, bias, groups = manual_axes.alike((x, weight, bias, Groups.of(sizes.ravel(), len(x))))
+        return _plain_rows(x.astype(rule.dtype), in_high_precision(weight, rule.dtype), bias, groups, mode.precision)
+
+    if isinstance(sizes, DeviceSizes):
+        if not mode.is_plain:
+            return ShardedGroupedRule.of(rule, weight, sizes)((x, weight, bias, sizes.sizes), [state])[:rows]
+        own, experts = jax.P(sizes.layout.axes), jax.P(sizes.experts or None)
+        run = sizes.layout.on_each_device(plainly, (own, experts, experts, own), own)
+        return run(x, in_high_precision(weight, rule.dtype), bias, sizes.sizes)[:rows]
+    if mode.is_plain:
+        return plainly(x, weight, bias, sizes)
+    _warn_of_automatic_sharding(devices.target_of(x, weight))
+    return rule((x, weight, bias, Groups.of(sizes, rows)), [state])
 
 
 def _warn_of_automatic_sharding(target: devices.Target) -> None:
     if target.compute_capability == devices.HOPPER and target.obstacle:
         warnings.warn(
-            "With several GPUs, the ragged FP8 kernels run only inside a shard_map over all mesh axes, or under "
-            "jax.set_mesh with a mesh of one device. This product takes XLA's much slower path.",
-            stacklevel=4,
+            "With several GPUs, the ragged FP8 kernels run only under jax.set_mesh with axes named as in "
+            "docs/devices.md, or inside a shard_map over all axes. This product takes XLA's much slower path.",
+            stacklevel=5,
         )
 
 
@@ -174,6 +190,7 @@ def _multiply(
     mode: Mode, which: str, a: Operand, b: Operand, groups: Groups, dtype: jnp.dtype, bias: jax.Array | None = None
 ) -> jax.Array:
     """The "fprop" of (x, weight), the "dgrad" of (dy, weight) or the "wgrad" of (x, dy)."""
+    b = b if which == "wgrad" else whole_weights(mode, b, which)
     if not mode.in_fp8(which):
         assert a.plain is not None and b.plain is not None
         with label(kind="product", role=which):

@@ -61,6 +61,8 @@ class Product:
       precision: For whatever runs in high precision.
       is_parameter: Whether `weight` stays in memory anyway, so that a backward pass can read it at no cost.
       adapter: From the product's input and result to that result with a low-rank term added.
+      spec: The sharding of `weight`, where an annotation gives it.
+      ends_a_block: Whether, under tensor parallelism, its input's features are cut, as those of attention's heads are.
     """
 
     weight: Weight
@@ -70,6 +72,17 @@ class Product:
     precision: Any = None
     is_parameter: bool = False
     adapter: Callable[[jax.Array, jax.Array], jax.Array] | None = None
+    spec: tuple[Any, ...] = ()
+    ends_a_block: bool = False
+
+
+class ProductArrays(NamedTuple):
+    """A product's arrays, and the steps that follow it."""
+
+    weight: Any
+    bias: Any
+    cached: Any
+    after: Any
 
 
 class Needs(NamedTuple):
@@ -99,6 +112,7 @@ class Mode:
     weight_is_fp8: bool = False  # whether it comes frozen or cached
     is_float16: bool = False  # whether an infinity may be an overflow that loss scaling has to see
     recasts: bool = True  # whether a backward pass may make FP8 operands again, in place of keeping them
+    reports_locally: bool = False  # whether the probe takes each device's own amax
 
     @classmethod
     def of(cls, product: Product, *dtypes: DTypeLike) -> "Mode":
@@ -120,6 +134,7 @@ class Mode:
             weight_is_fp8=isinstance(product.weight, QuantizedTensor) or getattr(product.cached, "recipe", 0) == recipe,
             is_float16=jnp.float16 in [jnp.dtype(dtype) for dtype in dtypes],
             recasts=not keeps_casts(),
+            reports_locally=delayed and getattr(state.probe, "mesh", None) is not None,
         )
 
     def in_fp8(self, which: str) -> bool:
@@ -155,7 +170,8 @@ class Mode:
         plain = jnp.dtype(dtype) if any(which and not self.in_fp8(which) for which in users) else None
         quantizer = Quantizer.of(self.recipe, role) if self.recipe and (rowwise or columnwise) else None
         amax = self.reports or (self.is_float16 and role != "weight")
-        return Request(quantizer, rowwise, columnwise, plain, amax, column=_COLUMN[role])
+        is_local = self.reports_locally and not self.is_float16
+        return Request(quantizer, rowwise, columnwise, plain, amax, column=_COLUMN[role], local_amax=is_local)
 
     def scales(self, state: ScalingState) -> jax.Array | None:
         return scales_under(state, self.recipe) if isinstance(self.recipe, DelayedScaling) else None

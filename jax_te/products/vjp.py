@@ -158,7 +158,7 @@ def _unpack(packed: Any) -> tuple[Residual, Needs]:
 
 def _report(mode: Mode, state: ScalingState, observations: Sequence[Observation]) -> ScalingState | None:
     """The cotangent of a product's state, from what it saw of its input, its weight and its output's gradient."""
-    probe = probes.Probe(None, None, state.probe.passes) if mode.measures else None
+    probe = probes.Probe(None, None, state.probe.passes, mesh=state.probe.mesh) if mode.measures else None
     if mode.reports:
         assert isinstance(mode.recipe, DelayedScaling)
         amaxes = [observation.amax for observation in observations]

@@ -4,7 +4,7 @@ XLA flushes subnormals on a CPU and divides approximately on a GPU. Scales have 
 the same as Transformer Engine's, so the few operations that make them use integers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,11 @@ def magnitude_bits(x: ArrayLike) -> jax.Array:
 def amax(x: jax.Array, axis: int | Sequence[int] | None = None) -> jax.Array:
     """The largest magnitude, passing over NaN. It is 0 for an empty array."""
     return from_bits(jnp.max(magnitude_bits(x), axis=axis, initial=0))
+
+
+def largest_across(amaxes: jax.Array, mesh_axes: tuple[Hashable, ...]) -> jax.Array:
+    """The largest of the devices' magnitudes."""
+    return from_bits(lax.pmax(to_bits(amaxes), mesh_axes)) if mesh_axes else amaxes
 
 
 def is_positive_and_finite(x: jax.Array) -> jax.Array:

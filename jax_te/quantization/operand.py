@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_te.quantization import floats
-from jax_te.quantization.quantizer import QuantizedTensor, Quantizer
+from jax_te.quantization.quantizer import WHOLE_ROW, QuantizedTensor, Quantizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +16,9 @@ class Request:
 
     `plain` is the type of the high-precision copy, if one is wanted. `column` is the operand's place among a state's
     scales: kernels take all of those, because slicing out one would be a kernel of its own.
+
+    For a matrix that is one device's shard, `shared` has the mesh axes that cut its rows and its columns: a scale that
+    spans several shards comes from all of them. With `local_amax`, the amax need cover only the device's own.
     """
 
     quantizer: Quantizer | None = None
@@ -25,10 +28,18 @@ class Request:
     amax: bool = False
     column_sum: bool = False
     column: int = 0
+    shared: tuple[tuple[Any, ...], tuple[Any, ...]] = ((), ())
+    local_amax: bool = False
 
     @property
     def quantizes(self) -> bool:
         return self.rowwise or self.columnwise
+
+    def across(self, form: str = "") -> tuple[Any, ...]:
+        """The mesh axes that one scale spans: the whole tensor's, or that of a row of this form."""
+        if self.quantizer is None or self.quantizer.block is None:
+            return *self.shared[0], *self.shared[1]
+        return self.shared[1 if form == "rowwise" else 0] if self.quantizer.block[1] == WHOLE_ROW else ()
 
 
 @jax.tree_util.register_dataclass
@@ -65,9 +76,10 @@ def make_operand(x: jax.Array, request: Request, scales: jax.Array | None) -> Op
     rowwise = columnwise = None
     if request.quantizes:
         assert request.quantizer is not None
-        rowwise = request.quantizer(x, None if scales is None else scales[request.column])
+        rowwise = request.quantizer(x, None if scales is None else scales[request.column], request.across("rowwise"))
         if request.columnwise:
-            columnwise = rowwise.transposed() if rowwise.block is None else request.quantizer(x.mT)
+            across = request.across("columnwise")
+            columnwise = rowwise.transposed() if rowwise.block is None else request.quantizer(x.mT, None, across)
     return Operand(
         rowwise if request.rowwise else None,
         columnwise,

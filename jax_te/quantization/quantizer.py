@@ -107,13 +107,13 @@ class Quantizer:
         scale = jnp.where(floats.is_positive_and_finite(amax), jnp.where(jnp.isinf(scale), largest, scale), 1.0)
         return floats.round_down_to_power_of_two(scale) if self.rounding == "power_of_two" else scale
 
-    def __call__(self, x: jax.Array, scale: jax.Array | None = None) -> QuantizedTensor:
-        """Quantize `x`, with blocks along its last axis. Without a `scale`, it is computed from `x`."""
+    def __call__(self, x: jax.Array, scale: jax.Array | None = None, across: tuple[Any, ...] = ()) -> QuantizedTensor:
+        """Quantize `x`, with blocks along its last axis. Without a `scale`, it comes from `x` `across` mesh axes."""
         if self.block is None:
-            scale = self.scale_for(floats.amax(x)) if scale is None else scale
+            scale = self.scale_for(floats.largest_across(floats.amax(x), across)) if scale is None else scale
             return QuantizedTensor(saturating_cast(x, scale, self.dtype), floats.divide(1.0, scale))
         block = (1, max(x.shape[-1], 1)) if self.block[1] == WHOLE_ROW else self.block
-        amax = _block_amax(x, block)
+        amax = floats.largest_across(_block_amax(x, block), across)
         if self.rounding == "e8m0":
             scale, scale_inv = _e8m0_scales(amax, self.fp8_max)
             # The scale of a block with an infinity is 2**-127. XLA may take that for zero, so it goes in two steps.

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from jax_te.backend import manual_axes
 from jax_te.backend.primitives import warn_if_dropped
@@ -61,12 +62,16 @@ class Probe:
     `scale` is written only by a product that ran under another `DelayedScaling` than its state's own. That scope has
     closed by the time of the update, so the product works out the next scales itself. Their bits are inverted: of
     several proposals the smallest wins. Both are None for a state without a history. `statistics` is there on request.
+
+    With a `mesh`, the cotangent counts as replicated, but each device writes what it saw itself. So no amax crosses
+    between devices until the update, where all do at once.
     """
 
     amax: Any
     scale: Any
     passes: TracedPasses = dataclasses.field(metadata={"static": True})
     statistics: Any = None
+    mesh: Any = dataclasses.field(default=None, metadata={"static": True})
 
 
 class Tracked(NamedTuple):
@@ -137,7 +142,10 @@ def _make_probe(state: ScalingState, layer: Tracked, measure: bool) -> Probe:
         return manual_axes.vary(jnp.zeros((*shape, width), jnp.float32), axes) if wanted else None
 
     codes = zeros(amax_encoding.SLOTS, state.scale is not None)
-    return layer.stack.from_front(Probe(codes, codes, TracedPasses(layer.name), zeros(statistics.WIDTH, measure)))
+    mesh = jax.sharding.get_abstract_mesh()
+    mesh = mesh if mesh.size > 1 and not mesh.manual_axes else None
+    probe = Probe(codes, codes, TracedPasses(layer.name), zeros(statistics.WIDTH, measure), mesh)
+    return layer.stack.from_front(probe)
 
 
 def report(recipe: DelayedScaling, state: ScalingState, amaxes: Sequence[jax.Array | None]) -> Probe:
@@ -155,7 +163,7 @@ def report(recipe: DelayedScaling, state: ScalingState, amaxes: Sequence[jax.Arr
     amax, scale = (
         manual_axes.vary(amax_encoding.encode(b), manual_axes.varying(state.probe)) for b in (bits, proposal)
     )
-    return Probe(amax, scale, state.probe.passes)
+    return Probe(amax, scale, state.probe.passes, mesh=state.probe.mesh)
 
 
 def watched(state: ScalingState) -> ScalingState:
@@ -180,17 +188,33 @@ def _apply_reports(states: Sequence[ScalingState], reports: Sequence[Probe]) -> 
     for index, state in enumerate(states):
         if state.scale is not None:
             groups[state.recipe, state.scale.shape, manual_axes.varying(state)].append(index)
-    updated = list(states)
+    updated, stacks, seen = list(states), [], []
     for indices in groups.values():
         members = [
             (ScalingState(states[i].recipe, states[i].scale, states[i].amax_history), reports[i]) for i in indices
         ]
         state, probe = jax.tree.map(lambda *leaves: jnp.stack(leaves), *members)
+        stacks.append(state)
+        seen.append((amax_encoding.decode(probe.amax), amax_encoding.decode(probe.scale)))
+    if seen and reports[0].mesh is not None:
+        seen = _of_all_devices(reports[0].mesh, seen)
+    for indices, state, bits in zip(groups.values(), stacks, seen, strict=True):
         # Behind the barrier XLA no longer reads the single states, so it can overwrite donated ones without a copy.
-        stacked = _apply(jax.lax.optimization_barrier(state), probe)
+        stacked = _apply(jax.lax.optimization_barrier(state), *bits)
         for index, *arrays in zip(indices, _unstack(stacked.scale), _unstack(stacked.amax_history), strict=True):
             updated[index] = ScalingState(stacked.recipe, *arrays)
     return updated
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _of_all_devices(mesh: Any, bits: Any) -> Any:
+    """The largest of the devices' values, by one collective."""
+
+    def largest(bits: Any) -> Any:
+        joined, unravel = ravel_pytree(bits)
+        return unravel(jax.lax.pmax(joined, mesh.axis_names))
+
+    return jax.shard_map(largest, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)(bits)
 
 
 def _unstack(values: jax.Array) -> list[jax.Array]:
@@ -198,9 +222,8 @@ def _unstack(values: jax.Array) -> list[jax.Array]:
     return [floats.from_bits(bits) for bits in jnp.unstack(jax.lax.optimization_barrier(floats.to_bits(values)))]
 
 
-def _apply(state: ScalingState, probe: Probe) -> ScalingState:
+def _apply(state: ScalingState, amax: jax.Array, proposal: jax.Array) -> ScalingState:
     assert isinstance(state.recipe, DelayedScaling)
-    amax, proposal = amax_encoding.decode(probe.amax), amax_encoding.decode(probe.scale)
     if state.recipe.reduce_amax and (axes := manual_axes.untracked()):
         amax, proposal = jax.lax.pmax((amax, proposal), axes)
     state = advance(state, spread_to_columns(jnp.minimum(amax, floats.INFINITY_BITS)))

@@ -4,8 +4,7 @@ import dataclasses
 import functools
 import math
 import numbers
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,21 +12,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_te.backend import devices, explicit_axes, manual_axes
+from jax_te.backend import devices, explicit_axes
 from jax_te.backend.labels import label
+from jax_te.backend.layout import Layout
 from jax_te.kernels import cast, softmax
-from jax_te.kernels.matmul import evaluate
-from jax_te.kernels.steps import BoundStep, run_in_float32
+from jax_te.kernels.groups import BLOCK
 from jax_te.products.dense import check_types, check_width
 from jax_te.products.product import Mode, Needs, Observation, Product, calibrate, in_high_precision, weight_operand
 from jax_te.products.vjp import Residual, Rule, instantiated
 from jax_te.quantization.operand import Operand, Request
-from jax_te.quantization.quantizer import QuantizedTensor, Role, padded
+from jax_te.quantization.quantizer import QuantizedTensor, padded
+from jax_te.recipes import Float8BlockScaling, MXFP8BlockScaling
 from jax_te.scaling.state import ScalingState
+from jax_te.training.loss_passes import Pass, Tokens, on_devices
 
 _REDUCTIONS = ("none", "sum", "mean")
-_MOST_LOGITS = 1 << 30  # in one chunk
-_MOST_UNROLLED = 4  # chunks; a loop would have to clear the kernel's gradient first, and copy it in each turn
 _ALIGNMENT = 64  # of a vocabulary that Hopper's kernels take
 _FLOAT16_GAIN = 256.0  # keeps the probabilities of a large vocabulary above float16's subnormals
 
@@ -79,15 +78,15 @@ def linear_cross_entropy(
     bias = None if bias is None else jnp.asarray(bias)
     _check_arrays(x, weight, bias, labels, ignore_index)
     _check_options(reduction, chunks, z_loss=z_loss, softcap=softcap)
-    mode, tokens = Mode.of(product := Product(weight, state), x.dtype), math.prod(x.shape[:-1])
+    mode = Mode.of(product := Product(weight, state), x.dtype)
     if mode.is_plain:
         calibrate(product, mode, x)
     else:
         mode.announce(state)
-    chunks = max(min(chunks or _default_chunks(tokens, *weight.shape), tokens), 1)
-    over = softmax.Softmax(weight.shape[1], float(softcap))
-    rule = _LossRule((mode,), reduction != "none", float(z_loss), over, chunks)
-    if not (isinstance(weight, QuantizedTensor) or devices.target_of(x, weight).obstacle):
+    settings = Pass(mode, softmax.Softmax(weight.shape[1], float(softcap)), float(z_loss), chunks)
+    target, layout = devices.target_of(x, weight), _layout_for(mode, x.shape[:-1], weight.shape[1])
+    has_whole_vocabulary = target.count == 1 or (layout is not None and not layout.tensor)
+    if target.compute_capability == devices.HOPPER and has_whole_vocabulary and not isinstance(weight, QuantizedTensor):
         weight, bias = jax.tree.map(lambda array: padded(array, _ALIGNMENT), (weight, bias))
 
     def run(x: jax.Array, weight: Any, bias: Any, labels: jax.Array, weights: jax.Array, state: ScalingState) -> Any:
@@ -97,9 +96,8 @@ def linear_cross_entropy(
         divisor = jnp.where((total := factors.sum()) == 0, 1, total) if reduction == "mean" else 1
         if x.dtype != jnp.float16:  # dividing first saves a pass over the kernel's gradient, but float16 is too narrow
             factors, divisor = factors / divisor, 1
-        rows = x.reshape(tokens, x.shape[-1]), jnp.where(counts, labels, 0).ravel(), factors.ravel()
-        loss = rule(_Operands(*rows, weight, bias), [state])
-        return loss.reshape(labels.shape) if reduction == "none" else loss / divisor
+        rule = _LossRule((mode,), reduction != "none", settings, layout and layout.on_current_mesh())
+        return rule(_Operands(x, jnp.where(counts, labels, 0), factors, weight, bias), [state]) / divisor
 
     args = x, weight, bias, jnp.asarray(labels, jnp.int32), jnp.asarray(1 if weights is None else weights, jnp.float32)
     if explicit_axes.in_use():
@@ -108,10 +106,13 @@ def linear_cross_entropy(
     return run(*args, state)
 
 
-def _default_chunks(tokens: int, features: int, vocabulary: int) -> int:
-    """Each chunk costs a pass over the kernel's gradient, so logits that are smaller than that are a poor bargain."""
-    wanted = min(4 if tokens >= 8192 else 8, max(tokens // max(features, 1), 2))
-    return max(wanted, -(-tokens * vocabulary // _MOST_LOGITS))
+def _layout_for(mode: Mode, leading: tuple[int, ...], vocabulary: int) -> Layout | None:
+    """The mesh's, if its devices can share these tokens. Its tensor axis cuts the vocabulary, if that divides."""
+    layout = Layout.current()
+    if layout is None or layout.own(leading) is None or mode.measures or isinstance(mode.recipe, MXFP8BlockScaling):
+        return None
+    multiple = layout.size(layout.tensor) * (BLOCK if isinstance(mode.recipe, Float8BlockScaling) else 1)
+    return layout if vocabulary % multiple == 0 else layout.without_tensor_parallelism()
 
 
 def _check_arrays(x: jax.Array, weight: Any, bias: jax.Array | None, labels: Any, ignore_index: int) -> None:
@@ -166,9 +167,8 @@ class _LossRule(Rule):
     """It makes both gradients whatever is differentiated. Under `jit`, JAX removes what nothing uses."""
 
     is_summed: bool
-    z_loss: float
-    over: softmax.Softmax
-    chunks: int
+    settings: Pass
+    layout: Layout | None
 
     def needs(self, operands: Any) -> list[Needs]:
         return [Needs(True, True)]
@@ -199,62 +199,19 @@ class _LossRule(Rule):
         )
         return _Operands(of_x, None, cotangent * made.losses, of_weight, of_bias), [made.observations[2]]
 
-    def _losses(self, logits: jax.Array, labels: jax.Array, cotangent: jax.Array | None) -> tuple[jax.Array, Any]:
-        """The tokens' losses and, given their `cotangent`, the steps from the logits to their gradient."""
-        with label(kind="softmax"):
-            total, of_label = softmax.logsumexp_and_label(self.over, logits, labels)
-        validity = jnp.where((labels >= 0) & (labels < self.over.width), 1, jnp.nan)
-        losses = (total - of_label + (self.z_loss * total * total if self.z_loss else 0)) * validity
-        if cotangent is None:
-            return losses, None
-        of_total = cotangent * validity * (1 + 2 * self.z_loss * total if self.z_loss else 1)
-        return losses, (BoundStep(softmax.SoftmaxGradient(self.over), (total, of_total, -cotangent, labels)),)
-
     def _pass(self, operands: _Operands, state: ScalingState, cotangents: jax.Array | None) -> _Pass:
         """All chunks. Without the `cotangents` of the tokens' losses, it makes no gradients."""
-        (mode,), dtype, has_gradients = self.modes, operands.x.dtype, cotangents is not None
-        trains_weight = has_gradients and not isinstance(operands.weight, QuantizedTensor)
-        needs, scales = Needs(has_gradients, trains_weight), mode.scales(state)
+        (mode,), tokens, has_gradients = self.modes, Tokens(*operands[:2], cotangents), cotangents is not None
+        needs = Needs(has_gradients, has_gradients and not isinstance(operands.weight, QuantizedTensor))
         with label(kind="quantize", role="weight"):
-            weight = _as_operand(operands.weight, scales, mode.request("weight", needs, dtype))
-
-        def quantized(role: Role, steps: Any, values: jax.Array, sums: bool = False) -> tuple[Operand, Observation]:
-            request = dataclasses.replace(mode.request(role, needs, dtype), column_sum=sums)
-            with label(kind="quantize", role=role):
-                operand = cast.forward(steps, values, scales, request)
-            return operand, mode.observe(state, role, operand.amax, functools.partial(run_in_float32, steps, values))
-
-        def one_chunk(totals: tuple[Any, Any], chunk: Any) -> Any:
-            (of_table, of_bias), (x, labels, cotangent) = totals, chunk
-            x, of_input = quantized("input", (), x)
-            logits = evaluate(mode.multiply("fprop", x, weight, dtype, operands.bias))
-            losses, steps = self._losses(logits, labels, cotangent)
-            if steps is None:
-                return totals, (losses, None, (of_input, Observation()))
-            gradient, of_gradient = quantized("grad_output", steps, logits, operands.bias is not None)
-            gradient = mode.flag_overflow(gradient, of_input)
-            if trains_weight:
-                of_table = evaluate(mode.multiply("wgrad", gradient, x, jnp.float32, addend=of_table))
-            totals = of_table, gradient.column_sum if of_bias is None else of_bias + gradient.column_sum
-            return totals, (losses, evaluate(mode.multiply("dgrad", gradient, weight, dtype)), (of_input, of_gradient))
-
-        chunks = jax.tree.map(self._cut, (operands.x, operands.labels, cotangents))
-        if self.chunks <= _MOST_UNROLLED and devices.target_of(operands).compute_capability:
-            totals, (*rows, seen) = _unrolled(one_chunk, (None, None), chunks)
+            weight = _as_operand(operands.weight, mode.scales(state), mode.request("weight", needs, operands.x.dtype))
+        if self.layout is None:
+            made = self.settings(tokens, weight, operands.bias, state, needs)
         else:
-            sums = (operands.weight.T if trains_weight else None, operands.bias if has_gradients else None)
-            zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, jnp.float32), sums)
-            zeros = manual_axes.vary(zeros, manual_axes.varying(operands))
-            totals, (*rows, seen) = jax.lax.scan(one_chunk, zeros, chunks)
-        losses, of_x = jax.tree.map(lambda cut: _joined(cut, len(operands.x)), rows)
+            made = on_devices(self.settings, self.layout, needs, tokens, weight, operands.bias, mode.scales(state))
         of_weight = mode.observe(state, "weight", weight.amax, functools.partial(in_high_precision, operands.weight))
-        gradients = of_x, totals[0].T if trains_weight else None, totals[1]
-        return _Pass(losses, gradients, (_of_all_chunks(seen[0]), of_weight, _of_all_chunks(seen[1])))
-
-    def _cut(self, rows: jax.Array) -> jax.Array:
-        """A chunk takes every nth token, so that it has an equal share of each device's."""
-        rows = jnp.pad(rows, [(0, -len(rows) % self.chunks)] + [(0, 0)] * (rows.ndim - 1))
-        return rows.reshape(len(rows) // self.chunks, self.chunks, *rows.shape[1:]).swapaxes(0, 1)
+        gradients = made.x, made.table.T if needs.wgrad else None, made.bias
+        return _Pass(made.losses, gradients, (made.seen[0], of_weight, made.seen[1]))
 
 
 def _as_operand(weight: Any, scales: jax.Array | None, request: Request) -> Operand:
@@ -264,23 +221,3 @@ def _as_operand(weight: Any, scales: jax.Array | None, request: Request) -> Oper
     swapped = dataclasses.replace(request, rowwise=request.columnwise, columnwise=request.rowwise)
     table = cast.forward((), weight.T, scales, swapped)
     return Operand(table.columnwise, table.rowwise, None if table.plain is None else table.plain.T, table.amax)
-
-
-def _unrolled(step: Callable[[Any, Any], Any], carried: Any, stacked: Any) -> Any:
-    """`jax.lax.scan` without the loop, so what is carried may start as None."""
-    results: list[Any] = []
-    for index in range(len(jax.tree.leaves(stacked)[0])):
-        given = jax.tree.map(operator.itemgetter(index), stacked)
-        carried, result = step(carried, given)
-        # Otherwise XLA runs the turns side by side. It still drops what nothing uses.
-        carried, result, stacked = jax.lax.optimization_barrier((carried, result, stacked))
-        results.append(result)
-    return carried, jax.tree.map(lambda *each: jnp.stack(each), *results)
-
-
-def _joined(cut: jax.Array, tokens: int) -> jax.Array:
-    return cut.swapaxes(0, 1).reshape(cut.shape[0] * cut.shape[1], *cut.shape[2:])[:tokens]
-
-
-def _of_all_chunks(seen: Observation) -> Observation:
-    return Observation(jax.tree.map(jnp.ravel, seen.amax), jax.tree.map(lambda each: each.sum(0), seen.statistics))

@@ -24,7 +24,9 @@ def check_logsumexp(rows, columns, width, softcap, run):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [(256, 1024, 1024, 0.0), (77, 320, 257, 0.0), (130, 50304, 50257, 30.0)], ids=str)
+@pytest.mark.parametrize(
+    "case", [(256, 1024, 1024, 0.0), (77, 320, 257, 0.0), (64, 1000, 1000, 0.0), (130, 50304, 50257, 30.0)], ids=str
+)
 def test_logsumexp(case):
     check_logsumexp(*case, run_kernel)
 

@@ -38,7 +38,8 @@ def quantize_blocks(source: Prologue, request: Request, source_dtype: DTypeLike)
     shapes = {"rowwise": (rows, width), "columnwise": (width, rows)}
     if quantizer.block[1] == WHOLE_ROW:
         seen = run(source, Request(), measure=forms)
-        scales = {name: quantizer.scale_for(floats.amax(seen[f"{name}_amax"], 0), source_dtype) for name in forms}
+        amaxes = {n: floats.largest_across(floats.amax(seen[f"{n}_amax"], 0), request.across(n)) for n in forms}
+        scales = {name: quantizer.scale_for(amax, source_dtype) for name, amax in amaxes.items()}
         outs = run(source, request, scales={name: scale[None] for name, scale in scales.items()}, measure=measure)
         for name, scale in scales.items():
             tensors[name] = QuantizedTensor(

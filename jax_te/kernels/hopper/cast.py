@@ -71,7 +71,7 @@ def with_a_scale(
     """The kernel `run(scales, request)`. Without delayed `scales`, a first pass of it finds the amax."""
     if request.quantizes and scales is None:
         assert request.quantizer is not None
-        amax = floats.amax(run(None, Request(amax=True))["amax"])
+        amax = floats.largest_across(floats.amax(run(None, Request(amax=True))["amax"]), request.across())
         scales, request = request.quantizer.scale_for(amax)[None], dataclasses.replace(request, column=0)
     return run(scales, request)
 

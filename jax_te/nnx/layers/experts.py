@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_te.functional.routing import Load, combine, dispatch, gates_by_row, route
+from jax_te.backend.tabulation import untabulated
+from jax_te.functional.dispatcher import Dispatcher, ShardedDispatcher
+from jax_te.functional.routing import Load, Order, route
 from jax_te.kernels.steps import Activation
 from jax_te.nnx.arguments import check_choice, check_sizes
 from jax_te.nnx.layers.grouped_linear import GroupedLinear
@@ -17,13 +19,15 @@ from jax_te.nnx.layers.linear import DEFAULT_KERNEL_INIT, DEFAULT_RECIPE
 from jax_te.nnx.ops.activations import make_activation
 from jax_te.nnx.ops.norms import make_norm
 from jax_te.nnx.ops.operation import Operation
+from jax_te.products.grouped import mode_of_groups
+from jax_te.products.product import Product
 from jax_te.recipes import Recipe
 
 
 class MixtureOfExperts(nnx.Module):
     """`layer_norm` and a `router`, then `fc1`, an activation and `fc2` of each token's `top_k` experts.
 
-    No token is dropped. The router stays in high precision, and the experts are two `GroupedLinear` layers.
+    No token is dropped unless you ask. The router stays in high precision, and the experts are `GroupedLinear` layers.
 
     Args:
       hidden_size: The features of the input and of the output.
@@ -33,6 +37,8 @@ class MixtureOfExperts(nnx.Module):
       normalize_top_k: Scale each token's gates to a sum of 1.
       gate_scale: A further factor on all gates.
       router_bias: Whether the router adds a bias to its logits.
+      capacity_factor: Under expert parallelism, a device has room for this many times its even share of rows, and drops
+        the rest. None has room for any routing, which takes up to as many times the memory as there are such devices.
       eps, normalization, zero_centered_gamma, activation, init_method: As for `LayerNormMLP`.
       use_bias, dtype, param_dtype, recipe, rngs: As for `Linear`.
 
@@ -60,6 +66,7 @@ class MixtureOfExperts(nnx.Module):
         normalize_top_k: bool = True,
         gate_scale: float = 1.0,
         router_bias: bool = False,
+        capacity_factor: float | None = None,
         eps: float = 1e-5,
         normalization: str = "RMSNorm",
         zero_centered_gamma: bool = False,
@@ -75,7 +82,9 @@ class MixtureOfExperts(nnx.Module):
         check_choice("router_score", router_score, ("softmax", "sigmoid"))
         if top_k > num_experts:
             raise ValueError(f"top_k={top_k} cannot exceed num_experts={num_experts}.")
-        self.top_k, self.router_score = top_k, router_score
+        if capacity_factor is not None and not capacity_factor > 0:
+            raise ValueError(f"capacity_factor must be above 0, or None to drop nothing; got {capacity_factor!r}.")
+        self.top_k, self.router_score, self.capacity_factor = top_k, router_score, capacity_factor
         self.normalize_top_k, self.gate_scale = normalize_top_k, gate_scale
         init = init_method or DEFAULT_KERNEL_INIT
         common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
@@ -95,15 +104,26 @@ class MixtureOfExperts(nnx.Module):
                 "Experts take x of [..., length, hidden_size], and a token_mask of [..., length] or None; got "
                 f"{x.shape} and {None if real is None else real.shape}."
             )
-        gates, order, load = route(self.router(x), real, self.top_k, self.router_score, self.normalize_top_k)
-        gates = gates_by_row(gates * self.gate_scale, order)[:, None]
-        rows = self.fc1(dispatch(x.reshape(-1, x.shape[-1]), order), order.sizes)
+        first, second = (layer.scaling.product(layer.kernel[...]) for layer in (self.fc1, self.fc2))
+        dispatcher = self._on_devices(x, first) or Dispatcher(x.shape)
+        sent, load = dispatcher.send(x, self.router(x), real, self._route, first)
+        rows = self.fc1(sent.rows, sent.sizes)
         # With the gates before fc2, the backward pass needs none of its wide output.
-        rows, bias = self.fc2(recomputed(_gated, self.activation, rows, gates), order.sizes)
-        if bias is not None:
-            biases = jnp.repeat(bias.astype(jnp.float32), order.sizes, axis=0, total_repeat_length=len(rows))
-            rows += (gates * biases).astype(rows.dtype)
-        return combine(rows, order).reshape(x.shape), load
+        rows, bias = self.fc2(recomputed(_gated, self.activation, rows, sent.gates), sent.sizes)
+        return dispatcher.bring_back(rows, sent, bias, second), load
+
+    @untabulated
+    def _route(self, logits: jax.Array, real: jax.Array | None) -> tuple[jax.Array, Order, Load]:
+        gates, order, load = route(logits, real, self.top_k, self.router_score, self.normalize_top_k)
+        return gates * self.gate_scale, order, load
+
+    @untabulated
+    def _on_devices(self, x: jax.Array, product: Product) -> Dispatcher | None:
+        """Statistics, adapters and a calibration without a gradient all take one order of the rows of all devices."""
+        mode, has_adapter = mode_of_groups(product), self.fc1.scaling.adapter or self.fc2.scaling.adapter
+        if mode.measures or has_adapter or (mode.calibrating and mode.is_plain):
+            return None
+        return ShardedDispatcher.of(x.shape, self.fc1.num_gemms, self.top_k, self.capacity_factor)
 
 
 def _gated(activation: Operation, rows: jax.Array, gates: jax.Array) -> jax.Array:

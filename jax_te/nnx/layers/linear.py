@@ -55,6 +55,8 @@ class Linear(nnx.Module):
       [[4. 4.]]
     """
 
+    _ends_a_block = False
+
     def __init__(
         self,
         in_features: int,
@@ -85,7 +87,14 @@ class Linear(nnx.Module):
     def links(self) -> list[BoundStep | Product]:
         """The product and the bias, in the form that the fuser takes."""
         adapter = self.scaling.adapter and self.scaling.adapter.after_matmul
-        product = dataclasses.replace(self.scaling.product(self.kernel[...]), is_parameter=True, adapter=adapter)
+        sharding = self.kernel.get_metadata().get("out_sharding")
+        product = dataclasses.replace(
+            self.scaling.product(self.kernel[...]),
+            is_parameter=True,
+            adapter=adapter,
+            spec=tuple(getattr(sharding, "spec", sharding) or ())[-2:],  # without the axis of a stack
+            ends_a_block=self._ends_a_block,
+        )
         if product.weight.ndim != 2:
             raise ValueError(f"This kernel, {product.weight.shape}, is a stack of layers; call it under scan or vmap.")
         return [product] if self.bias is None else [product, BoundStep(AddBias(), (self.bias[...],))]

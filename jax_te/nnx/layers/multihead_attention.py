@@ -14,10 +14,11 @@ from jax_te.attention.core import from_batch_first, ids_batch_first, to_batch_fi
 from jax_te.attention.masks import shared_starts
 from jax_te.attention.rope import angles_at, angles_for, split_qkv
 from jax_te.attention.tokens import Tokens
+from jax_te.backend.layout import sequence_first
 from jax_te.backend.tabulation import untabulated
 from jax_te.fuser.basic_operations import UnitLength
 from jax_te.fuser.execution import Node, Unfused
-from jax_te.kernels.heads import CHANNELS, Heads, rotate
+from jax_te.kernels.heads import Heads, rotate, uncovered
 from jax_te.kernels.steps import BoundStep, Norm
 from jax_te.nnx.arguments import check_choice, check_sizes, refuse
 from jax_te.nnx.layers.dot_product_attention import DotProductAttention
@@ -168,6 +169,7 @@ class MultiheadAttention(nnx.Module):
         if attention_type == "cross":
             self.key_value = linear(kv_width)
         self.proj = Linear(q_width, hidden_size, kernel_init=output_layer_init_method or DEFAULT_KERNEL_INIT, **product)
+        self.proj._ends_a_block = True
 
         def head_norm() -> Any:
             if qk_norm_type == "L2Normalization":
@@ -207,7 +209,8 @@ class MultiheadAttention(nnx.Module):
           the bias of `proj`, then the norm's output.
         """
         mask = mask_options(attention_mask, attn_mask_type, window_size, bottom_right_diagonal)
-        return run(self.operations(encoder_output, rotary_pos_emb, **mask, **options), hidden_states)
+        with sequence_first(self.qkv_format == "sbhd"):
+            return run(self.operations(encoder_output, rotary_pos_emb, **mask, **options), hidden_states)
 
     @untabulated
     def operations(self, encoder_output: jax.Array | None, rotary_pos_emb: Any, **options: Any) -> Sequence[Any]:
@@ -230,12 +233,17 @@ class MultiheadAttention(nnx.Module):
         return ending_in(self.proj, operations, self.return_bias)
 
     def _heads_step(
-        self, tables: Any, options: dict[str, Any], leading: tuple[int, ...], dtype: jnp.dtype
+        self, tables: Any, options: dict[str, Any], leading: tuple[int, ...], dtype: jnp.dtype, takes: Any
     ) -> tuple[BoundStep, list[Node]] | None:
         """The split into heads, RoPE and the norms as one step, and attention after it; None if no kernel does that."""
         channels, norms = self.kv_channels, [_as_norm(norm, self.kv_channels) for norm in (self.q_norm, self.k_norm)]
         is_alike = (tables[0] is None) == (tables[1] is None) and norms[0] and norms[1] and norms[0][0] == norms[1][0]
-        if not is_alike or channels not in CHANNELS or dtype.itemsize != 2 or len(leading) != len(self.qkv_format) - 2:
+        if not is_alike or len(leading) != len(self.qkv_format) - 2:
+            return None
+        (norm, q_params), (_, k_params) = norms  # type: ignore[misc]
+        counts = self.num_attention_heads, self.num_gqa_groups
+        step = Heads(*counts, channels, self.rotary_pos_interleaved, norm, self.qk_norm_before_rope)
+        if not takes(step, has_kernel=not uncovered(channels, None, dtype)):
             return None
         tokens, angles = to_batch_first(jnp.empty((*leading, 0)), self.qkv_format), None
         if tables[0] is not None:
@@ -244,15 +252,13 @@ class MultiheadAttention(nnx.Module):
                 self._angles(table, tokens, side, options)
                 for table, side in zip(tables, ["q"] if is_shared else ["q", "kv"], strict=False)
             ]
-            if (dim := sides[0].shape[-1]) % 16 or not dim or sides[-1].shape[-1] != dim:
+            dim = sides[0].shape[-1]
+            if not dim or sides[-1].shape[-1] != dim or not takes(step, has_kernel=not uncovered(channels, dim, dtype)):
                 return None
             spread = (
                 from_batch_first(jnp.broadcast_to(each, (*tokens.shape[:2], dim)), self.qkv_format) for each in sides
             )
             angles = jnp.stack([each.reshape(-1, dim) for each in spread])
-        (norm, q_params), (_, k_params) = norms  # type: ignore[misc]
-        counts = self.num_attention_heads, self.num_gqa_groups
-        step = Heads(*counts, channels, self.rotary_pos_interleaved, norm, self.qk_norm_before_rope)
 
         def attend(qkv: tuple[jax.Array, ...]) -> jax.Array:
             q, k, v = (x.reshape(*leading, -1, channels) for x in qkv)

@@ -9,15 +9,16 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jax_te.backend.layout import sequence_first
 from jax_te.functional.dropout import check_rate
 from jax_te.fuser.execution import Add, Fork
 from jax_te.nnx.arguments import check_choice, refuse
 from jax_te.nnx.layers.layernorm_linear import LayerNormMLP
 from jax_te.nnx.layers.linear import DEFAULT_RECIPE
 from jax_te.nnx.layers.multihead_attention import MultiheadAttention, mask_options
+from jax_te.nnx.ops import operation
 from jax_te.nnx.ops.dropout import Dropout
 from jax_te.nnx.ops.norms import make_norm
-from jax_te.nnx.ops.operation import run
 from jax_te.recipes import Recipe
 
 _QUERY_LENGTHS = ("cu_seqlens_q", "cu_seqlens_q_padded", "max_seqlen_q")
@@ -219,6 +220,10 @@ class TransformerLayer(nnx.Module):
             own_options, options = self._share_lengths(self.inter_attention, options, own, cross)
         attention = self.self_attention.operations(None, rotary_pos_emb, **own, **own_options)
         dropout, drop_path = self.dropout._nodes(deterministic), self.drop_path._nodes(deterministic)
+
+        def run(operations: Sequence[Any], *inputs: jax.Array) -> Any:
+            with sequence_first(self.self_attention.qkv_format == "sbhd"):
+                return operation.run(operations, *inputs)
 
         if self.parallel_attention_mlp:
             attended, x = run([Fork(), *attention], x)

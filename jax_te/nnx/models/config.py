@@ -44,7 +44,7 @@ class LanguageModelConfig:
       rope_scaling: A `RopeScaling`, or None.
       embedding_dropout, attention_dropout, hidden_dropout: The rates while the model is in training mode.
       num_experts: 0 for a dense model.
-      top_k, normalize_top_k, router_score, gate_scale: As for `MixtureOfExperts`.
+      top_k, normalize_top_k, router_score, gate_scale, capacity_factor: As for `MixtureOfExperts`.
       expert_ffn_hidden_size: The features of the activation's output in one expert; by default `ffn_hidden_size`.
       dense_layers: The layers, counted from 0, that have a dense MLP in a model with experts.
       balancing_loss_weight: The factor on the routers' balancing loss in `loss`.
@@ -103,6 +103,7 @@ class LanguageModelConfig:
     normalize_top_k: bool = True
     router_score: str = "softmax"
     gate_scale: float = 1.0
+    capacity_factor: float | None = None
     expert_ffn_hidden_size: int | None = None
     dense_layers: tuple[int, ...] = ()
     balancing_loss_weight: float = 0.0

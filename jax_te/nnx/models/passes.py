@@ -17,7 +17,7 @@ from jax_te.functional.routing import Load
 from jax_te.nnx.layers.cache import KeyValueCache
 from jax_te.nnx.layers.experts import recomputed
 from jax_te.nnx.models.config import LanguageModelConfig, layer_kind, stacked_layers
-from jax_te.nnx.models.sharding import split_by_batch, with_automatic_axes, with_whole_rows
+from jax_te.nnx.models.sharding import split_by_tokens, with_automatic_axes, with_whole_rows
 from jax_te.nnx.models.stacks import changed_state, run_stack
 from jax_te.products.dense import fused_dense
 from jax_te.scaling.scope import autocast
@@ -58,7 +58,7 @@ def features(
         x += look_up(model.position_embedding.embedding[...], _positions(tokens, segment_ids, caches), model.dtype)
     elif config.positions == "rope":
         angles = _angles(config, tokens.shape[1] if caches is None else caches[0].positions.shape[-1])
-    x, new_caches, loads = model.dropout(split_by_batch(x), deterministic=deterministic), [], []
+    x, new_caches, loads = model.dropout(split_by_tokens(x), deterministic=deterministic), [], []
     options = {"rotary_pos_emb": angles, "segment_ids": segment_ids, "deterministic": deterministic}
     for index, (stack, layers) in enumerate(zip(model.stacks, stacked_layers(config), strict=True)):
         kind, cache = layer_kind(config, layers[0]), None if caches is None else caches[index]

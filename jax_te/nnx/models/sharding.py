@@ -1,33 +1,24 @@
 """How a model lies on a mesh. The names of the mesh's axes say what each is for."""
 
-from collections.abc import Collection
 from typing import Any
 
 import jax
 from flax import nnx
 
 from jax_te.backend import explicit_axes
-from jax_te.functional.routing import Load
+from jax_te.backend.layout import NAMES, axes_for, dividing, expert_spec
 from jax_te.nnx.scaling import follow
-from jax_te.scaling.scope import current_scope
 
-_MESH_AXES = {
-    "batch": ("replica", "data", "dp", "fsdp", "expert", "ep"),
-    "hidden": ("fsdp", "data", "dp"),
-    "wide": ("model", "tensor", "tp"),
-    "experts": ("expert", "ep"),
-}
-# The roles of the last axes of each parameter that is sharded. Those of experts have one more before them.
-_ROLES: dict[tuple[str, ...], tuple[str | None, ...]] = {
-    ("embedding", "embedding"): ("wide", "hidden"),
-    ("head", "embedding"): ("wide", "hidden"),
-    ("layernorm_qkv", "kernel"): ("hidden", "wide"),
-    ("layernorm_qkv", "bias"): ("wide",),
-    ("proj", "kernel"): ("wide", "hidden"),
-    ("fc1", "kernel"): ("hidden", "wide"),
-    ("fc1", "bias"): ("wide",),
-    ("fc2", "kernel"): ("wide", "hidden"),
-    ("fc2", "bias"): (None,),
+_FSDP, _TENSOR = ("fsdp", "expert", "context"), ("tensor",)
+# The roles of the mesh axes that cut the last axes of each parameter that is sharded. A kernel of several parts, such
+# as Q, K and V, is stored by rows: a device's columns are no single range of it, and it gets them as FP8.
+_ROLES: dict[tuple[str, ...], tuple[tuple[str, ...], ...]] = {
+    ("embedding", "embedding"): (_TENSOR, _FSDP),
+    ("head", "embedding"): (_TENSOR, _FSDP),
+    ("layernorm_qkv", "kernel"): (_TENSOR + _FSDP, ()),
+    ("proj", "kernel"): (_TENSOR, _FSDP),
+    ("fc1", "kernel"): (_TENSOR + _FSDP, ()),
+    ("fc2", "kernel"): (_TENSOR, _FSDP),
 }
 
 
@@ -36,47 +27,40 @@ def annotate(model: nnx.Module) -> None:
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty or mesh.manual_axes:
         return
-    if mesh.size > 1 and not any(name in mesh.shape for names in _MESH_AXES.values() for name in names):
+    if unknown := [name for name, size in mesh.shape.items() if size > 1 and name not in axes_for(*NAMES)]:
         raise ValueError(
-            f"A LanguageModel shards by the names of the mesh's axes, and knows none of {mesh.axis_names}. Use "
-            '"data" for FSDP, "model" for tensor parallelism, "expert" for experts, or "replica" for whole copies.'
+            f"A LanguageModel shards by the names of the mesh's axes, and knows none of {tuple(unknown)}. Use "
+            '"data" for FSDP, "replica" for whole copies, "model" for tensor parallelism, "context" for a long '
+            'sequence, and "expert" for experts.'
         )
     for path, param in nnx.to_flat_state(nnx.state(model, nnx.Param)):
-        variable, roles = follow(model, path), _ROLES.get(tuple(map(str, path[-2:])), ())
-        if roles and param.ndim == len(roles) + 2:
-            roles = ("experts", *roles)
-        roles = (None,) * (param.ndim - len(roles)) + roles
-        spec = tuple(_axis_for(role, size) for role, size in zip(roles, param.shape, strict=True))
+        variable, spec = follow(model, path), _spec(tuple(map(str, path[-2:])), param.shape)
         place = jax.sharding.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint
         variable.set_value(place(variable[...], jax.P(*spec)))
         variable.set_metadata(out_sharding=spec)
 
 
-def _axis_for(role: str | None, size: int) -> str | None:
-    sizes = jax.sharding.get_abstract_mesh().shape
-    name = next((name for name in _MESH_AXES.get(role or "", ()) if name in sizes), None)
-    return name if name is not None and size % sizes[name] == 0 else None
-
-
-def _dividing(size: int, candidates: Collection[str]) -> tuple[str, ...]:
-    """As many of these axes of the mesh as divide `size` together."""
-    mesh, names = jax.sharding.get_abstract_mesh(), []
-    for name in mesh.axis_names:
-        if name in candidates and name not in mesh.manual_axes and size % mesh.shape[name] == 0:
-            names.append(name)
-            size //= mesh.shape[name]
-    return tuple(names)
+def _spec(name: tuple[str, ...], shape: tuple[int, ...]) -> tuple[Any, ...]:
+    if len(shape) == 4:
+        return None, *expert_spec(shape[1:])
+    roles = _ROLES.get(name, ())
+    roles = ((),) * (len(shape) - len(roles)) + roles
+    cuts = (dividing(size, sum(map(axes_for, own), ())) for own, size in zip(roles, shape, strict=True))
+    return tuple(jax.P(*(axes or None for axes in cuts)))
 
 
 def batch_spec(size: int) -> jax.P:
-    names = _dividing(size, _MESH_AXES["batch"])
-    return jax.P(names) if names else jax.P()
+    names = dividing(size, axes_for("replica", "fsdp", "expert"))
+    return jax.P(names) if names and not jax.sharding.get_abstract_mesh().manual_axes else jax.P()
 
 
-def split_by_batch(x: jax.Array) -> jax.Array:
+def split_by_tokens(x: jax.Array) -> jax.Array:
     """Without this, the activations would take over the sharding of the embedding's features."""
-    spec = batch_spec(len(x))
-    return jax.lax.with_sharding_constraint(x, spec) if spec else x
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty or mesh.manual_axes:
+        return x
+    sequence = dividing(x.shape[1], (*axes_for("context"), *axes_for("tensor")))
+    return jax.lax.with_sharding_constraint(x, jax.P(*batch_spec(len(x)) or [None], sequence or None))
 
 
 def replicated(x: jax.Array) -> jax.Array:
@@ -89,26 +73,6 @@ def with_whole_rows(table: jax.Array) -> jax.Array:
     if not batch_spec(0):
         return table
     return jax.lax.with_sharding_constraint(table, jax.P(jax.P.UNCONSTRAINED, None))
-
-
-def on_own_tokens(experts: Any, x: jax.Array, real: jax.Array | None) -> tuple[jax.Array, Load]:
-    """`experts(x, real)`, with each device routing its own tokens and gathering the weights.
-
-    The grouped kernels run only inside a `shard_map`, and a sort of all devices' tokens would be slow.
-    """
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.size <= 1 or mesh.manual_axes or current_scope().calibrating:  # calibration writes state, which must leave
-        return experts(x, real)
-    batch = _dividing(len(x), _MESH_AXES["batch"])
-    length = _dividing(x.shape[1], set(mesh.axis_names) - set(batch))
-    tokens = jax.P(batch or None, length or None)
-
-    @jax.shard_map(in_specs=(jax.P(), tokens, tokens), out_specs=(tokens, jax.P(batch or None)))
-    def run(experts: Any, x: jax.Array, real: jax.Array | None) -> tuple[jax.Array, Load]:
-        y, load = experts(x, real)
-        return y, jax.lax.psum(load, length)
-
-    return run(experts, x, real)
 
 
 def with_automatic_axes(fn: Any, out_specs: Any, *args: Any) -> Any:

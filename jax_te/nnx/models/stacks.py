@@ -16,7 +16,6 @@ from jax_te.nnx.layers.cache import KeyValueCache
 from jax_te.nnx.layers.experts import MixtureOfExperts
 from jax_te.nnx.layers.transformer import TransformerLayer
 from jax_te.nnx.models.config import EXACT_ACTIVATIONS, LanguageModelConfig, LayerKind
-from jax_te.nnx.models.sharding import on_own_tokens
 from jax_te.nnx.ops.dropout import Dropout
 from jax_te.nnx.ops.norms import make_norm
 from jax_te.nnx.ops.operation import Operation, run
@@ -43,7 +42,7 @@ class ExpertLayer(nnx.Module):
         attention = self.self_attention.operations(None, rotary_pos_emb, **options)
         deterministic, ids = options["deterministic"], options["segment_ids"]
         x = run([Fork(), *attention, *self.dropout._nodes(deterministic), Add(joins=True)], x)
-        y, load = on_own_tokens(self.layernorm_mlp, x, None if ids is None else ids != 0)
+        y, load = self.layernorm_mlp(x, None if ids is None else ids != 0)
         return x + self.dropout(y, deterministic=deterministic), load
 
 
@@ -104,6 +103,7 @@ def _make_layer(
             router_score=config.router_score,
             normalize_top_k=config.normalize_top_k,
             gate_scale=config.gate_scale,
+            capacity_factor=config.capacity_factor,
             router_bias=config.router_bias,
             eps=config.layernorm_epsilon,
             use_bias=config.mlp_bias,

@@ -1,6 +1,7 @@
 """Dropout as an operation."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from flax import nnx
@@ -8,6 +9,7 @@ from flax import nnx
 from jax_te.backend.tabulation import untabulated
 from jax_te.functional.dropout import check_rate, dropout, dropout_step
 from jax_te.fuser.execution import Node, Unfused
+from jax_te.kernels.dropout import Dropout as DropoutStep
 from jax_te.kernels.steps import BoundStep
 from jax_te.nnx.ops.operation import Operation
 
@@ -66,7 +68,9 @@ class Dropout(Operation):
         def apart(x: jax.Array) -> jax.Array:
             return dropout(x, self.p, self.next_key(deterministic), self.broadcast_dims)
 
-        def in_epilogue(leading: tuple[int, ...], _: object) -> tuple[BoundStep, list[Node]]:
+        def in_epilogue(leading: tuple[int, ...], _: object, takes: Any) -> tuple[BoundStep, list[Node]] | None:
+            if not takes(DropoutStep(self.p)):
+                return None
             return dropout_step(leading, self.p, self.next_key(deterministic)), []
 
         node = Unfused("Dropout", apart, in_epilogue=None if self.broadcast_dims else in_epilogue)

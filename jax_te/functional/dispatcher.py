@@ -1,0 +1,119 @@
+"""The way of tokens to their experts and back: on one device, or on each of a mesh's with its own tokens."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_te.backend.layout import Axes, Layout, named_in
+from jax_te.functional.exchange import Encoding, Exchange, Slices, exchanged
+from jax_te.functional.routing import Load, Order, combine, dispatch, gates_by_row
+from jax_te.kernels.groups import BLOCK
+from jax_te.products.grouped import mode_of_groups
+from jax_te.products.per_device import as_own, from_own
+from jax_te.products.product import Needs, Product
+from jax_te.products.sharded_grouped import DeviceSizes
+from jax_te.quantization.quantizer import Role
+from jax_te.recipes import PRODUCTS
+
+Route = Callable[[jax.Array, jax.Array | None], tuple[jax.Array, Order, Load]]
+
+
+class Sent(NamedTuple):
+    """The experts' input `rows`, the gate of each, and their groups' `sizes`; and what brings the results back."""
+
+    rows: jax.Array
+    gates: jax.Array
+    sizes: Any
+    order: Any
+    slices: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Dispatcher:
+    """For all tokens, of this `shape`, on one device."""
+
+    shape: tuple[int, ...]
+
+    def send(self, x: jax.Array, logits: jax.Array, real: Any, route: Route, _: Product) -> tuple[Sent, Load]:
+        gates, order, load = route(logits, real)
+        rows = dispatch(x.reshape(-1, x.shape[-1]), order)
+        return Sent(rows, gates_by_row(gates, order)[:, None], order.sizes, order), load
+
+    def bring_back(self, rows: jax.Array, sent: Sent, bias: jax.Array | None, _: Product) -> jax.Array:
+        return combine(_with_bias(rows, sent.gates, sent.sizes, bias), sent.order).reshape(self.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class ShardedDispatcher(Dispatcher):
+    """Each device routes its own tokens, in `sent` rows, and has room for `received` rows of its own experts."""
+
+    layout: Layout
+    experts: Axes
+    sent: int
+    received: int
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], experts: int, top_k: int, capacity_factor: float | None) -> Any:
+        """None without a `Layout` that fits."""
+        layout = Layout.current()
+        if layout is None or layout.mesh.explicit_axes or len(shape) > 3 or (own := layout.own(shape[:-1])) is None:
+            return None
+        if experts % (devices := layout.size(layout.expert)):
+            raise ValueError(f"The {devices} devices along {layout.expert} cannot share {experts} experts evenly.")
+        sent, most = math.prod(own) * top_k, math.prod(own) * devices * min(top_k, experts // devices)
+        wanted = most if capacity_factor is None else math.ceil(capacity_factor * sent / BLOCK) * BLOCK
+        return cls(shape, layout, layout.expert, sent, min(wanted, most))
+
+    def send(self, x: jax.Array, logits: jax.Array, real: Any, route: Route, product: Product) -> tuple[Sent, Load]:
+        exchange, scales = self._exchange(product, "input", x.dtype)
+        tokens, rows = self.layout.spec(x.ndim - 1), jax.P(self.layout.axes)
+
+        def local(x: jax.Array, logits: jax.Array, real: Any, scales: Any) -> tuple[Sent, Load]:
+            sent, load = Dispatcher.send(self, x, logits, real, route, product)
+            if self.experts:
+                slices = Slices.to_experts(sent.sizes, self.experts, self.received)
+                ways = (exchange, sent.rows), (dataclasses.replace(exchange, encoding=None), sent.gates)
+                inputs, gates = (exchanged(way, False, each, slices, sent.sizes, scales) for way, each in ways)
+                sent = Sent(inputs, gates, slices.arrived(self.experts), sent.order, slices)
+            return Sent(*sent[:2], *as_own(sent[2:])), jax.lax.psum(load, named_in(tokens[-1:]))
+
+        run = self.layout.on_each_device(local, (tokens, tokens, tokens, jax.P()), (rows, jax.P(*tokens[:-1])))
+        sent, load = run(x, logits, real, scales)
+        return sent._replace(sizes=DeviceSizes(sent.sizes, self.layout, self.experts)), load
+
+    def bring_back(self, rows: jax.Array, sent: Sent, bias: jax.Array | None, product: Product) -> jax.Array:
+        exchange, scales = self._exchange(product, "grad_output", rows.dtype)
+        if bias is not None:  # its gradient is a sum of the exact ones
+            exchange = dataclasses.replace(exchange, encoding=None)
+        leading, spec = self.layout.own(self.shape[:-1]) or (), jax.P(self.layout.axes)
+
+        def local(rows: jax.Array, gates: jax.Array, own: Any, bias: Any, scales: Any) -> jax.Array:
+            sizes, order, slices = from_own(own)
+            rows = _with_bias(rows, gates, sizes, bias)
+            if self.experts:
+                rows = exchanged(exchange, True, rows, slices, order.sizes, scales)
+            return combine(rows, order).reshape(*leading, -1)
+
+        in_specs = spec, spec, spec, jax.P(self.experts or None), jax.P()
+        run = self.layout.on_each_device(local, in_specs, self.layout.spec(len(leading)))
+        return run(rows, sent.gates, (sent.sizes.sizes, sent.order, sent.slices), bias, scales)
+
+    def _exchange(self, product: Product, role: Role, dtype: Any) -> tuple[Exchange, jax.Array | None]:
+        mode, encoding = mode_of_groups(product, dtype), None
+        if all(map(mode.in_fp8, PRODUCTS)):
+            request = mode.request(role, Needs(True, True), dtype)
+            assert request.quantizer is not None
+            encoding = Encoding(request.quantizer, request.column, self.layout.axes)
+        scales = jax.lax.stop_gradient(mode.scales(product.state))
+        return Exchange(self.experts, self.sent, self.received, encoding), scales
+
+
+def _with_bias(rows: jax.Array, gates: jax.Array, sizes: jax.Array, bias: jax.Array | None) -> jax.Array:
+    if bias is None:
+        return rows
+    biases = jnp.repeat(bias.astype(jnp.float32), sizes, axis=0, total_repeat_length=len(rows))
+    return rows + (gates * biases).astype(rows.dtype)

@@ -1,0 +1,134 @@
+"""Expert parallelism: rows go to their experts' devices as FP8, and their results come back."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_te.backend.layout import Axes
+from jax_te.kernels.groups import BLOCK
+from jax_te.quantization import floats
+from jax_te.quantization.quantizer import WHOLE_ROW, QuantizedTensor, Quantizer, saturating_cast
+
+
+class Slices(NamedTuple):
+    """Runs of rows that move. Each field is `[source device, target device, experts of one device]`."""
+
+    starts: jax.Array
+    places: jax.Array
+    sizes: jax.Array
+
+    @classmethod
+    def to_experts(cls, sizes: jax.Array, axes: Axes, capacity: int) -> "Slices":
+        """For a device's rows, which are sorted by expert. They arrive so too; those beyond `capacity` stay behind."""
+        every = jax.lax.all_gather(sizes, axes)
+        shape = (len(every), len(every), -1)
+        starts, every = (jnp.cumsum(every, 1) - every).reshape(shape), every.reshape(shape)
+        arriving = every.transpose(1, 2, 0)
+        ends = jnp.cumsum(arriving.reshape(len(every), -1), 1).reshape(arriving.shape)
+        places = jnp.minimum(ends - arriving, capacity).transpose(2, 0, 1)
+        return cls(starts, places, jnp.minimum(every, capacity - places))
+
+    def back(self) -> "Slices":
+        return Slices(*(each.swapaxes(0, 1) for each in (self.places, self.starts, self.sizes)))
+
+    def arrived(self, axes: Axes) -> jax.Array:
+        """How many rows each of this device's experts gets."""
+        return self.sizes[:, jax.lax.axis_index(axes)].sum(0)
+
+
+def move(rows: jax.Array, slices: Slices, axes: Axes, count: int) -> jax.Array:
+    """The `count` rows that a device has afterwards, with zeros where none arrived."""
+    device = jax.lax.axis_index(axes)
+    places, sizes = slices.places[:, device].ravel(), slices.sizes[:, device].ravel()
+
+    def directly(rows: jax.Array) -> jax.Array:
+        starts, targets, sent = (each[device].ravel() for each in slices)
+        zeros = jnp.zeros((count, *rows.shape[1:]), rows.dtype)
+        return jax.lax.ragged_all_to_all(rows, zeros, starts, sent, targets, sizes, axis_name=axes)
+
+    def by_gathering(rows: jax.Array) -> jax.Array:
+        """XLA has no ragged exchange on a CPU."""
+        every, offsets = jax.lax.all_gather(rows, axes, tiled=True), jnp.arange(count)[:, None] - places[None]
+        starts = slices.starts[:, device] + len(rows) * jnp.arange(len(slices.starts))[:, None]
+        is_inside = (offsets >= 0) & (offsets < sizes[None])
+        sources = jnp.where(is_inside, starts.reshape(1, -1) + offsets, len(every)).min(1)
+        return every.at[sources].get(mode="fill", fill_value=0)
+
+    return jax.lax.platform_dependent(rows, cpu=by_gathering, default=directly)
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoding:
+    """FP8 for the way, from which the experts' cast makes just what it would have made of the rows themselves.
+
+    Rows are rounded as that cast will round them, and each keeps its largest value exactly, so that no amax changes.
+
+    Attributes:
+      quantizer: That of the cast.
+      column: The place of its scale among delayed ones.
+      tokens: The mesh axes over which the tokens are spread.
+    """
+
+    quantizer: Quantizer
+    column: int
+    tokens: Axes
+
+    def encode(self, rows: jax.Array, sizes: jax.Array, scales: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        """The bytes, and for each row its largest value, the place of that, and its scales."""
+        place = jnp.argmax(floats.magnitude_bits(rows), axis=1, keepdims=True)
+        peak = jnp.take_along_axis(rows, place, axis=1).astype(jnp.float32)
+        if self.quantizer.block is not None:
+            q = dataclasses.replace(self.quantizer, block=(1, self.quantizer.block[1]))(rows)
+        else:
+            expert = jnp.searchsorted(jnp.cumsum(sizes), jnp.arange(len(rows)), "right", method="compare_all")
+            if scales is None:
+                bits = jnp.zeros_like(sizes).at[expert].max(floats.magnitude_bits(peak[:, 0]), mode="drop")
+                scale = self.quantizer.scale_for(floats.largest_across(floats.from_bits(bits), self.tokens))
+            else:
+                scale = scales[:, self.column]
+            scale = scale.at[expert].get(mode="clip")[:, None]
+            q = QuantizedTensor(saturating_cast(rows, scale, self.quantizer.dtype), floats.divide(1.0, scale))
+        return q.data, jnp.concatenate([peak, place.astype(jnp.float32), q.scale_inv], axis=1)
+
+    def decode(self, data: jax.Array, numbers: jax.Array, dtype: Any) -> jax.Array:
+        width = (self.quantizer.block or (1, WHOLE_ROW))[1]
+        rows = QuantizedTensor(data, numbers[:, 2:], (1, BLOCK if width == WHOLE_ROW else width)).dequantize()
+        return jnp.where(jnp.arange(data.shape[1])[None] == numbers[:, 1:2], numbers[:, :1], rows).astype(dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Exchange:
+    """Between the `sent` rows of a device's tokens and the `received` rows of its experts, along the mesh's `axes`.
+
+    Rows on their way to the experts are encoded, if there is an `encoding`: inputs, and the gradients of results.
+    """
+
+    axes: Axes
+    sent: int
+    received: int
+    encoding: Encoding | None = None
+
+    def there(self, rows: jax.Array, slices: Slices, sizes: jax.Array, scales: jax.Array | None) -> jax.Array:
+        if self.encoding is None:
+            return move(rows, slices, self.axes, self.received)
+        parts = self.encoding.encode(rows, sizes, scales)
+        data, numbers = (move(part, slices, self.axes, self.received) for part in parts)
+        return self.encoding.decode(data, numbers, rows.dtype)
+
+    def back(self, rows: jax.Array, slices: Slices, *_: Any) -> jax.Array:
+        return move(rows, slices.back(), self.axes, self.sent)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def exchanged(exchange: Exchange, is_return: bool, rows: jax.Array, *route: Any) -> jax.Array:
+    """`rows` on the other side. The `route` is the `Slices`, the rows of each expert, and their delayed scales."""
+    return (exchange.back if is_return else exchange.there)(rows, *route)
+
+
+exchanged.defvjp(
+    lambda exchange, is_return, rows, *route: (exchanged(exchange, is_return, rows, *route), route),
+    lambda exchange, is_return, route, dy: (exchanged(exchange, not is_return, dy, *route), *[None] * len(route)),
+)
