@@ -24,7 +24,7 @@ from torch_shim.models.load import read_source
 SIZES = {"num_layers": 4, "hidden_size": 32, "num_attention_heads": 4, "position_embedding_type": "rope"}
 
 
-@pytest.mark.parametrize("name", ["gpt_dist", "llama_tp2_torch", "cpu_tp2_ep2_torch", "cpu_yarn_buckets_torch"])
+@pytest.mark.parametrize("name", ["gpt_dist", "fp8_params_tp2_torch", "cpu_tp2_ep2_torch", "cpu_yarn_buckets_torch"])
 def test_logits_are_megatrons(name):
     logits = torch_shim.load_model(run(name), recipe=None)(trace(name)["tokens"][0, :, :-1])
     expected = trace(name)["plain/logits"]
@@ -39,7 +39,9 @@ def test_the_recipe_and_the_scales_come_along():
     )
     assert state.recipe == te.DelayedScaling(amax_history_len=8) and (state.scale[[0, 1, 3]] != 1).all()
     assert_same_bits((state.scale, state.amax_history), (expected["scale"][0], expected["history"][0]))
-    assert read_source(run("moe_ep2_dist")).recipe == te.Float8CurrentScaling()
+    source = read_source(run("fp8_params_tp2_torch"))
+    assert (source.recipe, source.config.first_layers_in_bf16) == (te.Float8CurrentScaling(), 1)
+    assert {weight.dtype.name for weight in source.weights.values()} == {"bfloat16"}
 
 
 @pytest.mark.parametrize("name", [name for name in RUNS if "0.13" not in name and "yarn" not in name])
