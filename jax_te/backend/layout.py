@@ -20,9 +20,9 @@ sequence_first = jax.make_user_context(False)  # set around a layer whose input 
 
 
 def axes_for(*roles: str) -> Axes:
-    """The current mesh's axes with these roles, where they have several devices."""
+    """The current mesh's axes with these roles, in that order, where they have several devices."""
     sizes = jax.sharding.get_abstract_mesh().shape
-    return tuple(name for name, size in sizes.items() if size > 1 and any(name in NAMES[role] for role in roles))
+    return tuple(name for role in roles for name, size in sizes.items() if size > 1 and name in NAMES[role])
 
 
 def dividing(size: int, axes: Axes) -> Axes:

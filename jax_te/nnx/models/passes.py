@@ -17,7 +17,7 @@ from jax_te.functional.routing import Load
 from jax_te.nnx.layers.cache import KeyValueCache
 from jax_te.nnx.layers.experts import recomputed
 from jax_te.nnx.models.config import LanguageModelConfig, layer_kind, stacked_layers
-from jax_te.nnx.models.sharding import split_by_tokens, with_automatic_axes, with_whole_rows
+from jax_te.nnx.models.sharding import embedded, split_by_tokens, with_automatic_axes
 from jax_te.nnx.models.stacks import changed_state, run_stack
 from jax_te.products.dense import fused_dense
 from jax_te.scaling.scope import autocast
@@ -53,7 +53,7 @@ def features(
 ) -> tuple[jax.Array, list[Any], list[Load]]:
     """The last layer's output; each stack's caches as they are afterwards; and the load of each stack of experts."""
     config, angles = model.config, None
-    x = look_up(with_whole_rows(model.embedding.embedding[...]), tokens, model.dtype)
+    x = embedded(model.embedding.embedding[...], tokens, model.dtype)
     if model.position_embedding is not None:
         x += look_up(model.position_embedding.embedding[...], _positions(tokens, segment_ids, caches), model.dtype)
     elif config.positions == "rope":
