@@ -1,24 +1,21 @@
 """Whole AdamW steps of language models, against TE PyTorch and torchao. Run: python -m benchmarks.steps [MODEL ...]
 
-Neither JAX nor PyTorch gives its memory back, so each contender has a process. All compile side by side, and then
-each has the card to itself in turn.
+Neither JAX nor PyTorch gives its memory back, so each contender has a process.
 """
 
 import argparse
-import contextlib
 import dataclasses
 import gc
 import importlib
 import itertools
 import json
-import multiprocessing
 import os
 import re
-import time
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
+from benchmarks.turns import start_workers, take_turns
 from benchmarks.workloads import MODELS, Contender, clock
 
 OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}  # the card is shared while we compile
@@ -113,54 +110,23 @@ def builders(model):
     }
 
 
-def work(model, name, profiles, lock, parent):
-    shape, began = MODELS[model], time.perf_counter()
-    start = builders(model)[name](lock)
-    parent.send(f"compiled in {time.perf_counter() - began:.0f} s")
-    parent.recv()
-    contender = start()
-    for _ in range(5):  # until the scales and the card's clock have settled
-        loss = contender.wait(contender.step())
-    result = clock({name: contender}, rounds=3, calls=3)[name] | contender.facts | {"loss": loss}
-    result["tokens_per_second"] = round(shape.batch * shape.seq / result["ms"] * 1e3)
-    result["model_tflops"] = round(shape.operations / result["ms"] / 1e9)
-    if profiles and name.startswith("jax-te"):
-        from benchmarks.kernel_times import trace_kernels
+def prepare(profile, model, name, lock):
+    start, shape = builders(model)[name](lock), MODELS[model]
 
-        result["kernels"] = trace_kernels(contender.step, contender.wait, calls=1)
-    parent.send(result)
-    os._exit(0)  # an orderly end takes seconds
+    def measure():
+        contender = start()
+        for _ in range(5):  # until the scales and the card's clock have settled
+            loss = contender.wait(contender.step())
+        result = clock({name: contender}, rounds=3, calls=3)[name] | contender.facts | {"loss": loss}
+        result["tokens_per_second"] = round(shape.batch * shape.seq / result["ms"] * 1e3)
+        result["model_tflops"] = round(shape.operations / result["ms"] / 1e9)
+        if name.startswith("jax-te") and re.search(profile, f"{model} {name}"):
+            from benchmarks.kernel_times import trace_kernels
 
+            result["kernels"] = trace_kernels(contender.step, contender.wait, calls=1)
+        return result
 
-def start_workers(entries, profile):
-    """The process and the pipe of each `(model, name)`, once all have compiled."""
-    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", XLA_PYTHON_CLIENT_MEM_FRACTION="0.97")
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
-    spawn, workers = multiprocessing.get_context("spawn"), {}
-    lock = spawn.Lock()
-    for entry in entries:
-        ours, theirs = spawn.Pipe()
-        process = spawn.Process(
-            target=work, args=(*entry, re.search(profile, " ".join(entry)) is not None, lock, theirs)
-        )
-        process.start()
-        theirs.close()
-        workers[entry] = process, ours
-    for entry, (_, pipe) in workers.items():
-        with contextlib.suppress(EOFError):
-            print(*entry, pipe.recv(), flush=True)
-    return workers
-
-
-def take_turns(workers):
-    """Yields each entry with its result. A contender that fails prints why, and is left out."""
-    for entry, (process, pipe) in workers.items():
-        try:
-            pipe.send("go")
-            yield entry, pipe.recv()
-        except (EOFError, ConnectionError):
-            print(*entry, "FAILED", flush=True)
-        process.join()
+    return measure
 
 
 def main():
@@ -173,8 +139,9 @@ def main():
     if unknown := set(options.models) - set(MODELS):
         parser.error(f"unknown models {sorted(unknown)}; choose from {list(MODELS)}")
     entries = [(m, name) for m in options.models for name in builders(m) if re.search(options.only, f"{m} {name}")]
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
     report = defaultdict(dict)
-    for (model, name), result in take_turns(start_workers(entries, options.profile)):
+    for (model, name), result in take_turns(start_workers(partial(prepare, options.profile), entries)):
         report[model][name] = result
         figures = "{ms:7.1f} ms {tokens_per_second:8,} tokens/s {model_tflops:4} TFLOP/s {peak_gib:5.1f} GiB"
         print(f"{model:13}{name:39}", figures.format(**result), f"loss {result['loss']:.2f}", flush=True)

@@ -10,12 +10,14 @@ import jax
 import jax.numpy as jnp
 
 from jax_te.backend import manual_axes
+from jax_te.backend.device_count import by_device_count
 from jax_te.backend.labels import label
 from jax_te.backend.tracing import is_tracing
 
 Result = TypeVar("Result")
 
 HOPPER = (9, 0)
+_SHARDED = "no kernel for this under a mesh whose layout is left to XLA"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,12 +28,14 @@ class Target:
       compute_capability: None for anything but an NVIDIA GPU.
       count: Across how many devices XLA may shard the arrays. Inside a `shard_map` over all axes that is 1.
       is_certain: False on a host with GPUs, in a trace that has no mesh. JAX tells only at lowering where that runs.
+      may_be_single: In such a trace, whether the program may use one device of the `count` alone.
     """
 
     compute_capability: tuple[int, int] | None = None
     multiprocessors: int = 0
     count: int = 1
     is_certain: bool = True
+    may_be_single: bool = False
 
     @property
     def needs_partitioning(self) -> bool:
@@ -40,10 +44,14 @@ class Target:
 
     @property
     def obstacle(self) -> str | None:
-        """Why no kernel can be called directly; None if they can."""
+        """Why `select` can choose no kernel; None if it may."""
         if self.compute_capability != HOPPER:
             return "not a Hopper GPU"
-        return "no kernel for this under automatic sharding" if self.count > 1 else None
+        return _SHARDED if self.count > 1 and not self.may_be_single else None
+
+    @property
+    def is_one_hopper(self) -> bool:
+        return self.compute_capability == HOPPER and self.count == 1
 
 
 _fixed = jax.make_user_context(None)  # part of jit's cache key
@@ -84,7 +92,7 @@ def _locate(leaves: list[Any], mesh: Any) -> Target:
         return Target(count=count)
     major, minor = map(int, devices[0].compute_capability.split("."))
     is_certain = not is_tracing() or (mesh is not None and mesh.abstract_device is not None)
-    return Target((major, minor), devices[0].core_count, count, is_certain)
+    return Target((major, minor), devices[0].core_count, count, is_certain, is_tracing() and mesh is None)
 
 
 def compute_capability() -> tuple[int, int] | None:
@@ -105,6 +113,8 @@ def select(
     target = target_of(operands)
     if reason := target.obstacle or uncovered:
         return label(reason=reason)(functools.partial(reference, **static))
+    if target.count > 1:
+        return _by_count(target, kernel, reference, **static)
     chosen = by_platform(target, kernel, reference, **static)
     return manual_axes.keeping_variance(chosen) if manual_axes.enclosing() else chosen
 
@@ -125,6 +135,18 @@ def by_platform(
 
     cuda, default = manual_axes.keeping_variance(chosen), manual_axes.keeping_variance(in_the_same_shapes)
     return jax.jit(functools.partial(jax.lax.platform_dependent, cuda=cuda, default=default))
+
+
+@functools.lru_cache(maxsize=1024)
+def _by_count(target: Target, kernel: Callable[..., Result], reference: Callable[..., Result], **static: Any) -> Any:
+    on_one = by_platform(dataclasses.replace(target, count=1), kernel, reference, **static)
+
+    def on_several(*args: Any) -> Result:
+        with compiling_for(dataclasses.replace(target, may_be_single=False)), label(reason=_SHARDED):
+            results = reference(*args, **static)
+        return jax.tree.map(_filled_up, results, jax.eval_shape(on_one, *args))
+
+    return jax.jit(functools.partial(by_device_count, on_one, on_several))
 
 
 def _filled_up(x: jax.Array, like: Any) -> jax.Array:

@@ -59,7 +59,7 @@ class Instruction:
         given = [operand.results[0] for operand in self.operands]
         if self.opcode.startswith("all-gather"):
             return self.results[len(given) :] if self.opcode.endswith("-start") else self.results
-        return given[:1] if self.opcode == "ragged-all-to-all" else given
+        return given[:1] if self.opcode.startswith("ragged") else given
 
     def product_shape(self) -> tuple[int, ...]:
         """`(batch, M, N, K)` of a dot or a cuBLAS call, without `batch` if there is none."""

@@ -38,7 +38,8 @@ def by_groups(x: jax.Array, dy: jax.Array, sizes: jax.Array) -> jax.Array:
 
 def _backward(transposed: bool, operands: Any, dy: jax.Array) -> Any:
     x, weight, sizes = operands
-    return by_rows(dy, weight, sizes, not transposed), by_groups(*((dy, x) if transposed else (x, dy)), sizes), None
+    of_weight = by_groups(dy, x, sizes) if transposed else by_groups(x, dy, sizes)
+    return by_rows(dy, weight, sizes, not transposed), of_weight, None
 
 
 by_rows.defvjp(lambda *args: (by_rows(*args), args[:3]), _backward)

@@ -57,7 +57,7 @@ def fit_an_mlp(x: jax.Array, weights: Sequence[Any], contractions: Sequence[Cont
     first = {(w.shape, w.dtype, each.weight_axes) for w, each in zip(weights[:-1], contractions, strict=False)}
     are_alike = len(first) == len({each.result.dtype for each in contractions}) == 1
     width = contractions[0].result.shape[-1]
-    has_kernels = not (explicit_axes.in_use() or devices.target_of(x, weights).obstacle or width % 64)
+    has_kernels = devices.target_of(x, weights).is_one_hopper and not (explicit_axes.in_use() or width % 64)
     return is_plain_product and are_alike and has_kernels and not (mode.measures or mode.calibrating)
 
 

@@ -43,21 +43,15 @@ def move(rows: jax.Array, slices: Slices, axes: Axes, count: int) -> jax.Array:
     """The `count` rows that a device has afterwards, with zeros where none arrived."""
     device = jax.lax.axis_index(axes)
     places, sizes = slices.places[:, device].ravel(), slices.sizes[:, device].ravel()
-
-    def directly(rows: jax.Array) -> jax.Array:
+    if getattr(jax.sharding.get_abstract_mesh().abstract_device, "device_kind", None) != "cpu":
         starts, targets, sent = (each[device].ravel() for each in slices)
         zeros = jnp.zeros((count, *rows.shape[1:]), rows.dtype)
         return jax.lax.ragged_all_to_all(rows, zeros, starts, sent, targets, sizes, axis_name=axes)
-
-    def by_gathering(rows: jax.Array) -> jax.Array:
-        """XLA has no ragged exchange on a CPU."""
-        every, offsets = jax.lax.all_gather(rows, axes, tiled=True), jnp.arange(count)[:, None] - places[None]
-        starts = slices.starts[:, device] + len(rows) * jnp.arange(len(slices.starts))[:, None]
-        is_inside = (offsets >= 0) & (offsets < sizes[None])
-        sources = jnp.where(is_inside, starts.reshape(1, -1) + offsets, len(every)).min(1)
-        return every.at[sources].get(mode="fill", fill_value=0)
-
-    return jax.lax.platform_dependent(rows, cpu=by_gathering, default=directly)
+    # XLA has no ragged exchange on a CPU, so there each device picks its rows from all.
+    every, offsets = jax.lax.all_gather(rows, axes, tiled=True), jnp.arange(count)[:, None] - places[None]
+    starts = slices.starts[:, device] + len(rows) * jnp.arange(len(slices.starts))[:, None]
+    sources = jnp.where((offsets >= 0) & (offsets < sizes[None]), starts.reshape(1, -1) + offsets, len(every))
+    return every.at[sources.min(1)].get(mode="fill", fill_value=0)
 
 
 @dataclasses.dataclass(frozen=True)

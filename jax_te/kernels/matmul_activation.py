@@ -37,7 +37,7 @@ def backward(
 
 
 def _forward_apart(steps: Steps, x: Any, scales: jax.Array | None, request: Request) -> tuple[jax.Array, Operand]:
-    value = evaluate(x)
+    value = devices.computed_once(evaluate(x)) if isinstance(x, PendingMatmul) else x
     return value, cast.forward(steps, value, scales, request)
 
 

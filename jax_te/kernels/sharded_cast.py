@@ -38,7 +38,7 @@ def run(
         for name, dimensions in _DIMENSIONS.items()
         if getattr(request, name) not in (None, False)
     }
-    block, (rows, columns) = request.quantizer and request.quantizer.block, next(iter(operands.values()))[1].shape
+    block, (rows, columns) = getattr(request.quantizer, "block", None), next(iter(operands.values()))[1].shape
     of_scales = {name: _scale_dimensions(block, forms[name]) for name in ("rowwise", "columnwise") if name in forms}
 
     def on(fn: CastFunction, split: Split, *arrays: jax.Array) -> list[jax.Array]:

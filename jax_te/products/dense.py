@@ -112,10 +112,8 @@ def takes_output_step(
         x, [first, *(layer.after for layer in layers[:-1]), (BoundStep(step),)], products, modes
     ):
         return not explicit_axes.in_use() if placement.layout.tensor else has_kernel
-    if explicit_axes.in_use() or not has_kernel:
-        return False
     is_covered = mode.in_fp8("fprop") and mode.request("input", Needs(False, False), dtype).quantizer.rounding != "e8m0"  # type: ignore[union-attr]
-    return is_covered and min(layers[-1].weight.shape) >= 64 and not devices.target_of(x).obstacle
+    return has_kernel and is_covered and min(layers[-1].weight.shape) >= 64 and not devices.target_of(x).obstacle
 
 
 def _run_with_adapters(x: jax.Array, sequence: Sequence[BoundStep | Product], dtype: jnp.dtype) -> jax.Array:

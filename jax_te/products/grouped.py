@@ -160,7 +160,7 @@ def _batched_alike(*operands: jax.Array) -> tuple[jax.Array, jax.Array, jax.Arra
 
 
 def _has_16_bit_kernels(a: jax.Array, b: jax.Array, groups: Groups) -> bool:
-    return not devices.target_of(a, b).obstacle and ragged.is_worthwhile(len(groups.size), a, b)
+    return devices.target_of(a, b).is_one_hopper and ragged.is_worthwhile(len(groups.size), a, b)
 
 
 def _plain_rows(x: jax.Array, weight: jax.Array, bias: jax.Array | None, groups: Groups, precision: Any) -> jax.Array:

@@ -64,7 +64,9 @@ class DeviceMode(Mode):
             return pieces.reshape(*before, -1, *after)
 
         q: QuantizedTensor = getattr(operand, form)
+        data = gather(q.data)
         if q.block is None or (self.spans_rows(role) and axis == q.ndim - 1):
-            data = gather(q.data)
-            return Operand(**{form: QuantizedTensor(data, q.scale_inv, q.block and (1, data.shape[-1]))})
-        return Operand(**{form: QuantizedTensor(gather(q.data), gather(q.scale_inv), q.block)})
+            q = QuantizedTensor(data, q.scale_inv, q.block and (1, data.shape[-1]))
+        else:
+            q = QuantizedTensor(data, gather(q.scale_inv), q.block)
+        return Operand(rowwise=q) if form == "rowwise" else Operand(columnwise=q)

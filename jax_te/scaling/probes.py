@@ -143,8 +143,10 @@ def _make_probe(state: ScalingState, layer: Tracked, measure: bool) -> Probe:
 
     codes = zeros(amax_encoding.SLOTS, state.scale is not None)
     mesh = jax.sharding.get_abstract_mesh()
-    mesh = mesh if mesh.size > 1 and not mesh.manual_axes else None
-    probe = Probe(codes, codes, TracedPasses(layer.name), zeros(statistics.WIDTH, measure), mesh)
+    is_sharded = mesh.size > 1 and not mesh.manual_axes
+    probe = Probe(
+        codes, codes, TracedPasses(layer.name), zeros(statistics.WIDTH, measure), mesh if is_sharded else None
+    )
     return layer.stack.from_front(probe)
 
 

@@ -85,10 +85,10 @@ class Pass:
                 (columns, features) if needs.wgrad else None,
                 bias.shape if needs.dgrad and bias is not None else None,
             )
-            zeros = tuple(shape and jnp.zeros(shape, jnp.float32) for shape in shapes)
+            zeros: Any = tuple(shape and jnp.zeros(shape, jnp.float32) for shape in shapes)
             totals, (*rows, seen) = jax.lax.scan(one_chunk, manual_axes.vary(zeros, manual_axes.varying(tokens)), cut)
         losses, of_x = jax.tree.map(lambda each: _joined(each, count).reshape(*leading, *each.shape[2:]), rows)
-        return Made(losses, of_x, *totals, tuple(map(_of_all_chunks, seen)))
+        return Made(losses, of_x, totals[0], totals[1], tuple(map(_of_all_chunks, seen)))
 
     def _losses(self, logits: jax.Array, labels: jax.Array, cotangent: jax.Array | None) -> tuple[jax.Array, Any]:
         """The tokens' losses and, given their `cotangent`, the steps from the logits to their gradient."""
@@ -127,18 +127,20 @@ def on_devices(
     rank, tensor = tokens.labels.ndim, layout.tensor or None
     over = dataclasses.replace(whole.over, width=whole.over.width // layout.size(layout.tensor))
     own = Pass(_HeadMode(**vars(whole.mode), layout=layout), over, whole.z_loss, whole.chunks, layout.tensor)
-    gathered, sums = layout.spec(rank, gathered=True), (jax.P(tensor), jax.P(tensor))
+    gathered, shares = layout.spec(rank, gathered=True), jax.P(tensor)
 
-    def local(*arrays: Any) -> Made:
-        made = own(*arrays, needs)
+    def local(tokens: Tokens, weight: Operand, bias: Any, scales: Any) -> Made:
+        made = own(tokens, weight, bias, scales, needs)
         if tensor and made.x is not None:
             made = made._replace(x=jax.lax.psum_scatter(made.x, tensor, scatter_dimension=min(rank - 1, 1), tiled=True))
         seen = tuple(each if each.amax is None else reported(whole.mode, each, layout.axes) for each in made.seen)
-        return Made(*made[:2], *layout.summed((made.table, made.bias), sums), seen)
+        of_table, of_bias = layout.summed((made.table, made.bias), (shares, shares))
+        return made._replace(table=of_table, bias=of_bias, seen=seen)
 
-    forms = spec_along(weight.rowwise, 1, tensor), spec_along(weight.columnwise, 0, tensor)
-    in_specs = gathered, Operand(*forms, None if weight.plain is None else jax.P(None, tensor)), jax.P(tensor), jax.P()
-    run = layout.on_each_device(local, in_specs, Made(gathered, layout.spec(rank), *sums, jax.P()))
+    plain: Any = None if weight.plain is None else jax.P(None, tensor)
+    forms = Operand(spec_along(weight.rowwise, 1, tensor), spec_along(weight.columnwise, 0, tensor), plain)
+    in_specs = gathered, forms, shares, jax.P()
+    run = layout.on_each_device(local, in_specs, Made(gathered, layout.spec(rank), shares, shares, jax.P()))
     return run(tokens, dataclasses.replace(weight, amax=None), bias, scales)
 
 

@@ -12,6 +12,7 @@ from flax import nnx
 import jax_te as te
 import jax_te.nnx as tenn
 from jax_te.backend import devices
+from jax_te.backend.device_count import by_device_count
 from tests.helpers import assert_close
 
 X = np.random.default_rng(0).normal(size=(2, 128, 256)).astype(jnp.bfloat16)
@@ -46,6 +47,18 @@ def test_a_trace_that_may_be_for_a_gpu_also_runs_on_a_cpu():
         on_cpu = traced.lower().compile()(*jax.device_put((layer(), X), jax.devices("cpu")[0]))
     assert "mosaic_gpu" in text and "__cudnn$fmha" in text
     assert_close(on_cpu, jax.jit(step)(layer(), X), 0.1)
+
+
+@pytest.mark.devices(2)
+def test_with_no_mesh_a_program_for_one_of_several_gpus_gets_the_fused_kernels():
+    def kernels(count, **options):
+        with devices.compiling_for(devices.Target(devices.HOPPER, 132, count, may_be_single=True)):
+            traced = jax.jit(lambda model, x: step(model, x), **options).trace(layer(), X)
+            return "quantize_heads" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+    mesh = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Auto,))
+    sharded = dict(out_shardings=jax.NamedSharding(mesh, jax.P()))
+    assert (kernels(1), kernels(8), kernels(8, **sharded)) == (True, True, False)
 
 
 @pytest.mark.gpu
@@ -84,3 +97,13 @@ def test_a_layer_reaches_its_kernel_through_five_files(monkeypatch):
         "kernels/matmul.py",
         "kernels/hopper/matmul.py",
     }
+
+
+@pytest.mark.devices(2)
+def test_the_choice_by_the_number_of_devices_under_vmap_and_outside_jit():
+    def choose(x):
+        return by_device_count(lambda x: {"y": x + 1}, lambda x: {"y": x + 2}, x)["y"]
+
+    mesh = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Auto,))
+    several = jax.jit(jax.vmap(choose), out_shardings=jax.NamedSharding(mesh, jax.P("rows")))
+    assert (jax.vmap(choose)(jnp.zeros(2)).tolist(), several(jnp.zeros(2)).tolist()) == ([1, 1], [2, 2])

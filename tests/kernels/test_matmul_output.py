@@ -125,7 +125,7 @@ def test_a_layer_computes_the_same_with_and_without_these_epilogues(name, monkey
             monkeypatch.setattr("jax_te.attention.core._choose", lambda *_: ("math", ""))
         fused = run()
         assert {type(step).__name__ for step in taken} == {"Heads", "Dropout"}
-        monkeypatch.setattr(execution, "takes_output_step", lambda *_: False)
+        monkeypatch.setattr(execution, "takes_output_step", lambda *_, **__: False)
         apart = run()
     assert_close(fused[0], apart[0], 0.01)
     assert_close(fused[1:], apart[1:], 0.12)  # one rounding less moves some values to the next E5M2 one

@@ -70,7 +70,12 @@ def embedded(table: jax.Array, tokens: jax.Array, dtype: Any) -> jax.Array:
     """`look_up`. Each device looks up its own part of the table for the others too, so only activations move."""
     layout, by_batch = Layout.current(), axes_for("fsdp", "expert")
     features = () if layout is None else (*by_batch, *layout.context)
-    if layout is None or not layout.own(tokens.shape) or len(table) % layout.size(layout.tensor) or table.shape[1] % layout.size(features):
+    if (
+        layout is None
+        or not layout.own(tokens.shape)
+        or len(table) % layout.size(layout.tensor)
+        or table.shape[1] % layout.size(features)
+    ):
         return look_up(table, tokens, dtype)
 
     def local(own: jax.Array, tokens: jax.Array) -> jax.Array:

@@ -90,7 +90,9 @@ def test_a_sharded_step_of_experts_equals_the_plain_one():
     expected = jax.jit(step)(tiny(**settings))
     with jax.set_mesh(jax.make_mesh((2, 2, 2), ("data", "expert", "model"))):
         model = tiny(**settings)
-        assert model.stacks[0].layernorm_mlp.fc2.kernel[...].sharding.spec == jax.P(None, "expert", "model", "data")
+        assert model.stacks[0].layernorm_mlp.fc2.kernel[...].sharding.spec == jax.P(
+            None, "expert", ("data", "model"), None
+        )
         found = jax.device_get(jax.jit(step)(model))
     assert_close(found, expected, 1e-5)
 

@@ -1,7 +1,6 @@
 """Each family, tiny, against transformers itself in float32. JAX_TE_EXHAUSTIVE=1 adds more settings."""
 
 import json
-import os
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +11,7 @@ from flax import nnx
 import jax_te as te
 import jax_te.nnx as tenn
 import torch_shim
+from tests.helpers import exhaustive
 from tests.torch_shim.models.folders import assert_same_tensors
 from torch_shim.models.verify import verify
 
@@ -52,7 +52,6 @@ MORE = {
     "gpt2, unscaled": ("gpt2", dict(activation_function="relu", scale_attn_weights=False)),
     "nemotron": ("nemotron", dict(head_dim=8, mlp_bias=True)),
 }
-exhaustive = pytest.mark.skipif(not os.environ.get("JAX_TE_EXHAUSTIVE"), reason="set JAX_TE_EXHAUSTIVE=1")
 CASES = [*USUAL, *(pytest.param(name, marks=exhaustive) for name in MORE)]
 
 

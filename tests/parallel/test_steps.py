@@ -1,0 +1,156 @@
+"""Under each kind of parallelism, the loss, the gradients and the FP8 state are those of one device."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import AxisType
+
+import jax_te as te
+import jax_te.nnx as tenn
+from jax_te.backend import devices
+from jax_te.functional.exchange import Slices, move
+from tests.helpers import assert_close, assert_same_bits, equations, exhaustive
+from tests.parallel.steps import DELAYED, assert_same_step, batch, build, loss, mesh_of, on_one_device, run, step
+
+CURRENT, BLOCK = te.Float8CurrentScaling(), te.Float8BlockScaling()
+eight = pytest.mark.devices(8)
+
+
+def case(kind, recipe, sizes, *marks, **options):
+    return pytest.param(kind, recipe, sizes, options, marks=marks, id=f"{kind} {recipe} {sizes} {options or ''}")
+
+
+@eight
+@pytest.mark.parametrize(
+    ("kind", "recipe", "sizes", "options"),
+    [
+        case("dense", DELAYED, dict(data=2, context=2, model=2)),
+        case("experts", DELAYED, dict(data=2, expert=4)),
+        case("dense", DELAYED, dict(replica=8), exhaustive),
+        case("dense", DELAYED, dict(data=8), exhaustive),
+        case("dense", DELAYED, dict(model=8), exhaustive, num_attention_heads=8, num_gqa_groups=8, kv_channels=16),
+        case("dense", DELAYED, dict(context=8), exhaustive, num_attention_heads=8, kv_channels=16),
+        case("dense", DELAYED, dict(model=4, data=2), exhaustive, num_layers=2, remat=True, hidden_dropout=0.1),
+        case("dense", CURRENT, dict(data=4, model=2), exhaustive, length=32),
+        case("dense", te.Float8RowScaling(), dict(data=4, model=2), exhaustive),
+        case("dense", BLOCK, dict(data=4, model=2), exhaustive, length=256, num_gqa_groups=4),
+        case("dense", None, dict(data=2, context=2, model=2), exhaustive),
+        case("experts", DELAYED, dict(expert=8), exhaustive, num_experts=8),
+        case("experts", DELAYED, dict(replica=2, data=4), exhaustive, mlp_bias=True),
+        case("experts", CURRENT, dict(expert=2, context=2, model=2), exhaustive),
+        case("experts", BLOCK, dict(data=2, expert=4), exhaustive),
+        case("experts", None, dict(data=2, expert=4), exhaustive),
+    ],
+)
+def test_a_step_equals_that_of_one_device(kind, recipe, sizes, options):
+    expected = on_one_device(kind, recipe, **options)
+    with devices.assume_gpu((8, 0), count=8):  # the path of several GPUs, with the references in the kernels' place
+        assert_same_step(run(kind, recipe, mesh_of(**sizes), **options), expected)
+
+
+@eight
+@exhaustive
+def test_explicit_axes_and_a_calibration():
+    def calibrated_step(model):
+        tenn.calibrate(loss, model, *batch())
+        return step(model, *batch())
+
+    expected = jax.jit(calibrated_step)(build("experts", DELAYED))
+    with jax.set_mesh(mesh_of(AxisType.Explicit, data=2, expert=2, model=2)):
+        assert_same_step(jax.jit(calibrated_step)(jax.jit(lambda: build("experts", DELAYED))()), expected)
+
+
+@eight
+def test_a_checkpoint_restores_on_another_mesh(tmp_path):
+    with jax.set_mesh(mesh_of(expert=4, model=2)):
+        saved = jax.jit(lambda: build("experts", DELAYED))()
+        tenn.save(tmp_path, 1, saved)
+    with jax.set_mesh(mesh_of(data=2, context=4)):
+        restored = nnx.eval_shape(lambda: build("experts", DELAYED))
+        tenn.restore(tmp_path, restored)
+    assert_same_bits(*(jax.tree.leaves(nnx.state(model)) for model in (restored, saved)))
+    kernel = restored.stacks[0].self_attention.proj.kernel[...]
+    assert kernel.sharding.shard_shape(kernel.shape) == (1, 4, 32)
+
+
+@eight
+def test_a_layer_in_sbhd_keeps_its_batch_on_its_device():
+    layer = tenn.TransformerLayer(32, 32, 2, attention_dropout=0, recipe=CURRENT, rngs=nnx.Rngs(0))
+    x = np.random.default_rng(0).normal(size=(8, 8, 32)).astype(np.float32)
+    gradient = jax.jit(lambda layer, x: tenn.value_and_grad(lambda layer: jnp.sin(layer(x)).sum())(layer))
+    expected = gradient(layer, x)
+    with jax.set_mesh(mesh_of(data=8)):
+        compiled = gradient.lower(layer, x := jax.device_put(x, jax.P(None, "data"))).compile()
+        assert_close(compiled(layer, x), expected, 2e-3)
+    assert "all-to-all" not in compiled.as_text()
+
+
+@eight
+def test_microbatches_gather_each_weight_once():
+    def gradient(layer, xs):
+        return tenn.microbatch_value_and_grad(lambda layer, x: jnp.sin(layer(x)).sum())(layer, xs), layer
+
+    with jax.set_mesh(mesh_of(data=8)), devices.assume_gpu((8, 0), count=8):
+        layer = tenn.LayerNormLinear(32, 48, rngs=nnx.Rngs(0))
+        layer.kernel[...] = jax.device_put(layer.kernel[...], jax.P("data"))
+        found = te.explain(gradient, layer, jax.device_put(np.ones((3, 16, 32), np.float32), jax.P(None, "data")))
+    assert sum(each.count for each in found.collectives if each.kind == "all-gather") == 2
+
+
+@eight
+def test_a_ragged_product_runs_on_each_devices_rows():
+    x, weights = np.random.default_rng(0).normal(size=(29, 8)), np.random.default_rng(1).normal(size=(3, 8, 16))
+
+    def gradient(operands):
+        def total(operands, state):
+            return jnp.sin(te.ragged_dot(*operands, jnp.array([9, 0, 17]), state)).sum()
+
+        return te.value_and_grad(total)(operands, te.ScalingState.create(DELAYED, (3,)))
+
+    expected = jax.jit(gradient)((x, weights))
+    with jax.set_mesh(mesh_of(data=8)):
+        traced = jax.jit(gradient).trace((x, weights))
+        assert_close(traced.lower().compile()((x, weights)), expected, 1e-5)
+    assert "all_gather" in {equation.primitive.name for equation in equations(traced.jaxpr.jaxpr)}
+
+
+def exchanged_rows(count, capacity):
+    """Each device sends its numbered rows, 3 for the first expert and 1 for each other, and gets them back."""
+
+    def local(rows):
+        slices = Slices.to_experts(jnp.array([3] + [1] * (2 * count - 1)), ("expert",), capacity)
+        there = move(rows, slices, ("expert",), capacity)
+        return there, move(there, slices.back(), ("expert",), len(rows))
+
+    mesh, spec = jax.make_mesh((count,), ("expert",), (AxisType.Auto,)), jax.P("expert")
+    rows = jnp.arange(1.0, 1 + count * (2 * count + 2))[:, None]
+    made = jax.jit(jax.shard_map(local, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False))(rows)
+    return [each.ravel().tolist() for each in made]
+
+
+@pytest.mark.devices(2)
+def test_rows_are_dropped_only_beyond_the_capacity():
+    assert exchanged_rows(2, 8) == [[1, 2, 3, 7, 8, 9, 4, 10, 5, 11, 6, 12, 0, 0, 0, 0], list(range(1, 13))]
+    assert exchanged_rows(2, 5) == [[1, 2, 3, 7, 8, 5, 11, 6, 12, 0], [1, 2, 3, 0, 5, 6, 7, 8, 0, 0, 11, 12]]
+
+
+@pytest.mark.gpu
+def test_the_ragged_exchange_of_a_gpu_with_itself():
+    assert exchanged_rows(1, 6) == [[1, 2, 3, 4, 0, 0], [1, 2, 3, 4]]
+
+
+@eight
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        (dict(context=8), "product divides the heads"),
+        (dict(expert=8), "cannot share 4 experts"),
+        (dict(data=2, stage=4), "knows none"),
+    ],
+    ids=str,
+)
+def test_a_mesh_that_does_not_fit_is_named(sizes, message):
+    with jax.set_mesh(mesh_of(**sizes)), pytest.raises(ValueError, match=message):
+        jax.eval_shape(lambda: loss(build("experts", None), *batch()))
