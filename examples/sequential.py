@@ -33,9 +33,13 @@ def make_block(width, rngs):
     )
 
 
+def loss_fn(block, x, target):
+    return jnp.mean((block(x, x) - target) ** 2)
+
+
 @nnx.jit
 def train_step(block, optimizer, x, target):
-    loss, grads = tenn.value_and_grad(lambda block: jnp.mean((block(x, x) - target) ** 2))(block)
+    loss, grads = tenn.value_and_grad(loss_fn)(block, x, target)
     optimizer.update(block, grads)
     return loss
 
@@ -51,6 +55,8 @@ def main(argv=None):
     rng, losses = np.random.default_rng(0), []
     for step in range(1, args.steps + 1):
         x = rng.normal(size=(128, 32)).astype(np.float32)
+        if step == 1:
+            tenn.calibrate(loss_fn, block, x, np.abs(x))
         losses.append(train_step(block, optimizer, x, np.abs(x)))
         if step == 1 or step % 50 == 0:
             print(f"step {step:4}  loss {losses[-1]:.3f}")

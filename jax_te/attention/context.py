@@ -4,6 +4,7 @@ Each then runs whole sequences of its own heads. So all have the same work, what
 """
 
 import math
+import warnings
 from collections.abc import Callable
 
 import jax
@@ -19,10 +20,12 @@ def over_whole_sequences(attend: Callable[..., jax.Array], q: jax.Array, k: jax.
         return attend(q, k, v)
     by_heads = (*layout.tensor, *layout.context)
     if q.shape[2] % (devices := layout.size(by_heads)):
-        raise ValueError(
-            f"Context parallelism shares attention's {q.shape[2]} heads among the {devices} devices along {by_heads}. "
-            "Choose sizes for those axes whose product divides the heads."
+        warnings.warn(
+            f"The {devices} devices along {by_heads} cannot share attention's {q.shape[2]} heads, so several repeat "
+            "the same work. Choose sizes for those axes whose product divides the heads.",
+            stacklevel=2,
         )
+        return attend(q, k, v)
     batch = dividing(len(q), layout.batch) or None
     apart, together = jax.P(batch, layout.context, layout.tensor or None), jax.P(batch, None, by_heads)
 

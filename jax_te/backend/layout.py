@@ -16,13 +16,14 @@ NAMES = {
     "context": ("context", "cp"),
     "tensor": ("model", "tensor", "tp"),
 }
+_FEWEST = 2  # devices, along an axis that counts
 sequence_first = jax.make_user_context(False)  # set around a layer whose input is "sbhd"
 
 
 def axes_for(*roles: str) -> Axes:
     """The current mesh's axes with these roles, in that order, where they have several devices."""
     sizes = jax.sharding.get_abstract_mesh().shape
-    return tuple(name for role in roles for name, size in sizes.items() if size > 1 and name in NAMES[role])
+    return tuple(name for role in roles for name, size in sizes.items() if size >= _FEWEST and name in NAMES[role])
 
 
 def dividing(size: int, axes: Axes) -> Axes:
@@ -65,7 +66,7 @@ class Layout:
     def current(cls) -> "Layout | None":
         """None for one device, inside a `shard_map`, and if an axis has a name that says nothing."""
         mesh = jax.sharding.get_abstract_mesh()
-        if mesh.size <= 1 or mesh.manual_axes or math.prod(mesh.shape[a] for a in axes_for(*NAMES)) != mesh.size:
+        if mesh.size < _FEWEST or mesh.manual_axes or math.prod(mesh.shape[a] for a in axes_for(*NAMES)) != mesh.size:
             return None
         roles = axes_for("replica", "fsdp", "expert"), axes_for("context"), axes_for("tensor"), axes_for("expert")
         return cls(mesh, *roles, 0 if sequence_first.value else 1)

@@ -90,7 +90,9 @@ class Encoding:
     def decode(self, data: jax.Array, numbers: jax.Array, dtype: Any) -> jax.Array:
         width = (self.quantizer.block or (1, WHOLE_ROW))[1]
         rows = QuantizedTensor(data, numbers[:, 2:], (1, BLOCK if width == WHOLE_ROW else width)).dequantize()
-        return jnp.where(jnp.arange(data.shape[1])[None] == numbers[:, 1:2], numbers[:, :1], rows).astype(dtype)
+        peak, place = numbers[:, :1], numbers[:, 1:2]
+        rows = jnp.clip(rows, -jnp.abs(peak), jnp.abs(peak))  # another value may have been rounded up past it
+        return jnp.where(jnp.arange(data.shape[1])[None] == place, peak, rows).astype(dtype)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Under each kind of parallelism, the loss, the gradients and the FP8 state are those of one device."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,12 +11,14 @@ from jax.sharding import AxisType
 
 import jax_te as te
 import jax_te.nnx as tenn
-from jax_te.backend import devices
-from jax_te.functional.exchange import Slices, move
+from jax_te.backend import devices, layout
+from jax_te.functional.exchange import Encoding, Slices, move
+from jax_te.quantization.quantizer import Quantizer
 from tests.helpers import assert_close, assert_same_bits, equations, exhaustive
 from tests.parallel.steps import DELAYED, assert_same_step, batch, build, loss, mesh_of, on_one_device, run, step
 
 CURRENT, BLOCK = te.Float8CurrentScaling(), te.Float8BlockScaling()
+on_each_device = layout.Layout.on_each_device
 eight = pytest.mark.devices(8)
 
 
@@ -116,6 +120,21 @@ def test_a_ragged_product_runs_on_each_devices_rows():
     assert "all_gather" in {equation.primitive.name for equation in equations(traced.jaxpr.jaxpr)}
 
 
+@pytest.mark.parametrize("block", [None, (1, 128)])
+def test_rows_that_went_as_fp8_are_quantized_as_they_would_have_been(block):
+    rows = jnp.bfloat16(np.random.default_rng(0).uniform(-3, 3, (64, 384)))
+    quantizer, scale = Quantizer(jnp.dtype(jnp.float8_e5m2), block, "power_of_two" if block else "none"), jnp.float32(9)
+    encoding = Encoding(quantizer, 0, ())
+
+    @jax.jit
+    def seen(rows):
+        return quantizer(rows, None if block else scale).dequantize(), jnp.abs(rows).max(1)
+
+    arrived = jax.jit(lambda: encoding.decode(*encoding.encode(rows, jnp.array([64]), scale[None, None]), rows.dtype))()
+    assert_same_bits(seen(arrived), seen(rows))
+    assert not np.array_equal(arrived, rows)
+
+
 def exchanged_rows(count, capacity):
     """Each device sends its numbered rows, 3 for the first expert and 1 for each other, and gets them back."""
 
@@ -151,6 +170,27 @@ def test_the_ragged_exchange_of_a_gpu_with_itself():
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("error:The 8 devices along")
 def test_a_mesh_that_does_not_fit_is_named(sizes, message):
-    with jax.set_mesh(mesh_of(**sizes)), pytest.raises(ValueError, match=message):
+    with jax.set_mesh(mesh_of(**sizes)), pytest.raises((ValueError, UserWarning), match=message):
         jax.eval_shape(lambda: loss(build("experts", None), *batch()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "recipe", "sizes", "options"),
+    [
+        case("dense", BLOCK, dict(data=1), dtype=jnp.bfloat16),
+        case("dense", DELAYED, dict(data=1, model=1)),
+        case("experts", DELAYED, dict(expert=1), hidden_size=128, ffn_hidden_size=128),
+    ],
+)
+def test_the_rules_for_each_device_run_the_kernels_of_one_gpu(kind, recipe, sizes, options, monkeypatch):
+    expected = run(kind, recipe, **options)
+    monkeypatch.setattr(layout, "_FEWEST", 1)
+    monkeypatch.setattr(
+        layout.Layout, "on_each_device", spy := mock.create_autospec(on_each_device, side_effect=on_each_device)
+    )
+    ours = run(kind, recipe, mesh_of(**sizes), **options)
+    assert spy.call_count >= 6
+    assert_same_step(ours, expected, (1e-3, 5e-2, 2e-2))  # XLA rounds to 16 bits and to TF32 in other places

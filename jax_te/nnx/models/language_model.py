@@ -220,8 +220,8 @@ class LanguageModel(nnx.Module):
         is_known = scales and not scope.calibrating and not any(isinstance(s, jax.core.Tracer) for s in scales)
         if is_known and all((np.asarray(scale) == 1).all() for scale in scales):
             warnings.warn(
-                "This model generates with delayed scales that were never set. Train it first, call it on a few "
-                "batches under te.autocast(calibrating=True), or generate under te.autocast(enabled=False).",
+                "This model generates with delayed scales that were never set. Train it first, call "
+                "tenn.calibrate, or generate under te.autocast(enabled=False).",
                 StaleScalesWarning,
                 stacklevel=3,
             )
