@@ -127,7 +127,7 @@ def test_under_a_mesh_each_shard_is_read_once_and_the_model_saves(folder, tmp_pa
         model = torch_shim.load_model(folder)
         assert sum(sizes) == 2 * bytes_of_one_load
         torch_shim.save_model(model, tmp_path / "back")
-    assert model.stacks[0].layernorm_mlp.fc1.kernel[...].sharding.spec == jax.P(None, "data", "model")
+    assert model.stacks[0].layernorm_mlp.fc1.kernel[...].sharding.spec == jax.P(None, ("model", "data"), None)
     assert_same_bits(parameters(model), expected)
     assert_same_tensors(tmp_path / "back", folder)
 

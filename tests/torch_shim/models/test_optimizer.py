@@ -104,7 +104,7 @@ def test_schedules_and_masks_under_a_mesh():
     assert [int(count[...]) for count in counts] == [3, 3, 3, 0]
     assert (kernel.dtype, model.embedding.embedding.dtype) == (jnp.float32, jnp.bfloat16)
     nu = adam_of(optimizer).nu["stacks"][0]["layernorm_mlp"]["fc1"]["kernel"]
-    assert nu.sharding.spec == kernel.sharding.spec == jax.P(None, "data", "model")
+    assert nu.sharding.spec == kernel.sharding.spec == jax.P(None, ("model", "data"), None)
     assert state.acc_grads["stacks"][0]["layernorm_mlp"]["fc1"]["kernel"].dtype == jnp.float32
     expected = megatron_optimizer.read(run(SMALL), model.config).nu["layers.1.layernorm_mlp.fc1.kernel"]
     assert_same_bits(np.asarray(nu[...])[1], expected.read())
