@@ -170,7 +170,8 @@ def report(folder, picture):
     if not {"bf16-seed-0", "bf16-seed-1"} <= set(curves):
         sys.exit(f"{folder} lacks a BF16 run to compare with. Run `train` first.")
     first = curves["bf16-seed-0"]
-    if any((c["size"], c["corpus_tokens"]) != (first["size"], first["corpus_tokens"]) for c in curves.values()):
+    setups = {Size(**c["size"] | {"shape": ModelShape(**c["size"]["shape"])}) for c in curves.values()}
+    if len(setups) > 1 or any(c["corpus_tokens"] != first["corpus_tokens"] for c in curves.values()):
         sys.exit(f"The runs in {folder} differ in size or text. Train them again together.")
     every, steps = first["size"]["steps_between_evaluations"], first["size"]["steps"]
     finished = {name for name in losses if len(losses[name]) * every == steps}

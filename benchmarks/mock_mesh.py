@@ -57,9 +57,10 @@ def prepare(recipe, layout, _):
     contender = Contender(partial(step, *args), jax.block_until_ready)
 
     def measure():
+        result = clock({layout: contender}, rounds=11)[layout]  # first, because a first call has kernels of its own
         kernels = kernel_times.trace_kernels(contender.step, contender.wait)
         classes = {name: time for name, (time, _) in kernel_times.by_class(kernels).items()}
-        return clock({layout: contender}, rounds=11)[layout] | {"kernel_ms": classes}
+        return result | {"kernel_ms": classes}
 
     return measure
 

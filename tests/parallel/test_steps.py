@@ -182,10 +182,11 @@ def test_a_mesh_that_does_not_fit_is_named(sizes, message):
     [
         case("dense", BLOCK, dict(data=1), dtype=jnp.bfloat16),
         case("dense", DELAYED, dict(data=1, model=1)),
-        case("experts", DELAYED, dict(expert=1), hidden_size=128, ffn_hidden_size=128),
+        case("experts", DELAYED, dict(expert=1), hidden_size=128, ffn_hidden_size=128, kv_channels=64),
     ],
 )
 def test_the_rules_for_each_device_run_the_kernels_of_one_gpu(kind, recipe, sizes, options, monkeypatch):
+    """The widths are multiples of 64: a cast for one device pads others, and these rules never get such a cast."""
     expected = run(kind, recipe, **options)
     monkeypatch.setattr(layout, "_FEWEST", 1)
     monkeypatch.setattr(
