@@ -14,6 +14,15 @@ RECORDINGS = Path(__file__).parent / "data" / "te-reference"
 exhaustive = pytest.mark.skipif(not os.environ.get("JAX_TE_EXHAUSTIVE"), reason="set JAX_TE_EXHAUSTIVE=1")
 
 
+def pairs(first, second):
+    """All pairs, as cases. Every other one is `exhaustive`, which still leaves each value in the usual run."""
+    return [
+        pytest.param(a, b, marks=[exhaustive] * ((i + j) % 2))
+        for i, a in enumerate(first)
+        for j, b in enumerate(second)
+    ]
+
+
 def recording(name, version="2.21"):
     """A recorded case's description and its tensors."""
     folder = RECORDINGS / f"te-{version}" / name

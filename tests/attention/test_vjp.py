@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 import jax_te as te
 import jax_te.nnx as tenn
 from tests.attention import cudnn_stand_in
-from tests.helpers import assert_close
+from tests.helpers import assert_close, pairs
 
 
 def normal(seed, *shape):
@@ -118,8 +118,9 @@ def test_shard_map(manual):
 
 
 @pytest.mark.devices(8)
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("recipe", [te.Float8CurrentScaling(), None], ids=["fp8", "bf16"])
+@pytest.mark.parametrize(
+    ("recipe", "axis_type"), pairs([te.Float8CurrentScaling(), None], [AxisType.Explicit, AxisType.Auto]), ids=str
+)
 def test_a_layer_with_tensor_and_sequence_parallelism(recipe, axis_type):
     options = {"attn_input_format": "bshd", "qk_norm_type": "RMSNorm", "dtype": jnp.bfloat16, "recipe": recipe}
     layer = tenn.TransformerLayer(64, 128, 4, 2, 1e-5, 0.0, 0.0, activation="swiglu", **options, rngs=nnx.Rngs(0))

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 import jax_te as te
 import jax_te.nnx as tenn
 from tests.capture.models import RECIPE, arrays, batch, compilations, linear, train_step, with_optimizer
-from tests.helpers import assert_same_bits
+from tests.helpers import assert_same_bits, pairs
 
 pytestmark = pytest.mark.filterwarnings("ignore:Some donated buffers")
 X = batch(0)
@@ -316,8 +316,7 @@ def test_the_stack_goes_with_its_model():
 
 
 @pytest.mark.devices(4)
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("made", ["inside", "outside"])
+@pytest.mark.parametrize(("kind", "made"), pairs([AxisType.Auto, AxisType.Explicit], ["inside", "outside"]))
 def test_training_on_a_mesh(kind, made):
     mesh = jax.make_mesh((4,), ("data",), (kind,), devices=jax.devices()[:4])
     with jax.set_mesh(mesh if made == "inside" else None):

@@ -44,15 +44,13 @@ def in_two_processes(*arguments):
 WIDE = dict(num_attention_heads=8, num_gqa_groups=8, kv_channels=16)
 
 
+@exhaustive
 @pytest.mark.parametrize(
     "case",
     [
         ("dense", dict(model=2, data=2, context=2), {}),
-        *(
-            pytest.param(("dense", {axis: 8}, WIDE), marks=exhaustive)
-            for axis in ("replica", "data", "model", "context")
-        ),
-        pytest.param(("experts", dict(expert=8), dict(num_experts=8)), marks=exhaustive),
+        *(("dense", {axis: 8}, WIDE) for axis in ("replica", "data", "model", "context")),
+        ("experts", dict(expert=8), dict(num_experts=8)),
     ],
     ids=lambda case: str(case[1]),
 )

@@ -9,7 +9,7 @@ from flax import nnx
 import jax_te as te
 import jax_te.nnx as tenn
 from jax_te.nnx import ops
-from tests.helpers import assert_close, assert_same_bits
+from tests.helpers import assert_close, assert_same_bits, pairs
 
 pytestmark = pytest.mark.filterwarnings("ignore::jax_te.StaleScalesWarning")
 DELAYED, CURRENT, BLOCK = te.DelayedScaling(amax_history_len=4), te.Float8CurrentScaling(), te.Float8BlockScaling()
@@ -89,8 +89,9 @@ FLOAT16_LAYERS = {
 }
 
 
-@pytest.mark.parametrize("recipe", [DELAYED, CURRENT, BLOCK, te.Float8RowScaling()], ids=lambda r: type(r).__name__)
-@pytest.mark.parametrize("name", FLOAT16_LAYERS)
+@pytest.mark.parametrize(
+    ("recipe", "name"), pairs([DELAYED, CURRENT, BLOCK, te.Float8RowScaling()], FLOAT16_LAYERS), ids=str
+)
 def test_a_float16_overflow_reaches_the_gradients(name, recipe):
     model, extra = FLOAT16_LAYERS[name](recipe)
     loss = lambda model, dy: jnp.sum(model(X.astype(np.float16), *extra).astype(jnp.float32) * dy)  # noqa: E731

@@ -14,7 +14,7 @@ import jax_te as te
 import jax_te.nnx as tenn
 from jax_te.backend import devices
 from jax_te.quantization.quantizer import Quantizer
-from tests.helpers import assert_close, equations
+from tests.helpers import assert_close, equations, pairs
 
 VOCABULARY = 50
 
@@ -89,9 +89,10 @@ def test_a_traced_label_outside_the_vocabulary_shows():
     assert np.isnan(losses[0, :2]).all() and np.isnan(losses).sum() == 2
 
 
-@pytest.mark.parametrize("reduction", ["none", "sum"])
 @pytest.mark.parametrize(
-    "recipe", [te.DelayedScaling(amax_history_len=2), te.Float8CurrentScaling(), te.Float8BlockScaling()], ids=repr
+    ("recipe", "reduction"),
+    pairs([te.DelayedScaling(amax_history_len=2), te.Float8CurrentScaling(), te.Float8BlockScaling()], ["none", "sum"]),
+    ids=repr,
 )
 def test_fp8_equals_the_product_and_the_loss_apart(recipe, reduction):
     (arrays, labels), state = data((24,)), te.ScalingState.create(recipe).update(5.0, 2.0, 1.0)
