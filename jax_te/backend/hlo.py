@@ -23,12 +23,18 @@ class Instruction:
     """`dtype` and `shape` are those of its first result. `caller` is the fusion or loop that it is part of."""
 
     opcode: str
-    dtype: str
-    shape: tuple[int, ...]
     operands: list["Instruction"]
     attributes: str = dataclasses.field(repr=False)
     results: list[tuple[str, tuple[int, ...]]] = dataclasses.field(repr=False)
     caller: "Instruction | None" = None
+
+    @property
+    def dtype(self) -> str:
+        return self.results[0][0]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.results[0][1]
 
     def find(self, pattern: str) -> str:
         """The pattern's group in the attributes, or nothing."""
@@ -92,7 +98,6 @@ def instructions(text: str) -> Iterator[Instruction]:
             results = [_array(*each) for each in _ARRAY.findall(result)] or [("", ())]
             instruction = current[name] = Instruction(
                 opcode,
-                *results[0],
                 [current[operand] for operand in re.findall(r"%([\w.\-]+)", operands) if operand in current],
                 attributes,
                 results,

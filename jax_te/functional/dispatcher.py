@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_te.backend.layout import Axes, Layout, named_in
+from jax_te.backend.layout import Layout, named_in
 from jax_te.functional.exchange import Encoding, Exchange, Slices, exchanged
 from jax_te.functional.routing import Load, Order, combine, dispatch, gates_by_row
 from jax_te.kernels.groups import BLOCK
@@ -52,7 +52,6 @@ class ShardedDispatcher(Dispatcher):
     """Each device routes its own tokens, in `sent` rows, and has room for `received` rows of its own experts."""
 
     layout: Layout
-    experts: Axes
     sent: int
     received: int
 
@@ -66,7 +65,7 @@ class ShardedDispatcher(Dispatcher):
             raise ValueError(f"The {devices} devices along {layout.expert} cannot share {experts} experts evenly.")
         sent, most = math.prod(own) * top_k, math.prod(own) * devices * min(top_k, experts // devices)
         wanted = most if capacity_factor is None else math.ceil(capacity_factor * sent / BLOCK) * BLOCK
-        return cls(shape, layout, layout.expert, sent, min(wanted, most))
+        return cls(shape, layout, sent, min(wanted, most))
 
     def send(self, x: jax.Array, logits: jax.Array, real: Any, route: Route, product: Product) -> tuple[Sent, Load]:
         exchange, scales = self._exchange(product, "input", x.dtype)
@@ -74,16 +73,16 @@ class ShardedDispatcher(Dispatcher):
 
         def local(x: jax.Array, logits: jax.Array, real: Any, scales: Any) -> tuple[Sent, Load]:
             sent, load = Dispatcher.send(self, x, logits, real, route, product)
-            if self.experts:
-                slices = Slices.to_experts(sent.sizes, self.experts, self.received)
+            if self.layout.expert:
+                slices = Slices.to_experts(sent.sizes, self.layout.expert, self.received)
                 ways = (exchange, sent.rows), (dataclasses.replace(exchange, encoding=None), sent.gates)
                 inputs, gates = (exchanged(way, False, each, slices, sent.sizes, scales) for way, each in ways)
-                sent = Sent(inputs, gates, slices.arrived(self.experts), sent.order, slices)
+                sent = Sent(inputs, gates, slices.arrived(self.layout.expert), sent.order, slices)
             return Sent(*sent[:2], *as_own(sent[2:])), jax.lax.psum(load, named_in(tokens[-1:]))
 
         run = self.layout.on_each_device(local, (tokens, tokens, tokens, jax.P()), (rows, jax.P(*tokens[:-1])))
         sent, load = run(x, logits, real, scales)
-        return sent._replace(sizes=DeviceSizes(sent.sizes, self.layout, self.experts)), load
+        return sent._replace(sizes=DeviceSizes(sent.sizes, self.layout, self.layout.expert)), load
 
     def bring_back(self, rows: jax.Array, sent: Sent, bias: jax.Array | None, product: Product) -> jax.Array:
         exchange, scales = self._exchange(product, "grad_output", rows.dtype)
@@ -94,11 +93,11 @@ class ShardedDispatcher(Dispatcher):
         def local(rows: jax.Array, gates: jax.Array, own: Any, bias: Any, scales: Any) -> jax.Array:
             sizes, order, slices = from_own(own)
             rows = _with_bias(rows, gates, sizes, bias)
-            if self.experts:
+            if self.layout.expert:
                 rows = exchanged(exchange, True, rows, slices, order.sizes, scales)
             return combine(rows, order).reshape(*leading, -1)
 
-        in_specs = spec, spec, spec, jax.P(self.experts or None), jax.P()
+        in_specs = spec, spec, spec, jax.P(self.layout.expert or None), jax.P()
         run = self.layout.on_each_device(local, in_specs, self.layout.spec(len(leading)))
         return run(rows, sent.gates, (sent.sizes.sizes, sent.order, sent.slices), bias, scales)
 
@@ -109,7 +108,7 @@ class ShardedDispatcher(Dispatcher):
             assert request.quantizer is not None
             encoding = Encoding(request.quantizer, request.column, self.layout.axes)
         scales = jax.lax.stop_gradient(mode.scales(product.state))
-        return Exchange(self.experts, self.sent, self.received, encoding), scales
+        return Exchange(self.layout.expert, self.sent, self.received, encoding), scales
 
 
 def _with_bias(rows: jax.Array, gates: jax.Array, sizes: jax.Array, bias: jax.Array | None) -> jax.Array:

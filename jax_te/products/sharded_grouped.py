@@ -35,8 +35,8 @@ class DeviceSizes:
 
     @classmethod
     def of(cls, sizes: jax.Array, rows: int, layout: Layout) -> "DeviceSizes":
-        """From the sizes of groups that run through all `rows`."""
-        sizes, devices = Groups.of(sizes, rows).size, layout.size(layout.axes)
+        """From the `Groups.size` of groups that run through all `rows`."""
+        devices = layout.size(layout.axes)
         ends, first = running_total(sizes)[None], jnp.arange(devices)[:, None] * (rows // devices)
         last = first + rows // devices
         return cls(jnp.clip(ends, first, last) - jnp.clip(ends - sizes[None], first, last), layout)

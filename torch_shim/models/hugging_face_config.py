@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jax_te.nnx.models.config import LanguageModelConfig, layer_kind
+from jax_te.nnx.models.config import LanguageModelConfig, expert_width, layer_kind
 from jax_te.nnx.models.hugging_face import ACTIVATIONS, FAMILIES
 from torch_shim.errors import CheckpointError, abridged
 
@@ -36,7 +36,7 @@ def computation(config: LanguageModelConfig) -> dict[str, Any]:
     names += ["ffn_hidden_size"] * (not all(has_experts))
     if any(has_experts):
         names += ["num_experts", "top_k", "normalize_top_k", "router_score", "gate_scale", "router_bias"]
-        found["expert_ffn_hidden_size"] = config.expert_ffn_hidden_size or config.ffn_hidden_size
+        found["expert_ffn_hidden_size"] = expert_width(config)
         found["dense_layers"] = tuple(layer for layer, has in enumerate(has_experts) if not has)
     found["sliding_window"] = config.windows
     found["softmax_scale"] = round(config.softmax_scale or config.head_size**-0.5, 12)
@@ -120,7 +120,7 @@ def _llama_like(config: LanguageModelConfig, kind: str, activation: str) -> dict
 
 
 def _experts(config: LanguageModelConfig, kind: str) -> dict[str, Any]:
-    inner = config.expert_ffn_hidden_size or config.ffn_hidden_size
+    inner = expert_width(config)
     settings: dict[str, Any] = {"num_experts_per_tok": config.top_k}
     if config.balancing_scope == "model" and config.balancing_loss_weight:
         settings |= {"output_router_logits": True, "router_aux_loss_coef": float(config.balancing_loss_weight)}

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from jax_te.kernels.steps import Activation
-from jax_te.nnx.models.config import EXACT_ACTIVATIONS, LanguageModelConfig, layer_kind
+from jax_te.nnx.models.config import EXACT_ACTIVATIONS, LanguageModelConfig, expert_width, layer_kind
 from torch_shim.models.slices import Sliceable, joined, stacked
 
 HEAD = "lm_head.weight"
@@ -122,11 +122,7 @@ def _mlp(config: LanguageModelConfig, key: str, name: str, inner: int, expert: i
 
 
 def _experts(config: LanguageModelConfig, spelling: Spelling, key: str, name: str) -> Places:
-    count, width, inner = (
-        config.num_experts,
-        config.hidden_size,
-        config.expert_ffn_hidden_size or config.ffn_hidden_size,
-    )
+    count, width, inner = config.num_experts, config.hidden_size, expert_width(config)
     is_mixtral = spelling.family == "mixtral"
     key += ".block_sparse_moe" if is_mixtral and not spelling.fused_experts else ".mlp"
     router = list(_linears({f"{key}.gate": count}, f"{name}.router", width, bias=False))

@@ -15,6 +15,7 @@ from jax_te.checkpoints.stored_format import PathLike
 from jax_te.nnx.models.config import LanguageModelConfig
 from jax_te.nnx.models.language_model import LanguageModel
 from jax_te.nnx.scaling import follow
+from jax_te.products.dense import FLOAT_TYPES
 from jax_te.recipes import Recipe, check_recipe
 from jax_te.scaling.state import ScalingState
 from torch_shim.errors import CheckpointError, abridged
@@ -111,9 +112,9 @@ def read_source(
 def _compute_dtype(source: ModelSource, dtype: DTypeLike | None) -> np.dtype:
     if dtype is None:
         embedding = source.weights.get("embedding.embedding")
-        stored = jnp.dtype(source.dtype or (embedding.dtype if embedding else jnp.float32))
+        stored = jnp.dtype(embedding.dtype if embedding else jnp.float32)
         return jnp.dtype(jnp.bfloat16) if stored == jnp.float16 else jax.dtypes.canonicalize_dtype(stored)
-    if jnp.dtype(dtype) not in (jnp.float32, jnp.bfloat16, jnp.float16):
+    if jnp.dtype(dtype) not in FLOAT_TYPES:
         raise TypeError(f"dtype must be float32, bfloat16 or float16; got {jnp.dtype(dtype)}. FP8 comes from recipe=.")
     return jnp.dtype(dtype)
 

@@ -23,7 +23,7 @@ from torch_shim.formats.pickles import Global, Reduce
 from torch_shim.formats.tensors import Tensor, plain
 from torch_shim.models import assembly, megatron_names, megatron_settings
 from torch_shim.models.megatron import MegatronOrigin
-from torch_shim.models.slices import Sliceable, whole
+from torch_shim.models.slices import Sliceable
 from torch_shim.te import extra_state, recipes, trainers
 from torch_shim.te.extra_state import ExtraState
 
@@ -85,7 +85,7 @@ def _places(key: str, config: LanguageModelConfig, args: Mapping[str, Any]) -> l
 
 def _tensors(weights: Mapping[str, Sliceable], config: LanguageModelConfig, args: Mapping[str, Any]) -> dict[str, Any]:
     def chunk(value: Sliceable, shape: tiles.Sizes) -> Tensor:
-        return Tensor(shape, value.dtype, lambda: value.read_box(whole(value.shape)).reshape(shape))
+        return Tensor(shape, value.dtype, lambda: value.read().reshape(shape))
 
     entries: dict[str, Chunked] = {}
     for name, weight in weights.items():

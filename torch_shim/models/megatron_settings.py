@@ -1,14 +1,13 @@
 """A Megatron run's arguments or run_config.yaml as a `LanguageModelConfig` and a recipe, and the way back."""
 
 import dataclasses
-import math
 import re
 import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from jax_te.nnx.models.config import LanguageModelConfig
-from jax_te.nnx.models.rope_scaling import RopeScaling
+from jax_te.nnx.models.rope_scaling import RopeScaling, yarn_growth
 from jax_te.recipes import Recipe
 from torch_shim.errors import CheckpointError, abridged, shortened
 from torch_shim.formats.megatron import RUN_CONFIG
@@ -221,7 +220,7 @@ def _rope_scaling(settings: Settings, positions: str) -> RopeScaling | None:
 def _yarn(settings: Settings) -> RopeScaling:
     factor = _get(settings, "rotary_scaling_factor", 1.0)
     scales = _get(settings, "mscale", 1.0), _get(settings, "mscale_all_dim", 0.0)
-    above, below = (1 + scale * math.log(max(factor, 1)) / 10 for scale in scales)
+    above, below = (1 + scale * yarn_growth(factor) for scale in scales)
     return RopeScaling(
         "yarn",
         factor,
@@ -296,7 +295,7 @@ def arguments_of(config: LanguageModelConfig, carried: Settings) -> dict[str, An
     if scaling and kind == "llama3":
         args["rope_scaling_factor"] = scaling.factor
     if scaling and kind == "yarn":
-        growth = math.log(max(scaling.factor, 1)) / 10
+        growth = yarn_growth(scaling.factor)
         args |= {
             "position_embedding_type": "yarn",
             "rotary_scaling_factor": scaling.factor,

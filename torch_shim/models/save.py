@@ -18,6 +18,7 @@ from jax_te.checkpoints.stored_format import PathLike
 from jax_te.nnx.arguments import check_choice
 from jax_te.nnx.models.language_model import LanguageModel
 from jax_te.nnx.scaling import find_scalings
+from jax_te.products.dense import FLOAT_TYPES
 from torch_shim.errors import CheckpointError, abridged
 from torch_shim.formats import safetensors_file, torch_save
 from torch_shim.formats.files import expanded
@@ -104,7 +105,7 @@ def write_folder(
     overwrite: bool = False,
 ) -> None:
     """`save_model`, one tensor at a time from wherever they are. `adam` gives an optimizer's state for a family."""
-    if dtype is not None and jnp.dtype(dtype) not in (jnp.float32, jnp.bfloat16, jnp.float16):
+    if dtype is not None and jnp.dtype(dtype) not in FLOAT_TYPES:
         raise TypeError(f"dtype must be float32, bfloat16 or float16; got {jnp.dtype(dtype)}. For FP8, pass fp8=True.")
     origin = source.origin if isinstance(source.origin, FolderOrigin) else None
     family, settings, tensors = contents_of(source.config, source.weights, source.states, origin, dtype, fp8)

@@ -22,7 +22,6 @@ class ModelSource:
       weights: Every parameter, by name.
       states: The delayed scales and histories of the products that have them, by the name of their layer, such as
         "layers.3.self_attention.proj". Those of experts have a leading axis.
-      dtype: The type to compute in, if the user names none. None is that of the stored embedding.
       origin: What saving needs to know of the folder. It becomes the model's `origin`, so it must be hashable.
     """
 
@@ -30,5 +29,4 @@ class ModelSource:
     recipe: Recipe | None
     weights: Mapping[str, Sliceable]
     states: Mapping[str, ScalingState] = dataclasses.field(default_factory=dict)
-    dtype: Any = None
     origin: Any = None

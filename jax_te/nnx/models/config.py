@@ -194,6 +194,10 @@ class LanguageModelConfig:
         return window if isinstance(window := self.sliding_window, tuple) else (window,) * self.num_layers
 
 
+def expert_width(config: LanguageModelConfig) -> int:
+    return config.expert_ffn_hidden_size or config.ffn_hidden_size
+
+
 def layer_kind(config: LanguageModelConfig, layer: int) -> LayerKind:
     in_fp8 = config.first_layers_in_bf16 <= layer < config.num_layers - config.last_layers_in_bf16
     return LayerKind(config.windows[layer], bool(config.num_experts) and layer not in config.dense_layers, in_fp8)

@@ -1,10 +1,9 @@
 """From the config.json of transformers to the fields of a `LanguageModelConfig`."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jax_te.nnx.models.rope_scaling import RopeScaling
+from jax_te.nnx.models.rope_scaling import RopeScaling, yarn_growth
 
 
 class Family(NamedTuple):
@@ -286,7 +285,7 @@ def _rope_scaling(style: str, rope: _Settings, given: _Settings) -> RopeScaling 
         return RopeScaling(style, rope["factor"], original, rope["low_freq_factor"], rope["high_freq_factor"])
     factor, magnitude = rope.get("factor", longest / original), rope.get("attention_factor")
     if magnitude is None and rope.get("mscale") and rope.get("mscale_all_dim"):
-        growth = math.log(max(factor, 1)) / 10
+        growth = yarn_growth(factor)
         magnitude = (1 + rope["mscale"] * growth) / (1 + rope["mscale_all_dim"] * growth)
     turns = rope.get("beta_slow") or 1.0, rope.get("beta_fast") or 32.0
     return RopeScaling(style, factor, original, *turns, magnitude, bool(rope.get("truncate", True)))

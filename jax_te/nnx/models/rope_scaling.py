@@ -8,6 +8,11 @@ import numpy as np
 from jax_te.nnx.arguments import check_choice, check_sizes
 
 
+def yarn_growth(factor: float) -> float:
+    """By how much YaRN's factor on queries and keys exceeds 1, by default."""
+    return math.log(max(factor, 1)) / 10
+
+
 @dataclasses.dataclass(frozen=True)
 class RopeScaling:
     """Slows RoPE's pairs of channels down, by up to `factor`.
@@ -51,7 +56,7 @@ class RopeScaling:
         """The factor on queries and on keys."""
         if self.attention_factor is not None:
             return self.attention_factor
-        return 1 + math.log(max(self.factor, 1)) / 10 if self.kind == "yarn" else 1.0
+        return 1 + yarn_growth(self.factor) if self.kind == "yarn" else 1.0
 
     def frequencies(self, channels: int, base: float) -> np.ndarray:
         """Each pair's angle per position, in float32."""

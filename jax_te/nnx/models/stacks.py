@@ -15,7 +15,7 @@ from jax_te.kernels.steps import Activation, BoundStep
 from jax_te.nnx.layers.cache import KeyValueCache
 from jax_te.nnx.layers.experts import MixtureOfExperts
 from jax_te.nnx.layers.transformer import TransformerLayer
-from jax_te.nnx.models.config import EXACT_ACTIVATIONS, LanguageModelConfig, LayerKind
+from jax_te.nnx.models.config import EXACT_ACTIVATIONS, LanguageModelConfig, LayerKind, expert_width
 from jax_te.nnx.ops.dropout import Dropout
 from jax_te.nnx.ops.norms import make_norm
 from jax_te.nnx.ops.operation import Operation, run
@@ -97,7 +97,7 @@ def _make_layer(
     if kind.has_experts:
         experts = MixtureOfExperts(
             config.hidden_size,
-            config.expert_ffn_hidden_size or config.ffn_hidden_size,
+            expert_width(config),
             config.num_experts,
             config.top_k,
             router_score=config.router_score,
