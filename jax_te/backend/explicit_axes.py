@@ -29,7 +29,12 @@ def product_spec(x: jax.Array, weight: Any) -> PartitionSpec | None:
     return PartitionSpec(*rows, tuple(name for name in names(spec_of(weight)[-1]) if name not in taken) or None)
 
 
+def placed(tree: Any, specs: Any) -> Any:
+    """The arrays with these shardings, whether the mesh's axes are explicit or automatic."""
+    return (jax.sharding.reshard if in_use() else jax.lax.with_sharding_constraint)(tree, specs)
+
+
 def run_automatically(fn: Callable[..., Any], out_specs: Any, *args: Any) -> Any:
     """Leave the layouts inside `fn` to the compiler: quantization reshapes and transposes in ways that types forbid."""
-    mesh = jax.sharding.get_abstract_mesh()
-    return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=out_specs)(*args)
+    axes = jax.sharding.get_abstract_mesh().explicit_axes
+    return jax.sharding.auto_axes(fn, axes=axes, out_sharding=out_specs)(*args) if axes else fn(*args)

@@ -5,30 +5,17 @@ checkpoint can come between a copy and its use.
 """
 
 import functools
-import math
-import warnings
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from opt_einsum.parser import parse_einsum_input
 
-from jax_te.backend import jaxprs
-from jax_te.backend.layout import Layout
-from jax_te.nnx.convert import FLAX_CALLS, Einsum, promote_all_but_kernel
 from jax_te.nnx.grad import probing, track
-from jax_te.nnx.layers.linear import Linear
-from jax_te.nnx.scaling import CacheCandidate, Fp8State, Scaling, kernel_axes, scaling_of, stack_of
-from jax_te.products.product import quantize_weight
+from jax_te.nnx.scaling import Fp8State
+from jax_te.nnx.weight_cache import CacheVariable, attach_caches
 from jax_te.scaling import probes
-from jax_te.scaling.state import StaleScalesWarning
-
-
-class CacheVariable(Fp8State):
-    """Holds a `CachedWeight`. As an `Fp8State` it follows the state through the user's transforms."""
 
 
 def microbatch_value_and_grad(
@@ -72,7 +59,7 @@ def microbatch_value_and_grad(
             working = nnx.clone(model, graph=True)
             if cache_weights:
                 one = jax.tree.map(lambda x: x[0], microbatches)
-                _attach_caches(working, lambda copy: fn(copy, *one, **shared))
+                attach_caches(working, lambda copy: fn(copy, *one, **shared))
             graphdef, params, caches, rest = nnx.split(working, variables, CacheVariable, ..., graph=True)  # type: ignore[misc]
 
             def share_of_loss(params: nnx.State, attached: list[probes.Probe], rest: nnx.State, microbatch: Any) -> Any:
@@ -107,86 +94,3 @@ def _count(microbatches: Any) -> int:
             "Pass what all microbatches share by keyword."
         )
     return shapes[0][0]
-
-
-def _attach_caches(model: Any, call: Callable[[Any], Any]) -> None:
-    layers = [(node, scaling_of(node)) for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)]
-    users = Counter(id(scaling) for _, scaling in layers)
-    candidates: dict[str, Any] = {
-        f"cached weight {index}": layer
-        for index, (layer, scaling) in enumerate(layers)
-        if scaling is not None and not scaling.adapter and users[id(scaling)] == 1 and _product_axes(layer) is not None
-        if isinstance(layer.kernel.get_value(), jax.Array) and stack_of(layer).is_leading  # type: ignore[attr-defined]
-    }
-    for layer in _used_as_stored(model, candidates, call):
-        quantize, scaling = functools.partial(_quantize, _product_axes(layer)), scaling_of(layer)
-        assert scaling is not None
-        for _ in stack_of(layer).shape:
-            quantize = jax.vmap(quantize)
-        if (cached := quantize(layer.kernel.get_value(), scaling.read())) is None:
-            continue
-        if isinstance(layer, nnx.Einsum):
-            scaling = layer.einsum_op = _CachedEinsum(scaling, layer.einsum_str)
-        scaling.cached = CacheVariable(_gathered(cached))
-
-
-def _gathered(cached: Any) -> Any:
-    """Under FSDP, once for all microbatches. Tensor parallelism wants no whole weights."""
-    layout = Layout.current()
-    if layout is None or layout.tensor:
-        return cached
-    return (jax.sharding.reshard if layout.mesh.explicit_axes else jax.lax.with_sharding_constraint)(cached, jax.P())
-
-
-def _used_as_stored(model: Any, layers: dict[str, Any], call: Callable[[Any], Any]) -> list[Any]:
-    """The layers that `call` only ever multiplies by their stored kernels, unlike those under `nnx.WeightNorm`."""
-    if not layers:
-        return []
-
-    def trial(kernels: dict[str, jax.Array]) -> None:
-        copy, copies = nnx.clone((model, layers), graph=True)
-        for name, layer in copies.items():
-            layer.kernel.set_raw_value(kernels[owners[name]])
-            scaling_of(layer).cached = CacheVariable(CacheCandidate(name))  # type: ignore[union-attr]
-        call(copy)
-
-    first_user = {id(layer.kernel): name for name, layer in reversed(layers.items())}  # kernels may be tied
-    owners = {name: first_user[id(layer.kernel)] for name, layer in layers.items()}
-    kernels = {name: layers[name].kernel.get_value() for name in owners.values()}
-    with warnings.catch_warnings(action="ignore", category=StaleScalesWarning):
-        uses = set(jaxprs.named_sources(jax.make_jaxpr(trial)(kernels).jaxpr, sorted(kernels)))
-    computed = {name for name, source in uses if source != owners.get(name)}
-    return [layer for name, layer in layers.items() if (name, owners[name]) in uses and name not in computed]
-
-
-def _quantize(groups: Any, kernel: jax.Array, state: Any) -> Any:
-    shape = [math.prod(kernel.shape[axis] for axis in group) for group in groups]
-    matrices = kernel.transpose([axis for group in groups for axis in group]).reshape(shape[0 if groups[0] else 1 :])
-    return quantize_weight(matrices, state)
-
-
-def _product_axes(layer: Any) -> Sequence[Sequence[int]] | None:
-    """The kernel's batch, contracted and free axes; None if the layer might multiply by anything but its kernel."""
-    if isinstance(layer, Linear):
-        return ((), (0,), (1,)) if type(layer).links is Linear.links else None
-    if type(layer).__call__ not in FLAX_CALLS or layer.promote_dtype is not promote_all_but_kernel:
-        return None
-    return kernel_axes(layer)
-
-
-class _CachedEinsum(Einsum):
-    """A call may bring other subscripts, or an input that broadcasts. The cached copy then has the wrong layout."""
-
-    def __init__(self, original: Scaling, subscripts: str) -> None:
-        super().__init__(None)
-        self.recipe, self.scale, self.amax_history = original.recipe, original.scale, original.amax_history
-        self.subscripts = subscripts
-
-    def __call__(self, subscripts: str, lhs: jax.Array, rhs: Any, *args: Any, **kwargs: Any) -> jax.Array:
-        left, right = parse_einsum_input((subscripts, lhs.shape, rhs.shape), shapes=True)[0].split(",")
-        broadcasts = any(size == 1 and name in right for name, size in zip(left, lhs.shape, strict=True))
-        target = self
-        if subscripts != self.subscripts or broadcasts:
-            target = nnx.clone(self, graph=True)
-            target.cached = nnx.data(None)
-        return Einsum.__call__(target, subscripts, lhs, rhs, *args, **kwargs)

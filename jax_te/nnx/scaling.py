@@ -139,6 +139,12 @@ def dotted(path: tuple[Any, ...]) -> str:
     return ".".join(map(str, path))
 
 
+def annotation_of(kernel: nnx.Variable) -> tuple[Any, ...]:
+    """The entries of its `out_sharding`. They may leave out the axes of a stack."""
+    sharding = kernel.get_metadata().get("out_sharding")
+    return tuple(getattr(sharding, "spec", sharding) or ())
+
+
 def single_shape(layer: Any) -> tuple[int | None, ...]:
     """The shape of the kernel of one layer, or of one expert."""
     if isinstance(layer, nnx.LinearGeneral):

@@ -20,8 +20,18 @@ from jax_te.kernels import grouped_cast, grouped_matmul
 from jax_te.kernels.groups import Groups
 from jax_te.products.dense import check_types
 from jax_te.products.dot import as_operands
-from jax_te.products.product import Mode, Needs, Product, Weight, calibrate, in_high_precision, weight_operand
-from jax_te.products.sharded_grouped import DeviceSizes, ShardedGroupedRule, whole_weights
+from jax_te.products.product import (
+    CachedWeight,
+    Mode,
+    Needs,
+    Product,
+    Weight,
+    calibrate,
+    in_high_precision,
+    quantize_weight,
+    weight_operand,
+)
+from jax_te.products.sharded_grouped import DeviceSizes, ShardedGroupedRule, whole_copies, whole_weights
 from jax_te.products.vjp import Residual, Rule, instantiated, is_perturbed
 from jax_te.quantization import floats
 from jax_te.quantization.operand import Operand
@@ -83,13 +93,14 @@ def ragged_product(x: jax.Array, product: Product, bias: jax.Array | None, sizes
         check_types(x.dtype, weight, dtype)
         mode.announce(state)
     run = functools.partial(_run, _GroupedRule((mode,), dtype, x.dtype, getattr(weight, "dtype", None)))
-    args = (x, weight, bias, state, sizes)
-    if explicit_axes.in_use():
-        return explicit_axes.run_automatically(run, explicit_axes.product_spec(x, weight), *args)
-    return run(*args)
+    cached = product.cached.operand if product.cached and mode.weight_is_fp8 else None
+    spec = explicit_axes.product_spec(x, weight)
+    return explicit_axes.run_automatically(run, spec, x, weight, bias, cached, state, sizes)
 
 
-def _run(rule: "_GroupedRule", x: jax.Array, weight: Weight, bias: Any, state: ScalingState, sizes: Any) -> jax.Array:
+def _run(
+    rule: "_GroupedRule", x: jax.Array, weight: Weight, bias: Any, cached: Any, state: ScalingState, sizes: Any
+) -> jax.Array:
     (mode,), layout, rows = rule.modes, Layout.current(), len(x)
     if not isinstance(sizes, DeviceSizes) and layout is not None and rows and not mode.measures:
         x = padded(x, layout.size(layout.axes), 1)
@@ -101,14 +112,14 @@ def _run(rule: "_GroupedRule", x: jax.Array, weight: Weight, bias: Any, state: S
 
     if isinstance(sizes, DeviceSizes):
         if not mode.is_plain:
-            return ShardedGroupedRule.of(rule, weight, sizes)((x, weight, bias, sizes.sizes), [state])[:rows]
+            return ShardedGroupedRule.of(rule, weight, sizes)((x, weight, bias, cached, sizes.sizes), [state])[:rows]
         own, experts = jax.P(sizes.layout.axes), jax.P(sizes.experts or None)
         run = sizes.layout.on_each_device(plainly, (own, experts, experts, own), own)
         return run(x, in_high_precision(weight, rule.dtype), bias, sizes.sizes)[:rows]
     if mode.is_plain:
         return plainly(x, weight, bias, sizes)
     _warn_of_automatic_sharding(devices.target_of(x, weight))
-    return rule((x, weight, bias, Groups.of(sizes, rows)), [state])
+    return rule((x, weight, bias, cached, Groups.of(sizes, rows)), [state])
 
 
 def _warn_of_automatic_sharding(target: devices.Target) -> None:
@@ -142,6 +153,13 @@ def mode_of_groups(product: Product, *dtypes: jnp.dtype) -> Mode:
         one = [jax.ShapeDtypeStruct(array.shape[1:], array.dtype) for array in (state.scale, state.amax_history)]
         state = ScalingState(state.recipe, one[0], one[1], state.probe)
     return Mode.of(dataclasses.replace(product, state=state), *dtypes)
+
+
+def quantize_experts(weights: jax.Array, state: ScalingState) -> CachedWeight | None:
+    """`quantize_weight` for `[groups, in, out]`."""
+    if (layout := Layout.current()) is None:
+        return jax.vmap(quantize_weight)(weights, state)
+    return whole_copies(mode_of_groups(Product(weights, state)), weights, state, layout)
 
 
 def calibrate_groups(product: Product, mode: Mode, x: jax.Array, sizes: jax.Array) -> None:
@@ -208,7 +226,7 @@ def _multiply(
 
 @dataclasses.dataclass(frozen=True)
 class _GroupedRule(Rule):
-    """Its operands are `(x, weights, biases, groups)`."""
+    """Its operands are `(x, weights, biases, cached weights, groups)`."""
 
     dtype: jnp.dtype
     input_dtype: jnp.dtype
@@ -218,12 +236,12 @@ class _GroupedRule(Rule):
         return [Needs(*map(is_perturbed, operands[:2]))]
 
     def forward(self, operands: Any, states: Sequence[ScalingState], needs: Sequence[Needs]) -> Any:
-        (x, weight, bias, groups), (mode,), (state,) = operands, self.modes, states
+        (x, weight, bias, cached, groups), (mode,), (state,) = operands, self.modes, states
         with label(kind="quantize", role="input"):
             inputs = grouped_cast.quantize(x, groups, mode.scales(state), mode.request("input", needs[0], self.dtype))
         with label(kind="quantize", role="weight"):
             request = mode.request("weight", needs[0], self.dtype)
-            weights = jax.vmap(lambda w, scales: weight_operand(w, None, scales, request))(weight, mode.scales(state))
+            weights = jax.vmap(functools.partial(weight_operand, request=request))(weight, cached, mode.scales(state))
         observations = (
             mode.observe(state, "input", inputs.amax, lambda: x, groups),
             mode.observe(state, "weight", weights.amax, lambda: in_high_precision(weight), groups),
@@ -249,4 +267,4 @@ class _GroupedRule(Rule):
         dx = _multiply(mode, "dgrad", gradient, kept.weight, groups, self.input_dtype) if wanted.dgrad else None
         dweight = _multiply(mode, "wgrad", kept.x, gradient, groups, self.weight_dtype) if wanted.wgrad else None
         dbias = None if gradient.column_sum is None else gradient.column_sum.astype(bias.dtype)
-        return (dx, dweight, dbias, None), [observed]
+        return (dx, dweight, dbias, None, None), [observed]

@@ -252,12 +252,16 @@ class CachedWeight:
     recipe: Recipe = dataclasses.field(metadata={"static": True})
 
 
-def quantize_weight(weight: jax.Array, state: ScalingState) -> CachedWeight | None:
-    """Quantize a weight `[in, out]` ahead of its uses; None if the current scope keeps it in high precision."""
+def quantize_weight(weight: jax.Array, state: ScalingState, shared: Any = ((), ())) -> CachedWeight | None:
+    """Quantize a weight `[in, out]` ahead of its uses; None if the current scope keeps it in high precision.
+
+    `shared` is that of the `Request`.
+    """
     mode = Mode.of(Product(weight, state))
     if mode.recipe is None or mode.calibrating:
         return None
-    request = Request(Quantizer.of(mode.recipe, "weight"), True, True, amax=mode.is_delayed, column=WEIGHT)
+    quantizer = Quantizer.of(mode.recipe, "weight")
+    request = Request(quantizer, True, True, amax=mode.is_delayed, column=WEIGHT, shared=shared)
     weight, scales = jax.lax.stop_gradient((weight, mode.scales(state)))
     with label(kind="quantize", role="weight"):
         return CachedWeight(cast.forward((), weight, scales, request), mode.recipe)

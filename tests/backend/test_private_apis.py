@@ -87,6 +87,19 @@ def test_values_are_followed_through_calls_and_loops():
     assert found == {"carry": None, "slice": "b", "constant": "c"}
 
 
+def test_values_are_followed_through_a_change_of_sharding_and_out_of_a_stack_of_one():
+    """The names of JAX's primitives `reshard`, `sharding_constraint` and `squeeze`."""
+
+    def fn(a):
+        a = jax.lax.with_sharding_constraint(a, jax.P())
+        return checkpoint_name(jnp.squeeze(a, 0), "only"), checkpoint_name(jnp.squeeze(a, 1), "other")
+
+    ones, mesh = jnp.ones((1, 1)), jax.sharding.AbstractMesh((2,), ("data",), (jax.sharding.AxisType.Explicit,))
+    with jax.sharding.use_abstract_mesh(mesh):
+        jaxpr = jax.make_jaxpr(jax.sharding.auto_axes(fn, out_sharding=jax.P()))(ones).jaxpr
+    assert dict(jaxprs.named_sources(jaxpr, "a")) == {"only": "a", "other": None}
+
+
 def test_our_primitives_keep_their_rules():
     """`jax.interpreters.ad`, `batching` and `mlir`."""
     assert jax.jit(jax.vmap(jax.grad(lambda x: jnp.inf * primitives.finite_cotangent(x))))(jnp.ones(1)) == 0

@@ -11,7 +11,7 @@ import jax_te as te
 import jax_te.nnx as tenn
 from jax_te.backend import hlo
 from jax_te.backend.labels import read_label
-from jax_te.nnx.microbatches import CacheVariable
+from jax_te.nnx.weight_cache import CacheVariable
 from tests.capture.models import RECIPE, arrays, batch, linear, loss, with_dropout, with_optimizer
 from tests.helpers import assert_close, assert_same_bits
 
@@ -42,6 +42,22 @@ class Stack(nnx.Module):
         return nnx.scan(lambda x, layer: layer(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(x, self.stack)
 
 
+class StackOfOne(nnx.Module):
+    def __init__(self, recipe):
+        self.stack = jax.vmap(lambda: tenn.Linear(16, 16, recipe=recipe, rngs=nnx.Rngs(0)), axis_size=1)()
+
+    def __call__(self, x):
+        return jax.tree.map(lambda array: jnp.squeeze(array, 0), self.stack)(x)
+
+
+class Experts(tenn.GroupedLinear):
+    def __init__(self, recipe):
+        super().__init__(3, 16, 16, recipe=recipe, rngs=nnx.Rngs(0))
+
+    def __call__(self, x):
+        return super().__call__(x, [1, 0, 3])
+
+
 def normed(recipe):
     return tenn.LayerNormLinear(16, 16, recipe=recipe, rngs=nnx.Rngs(0))
 
@@ -63,7 +79,14 @@ def weight_casts(lowered):
 
 
 @pytest.mark.parametrize(
-    ("build", "recipe"), [(normed, RECIPE), (Converted, te.Float8CurrentScaling()), (Stack, RECIPE)]
+    ("build", "recipe"),
+    [
+        (normed, RECIPE),
+        (Converted, te.Float8CurrentScaling()),
+        (Stack, RECIPE),
+        (StackOfOne, RECIPE),
+        (Experts, RECIPE),
+    ],
 )
 def test_the_casts_leave_the_loop_and_no_result_changes(build, recipe):
     results, xs = {}, [batch(seed, MICROBATCHES, 4, 16) for seed in range(3)]

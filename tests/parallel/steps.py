@@ -20,6 +20,7 @@ SIZES = {
     "experts": DENSE
     | dict(hidden_size=32, ffn_hidden_size=16, kv_channels=8, num_experts=4, balancing_loss_weight=0.1),
 }
+ON_A_GPU = 1e-3, 5e-2, 2e-2  # bounds for a step, where XLA rounds to 16 bits and to TF32 in other places
 
 
 def mesh_of(axis_type=AxisType.Auto, **sizes):

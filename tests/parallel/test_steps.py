@@ -12,10 +12,22 @@ from jax.sharding import AxisType
 import jax_te as te
 import jax_te.nnx as tenn
 from jax_te.backend import devices, layout
+from jax_te.diagnostics.explanation import explain_text
 from jax_te.functional.exchange import Encoding, Slices, move
 from jax_te.quantization.quantizer import Quantizer
 from tests.helpers import assert_close, assert_same_bits, equations, exhaustive
-from tests.parallel.steps import DELAYED, assert_same_step, batch, build, loss, mesh_of, on_one_device, run, step
+from tests.parallel.steps import (
+    DELAYED,
+    ON_A_GPU,
+    assert_same_step,
+    batch,
+    build,
+    loss,
+    mesh_of,
+    on_one_device,
+    run,
+    step,
+)
 
 CURRENT, BLOCK = te.Float8CurrentScaling(), te.Float8BlockScaling()
 on_each_device = layout.Layout.on_each_device
@@ -92,15 +104,39 @@ def test_a_layer_in_sbhd_keeps_its_batch_on_its_device():
 
 
 @eight
-def test_microbatches_gather_each_weight_once():
-    def gradient(layer, xs):
-        return tenn.microbatch_value_and_grad(lambda layer, x: jnp.sin(layer(x)).sum())(layer, xs), layer
+@pytest.mark.parametrize(
+    ("kind", "recipe", "sizes", "options"),
+    [
+        case("experts", DELAYED, dict(data=2, expert=2, model=2)),
+        case("dense", DELAYED, dict(data=8), exhaustive),
+        case("dense", CURRENT, dict(data=4, model=2), exhaustive),
+        case("experts", BLOCK, dict(replica=2, data=2, expert=2), exhaustive, hidden_size=512, kv_channels=128),
+        case("experts", te.Float8RowScaling(), dict(data=4, expert=2), exhaustive, axis_type=AxisType.Explicit),
+        case("experts", DELAYED, dict(data=4, model=2), exhaustive, axis_type=AxisType.Explicit),
+    ],
+)
+def test_three_microbatches_gather_each_weight_once(kind, recipe, sizes, options):
+    options = options | dict(fp8_head=False, num_layers=2)
+    mesh = mesh_of(options.pop("axis_type", AxisType.Auto), **sizes)
+    microbatches = jax.tree.map(lambda array: np.stack([array, array[::-1], array]), batch())
 
-    with jax.set_mesh(mesh_of(data=8)), devices.assume_gpu((8, 0), count=8):
-        layer = tenn.LayerNormLinear(32, 48, rngs=nnx.Rngs(0))
-        layer.kernel[...] = jax.device_put(layer.kernel[...], jax.P("data"))
-        found = te.explain(gradient, layer, jax.device_put(np.ones((3, 16, 32), np.float32), jax.P(None, "data")))
-    assert sum(each.count for each in found.collectives if each.kind == "all-gather") == 2
+    def accumulate(model, cache_weights):
+        value, grads = tenn.microbatch_value_and_grad(loss, cache_weights=cache_weights)(model, *microbatches)
+        return value, jax.tree.leaves(grads), jax.tree.leaves(nnx.state(model, tenn.Fp8State))
+
+    def gathered_as_fp8(compiled):
+        found = explain_text(compiled.as_text()).collectives  # a CPU widens FP8 to float16 for them
+        return (
+            sum(each.bytes * each.count for each in found if (each.kind, each.dtype) == ("all-gather", "float16")) / 2
+        )
+
+    with jax.set_mesh(mesh), devices.assume_gpu((8, 0), count=8):
+        model = jax.jit(lambda: build(kind, recipe, **options))()
+        cached, plain = (jax.jit(accumulate, static_argnums=1).lower(model, flag).compile() for flag in (True, False))
+        assert_same_step(cached(model), plain(model))
+    kernels = [layer.kernel[...] for _, layer in nnx.iter_modules(model.stacks[0]) if hasattr(layer, "scaling")]
+    of_a_device = sum(kernel.size / sizes.get("model" if kernel.ndim == 3 else "expert", 1) for kernel in kernels)
+    assert gathered_as_fp8(plain) - gathered_as_fp8(cached) == 2 * 2 * of_a_device  # two layouts, twice more
 
 
 @eight
@@ -194,4 +230,4 @@ def test_the_rules_for_each_device_run_the_kernels_of_one_gpu(kind, recipe, size
     )
     ours = run(kind, recipe, mesh_of(**sizes), **options)
     assert spy.call_count >= 6
-    assert_same_step(ours, expected, (1e-3, 5e-2, 2e-2))  # XLA rounds to 16 bits and to TF32 in other places
+    assert_same_step(ours, expected, ON_A_GPU)

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_te.backend.tabulation import untabulated
 from jax_te.kernels.steps import AddBias, BoundStep
 from jax_te.nnx.arguments import refuse
-from jax_te.nnx.scaling import Scaling
+from jax_te.nnx.scaling import Scaling, annotation_of
 from jax_te.products.dense import fused_dense
 from jax_te.products.product import Product
 from jax_te.recipes import DelayedScaling, Recipe
@@ -87,12 +87,11 @@ class Linear(nnx.Module):
     def links(self) -> list[BoundStep | Product]:
         """The product and the bias, in the form that the fuser takes."""
         adapter = self.scaling.adapter and self.scaling.adapter.after_matmul
-        sharding = self.kernel.get_metadata().get("out_sharding")
         product = dataclasses.replace(
             self.scaling.product(self.kernel[...]),
             is_parameter=True,
             adapter=adapter,
-            spec=tuple(getattr(sharding, "spec", sharding) or ())[-2:],  # without the axis of a stack
+            spec=annotation_of(self.kernel)[-2:],  # without the axis of a stack
             ends_a_block=self._ends_a_block,
         )
         if product.weight.ndim != 2:

@@ -12,12 +12,13 @@ from flax import nnx
 from jax_te.attention.cache import next_positions
 from jax_te.attention.rope import inverse_frequencies, rotary_angles
 from jax_te.attention.tokens import Tokens
+from jax_te.backend import explicit_axes
 from jax_te.functional.embedding import look_up
 from jax_te.functional.routing import Load
 from jax_te.nnx.layers.cache import KeyValueCache
 from jax_te.nnx.layers.experts import recomputed
 from jax_te.nnx.models.config import LanguageModelConfig, layer_kind, stacked_layers
-from jax_te.nnx.models.sharding import embedded, split_by_tokens, with_automatic_axes
+from jax_te.nnx.models.sharding import embedded, split_by_tokens
 from jax_te.nnx.models.stacks import changed_state, run_stack
 from jax_te.products.dense import fused_dense
 from jax_te.scaling.scope import autocast
@@ -41,7 +42,7 @@ def _compiled(fn: Callable[..., Any], out_spec: jax.P, static: Any, model: "Lang
     def run(model: "LanguageModel", arrays: Any) -> Any:
         return fn(model, *arrays, **dict(static)), changed_state(model)
 
-    return with_automatic_axes(run, (out_spec, jax.P()), model, arrays)
+    return explicit_axes.run_automatically(run, (out_spec, jax.P()), model, arrays)
 
 
 def features(

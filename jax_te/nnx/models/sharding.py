@@ -33,8 +33,7 @@ def annotate(model: nnx.Module) -> None:
         )
     for path, param in nnx.to_flat_state(nnx.state(model, nnx.Param)):
         variable, spec = follow(model, path), _spec(tuple(map(str, path[-2:])), param.shape)
-        place = jax.sharding.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint
-        variable.set_value(place(variable[...], jax.P(*spec)))
+        variable.set_value(explicit_axes.placed(variable[...], jax.P(*spec)))
         variable.set_metadata(out_sharding=spec)
 
 
@@ -88,7 +87,3 @@ def embedded(table: jax.Array, tokens: jax.Array, dtype: Any) -> jax.Array:
 
     in_specs = jax.P(layout.tensor or None, features or None), jax.P(axes_for("replica") or None)
     return layout.on_each_device(local, in_specs, layout.spec(2))(table, tokens)
-
-
-def with_automatic_axes(fn: Any, out_specs: Any, *args: Any) -> Any:
-    return explicit_axes.run_automatically(fn, out_specs, *args) if explicit_axes.in_use() else fn(*args)
