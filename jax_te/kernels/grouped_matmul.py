@@ -15,6 +15,7 @@ def by_rows(
     a: QuantizedTensor, b: QuantizedTensor, bias: jax.Array | None, groups: Groups, *, dtype: jnp.dtype, split: bool
 ) -> jax.Array:
     """`a @ b[g].T + bias[g]` for the rows of each group g: `[blocks, 128, K]` and `[groups, N, K]` give `[rows, N]`."""
+    a, b = matmul.equally_deep(a, b)
     operands, uncovered = (a, b, bias, groups), _uncovered(a, b, groups)
     return devices.select(_by_rows_on_hopper, by_rows_reference, operands, uncovered, dtype=dtype, split=split)(
         *operands

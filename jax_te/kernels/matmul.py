@@ -64,14 +64,21 @@ def matmul(
     split: bool,
 ) -> jax.Array:
     """`a @ b.T + bias + addend` for `a` of `[..., M, K]` and `b` of `[..., N, K]`, rounded once to `dtype`."""
-    if a.shape[-1] != b.shape[-1]:  # only one comes from a cast kernel, which fills K up with zeros
-        a, b = (dataclasses.replace(operand, data=padded(operand.data, 64)) for operand in (a, b))
+    a, b = equally_deep(a, b)
     if devices.target_of(a, b).needs_partitioning and a.ndim == 2 and not scales_uncovered(a, b):
         return _on_shards(a, b, bias, addend, dtype=dtype, split=split)
     operands = a, b, bias, addend
     return devices.select(_on_hopper, reference, operands, uncovered(a, b), dtype=jnp.dtype(dtype), split=split)(
         *operands
     )
+
+
+def equally_deep(a: QuantizedTensor, b: QuantizedTensor) -> tuple[QuantizedTensor, QuantizedTensor]:
+    """Only one of them may come from a cast kernel, which fills K up with zeros."""
+    if a.shape[-1] != b.shape[-1]:
+        a, b = (dataclasses.replace(operand, data=padded(operand.data, 64)) for operand in (a, b))
+    assert a.shape[-1] == b.shape[-1]
+    return a, b
 
 
 def _on_hopper(*operands: Any, **options: Any) -> jax.Array:

@@ -49,9 +49,7 @@ def run(
         own_scales = None if scales is None else rest[len(params)]
         own_request = dataclasses.replace(request, shared=(split["m"], split["n"]))
         operand, gradients = fn(own_steps, *map(given.get, range(len(matrices))), own_scales, own_request)
-        if operand.columnwise is not None:  # shards have to meet without the zeros that a kernel adds
-            exact = operand.columnwise.data[:, : len(arrays[0])]
-            operand = dataclasses.replace(operand, columnwise=dataclasses.replace(operand.columnwise, data=exact))
+        operand = operand.trimmed(len(arrays[0]))
         made = [_combine(name, getattr(operand, name), each, split, request) for name, each in forms.items()]
         scale_invs = [getattr(operand, name).scale_inv for name in of_scales]
         scale_invs = [each[:, 0] if block == (1, WHOLE_ROW) else each for each in scale_invs]

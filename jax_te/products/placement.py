@@ -195,7 +195,4 @@ class TokensMode(DeviceMode):
         return self.placement.layout.tensor, self.placement.runs
 
     def _of_all_tokens(self, operand: Operand, role: Role) -> Operand:
-        assert operand.columnwise is not None
-        exact = operand.columnwise.data[:, : math.prod(self.placement.own())]  # without the zeros that a kernel adds
-        operand = Operand(columnwise=dataclasses.replace(operand.columnwise, data=exact))
-        return self.gathered(operand, "columnwise", role, 1, *self._devices)
+        return self.gathered(operand.trimmed(math.prod(self.placement.own())), "columnwise", role, 1, *self._devices)

@@ -44,10 +44,14 @@ class DeviceSizes:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _ExpertsMode(DeviceMode):
-    """`sharers` are the mesh axes with the same experts, and `cuts` those that cut a weight's rows and columns."""
+    """`sharers` are the mesh axes with the same experts, and `cuts` those that cut a weight's rows and columns.
+
+    A device holds `rows` of each weight.
+    """
 
     sharers: Axes
     cuts: tuple[Axes, Axes]
+    rows: int
 
     @classmethod
     def on_mesh(cls, mode: Mode, weight: Weight, layout: Layout, experts: Axes) -> tuple["_ExpertsMode", jax.P]:
@@ -56,7 +60,8 @@ class _ExpertsMode(DeviceMode):
         sides = tuple(expert_spec(weight.shape, BLOCK if has_blocks else 1))[1:]
         sides = (None, None) if isinstance(weight, QuantizedTensor) else sides
         sharers = tuple(name for name in layout.axes if name not in experts)
-        own = cls(**vars(mode), sharers=sharers, cuts=(named_in(sides[:1]), named_in(sides[1:])))
+        cuts = named_in(sides[:1]), named_in(sides[1:])
+        own = cls(**vars(mode), sharers=sharers, cuts=cuts, rows=weight.shape[1] // layout.size(cuts[0]))
         return own, jax.P(experts or None, *sides) if any(sides) else jax.P(experts or None)
 
     def request(self, role: Role, needs: Needs, dtype: DTypeLike) -> Request:
@@ -73,7 +78,7 @@ class _ExpertsMode(DeviceMode):
     def whole_fp8(self, weight: Operand, which: str) -> Operand:
         side, axes = self._cut
         form, axis = ("rowwise", 1 + side) if which == "dgrad" else ("columnwise", 2 - side)
-        return self.gathered(weight, form, "weight", axis, axes) if axes else weight
+        return self.gathered(weight.trimmed(self.rows), form, "weight", axis, axes) if axes else weight
 
     @property
     def _cut(self) -> tuple[int, Axes]:

@@ -61,6 +61,13 @@ class Operand:
     amax: jax.Array | None = None
     column_sum: jax.Array | None = None
 
+    def trimmed(self, rows: int) -> "Operand":
+        """Without the zeros by which a kernel fills the column-wise form up. Shards have to meet without them."""
+        if self.columnwise is None:
+            return self
+        exact = dataclasses.replace(self.columnwise, data=self.columnwise.data[..., :rows])
+        return dataclasses.replace(self, columnwise=exact)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)

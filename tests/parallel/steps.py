@@ -49,14 +49,21 @@ def build(kind, recipe, dtype=jnp.float32, **changes):
     return model
 
 
-def step(model, *batch):
-    value, grads = tenn.value_and_grad(loss)(model, *batch)
+def step(model, *batch, value_and_grad=tenn.value_and_grad):
+    value, grads = value_and_grad(loss)(model, *batch)
     return value, jax.tree.leaves(grads), jax.tree.leaves(nnx.state(model, tenn.Fp8State))
 
 
-def run(kind, recipe, mesh=None, length=16, **options):
+def in_microbatches(model, *batch, cache_weights):
+    """Three of them."""
+    gradient = functools.partial(tenn.microbatch_value_and_grad, cache_weights=cache_weights)
+    return step(model, *(jnp.stack([array, array[::-1], array]) for array in batch), value_and_grad=gradient)
+
+
+def run(kind, recipe, mesh=None, length=16, cache_weights=None, **options):
+    one_step = step if cache_weights is None else functools.partial(in_microbatches, cache_weights=cache_weights)
     with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
-        return jax.jit(step)(jax.jit(functools.partial(build, kind, recipe, **options))(), *batch(length))
+        return jax.jit(one_step)(jax.jit(functools.partial(build, kind, recipe, **options))(), *batch(length))
 
 
 on_one_device = functools.cache(run)

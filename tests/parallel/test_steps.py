@@ -22,6 +22,7 @@ from tests.parallel.steps import (
     assert_same_step,
     batch,
     build,
+    in_microbatches,
     loss,
     mesh_of,
     on_one_device,
@@ -118,11 +119,6 @@ def test_a_layer_in_sbhd_keeps_its_batch_on_its_device():
 def test_three_microbatches_gather_each_weight_once(kind, recipe, sizes, options):
     options = options | dict(fp8_head=False, num_layers=2)
     mesh = mesh_of(options.pop("axis_type", AxisType.Auto), **sizes)
-    microbatches = jax.tree.map(lambda array: np.stack([array, array[::-1], array]), batch())
-
-    def accumulate(model, cache_weights):
-        value, grads = tenn.microbatch_value_and_grad(loss, cache_weights=cache_weights)(model, *microbatches)
-        return value, jax.tree.leaves(grads), jax.tree.leaves(nnx.state(model, tenn.Fp8State))
 
     def gathered_as_fp8(compiled):
         found = explain_text(compiled.as_text()).collectives  # a CPU widens FP8 to float16 for them
@@ -132,8 +128,9 @@ def test_three_microbatches_gather_each_weight_once(kind, recipe, sizes, options
 
     with jax.set_mesh(mesh), devices.assume_gpu((8, 0), count=8):
         model = jax.jit(lambda: build(kind, recipe, **options))()
-        cached, plain = (jax.jit(accumulate, static_argnums=1).lower(model, flag).compile() for flag in (True, False))
-        assert_same_step(cached(model), plain(model))
+        jitted = jax.jit(in_microbatches, static_argnames="cache_weights")
+        cached, plain = (jitted.lower(model, *batch(), cache_weights=flag).compile() for flag in (True, False))
+        assert_same_step(cached(model, *batch()), plain(model, *batch()))
     kernels = [layer.kernel[...] for _, layer in nnx.iter_modules(model.stacks[0]) if hasattr(layer, "scaling")]
     of_a_device = sum(kernel.size / sizes.get("model" if kernel.ndim == 3 else "expert", 1) for kernel in kernels)
     assert gathered_as_fp8(plain) - gathered_as_fp8(cached) == 2 * 2 * of_a_device  # two layouts, twice more
@@ -141,7 +138,8 @@ def test_three_microbatches_gather_each_weight_once(kind, recipe, sizes, options
 
 @eight
 def test_a_ragged_product_runs_on_each_devices_rows():
-    x, weights = np.random.default_rng(0).normal(size=(29, 8)), np.random.default_rng(1).normal(size=(3, 8, 16))
+    """A device has 40 rows of each weight, which a Hopper cast fills up to 64."""
+    x, weights = np.random.default_rng(0).normal(size=(29, 320)), np.random.default_rng(1).normal(size=(3, 320, 64)) / 9
 
     def gradient(operands):
         def total(operands, state):
@@ -150,7 +148,8 @@ def test_a_ragged_product_runs_on_each_devices_rows():
         return te.value_and_grad(total)(operands, te.ScalingState.create(DELAYED, (3,)))
 
     expected = jax.jit(gradient)((x, weights))
-    with jax.set_mesh(mesh_of(data=8)):
+    in_the_kernels_shapes = devices.Target(devices.HOPPER, 132, count=8, is_certain=False)
+    with jax.set_mesh(mesh_of(data=8)), devices.compiling_for(in_the_kernels_shapes):
         traced = jax.jit(gradient).trace((x, weights))
         assert_close(traced.lower().compile()((x, weights)), expected, 1e-5)
     assert "all_gather" in {equation.primitive.name for equation in equations(traced.jaxpr.jaxpr)}

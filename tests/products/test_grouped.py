@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jax_te as te
+from jax_te.backend import devices
 from tests.helpers import assert_close, assert_same_bits
 from tests.products.oracle import BOUND, ragged_products, slices, uneven, with_holes
 
@@ -65,6 +66,25 @@ def test_one_program_serves_every_routing(recipe, features, outputs, dtype):
     pair = run(x * loud, w, dy * loud, ROUTINGS[0]), run(x, w, dy, ROUTINGS[0])
     assert_same_bits(*[(y[130:], dx[130:], dw[1:]) for y, dx, dw in pair])
     assert_same_bits(run(x, w, dy, (-5, 200, 200, 1)), run(x, w, dy, (0, 200, 100, 0)))
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        DELAYED,
+        *(
+            pytest.param(r, marks=pytest.mark.gpu)
+            for r in (te.Float8CurrentScaling(), te.Float8RowScaling(), te.Float8BlockScaling())
+        ),
+    ],
+    ids=str,
+)
+def test_widths_that_a_cast_kernel_fills_up(recipe):
+    """Without a GPU, the references run in the kernels' shapes."""
+    x, w, dy = operands(160, 96, BF16)
+    with devices.compiling_for(devices.Target(devices.HOPPER, 132, is_certain=False)):
+        results, _ = jax.jit(step)(x, w, dy, np.int32(ROUTINGS[0]), te.ScalingState.create(recipe, (4,)))
+    assert_close(results, ragged_products(x, w, dy, ROUTINGS[0], recipe), BOUND[BF16])
 
 
 def test_each_expert_trains_like_a_dense_product_and_an_idle_one_keeps_its_state():
