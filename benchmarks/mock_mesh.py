@@ -5,7 +5,6 @@ has as many tokens as the one GPU. Under FSDP the gathered weights are blank, wh
 """
 
 import argparse
-import itertools
 import json
 import os
 from functools import partial
@@ -40,27 +39,28 @@ def program(mesh, layout, recipe):
     return step, jax.jit(arguments, out_shardings=(whole, cut, rows, rows, whole))
 
 
-def prepare(recipe, layout, _):
-    devices = 1 if layout == "one GPU" else 8
+def prepare(recipe, _):
     os.environ["XLA_FLAGS"] = "--xla_gpu_shard_autotuning=false"  # or it waits for the processes that are not there
     import jax
 
-    if devices > 1:
-        jax.config.update("jax_mock_gpu_topology", f"1x{devices}x1")
+    jax.config.update("jax_mock_gpu_topology", "1x8x1")
     from benchmarks import kernel_times
 
-    mesh = jax.make_mesh((devices,), ("data",), (jax.sharding.AxisType.Auto,))
-    step, arguments = program(mesh, layout, recipe)
-    args = arguments()
-    with jax.set_mesh(mesh):
-        step = step.lower(*args).compile({"xla_gpu_enable_triton_gemm": False})
-    contender = Contender(partial(step, *args), jax.block_until_ready)
+    contenders = {}
+    for layout in LAYOUTS:
+        mesh = jax.sharding.Mesh(jax.local_devices() if layout == "one GPU" else jax.devices(), ("data",))
+        step, arguments = program(mesh, layout, recipe)
+        args = arguments()
+        with jax.set_mesh(mesh):
+            step = step.lower(*args).compile({"xla_gpu_enable_triton_gemm": False})
+        contenders[layout] = Contender(partial(step, *args), jax.block_until_ready)
 
     def measure():
-        result = clock({layout: contender}, rounds=11)[layout]  # first, because a first call has kernels of its own
-        kernels = kernel_times.trace_kernels(contender.step, contender.wait)
-        classes = {name: time for name, (time, _) in kernel_times.by_class(kernels).items()}
-        return result | {"kernel_ms": classes}
+        results = clock(contenders, rounds=21)  # first: a CUDA graph that is made under the profiler may not outlive it
+        for layout, contender in contenders.items():
+            classes = kernel_times.by_class(kernel_times.trace_kernels(contender.step, contender.wait))
+            results[layout]["kernel_ms"] = {name: time for name, (time, _) in classes.items()}
+        return results
 
     return measure
 
@@ -69,11 +69,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, metavar="FILE", help="where to write all figures")
     options, report = parser.parse_args(), {}
-    for entry, result in take_turns(start_workers(prepare, itertools.product(RECIPES, LAYOUTS))):
-        report[", ".join(entry)] = result
-        print(*entry, f"{result['ms']:.2f} ms", result["kernel_ms"], flush=True)
-        if options.json:
-            options.json.write_text(json.dumps(report, indent=1) + "\n")
+    for (recipe,), results in take_turns(start_workers(prepare, [(recipe,) for recipe in RECIPES])):
+        for layout, result in results.items():
+            report[f"{recipe}, {layout}"] = result
+            print(recipe, layout, f"{result['ms']:.2f} ms", result["kernel_ms"], flush=True)
+    if options.json:
+        options.json.write_text(json.dumps(report, indent=1) + "\n")
 
 
 if __name__ == "__main__":
