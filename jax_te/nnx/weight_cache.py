@@ -73,10 +73,11 @@ def _cuts_in_use(layer: Any) -> list[Axes] | None:
     None leaves it to XLA, where automatic axes do not tell the two apart.
     """
     layout, kernel, depth = Layout.current(), layer.kernel.get_value(), len(stack_of(layer).shape)
-    stored = explicit_axes.spec_of(kernel) if explicit_axes.in_use() else annotation_of(layer.kernel)
     if not explicit_axes.in_use() and layout is None:
         return None
-    entries, groups = [*[None] * kernel.ndim, *stored][-kernel.ndim :], _product_axes(layer) or ()
+    stored = explicit_axes.spec_of(kernel) if explicit_axes.in_use() else annotation_of(layer.kernel)
+    of_one_layer = *stored, *[None] * (kernel.ndim - depth - len(stored))
+    entries, groups = [*[None] * depth, *of_one_layer][-kernel.ndim :], _product_axes(layer) or ()
     cuts = [named_in([entry]) for entry in entries[:depth]]
     cuts += [named_in([entries[depth + axis] for axis in group]) for group in groups[0 if groups[0] else 1 :]]
     if layout is None:

@@ -158,6 +158,17 @@ def test_under_shard_map():
     assert np.all((ratio > 0.999) & (ratio <= 1.25))
 
 
+@pytest.mark.devices(2)
+@pytest.mark.parametrize("axis", ["model", "unnamed"])
+def test_block_scales_under_an_explicit_mesh(axis):
+    layer, xs = tenn.Linear(16, 128, recipe=te.Float8BlockScaling(), rngs=nnx.Rngs(0)), batch(0, 2, 4, 16)
+    gradient = jax.jit(tenn.microbatch_value_and_grad(loss))
+    expected = gradient(layer, xs)
+    with jax.set_mesh(jax.make_mesh((2,), (axis,), (jax.sharding.AxisType.Explicit,), devices=jax.devices()[:2])):
+        layer.kernel.set_value(jax.device_put(layer.kernel[...], P(None, axis)))
+        assert_close(gradient(layer, xs), expected, 1e-5)
+
+
 @pytest.mark.parametrize("args", [(), (1.0,), (np.ones((0, 16)),), (np.ones((2, 16)), np.ones((3, 16)))])
 def test_microbatches_need_one_leading_axis(args):
     with pytest.raises(ValueError, match="leading axis"):

@@ -20,7 +20,7 @@ SIZES = {
     "experts": DENSE
     | dict(hidden_size=32, ffn_hidden_size=16, kv_channels=8, num_experts=4, balancing_loss_weight=0.1),
 }
-ON_A_GPU = 1e-3, 5e-2, 2e-2  # bounds for a step, where XLA rounds to 16 bits and to TF32 in other places
+ON_A_GPU = 1e-3, 5e-2, 2e-2  # bounds for a step, where XLA rounds to 16 bits in other places
 
 
 def mesh_of(axis_type=AxisType.Auto, **sizes):
@@ -61,8 +61,9 @@ def in_microbatches(model, *batch, cache_weights):
 
 
 def run(kind, recipe, mesh=None, length=16, cache_weights=None, **options):
+    """Without TF32: XLA takes it for some shapes and not for others, and FP8 turns that into 10% of a gradient."""
     one_step = step if cache_weights is None else functools.partial(in_microbatches, cache_weights=cache_weights)
-    with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
+    with jax.set_mesh(mesh) if mesh else contextlib.nullcontext(), jax.default_matmul_precision("highest"):
         return jax.jit(one_step)(jax.jit(functools.partial(build, kind, recipe, **options))(), *batch(length))
 
 
