@@ -7,6 +7,7 @@ has as many tokens as the one GPU. Under FSDP the gathered weights are blank, wh
 import argparse
 import json
 import os
+import time
 from functools import partial
 from pathlib import Path
 
@@ -58,8 +59,9 @@ def prepare(recipe, _):
     def measure():
         results = clock(contenders, rounds=21)  # first: a CUDA graph that is made under the profiler may not outlive it
         for layout, contender in contenders.items():
+            time.sleep(5)  # or the first is profiled at the low clock rate that the timing has left behind
             classes = kernel_times.by_class(kernel_times.trace_kernels(contender.step, contender.wait))
-            results[layout]["kernel_ms"] = {name: time for name, (time, _) in classes.items()}
+            results[layout]["kernel_ms"] = {name: ms for name, (ms, _) in classes.items()}
         return results
 
     return measure
