@@ -33,7 +33,7 @@ def microbatch_value_and_grad(
       has_aux: Whether it returns that pair. The `aux` of all microbatches are stacked.
       wrt: The variables to differentiate.
       cache_weights: Quantize the weights once, ahead of the loop, as TE does with `is_first_microbatch`. It costs two
-        bytes for each weight, and changes no result.
+        bytes for each weight, and on one device changes no result.
 
     Returns:
       A function that returns `(mean loss, grads)`, or `((mean loss, aux), grads)` with `has_aux`.
