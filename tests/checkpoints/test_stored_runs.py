@@ -1,6 +1,7 @@
 """A run's folder is shared with others, its files can be damaged, and its scales can be of another recipe."""
 
 import dataclasses
+import gc
 import json
 import logging
 import os
@@ -179,6 +180,8 @@ def test_a_healthy_save_and_restore_log_no_warning(tmp_path, caplog, monkeypatch
     monkeypatch.setenv("HOME", str(tmp_path))
     run, target = sharded(create(0), (8, 1), P("data"))[0], create(1)
     torch_shim.save_checkpoint(layer(), "~/layer.pt")
+    gc.collect()  # the reads that Orbax abandoned on other tests' damaged files log when they are collected
+    caplog.clear()
     with caplog.at_level(logging.WARNING):
         torch_shim.convert_checkpoint("~/layer.pt", "~/converted")
         for step in (1, 2):
