@@ -1,53 +1,60 @@
 """Optax's AdamW, with its state in float32 or in three bytes a parameter."""
 
 import itertools
-import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike, DTypeLike
 
-from jax_te.kernels.dropout import random_bits
-from jax_te.quantization import floats
+from jax_te.training.stochastic_rounding import position_hashes, round_stochastically
 
 _STATES = ("float32", "compact")
+_NARROW_TYPES = ("bfloat16", "float16")
 _RATIO_TYPE = jnp.float8_e4m3fn
 _RATIO_GAIN = 8.0  # Adam keeps the ratio below 8 with its default decays, and E4M3 then covers it from 2e-4 to 56
-_LARGEST = float(jnp.finfo(jnp.bfloat16).max)
+_LARGEST_RATIO = float(jnp.finfo(_RATIO_TYPE).max)
+_LARGEST_SQUARE = float(jnp.finfo(jnp.bfloat16).max)
+
 # Hashing takes much of an update's time, so its three roundings share one hash, each times an odd number of its own.
-_FOR_RATIOS, _FOR_SQUARES, _FOR_PARAMETERS = 1, 0x2C1B3C6D, 0x297A2D39
+_FOR_RATIOS = 1
+_FOR_SQUARES = 0x2C1B3C6D
+_FOR_PARAMETERS = 0x297A2D39
 
 
 class CompactAdamState(NamedTuple):
     """`nu` is bfloat16. `ratio` has the bytes of `mu / sqrt(nu)` in FP8, so each value of `mu` has its own scale."""
 
-    count: Any
-    ratio: Any
-    nu: Any
+    count: ArrayLike
+    ratio: optax.Updates
+    nu: optax.Updates
 
 
 def adamw(
-    learning_rate: Any,
+    learning_rate: optax.ScalarOrSchedule,
     b1: float = 0.9,
     b2: float = 0.999,
     eps: float = 1e-8,
     eps_root: float = 0.0,
-    mu_dtype: Any = None,
-    weight_decay: Any = 1e-4,
-    mask: Any = None,
+    mu_dtype: DTypeLike | None = None,
+    weight_decay: optax.ScalarOrSchedule = 1e-4,
+    mask: optax.Params | Callable[[optax.Params], optax.Params] | None = None,
     *,
     nesterov: bool = False,
     state: str = "float32",
 ) -> optax.GradientTransformationExtraArgs:
     """`optax.adamw`, with a choice of how much memory its state takes. Its arithmetic is always float32.
 
+    Parameters in bfloat16 or float16 are rounded stochastically, so that small updates count on average. Put it last in
+    a chain, because its updates lead exactly to values of the parameters' type.
+
     Args:
       learning_rate, b1, b2, eps, eps_root, mu_dtype, weight_decay, mask, nesterov: As for `optax.adamw`.
       state: "float32" has Optax's own state and, for float32 parameters, its results. "compact" takes three bytes a
-        parameter, and rounds both the moments and bfloat16 parameters stochastically, so that small updates count on
-        average. Put it last in a chain, because its updates lead exactly to bfloat16 values.
+        parameter, and rounds the moments stochastically.
 
     Returns:
       An Optax transformation.
@@ -55,45 +62,41 @@ def adamw(
     Example:
       >>> import jax, jax.numpy as jnp, jax_te as te
       >>> params = jnp.ones(1000, jnp.bfloat16)
-      >>> optimizer = te.adamw(1e-3, weight_decay=0.0, state="compact")
+      >>> optimizer = te.adamw(1e-3, weight_decay=0.0)
       >>> updates, _ = jax.jit(optimizer.update)(jnp.ones_like(params), optimizer.init(params), params)
       >>> round(float((params + updates).astype(jnp.float32).mean()), 3)  # bfloat16 has no value between 0.996 and 1
       0.999
     """
-    is_compact = _check(state) == "compact"
+    _check_state(state)
+    _check_not_rounded(b2=b2, b1=b1, eps=eps)
+    is_compact = state == "compact"
     if is_compact and mu_dtype is not None:
         raise ValueError('state="compact" has its own type for the first moment, so leave mu_dtype out.')
     inner = optax.adamw(learning_rate, b1, b2, eps, eps_root, mu_dtype, weight_decay, mask, nesterov=nesterov)
 
-    def init(params: Any) -> Any:
-        types = {str(leaf.dtype) for leaf in map(jnp.asarray, jax.tree.leaves(params))} - {"bfloat16", "float32"}
-        if is_compact and types:
-            raise TypeError(
-                f'state="compact" takes bfloat16 and float32 parameters, not {min(types)}; cast them first.'
-            )
-        if not is_compact:
-            return inner.init(_widened(params))
-        # Not by conversion, which outside `jit` would hold float32 moments of the whole model.
-        first, *rest = inner.init(jax.tree.map(lambda _: np.float32(0), params))
-        moments = (optax.tree.zeros_like(params, dtype) for dtype in (jnp.uint8, jnp.bfloat16))
-        return CompactAdamState(first.count, *moments), *rest
+    def init(params: optax.Params) -> optax.OptState:
+        if is_compact:
+            return _initial_compact_state(inner, params)
+        return inner.init(_widened(params))
 
-    def update(grads: Any, old: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        if isinstance(old[0], CompactAdamState) != is_compact:
+    def update(
+        grads: optax.Updates, opt_state: optax.OptState, params: optax.Params | None = None, **extra: object
+    ) -> tuple[optax.Updates, optax.OptState]:
+        if isinstance(opt_state[0], CompactAdamState) != is_compact:
             raise TypeError(
                 f"This optimizer takes state={state!r}. Convert the other kind with te.convert_adamw_state."
             )
-        wide = convert_adamw_state(old, "float32")
-        updates, new = inner.update(_widened(grads), wide, _widened(params), **extra)
-        if is_compact:
-            updates = _map_with_noise(_to_a_neighbour, new[0].count, _FOR_PARAMETERS, updates, params)
+        wide_state = convert_adamw_state(opt_state, "float32")
+        updates, wide_state = inner.update(_widened(grads), wide_state, _widened(params), **extra)
+        updates = _map_with_hashes(_update_to_a_neighbour, wide_state[0].count, _FOR_PARAMETERS, updates, params)
         # `optax.apply_if_finite` and others need updates of the gradients' type.
-        return jax.tree.map(lambda u, g: u.astype(g.dtype), updates, grads), convert_adamw_state(new, state)
+        updates = jax.tree.map(lambda update, grad: update.astype(grad.dtype), updates, grads)
+        return updates, convert_adamw_state(wide_state, state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def convert_adamw_state(opt_state: Any, state: str) -> Any:
+def convert_adamw_state(opt_state: optax.OptState, state: str) -> optax.OptState:
     """An optimizer's state with each of Adam's pairs of moments in another form.
 
     Args:
@@ -109,69 +112,98 @@ def convert_adamw_state(opt_state: Any, state: str) -> Any:
       >>> sum(leaf.nbytes for leaf in jax.tree.leaves(compact))
       3004
     """
-    source, convert = (
-        (optax.ScaleByAdamState, _compact) if _check(state) == "compact" else (CompactAdamState, _expanded)
-    )
+    _check_state(state)
 
-    def is_source(node: Any) -> bool:
-        return isinstance(node, source)
+    def is_adam(node: object) -> bool:
+        return isinstance(node, optax.ScaleByAdamState | CompactAdamState)
 
-    return jax.tree.map(lambda node: convert(node) if is_source(node) else node, opt_state, is_leaf=is_source)
+    def convert(node: optax.OptState) -> optax.OptState:
+        if state == "compact" and isinstance(node, optax.ScaleByAdamState):
+            return _compacted(node)
+        if state == "float32" and isinstance(node, CompactAdamState):
+            return _expanded(node)
+        return node
+
+    return jax.tree.map(convert, opt_state, is_leaf=is_adam)
 
 
-def _check(state: str) -> str:
+def _check_state(state: str) -> None:
     if state not in _STATES:
         raise ValueError(f"state must be one of {_STATES}; got {state!r}.")
-    return state
 
 
-def _widened(tree: Any) -> Any:
+def _check_not_rounded(**hyperparameters: ArrayLike) -> None:
+    """In bfloat16 a decay of 0.999 is 1, and in float16 an epsilon of 1e-8 is 0. What was meant cannot be told."""
+    for name, value in hyperparameters.items():
+        dtype = jnp.result_type(value)
+        if dtype.name in _NARROW_TYPES:
+            raise TypeError(
+                f"{name} has been rounded to {dtype.name}, which is too coarse for Adam. optax.inject_hyperparams "
+                "rounds to the parameters' type unless you pass it hyperparam_dtype=jnp.float32."
+            )
+
+
+def _widened(tree: optax.Params) -> optax.Params:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.promote_types(jnp.result_type(leaf), jnp.float32)), tree)
 
 
-def _expanded(state: Any) -> optax.ScaleByAdamState:
-    def mu(ratio: jax.Array, nu: jax.Array) -> jax.Array:
-        return jax.lax.bitcast_convert_type(ratio, _RATIO_TYPE).astype(jnp.float32) / _RATIO_GAIN * jnp.sqrt(nu)
+def _initial_compact_state(inner: optax.GradientTransformation, params: optax.Params) -> optax.OptState:
+    for leaf in jax.tree.leaves(params):
+        dtype = jnp.result_type(leaf)
+        if dtype.name not in (*_NARROW_TYPES, "float32"):
+            raise TypeError(
+                f'state="compact" takes bfloat16, float16 and float32 parameters, not {dtype.name}; cast them first.'
+            )
+    # Not by conversion, which outside `jit` would hold float32 moments of the whole model.
+    adam, *others = inner.init(jax.tree.map(lambda _: np.float32(0), params))
+    ratio = optax.tree.zeros_like(params, jnp.uint8)
+    nu = optax.tree.zeros_like(params, jnp.bfloat16)
+    return CompactAdamState(adam.count, ratio, nu), *others
+
+
+def _expanded(state: CompactAdamState) -> optax.ScaleByAdamState:
+    def first_moment(ratio_bytes: jax.Array, nu: jax.Array) -> jax.Array:
+        ratio = jax.lax.bitcast_convert_type(ratio_bytes, _RATIO_TYPE).astype(jnp.float32)
+        return ratio / _RATIO_GAIN * jnp.sqrt(nu)
 
     nu = _widened(state.nu)
-    return optax.ScaleByAdamState(state.count, jax.tree.map(mu, state.ratio, nu), nu)
+    return optax.ScaleByAdamState(state.count, jax.tree.map(first_moment, state.ratio, nu), nu)
 
 
-def _compact(state: Any) -> CompactAdamState:
-    def squares(noise: jax.Array, nu: jax.Array) -> jax.Array:
-        return _rounded(jnp.minimum(nu, _LARGEST), noise, jnp.bfloat16)
+def _compacted(state: optax.ScaleByAdamState) -> CompactAdamState:
+    def rounded_square(hashes: jax.Array, nu: jax.Array) -> jax.Array:
+        return round_stochastically(jnp.minimum(nu, _LARGEST_SQUARE), hashes, jnp.bfloat16)
 
-    def ratio(noise: jax.Array, mu: jax.Array, nu: jax.Array) -> jax.Array:
-        limit, nu = float(jnp.finfo(_RATIO_TYPE).max), nu.astype(jnp.float32)
-        exact = jnp.clip(jnp.where(nu == 0, 0, mu * jax.lax.rsqrt(nu) * _RATIO_GAIN), -limit, limit)
-        return jax.lax.bitcast_convert_type(_rounded(exact, noise, _RATIO_TYPE).astype(_RATIO_TYPE), jnp.uint8)
+    def ratio_bytes(hashes: jax.Array, mu: jax.Array, nu: jax.Array) -> jax.Array:
+        ratio = jnp.where(nu == 0, 0, mu * jax.lax.rsqrt(nu) * _RATIO_GAIN)
+        ratio = jnp.clip(ratio, -_LARGEST_RATIO, _LARGEST_RATIO)
+        ratio = round_stochastically(ratio, hashes, _RATIO_TYPE)
+        return jax.lax.bitcast_convert_type(ratio.astype(_RATIO_TYPE), jnp.uint8)
 
-    nu = _map_with_noise(squares, state.count, _FOR_SQUARES, _widened(state.nu))
-    ratios = _map_with_noise(ratio, state.count, _FOR_RATIOS, _widened(state.mu), nu)
-    return CompactAdamState(state.count, ratios, jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), nu))
+    # The ratio is to the rounded square, so that the square's rounding does not move the first moment.
+    nu = _map_with_hashes(rounded_square, state.count, _FOR_SQUARES, _widened(state.nu))
+    ratio = _map_with_hashes(ratio_bytes, state.count, _FOR_RATIOS, _widened(state.mu), nu)
+    return CompactAdamState(state.count, ratio, optax.tree.cast(nu, jnp.bfloat16))
 
 
-def _to_a_neighbour(noise: jax.Array, update: jax.Array, param: jax.Array) -> jax.Array:
-    if param.dtype != jnp.bfloat16:
+def _update_to_a_neighbour(hashes: jax.Array, update: jax.Array, param: jax.Array) -> jax.Array:
+    """The update that takes a 16-bit parameter to one of the two values of its type around `param + update`."""
+    dtype = jnp.result_type(param)
+    if dtype.name not in _NARROW_TYPES:
         return update
-    return _rounded(param.astype(jnp.float32) + update, noise, jnp.bfloat16) - param.astype(jnp.float32)
+    wide_param = jnp.asarray(param, jnp.float32)
+    return round_stochastically(wide_param + update, hashes, dtype) - wide_param
 
 
-def _rounded(x: jax.Array, noise: jax.Array, dtype: Any) -> jax.Array:
-    """In float32, one of the two neighbours with the precision of `dtype`. The nearer one is the likelier."""
-    dropped = (1 << 23 - jnp.finfo(dtype).nmant) - 1
-    return jnp.where(jnp.isfinite(x), floats.from_bits((floats.to_bits(x) + (noise & dropped)) & ~dropped), x)
+def _map_with_hashes(
+    fn: Callable[..., jax.Array], count: ArrayLike, purpose: int, tree: optax.Updates, *other_trees: optax.Updates
+) -> optax.Updates:
+    """`fn(hashes, leaf, *other_leaves)` for each leaf, with hashes that differ by step, leaf, position and purpose."""
+    (step,) = jax.tree.leaves(count)  # NNX wraps the count in a variable
+    leaf_numbers = itertools.count()
 
+    def apply(leaf: jax.Array, *other_leaves: jax.Array) -> jax.Array:
+        hashes = position_hashes(leaf.shape, next(leaf_numbers), step) * np.int32(purpose)
+        return fn(hashes, leaf, *other_leaves)
 
-def _map_with_noise(fn: Any, count: Any, purpose: int, tree: Any, *rest: Any) -> Any:
-    """`fn(random bits, leaf, ...)`. The bits follow from the step and the position, whatever the mesh."""
-    (step,), numbers = jax.tree.leaves(count), itertools.count()  # NNX wraps the count in a variable
-
-    def with_noise(leaf: jax.Array, *others: jax.Array) -> jax.Array:
-        strides = np.array([math.prod(leaf.shape[axis + 1 :]) for axis in range(leaf.ndim)]).astype(np.int32)
-        terms = (jax.lax.broadcasted_iota(jnp.int32, leaf.shape, axis) * stride for axis, stride in enumerate(strides))
-        seed = random_bits(random_bits(jnp.int32(1), jnp.int32(next(numbers))), jnp.asarray(step, jnp.int32))
-        bits = random_bits(seed, sum(terms, jnp.int32(0))) * np.int32(purpose)
-        return fn(jax.lax.shift_right_logical(bits, np.int32(12)), leaf, *others)  # the upper bits are the better mixed
-
-    return jax.tree.map(with_noise, tree, *rest)
+    return jax.tree.map(apply, tree, *other_trees)

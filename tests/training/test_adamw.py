@@ -62,11 +62,46 @@ def test_compact_state_follows_float32_with_some_noise_and_no_bias(dtype):
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(state) if leaf.ndim) == 3 * (32 * 48 + 5)
 
 
-def test_no_small_update_is_lost():
-    params, grads = jnp.ones(4096, jnp.bfloat16), jnp.ones((500, 4096), jnp.bfloat16)
-    assert np.all(train(optax.adamw(2e-5), params, grads)[0] == 1)
-    ours, _ = train(te.adamw(2e-5, weight_decay=0, state="compact"), params, grads)
-    np.testing.assert_allclose(1 - np.float32(ours).mean(), 500 * 2e-5, rtol=0.03)
+@pytest.mark.parametrize("state", ["float32", "compact"])
+@pytest.mark.parametrize(
+    ("dtype", "start", "rate"),
+    [(jnp.bfloat16, 1, 2e-5), (jnp.float16, 1, 2e-5), (jnp.float16, -(2**-16), 1e-8)],
+    ids=["bfloat16", "float16", "float16's subnormals"],
+)
+def test_no_small_update_is_lost(state, dtype, start, rate):
+    params, grads = jnp.full(4096, start, dtype), jnp.ones((500, 4096), dtype)
+    assert np.all(train(optax.adamw(rate, eps=1e-4), params, grads)[0] == start)
+    ours, _ = train(te.adamw(rate, weight_decay=0, state=state), params, grads)
+    np.testing.assert_allclose(start - np.float32(ours).mean(), 500 * rate, rtol=0.03)
+
+
+@pytest.mark.parametrize("gradient", [1e-3, -1e-3])
+def test_compact_momentum_decays_to_zero(gradient):
+    """As in the row of a rare token. On its way to zero, the ratio passes through E4M3's subnormals."""
+    grads = jnp.zeros((1000, 256)).at[0].set(gradient)
+    ours, state = train(te.adamw(1e-3, state="compact"), jnp.zeros(256), grads)
+    expected, _ = train(optax.adamw(1e-3), jnp.zeros(256), grads)
+    np.testing.assert_allclose(ours.mean(), expected.mean(), rtol=0.01)
+    assert not np.any(te.convert_adamw_state(state, "float32")[0].mu)
+
+
+def test_compact_moments_are_right_on_average_at_every_size():
+    sizes = np.float32([1e-5, 1e-4, 7e-4, 1.9e-3, 2.1e-3, 0.1, 3.3])
+    mu = jnp.broadcast_to(jnp.concatenate([sizes, -sizes])[:, None], (14, 2**16))
+    exact = optax.ScaleByAdamState(jnp.int32(3), mu, jnp.full_like(mu, 1.003))
+    rounded = jax.jit(lambda state: te.convert_adamw_state(te.convert_adamw_state(state, "compact"), "float32"))(exact)
+    np.testing.assert_allclose(np.float64(rounded.mu).mean(1), mu[:, 0], rtol=1e-3, atol=2e-6)
+    np.testing.assert_allclose(np.float64(rounded.nu).mean(), 1.003, rtol=2e-5)
+
+
+@pytest.mark.parametrize("state", ["float32", "compact"])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_injected_hyperparameters_must_not_be_rounded(state, dtype):
+    params, grads = jnp.ones(4096, dtype), jnp.ones((10, 4096))
+    with pytest.raises(TypeError, match="b2 has been rounded .* hyperparam_dtype=jnp.float32"):
+        optax.inject_hyperparams(te.adamw)(1e-3, state=state).init(params)
+    optimizer = optax.inject_hyperparams(te.adamw, hyperparam_dtype=jnp.float32)(1e-3, state=state)
+    np.testing.assert_allclose(np.float32(train(optimizer, params, grads)[0]).mean(), 0.99, atol=3e-4)
 
 
 def test_the_moments_keep_decaying():
@@ -132,5 +167,5 @@ def test_mistakes_are_named():
         te.adamw(1e-3, state="8bit")
     with pytest.raises(ValueError, match="leave mu_dtype out"):
         te.adamw(1e-3, mu_dtype=jnp.bfloat16, state="compact")
-    with pytest.raises(TypeError, match="not float16"):
-        te.adamw(1e-3, state="compact").init(jnp.ones(3, jnp.float16))
+    with pytest.raises(TypeError, match="not complex64"):
+        te.adamw(1e-3, state="compact").init(jnp.ones(3, jnp.complex64))
