@@ -39,7 +39,7 @@ class Decoder(nnx.Module):
             return tenn.TransformerLayer(*sizes, **options, **types, rngs=nnx.Rngs(key))
 
         def table():
-            return nnx.Param(0.02 * jax.random.normal(rngs.params(), (shape.vocab, shape.hidden), param_dtype))
+            return nnx.Param((0.02 * jax.random.normal(rngs.params(), (shape.vocab, shape.hidden))).astype(param_dtype))
 
         keys = jax.random.split(rngs.params(), shape.layers)
         self.layers = nnx.vmap(layer)(keys) if settings.scanned else nnx.List(map(nnx.jit(layer), keys))

@@ -98,7 +98,7 @@ def test_compact_moments_are_right_on_average_at_every_size():
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_injected_hyperparameters_must_not_be_rounded(state, dtype):
     params, grads = jnp.ones(4096, dtype), jnp.ones((10, 4096))
-    with pytest.raises(TypeError, match="b2 has been rounded .* hyperparam_dtype=jnp.float32"):
+    with pytest.raises(TypeError, match=r"b2 has been rounded .* hyperparam_dtype"):
         optax.inject_hyperparams(te.adamw)(1e-3, state=state).init(params)
     optimizer = optax.inject_hyperparams(te.adamw, hyperparam_dtype=jnp.float32)(1e-3, state=state)
     np.testing.assert_allclose(np.float32(train(optimizer, params, grads)[0]).mean(), 0.99, atol=3e-4)

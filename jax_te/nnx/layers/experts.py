@@ -14,6 +14,7 @@ from jax_te.functional.dispatcher import Dispatcher, ShardedDispatcher
 from jax_te.functional.routing import Load, Order, route
 from jax_te.kernels.steps import Activation
 from jax_te.nnx.arguments import check_choice, check_sizes
+from jax_te.nnx.initializers import drawn_in_float32
 from jax_te.nnx.layers.grouped_linear import GroupedLinear
 from jax_te.nnx.layers.linear import DEFAULT_KERNEL_INIT, DEFAULT_RECIPE
 from jax_te.nnx.ops.activations import make_activation
@@ -86,7 +87,7 @@ class MixtureOfExperts(nnx.Module):
             raise ValueError(f"capacity_factor must be above 0, or None to drop nothing; got {capacity_factor!r}.")
         self.top_k, self.router_score, self.capacity_factor = top_k, router_score, capacity_factor
         self.normalize_top_k, self.gate_scale = normalize_top_k, gate_scale
-        init = init_method or DEFAULT_KERNEL_INIT
+        init = drawn_in_float32(init_method or DEFAULT_KERNEL_INIT)
         common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
         experts: dict[str, Any] = {"init_method": init, "use_bias": use_bias, "recipe": recipe, **common}
         self.layer_norm = make_norm(normalization, hidden_size, eps, zero_centered_gamma=zero_centered_gamma, **common)

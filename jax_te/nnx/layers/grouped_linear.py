@@ -9,6 +9,7 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_te.nnx.arguments import check_sizes, refuse
+from jax_te.nnx.initializers import drawn_in_float32
 from jax_te.nnx.layers.linear import DEFAULT_KERNEL_INIT, DEFAULT_RECIPE, compute_dtype
 from jax_te.nnx.scaling import Scaling
 from jax_te.products.grouped import ragged_product
@@ -65,7 +66,8 @@ class GroupedLinear(nnx.Module):
         self.return_bias, self.name, self.use_bias = return_bias, name, use_bias
         self.dtype, self.param_dtype = dtype, param_dtype
         self.scaling = Scaling(recipe, (num_gemms,))
-        shape, kernel_init = (num_gemms, in_features, out_features), init_method or DEFAULT_KERNEL_INIT
+        shape = (num_gemms, in_features, out_features)
+        kernel_init = drawn_in_float32(init_method or DEFAULT_KERNEL_INIT)
         self.kernel: nnx.Variable = nnx.Param(kernel_init(rngs.params(), shape, param_dtype))
         bias = nnx.Param(bias_init(rngs.params(), (num_gemms, out_features), param_dtype)) if use_bias else None
         self.bias = nnx.data(bias)

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_te.backend.tabulation import untabulated
 from jax_te.kernels.steps import AddBias, BoundStep
 from jax_te.nnx.arguments import refuse
+from jax_te.nnx.initializers import drawn_in_float32
 from jax_te.nnx.scaling import Scaling, annotation_of
 from jax_te.products.dense import fused_dense
 from jax_te.products.product import Product
@@ -77,7 +78,7 @@ class Linear(nnx.Module):
         self.in_features, self.out_features, self.use_bias = in_features, out_features, use_bias
         self.dtype, self.param_dtype = dtype, param_dtype
         self.scaling = Scaling(recipe)
-        kernel = kernel_init(rngs.params(), (in_features, out_features), param_dtype)
+        kernel = drawn_in_float32(kernel_init)(rngs.params(), (in_features, out_features), param_dtype)
         self.kernel: nnx.Variable = nnx.Param(kernel, **(kernel_metadata or {}))
         self.bias: nnx.Param | None = nnx.data(None)
         if use_bias:

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_te.attention.tokens import Tokens
 from jax_te.nnx.arguments import check_eps, check_sizes
+from jax_te.nnx.initializers import drawn_in_float32
 from jax_te.nnx.layers.linear import DEFAULT_RECIPE
 from jax_te.nnx.models import generation, passes
 from jax_te.nnx.models.config import LanguageModelConfig, layer_kind, stacked_layers
@@ -80,7 +81,7 @@ class LanguageModel(nnx.Module):
         self.config, self.dtype = config, jnp.dtype(param_dtype if dtype is None else dtype)
         self.origin: Any = None  # torch_shim's note of the folder that the model was loaded from
         types: dict[str, Any] = {"dtype": self.dtype, "param_dtype": param_dtype}
-        init, width = nnx.initializers.normal(config.init_std), config.hidden_size
+        init, width = drawn_in_float32(nnx.initializers.normal(config.init_std)), config.hidden_size
 
         def table(rows: Any) -> nnx.Embed:
             return nnx.Embed(rows, width, embedding_init=init, rngs=rngs, **types)
