@@ -133,6 +133,9 @@ class Recipe:
 class DelayedScaling(Recipe):
     """One scale per tensor, computed from the largest magnitudes (amax) of earlier steps.
 
+    A scale that no step has set yet is measured from its tensor, as under current scaling. So is every scale in a
+    gradient that cannot update the state, such as one from `jax.grad`. An infinite amax is left out of the history.
+
     Attributes:
       margin: Headroom in powers of two: `scale = fp8_max / 2**margin / amax`.
       amax_history_len: How many steps the history covers.
@@ -140,6 +143,8 @@ class DelayedScaling(Recipe):
         current step, to an amax per column.
       scaling_factor_compute_algo: A function `(amax, old_scale, fp8_max, recipe) -> scale` to replace the rule above.
       reduce_amax: Whether the devices of an enclosing `shard_map` agree on one amax.
+      match_te: Behave bit for bit as Transformer Engine does. Scales then start at 1, where small gradients round to
+        zero, and an infinite amax holds its scale for as long as it is in the history.
       fp8_format, fp8_gemm_fprop, fp8_gemm_dgrad, fp8_gemm_wgrad: As for `Recipe`.
       override_linear_precision, fp8_dpa, fp8_mha: Likewise.
 
@@ -155,6 +160,7 @@ class DelayedScaling(Recipe):
     amax_compute_algo: str | Callable[[Any], Any] = "max"
     scaling_factor_compute_algo: Callable[[Any, Any, float, "DelayedScaling"], Any] | None = None
     reduce_amax: bool = True
+    match_te: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -269,10 +275,16 @@ class MXFP8BlockScaling(Recipe):
         _check(self, "margin", self.margin == 0, "0, because MXFP8 scales have no margin")
 
 
+RECIPES = (DelayedScaling, Float8CurrentScaling, Float8BlockScaling, Float8RowScaling, MXFP8BlockScaling)
+
+
 def check_recipe(recipe: Any) -> None:
     """Raise unless `recipe` is one of our recipes or None."""
-    if recipe is None or isinstance(recipe, Recipe):
+    if recipe is None or isinstance(recipe, RECIPES):
         return
+    if isinstance(recipe, Recipe):
+        names = ", ".join(known.__name__ for known in RECIPES)
+        raise TypeError(f"jax_te has no arithmetic for {type(recipe).__name__}. Use or subclass one of {names}.")
     if isinstance(recipe, type) and issubclass(recipe, Recipe):
         raise TypeError(f"recipe is the class {recipe.__name__}; call it: {recipe.__name__}().")
     raise TypeError(

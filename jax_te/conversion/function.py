@@ -18,7 +18,7 @@ from jax_te.conversion.states import WeightStates
 from jax_te.conversion.survey import HARMLESS
 from jax_te.recipes import DelayedScaling, Recipe, check_recipe
 from jax_te.scaling.scope import autocast
-from jax_te.scaling.state import ScalingState, StaleScalesWarning
+from jax_te.scaling.state import ScalingState
 
 
 def convert(
@@ -121,8 +121,7 @@ class ConvertedFunction:
         def forward(*args: Any, **kwargs: Any) -> Any:
             return self._run(None, args, kwargs, warns=False)
 
-        with warnings.catch_warnings(action="ignore", category=StaleScalesWarning):
-            return coverage_of(calls.trace(forward, args, kwargs))
+        return coverage_of(calls.trace(forward, args, kwargs))
 
     def _trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> calls.TracedCall:
         if not args:

@@ -74,10 +74,8 @@ def run_mlp(
 
 
 def _once_a_shape(fn: Any, mode: Mode, static: Any, x: jax.Array, weights: Any, states: Sequence[ScalingState]) -> Any:
-    for state in states:
-        mode.announce(state)
     # One trace serves all layers of a shape. A gradient that leaves scales stale has to warn each time, though.
-    run: Callable[..., Any] = fn if mode.is_delayed and not mode.reports else _jitted(fn)
+    run: Callable[..., Any] = fn if mode.goes_stale and mode.matches_te else _jitted(fn)
     states = [probes.watched(state) for state in states]
     states = [dataclasses.replace(s, probe=s.probe and _anonymous(s.probe)) for s in states]
     return run(mode, static, x, list(weights), states)
@@ -102,7 +100,7 @@ def _mlp(mode: Mode, static: Any, x: jax.Array, weights: list[jax.Array], states
 
 
 def _anonymous(probe: probes.Probe) -> probes.Probe:
-    return dataclasses.replace(probe, passes=probes.TracedPasses(""))
+    return dataclasses.replace(probe, passes=probes.TracedPasses())
 
 
 def _multiply(mode: Mode, contractions: Sequence[Contraction], *arrays: Any) -> list[jax.Array]:

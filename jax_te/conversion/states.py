@@ -75,8 +75,8 @@ class WeightStates:
             return jnp.broadcast_to(array, (*groups, *array.shape)) if is_shared else array
 
         def record(new: ScalingState) -> None:
-            arrays = (new.scale.min(0), new.amax_history.max(0)) if is_shared else (new.scale, new.amax_history)
-            for ref, array in zip(self._refs[path], arrays, strict=True):
+            new = collapsed(new, (0,)) if is_shared else new
+            for ref, array in zip(self._refs[path], (new.scale, new.amax_history), strict=True):
                 spread = jnp.expand_dims(
                     array, tuple(range(len(stack) - len(index), len(stack) - len(index) + surplus))
                 )
@@ -103,7 +103,9 @@ def collapsed(state: ScalingState, axes: Shape) -> ScalingState:
     probe = jax.tree.map(lambda zeros: zeros.sum(axes), state.probe)
     if state.scale is None:
         return ScalingState(state.recipe, probe=probe)
-    return ScalingState(state.recipe, state.scale.min(axes), state.amax_history.max(axes), probe)
+    smallest = jnp.where(state.is_set(), state.scale, jnp.inf).min(axes)
+    scale = jnp.where(jnp.isinf(smallest), 1.0, smallest)
+    return ScalingState(state.recipe, scale, state.amax_history.max(axes), probe)
 
 
 def _arrays(arrays: Any) -> dict[str, Any]:

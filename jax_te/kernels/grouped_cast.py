@@ -37,10 +37,13 @@ def _uncovered(x: jax.Array, request: Request) -> str | None:
 
 def _tensor_scales(request: Request, groups: Groups, scales: jax.Array | None, amax: jax.Array | None) -> jax.Array:
     """Each block's copy of its group's one scale."""
-    if scales is not None:
-        return scales[groups.owner, request.column]
-    assert request.quantizer is not None and amax is not None
-    return request.quantizer.scale_for(floats.largest_across(amax, request.across()))[groups.owner]
+    assert request.quantizer is not None
+    scale = None if scales is None else scales[:, request.column]
+    if request.quantizer.must_measure(scale):
+        assert amax is not None
+        scale = request.quantizer.tensor_scale(scale, floats.largest_across(amax, request.across()))
+    assert scale is not None
+    return scale[groups.owner]
 
 
 def _scaled_lines(data: jax.Array, scale: jax.Array) -> QuantizedTensor:
@@ -88,7 +91,10 @@ def _on_hopper(x: jax.Array, groups: Groups, scales: jax.Array | None, request: 
         return groups.largest(floats.amax(made["rowwise_amax"].reshape(-1, count, BLOCK), (0, 2)))
 
     if quantizer.block is None:
-        amax = group_amax(run(Request(), measure=["rowwise"])) if scales is None else None
+        amax = None
+        if quantizer.must_measure(scales):
+            delayed = None if scales is None else scales[groups.owner, request.column]
+            amax = group_amax(run(Request(), measure=["rowwise"], unless=delayed))
         scale = _tensor_scales(request, groups, scales, amax)
         made = run(request, scales={"tile": scale}, measure=measure)
         tensors = {name: QuantizedTensor(made[name].reshape(shapes[name]), floats.divide(1.0, scale)) for name in forms}

@@ -62,13 +62,18 @@ def _backward_on_hopper(steps: Steps, x: Any, dy: Any, scales: Any, recast: Reca
 
 
 def fits_epilogue(steps: Steps, product: object, steps_input: object, request: Request) -> bool:
-    """Whether one kernel can do both, given delayed scales."""
+    """Whether one kernel can do both, given delayed scales.
+
+    To measure an unset scale, that kernel multiplies twice. So it is only for a pass that reports its amax, after
+    which the scale is set.
+    """
     return (
         isinstance(product, PendingMatmul)
         and not (product.a.block or product.b.block)
         and len(steps) == 1
         and request.quantizes
         and request.plain is None
+        and (request.amax or not request.measures_unset)
         and product.dtype.itemsize == 2
         and product.shape[-1] % 64 == product.a.shape[-1] % 16 == 0
         and not devices.target_of(product).obstacle

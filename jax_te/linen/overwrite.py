@@ -1,7 +1,6 @@
 """The idiom of Flax's own FP8 and of Transformer Engine for JAX: the gradient of the state is the next state."""
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,7 +14,6 @@ from jax_te.backend.primitives import is_differentiated
 from jax_te.linen.state import COLLECTION, OVERWRITTEN, collection_of, find_states, renamed, stacks_of, with_states
 from jax_te.scaling import overwrite, probes
 from jax_te.scaling.scope import current_scope
-from jax_te.scaling.state import StaleScalesWarning
 
 
 def with_overwriting(base_apply: Callable[..., Any]) -> Callable[..., Any]:
@@ -24,7 +22,7 @@ def with_overwriting(base_apply: Callable[..., Any]) -> Callable[..., Any]:
         name = collection_of(variables) if isinstance(variables, Mapping) else None
         if name is None or not variables.get(name):
             return base_apply(self, variables, *args, mutable=mutable, **kwargs)
-        probed = _with_probes(variables, is_meant=name == OVERWRITTEN)
+        probed = _with_probes(variables) if name == OVERWRITTEN else variables
         is_mutable = in_filter(mutable, name)
         wider = union_filters(mutable, COLLECTION) if is_mutable and name != COLLECTION else mutable
         result = base_apply(self, renamed(probed, name, COLLECTION), *args, mutable=wider, **kwargs)
@@ -38,7 +36,7 @@ def with_overwriting(base_apply: Callable[..., Any]) -> Callable[..., Any]:
     return apply
 
 
-def _with_probes(variables: Any, is_meant: bool) -> Any:
+def _with_probes(variables: Any) -> Any:
     """The variables, with probes in their states if a gradient may be taken of those."""
     stored = find_states(variables)
     delayed = {path: state for path, state in stored.items() if state.scale is not None}
@@ -46,16 +44,8 @@ def _with_probes(variables: Any, is_meant: bool) -> Any:
     if first is None or first.probe is not None or "params" not in variables or not tracing.is_tracing():
         return variables
     is_certain = isinstance(first.scale, jax.core.Tracer) and is_differentiated(first.scale)
-    if not is_certain and (not is_meant or current_scope().calibrating):
+    if not is_certain and current_scope().calibrating:
         return variables
-    if not is_meant:
-        warnings.warn(
-            f"The gradient of the {COLLECTION!r} collection is its next value, which must replace it and reach no "
-            "optimizer. If your loop does so, pass overwrite_with_gradient=True to convert. Otherwise differentiate "
-            "with jax_te.linen.value_and_grad.",
-            StaleScalesWarning,
-            stacklevel=4,
-        )
     # All calls of one loss must share their probes, or else their next states would be added up. A state that is
     # being differentiated lives no longer than that loss, so it can hold them.
     key = tracing.current_trace(), *map(id, jax.tree.leaves((variables["params"], delayed)))

@@ -15,7 +15,7 @@ from jax_te.conversion.coverage import without_indices
 from jax_te.conversion.function import checked_ends
 from jax_te.nnx.layers.linear import DEFAULT_RECIPE, compute_dtype
 from jax_te.nnx.own_products import multiplies_in_hook_alone, trace_methods
-from jax_te.nnx.scaling import Scaling, WeightScaling, dotted, scaling_of, stack_of, weight_scalings
+from jax_te.nnx.scaling import Scaling, WeightScaling, dotted, scaling_of, stack_of, stacks_of, weight_scalings
 from jax_te.nnx.weight_search import CONTAINERS, WITH_HOOKS, Path, is_ours, obstacle_of, own_matrices, stack_axes
 from jax_te.products.dot import einsum_product, general_product
 from jax_te.recipes import Recipe, check_recipe
@@ -78,7 +78,8 @@ def convert(
 
     Parameters, their paths and any tying stay as they are; each layer gains its FP8 state. Flax's `Linear`,
     `LinearGeneral` and `Einsum` get an FP8 product. Any other module with a weight matrix, and each module around it,
-    becomes a subclass of itself whose methods are traced, as by `te.convert`. What cannot be converted gives a warning.
+    becomes a subclass of itself whose methods are traced, as by `te.convert`. This library's own layers get the recipe
+    if they have none. What cannot be converted gives a warning.
 
     Args:
       model: Any NNX module, stacked layers included.
@@ -107,10 +108,16 @@ def convert(
     if any(ends) and (ours := [path for path, layer in modules.items() if is_ours(layer) and scaling_of(layer)]):
         raise ValueError(
             f"keep_first and keep_last cannot reach jax_te's own layers, such as {dotted(ours[0])}. Build the first "
-            "and last layers outside the stack, with recipe=None."
+            "and last layers outside the stack, and leave them out with where=."
         )
     hooked, traced = [], []
+    stacks = stacks_of(model)
     for path, layer in chosen.items():
+        if idle := _scalings_without_recipe(layer):
+            hooked.append(dotted(path) or type(layer).__name__)
+            for scaling in idle:
+                scaling.write(stacks[id(scaling)].with_recipe(scaling.read(), recipe))
+            continue
         weights = own_matrices(layer)
         if isinstance(layer, WITH_HOOKS) and not hasattr(layer, "qwix_path"):  # Qwix must still see the product
             hooked.append(dotted(path) or type(layer).__name__)
@@ -146,12 +153,17 @@ def _choose(modules: dict[Path, Any], where: Any) -> tuple[dict[Path, Any], dict
     chosen, left = {}, defaultdict(list)
     for path, layer in modules.items():
         name = dotted(path) or type(layer).__name__
-        if not isinstance(layer, WITH_HOOKS) and not own_matrices(layer):
+        is_idle = bool(_scalings_without_recipe(layer))
+        if not (isinstance(layer, WITH_HOOKS) or own_matrices(layer) or is_idle):
             continue
         if where is not None and not where(dotted(path), layer):
             left["excluded by `where`"].append(name)
+        elif is_idle:
+            chosen[path] = layer
         elif scaling_of(layer) is not None or weight_scalings(layer):
             left["already an FP8 layer; set_recipe changes its recipe"].append(name)
+        elif path and is_ours(modules.get(path[:-1])) and not is_ours(layer):
+            left["jax_te's layers keep routers and embeddings in high precision"].append(name)
         elif reason := obstacle_of(layer):
             left[reason].append(name)
             if isinstance(layer, WITH_HOOKS):
@@ -159,6 +171,11 @@ def _choose(modules: dict[Path, Any], where: Any) -> tuple[dict[Path, Any], dict
         else:
             chosen[path] = layer
     return chosen, left
+
+
+def _scalings_without_recipe(layer: nnx.Module) -> list[Scaling]:
+    """The states of the layer's own products that could be FP8, and are not."""
+    return [child for child in vars(layer).values() if isinstance(child, Scaling) and child.recipe is None]
 
 
 def _hook(layer: Any, recipe: Recipe | None, is_stock: bool) -> None:

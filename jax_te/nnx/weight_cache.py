@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,7 +19,7 @@ from jax_te.nnx.layers.linear import Linear
 from jax_te.nnx.scaling import CacheCandidate, Fp8State, Scaling, annotation_of, kernel_axes, scaling_of, stack_of
 from jax_te.products.grouped import quantize_experts
 from jax_te.products.product import CachedWeight, quantize_weight
-from jax_te.scaling.state import ScalingState, StaleScalesWarning
+from jax_te.scaling.state import ScalingState
 
 
 class CacheVariable(Fp8State):
@@ -111,8 +110,7 @@ def _used_as_stored(model: Any, layers: dict[str, Any], call: Callable[[Any], An
     first_user = {id(layer.kernel): name for name, layer in reversed(layers.items())}  # kernels may be tied
     owners = {name: first_user[id(layer.kernel)] for name, layer in layers.items()}
     kernels = {name: layers[name].kernel.get_value() for name in owners.values()}
-    with warnings.catch_warnings(action="ignore", category=StaleScalesWarning):
-        uses = set(jaxprs.named_sources(jax.make_jaxpr(trial)(kernels).jaxpr, sorted(kernels)))
+    uses = set(jaxprs.named_sources(jax.make_jaxpr(trial)(kernels).jaxpr, sorted(kernels)))
     computed = {name for name, source in uses if source != owners.get(name)}
     return [layer for name, layer in layers.items() if (name, owners[name]) in uses and name not in computed]
 

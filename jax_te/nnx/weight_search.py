@@ -32,7 +32,7 @@ def own_matrices(module: nnx.Module) -> dict[Path, nnx.Param]:
     }
 
 
-def is_ours(module: nnx.Module) -> bool:
+def is_ours(module: object) -> bool:
     return type(module).__module__.startswith("jax_te.")
 
 

@@ -69,9 +69,8 @@ def fused_dense(
     if all(mode.is_plain for mode in modes):
         y = _add(_run_plain(x, sequence, dtype), add)
         return (y, x) if fork else y
-    for product, mode in zip(products, modes, strict=True):
+    for product in products:
         check_types(x.dtype, product.weight, dtype)
-        mode.announce(product.state)
     layers = [
         layer._replace(cached=product.cached.operand) if product.cached and mode.weight_is_fp8 else layer
         for layer, product, mode in zip(layers, products, modes, strict=True)

@@ -91,7 +91,6 @@ def ragged_product(x: jax.Array, product: Product, bias: jax.Array | None, sizes
         calibrate_groups(product, mode, x, sizes)
     else:
         check_types(x.dtype, weight, dtype)
-        mode.announce(state)
     run = functools.partial(_run, _GroupedRule((mode,), dtype, x.dtype, getattr(weight, "dtype", None)))
     cached = product.cached.operand if product.cached and mode.weight_is_fp8 else None
     spec = explicit_axes.product_spec(x, weight)

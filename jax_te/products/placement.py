@@ -169,7 +169,14 @@ class TokensMode(DeviceMode):
     def request(self, role: Role, needs: Needs, dtype: DTypeLike) -> Request:
         layout = self.placement.layout
         is_inside = self.cut.axis == (0 if role == "input" else 1)
-        shared = ((*layout.batch, *layout.context), layout.tensor) if is_inside else (layout.axes, ())
+        shared: tuple[Axes, Axes]
+        if self.is_delayed:
+            # An unset scale is measured by the devices that gather the FP8 tensor, so the others add no collective.
+            shared = (() if is_inside else self.cut.axes, ())
+        elif is_inside:
+            shared = (*layout.batch, *layout.context), layout.tensor
+        else:
+            shared = layout.axes, ()
         return dataclasses.replace(super().request(role, needs, dtype), shared=shared)
 
     def multiply(

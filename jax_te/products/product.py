@@ -8,7 +8,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import DTypeLike
 
 from jax_te.backend.labels import label
@@ -22,7 +21,7 @@ from jax_te.quantization.quantizer import QuantizedTensor, Quantizer, Role
 from jax_te.recipes import DelayedScaling, Recipe
 from jax_te.scaling import statistics
 from jax_te.scaling.scope import current_scope, keeps_casts
-from jax_te.scaling.state import GRAD_OUTPUT, INPUT, UNSEEN, WEIGHT, ScalingState, StaleScalesWarning, scales_under
+from jax_te.scaling.state import GRAD_OUTPUT, INPUT, UNSEEN, WEIGHT, ScalingState, StaleScalesWarning, scales_for_casts
 
 Weight = jax.Array | QuantizedTensor
 _COLUMN = {"input": INPUT, "weight": WEIGHT, "grad_output": GRAD_OUTPUT}
@@ -149,17 +148,14 @@ class Mode:
     def is_delayed(self) -> bool:
         return isinstance(self.recipe, DelayedScaling)
 
-    def announce(self, state: ScalingState) -> None:
-        """Note a forward pass. Scales that are still 1 show only outside `jit`: a check on the device would stall."""
-        if self.reports:
-            state.probe.passes.saw_forward = True
-        elif self.is_delayed and not isinstance(state.scale, jax.core.Tracer) and np.all(np.asarray(state.scale) == 1):
-            warnings.warn(
-                "A layer is evaluated with delayed scales that were never set. Train it with value_and_grad, run a "
-                "few batches under te.autocast(calibrating=True), or use Float8CurrentScaling.",
-                StaleScalesWarning,
-                stacklevel=3,
-            )
+    @property
+    def goes_stale(self) -> bool:
+        """Whether a gradient would use delayed scales, and have no probe through which to update them."""
+        return self.is_delayed and not self.reports
+
+    @property
+    def matches_te(self) -> bool:
+        return isinstance(self.recipe, DelayedScaling) and self.recipe.match_te
 
     def request(self, role: Role, needs: Needs, dtype: DTypeLike) -> Request:
         """The forms of an operand that the forward product and the needed gradients take."""
@@ -174,7 +170,7 @@ class Mode:
         return Request(quantizer, rowwise, columnwise, plain, amax, column=_COLUMN[role], local_amax=is_local)
 
     def scales(self, state: ScalingState) -> jax.Array | None:
-        return scales_under(state, self.recipe) if isinstance(self.recipe, DelayedScaling) else None
+        return scales_for_casts(state, self.recipe) if isinstance(self.recipe, DelayedScaling) else None
 
     def scale(self, state: ScalingState, role: Role) -> jax.Array | None:
         scales = self.scales(state)

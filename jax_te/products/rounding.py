@@ -40,8 +40,6 @@ class Rounding:
             if self.forward:
                 calibrate(self._as_product(), mode, x)
             return x.astype(dtype)
-        if self.forward or mode.reports:
-            mode.announce(self.state)
         rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
         return _RoundingRule((mode,), self.forward, self.backward)(rows, [self.state]).reshape(x.shape).astype(dtype)
 

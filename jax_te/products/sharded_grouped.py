@@ -65,7 +65,9 @@ class _ExpertsMode(DeviceMode):
         return own, jax.P(experts or None, *sides) if any(sides) else jax.P(experts or None)
 
     def request(self, role: Role, needs: Needs, dtype: DTypeLike) -> Request:
-        shared = self.cuts if role == "weight" else (self.sharers, ())
+        # A device's rows never leave it as FP8, so it measures an unset scale by itself, with no collective.
+        across_rows = () if self.is_delayed else self.sharers
+        shared = self.cuts if role == "weight" else (across_rows, ())
         return dataclasses.replace(super().request(role, needs, dtype), shared=shared)
 
     def whole(self, weight: Operand, which: str) -> Operand:

@@ -105,6 +105,7 @@ def _forward(rule: Rule, operands: Any, states: Any) -> Any:
         for mode, (dgrad, wgrad) in zip(rule.modes, needs, strict=True)
     ]
     operands, states = constants = jax.lax.stop_gradient(primals)
+    states = tuple(map(_for_training, rule.modes, states))
     outputs, residuals, saved = rule.forward(operands, states, kept)
     packed = [_pack(*each) for each in zip(rule.modes, states, residuals, needs, strict=True)]
     # JAX makes no copy of a residual that it recognizes as an input, as it would for each turn of a scan.
@@ -112,6 +113,11 @@ def _forward(rule: Rule, operands: Any, states: Any) -> Any:
     everything = jax.tree.map(lambda leaf: originals.get(id(leaf), leaf), (packed, saved, states))
     token = first_order_only(np.float32(0), primals)  # an empty one crashes XLA's partitioner under shard_map
     return first_order_only(devices.computed_once(outputs), token), (everything, token)
+
+
+def _for_training(mode: Mode, state: ScalingState) -> ScalingState:
+    """Training changes the tensors. If it cannot change their scales too, the casts measure the tensors instead."""
+    return state.without_scales() if mode.goes_stale and not mode.matches_te else state
 
 
 def _backward(rule: Rule, everything: Any, cotangents: Any) -> Any:
@@ -162,16 +168,15 @@ def _report(mode: Mode, state: ScalingState, observations: Sequence[Observation]
     if mode.reports:
         assert isinstance(mode.recipe, DelayedScaling)
         amaxes = [observation.amax for observation in observations]
-        if mode.is_float16:  # loss scaling skips that step, and an infinity would hold the scale for a whole history
+        if mode.is_float16:  # loss scaling skips that step, so even under `match_te` its infinity must hold no scale
             amaxes = jax.tree.map(_unseen_if_infinite, amaxes)
         report = functools.partial(probes.report, mode.recipe)
         probe = (jax.vmap(report) if state.scale.ndim > 1 else report)(state, amaxes)
-    elif mode.is_delayed:
+    elif mode.matches_te:
         warnings.warn(
-            "This gradient leaves the delayed FP8 scales of a product or a Quantize as they are, so training with it "
-            "runs at stale scales. Differentiate with jax_te's value_and_grad (te, tenn or linen) instead of jax.grad "
-            "or nnx.grad, and pass the model or state as an argument to it. Float8CurrentScaling works with any "
-            "gradient function.",
+            "Under match_te=True this gradient leaves the delayed FP8 scales as they are, so training with it runs "
+            "at stale scales. Differentiate with jax_te's value_and_grad (te, tenn or linen) instead of jax.grad or "
+            "nnx.grad, and pass the model or state as an argument to it. Or leave match_te out.",
             StaleScalesWarning,
             stacklevel=2,
         )

@@ -19,6 +19,8 @@ class Request:
 
     For a matrix that is one device's shard, `shared` has the mesh axes that cut its rows and its columns: a scale that
     spans several shards comes from all of them. With `local_amax`, the amax need cover only the device's own.
+
+    `only_if_unset` asks a kernel for the pass that measures a tensor. It returns at once if the scale is set.
     """
 
     quantizer: Quantizer | None = None
@@ -30,6 +32,11 @@ class Request:
     column: int = 0
     shared: tuple[tuple[Any, ...], tuple[Any, ...]] = ((), ())
     local_amax: bool = False
+    only_if_unset: bool = False
+
+    @property
+    def measures_unset(self) -> bool:
+        return self.quantizer is not None and self.quantizer.measures_unset
 
     @property
     def quantizes(self) -> bool:

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_te.quantization import floats
-from jax_te.recipes import Float8BlockScaling, Float8RowScaling, MXFP8BlockScaling, Recipe
+from jax_te.recipes import DelayedScaling, Float8BlockScaling, Float8RowScaling, MXFP8BlockScaling, Recipe
 
 Role = Literal["input", "weight", "grad_output"]
 WHOLE_ROW = -1
+UNSET = 0.0  # in place of a delayed scale that has to be measured from its tensor
 
 
 @jax.tree_util.register_dataclass
@@ -76,11 +77,15 @@ class QuantizedTensor:
 
 @dataclasses.dataclass(frozen=True)
 class Quantizer:
-    """How one tensor becomes FP8: its type, the values that share a scale, and how that scale is rounded."""
+    """How one tensor becomes FP8: its type, the values that share a scale, and how that scale is rounded.
+
+    With `measures_unset`, a scale that it is given may be `UNSET`.
+    """
 
     dtype: jnp.dtype
     block: tuple[int, int] | None = None
     rounding: Literal["none", "power_of_two", "e8m0"] = "none"
+    measures_unset: bool = False
 
     @classmethod
     def of(cls, recipe: Recipe, role: Role) -> "Quantizer":
@@ -91,6 +96,8 @@ class Quantizer:
             prefix = {"input": "x", "weight": "w", "grad_output": "grad"}[role]
             rows = 128 if getattr(recipe, f"{prefix}_block_scaling_dim") == 2 else 1
             return cls(dtype, (rows, 128), "none" if recipe.use_f32_scales else "power_of_two")
+        if isinstance(recipe, DelayedScaling):
+            return cls(dtype, measures_unset=not recipe.match_te)
         block = (1, WHOLE_ROW) if isinstance(recipe, Float8RowScaling) else None
         return cls(dtype, block, "power_of_two" if getattr(recipe, "use_power_2_scales", False) else "none")
 
@@ -107,10 +114,21 @@ class Quantizer:
         scale = jnp.where(floats.is_positive_and_finite(amax), jnp.where(jnp.isinf(scale), largest, scale), 1.0)
         return floats.round_down_to_power_of_two(scale) if self.rounding == "power_of_two" else scale
 
+    def must_measure(self, delayed: jax.Array | None) -> bool:
+        """Whether a cast that is given these `delayed` scales, or none, may need its tensor's amax first."""
+        return delayed is None or self.measures_unset
+
+    def tensor_scale(self, delayed: jax.Array | None, amax: jax.Array) -> jax.Array:
+        """The `delayed` scale where that is set, and otherwise the one for `amax`."""
+        measured = self.scale_for(amax)
+        return measured if delayed is None else jnp.where(delayed == UNSET, measured, delayed)
+
     def __call__(self, x: jax.Array, scale: jax.Array | None = None, across: tuple[Any, ...] = ()) -> QuantizedTensor:
         """Quantize `x`, with blocks along its last axis. Without a `scale`, it comes from `x` `across` mesh axes."""
         if self.block is None:
-            scale = self.scale_for(floats.largest_across(floats.amax(x), across)) if scale is None else scale
+            if self.must_measure(scale):
+                scale = self.tensor_scale(scale, floats.largest_across(floats.amax(x), across))
+            assert scale is not None
             return QuantizedTensor(saturating_cast(x, scale, self.dtype), floats.divide(1.0, scale))
         block = (1, max(x.shape[-1], 1)) if self.block[1] == WHOLE_ROW else self.block
         amax = floats.largest_across(_block_amax(x, block), across)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
+from jax_te.recipes import DelayedScaling
 from jax_te.scaling import probes
 from jax_te.scaling.stacks import Stack
 from jax_te.scaling.state import OUTPUT, ScalingState, StaleScalesWarning
@@ -43,7 +44,8 @@ def _normal(state: ScalingState) -> ScalingState:
         return jnp.where(factor == 1, x, jnp.where(factor > 0, x / factor, fresh))
 
     history = divided(state.amax_history, factor[..., None], 0.0)
-    return ScalingState(state.recipe, divided(state.scale, factor, 1.0).at[..., OUTPUT].set(1), history)
+    scale = jnp.where(state.scale == factor, 1.0, divided(state.scale, factor, 1.0))  # a GPU divides approximately
+    return ScalingState(state.recipe, scale, history)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -54,15 +56,25 @@ def _attach(places: Any, params: Any, states: list[ScalingState]) -> Any:
 
 
 def _forward(places: Any, params: Any, states: Any) -> Any:
-    if not all(leaf.perturbed for leaf in jax.tree.leaves(states)):
-        warnings.warn(
-            "This gradient is not taken of the FP8 state, so training with it runs at stale scales. Differentiate by "
-            "all variables, '_overwrite_with_gradient' among them, and replace that collection by its gradient.",
-            StaleScalesWarning,
-            stacklevel=2,
-        )
+    is_updated = all(leaf.perturbed for leaf in jax.tree.leaves(states))
     params, states = custom_vjp_primal_tree_values((params, states))
+    if not is_updated:
+        states = [_never_updated(state) for state in states]
     return _attach.fun(places, params, states), states
+
+
+def _never_updated(state: ScalingState) -> ScalingState:
+    """The state for a loop that does not differentiate by it, and so cannot overwrite it."""
+    assert isinstance(state.recipe, DelayedScaling)
+    if not state.recipe.match_te:
+        return jax.tree.map(jnp.zeros_like, state)  # `_normal` starts that afresh, so every cast measures its tensor
+    warnings.warn(
+        "This gradient is not taken of the FP8 state, so under match_te=True it runs at stale scales. Differentiate "
+        "by all variables, '_overwrite_with_gradient' among them, and replace that collection by its gradient.",
+        StaleScalesWarning,
+        stacklevel=2,
+    )
+    return state
 
 
 def _backward(places: Any, states: list[ScalingState], cotangents: Any) -> Any:

@@ -38,11 +38,10 @@ Result = tuple[Any, Any]
 
 
 class TracedPasses:
-    """Notes which passes were traced for one state. All compare equal, so that they cause no retracing."""
+    """Notes whether a backward pass was traced for one state. All compare equal, so that they cause no retracing."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.saw_forward = self.saw_backward = False
+    def __init__(self) -> None:
+        self.saw_backward = False
 
     def note_backward(self) -> None:
         self.saw_backward = True
@@ -98,7 +97,6 @@ def track(
     """
     attached = make_probes(layers, measure)
     (value, grads), reports = differentiate(attached)
-    _warn_of_missing_backward(attached)
     reports = [_in_front(*each) for each in zip(layers, attached, reports, strict=True)]
     updated = after_step(layers, reports)
     if any(probe.passes.saw_backward for probe in attached):  # otherwise no state moved, and none can be lost
@@ -144,9 +142,7 @@ def _make_probe(state: ScalingState, layer: Tracked, measure: bool) -> Probe:
     codes = zeros(amax_encoding.SLOTS, state.scale is not None)
     mesh = jax.sharding.get_abstract_mesh()
     is_sharded = mesh.size > 1 and not mesh.manual_axes
-    probe = Probe(
-        codes, codes, TracedPasses(layer.name), zeros(statistics.WIDTH, measure), mesh if is_sharded else None
-    )
+    probe = Probe(codes, codes, TracedPasses(), zeros(statistics.WIDTH, measure), mesh if is_sharded else None)
     return layer.stack.from_front(probe)
 
 
@@ -234,23 +230,11 @@ def _apply(state: ScalingState, amax: jax.Array, proposal: jax.Array) -> Scaling
     return dataclasses.replace(state, scale=scale)
 
 
-def _warn_of_missing_backward(probes: Sequence[Probe]) -> None:
-    names = [p.passes.name for p in probes if p.passes.saw_forward and not p.passes.saw_backward]
-    if names:
-        warnings.warn(
-            f"No gradient reaches these layers, so their delayed scales are not updated: {', '.join(names)}. "
-            "To freeze a layer, leave its parameters out of the gradient rather than stop the gradient at its output. "
-            "Or run it under te.autocast(recipe=te.Float8CurrentScaling()), which needs no updates.",
-            StaleScalesWarning,
-            stacklevel=4,
-        )
-
-
 def _warn_of_dropped_state() -> None:
     warnings.warn(
-        "This compiled step uses the gradients of value_and_grad, but drops the FP8 state that it advanced, so "
-        "training runs at stale scales. Return that state from the step and pass it to the next one. After nnx.merge, "
-        "that is nnx.state(model, tenn.Fp8State). Float8CurrentScaling needs no state.",
+        "This compiled step uses the gradients of value_and_grad, but drops the FP8 state that it advanced. Scales "
+        "that are set then go stale, and the others are measured in every step, which is slow. Return that state from "
+        "the step and pass it to the next one. After nnx.merge, that is nnx.state(model, tenn.Fp8State).",
         StaleScalesWarning,
         stacklevel=2,
     )

@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_te.quantization import floats
+from jax_te.quantization.quantizer import UNSET
 from jax_te.recipes import DelayedScaling, Format, Recipe, check_recipe
 
 # Transformer Engine's three forward and two backward columns. OUTPUT and GRAD_INPUT are only carried.
@@ -19,14 +20,15 @@ UNSEEN = -1  # in place of the bits of an amax
 
 
 class StaleScalesWarning(UserWarning):
-    """A layer runs with delayed scales that nothing is updating.
+    """A training step does not carry its delayed scales on to the next one.
 
-    The usual cause is `jax.grad` or `nnx.grad` in the place of this library's `value_and_grad`.
+    Either a compiled step drops the state that `value_and_grad` advanced, or the recipe has `match_te=True` and the
+    gradient comes from `jax.grad` or `nnx.grad`, which advance nothing.
 
     Example:
       >>> import jax, jax.numpy as jnp, jax_te as te
       >>> import warnings
-      >>> state, w = te.ScalingState.create(te.DelayedScaling()), jnp.ones((4, 4))
+      >>> state, w = te.ScalingState.create(te.DelayedScaling(match_te=True)), jnp.ones((4, 4))
       >>> with warnings.catch_warnings(record=True, action="always", category=te.StaleScalesWarning) as caught:
       ...     _ = jax.eval_shape(jax.grad(lambda w: te.einsum("bi,io->bo", w, w, state).sum()), w)
       >>> any(warning.category is te.StaleScalesWarning for warning in caught)
@@ -43,8 +45,8 @@ class ScalingState:
 
     Attributes:
       recipe: The product's own recipe, or None for high precision. It is static under `jit`.
-      scale: float32 `[..., 5]` for the input, weight, output, output gradient and input gradient. None if the recipe
-        keeps no state.
+      scale: float32 `[..., 5]` for the input, weight, output, output gradient and input gradient. A scale that nothing
+        has set is stored as 1. None if the recipe keeps no state.
       amax_history: float32 `[..., length, 5]`. Row 0 holds an amax that awaits the next update; the newest is last.
       probe: Set only inside `value_and_grad`, which collects the step's amax values through it.
 
@@ -64,7 +66,7 @@ class ScalingState:
 
     @classmethod
     def create(cls, recipe: Recipe | None = DelayedScaling(), shape: tuple[int, ...] = ()) -> "ScalingState":  # noqa: B008
-        """Fresh state, with scales of 1. `shape` gives leading axes, such as `(layers,)` for a stack under `scan`."""
+        """Fresh state, with no scale set. `shape` gives leading axes, such as `(layers,)` for a stack under `scan`."""
         check_recipe(recipe)
         if not isinstance(recipe, DelayedScaling):
             return cls(recipe)
@@ -84,7 +86,7 @@ class ScalingState:
 
     def calibrated(self, input_amax: ArrayLike, weight_amax: ArrayLike, recipe: DelayedScaling) -> "ScalingState":
         """The state with scales that cover these magnitudes too. They wait in row 0, so the history does not move."""
-        observed = self._observed(input_amax, weight_amax, None)
+        observed = _counted(recipe, self._observed(input_amax, weight_amax, None))
         scale = advance(dataclasses.replace(self, recipe=recipe), observed).scale
         return ScalingState(self.recipe, scale, floats.from_bits(_staged(self.amax_history, observed)))
 
@@ -101,6 +103,19 @@ class ScalingState:
         history = jnp.concatenate([pending, padding, past[..., max(-missing, 0) :, :]], axis=-2)
         assert self.recipe is not None
         return ScalingState(recipe, rescaled(self, format_ratio(self.recipe, recipe)), history)
+
+    def is_set(self) -> jax.Array:
+        """For each scale, whether an update, a calibration or a checkpoint has set it.
+
+        The output's scale is never set. So it shows what has become of a fresh 1 in a loop that decays all variables.
+        """
+        looks_fresh = (self.scale == 1) | (self.scale == self.scale[..., OUTPUT, None])
+        has_moved = floats.is_positive_and_finite(self.amax_history[..., -1, :])
+        return floats.is_positive_and_finite(self.scale) & (has_moved | ~looks_fresh)
+
+    def without_scales(self) -> "ScalingState":
+        """The state as products should see it when nothing will update it: every scale counts as unset."""
+        return dataclasses.replace(self, scale=jnp.full_like(self.scale, UNSET))
 
     def check(self) -> None:
         """Raise if the arrays do not fit the recipe."""
@@ -136,13 +151,18 @@ def rescaled(state: ScalingState, factors: Any) -> jax.Array:
     """The state's scales times `factors`. Those that were never set stay 1."""
     if np.all(factors == 1):
         return state.scale
-    is_set = (state.scale != 1) | (floats.amax(state.amax_history, axis=-2) > 0)
     scale = state.scale * jnp.broadcast_to(factors, state.scale.shape)
-    return jnp.where(is_set, jnp.minimum(scale, jnp.finfo(jnp.float32).max), state.scale)
+    return jnp.where(state.is_set(), jnp.minimum(scale, jnp.finfo(jnp.float32).max), state.scale)
+
+
+def scales_for_casts(state: ScalingState, recipe: DelayedScaling) -> jax.Array:
+    """The scales with which `recipe` quantizes. `UNSET` tells a cast to measure its tensor."""
+    scales = scales_under(state, recipe)
+    return scales if recipe.match_te else jnp.where(state.is_set(), scales, UNSET)
 
 
 def scales_under(state: ScalingState, recipe: DelayedScaling) -> jax.Array:
-    """The scales with which `recipe` quantizes. A state keeps its own in terms of its own recipe's FP8 types.
+    """The state's scales for the FP8 types of `recipe`. A state keeps them in terms of its own recipe's types.
 
     Arrays that were restored from a HYBRID run carry no recipe. Their history shows that they would overflow E4M3.
     """
@@ -168,7 +188,10 @@ def advance(state: ScalingState, observed: jax.Array) -> ScalingState:
     """One update. `observed` has the bits of each column's amax, or `UNSEEN`."""
     recipe = state.recipe
     assert isinstance(recipe, DelayedScaling)
+    observed = _counted(recipe, observed)
     window = _staged(state.amax_history, observed)
+    if not recipe.match_te:  # a history from a checkpoint may still hold an infinity
+        window = jnp.where(window < floats.INFINITY_BITS, window, 0)
     latest = window[..., :1, :]
     moves = observed != UNSEEN
     if callable(recipe.amax_compute_algo) or recipe.scaling_factor_compute_algo:
@@ -180,6 +203,11 @@ def advance(state: ScalingState, observed: jax.Array) -> ScalingState:
     rolled = jnp.where(jax.lax.broadcasted_iota(jnp.int32, rolled.shape, rolled.ndim - 2) == 0, 0, rolled)
     history = floats.from_bits(jnp.where(moves[..., None, :], rolled, window))
     return ScalingState(recipe, jnp.where(moves, scale, state.scale), history)
+
+
+def _counted(recipe: DelayedScaling, observed: jax.Array) -> jax.Array:
+    """`observed` without its infinities, each of which would hold a scale for the length of the history."""
+    return observed if recipe.match_te else jnp.where(observed < floats.INFINITY_BITS, observed, UNSEEN)
 
 
 def _staged(history: jax.Array, observed: jax.Array) -> jax.Array:

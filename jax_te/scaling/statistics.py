@@ -27,7 +27,10 @@ def measure(quantizer: Quantizer, x: jax.Array, scale: jax.Array | None, count: 
     x = x.astype(jnp.float32)
     if not x.size:
         return jnp.zeros(WIDTH, jnp.float32)
-    quantized, amax = quantizer(x, scale), floats.amax(x)
+    amax = floats.amax(x)
+    if quantizer.measures_unset:
+        scale = quantizer.tensor_scale(scale, amax)
+    quantized = quantizer(x, scale)
     restored, finite = quantized.dequantize(), jnp.isfinite(x)
     if scale is None:  # that of the block with the amax
         scale = floats.divide(1.0, quantizer(amax.reshape(1, 1)).scale_inv.reshape(()))

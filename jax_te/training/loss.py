@@ -81,8 +81,6 @@ def linear_cross_entropy(
     mode = Mode.of(product := Product(weight, state), x.dtype)
     if mode.is_plain:
         calibrate(product, mode, x)
-    else:
-        mode.announce(state)
     settings = Pass(mode, softmax.Softmax(weight.shape[1], float(softcap)), float(z_loss), chunks)
     target, layout = devices.target_of(x, weight), _layout_for(mode, x.shape[:-1], weight.shape[1])
     has_whole_vocabulary = target.count == 1 or (layout is not None and not layout.tensor)

@@ -115,6 +115,8 @@ class _HeadMode(DeviceMode):
     layout: Layout
 
     def request(self, role: Role, needs: Needs, dtype: DTypeLike) -> Request:
+        if self.is_delayed:  # no FP8 rows leave this device, so it measures an unset scale by itself
+            return super().request(role, needs, dtype)
         shared = (*self.layout.batch, *self.layout.context), self.layout.tensor if role == "grad_output" else ()
         return dataclasses.replace(super().request(role, needs, dtype), shared=shared)
 

@@ -154,6 +154,8 @@ def to_fields(recipe: te.Recipe) -> tuple[Fields | None, list[str]]:
     lacking = []
     for field in dataclasses.fields(cls):
         key, value = field.name, getattr(recipe, field.name)
+        if key == "match_te":  # TE has one behaviour, and once the scales are set ours is the same
+            continue
         if key == "override_linear_precision" and value == (False, True, True) and cls is not te.DelayedScaling:
             fields["backward_override"] = "high_precision"
         elif key == "override_linear_precision" or (key in _GEMMS and cls in (te.DelayedScaling, te.MXFP8BlockScaling)):
@@ -200,7 +202,7 @@ def recipe_to_te(recipe: te.Recipe | None) -> Any:
         rounded = fields.get("use_power_2_scales", not fields.get("use_f32_scales"))
         for key in _QUANTIZERS:
             setattr(made, key, module.QParams(power_2_scale=rounded, amax_epsilon=0.0))
-    if from_fields(fields_of(made)) != recipe:
+    if to_fields(from_fields(fields_of(made))) != to_fields(recipe):
         raise ValueError(f"The installed Transformer Engine cannot express {recipe}. Upgrade it.")
     return made
 

@@ -16,12 +16,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from jax_te.kernels.groups import BLOCK, Groups
-from jax_te.kernels.hopper import mosaic, ptx, tma
+from jax_te.kernels.hopper import mosaic, ptx, tensor_scale, tma
 from jax_te.kernels.hopper.epilogue import CastEpilogue, tma_store
 from jax_te.kernels.hopper.prologue import Prologue
 from jax_te.quantization import floats
 from jax_te.quantization.operand import Operand, Request
-from jax_te.quantization.quantizer import WHOLE_ROW, QuantizedTensor, Quantizer
+from jax_te.quantization.quantizer import UNSET, WHOLE_ROW, QuantizedTensor, Quantizer
 
 _STRIP = (BLOCK, 64)
 _STRIPS = BLOCK // _STRIP[1]
@@ -67,6 +67,7 @@ def run(
     measure: Sequence[str] = (),
     groups: Groups | None = None,
     source_dtype: DTypeLike = jnp.float32,
+    unless: jax.Array | None = None,
 ) -> dict[str, jax.Array]:
     """One pass. Vectors come out as tables: `[tiles across, rows]` row-wise and `[tiles down, columns]` column-wise.
 
@@ -80,6 +81,7 @@ def run(
       measure: The layouts whose "<layout>_amax" is wanted.
       groups: Takes each row of tiles from one of their blocks. The column-wise form is then `[blocks, columns, 128]`.
       source_dtype: As for `Quantizer.scale_for`.
+      unless: A delayed scale for each row of tiles. One block then takes each row, and skips it if its scale is set.
     """
     rows = len(source.matrices[0]) if groups is None else groups.blocks * BLOCK
     width, forms = source.width * source.parts, layouts(request)
@@ -103,8 +105,8 @@ def run(
     scratch = loader.scratch() | {k: v for casting in castings.values() for k, v in casting.scratch(_STRIPS).items()}
     square = bool(own_scales) and request.quantizer is not None and request.quantizer.block == (BLOCK, BLOCK)
 
-    def body(ins: dict[str, Any], outs: dict[str, Any], smem: dict[str, Any]) -> None:
-        rest, part = mosaic.divide(jax.lax.axis_index("tile"), source.parts)  # neighbours share their input in L2
+    def one_tile(index: jax.Array, ins: dict[str, Any], outs: dict[str, Any], smem: dict[str, Any]) -> None:
+        rest, part = mosaic.divide(index, source.parts)  # neighbours share their input in L2
         i, j = mosaic.divide(rest, tiles_of_a_part)
         j = jnp.minimum(j + part * tiles_of_a_part, grid[1] - 1)  # of an odd number, the last tile is made twice
         strips = loader.strips(ins, smem, i, j)
@@ -143,8 +145,22 @@ def run(
                     tma_store([casting], smem, strip, outs, i * BLOCK, column)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    mesh: dict[str, Any] = {"grid": (grid[0] * tiles_of_a_part * source.parts,), "grid_names": ("tile",)}
-    return mosaic.kernel("quantize_blocks", body, outputs, scratch, **mesh)(inputs)
+    def own_tile(*refs: dict[str, Any]) -> None:
+        one_tile(jax.lax.axis_index("block"), *refs)
+
+    def own_row_if_unset(ins: dict[str, Any], outs: dict[str, Any], smem: dict[str, Any]) -> None:
+        row = jax.lax.axis_index("block")
+
+        @pl.loop(0, jnp.where(ins["unless"][row] == UNSET, across, 0))
+        def _(column: jax.Array) -> None:
+            one_tile(row * across + column, ins, outs, smem)
+            plgpu.commit_smem()  # every thread has read the buffers, so they can be filled again
+
+    across = tiles_of_a_part * source.parts
+    body, blocks = (own_tile, grid[0] * across) if unless is None else (own_row_if_unset, grid[0])
+    if unless is not None:
+        inputs["unless"] = unless
+    return mosaic.kernel("quantize_blocks", body, outputs, scratch, grid=(blocks,), grid_names=("block",))(inputs)
 
 
 class _Loader:
@@ -238,13 +254,12 @@ def _scale_for(
     amax: jax.Array, axis: int, quantizer: Quantizer, source_dtype: DTypeLike
 ) -> tuple[jax.Array, jax.Array]:
     """`Quantizer.scale_for` of a vector along a tile's `axis`, and its inverse."""
-    bits = jax.lax.bitcast_convert_type(amax, jnp.int32)
-    usable = (bits > 0) & (bits < floats.INFINITY_BITS)
     if quantizer.rounding == "none":
         layout = mosaic.WGMMA.reduce(1 - axis)
-        scale = ptx.divide(quantizer.fp8_max, amax, layout)
-        scale = jnp.where(usable, jnp.where(scale == jnp.inf, float(jnp.finfo(source_dtype).max), scale), 1.0)
+        scale = tensor_scale.scale_for(quantizer, amax, layout, source_dtype)
         return scale, ptx.divide(1.0, scale, layout)
+    bits = jax.lax.bitcast_convert_type(amax, jnp.int32)
+    usable = (bits > 0) & (bits < floats.INFINITY_BITS)
     # The bits of a quotient are those of 1 plus the difference of the operands' bits, as far as the exponent goes.
     one, limit = (int(np.float32(value).view(np.int32)) for value in (1, quantizer.fp8_max))
     scale = jnp.where(usable, (jnp.minimum(limit - bits, one) + one) & floats.INFINITY_BITS, one)

@@ -1,8 +1,6 @@
 """The Hopper kernel that applies a step to tiles, and writes the result as FP8 in both layouts, in one pass."""
 
-import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,6 +14,7 @@ from jax_te.kernels.hopper import activation, mosaic, norm, softmax, tma
 from jax_te.kernels.hopper.block_cast import quantize_blocks
 from jax_te.kernels.hopper.epilogue import CastEpilogue, as_operand, tma_store
 from jax_te.kernels.hopper.prologue import Prologue, dropped
+from jax_te.kernels.hopper.tensor_scale import measure_if_unset, over_tiles, with_a_scale
 from jax_te.kernels.softmax import SoftmaxGradient
 from jax_te.kernels.steps import Activation, Append, Norm, Steps
 from jax_te.quantization import floats
@@ -31,7 +30,7 @@ def forward(steps: Steps, x: jax.Array, scales: jax.Array | None, request: Reque
         statistics = norm.statistics(step, x)
         source = Prologue(functools.partial(_normalize, step), x.shape[1], (x,), statistics, steps[0].params)
     elif isinstance(step, Activation):
-        source = Prologue(functools.partial(activation.activate, step), x.shape[1] // step.parts, (x,))
+        source = _activated(step, x)
     elif isinstance(step, Append):
         source = Prologue(lambda *halves: halves, x.shape[1], (x, *steps[0].params), parts=2)
     elif isinstance(step, Dropout):
@@ -54,6 +53,19 @@ def backward(steps: Steps, x: jax.Array | None, dy: jax.Array, scales: jax.Array
     return _quantize(source, scales, request, jnp.float32)
 
 
+def scales_for_activation(step: Activation, x: jax.Array, scales: jax.Array, request: Request) -> jax.Array:
+    """The delayed `scales`, with an unset one measured from the activation of `x`."""
+    assert request.quantizer is not None
+    if not request.measures_unset:
+        return scales
+    amaxes = measure_if_unset(functools.partial(_run, _activated(step, x)), scales, request)
+    return request.quantizer.tensor_scale(scales, floats.largest_across(floats.amax(amaxes), request.across()))
+
+
+def _activated(step: Activation, x: jax.Array) -> Prologue:
+    return Prologue(functools.partial(activation.activate, step), x.shape[1] // step.parts, (x,))
+
+
 def _normalize(step: Norm, x: jax.Array, *vectors: jax.Array) -> list[jax.Array]:
     count = 2 if step.subtract_mean else 1
     return [step.normalize(x, vectors[:count], vectors[count:])]
@@ -65,30 +77,15 @@ def _quantize(source: Prologue, scales: jax.Array | None, request: Request, sour
     return as_operand(with_a_scale(functools.partial(_run, source), scales, request))
 
 
-def with_a_scale(
-    run: Callable[..., dict[str, jax.Array]], scales: jax.Array | None, request: Request
-) -> dict[str, jax.Array]:
-    """The kernel `run(scales, request)`. Without delayed `scales`, a first pass of it finds the amax."""
-    if request.quantizes and scales is None:
-        assert request.quantizer is not None
-        amax = floats.largest_across(floats.amax(run(None, Request(amax=True))["amax"]), request.across())
-        scales, request = request.quantizer.scale_for(amax)[None], dataclasses.replace(request, column=0)
-    return run(scales, request)
-
-
-def _run(source: Prologue, scales: jax.Array | None, request: Request) -> dict[str, jax.Array]:
+def _run(source: Prologue, scale_inputs: dict[str, jax.Array], request: Request) -> dict[str, jax.Array]:
     rows, width = len(source.matrices[0]), source.width
     tile = _TILE
     grid = (pl.cdiv(rows, tile[0]), pl.cdiv(width, tile[1]))
     edges = (rows if rows % tile[0] else None, width if width % tile[1] else None)
     pieces = [(f"matrix{n}", start) for n, m in enumerate(source.matrices) for start in range(0, m.shape[1], width)]
-    inputs = source.inputs()
-    if request.quantizes and scales is not None:
-        inputs["scales"] = scales
+    inputs = source.inputs() | scale_inputs
     casting = CastEpilogue(request, rows, width, source.parts, tile)
     outputs = casting.outputs()
-    if request.amax:
-        outputs["amax"] = jax.ShapeDtypeStruct((grid[0] * grid[1],), jnp.float32)
     if request.column_sum:
         outputs["column_sum"] = jax.ShapeDtypeStruct((grid[0], grid[1] * tile[1] * source.parts), jnp.float32)
     scratch = casting.scratch(1) | {
@@ -96,9 +93,9 @@ def _run(source: Prologue, scales: jax.Array | None, request: Request) -> dict[s
         "arrival": plgpu.Barrier(num_arrivals=len(pieces)),
     }
 
-    def body(ins: dict[str, Any], outs: dict[str, Any], smem: dict[str, Any]) -> None:
+    def one_tile(number: jax.Array, ins: dict[str, Any], outs: dict[str, Any], smem: dict[str, Any]) -> Any:
         # From the end, because that is the part which the previous kernel has left in the cache.
-        index = grid[0] * grid[1] - 1 - jax.lax.axis_index("tile")
+        index = grid[0] * grid[1] - 1 - number
         i, j = mosaic.divide(index, grid[1])
         row, column = i * tile[0], j * tile[1]
         for (name, start), buffer in zip(pieces, smem["loaded"], strict=True):
@@ -114,11 +111,8 @@ def _run(source: Prologue, scales: jax.Array | None, request: Request) -> dict[s
         tma_store([casting], smem, 0, outs, row, column)
         for part, result in enumerate(results if request.column_sum else ()):
             outs["column_sum"][i, pl.ds(part * width + column, tile[1])] = jnp.sum(result, axis=0)
-        if request.amax:
-            outs["amax"][index] = jnp.max(thread_amax)
         pl.when(index == 0)(lambda: casting.write_scale_inv(outs, scale))
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        return thread_amax
 
-    kernel = mosaic.kernel("quantize_tiles", body, outputs, scratch, grid=(grid[0] * grid[1],), grid_names=("tile",))
-    outs = kernel(inputs)
+    outs = over_tiles("quantize_tiles", one_tile, grid[0] * grid[1], request, outputs, scratch)(inputs)
     return outs | {"column_sum": outs["column_sum"][:, : width * source.parts]} if request.column_sum else outs

@@ -12,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_te.backend import devices
 from jax_te.kernels.hopper import ptx, tma
+from jax_te.kernels.hopper.tensor_scale import read_scale
 from jax_te.kernels.hopper.tiling import WGMMA_M
 from jax_te.quantization.operand import Operand, Request
 from jax_te.quantization.quantizer import QuantizedTensor
@@ -56,7 +57,7 @@ class CastEpilogue:
         }
 
     def scale(self, ins: dict[str, Any]) -> jax.Array | None:
-        return ins[self.prefix + "scales"][self.request.column] if self.request.quantizes else None
+        return read_scale(_without_prefix(ins, self.prefix), self.request) if self.request.quantizes else None
 
     def to_shared(self, results: Sequence[jax.Array], scale: Any, smem: dict[str, Any], warpgroup: Any) -> Any:
         """Put the tiles into shared memory. Returns each thread's amax, if that was requested."""
@@ -101,9 +102,13 @@ def _oriented(name: str, pair: tuple[Any, Any]) -> tuple[Any, Any]:
     return (pair[1], pair[0]) if name == "columnwise" else pair
 
 
+def _without_prefix(named: dict[str, Any], prefix: str) -> dict[str, Any]:
+    return {name.removeprefix(prefix): value for name, value in named.items() if name.startswith(prefix)}
+
+
 def as_operand(outs: dict[str, jax.Array], prefix: str = "") -> Operand:
     """A kernel's outputs as an operand."""
-    outs = {name.removeprefix(prefix): output for name, output in outs.items() if name.startswith(prefix)}
+    outs = _without_prefix(outs, prefix)
     scale_inv = devices.computed_once(outs["scale_inv"]).reshape(()) if "scale_inv" in outs else None
     rowwise, columnwise = (
         QuantizedTensor(outs[name], scale_inv) if name in outs and scale_inv is not None else None

@@ -14,10 +14,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_te.kernels.heads import Heads
 from jax_te.kernels.hopper import mosaic, ptx, tma
-from jax_te.kernels.hopper.cast import with_a_scale
 from jax_te.kernels.hopper.epilogue import CastEpilogue, as_operand, tma_store
 from jax_te.kernels.hopper.matmul import fp8_product
 from jax_te.kernels.hopper.scale_tables import ScaledProduct, accumulation
+from jax_te.kernels.hopper.tensor_scale import over_tiles, with_a_scale
 from jax_te.kernels.hopper.tiling import CONSUMERS, WGMMA_M, Tile, choose_tiling
 from jax_te.kernels.matmul import PendingMatmul
 from jax_te.kernels.steps import BoundStep
@@ -189,7 +189,7 @@ def backward(
 
 
 def _backward_pass(
-    op: BoundStep, y: jax.Array | None, dy: tuple[jax.Array, ...], scales: jax.Array | None, request: Request
+    op: BoundStep, y: jax.Array | None, dy: tuple[jax.Array, ...], scale_inputs: dict[str, jax.Array], request: Request
 ) -> dict[str, jax.Array]:
     step, rows = op.step, len(dy[0])
     assert isinstance(step, Heads)
@@ -197,18 +197,16 @@ def _backward_pass(
     grid, edges = (pl.cdiv(rows, WGMMA_M), width // step.channels), (rows if rows % WGMMA_M else None, None)
     casting, own_inputs = CastEpilogue(request, rows, width, 1, _CHUNK), _inputs(op, WGMMA_M)
     inputs = own_inputs | dict(zip(_NAMES, dy, strict=True)) | ({} if y is None else {"y": y})
-    inputs |= {"scales": scales} if request.quantizes and scales is not None else {}
+    inputs |= scale_inputs
     sums: dict[str, Any] = {name: (grid[0], step.width) for name in _NORM_PARAMS if name in inputs}
     sums |= {"column_sum": (grid[0], width)} if request.column_sum else {}
-    sums |= {"amax": (grid[0] * grid[1],)} if request.amax else {}
     outputs = casting.outputs() | {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in sums.items()}
     scratch = casting.scratch(chunks)
     for name in ("dy", "y") if step.norm else ("dy",):
         scratch[name] = tma.buffer_for(dy[0].shape, (chunks, *_CHUNK), dy[0].dtype)
         scratch[f"{name}_arrival"] = plgpu.Barrier(num_arrivals=chunks)
 
-    def body(ins: dict[str, Any], outs: dict[str, Any], smem: dict[str, Any]) -> None:
-        index = jax.lax.axis_index("tile")
+    def one_tile(index: jax.Array, ins: dict[str, Any], outs: dict[str, Any], smem: dict[str, Any]) -> Any:
         i, j = mosaic.divide(index, grid[1])
         row, column = i * WGMMA_M, j * step.channels
         head = _Head(op, ins, row, column)
@@ -244,11 +242,7 @@ def _backward_pass(
             tma_store([casting], smem, n, outs, row, column + offset)
         if request.column_sum:
             store_sums("column_sum", dx)
-        if request.amax:
-            outs["amax"][index] = jnp.max(functools.reduce(jnp.maximum, amaxes))
         pl.when(index == 0)(lambda: casting.write_scale_inv(outs, scale))
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        return functools.reduce(jnp.maximum, amaxes) if request.amax else None
 
-    return mosaic.kernel("quantize_heads", body, outputs, scratch, grid=(grid[0] * grid[1],), grid_names=("tile",))(
-        inputs
-    )
+    return over_tiles("quantize_heads", one_tile, grid[0] * grid[1], request, outputs, scratch)(inputs)

@@ -127,13 +127,15 @@ def fp8_product(
     block_scales: BlockScales | None = None,
     scheduler: TileScheduler | None = None,
     has_light_epilogue: bool = False,
+    is_wanted: Callable[[dict[str, Any]], jax.Array] | None = None,
 ) -> dict[str, jax.Array]:
     """Run `epilogue(tile, inputs, outputs, scratch)` on every tile of `a @ b.T`.
 
     With `parts`, the columns are cut into that many equal ranges, and a tile holds matching columns of each. With
     `amax`, the epilogue returns a magnitude for each thread, and their running maxima are a further output. With
     `block_scales`, each step's sum is scaled before it joins the total. `has_light_epilogue` says that there are
-    registers for a second loop, which takes only one block of rows at the matrix's edge.
+    registers for a second loop, which takes only one block of rows at the matrix's edge. Where
+    `is_wanted(inputs)` is false, the kernel takes no tile.
     """
     width, part_columns, cluster_size = b.shape[-2] // parts, tiling.columns // parts, tiling.cluster_size
     own_rows = tiling.rows // CONSUMERS
@@ -152,6 +154,8 @@ def fp8_product(
         # A last, partial turn goes to the workers that took the previous turn's last tiles, which may be half empty.
         (whole_turns, rest), mirrored = mosaic.divide(jnp.int32(scheduler.count(ins)), workers), workers - 1 - worker
         count = jnp.where(mirrored < rest, whole_turns + 1, whole_turns)
+        if is_wanted is not None:
+            count = jnp.where(is_wanted(ins), count, 0)
 
         def work(do: Callable[[WorkTile, _Pipeline, Any], Any], carried: Any) -> tuple[Any, Any]:
             """Run this worker's tiles. Returns the number of steps in all, and what the last tile handed on."""

@@ -1,25 +1,31 @@
 """Hopper products whose epilogue applies an activation, or its gradient, and quantizes for the next product."""
 
+import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_te.kernels.hopper import activation, mosaic, ptx, tma
+from jax_te.kernels.hopper import activation, cast, mosaic, ptx, tma
 from jax_te.kernels.hopper.epilogue import CastEpilogue, as_operand, tma_store
 from jax_te.kernels.hopper.matmul import fp8_product
 from jax_te.kernels.hopper.scale_tables import accumulation, scale_inputs
+from jax_te.kernels.hopper.tensor_scale import Arrays
 from jax_te.kernels.hopper.tiling import WGMMA_M, Tile, Tiling, choose_tiling
 from jax_te.kernels.matmul import PendingMatmul
 from jax_te.kernels.steps import Activation
+from jax_te.quantization import floats
 from jax_te.quantization.operand import Operand, Recast, Request
-from jax_te.quantization.quantizer import padded
+from jax_te.quantization.quantizer import UNSET, padded
 
 _CHUNK = (WGMMA_M, 64)
 _CHUNK_BYTES = WGMMA_M * 64 * 2  # in 16 bits, or in both FP8 layouts
+_RECAST = "recast_"  # starts the names of the arrays of the second cast in the backward kernel
 
 
 def _tiling(product: PendingMatmul) -> Tiling:
@@ -44,6 +50,41 @@ def _finish(casting: CastEpilogue, tile: Tile, outs: dict[str, Any], scale: Any,
 @functools.partial(jax.jit, static_argnames=("step", "request"))
 def forward(step: Activation, product: PendingMatmul, scales: jax.Array, request: Request) -> tuple[jax.Array, Operand]:
     """The product, which the backward pass needs, and its activation as FP8."""
+    outs = _with_trial(functools.partial(_forward, step, product), scales, request)
+    return outs["y"], as_operand(outs)
+
+
+@functools.partial(jax.jit, static_argnames=("step", "request"))
+def backward(
+    step: Activation, x: jax.Array, product: PendingMatmul, scales: jax.Array, request: Request, recast: Recast | None
+) -> tuple[Operand, Operand | None]:
+    """The gradient of the activation's input `x` as FP8, where `product` is that of its output and is never stored."""
+    if recast:
+        recast = dataclasses.replace(recast, scales=cast.scales_for_activation(step, x, recast.scales, recast.request))
+    outs = _with_trial(functools.partial(_backward, step, x, product, recast), scales, request)
+    return as_operand(outs), as_operand(outs, _RECAST) if recast else None
+
+
+def _with_trial(run: Callable[[Arrays, Request], Arrays], scales: jax.Array, request: Request) -> Arrays:
+    """The outputs of a kernel. If its scale is unset, a trial run finds the amax first.
+
+    Both runs are the same kernel, which is therefore compiled once. It works only if its input "unless" is `UNSET`.
+    """
+    if not request.measures_unset:
+        return run({"scales": scales}, request)
+    assert request.quantizer is not None and request.amax
+    trial = run({"scales": scales, "unless": scales}, request)
+    amax = floats.largest_across(floats.amax(trial["amax"]), request.across())
+    always = np.full(scales.shape, UNSET, np.float32)
+    return run({"scales": request.quantizer.tensor_scale(scales, amax), "unless": jnp.asarray(always)}, request)
+
+
+def _is_wanted(request: Request) -> Callable[[dict[str, Any]], jax.Array] | None:
+    return (lambda ins: ins["unless"][request.column] == UNSET) if request.measures_unset else None
+
+
+@functools.partial(jax.jit, static_argnames=("step", "request"))
+def _forward(step: Activation, product: PendingMatmul, own_scales: Arrays, request: Request) -> Arrays:
     parts, tiling, dtype = step.parts, _tiling(product), product.dtype
     rows, width = product.shape[0], product.shape[1] // parts
     casting = CastEpilogue(request, rows, width, 1, _CHUNK)
@@ -74,32 +115,31 @@ def forward(step: Activation, product: PendingMatmul, scales: jax.Array, request
             tma_store([casting], smem, tile.warpgroup, outs, first_row, tile.column + column)
         return _finish(casting, tile, outs, scale, amaxes)
 
-    outs = fp8_product(
+    return fp8_product(
         product.a.data,
         product.b.data,
         split=product.split,
         tiling=tiling,
         epilogue=epilogue,
         inputs=scale_inputs(product.a, product.b)
-        | {"scales": scales}
+        | own_scales
         | ({} if product.bias is None else {"bias": padded(product.bias, product.shape[1] + -width % tiling.span[1])}),
         outputs=casting.outputs() | {"y": jax.ShapeDtypeStruct(product.shape, dtype)},
         scratch=casting.scratch(2) | {"y": tma.buffer_for(product.shape, (2, *_CHUNK), dtype)},
         scratch_bytes=4 * _CHUNK_BYTES,
         parts=parts,
         amax=request.amax,
+        is_wanted=_is_wanted(request),
     )
-    return outs["y"], as_operand(outs)
 
 
 @functools.partial(jax.jit, static_argnames=("step", "request"))
-def backward(
-    step: Activation, x: jax.Array, product: PendingMatmul, scales: jax.Array, request: Request, recast: Recast | None
-) -> tuple[Operand, Operand | None]:
-    """The gradient of the activation's input `x` as FP8, where `product` is that of its output and is never stored."""
+def _backward(
+    step: Activation, x: jax.Array, product: PendingMatmul, recast: Recast | None, own_scales: Arrays, request: Request
+) -> Arrays:
     parts, tiling, (rows, width) = step.parts, _tiling(product), product.shape
     casting, corners = CastEpilogue(request, rows, width, parts, _CHUNK), tiling.corners(_CHUNK[1])
-    recasting = CastEpilogue(recast.request, rows, width, 1, _CHUNK, prefix="recast_") if recast else None
+    recasting = CastEpilogue(recast.request, rows, width, 1, _CHUNK, prefix=_RECAST) if recast else None
 
     def epilogue(tile: Tile, ins: dict[str, Any], outs: dict[str, Any], smem: dict[str, Any]) -> jax.Array | None:
         arrival = smem["arrival"].at[tile.warpgroup]
@@ -165,13 +205,15 @@ def backward(
         tiling=tiling,
         epilogue=epilogue,
         inputs=scale_inputs(product.a, product.b)
-        | {"scales": scales, "x": x}
-        | ({"recast_scales": recast.scales} if recast else {}),
+        | own_scales
+        | {"x": x}
+        | ({_RECAST + "scales": recast.scales} if recast else {}),
         outputs=outputs,
         scratch=casting.scratch(2) | scratch | (recasting.scratch(2) if recasting else {}),
         scratch_bytes=(4 * parts + 1 if recast else 4 * parts) * _CHUNK_BYTES,
         amax=request.amax,
+        is_wanted=_is_wanted(request),
     )
     if request.column_sum:
         outs["column_sum"] = outs["column_sum"][: pl.cdiv(rows, WGMMA_M), :, :width].reshape(-1, parts * width)
-    return as_operand(outs), as_operand(outs, recasting.prefix) if recasting else None
+    return outs

@@ -1,6 +1,5 @@
 """A decoder-only language model."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,10 +19,8 @@ from jax_te.nnx.models.sharding import annotate, batch_spec
 from jax_te.nnx.models.stacks import make_stack
 from jax_te.nnx.ops.dropout import Dropout
 from jax_te.nnx.ops.norms import make_norm
-from jax_te.nnx.scaling import Scaling, find_scalings
-from jax_te.recipes import DelayedScaling, Recipe, check_recipe
-from jax_te.scaling.scope import current_scope
-from jax_te.scaling.state import StaleScalesWarning
+from jax_te.nnx.scaling import Scaling
+from jax_te.recipes import Recipe, check_recipe
 
 
 class LanguageModel(nnx.Module):
@@ -172,7 +169,6 @@ class LanguageModel(nnx.Module):
             return tokens
         check_sizes(max_new_tokens=max_new_tokens)
         self._check_length(tokens.shape[1] + max_new_tokens - 1)
-        self._warn_of_unset_scales()
         stops = () if stop_token is None else tuple(np.ravel(stop_token).tolist())
         model = jax.tree.map(lambda array: array, self)  # generating changes nothing, so a closure may hold the model
         return passes.call_compiled(
@@ -210,22 +206,6 @@ class LanguageModel(nnx.Module):
     def _check_length(self, length: int) -> None:
         if self.position_embedding is not None and length > self.position_embedding.num_embeddings:
             raise ValueError(f"This model has learned {self.config.max_positions} positions, and {length} are needed.")
-
-    def _warn_of_unset_scales(self) -> None:
-        scope = current_scope()
-        scales = [
-            scaling.scale[...]
-            for _, scaling in find_scalings(self)
-            if isinstance(scope.recipe_for(scaling.recipe), DelayedScaling) and scaling.scale is not None
-        ]
-        is_known = scales and not scope.calibrating and not any(isinstance(s, jax.core.Tracer) for s in scales)
-        if is_known and all((np.asarray(scale) == 1).all() for scale in scales):
-            warnings.warn(
-                "This model generates with delayed scales that were never set. Train it first, call "
-                "tenn.calibrate, or generate under te.autocast(enabled=False).",
-                StaleScalesWarning,
-                stacklevel=3,
-            )
 
 
 def _check_sampling(temperature: float, top_k: int | None, top_p: float, key: jax.Array | None) -> None:

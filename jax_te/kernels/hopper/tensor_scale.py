@@ -1,0 +1,112 @@
+"""How a Hopper cast gets its tensor's one scale: from the FP8 state, or from a first pass over the tensor.
+
+Whether a delayed scale is set is known only on the GPU. So the first pass is launched in every step, on few blocks,
+and returns at once if it is not needed. The cast itself turns that pass's amaxes into a scale, because one more launch
+for each cast would be felt.
+"""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jax_te.kernels.hopper import mosaic, ptx
+from jax_te.quantization import floats
+from jax_te.quantization.operand import Request
+from jax_te.quantization.quantizer import UNSET, Quantizer
+
+Arrays = dict[str, jax.Array]
+Cast = Callable[[Arrays, Request], Arrays]  # from a kernel's inputs about its scale, and a request, to its outputs
+_SCALAR = plgpu.Layout.WG_SPLAT(())
+
+
+def with_a_scale(cast: Cast, scales: jax.Array | None, request: Request) -> Arrays:
+    """The outputs of `cast`, under the delayed `scales` where they are given and set."""
+    if not request.quantizes:
+        return cast({}, request)
+    assert request.quantizer is not None
+    if scales is None:
+        amax = floats.largest_across(floats.amax(cast({}, Request(amax=True))["amax"]), request.across())
+        return cast({"scales": request.quantizer.scale_for(amax)[None]}, dataclasses.replace(request, column=0))
+    if not request.measures_unset:
+        return cast({"scales": scales}, request)
+    amaxes = measure_if_unset(cast, scales, request)
+    if os.environ.get("XLA_SIDE"):
+        return cast({"scales": request.quantizer.tensor_scale(scales, floats.amax(amaxes))}, request)
+    return cast({"scales": scales, "measured": floats.largest_across(amaxes, request.across())}, request)
+
+
+def measure_if_unset(cast: Cast, scales: jax.Array, request: Request) -> jax.Array:
+    """A vector whose maximum is the tensor's amax. It is left unwritten if the scale is set."""
+    return cast({"scales": scales}, Request(amax=True, column=request.column, only_if_unset=True))["amax"]
+
+
+def read_scale(ins: dict[str, Any], request: Request) -> jax.Array:
+    """In a kernel: the scale that `with_a_scale` has passed in."""
+    scale = ins["scales"][request.column]
+    if "measured" not in ins:
+        return scale
+
+    def measured() -> jax.Array:
+        (count,) = ins["measured"].shape
+        layout = plgpu.Layout.WG_STRIDED((count,), vec_size=count // ptx.THREADS)
+        assert request.quantizer is not None
+        return scale_for(request.quantizer, jnp.max(mosaic.load(ins["measured"], layout)), _SCALAR, jnp.float32)
+
+    return jax.lax.cond(scale == UNSET, measured, lambda: scale)
+
+
+def scale_for(quantizer: Quantizer, amax: jax.Array, layout: Any, source_dtype: jax.typing.DTypeLike) -> jax.Array:
+    """In a kernel: `Quantizer.scale_for`, for scales that are not rounded."""
+    bits = jax.lax.bitcast_convert_type(amax, jnp.int32)
+    scale = ptx.divide(quantizer.fp8_max, amax, layout)
+    scale = jnp.where(scale == jnp.inf, float(jnp.finfo(source_dtype).max), scale)
+    return jnp.where((bits > 0) & (bits < floats.INFINITY_BITS), scale, 1.0)
+
+
+def over_tiles(
+    name: str,
+    one_tile: Callable[..., jax.Array | None],
+    count: int,
+    request: Request,
+    outputs: dict[str, Any],
+    scratch: dict[str, Any],
+) -> Callable[[Arrays], Arrays]:
+    """The kernel that runs `one_tile(index, inputs, outputs, scratch)` on `count` tiles.
+
+    If the request is for an amax, `one_tile` returns that of each thread, and the kernel has an output "amax".
+    """
+    blocks = _measuring_blocks(count) if request.only_if_unset else count
+
+    def own_tile(ins: dict[str, Any], outs: dict[str, Any], smem: dict[str, Any]) -> None:
+        block = jax.lax.axis_index("tile")
+        thread_amax = one_tile(block, ins, outs, smem)
+        if request.amax:
+            outs["amax"][block] = jnp.max(thread_amax)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    def several_tiles_if_unset(ins: dict[str, Any], outs: dict[str, Any], smem: dict[str, Any]) -> None:
+        block = jax.lax.axis_index("tile")
+
+        def next_tile(turn: jax.Array, largest: jax.Array) -> jax.Array:
+            return jnp.maximum(largest, one_tile(block + turn * blocks, ins, outs, smem))
+
+        @pl.when(ins["scales"][request.column] == UNSET)
+        def measure() -> None:
+            turns, _ = mosaic.divide(count - block + blocks - 1, blocks)
+            outs["amax"][block] = jnp.max(jax.lax.fori_loop(0, turns, next_tile, ptx.zeros()))
+
+    if request.amax:
+        outputs = outputs | {"amax": jax.ShapeDtypeStruct((blocks,), jnp.float32)}
+    body = several_tiles_if_unset if request.only_if_unset else own_tile
+    return mosaic.kernel(name, body, outputs, scratch, grid=(blocks,), grid_names=("tile",))
+
+
+def _measuring_blocks(tiles: int) -> int:
+    """Enough to keep the memory busy, and so few that a launch with nothing to do is quick. One load reads them all."""
+    return ptx.THREADS * (4 if tiles >= 4096 else 1)
