@@ -74,7 +74,7 @@ def main():
     options = parser.parse_args()
     mesh = mesh_of(**{name: int(size) for name, size in (axis.split("=") for axis in options.axes)})
     shape = dataclasses.replace(SHAPES[options.model], batch=options.batch or SHAPES[options.model].batch)
-    compiled = compiled_step(mesh, shape, decoder.Settings(scanned=True), remat=options.remat)
+    compiled = compiled_step(mesh, shape, decoder.Settings(), remat=options.remat)
     memory = compiled.memory_analysis()
     print(explain_text(compiled.as_text()))
     sizes = memory.argument_size_in_bytes / 2**30, memory.temp_size_in_bytes / 2**30

@@ -22,15 +22,12 @@ def main():
     import jax
 
     import jax_te as te
-    import jax_te.nnx as tenn
     from benchmarks import decoder
 
     note("imported")
-    state = jax.jit(partial(decoder.create, shape, decoder.Settings(scanned=True), te.adamw(1e-4)))(jax.random.key(0))
+    state = jax.jit(partial(decoder.create, shape, decoder.Settings(), te.adamw(1e-4)))(jax.random.key(0))
     tokens = jax.random.randint(jax.random.key(1), (shape.batch, shape.seq + 1), 0, shape.vocab)
     note("created", state)
-    tenn.calibrate(decoder.loss, state[0], tokens)
-    note("calibrated", state)
     note("stepped", jax.jit(decoder.train_step, donate_argnums=0)(state, tokens))
     print(json.dumps({"device": jax.devices()[0].device_kind, "layers": shape.layers, "seconds": seconds}))
 

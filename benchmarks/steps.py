@@ -25,15 +25,9 @@ def our_step(shape, lock, keep_casts=False, **settings):
     """Compiles now, and returns what makes the contender."""
     import jax
     import jax.numpy as jnp
-    from flax import nnx
 
     import jax_te as te
-    import jax_te.nnx as tenn
     from benchmarks import decoder
-
-    def calibrated(model, tokens):
-        tenn.calibrate(decoder.loss, model, tokens)
-        return nnx.state(model, tenn.Fp8State)
 
     settings = decoder.Settings(**settings)
     create = jax.jit(partial(decoder.create, shape, settings, te.adamw(1e-4, state=settings.state)))
@@ -41,7 +35,6 @@ def our_step(shape, lock, keep_casts=False, **settings):
     batches, sample = list(map(jnp.asarray, shape.batches())), create.eval_shape(key)
     with te.keep_casts(keep_casts):
         step = jax.jit(decoder.train_step, donate_argnums=0).lower(sample, batches[0]).compile(OPTIONS)
-    calibrate = jax.jit(calibrated).lower(sample[0], batches[0][:1]).compile(OPTIONS)
     create, memory = create.lower(key).compile(), step.memory_analysis()
     peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
     peak += memory.output_size_in_bytes - memory.alias_size_in_bytes
@@ -49,7 +42,6 @@ def our_step(shape, lock, keep_casts=False, **settings):
     def start():
         jnp.zeros((peak >> 20) + 512 << 20, jnp.uint8).block_until_ready()  # so that JAX's pool is in one piece
         state, tokens = create(key), itertools.cycle(batches)
-        nnx.update(state[0], calibrate(state[0], batches[0][:1]))
 
         def one_step():
             nonlocal state
@@ -86,15 +78,11 @@ def rival_step(name, shape, lock, fp8_head=False):
 
 def builders(model):
     ours = partial(our_step, MODELS[model])
-    compact, loaded = partial(ours, state="compact", fp8_head=True), partial(ours, as_loaded=True)
+    compact = partial(ours, state="compact", fp8_head=True)
     if model == "llama-8b":
         return {"jax-te, compact, FP8 head": compact}
     if MODELS[model].experts:
-        loaded = partial(loaded, state="compact", scanned=True)
-        return {
-            "jax-te, compact, FP8 head": partial(loaded, fp8_head=True),
-            "jax-te in BF16": partial(loaded, recipe=None),
-        }
+        return {"jax-te, compact, FP8 head": compact, "jax-te in BF16": partial(ours, state="compact", recipe=None)}
     found = {
         "jax-te": ours,
         "TE PyTorch": partial(rival_step, "te_step", MODELS[model]),
@@ -105,8 +93,7 @@ def builders(model):
         "jax-te, casts kept": partial(ours, keep_casts=True),
         "jax-te, casts kept, compact, FP8 head": partial(compact, keep_casts=True),
         "jax-te in BF16": partial(ours, recipe=None),
-        "jax-te, LanguageModel": loaded,
-        "jax-te, LanguageModel, scanned": partial(loaded, scanned=True),
+        "jax-te, unrolled": partial(ours, scanned=False),
     }
 
 

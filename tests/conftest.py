@@ -82,6 +82,7 @@ def interpreted(monkeypatch):
     monkeypatch.setattr(ptx, "thread_amax", lambda tile: mosaic.magnitudes(tile).reshape(-1, 128).max(0))
     monkeypatch.setattr(ptx, "divide", lambda numerator, values, layout: numerator / values)
     monkeypatch.setattr(ptx, "column_sums", lambda tile, scratch: tile.sum(0))
+    monkeypatch.setattr(ptx, "warpgroup_max", lambda values, scratch: values.max())
     monkeypatch.setattr(tma, "buffer_for", lambda _, *tile: mosaic.shared_tile(*tile))  # it keeps two views apart
     monkeypatch.setattr(ptx, "finished", lambda value: value)
     monkeypatch.setattr(ptx, "keep_order", lambda: None)

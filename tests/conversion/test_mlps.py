@@ -1,5 +1,6 @@
 """On Hopper, a converted MLP runs as one unit. Whatever only looks like one keeps its own arithmetic."""
 
+import functools
 import types
 from unittest import mock
 
@@ -15,6 +16,7 @@ from tests.conversion.test_function import CURRENT, DELAYED, normal
 from tests.helpers import assert_close
 from tests.kernels.test_kernel_suite import reference
 
+POWERS_OF_TWO = te.Float8CurrentScaling(use_power_2_scales=True)
 silu, gelu = jax.nn.silu, jax.nn.gelu
 X = normal(0, 2, 64, 128)
 PARAMS = {"gate": normal(1, 128, 192), "up": normal(2, 128, 192) / 3, "down": normal(3, 128, 192)}
@@ -105,14 +107,17 @@ def test_both_weights_before_a_gate_keep_a_state(recognized):
 @pytest.mark.gpu
 @pytest.mark.parametrize("recipe", [DELAYED, CURRENT, te.Float8BlockScaling(), te.Float8RowScaling()], ids=repr)
 def test_the_kernels(recipe, recognized):
-    def gradients(args):
+    def gradients(args, recipe=recipe):
         if recipe is DELAYED:
             return delayed_step(*args)[1:]
         return jax.grad(total(te.convert(CASES["swiglu"][0], recipe)), (0, 1))(*args)
 
     ours = jax.jit(gradients)(args := halved((PARAMS, X)))
     assert recognized
-    assert_close(ours, reference(gradients, args), 3e-2)
+    # An amax that rounds to the neighbouring bfloat16 value moves an exact scale by 0.5%, and so rounds the whole
+    # tensor anew. A power of two stays where it is, which leaves only the kernels' own differences.
+    steady = functools.partial(gradients, recipe=POWERS_OF_TWO if recipe is CURRENT else recipe)
+    assert_close(jax.jit(steady)(args), reference(steady, args), 3e-2)
     assert_close(
         ours[0] if recipe is DELAYED else ours, jax.jit(jax.grad(total(CASES["swiglu"][0]), (0, 1)))(PARAMS, X), 0.15
     )

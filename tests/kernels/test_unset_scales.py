@@ -101,8 +101,6 @@ def test_groups_of_which_some_are_set():
 
 
 @pytest.mark.usefixtures("interpreted")
-def test_in_the_interpreter(monkeypatch):
-    from jax_te.kernels.hopper import tensor_scale
-
+def test_in_the_interpreter():
     x = jnp.asarray(normal(0, (128, 256)))
     check(CASTS["cast"], x, lambda fn, *args: fn(*args))

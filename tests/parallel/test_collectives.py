@@ -46,7 +46,7 @@ def compiled_for_h100s(sizes, experts=0):
     shape = workloads.ModelShape(
         H, F, LAYERS, HEADS, KEYS, CHANNELS, 4096, rows, 8 * T // rows, experts=experts, top_k=TOP_K
     )
-    compiled = compile_only.compiled_step(compile_only.mesh_of(**sizes), shape, decoder.Settings(scanned=True))
+    compiled = compile_only.compiled_step(compile_only.mesh_of(**sizes), shape, decoder.Settings())
     explanation, found = explain_text(compiled.as_text()).require_fp8(), Counter()
     assert {kernel.backend for kernel in explanation.kernels} == {"Mosaic GPU", "cudnn"}
     for each in explanation.collectives:

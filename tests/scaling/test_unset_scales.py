@@ -164,7 +164,7 @@ def test_the_kernels_measure_what_the_next_step_has_stored(tokens, changes):
         return TINY * model.loss(text, text[::-1], chunks=1)
 
     def of_layers(result):
-        return result[0], result[1]["stacks"]["0" if "0" in result[1]["stacks"] else 0]
+        return result[0], result[1]["stacks"]
 
     text = np.random.default_rng(0).integers(512, size=tokens)
     model, step = language_model(DELAYED, **changes), nnx.jit(tenn.value_and_grad(loss))

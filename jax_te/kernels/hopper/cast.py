@@ -53,13 +53,12 @@ def backward(steps: Steps, x: jax.Array | None, dy: jax.Array, scales: jax.Array
     return _quantize(source, scales, request, jnp.float32)
 
 
-def scales_for_activation(step: Activation, x: jax.Array, scales: jax.Array, request: Request) -> jax.Array:
-    """The delayed `scales`, with an unset one measured from the activation of `x`."""
+def scale_of_activation(step: Activation, x: jax.Array, scales: jax.Array, request: Request) -> jax.Array:
+    """The request's delayed scale or, if that is unset, the one for the activation of `x`."""
     assert request.quantizer is not None
-    if not request.measures_unset:
-        return scales
     amaxes = measure_if_unset(functools.partial(_run, _activated(step, x)), scales, request)
-    return request.quantizer.tensor_scale(scales, floats.largest_across(floats.amax(amaxes), request.across()))
+    amax = floats.largest_across(floats.amax(amaxes), request.across())
+    return request.quantizer.tensor_scale(scales[request.column], amax)
 
 
 def _activated(step: Activation, x: jax.Array) -> Prologue:

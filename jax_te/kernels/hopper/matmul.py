@@ -229,7 +229,8 @@ def fp8_product(
 
             start = [ptx.zeros()] if amax else []
             for largest in work(unless_idle if may_idle else one_tile, start)[1]:
-                outs["amax"][worker, jax.lax.axis_index("cluster") if tiling.multicast else 0, warpgroup] = largest
+                place = worker, jax.lax.axis_index("cluster") if tiling.multicast else 0, warpgroup
+                outs["amax"][place] = ptx.warpgroup_max(largest, smem["warp_amax"].at[warpgroup])
 
         @pl.when(warpgroup < CONSUMERS)
         def consumer() -> None:
@@ -241,7 +242,8 @@ def fp8_product(
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     if amax:
-        outputs = outputs | {"amax": jax.ShapeDtypeStruct((workers, cluster_size, CONSUMERS, ptx.THREADS), jnp.float32)}
+        outputs = outputs | {"amax": jax.ShapeDtypeStruct((workers, cluster_size, CONSUMERS), jnp.float32)}
+        scratch = scratch | {"warp_amax": plgpu.SMEM((CONSUMERS, 4), jnp.float32)}
     for_cluster = functools.partial(plgpu.ClusterBarrier, collective_axes=("cluster",))
     pipeline_scratch = {
         "a": tma.buffer_for(a.shape, (stages, tiling.rows, TILE_K), a.dtype),

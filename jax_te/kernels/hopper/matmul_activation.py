@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -59,32 +58,37 @@ def backward(
     step: Activation, x: jax.Array, product: PendingMatmul, scales: jax.Array, request: Request, recast: Recast | None
 ) -> tuple[Operand, Operand | None]:
     """The gradient of the activation's input `x` as FP8, where `product` is that of its output and is never stored."""
-    if recast:
-        recast = dataclasses.replace(recast, scales=cast.scales_for_activation(step, x, recast.scales, recast.request))
+    if recast and recast.request.measures_unset:
+        scale = cast.scale_of_activation(step, x, recast.scales, recast.request)
+        recast = Recast(scale[None], dataclasses.replace(recast.request, column=0))
     outs = _with_trial(functools.partial(_backward, step, x, product, recast), scales, request)
     return as_operand(outs), as_operand(outs, _RECAST) if recast else None
 
 
-def _with_trial(run: Callable[[Arrays, Request], Arrays], scales: jax.Array, request: Request) -> Arrays:
+def _with_trial(run: Callable[..., Arrays], scales: jax.Array, request: Request) -> Arrays:
     """The outputs of a kernel. If its scale is unset, a trial run finds the amax first.
 
-    Both runs are the same kernel, which is therefore compiled once. It works only if its input "unless" is `UNSET`.
+    Both runs are the same kernel, which is therefore compiled once. It works only where its input "unless" is `UNSET`.
     """
     if not request.measures_unset:
-        return run({"scales": scales}, request)
+        return run({"scales": scales}, request, None)
     assert request.quantizer is not None and request.amax
-    trial = run({"scales": scales, "unless": scales}, request)
+    with_one_scale = dataclasses.replace(request, column=0)
+    trial = run({"scales": jnp.ones(1, jnp.float32), "unless": scales}, with_one_scale, request.column)
     amax = floats.largest_across(floats.amax(trial["amax"]), request.across())
-    always = np.full(scales.shape, UNSET, np.float32)
-    return run({"scales": request.quantizer.tensor_scale(scales, amax), "unless": jnp.asarray(always)}, request)
+    scale = request.quantizer.tensor_scale(scales[request.column], amax)
+    return run({"scales": scale[None], "unless": jnp.full_like(scales, UNSET)}, with_one_scale, request.column)
 
 
-def _is_wanted(request: Request) -> Callable[[dict[str, Any]], jax.Array] | None:
-    return (lambda ins: ins["unless"][request.column] == UNSET) if request.measures_unset else None
+def _is_wanted(column: int | None) -> Callable[[dict[str, Any]], jax.Array] | None:
+    """The test by which a kernel of `_with_trial` decides whether to work. `column` is that of its scale."""
+    return None if column is None else lambda ins: ins["unless"][column] == UNSET
 
 
-@functools.partial(jax.jit, static_argnames=("step", "request"))
-def _forward(step: Activation, product: PendingMatmul, own_scales: Arrays, request: Request) -> Arrays:
+@functools.partial(jax.jit, static_argnames=("step", "request", "tested"))
+def _forward(
+    step: Activation, product: PendingMatmul, own_scales: Arrays, request: Request, tested: int | None
+) -> Arrays:
     parts, tiling, dtype = step.parts, _tiling(product), product.dtype
     rows, width = product.shape[0], product.shape[1] // parts
     casting = CastEpilogue(request, rows, width, 1, _CHUNK)
@@ -129,13 +133,19 @@ def _forward(step: Activation, product: PendingMatmul, own_scales: Arrays, reque
         scratch_bytes=4 * _CHUNK_BYTES,
         parts=parts,
         amax=request.amax,
-        is_wanted=_is_wanted(request),
+        is_wanted=_is_wanted(tested),
     )
 
 
-@functools.partial(jax.jit, static_argnames=("step", "request"))
+@functools.partial(jax.jit, static_argnames=("step", "request", "tested"))
 def _backward(
-    step: Activation, x: jax.Array, product: PendingMatmul, recast: Recast | None, own_scales: Arrays, request: Request
+    step: Activation,
+    x: jax.Array,
+    product: PendingMatmul,
+    recast: Recast | None,
+    own_scales: Arrays,
+    request: Request,
+    tested: int | None,
 ) -> Arrays:
     parts, tiling, (rows, width) = step.parts, _tiling(product), product.shape
     casting, corners = CastEpilogue(request, rows, width, parts, _CHUNK), tiling.corners(_CHUNK[1])
@@ -212,7 +222,7 @@ def _backward(
         scratch=casting.scratch(2) | scratch | (recasting.scratch(2) if recasting else {}),
         scratch_bytes=(4 * parts + 1 if recast else 4 * parts) * _CHUNK_BYTES,
         amax=request.amax,
-        is_wanted=_is_wanted(request),
+        is_wanted=_is_wanted(tested),
     )
     if request.column_sum:
         outs["column_sum"] = outs["column_sum"][: pl.cdiv(rows, WGMMA_M), :, :width].reshape(-1, parts * width)

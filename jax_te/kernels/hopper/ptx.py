@@ -126,6 +126,17 @@ def column_sums(tile: jax.Array, scratch: Any) -> jax.Array:
     return total(tile, scratch)
 
 
+def warpgroup_max(values: jax.Array, scratch: Any) -> jax.Array:
+    """The largest of the threads' values, likewise through this warpgroup's own `scratch` of a float for each warp."""
+    result = plgpu.ShapeDtypeStruct((), jnp.float32, layout=plgpu.Layout.WG_SPLAT(()))
+
+    @plgpu.inline_mgpu(arg_types=(PER_THREAD, plgpu.RefType()), return_type=result)
+    def largest(_: Any, own: Any, memory: Any) -> Any:
+        return own.reduce("max", (0,), memory)
+
+    return largest(values, scratch)
+
+
 def partners(chunks: Sequence[jax.Array], dim: int, interleaved: bool) -> list[jax.Array]:
     """For `chunks` that lie side by side, `(-b, a)` in the place of each pair `(a, b)` that `heads.rotate` turns.
 

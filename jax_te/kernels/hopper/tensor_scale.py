@@ -6,7 +6,6 @@ for each cast would be felt.
 """
 
 import dataclasses
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -36,8 +35,6 @@ def with_a_scale(cast: Cast, scales: jax.Array | None, request: Request) -> Arra
     if not request.measures_unset:
         return cast({"scales": scales}, request)
     amaxes = measure_if_unset(cast, scales, request)
-    if os.environ.get("XLA_SIDE"):
-        return cast({"scales": request.quantizer.tensor_scale(scales, floats.amax(amaxes))}, request)
     return cast({"scales": scales, "measured": floats.largest_across(amaxes, request.across())}, request)
 
 
