@@ -4,12 +4,11 @@ import os
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 import jax_te as te
 from torch_shim.checkpoints import converted
 from torch_shim.checkpoints.checkpoint import Checkpoint, from_contents
-from torch_shim.configs import launch_flags, run_configs
+from torch_shim.configs import launch_scripts, run_configs
 from torch_shim.errors import parsing
 from torch_shim.formats import config, detect, megatron, torch_save
 from torch_shim.formats.files import Contents, expanded, open_file
@@ -20,10 +19,12 @@ from torch_shim.te.columns import Versions
 
 _DIALECTS = ("te", "megatron", "accelerate")
 _FLAG = re.compile(r"""(?<![\w-])--\w|(?<!\S)\+*[\w.]*(?i:fp8|precision)[\w.]*=|\baccelerate launch\b""")
+_LAYER_KEYS = {"module", "recipe", "dtype", "kwargs"}
+_CONFIG_CLASSES = ("Namespace", "Config", "ConfigContainer", "Provider", "Precision", "Arguments")  # their names' ends
 _MAPPING_START = re.compile(r"""\A(\s*(#.*|---.*)\n)*\s*(\{\s*"|["']?[\w.-]+["']?[ \t]*:\s)""")
 
 
-def recipe_from_te(source: Any, *, dialect: str | None = None, ignore: Collection[str] = ()) -> te.Recipe | None:
+def recipe_from_te(source: object, *, dialect: str | None = None, ignore: Collection[str] = ()) -> te.Recipe | None:
     """Read the recipe of a PyTorch run from its recipe object, configuration, launch script or checkpoint.
 
     Args:
@@ -38,6 +39,7 @@ def recipe_from_te(source: Any, *, dialect: str | None = None, ignore: Collectio
 
     Raises:
       ValueError: It names every setting that cannot be honoured, or says why the source does not settle the recipe.
+        A script is never run, and the error names the line that leaves its recipe open.
 
     Example:
       >>> import torch_shim
@@ -48,16 +50,18 @@ def recipe_from_te(source: Any, *, dialect: str | None = None, ignore: Collectio
     """
     if dialect not in (None, *_DIALECTS):
         raise ValueError(f"dialect must be one of {list(_DIALECTS)}, not {dialect!r}.")
-    ignore = [ignore] if isinstance(ignore, str) else ignore
+    if isinstance(ignore, str):
+        ignore = [ignore]
     if source is None or isinstance(source, te.Recipe):
         return source
     if isinstance(source, bytes):
-        return _from_saved(Contents("pickle", torch_save.read(Span.of(source))), "The pickle", ignore)
+        contents = Contents("pickle", torch_save.read(Span.of(source)))
+        return _from_saved(contents, "The pickle", ignore)
     if isinstance(source, list | tuple) or (isinstance(source, str) and _is_command(source)):
         try:
-            return launch_flags.from_flags(source, dialect, ignore)
+            return launch_scripts.from_flags(source, dialect, ignore)
         except ValueError as error:
-            raise ValueError(f"The command line: {error}") from error
+            raise ValueError(f"The command: {error}") from error
     if isinstance(source, str | os.PathLike):
         return _from_path(expanded(source), dialect, ignore)
     if isinstance(source, type):
@@ -68,18 +72,27 @@ def recipe_from_te(source: Any, *, dialect: str | None = None, ignore: Collectio
 
 
 def _is_command(text: str) -> bool:
+    """Whether a string is flags or a script, and not the path of a file."""
     if os.path.exists(os.path.expanduser(text)):
         return False
-    return bool(_FLAG.search(config.as_typed(text)) and (text.startswith("--") or re.search(r"[\s=]", text)))
+    if not _FLAG.search(config.as_typed(text)):
+        return False
+    return text.startswith("--") or bool(re.search(r"[\s=]", text))
 
 
-def _settings_of(source: Any) -> Mapping[str, Any]:
-    settings = source.fields if isinstance(source, Record) else getattr(source, "__dict__", {})
-    if type(source).__name__.endswith("RecipeKwargs"):
+def _settings_of(source: object) -> Mapping[str, object]:
+    """The settings of a live or unpickled object: a trainer's configuration, or else a recipe of TE."""
+    if isinstance(source, Record):
+        class_name = source.name
+        settings = source.fields
+    else:
+        class_name = type(source).__name__
+        settings = getattr(source, "__dict__", {})
+    if class_name.endswith("RecipeKwargs"):
         return {"fp8_config": settings}
-    name = source.name if isinstance(source, Record) else type(source).__name__
-    is_config = name.endswith(("Namespace", "Config", "ConfigContainer", "Provider", "Precision", "Arguments"))
-    return settings if is_config else recipes.fields_of(source)
+    if class_name.endswith(_CONFIG_CLASSES):
+        return settings
+    return recipes.fields_of(source)
 
 
 def _from_path(path: Path, dialect: str | None, ignore: Collection[str]) -> te.Recipe | None:
@@ -88,28 +101,34 @@ def _from_path(path: Path, dialect: str | None, ignore: Collection[str]) -> te.R
     if converted.matches(path):
         return _from_checkpoint(converted.read(path), ignore)
     if path.is_dir() or detect.is_binary(open_file(path)):
-        folder = megatron.latest_iteration(path) if (path / megatron.TRACKER).is_file() else path
+        folder = path
+        if (path / megatron.TRACKER).is_file():
+            folder = megatron.latest_iteration(path)
         return _from_saved(detect.read(path), path, ignore, folder / megatron.RUN_CONFIG)
     text = config.read_text(path)
     try:
         if _is_script(path, config.without_wrapping(text)):
-            return launch_flags.from_flags(text, dialect, ignore)
-        settings = config.parse_mapping(text, "it")
-        names = {config.snake_case(key): key for key in settings}
-        if "recipe" in names and ("module" in names or len(names) == 1):  # as `module_from_config` reads it
-            recipe = config.literal(settings[names["recipe"]])
-            if isinstance(recipe, str):  # not as a path, which could be this file's own
-                return launch_flags.from_flags(recipe, dialect, ignore)
-            return recipe_from_te(recipe, dialect=dialect, ignore=ignore)
-        return run_configs.from_mapping(settings, dialect, ignore)
+            return launch_scripts.from_flags(text, dialect, ignore)
+        return _from_config_file(config.parse_mapping(text, "it"), dialect, ignore)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from error
+
+
+def _from_config_file(settings: Mapping[str, object], dialect: str | None, ignore: Collection[str]) -> te.Recipe | None:
+    """The recipe of a run's configuration, or of a layer's as `module_from_config` reads that."""
+    keys = {config.snake_case(key): key for key in settings}
+    if "recipe" not in keys or not keys.keys() <= _LAYER_KEYS:
+        return run_configs.from_mapping(settings, dialect, ignore)
+    recipe = config.literal(settings[keys["recipe"]])
+    if isinstance(recipe, str):  # not as a path, which could be this file's own
+        return launch_scripts.from_flags(recipe, dialect, ignore)
+    return recipe_from_te(recipe, dialect=dialect, ignore=ignore)
 
 
 def _is_script(path: Path, text: str) -> bool:
     if path.suffix.lower() == ".py":
         raise ValueError("Python is not run or read. Pass the recipe object that it makes, or the run's configuration.")
-    if re.match(r"""\s*\[\s*["']""", text):  # a list of flags
+    if launch_scripts.LIST_OF_WORDS.match(text):
         return True
     if path.suffix.lower() in (".json", ".yaml", ".yml") or _MAPPING_START.match(text):
         return False
@@ -119,6 +138,7 @@ def _is_script(path: Path, text: str) -> bool:
 def _from_saved(
     contents: Contents, name: object, ignore: Collection[str], run_config: Path | None = None
 ) -> te.Recipe | None:
+    """The recipe of a pickled object or of a checkpoint. `run_config` is where Megatron-Bridge keeps its settings."""
     if isinstance(listed(contents.tree, name), Record):
         with parsing(name):
             settings = _settings_of(contents.tree)
@@ -135,7 +155,8 @@ def _from_checkpoint(checkpoint: Checkpoint, ignore: Collection[str]) -> te.Reci
         recipe = trainers.from_megatron(checkpoint.megatron_args, ignore)
         if recipe is not None or not checkpoint.recipes():
             return recipe
-    found = list(dict.fromkeys(recipes.from_fields(fields, ignore) for fields in checkpoint.recipes()))
+    stored = [recipes.from_fields(fields, ignore) for fields in checkpoint.recipes()]
+    found = list(dict.fromkeys(stored))
     if len(found) > 1:
         raise ValueError(f"The checkpoint has several recipes: {found}. load_checkpoint(adopt_recipe=True) keeps each.")
     if not found:

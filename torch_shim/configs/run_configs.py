@@ -1,156 +1,163 @@
 """The recipe in a run's configuration, however deep it lies: Megatron-Bridge's, NeMo's, Hydra's or a trainer's own."""
 
-import argparse
-import dataclasses
 import re
-import types
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
 
 import jax_te as te
-from torch_shim.configs import fp8_sections, launch_flags
-from torch_shim.errors import MAX_NESTING
+from torch_shim.configs import flattening, fp8_names, fp8_sections, launch_scripts, references
+from torch_shim.configs.fp8_sections import Recipes, Section, Sections, joined
 from torch_shim.formats import config
 from torch_shim.te import recipes, trainers
 
 _ACCELERATE_KEYS = {"use_autocast_during_eval", "use_mxfp8_block_scaling", "fp8_backend"}
+_ACCELERATE_BACKENDS = ("te", "msamp", "ao")
+_SWITCH_KEYS = {"mixed_precision", "fp8", "fp8_config"}
 _INCLUDES = ("defaults", "_base_", "extends", "include", "includes")  # each adds other files to a configuration
-_REFERENCE = re.compile(r"\$\{(\.*)([\w.]+)\}")
-_TE_CLASS = re.compile(r"(?i)(.*\.)?(TE)?(\w+Scaling|CustomRecipe)")
+_MAY_HOLD_THE_RECIPE = re.compile(r"^model$|(^|\.)(plugins|precision)$")
+_TE_CLASS = re.compile(r"(?i)(.*\.)?(TE)?(?P<name>\w+Scaling|CustomRecipe)")
 _SIXTEEN_BITS = re.compile(r"(?i)(bf|fp)?(16|32)([-_](mixed|true))?")
 
-Section = dict[str, Any]
 
-
-def from_mapping(settings: Mapping[Any, Any], dialect: str | None, ignore: Collection[str]) -> te.Recipe | None:
+def from_mapping(settings: Mapping[str, object], dialect: str | None, ignore: Collection[str]) -> te.Recipe | None:
     """The one recipe that the configuration's sections agree on. None only if one of them says that FP8 is off."""
-    if dialect == "te" or (dialect is None and "class" in map(config.snake_case, settings)):
-        return recipes.from_fields(settings, ignore)
-    sections = _sections(settings)
+    tree = flattening.resolved_tree(settings)
+    if _is_tes_fields(tree, dialect):
+        return recipes.from_fields(tree, ignore)
+    sections = flattening.sections_of(tree)
+    _check_is_resolved(sections, ignore)
+    if _is_bare_fp8_config(sections, dialect):
+        return trainers.from_accelerate(tree, ignore)
+    has_unseen_base = dialect != "megatron" and _includes_other_files(sections)
+    stated = _take_stated_recipes(sections, dialect, ignore)
+    is_complete = (dialect == "megatron" or _says_high_precision(sections)) and not has_unseen_base
+    if dialect is None:
+        _check_no_fields_of_te(sections, is_complete, ignore)
+    return fp8_sections.agreed_recipe(
+        sections, ignore, is_complete=is_complete, has_unseen_base=has_unseen_base, stated=stated
+    )
+
+
+def _is_tes_fields(settings: Mapping[str, object], dialect: str | None) -> bool:
+    if dialect is not None:
+        return dialect == "te"
+    return "class" in map(config.snake_case, settings)
+
+
+def _check_is_resolved(sections: Sections, ignore: Collection[str]) -> None:
+    """Raise for a reference that is left where a setting of the recipe, or a section with some, may be."""
+    for place, section in sections.items():
+        for key, value in section.items():
+            name = joined(place, key)
+            if not references.is_unresolved(value) or flattening.holds_flags(value) or {key, name} & set(ignore):
+                continue
+            is_in_fp8_section = "fp8" in place.rpartition(".")[2]
+            if is_in_fp8_section or fp8_names.is_related(key, None) or _MAY_HOLD_THE_RECIPE.search(name):
+                raise ValueError(
+                    f"{name} is {value}, whose value is not in this configuration. Write the run's value there, or "
+                    f"pass ignore={[name]} to recipe_from_te if it has no bearing on FP8."
+                )
+
+
+def _is_bare_fp8_config(sections: Sections, dialect: str | None) -> bool:
+    """Whether the whole configuration is what Accelerate keeps under `fp8_config`."""
+    for place, section in sections.items():
+        if place.endswith("fp8_config") or section.keys() & _SWITCH_KEYS:
+            return False
+    if dialect is not None:
+        return dialect == "accelerate"
     root = sections[""]
-    has_switch = any(section.keys() & {"mixed_precision", "fp8", "fp8_config"} for section in sections.values())
-    is_flat = not any(place.endswith("fp8_config") for place in sections)
-    if is_flat and not has_switch and (dialect == "accelerate" or (dialect is None and _is_fp8_config(root))):
-        return trainers.from_accelerate(settings, ignore)
-    stated: dict[str, te.Recipe | None] = {}
+    return bool(root.keys() & _ACCELERATE_KEYS) or str(root.get("backend")).lower() in _ACCELERATE_BACKENDS
+
+
+def _includes_other_files(sections: Sections) -> bool:
+    for key in _INCLUDES:
+        files = sections[""].get(key)
+        if files and files != ["_self_"]:
+            return True
+    return False
+
+
+def _take_stated_recipes(sections: Sections, dialect: str | None, ignore: Collection[str]) -> Recipes:
+    """The recipes that Accelerate's settings, TE's objects and commands state. Their sections are taken out."""
+    stated: Recipes = {}
     for place, section in list(sections.items()):
-        if place not in sections:
+        if place not in sections:  # it was inside an object
             continue
         if _is_accelerates(section):
-            inner = f"{place}.fp8_config".lstrip(".")
-            own = {key: section.pop(key) for key in ("mixed_precision", "fp8_config") if key in section}
-            own |= {"fp8_config": _whole(inner, sections)} if inner in sections else {}
-            beside = {} if "fp8" in section else section  # with that key they are another trainer's settings
-            stated[f"{place}.mixed_precision".lstrip(".")] = trainers.from_accelerate(beside | own, ignore)
-        elif place and (found := _from_object(place, sections, ignore)):
-            stated[place] = found
+            stated[joined(place, "fp8_config")] = _take_accelerates(place, sections, ignore)
+        elif place and (recipe := _take_object(place, sections, ignore)):
+            stated[place] = recipe
         for key, value in section.items():
-            if _holds_flags(value):
-                stated[f"{place}.{key}".lstrip(".")] = launch_flags.from_flags(value, dialect, ignore)
-    is_complete = dialect == "megatron" or _says_high_precision(sections)
-    if any(root.get(key) for key in _INCLUDES):
-        is_complete = False
-    te_names = {"amax_history_len", "amax_compute_algo", *(() if is_complete else ("margin",))} - set(ignore)
-    for section in sections.values() if dialect is None else ():
-        if "fp8_format" in section and (unread := ", ".join(sorted(section.keys() & te_names))):
-            raise ValueError(
-                f'Say whose setting {unread} is: add a "class" such as "DelayedScaling", or pass dialect=.'
-            )
-    return fp8_sections.agreed_recipe(sections, ignore, is_complete, stated)
+            if isinstance(value, str | list) and flattening.holds_flags(value):
+                stated[joined(place, key)] = _from_command(joined(place, key), value, dialect, ignore)
+    return stated
 
 
-def _as_mapping(value: Any) -> Mapping[Any, Any] | None:
-    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
-        return vars(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        named = {"_target_": type(value).__name__}
-        return named | {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    return value if isinstance(value, Mapping) else None
-
-
-def _holds_mappings(value: Any, depth: int = 0) -> bool:
-    is_list = isinstance(value, list | tuple) and depth < MAX_NESTING
-    return is_list and any(_as_mapping(item) or _holds_mappings(item, depth + 1) for item in value)
-
-
-def _by_name(item: Any) -> Any:
-    """A setting as Kubernetes lists it, under its name."""
-    return {str(item["name"]): item["value"]} if isinstance(item, dict) and item.keys() == {"name", "value"} else item
-
-
-def _leaves(settings: Mapping[Any, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    if len(path) > MAX_NESTING:
-        raise ValueError(f"The configuration is nested more than {MAX_NESTING} deep.")
-    for key, value in settings.items():
-        here, inner = (*path, *config.snake_case(key).split(".")), _as_mapping(value)
-        if inner and "value" in inner and inner.keys() <= {"value", "desc"}:  # as Weights & Biases stores a setting
-            value, inner = inner["value"], _as_mapping(inner["value"])
-        if inner and "_target_" in inner and isinstance(inner.get("_args_"), list) and len(inner["_args_"]) == 1:
-            value, inner = inner["_args_"][0], None  # a member of an enumeration
-        if _holds_mappings(value) and here != ("defaults",):
-            inner = {i: _by_name(item) for i, item in enumerate(value)}
-        if inner:
-            yield from _leaves(inner, here)
-        else:
-            yield here, value
-
-
-def _sections(settings: Mapping[Any, Any]) -> dict[str, Section]:
-    """The plain values of each mapping, by its dotted place, with OmegaConf's references to other values resolved."""
-    leaves = list(_leaves(settings))
-    values, sections = dict(leaves), {"": dict[str, Any]()}
-    for path, value in leaves:
-        origin = path
-        for _ in range(MAX_NESTING):
-            if not isinstance(value, str) or not (reference := _REFERENCE.fullmatch(value)):
-                break
-            origin = (*origin[: -len(reference[1])], *config.snake_case(reference[2]).split("."))
-            value = values.get(origin, value)
-        for depth in range(len(path)):
-            section = sections.setdefault(".".join(path[:depth]), {})
-        value = value if _holds_flags(value) else config.literal(value)
-        if fp8_sections.is_related(path[-1], value) and path[-1] in section and section[path[-1]] != value:
-            raise ValueError(f"{'.'.join(path)} is given twice, with different values.")
-        section[path[-1]] = value
-    return sections
-
-
-def _holds_flags(value: Any) -> bool:
-    words = value if isinstance(value, list | tuple) else [value]
-    return any(isinstance(word, str) and re.search(r"(?i)(^|\s)--(fp[48]|mixed.precision)", word) for word in words)
-
-
-def _is_fp8_config(section: Section) -> bool:
-    return bool(section.keys() & _ACCELERATE_KEYS) or str(section.get("backend")).lower() in ("te", "msamp", "ao")
+def _from_command(
+    name: str, command: str | list[object], dialect: str | None, ignore: Collection[str]
+) -> te.Recipe | None:
+    try:
+        return launch_scripts.from_flags(command, dialect, ignore)
+    except ValueError as error:
+        raise ValueError(f"{name}, {error}") from error
 
 
 def _is_accelerates(section: Section) -> bool:
-    if "mixed_precision" not in section:
-        return "fp8_config" in section and isinstance(section["fp8_config"], Mapping | str)
-    return not fp8_sections.is_preset(section["mixed_precision"])
+    if "mixed_precision" in section:
+        return not fp8_sections.is_preset(section["mixed_precision"])
+    return isinstance(section.get("fp8_config"), Mapping | str)
 
 
-def _from_object(place: str, sections: dict[str, Section], ignore: Collection[str]) -> te.Recipe | None:
-    """The recipe of a section that describes one object of TE or Accelerate. That section is taken out."""
-    cls = str(sections[place].get("class") or sections[place].get("_target_"))
-    if te_class := _TE_CLASS.fullmatch(cls):
-        fields = {key: value for key, value in _whole(place, sections).items() if not key.startswith("_")}
-        return recipes.from_fields(fields | {"class": te_class[3]}, ignore)
-    if place.rpartition(".")[2] == "fp8_config" or cls.endswith("RecipeKwargs"):
-        fields = {key: value for key, value in _whole(place, sections).items() if not key.startswith("_")}
-        return trainers.from_accelerate(fields, ignore)
-    return None
+def _take_accelerates(place: str, sections: Sections, ignore: Collection[str]) -> te.Recipe | None:
+    """The recipe of a section's `mixed_precision` and `fp8_config`, which are taken out."""
+    section = sections[place]
+    settings: Section = {key: section.pop(key) for key in ("mixed_precision", "fp8_config") if key in section}
+    if joined(place, "fp8_config") in sections:
+        settings["fp8_config"] = _take_whole(joined(place, "fp8_config"), sections)
+    if "fp8" not in section:  # with that key, the others are another trainer's
+        settings |= {key: value for key, value in section.items() if not {key, joined(place, key)} & set(ignore)}
+    return trainers.from_accelerate(settings, ignore)
 
 
-def _whole(place: str, sections: dict[str, Section]) -> Section:
-    children = [name for name in sections if name and name.rpartition(".")[0] == place]
-    return sections.pop(place) | {name.rpartition(".")[2]: _whole(name, sections) for name in children}
+def _take_object(place: str, sections: Sections, ignore: Collection[str]) -> te.Recipe | None:
+    """The recipe of a section that describes one object of TE or Accelerate. Such a section is taken out."""
+    class_name = str(sections[place].get("class") or sections[place].get("_target_"))
+    te_class = _TE_CLASS.fullmatch(class_name)
+    is_accelerates = place.rpartition(".")[2] == "fp8_config" or class_name.endswith("RecipeKwargs")
+    if not te_class and not is_accelerates:
+        return None
+    fields = {key: value for key, value in _take_whole(place, sections).items() if not key.startswith("_")}
+    if te_class:
+        return recipes.from_fields(fields | {"class": te_class["name"]}, ignore)
+    return trainers.from_accelerate(fields, ignore)
 
 
-def _says_high_precision(sections: Mapping[str, Section]) -> bool:
-    return any(
-        any(section.get(key) is True for key in ("bf16", "fp16"))
-        or "tensor_model_parallel_size" in section
-        or _SIXTEEN_BITS.fullmatch(str(section.get("precision")))
-        for section in sections.values()
-    )
+def _take_whole(place: str, sections: Sections) -> Section:
+    """Take a section out, with the sections inside it as its values."""
+    whole = sections.pop(place)
+    for inner in [name for name in sections if name and name.rpartition(".")[0] == place]:
+        whole = whole | {inner.rpartition(".")[2]: _take_whole(inner, sections)}
+    return whole
+
+
+def _says_high_precision(sections: Sections) -> bool:
+    """Whether the configuration states a precision of 16 or 32 bits, or is Megatron-LM's."""
+    for section in sections.values():
+        if section.get("bf16") is True or section.get("fp16") is True or "tensor_model_parallel_size" in section:
+            return True
+        if _SIXTEEN_BITS.fullmatch(str(section.get("precision"))):
+            return True
+    return False
+
+
+def _check_no_fields_of_te(sections: Sections, is_complete: bool, ignore: Collection[str]) -> None:
+    """`fp8_format` is a key of TE, Accelerate and Megatron-LM alike, but only the first two have these beside it."""
+    names = {"amax_history_len", "amax_compute_algo"}
+    if not is_complete:  # in a whole run's settings, it may be a loss's margin
+        names.add("margin")
+    for section in sections.values():
+        unread = sorted(section.keys() & names - set(ignore))
+        if unread and "fp8_format" in section:
+            raise ValueError(
+                f'Say whose setting {", ".join(unread)} is: add a "class" such as "DelayedScaling", or pass dialect=.'
+            )

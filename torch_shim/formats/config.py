@@ -31,7 +31,8 @@ def read_text(path: Path) -> str:
 def as_typed(text: str) -> str:
     """Undo what word processors do to spaces, quotes and the dashes of flags."""
     text = re.sub(r"(?<!\w)[\u2013\u2014]-?(?=[a-z])", "--", unicodedata.normalize("NFKC", text))
-    return re.sub("[\u201c\u201d]", '"', re.sub("[\u2018\u2019]", "'", text))
+    text = re.sub(r"(?<!\w)[\u2018\u2019]|[\u2018\u2019](?!\w)", "'", text)  # inside a word it is an apostrophe
+    return re.sub("[\u201c\u201d]", '"', text)
 
 
 def without_wrapping(text: str) -> str:

@@ -104,10 +104,8 @@ def from_accelerate(settings: Mapping[str, Any], ignore: Collection[str] = ()) -
         given.pop(key, None)  # only the other backends read it
     for wizard, read in _WIZARD_SPELLINGS.items():
         if wizard in given:
-            _warn(
-                f"{wizard} is taken as {read}. Accelerate reads only the latter, so the run may have had its default."
-            )
-            given.setdefault(read, given.pop(wizard))
+            _warn(f"{wizard} has no effect: `accelerate config` writes it, but a run reads only {read}.")
+            del given[wizard]
     if as_flag(given.pop("use_autocast_during_eval", None)) is False:
         _warn("use_autocast_during_eval=False is no part of a recipe. Evaluate inside te.autocast(enabled=False).")
     if str(given.get("amax_compute_algo")).lower() == "most_recent":

@@ -103,7 +103,8 @@ def test_accelerate_gives_what_te_ran_with_and_says_so():
     with pytest.warns(UserWarning, match='ran with "max"'):
         assert recipe_from_te(TERecipeKwargs()) == te.DelayedScaling(amax_history_len=32)
     with pytest.warns(UserWarning, match="amax_history_length"):
-        assert recipe_from_te({"fp8_config": {"amax_history_length": 4, "override_linear_precision": False}}) == DELAYED
+        from_the_wizard = {"fp8_config": {"amax_history_length": 4, "override_linear_precision": False}}
+        assert recipe_from_te(from_the_wizard) == te.DelayedScaling()
     assert recipe_from_te({"amax_history_len": 4}, dialect="accelerate") == DELAYED
 
 
