@@ -1,7 +1,8 @@
 """The host memory that `load_model` and `save_model` need. Run, on Linux: python -m benchmarks.load_memory [GB ...]
 
-Each size is a Llama of random bfloat16 weights, loaded in a process of its own. On a CPU the model itself lies in host
-memory, so it is subtracted. That can hide an early peak, so the peak of NumPy's and Python's memory is given too.
+Each size is a Llama of random bfloat16 weights, loaded in that type by a process of its own. On a CPU the model itself
+lies in host memory, so it is subtracted. That can hide an early peak, so the peak of NumPy's and Python's memory is
+given too.
 """
 
 import argparse
@@ -59,12 +60,12 @@ def load_and_save(folder):
     from torch_shim import load_model, save_model
 
     (jax.numpy.zeros(8) + 1).block_until_ready()  # starts the compiler
-    model, loading, load_seconds = measured(lambda: load_model(folder))
+    model, loading, load_seconds = measured(lambda: load_model(folder, param_dtype="bfloat16"))
     size = sum(array.nbytes for array in jax.tree.leaves(model))
     _, saving, save_seconds = measured(lambda: save_model(model, folder / "saved"))
     model = None
     tracemalloc.start()
-    load_model(folder)
+    load_model(folder, param_dtype="bfloat16")
     staged = tracemalloc.get_traced_memory()[1]
     return size, staged, loading - size * (jax.default_backend() == "cpu"), load_seconds, saving, save_seconds
 

@@ -10,11 +10,21 @@ from jax_te.checkpoints.stored_format import COMMIT, ITEM, STEP_METADATA, TREE_M
 
 _STEP_ENTRIES = (COMMIT, ITEM, STEP_METADATA)
 _TEMPORARY = r"(\.orbax-checkpoint-tmp[-\d]*)?"
+# What Orbax writes into a step's ITEM folder.
+_ITEM_ENTRY = re.compile(rf"{TREE_METADATA}|{COMMIT}|_sharding|array_metadatas|d|manifest\.ocdbt|ocdbt\.process_\d+")
 
 
 def absolute(folder: PathLike) -> epath.Path:
+    """A local folder's absolute path, or a bucket's address."""
     name = os.fspath(folder)
-    return epath.Path(name if "://" in name else os.path.abspath(os.path.expanduser(name)))
+    if not re.match(r"[A-Za-z][\w+.-]+:/", name):
+        return epath.Path(os.path.abspath(os.path.expanduser(name)))
+    if "://" not in name:
+        raise ValueError(f"{name} looks like an address that pathlib has cut a slash from. Pass it as a string.")
+    try:
+        return epath.Path(name)
+    except KeyError:
+        raise ValueError(f"{name} is no address that Orbax can reach. Pass a local path or a bucket.") from None
 
 
 def finished_steps(folder: PathLike) -> list[int]:
@@ -51,17 +61,29 @@ def remove_unfinished(run: epath.Path, step: int) -> None:
 
 def remove_old(run: epath.Path, keep: int) -> None:
     """Remove all but the latest `keep` of our steps. Files that others put into a step's folder stay there."""
-    places = (run / str(step) for step in finished_steps(run))
-    for place in [place for place in places if _is_ours(place) and not os.path.islink(place)][:-keep]:
-        # The tree's metadata goes last, so that the next save finishes a removal that was cut short.
-        arrays = [entry for entry in (place / ITEM).iterdir() if entry.name != TREE_METADATA]
-        for entry in (*arrays, place / ITEM, place / COMMIT, place / STEP_METADATA):
-            if entry.is_dir() and not os.path.islink(entry):
-                entry.rmtree()
-            else:
-                entry.unlink(missing_ok=True)
-        if place.exists() and not any(place.iterdir()):
-            place.rmdir()
+    places = [run / str(step) for step in finished_steps(run)]
+    ours = [place for place in places if _is_ours(place) and not _is_linked(place)]
+    for place in ours[:-keep]:
+        _remove_step(place)
+
+
+def _remove_step(place: epath.Path) -> None:
+    item = place / ITEM
+    arrays = [entry for entry in item.iterdir() if _ITEM_ENTRY.fullmatch(entry.name) and entry.name != TREE_METADATA]
+    # The tree's metadata goes after the arrays, so that the next save finishes a removal that was cut short.
+    for entry in (*arrays, item / TREE_METADATA, place / COMMIT, place / STEP_METADATA):
+        if entry.is_dir() and not os.path.islink(entry):
+            entry.rmtree()
+        else:
+            entry.unlink(missing_ok=True)
+    for folder in (item, place):
+        if folder.exists() and not any(folder.iterdir()) and not os.path.ismount(folder):
+            folder.rmdir()
+
+
+def _is_linked(place: epath.Path) -> bool:
+    """Whether someone has put the step, or its arrays, somewhere else to keep."""
+    return os.path.islink(place) or os.path.islink(place / ITEM)
 
 
 def _content(file: epath.Path) -> bytes:
@@ -73,8 +95,20 @@ def _is_ours(place: epath.Path) -> bool:
 
 
 def _holds_only_a_save(place: epath.Path) -> bool:
-    if not place.is_dir() or os.path.islink(place):
+    """Whether all that the folder holds is a save of ours, which may be unfinished."""
+    if not place.is_dir() or _is_linked(place):
         return False
-    names = {re.sub(rf"{_TEMPORARY}$", "", entry.name) for entry in place.iterdir()}
-    by_orbax = not names or STEP_METADATA in names or not place.name.isdecimal()
-    return by_orbax and names <= set(_STEP_ENTRIES) and (_is_ours(place) or not (place / ITEM / TREE_METADATA).exists())
+    entries = {_final_name(entry): entry for entry in place.iterdir()}
+    is_by_orbax = not entries or STEP_METADATA in entries or not place.name.isdecimal()
+    if not is_by_orbax or not entries.keys() <= set(_STEP_ENTRIES):
+        return False
+    item = entries.get(ITEM)
+    if item is None:
+        return True
+    if not item.is_dir() or not all(_ITEM_ENTRY.fullmatch(entry.name) for entry in item.iterdir()):
+        return False
+    return _is_ours(place) or not (place / ITEM / TREE_METADATA).exists()
+
+
+def _final_name(entry: epath.Path) -> str:
+    return re.sub(rf"{_TEMPORARY}$", "", entry.name)

@@ -246,3 +246,18 @@ def test_a_step_under_another_name_keeps_its_number(tmp_path):
     shutil.copytree(tmp_path / "run" / "7", tmp_path / "kept")
     shutil.copytree(tmp_path / "run" / "7", tmp_path / "run" / "9")
     assert [tenn.restore(tmp_path / name, layer(1)) for name in ("best", "kept", "run")] == [7, 7, 9]
+
+
+def test_pruning_spares_files_among_the_arrays_and_arrays_that_were_moved(tmp_path):
+    run = tmp_path / "run"
+    for step in (1, 2):
+        tenn.save(run, step, layer())
+    (run / "1" / "default").rename(tmp_path / "archive")
+    (run / "1" / "default").symlink_to(tmp_path / "archive")
+    theirs = [run / "2" / "default" / "notes", run / "7.orbax-checkpoint-tmp" / "default" / "notes"]
+    for file in theirs:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("kept")
+    tenn.save(run, 3, layer(), keep=1)
+    assert [os.listdir(file.parent) for file in theirs] == [["notes"], ["notes"]]
+    assert tenn.restore(run, layer(1), step=1) == 1

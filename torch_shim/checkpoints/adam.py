@@ -26,6 +26,7 @@ _LOOK_ALIKES = {
     "shampoo_beta": "SOAP",
     "update_proj_gap": "GaLore",
 }
+_UNLIKE_ADAMW = {"amsgrad": True, "maximize": True, "bias_correction": False, "correct_bias": False, "caution": True}
 _FLAT_GROUP = re.compile(r"((?:.*?\.)?)param_groups?\..+\.lr")
 ORDERS = {"state_dict": "the state dict's order", "sorted": "the order of their sorted names"}
 _BUFFERS = ("inv_freq", "running_mean", "running_var", "num_batches_tracked")
@@ -74,6 +75,16 @@ class AdamState:
         if extra := {name for entry in self.state.values() for name in entry} - _ADAMS_STATE:
             return f"an optimizer that also keeps {abridged(sorted(extra))}"
         return None
+
+    def differences_from_adamw(self) -> list[str]:
+        """Why `optax.adamw` cannot go on from this state."""
+        problems = [] if self.steps() else ["the optimizer's state has no step count"]
+        for setting, value in _UNLIKE_ADAMW.items():
+            if any(group.get(setting) is value for group in self.groups):
+                problems.append(f"the optimizer ran with {setting}={value}, which optax.adamw does not do")
+        if other := self.other_algorithm():
+            problems.append(f"the optimizer's state is that of {other}, not Adam's")
+        return problems
 
     def step(self) -> int:
         """AdamW counts steps for each parameter, FusedAdam for each group. Optax has one count, so take the largest."""
@@ -225,6 +236,13 @@ def _by_order(adam: AdamState, shapes: Shapes, ordered: bool, stated: str | None
         return Naming(fits[stated])
     if stated is None and ordered and len(adam.groups) == 1 and "state_dict" in keeping:
         return Naming(fits["state_dict"])  # as from `AdamW(model.parameters())`
+    is_undecided = len(keeping) > 1 and keeping["state_dict"] != keeping["sorted"]
+    if stated is None and is_undecided:
+        raise CheckpointError(
+            "The optimizer's state has no names, and it fits both the state dict's order and that of sorted names, "
+            f"which give {abridged(alike)} different moments. Say how the groups were built: "
+            f'optimizer_names="state_dict", optimizer_names="sorted", or {_AS_A_LIST}.'
+        )
     if stated is None and ordered and fits:
         assumed = next(iter(keeping or fits))
         return Naming(

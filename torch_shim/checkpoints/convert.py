@@ -18,8 +18,8 @@ from torch_shim.checkpoints.inspection import description_of
 from torch_shim.checkpoints.sources import Source, read_checkpoint
 from torch_shim.errors import CheckpointError, abridged, compiled
 from torch_shim.formats import quantized, safetensors_file, tensors, torch_save
-from torch_shim.formats.files import expanded, opened_files
-from torch_shim.formats.output import atomic_output
+from torch_shim.formats.files import local_path, opened_files
+from torch_shim.formats.output import new_file
 from torch_shim.formats.tensors import Fp8Weight, Tensor
 from torch_shim.te import extra_state, recipes
 from torch_shim.te.extra_state import ExtraState
@@ -63,13 +63,13 @@ def convert_checkpoint(
       512
     """
     check_recipe(recipe)
-    checkpoint = _read(source, expanded(destination), skip, te_version, model_key)
+    checkpoint = _read(source, local_path(destination), skip, te_version, model_key)
     if recipe is not None:
         checkpoint.stated_recipe, lacking = recipes.to_fields(recipe)
         if lacking:
             raise ValueError(f"The recipe cannot be stored: TE has no equivalent of {', '.join(lacking)}.")
     with _progress(checkpoint, progress) as advance:
-        converted.write_folder(checkpoint, expanded(destination), overwrite, advance)
+        converted.write_folder(checkpoint, local_path(destination), overwrite, advance)
     return description_of(checkpoint)
 
 
@@ -109,13 +109,13 @@ def export_checkpoint(
       >>> torch_shim.export_checkpoint(state_dict, "exported.safetensors")["bytes"]
       2048
     """
-    checkpoint = _read(source, expanded(destination), skip, te_version, model_key)
+    checkpoint = _read(source, local_path(destination), skip, te_version, model_key)
     if with_optimizer and not checkpoint.optimizer:
         raise CheckpointError("The checkpoint holds no state of an Adam optimizer to export.")
     if checkpoint.optimizer and not with_optimizer:
         checkpoint.skipped.append("the optimizer's state")
         checkpoint.optimizer = None
-    write_file(checkpoint, expanded(destination), keep_fp8_weights, overwrite, progress)
+    write_file(checkpoint, local_path(destination), keep_fp8_weights, overwrite, progress)
     return description_of(checkpoint)
 
 
@@ -126,7 +126,7 @@ def _read(
     with opened_files() as files:
         checkpoint = read_checkpoint(source, te_version, model_key, wanted=lambda key: not pattern.search(key))
     if not isinstance(source, Mapping):
-        _check_apart([expanded(source), *files], destination)
+        _check_apart([local_path(source), *files], destination)
     if left_out := [key for key in checkpoint.entries if pattern.search(key)]:
         checkpoint.skipped = list(dict.fromkeys([*checkpoint.skipped, *left_out]))
         # Without a weight, positions no longer name the optimizer's parameters.
@@ -164,8 +164,6 @@ def write_file(checkpoint: Checkpoint, path: Path, keep_fp8: bool | None, overwr
         raise ValueError(f"{path} must end in .safetensors or in one of {', '.join(_TORCH_SUFFIXES)}.")
     if adam and not is_torch:
         raise ValueError(f"A safetensors file cannot hold an optimizer. Write {path.with_suffix('.pt')} instead.")
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder. Name a file to write.")
     state, layouts = encoded(entries, keep_fp8, is_torch)
     came_as_fp8 = (key for key, e in entries.items() if isinstance(e, Fp8Weight) and "scale_suffix" in e.origin)
     if keep_fp8 is None and (widened := [key for key in came_as_fp8 if isinstance(state[key], Tensor)]):
@@ -177,7 +175,7 @@ def write_file(checkpoint: Checkpoint, path: Path, keep_fp8: bool | None, overwr
     if adam:
         groups = [{k: tuple(v) if k == "betas" else v for k, v in group.items()} for group in adam.groups]
         state = {"model": state, "optimizer": {"state": adam.state, "param_groups": groups}}
-    with _progress(checkpoint, progress) as advance, atomic_output(path, overwrite) as temporary:
+    with _progress(checkpoint, progress) as advance, new_file(path, overwrite) as temporary:
         if is_torch:
             torch_save.write(state, temporary, advance)
         else:

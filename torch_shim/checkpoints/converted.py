@@ -1,12 +1,12 @@
 """The converted checkpoint: an Orbax tree in Flax's spelling, and a manifest that ties it to TE's keys."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
-import os
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,10 @@ from jax_te.checkpoints import stored_format
 from jax_te.checkpoints.stored_format import MANIFEST, TreePath
 from torch_shim.checkpoints.adam import MOMENTS, AdamState
 from torch_shim.checkpoints.checkpoint import Checkpoint, Entry
-from torch_shim.errors import CheckpointError, abridged, parsing
+from torch_shim.errors import CheckpointError, parsing
+from torch_shim.formats import output
 from torch_shim.formats.files import EXTRA_STATE, find_all, member, read_json
-from torch_shim.formats.orbax_tree import OrbaxTree
-from torch_shim.formats.output import atomic_output
+from torch_shim.formats.orbax_tree import OrbaxTree, array_files
 from torch_shim.formats.tensors import DTYPES, Fp8Weight, LazyWeight, Span, Tensor, checked_sizes, raw_bytes
 from torch_shim.te import recipes
 from torch_shim.te.columns import ROLES, Versions
@@ -111,34 +111,27 @@ def write_folder(checkpoint: Checkpoint, path: Path, overwrite: bool, advance: C
         ]
         manifest["optimizer"] = {"groups": adam.groups, "state": state}
     tree.add(stored_format.VERSION_PATH, Tensor.of(stored_format.version_leaf()))
-    with atomic_output(path, overwrite, _check_replaceable) as temporary:
+    with output.new_folder(path, overwrite, _earlier_conversion) as temporary:
         manifest["files"] = tree.save(temporary, advance)
         (temporary / MANIFEST).write_bytes(stored_format.with_checksum(manifest))
 
 
-def _check_replaceable(path: Path) -> None:
-    if not path.is_dir():
-        raise FileExistsError(f"{path} is not a converted checkpoint, so it is not overwritten. Choose another path.")
-    if others := sorted(_foreign_entries(path)):
-        raise FileExistsError(
-            f"{path} holds something other than a converted checkpoint ({abridged(others)}), so it is not "
-            "overwritten. Move that away, or choose another path."
-        )
+def _earlier_conversion(folder: Path, present: set[str]) -> set[str]:
+    """All the files in the folder, if a conversion wrote them.
 
-
-def _foreign_entries(folder: Path) -> Iterator[str]:
-    """What no conversion wrote. The manifest is not relied on, so that a damaged conversion can be replaced."""
-    if not matches(folder):
-        yield from os.listdir(folder)
-        return
-    named = set(re.findall(rb'"([^"/]+)/', (folder / MANIFEST).read_bytes()))
-    for entry in folder.iterdir():
-        is_array = _ARRAY_FOLDER.fullmatch(entry.name) and entry.is_dir() and not entry.is_symlink()
-        if is_array and (os.fsencode(entry.name) in named or (entry / ".zarray").is_file()):
-            others = (file for file in entry.iterdir() if not (_ARRAY_FILE.fullmatch(file.name) and file.is_file()))
-            yield from (f"{entry.name}/{file.name}" for file in others)
-        elif entry.name not in _OWN_FILES or not entry.is_file():
-            yield entry.name
+    Both the manifest and Orbax's metadata list the arrays, so that a conversion can be replaced if one is damaged.
+    """
+    listed: set[str] = set()
+    if MANIFEST in present:
+        with contextlib.suppress(CheckpointError), parsing(MANIFEST):
+            listed |= set(read_json(folder / MANIFEST)["files"])
+        with contextlib.suppress(CheckpointError):
+            listed |= array_files(folder, present)
+    if listed:
+        listed |= set(_OWN_FILES)
+    links = {name for name in present if (folder / name).is_symlink()}
+    output.refuse_foreign(folder, (present - listed) | links, "a converted checkpoint")
+    return present
 
 
 def matches(path: Path) -> bool:

@@ -19,7 +19,7 @@ from torch_shim.checkpoints import convert, renaming
 from torch_shim.checkpoints.checkpoint import Checkpoint, Entry
 from torch_shim.errors import CheckpointError
 from torch_shim.formats import memory, tensors
-from torch_shim.formats.files import expanded
+from torch_shim.formats.files import local_path
 from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Tensor
 from torch_shim.te import recipes
 from torch_shim.te.extra_state import ExtraState
@@ -74,7 +74,7 @@ def save_checkpoint(
       'DelayedScaling'
     """
     checkpoint = Checkpoint("NNX model", _entries(model, rename))
-    convert.write_file(checkpoint, expanded(path), keep_fp8_weights, overwrite, progress=False)
+    convert.write_file(checkpoint, local_path(path), keep_fp8_weights, overwrite, progress=False)
 
 
 def _entries(model: nnx.Module, rename: renaming.Rename) -> dict[str, Entry]:

@@ -10,7 +10,7 @@ from torch_shim.checkpoints.adam import AdamState, find_optimizer, with_nested_o
 from torch_shim.checkpoints.checkpoint import Checkpoint, KeyFilter, from_contents
 from torch_shim.errors import parsing
 from torch_shim.formats import detect, memory
-from torch_shim.formats.files import Contents, expanded
+from torch_shim.formats.files import Contents, local_path
 from torch_shim.te.columns import Versions
 
 Source = PathLike | Mapping[str, Any]
@@ -24,7 +24,7 @@ def _opened(source: Source) -> Checkpoint | Contents:
         raise TypeError(
             f"A checkpoint is a path or a state dict, not a {type(source).__name__}. Pass its state_dict()."
         )
-    return converted.read(path) if converted.matches(path := expanded(source)) else detect.read(path)
+    return converted.read(path) if converted.matches(path := local_path(source)) else detect.read(path)
 
 
 def read_optimizer(source: Source) -> tuple[AdamState | None, list[str]]:

@@ -10,9 +10,11 @@ from jax_te.checkpoints.stored_format import ITEM, TREE_METADATA
 from torch_shim.errors import CheckpointError, abridged, parsing
 from torch_shim.formats import deepspeed, distributed, megatron, megatron_ranks, safetensors_file, torch_save
 from torch_shim.formats.files import Contents, member, open_file, read_json
-from torch_shim.formats.tensors import Span
+from torch_shim.formats.tensors import Span, Tensor, same_bits
 
-_USUAL_FILES = [name + end for name in ("model.safetensors", "pytorch_model.bin") for end in (".index.json", "")]
+# In the order in which transformers looks for them.
+_USUAL_FILES = [name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")]
+_ADAPTER_CONFIG = "adapter_config.json"
 _OTHER_FILES = ("*.index.json", "*.safetensors", "*.pt", "*.pth", "*.bin", "*.ckpt")
 
 
@@ -47,12 +49,17 @@ def read(path: Path) -> Contents:
             return Contents("torch.distributed.checkpoint", distributed.nest(entries, paths), ordered=ordered)
     if megatron_ranks.rank_folders(path):
         return megatron_ranks.read_ranks(path)
+    if named := _named_weights(path):
+        _refuse_adapter(named)
+        return _read_weights(named)
     present = sorted(file for file in path.iterdir() if not file.name.startswith("._"))  # macOS adds those
     for pattern in (*_USUAL_FILES, *_OTHER_FILES):
         files = [file for file in present if fnmatch.fnmatchcase(file.name.lower(), pattern)]
         if shards := [file.name for file in files if re.search(r"-\d+-of-0*(?!1\.)[1-9]\d*\.", file.name)]:
             raise CheckpointError(f"{path} has shards ({abridged(shards)}) but not their .index.json. Copy that too.")
         if len(files) == 1:
+            if pattern in _USUAL_FILES:
+                _refuse_adapter(files[0])
             return _read_weights(files[0])
         if files:
             names = abridged(file.name for file in files)
@@ -64,6 +71,25 @@ def read(path: Path) -> Contents:
     raise CheckpointError(
         f"{path} holds no checkpoint: no weights file, index, {distributed.METADATA} or mp_rank folder."
     )
+
+
+def _named_weights(folder: Path) -> Path | None:
+    """The file that config.json names, which transformers reads in the place of the usual ones."""
+    config = folder / "config.json"
+    try:
+        name = read_json(config).get("transformers_weights")
+    except CheckpointError:  # there is none, or it is reported once it is known to belong to the weights
+        return None
+    with parsing(config):
+        return member(config, name) if name else None
+
+
+def _refuse_adapter(weights: Path) -> None:
+    if weights.with_name(_ADAPTER_CONFIG).exists():
+        raise CheckpointError(
+            f"{weights.parent} holds a PEFT adapter beside its weights, and transformers would apply it. Merge it "
+            f"with PEFT's merge_and_unload, or name {weights} to read the weights without it."
+        )
 
 
 def _read_weights(path: Path) -> Contents:
@@ -96,4 +122,23 @@ def _read_shards(index: Path) -> Contents:
         tree[key] = shards[name].tree[key]
     for shard in shards.values():  # a key that the index forgot is still part of the checkpoint
         tree |= {key: value for key, value in shard.tree.items() if key not in tree}
+    if repeated := _repeated_keys(list(shards.values())):
+        raise CheckpointError(
+            f"The shards that {index} names hold {abridged(repeated)} more than once, with different values. They may "
+            "come from different saves."
+        )
     return Contents(f"sharded {next(iter(shards.values())).container}", tree)
+
+
+def _repeated_keys(shards: list[Contents]) -> list[str]:
+    """The keys that have different tensors in two shards. transformers takes the last, whatever the index says."""
+    first: dict[str, Tensor] = {}
+    repeated = []
+    for shard in shards:
+        for key, value in shard.tree.items():
+            if not isinstance(value, Tensor):
+                continue
+            earlier = first.setdefault(key, value)
+            if earlier is not value and not same_bits(earlier.read(), value.read()):
+                repeated.append(key)
+    return repeated

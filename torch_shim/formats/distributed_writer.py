@@ -10,18 +10,18 @@ from torch_shim.formats.distributed import METADATA, Chunked
 from torch_shim.formats.pickles import Global, Reduce
 from torch_shim.formats.tiles import Sizes
 
-_DATA = "__0_0.distcp"
+DATA = "__0_0.distcp"
 
 
 def write(entries: Mapping[str, Any], folder: Path) -> None:
     """An entry is a `Chunked` tensor, or any other object that `torch_save` writes."""
     described, places = {}, {}
-    with open(folder / _DATA, "wb") as file:
+    with open(folder / DATA, "wb") as file:
 
         def add(key: str, value: Any, offsets: Sizes | None = None) -> None:
             archive = io.BytesIO()
             torch_save.write_archive(value, archive)
-            place = {"relative_path": _DATA, "offset": file.tell(), "length": file.write(archive.getbuffer())}
+            place = {"relative_path": DATA, "offset": file.tell(), "length": file.write(archive.getbuffer())}
             index = _instance("metadata.MetadataIndex", fqn=key, offset=offsets and _size(offsets), index=None)
             places[index] = _instance("filesystem._StorageInfo", **place)
 

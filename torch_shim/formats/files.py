@@ -5,6 +5,7 @@ import contextvars
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -57,6 +58,16 @@ class ExpertSlices:
 def expanded(path: PathLike) -> Path:
     """With `~` as the home folder. `Path.expanduser` would raise for a file whose name merely starts with one."""
     return Path(os.path.expanduser(path))
+
+
+def local_path(path: PathLike) -> Path:
+    """`expanded`, for a checkpoint. `Path` would take a bucket's address for a folder in the working directory."""
+    if re.match(r"[A-Za-z][\w+.-]+:/", os.fspath(path)):  # a Path has already lost the second slash
+        raise ValueError(
+            f"{path} is an address, and torch_shim reads and writes only local files. Use a local path and copy the "
+            "files, or mount the bucket."
+        )
+    return expanded(path)
 
 
 @contextlib.contextmanager

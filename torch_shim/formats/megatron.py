@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,8 @@ _STACKED_LAYERS = re.compile(r"(?<![^.])layers\.(?!\d+\.)")
 _STACKED_EXPERTS = "experts.experts."
 Args = Mapping[str, Any]
 
-ASSUMED_GATES = "These weights were taken to have all gates before all linear units"
+INTERLEAVING_SETTINGS = ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size")
+_ASSUMED_GATES = "These weights were taken to have all gates before all linear units"
 _GATED = re.compile(r"(?:^|\.)(experts|shared_experts)\.linear_fc1\.(weight|bias)\d*$")
 EXPERT = re.compile(r"(^|\.)experts\.")
 _NEEDS_THE_SAME_MODEL = {
@@ -211,10 +212,20 @@ def undo_interleaving(model: dict[str, Any], moments: dict[str, dict[str, Any]],
     if not assumed:
         return []
     return [
-        f"{ASSUMED_GATES}, as Megatron-Core 0.21 saves them: {abridged(assumed)}. The run had "
-        f"{abridged(dict.fromkeys(settings.values()))}, under which older releases left them interleaved, so compare "
-        "one output."
+        f"{_ASSUMED_GATES}, as Megatron-Core 0.21 saves them: {abridged(assumed)}. The run had "
+        f"{abridged(dict.fromkeys(settings.values()))}, under which older releases left them interleaved."
     ]
+
+
+def refuse_assumed_gates(notes: Sequence[str], how_to_confirm: str) -> None:
+    """Raise if a checkpoint's notes say that the order of its gates had to be assumed."""
+    for note in notes:
+        if note.startswith(_ASSUMED_GATES):
+            raise CheckpointError(
+                f"The order of some gated layers' rows is not certain. {note} If Megatron-Core 0.21 or later saved the "
+                f"run, {how_to_confirm}. Otherwise save it again with such a release, or with its optimizer's state by "
+                "name, whose master weights show the order."
+            )
 
 
 def _ordered_like(weight: LazyWeight, master: Tensor, rows: np.ndarray, axis: int) -> Tensor:

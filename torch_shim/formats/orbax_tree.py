@@ -9,11 +9,13 @@ import json
 import logging
 import re
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from jax_te.checkpoints.stored_format import TREE_METADATA, TreePath, nested
+from torch_shim.errors import parsing
+from torch_shim.formats.files import read_json
 from torch_shim.formats.tensors import Tensor, raw_bytes
 
 
@@ -118,6 +120,22 @@ class OrbaxTree:
             logger.removeFilter(_is_relevant)
         files = {name: pieces for leaf in self.leaves.values() for name, pieces in leaf.files.items()}
         return files | {TREE_METADATA: [_piece((folder / TREE_METADATA).read_bytes())]}
+
+
+def array_files(folder: Path, present: Collection[str]) -> set[str]:
+    """The files that hold the arrays of the tree in `folder`, going by its metadata. `present` names all its files."""
+    found: set[str] = set()
+    with parsing(folder):
+        for leaf in read_json(folder / TREE_METADATA)["tree_metadata"].values():
+            array = ".".join(part["key"] for part in leaf["key_metadata"])
+            if f"{array}/.zarray" not in present:
+                continue
+            description = read_json(folder / array / ".zarray")
+            chunks = description["chunks"] or [1]
+            count = max((description["shape"] or [1])[0] // chunks[0], 1)  # only the first axis is ever cut
+            found.add(f"{array}/.zarray")
+            found |= {f"{array}/{index}" + ".0" * (len(chunks) - 1) for index in range(min(count, len(present)))}
+    return found
 
 
 def _is_relevant(record: logging.LogRecord) -> bool:

@@ -16,6 +16,7 @@ from torch_shim.formats.tensors import DTYPE_NAMES, DTYPES, Span, Tensor, raw_by
 _DTYPES = {stored: DTYPES[name] for name, stored, _ in DTYPE_NAMES}
 _NAMES = {dtype: stored for stored, dtype in _DTYPES.items()}
 _LAYOUTS = "jax_te_layouts"
+_MARK = {"format": "pt", "writer": "jax-te"}
 
 
 def matches(span: Span) -> bool:
@@ -55,6 +56,25 @@ def recorded_config(span: Span) -> dict[str, Any]:
         return dict(json.loads(_sections(span)[1].get(_LAYOUTS, "{}")))
 
 
+def has_our_mark(span: Span) -> bool:
+    with parsing(span.name):
+        return _sections(span)[1].items() >= _MARK.items()
+
+
+def is_from_our_writer(span: Span) -> bool:
+    """Whether `write` made this file.
+
+    Its first release left no mark. But it keeps a model's order, where the library sorts the tensors of a type by name.
+    """
+    with parsing(span.name):
+        header, metadata, _ = _sections(span)
+        keys_by_type: dict[str, list[str]] = {}
+        for key in sorted(header, key=lambda key: header[key]["data_offsets"]):
+            keys_by_type.setdefault(header[key]["dtype"], []).append(key)
+    is_sorted = all(keys == sorted(keys) for keys in keys_by_type.values())
+    return has_our_mark(span) or (metadata == {"format": "pt"} and not is_sorted)
+
+
 def _sections(span: Span) -> tuple[dict[str, Any], dict[str, str], Span]:
     (size,) = struct.unpack("<Q", span.head(8))
     header = json.loads(read_metadata(span.part(8, size)))
@@ -69,7 +89,7 @@ def write(
     for key in widest_first:
         offsets[key] = [end, end := end + tensors[key].nbytes]
     entries = {k: {"dtype": _NAMES[t.dtype], "shape": t.shape, "data_offsets": offsets[k]} for k, t in tensors.items()}
-    metadata = {"format": "pt"} | ({_LAYOUTS: json.dumps(layouts)} if layouts else {})
+    metadata = _MARK | ({_LAYOUTS: json.dumps(layouts)} if layouts else {})
     header = json.dumps({"__metadata__": metadata} | entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     with open(path, "wb") as file:

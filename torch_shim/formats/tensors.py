@@ -211,6 +211,17 @@ def raw_bytes(array: np.ndarray) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
+def cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The values rounded to `dtype`. It raises rather than turn a finite value into an infinity of float16."""
+    if dtype != np.float16:
+        return values.astype(dtype, copy=False)
+    with np.errstate(over="ignore"):
+        rounded = values.astype(dtype, copy=False)
+    if (np.isinf(rounded) & np.isfinite(values)).any():
+        raise CheckpointError("A tensor has values beyond float16's largest, 65504. Use bfloat16 or float32.")
+    return rounded
+
+
 def same_bits(a: np.ndarray, b: np.ndarray) -> bool:
     return a.dtype == b.dtype and np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}"))
 

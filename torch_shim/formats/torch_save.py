@@ -283,3 +283,14 @@ def write_archive(tree: Any, file: IO[bytes], advance: Callable[[int], Any] = la
             add(f"data/{key}", raw_bytes(tensor.read()))
             advance(tensor.nbytes)
         add("version", b"3\n")
+
+
+def is_from_our_writer(path: Path) -> bool:
+    """Whether `write` made this file. Each release of torch that records the byte order also records an id."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+    except zipfile.BadZipFile:
+        return False
+    records = [name for name in names if not name.startswith("archive/data/")]
+    return records == ["archive/data.pkl", "archive/byteorder", "archive/version"]

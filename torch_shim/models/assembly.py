@@ -5,7 +5,7 @@ Names are those of `ModelSource`.
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -57,12 +57,9 @@ def parameter_shapes(model: LanguageModel) -> dict[str, tuple[int, ...]]:
 
 
 def read_parameters(
-    model: LanguageModel, weights: Mapping[str, Sliceable], dtype_for: Callable[[np.dtype], Any]
+    model: LanguageModel, weights: Mapping[str, Sliceable], dtype: np.dtype
 ) -> dict[VariablePath, jax.Array]:
-    """An array for each of the model's parameters, sharded as its annotation says. The model is not changed.
-
-    `dtype_for` maps the stored type to theirs.
-    """
+    """An array for each of the model's parameters, sharded as its annotation says. The model is not changed."""
     shapes = parameter_shapes(model)
     problems = [f"missing: {name}" for name in shapes if name not in weights]
     problems += [f"surplus: {name}" for name in weights if name not in shapes]
@@ -77,7 +74,7 @@ def read_parameters(
     for path in _parameters(model):
         parts = [weights[name] for name in names_of(model, path)]
         source = stacked(parts) if path[0] == "stacks" else parts[0]
-        arrays[path] = on_devices(source, np.dtype(dtype_for(source.dtype)), _sharding(follow(model, path)))
+        arrays[path] = on_devices(source, dtype, _sharding(follow(model, path)))
     return arrays
 
 
@@ -105,6 +102,8 @@ def on_devices(source: Sliceable, dtype: np.dtype, sharding: jax.sharding.Shardi
 
 def _shard(source: Sliceable, box: Box, dtype: np.dtype, device: Any) -> jax.Array:
     shape = extent(box)
+    if dtype == np.float16:  # on the host, where an overflow is seen
+        source = source.astype(dtype)
     if math.prod(shape) * dtype.itemsize <= _SMALL_BYTES:
         return jax.device_put(source.read_box(box).astype(dtype, copy=False), device)
     if math.prod(shape[:-2]) == 1:

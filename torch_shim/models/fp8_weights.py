@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +13,10 @@ from torch_shim.models.slices import Sliceable
 
 BLOCK = (128, 128)
 _TYPE = DTYPES["float8_e4m3fn"]
+
+
+def has_whole_blocks(shape: tuple[int, ...]) -> bool:
+    return shape[0] % BLOCK[0] == 0 and shape[1] % BLOCK[1] == 0
 
 
 def in_blocks(key: str, weight: Sliceable) -> Fp8Weight:
@@ -56,8 +60,19 @@ def fits(weight: Sliceable, form: LazyWeight) -> bool:
     """Whether storing the weight as `form` loses nothing."""
     if isinstance(form, Fp8Weight):
         return same_bits(Sliceable.of(under_scales(weight, form)).read(), weight.read())
-    if form.dtype in (weight.dtype, np.float32):
+    return _fits_type(weight, form.dtype)
+
+
+def in_stored_types(weights: Mapping[str, Sliceable], dtypes: Mapping[str, np.dtype]) -> Mapping[str, Sliceable]:
+    """The weights in the types that they were loaded from, if all of them still fit those. Otherwise as they are."""
+    if weights.keys() != dtypes.keys() or not all(_fits_type(weights[name], dtypes[name]) for name in weights):
+        return weights
+    return {name: weight.astype(dtypes[name]) for name, weight in weights.items()}
+
+
+def _fits_type(weight: Sliceable, dtype: np.dtype) -> bool:
+    if dtype in (weight.dtype, np.float32):
         return True
     values = weight.read()
     with np.errstate(over="ignore"):
-        return same_bits(values.astype(form.dtype).astype(weight.dtype), values)
+        return same_bits(values.astype(dtype).astype(weight.dtype), values)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_te.nnx.models.config import LanguageModelConfig
-from jax_te.nnx.models.hugging_face import family_of
+from jax_te.nnx.models.hugging_face import UnsupportedSetting, family_of
 from jax_te.recipes import DelayedScaling, Recipe
 from jax_te.scaling.state import ScalingState
 from torch_shim.checkpoints import gpt2, published
@@ -20,10 +20,12 @@ from torch_shim.formats import detect
 from torch_shim.formats.files import EXTRA_STATE, flattened, read_json
 from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Tensor, same_bits
 from torch_shim.models.assembly import ModelMismatchError
+from torch_shim.models.hugging_face_folder import CONFIG, as_json
 from torch_shim.models.hugging_face_keys import HEAD, Place, Spelling, keys_by_name, places, to_ours
-from torch_shim.models.hugging_face_origin import CONFIG, FolderOrigin, form_of, in_memory, read_companions
+from torch_shim.models.hugging_face_origin import FolderOrigin, form_of, in_memory
 from torch_shim.models.slices import Sliceable
 from torch_shim.models.source import ModelSource
+from torch_shim.models.tokenizer_files import read_companions
 from torch_shim.te import extra_state, recipes
 from torch_shim.te.columns import Versions
 from torch_shim.te.extra_state import ExtraState
@@ -42,13 +44,9 @@ def matches(path: Path) -> bool:
 def read(path: Path, ignore: Collection[str] = (), dtype: Any = None, with_recipe: bool = True) -> ModelSource:
     """`path` is the folder, or its weights' file. FP8 weights give values of at least `dtype`."""
     folder = folder_of(path)
-    ignored = {name.partition(".")[0] for name in ignore}  # an error may name a setting inside a section
-    settings = {key: value for key, value in read_json(folder / CONFIG).items() if key not in ignored}
-    try:
-        config = LanguageModelConfig.from_hugging_face(settings)
-    except (ValueError, TypeError, NotImplementedError) as error:
-        advice = " To go on without a setting, name it in ignore=." if "does not support" in str(error) else ""
-        raise CheckpointError(f"{folder / CONFIG}: {error}{advice}") from error
+    stated = read_json(folder / CONFIG)
+    settings = _without(stated, ignore)
+    config = _config_of(settings, folder / CONFIG)
     contents = detect.read(folder if path.name == CONFIG else path)
     contents.config = settings | contents.config | {gpt2.TRANSPOSED: []}  # the places know GPT-2's layout
     with parsing(path):
@@ -62,17 +60,43 @@ def read(path: Path, ignore: Collection[str] = (), dtype: Any = None, with_recip
     merged = _merged_states(layout, checkpoint.states)
     states = {name: _scaling_state(state) for name, state in merged.items()}
     config = dataclasses.replace(config, fp8_head="head" in merged and merged["head"].touched)
-    files = {CONFIG: (folder / CONFIG).read_bytes()} | read_companions(folder)
+    weights = to_ours(layout, {key: _values(stored[key], dtype) for key in layout})
     forms = {key: form_of(stored[key]) for key in layout}
+    if settings.get("quantization_config") != stated.get("quantization_config"):
+        forms = {}  # without those settings, FP8 weights cannot go back as they came
     extras = _extras(contents.tree, checkpoint, {*layout, *copies})
-    origin = FolderOrigin(config, spelling, files, forms, copies, extras, states)
+    settings.pop("transformers_weights", None)  # a save gives the weights their usual names
+    config_text = (folder / CONFIG).read_bytes() if settings == stated else as_json(settings)
+    dtypes = {name: weight.dtype for name, weight in weights.items()}
+    origin = FolderOrigin(spelling, config_text, read_companions(folder), dtypes, forms, copies, extras, states)
     return ModelSource(
         config,
         _recipe(checkpoint) if with_recipe else None,
-        to_ours(layout, {key: _values(stored[key], dtype) for key in layout}),
+        weights,
+        stored[next(iter(layout))].dtype,
         states,
         origin=origin,
     )
+
+
+def _without(settings: Mapping[str, Any], ignore: Collection[str]) -> dict[str, Any]:
+    """A dotted name stands for one key of a section, whose other keys stay."""
+    kept = {}
+    for key, value in settings.items():
+        inner = [name.removeprefix(f"{key}.") for name in ignore if name.startswith(f"{key}.")]
+        if key not in ignore:
+            kept[key] = _without(value, inner) if isinstance(value, dict) else value
+    return kept
+
+
+def _config_of(settings: Mapping[str, Any], file: Path) -> LanguageModelConfig:
+    try:
+        return LanguageModelConfig.from_hugging_face(settings)
+    except (ValueError, TypeError, NotImplementedError) as error:
+        advice = ""
+        if isinstance(error, UnsupportedSetting) and error.dispensable:
+            advice = f" To go on with a model that differs in this, add {error.dispensable!r} to ignore= (--ignore)."
+        raise CheckpointError(f"{file}: {error}{advice}") from error
 
 
 def _values(weight: LazyWeight, dtype: Any) -> Sliceable:

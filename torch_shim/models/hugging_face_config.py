@@ -1,13 +1,14 @@
 """From a `LanguageModelConfig` to a config.json. One is right if reading it gives the same computation."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
 from jax_te.nnx.models.config import LanguageModelConfig, expert_width, layer_kind
-from jax_te.nnx.models.hugging_face import ACTIVATIONS, FAMILIES
+from jax_te.nnx.models.hugging_face import ACTIVATIONS, FAMILIES, family_of
 from torch_shim.errors import CheckpointError, abridged
+from torch_shim.models.tokenizer_files import TOKEN_SETTINGS
 
-_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _COMPARED = [
     "positions",
     "vocab_size",
@@ -44,10 +45,39 @@ def computation(config: LanguageModelConfig) -> dict[str, Any]:
 
 
 def settings_for(config: LanguageModelConfig, earlier: Mapping[str, Any]) -> dict[str, Any]:
-    """The config.json of the first family that can be this model. Its special tokens are those of `earlier`."""
+    """The config.json of this model. `earlier` is the one that it was loaded with, if any, and changes least."""
+    if not earlier:
+        return _first_fitting(config, list(FAMILIES)) | dict.fromkeys(TOKEN_SETTINGS)
+    kind = family_of(earlier)
+    edited = _edited(earlier, kind, config)
+    if edited is not None:
+        return edited
+    settings = _first_fitting(config, [kind, *FAMILIES])
+    if settings["model_type"] != kind:  # another family has other default tokens
+        settings |= dict.fromkeys(TOKEN_SETTINGS)
+    carried = (*TOKEN_SETTINGS, "dtype", "torch_dtype", "quantization_config")
+    return settings | {name: earlier[name] for name in carried if name in earlier}
+
+
+def _edited(earlier: Mapping[str, Any], kind: str, config: LanguageModelConfig) -> dict[str, Any] | None:
+    """`earlier` with the settings in which the model has changed, or None if that does not describe the model."""
+    old = _settings(LanguageModelConfig.from_hugging_face(earlier), kind)
+    new = _settings(config, kind)
+    edited = dict(earlier) | {name: value for name, value in new.items() if value != old.get(name)}
+    if "output_router_logits" in old.keys() - new.keys():
+        edited["output_router_logits"] = False
+    with contextlib.suppress(ValueError, NotImplementedError):
+        reached = LanguageModelConfig.from_hugging_face(edited)
+        if computation(reached) == computation(config) and _settings(reached, kind) == new:
+            return edited
+    return None
+
+
+def _first_fitting(config: LanguageModelConfig, kinds: list[str]) -> dict[str, Any]:
+    """The config.json of the first of these families that can be this model."""
     wanted, misses = computation(config), {}
-    for kind, family in FAMILIES.items():
-        settings = {"architectures": [family.architecture], "model_type": kind, **_settings(config, kind)}
+    for kind in kinds:
+        settings = {"architectures": [FAMILIES[kind].architecture], "model_type": kind, **_settings(config, kind)}
         try:
             reached = computation(LanguageModelConfig.from_hugging_face(settings))
         except (ValueError, NotImplementedError):
@@ -56,7 +86,7 @@ def settings_for(config: LanguageModelConfig, earlier: Mapping[str, Any]) -> dic
         if kind == "llama" and config.hidden_size % config.num_attention_heads:  # transformers refuses such a Llama
             misses[kind].append(f"num_attention_heads={config.num_attention_heads}")
         if not misses[kind]:
-            return settings | {name: earlier.get(name) for name in _TOKEN_IDS}
+            return settings
     nearest = min(misses, key=lambda kind: len(misses[kind]))
     raise CheckpointError(
         f"No family that jax-te knows in transformers can be this model. The nearest, {nearest}, cannot have "

@@ -8,13 +8,13 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
 from flax import nnx
 
 from jax_te.nnx.models.language_model import LanguageModel
 from jax_te.training.adamw import CompactAdamState, convert_adamw_state
-from torch_shim.checkpoints.adam import AdamState
+from torch_shim.checkpoints.adam import AdamState, master_weight
 from torch_shim.checkpoints.checkpoint import without_wrappers
+from torch_shim.checkpoints.loading.optimizer_variables import OptimizerMismatchError, adam_nodes
 from torch_shim.checkpoints.sources import read_optimizer
 from torch_shim.errors import CheckpointError, abridged
 from torch_shim.formats.tensors import DTYPES, Tensor
@@ -22,6 +22,7 @@ from torch_shim.models.assembly import named_parameters
 from torch_shim.models.hugging_face import folder_of
 from torch_shim.models.hugging_face_keys import Place, Spelling, places, to_ours, to_theirs
 from torch_shim.models.hugging_face_origin import FolderOrigin
+from torch_shim.models.optimizer_source import OptimizerSource
 from torch_shim.models.slices import Box, Sliceable
 
 FILE = "optimizer.pt"
@@ -39,21 +40,23 @@ def _grouped(layout: Mapping[str, Place], grouping: str) -> list[list[str]]:
     return [[key for key in layout if (len(layout[key].shape) > 1) == decays] for decays in (True, False)]
 
 
-def read_moments(path: Path, model: LanguageModel) -> tuple[int, Named, Named]:
-    """The step count and the two moments, with the names and layouts of the model's parameters."""
+def read(path: Path, model: LanguageModel) -> OptimizerSource:
+    """Adam's state, with the names and layouts of the model's parameters."""
     file = folder_of(path) / FILE
     if not file.is_file() or not isinstance(model.origin, FolderOrigin):
         raise CheckpointError(f"{file} is missing, or the model was not loaded from a Hugging Face folder.")
     adam, notes = read_optimizer(file)
     if adam is None:
         raise CheckpointError(" ".join([f"{file} holds no state of Adam or AdamW.", *notes]))
+    if problems := adam.differences_from_adamw():
+        raise OptimizerMismatchError(problems)
     for layout, keys in _namings(adam, model):
         entries = {key: adam.state.get(index) for index, key in keys.items()}
         if entries.keys() == layout.keys() and all(
             entry is None or entry["exp_avg"].shape == layout[key].shape for key, entry in entries.items()
         ):
             mu, nu = (to_ours(layout, _moments(layout, entries, name)) for name in ("exp_avg", "exp_avg_sq"))
-            return adam.step(), mu, nu
+            return OptimizerSource(adam.step(), mu, nu, _masters(layout, entries, model))
     raise CheckpointError(
         f"It is not certain which parameters the state in {file} belongs to. It must cover the whole model, with "
         "names, in one group as from AdamW(model.parameters()), or in the two groups of transformers' Trainer."
@@ -84,6 +87,17 @@ def _moments(layout: Mapping[str, Place], entries: Mapping[str, Any], name: str)
     return {key: Sliceable.of(entries[key][name] if entries[key] else zeros(layout[key].shape)) for key in layout}
 
 
+def _masters(layout: Mapping[str, Place], entries: Mapping[str, Any], model: LanguageModel) -> Named:
+    """FusedAdam's float32 copies of the weights. It may store only their difference from the model's bfloat16."""
+    if not all(entry and "master_param" in entry for entry in entries.values()):
+        return {}
+    weights = to_theirs(layout, named_parameters(model))
+    masters = {
+        key: master_weight(weights[key].as_tensor(DTYPES["bfloat16"]), entries[key]["master_param"]) for key in layout
+    }
+    return to_ours(layout, {key: Sliceable.of(master) for key, master in masters.items()})
+
+
 def state_dict(
     model: LanguageModel, optimizer: nnx.Optimizer, settings: Mapping[str, Any] | None, grouping: str, family: str
 ) -> dict[str, Any]:
@@ -102,9 +116,7 @@ def state_dict(
 
 def _adam(optimizer: nnx.Optimizer, settings: Mapping[str, Any] | None) -> tuple[Any, dict[str, Any]]:
     """Adam's part of the state, and the settings of a group. torch takes those from the file, not from its own code."""
-    kinds = (optax.ScaleByAdamState, CompactAdamState)
-    nodes = jax.tree.leaves(optimizer.opt_state, is_leaf=lambda node: isinstance(node, kinds))
-    if len(found := [node for node in nodes if isinstance(node, kinds)]) != 1:
+    if len(found := adam_nodes(optimizer)) != 1:
         raise CheckpointError(f"The optimizer must hold one state of optax.adamw or te.adamw; it has {len(found)}.")
     given = _OPTAX_DEFAULTS | dict(settings or {})
     if given.keys() != {"learning_rate", *_OPTAX_DEFAULTS}:

@@ -5,31 +5,13 @@ import functools
 import hashlib
 import zlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jax_te.nnx.models.config import LanguageModelConfig
 from jax_te.scaling.state import ScalingState
 from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Tensor, raw_bytes
 from torch_shim.models.hugging_face_keys import Spelling
-
-CONFIG = "config.json"
-_COMPANIONS = [
-    "tokenizer*",
-    "*.tiktoken",
-    "tekken.json",
-    "vocab.*",
-    "merges.txt",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.*",
-    "additional_chat_templates/*",
-    "generation_config.json",
-    "LICENSE*",
-    "NOTICE*",
-]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -37,16 +19,19 @@ class FolderOrigin:
     """It is static under `jit`, so two loads of one folder compare equal and share their compiled steps.
 
     Attributes:
-      files: config.json and the tokenizer's files.
+      config_text: Its config.json, without the settings that were ignored.
+      companions: The tokenizer's files and the like.
+      dtypes: The stored type of each of our parameters.
       forms: How each parameter was stored, without its values.
       copies: Keys that repeat another key's tensor.
       extras: The tensors that are no parameters: buffers, static scales and TE's state.
       states: The delayed scales of each of our products, as they were read.
     """
 
-    config: LanguageModelConfig
     spelling: Spelling
-    files: Mapping[str, bytes]
+    config_text: bytes
+    companions: Mapping[str, bytes]
+    dtypes: Mapping[str, np.dtype]
     forms: Mapping[str, LazyWeight]
     copies: Mapping[str, str]
     extras: Mapping[str, Tensor]
@@ -54,9 +39,9 @@ class FolderOrigin:
 
     @functools.cached_property
     def _digest(self) -> bytes:
-        digest = hashlib.sha256(repr((self.config, self.spelling, self.copies, self.forms, list(self.files))).encode())
+        digest = hashlib.sha256(repr((self.spelling, self.copies, self.forms, list(self.companions))).encode())
         scales = [form.scale_inv for form in self.forms.values() if isinstance(form, Fp8Weight)]
-        for data in self.files.values():
+        for data in (self.config_text, *self.companions.values()):
             digest.update(data)
         for tensor in (*self.extras.values(), *scales):
             digest.update(raw_bytes(tensor.read()))
@@ -73,15 +58,6 @@ class FolderOrigin:
 
     def __repr__(self) -> str:
         return f"<a Hugging Face folder of {self.spelling.family}>"
-
-
-def companions(folder: Path) -> list[Path]:
-    """The files that go with a model, whatever its weights."""
-    return sorted({file for pattern in _COMPANIONS for file in folder.glob(pattern) if file.is_file()})
-
-
-def read_companions(folder: Path) -> dict[str, bytes]:
-    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in companions(folder)}
 
 
 def in_memory(tensor: Tensor) -> Tensor:

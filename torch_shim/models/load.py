@@ -19,7 +19,7 @@ from jax_te.products.dense import FLOAT_TYPES
 from jax_te.recipes import Recipe, check_recipe
 from jax_te.scaling.state import ScalingState
 from torch_shim.errors import CheckpointError, abridged
-from torch_shim.formats.files import expanded
+from torch_shim.formats.files import local_path
 from torch_shim.models import hugging_face, megatron
 from torch_shim.models.assembly import ModelMismatchError, on_devices, read_parameters, scaled_products
 from torch_shim.models.slices import Sliceable
@@ -31,7 +31,7 @@ def load_model(
     *,
     recipe: Recipe | None = ...,  # type: ignore[assignment]
     dtype: DTypeLike | None = None,
-    param_dtype: DTypeLike | None = None,
+    param_dtype: DTypeLike | None = jnp.float32,
     ignore: Collection[str] = (),
     **changes: Any,
 ) -> LanguageModel:
@@ -44,7 +44,8 @@ def load_model(
       path: A folder with a config.json, or a Megatron run or one of its iterations.
       recipe: The default is the checkpoint's own, or high precision if it has none. None is always high precision.
       dtype: The type to compute in. The default is the stored one, or bfloat16 in the place of float16.
-      param_dtype: By default each parameter has the narrowest type that holds both its stored type and `dtype`.
+      param_dtype: The parameters' type. Only float32 keeps the small updates of every optimizer. With bfloat16, which
+        halves their memory, train with `te.adamw`.
       ignore: The names of settings in the checkpoint to go on without, which would otherwise be refused.
       **changes: Fields of `tenn.LanguageModelConfig` to set, such as `remat=True`.
 
@@ -68,16 +69,17 @@ def load_model(
         check_recipe(recipe)
     if unknown := set(changes) - {field.name for field in dataclasses.fields(LanguageModelConfig)}:
         raise TypeError(f"load_model takes no argument {abridged(sorted(unknown))}, nor does LanguageModelConfig.")
-    source = read_source(path, ignore, dtype=param_dtype or dtype, with_recipe=recipe is ...)  # type: ignore[comparison-overlap]
+    param_dtype = _float_type("param_dtype", param_dtype or jnp.float32)
+    source = read_source(path, ignore, dtype=param_dtype, with_recipe=recipe is ...)  # type: ignore[comparison-overlap]
     recipe = source.recipe if recipe is ... else recipe  # type: ignore[comparison-overlap]
     config, compute = dataclasses.replace(source.config, **changes), _compute_dtype(source, dtype)
 
     def build() -> LanguageModel:
-        return LanguageModel(config, recipe=recipe, dtype=compute, param_dtype=param_dtype or compute, rngs=nnx.Rngs(0))
+        return LanguageModel(config, recipe=recipe, dtype=compute, param_dtype=param_dtype, rngs=nnx.Rngs(0))
 
     model = nnx.eval_shape(build)
     states = _fitted_states(model, source.states)
-    arrays = read_parameters(model, source.weights, lambda stored: param_dtype or jnp.promote_types(stored, compute))
+    arrays = read_parameters(model, source.weights, param_dtype)
     for variable_path, array in arrays.items():
         follow(model, variable_path).set_value(array)
     if jax.tree.leaves(nnx.state(model, nnx.RngState)):
@@ -93,7 +95,7 @@ def read_source(
     path: PathLike, ignore: Collection[str] = (), *, dtype: DTypeLike | None = None, with_recipe: bool = True
 ) -> ModelSource:
     """`dtype` is the narrowest type for the values of FP8 weights."""
-    folder, ignore = expanded(path), (ignore,) if isinstance(ignore, str) else tuple(ignore)
+    folder, ignore = local_path(path), (ignore,) if isinstance(ignore, str) else tuple(ignore)
     if not folder.exists():
         raise FileNotFoundError(
             f"There is no model at {folder}. For one on the Hugging Face Hub, pass the folder that "
@@ -110,12 +112,16 @@ def read_source(
 
 
 def _compute_dtype(source: ModelSource, dtype: DTypeLike | None) -> np.dtype:
-    if dtype is None:
-        embedding = source.weights.get("embedding.embedding")
-        stored = jnp.dtype(embedding.dtype if embedding else jnp.float32)
-        return jnp.dtype(jnp.bfloat16) if stored == jnp.float16 else jax.dtypes.canonicalize_dtype(stored)
+    if dtype is not None:
+        return _float_type("dtype", dtype)
+    if source.dtype == jnp.float16:  # it would need a loss scale
+        return jnp.dtype(jnp.bfloat16)
+    return jax.dtypes.canonicalize_dtype(source.dtype)
+
+
+def _float_type(name: str, dtype: DTypeLike) -> np.dtype:
     if jnp.dtype(dtype) not in FLOAT_TYPES:
-        raise TypeError(f"dtype must be float32, bfloat16 or float16; got {jnp.dtype(dtype)}. FP8 comes from recipe=.")
+        raise TypeError(f"{name} must be float32, bfloat16 or float16; got {jnp.dtype(dtype)}. FP8 comes from recipe=.")
     return jnp.dtype(dtype)
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import warnings
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -27,9 +26,15 @@ from torch_shim.te.columns import Versions
 
 @dataclasses.dataclass(frozen=True)
 class MegatronOrigin:
-    """The plain arguments of the run that a model came from, as JSON. They go back into a checkpoint for Megatron."""
+    """What a model remembers of its run.
+
+    Attributes:
+      arguments: The run's plain arguments as JSON, without the ignored ones. They go back to Megatron.
+      dtypes: The stored type of each of our parameters.
+    """
 
     arguments: str = dataclasses.field(repr=False)
+    dtypes: Mapping[str, np.dtype] = dataclasses.field(repr=False, hash=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,9 +70,6 @@ def open_run(path: Path) -> Run:
     with parsing(folder):
         checkpoint = from_contents(contents, Versions(), None, lambda key: True)
         sources = megatron_settings.run_settings(megatron.saved_args(contents.tree), megatron.run_configuration(folder))
-    for note in checkpoint.notes:
-        if note.startswith(megatron.ASSUMED_GATES):
-            warnings.warn(note, stacklevel=4)
     return Run(contents, checkpoint, sources)
 
 
@@ -75,6 +77,8 @@ def read(path: Path, ignore: Collection[str] = ()) -> ModelSource:
     """`ignore` names settings to go on without."""
     run = open_run(path)
     stored = run.checkpoint.weights
+    if not set(ignore) & set(megatron.INTERLEAVING_SETTINGS):
+        megatron.refuse_assumed_gates(run.checkpoint.notes, "name that setting in ignore= (--ignore)")
     if megatron_names.EMBEDDING not in stored:
         raise CheckpointError(
             f"{path} is not a GPT of Megatron-Core: it has no {megatron_names.EMBEDDING}, but {abridged(stored)}. "
@@ -89,9 +93,12 @@ def read(path: Path, ignore: Collection[str] = ()) -> ModelSource:
         if run.sources[0].get("fp8_param_gather"):  # shards with scales of their own were joined in float32
             dtype = embedding.dtype
             weights = {k: w.map(lambda values: values.astype(dtype, copy=False), dtype) for k, w in weights.items()}
-        origin = MegatronOrigin(json.dumps(_plain(megatron.saved_args(run.contents.tree))))
+        weights = megatron_names.to_ours(weights, config)
+        arguments = _plain(megatron.saved_args(run.contents.tree))
+        arguments = {name: value for name, value in arguments.items() if name not in ignore}
+        origin = MegatronOrigin(json.dumps(arguments), {name: weight.dtype for name, weight in weights.items()})
         states = _states(run.checkpoint, config, recipe)
-        return ModelSource(config, recipe, megatron_names.to_ours(weights, config), states, origin=origin)
+        return ModelSource(config, recipe, weights, embedding.dtype, states, origin=origin)
 
 
 def sliceable(weight: LazyWeight) -> Sliceable:

@@ -2,8 +2,9 @@
 
 import functools
 import json
-import os
+import math
 import re
+import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,13 @@ import jax_te as te
 from jax_te.nnx.models.config import LanguageModelConfig
 from jax_te.nnx.models.language_model import LanguageModel
 from jax_te.nnx.scaling import find_scalings
-from torch_shim.formats import distributed_writer, megatron, tiles, torch_save
+from torch_shim.errors import CheckpointError
+from torch_shim.formats import distributed, distributed_writer, megatron, output, tiles, torch_save
 from torch_shim.formats.distributed import Chunked
 from torch_shim.formats.files import EXTRA_STATE
-from torch_shim.formats.output import atomic_output
 from torch_shim.formats.pickles import Global, Reduce
 from torch_shim.formats.tensors import Tensor, plain
-from torch_shim.models import assembly, megatron_names, megatron_settings
+from torch_shim.models import assembly, fp8_weights, megatron_flags, megatron_names, megatron_settings
 from torch_shim.models.megatron import MegatronOrigin
 from torch_shim.models.slices import Sliceable
 from torch_shim.te import extra_state, recipes, trainers
@@ -36,39 +37,75 @@ Place = tuple[str, tiles.Sizes, tiles.Sizes]  # a stored key, an index into its 
 
 
 def write(model: LanguageModel, path: Path, overwrite: bool = False) -> None:
-    config, states = model.config, assembly.named_states(model)
-    carried = json.loads(model.origin.arguments) if isinstance(model.origin, MegatronOrigin) else {}
-    weights = megatron_names.to_megatron(assembly.named_parameters(model), config)
-    args = {f"{kind}_model_parallel_size": 1 for kind in ("tensor", "pipeline", "expert")} | {"moe_grouped_gemm": True}
-    args = megatron_settings.arguments_of(config, args | carried)
-    args |= trainers.to_megatron(next((scaling.recipe for _, scaling in find_scalings(model) if scaling.recipe), None))
+    """Every process calls this. The first one writes, and prints the flags to start Megatron with."""
+    weights: Mapping[str, Sliceable] = assembly.named_parameters(model)
+    if model.origin is not None:
+        weights = fp8_weights.in_stored_types(weights, model.origin.dtypes)
+    weights = megatron_names.to_megatron(weights, model.config)
+    args = _arguments(model)
     common = {
         "args": Reduce(Global("argparse.Namespace"), state=args, new=True),
         "checkpoint_version": 3.0,
         "iteration": 0,
     }
-    tensors, objects = _tensors(weights, config, args), dict(_extra_states(weights, states, config, args))
-    if os.path.lexists(path):  # on every process, so that all of them raise
-        _check_replaceable(path)
-        if not overwrite and any(path.iterdir()):
-            raise FileExistsError(f"{path} exists. Choose another path, or pass overwrite=True.")
+    tensors = _tensors(weights, model.config, args)
+    objects = dict(_extra_states(weights, assembly.named_states(model), model.config, args))
+    if jax.process_index() == 0:
+        output.clear_abandoned(path)
+    output.replaced_files(path, overwrite, _earlier_release)  # on every process, so that all of them raise
     assembly.wait_for_all()
-    if jax.process_index():  # the others only take part in gathering the weights
+    if jax.process_index() > 0:  # the others only take part in gathering the weights
         for _, _, opened in (chunk for tensor in tensors.values() for chunk in tensor.chunks):
             plain(opened()).read()
     else:
-        with atomic_output(path, True, _check_replaceable) as staged:
-            (folder := staged / _RELEASE).mkdir(parents=True)
+        with output.new_folder(path, overwrite, _earlier_release) as staged:
+            folder = staged / _RELEASE
+            folder.mkdir(parents=True)
             distributed_writer.write(tensors | objects | {megatron.COMMON_STATE: [common]}, folder)
             torch_save.write(common, folder / "common.pt", lambda count: None)  # where older releases look for it
             (folder / "metadata.json").write_text(json.dumps(_BACKENDS))
             (staged / megatron.TRACKER).write_text(_RELEASE)
+        flags = shlex.join(["--load", str(path), *megatron_flags.flags_for(args, model.dtype)])
+        print(f"Start Megatron-LM with these flags, and with those of your tokenizer, data and training:\n{flags}")
     assembly.wait_for_all()
 
 
-def _check_replaceable(path: Path) -> None:
-    if not path.is_dir() or {each.name for each in path.iterdir()} - {_RELEASE, megatron.TRACKER}:
-        raise FileExistsError(f"{path} holds more than a release for Megatron, so it is kept. Choose another path.")
+def _arguments(model: LanguageModel) -> dict[str, Any]:
+    """Megatron-LM's arguments for the model, over those of the run that it came from."""
+    config = model.config
+    carried = {}
+    if isinstance(model.origin, MegatronOrigin):
+        carried = json.loads(model.origin.arguments)
+    elif config.softmax_scale is not None and not math.isclose(config.softmax_scale, config.head_size**-0.5):
+        raise CheckpointError(f"Megatron-LM has no flag for a model with softmax_scale={config.softmax_scale}.")
+    defaults = {
+        "tensor_model_parallel_size": 1,
+        "pipeline_model_parallel_size": 1,
+        "expert_model_parallel_size": 1,
+        "moe_grouped_gemm": True,
+        # Megatron's check_checkpoint_args reads these too. It compares the tokenizer only under --vocab-file.
+        "make_vocab_size_divisible_by": math.gcd(config.vocab_size, 128),
+        "tokenizer_type": "GPT2BPETokenizer",
+        "add_position_embedding": True,
+        "data_parallel_random_init": False,
+        "global_batch_size": None,
+    }
+    at_the_start = {"consumed_train_samples": 0, "skipped_train_samples": 0, "consumed_valid_samples": 0}
+    args = megatron_settings.arguments_of(config, defaults | carried | at_the_start)
+    recipe = next((scaling.recipe for _, scaling in find_scalings(model) if scaling.recipe), None)
+    return args | trainers.to_megatron(recipe)
+
+
+def _earlier_release(folder: Path, present: set[str]) -> set[str]:
+    """All the files in the folder, if `write` made them."""
+    names = (distributed_writer.DATA, distributed.METADATA, "common.pt", "metadata.json")
+    written = {megatron.TRACKER, *(f"{_RELEASE}/{name}" for name in names)}
+    common = f"{_RELEASE}/common.pt"
+    if common not in present or not torch_save.is_from_our_writer(folder / common):
+        written = set()
+    links = {name for name in present if (folder / name).is_symlink()}
+    output.refuse_foreign(folder, (present - written) | links, "a release from save_model")
+    return present
 
 
 def _places(key: str, config: LanguageModelConfig, args: Mapping[str, Any]) -> list[Place]:

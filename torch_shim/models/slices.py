@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from torch_shim.errors import CheckpointError, abridged
-from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Tensor
+from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Tensor, cast
 
 Box = tuple[slice, ...]  # for each axis, a slice with a start, a stop and no step
 
@@ -33,7 +33,10 @@ class Sliceable:
 
     def as_tensor(self, dtype: Any = None) -> Tensor:
         wanted = np.dtype(dtype or self.dtype)
-        return Tensor(self.shape, wanted, lambda: self.read().astype(wanted, copy=False))
+        return Tensor(self.shape, wanted, self.astype(wanted).read)
+
+    def astype(self, dtype: np.dtype) -> "Sliceable":
+        return self.map(lambda values: cast(values, dtype), dtype)
 
     def map(self, fn: Callable[[np.ndarray], np.ndarray], dtype: Any = None) -> "Sliceable":
         """`fn` of each value."""

@@ -14,7 +14,7 @@ import jax_te as te
 import jax_te.nnx as tenn
 from jax_te.checkpoints.stored_format import PathLike
 from jax_te.nnx.scaling import find_scalings
-from torch_shim.formats.files import expanded
+from torch_shim.formats.files import local_path
 from torch_shim.formats.tensors import Fp8Weight
 from torch_shim.models.assembly import named_states, parameter_shapes
 from torch_shim.models.hugging_face import folder_of
@@ -61,7 +61,7 @@ class Verification:
 def verify(path: PathLike, *, recipe: Any = ..., dtype: Any = "float32", ignore: Any = ()) -> Verification:
     """The recipe defaults to the checkpoint's own, or else to current scaling. `dtype` is the type to compute in."""
     model = load_model(path, recipe=recipe, dtype=dtype, ignore=ignore)
-    folder = folder_of(expanded(path)) if isinstance(model.origin, FolderOrigin) else None
+    folder = folder_of(local_path(path)) if isinstance(model.origin, FolderOrigin) else None
     tokens, text = _tokens(model.config, folder)
     with te.autocast(enabled=False), jax.default_matmul_precision("highest"):
         plain = np.asarray(model(tokens[:, :-1]), np.float32)

@@ -63,6 +63,7 @@ _NOT_HONOURED = [
     "attention_multiplier",
     "attn_logit_softcapping",
     "clip_qkv",
+    "configuration_files",
     "dual_chunk_attention_config",
     "embedding_multiplier",
     "final_logit_softcapping",
@@ -119,8 +120,21 @@ class _Settings(dict[str, Any]):
         raise ValueError(f"This config.json lacks {name}.")
 
 
-def _refusal(name: str, value: Any, hint: str = "") -> ValueError:
-    return ValueError(f"LanguageModel does not support {name}={value!r} in config.json. {hint}".strip())
+class UnsupportedSetting(ValueError):
+    """A config.json asks for something that a `LanguageModel` does not do.
+
+    Attributes:
+      dispensable: The setting's dotted name, if the weights still make a model without it.
+    """
+
+    def __init__(self, message: str, dispensable: str | None = None) -> None:
+        super().__init__(message)
+        self.dispensable = dispensable
+
+
+def _refusal(name: str, value: object, hint: str = "", *, dispensable: bool = True) -> UnsupportedSetting:
+    message = f"LanguageModel does not support {name}={value!r} in config.json. {hint}".strip()
+    return UnsupportedSetting(message, name if dispensable else None)
 
 
 def read_settings(mapping: Mapping[str, Any]) -> dict[str, Any]:
@@ -168,7 +182,7 @@ def _refuse_unhonoured(given: _Settings) -> None:
         raise _refusal("auto_map", given["auto_map"], "The model has code of its own, which may compute anything.")
     settings = given.get("quantization_config") or {}
     if settings and (method := settings.get("quant_method")) not in _FP8_METHODS:
-        raise _refusal("quantization_config.quant_method", method, "Of quantized weights it reads only FP8.")
+        raise _refusal("quantization_config.quant_method", method, "It reads only FP8.", dispensable=False)
     if settings.get("transform_config"):
         raise _refusal("quantization_config.transform_config", settings["transform_config"])
 
@@ -183,7 +197,7 @@ def _check_types(given: _Settings) -> None:
 
 def _activation(given: _Settings, name: str, gated: bool) -> str:
     if given[name] not in ACTIVATIONS:
-        raise _refusal(name, given[name], f"It has {', '.join(ACTIVATIONS)}.")
+        raise _refusal(name, given[name], f"It has {', '.join(ACTIVATIONS)}.", dispensable=False)
     return ACTIVATIONS[given[name]][gated]
 
 
@@ -264,14 +278,16 @@ def _rope(kind: str, given: _Settings) -> dict[str, Any]:
     section = "rope_scaling" if given.get("rope_scaling") else "rope_parameters"
     stated = given.get(section) or {}
     rope = _Settings({key: value for key, value in stated.items() if value is not None})
-    style = rope.get("rope_type", rope.get("type", "default"))
+    style_key = "rope_type" if "rope_type" in rope else "type"
+    style = rope.get(style_key, "default")
     if style not in _OWN_ROPE_KEYS:
-        raise _refusal(f"{section}.rope_type", style, f"It has {', '.join(_OWN_ROPE_KEYS)}.")
+        raise _refusal(f"{section}.{style_key}", style, f"It has {', '.join(_OWN_ROPE_KEYS)}.")
     if unknown := sorted(set(rope) - _ROPE_KEYS - set(_OWN_ROPE_KEYS[style].split())):
         raise _refusal(f"{section}.{unknown[0]}", rope[unknown[0]])
     share = rope.get("partial_rotary_factor", given.get("partial_rotary_factor")) or 1.0
     if share != 1 and "partial_rotary_factor" not in FAMILIES[kind].defaults:
-        raise _refusal("partial_rotary_factor", share, f"transformers' {kind} turns every channel whatever this says.")
+        name = f"{section}.partial_rotary_factor" if "partial_rotary_factor" in rope else "partial_rotary_factor"
+        raise _refusal(name, share, f"transformers' {kind} turns every channel whatever this says.")
     base = rope.get("rope_theta", given["rope_theta"])
     return {"rotary_base": base, "rotary_percent": share, "rope_scaling": _rope_scaling(style, rope, given)}
 

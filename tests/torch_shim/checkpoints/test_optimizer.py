@@ -1,9 +1,11 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from flax import nnx
 
+import jax_te as te
 import torch_shim
 from tests.helpers import assert_close, assert_same_bits
 from tests.torch_shim.helpers import assert_same_tree, randomised, values
@@ -121,7 +123,15 @@ def test_moments_follow_the_layout_of_their_weights():
 
 
 @pytest.mark.parametrize(
-    ("tx", "settings", "message"), [(optax.sgd(0.1), {}, "no Adam moments"), (None, {"amsgrad": True}, "amsgrad")]
+    ("tx", "settings", "message"),
+    [
+        *(
+            (make(0.1), {}, "no Adam moments")
+            for make in (optax.sgd, optax.lion, optax.rmsprop, optax.amsgrad, optax.adabelief)
+        ),
+        (optax.contrib.schedule_free(optax.adam(0.1), 0.1), {}, "optimizer's z"),
+        (None, {"amsgrad": True}, "amsgrad"),
+    ],
 )
 def test_an_optimizer_of_another_kind_changes_nothing(tx, settings, message):
     model, optimizer = two_layers(tx)
@@ -132,3 +142,34 @@ def test_an_optimizer_of_another_kind_changes_nothing(tx, settings, message):
     with pytest.raises(torch_shim.CheckpointError, match="optimizer_source"):
         torch_shim.load_checkpoint(model, source["model"], optimizer=optimizer)
     assert_same_tree((values(model), values(optimizer)), before)
+
+
+def compact():
+    return te.adamw(0.1, state="compact")
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        compact(),
+        optax.MultiSteps(optax.chain(optax.clip_by_global_norm(1.0), compact()), 2),
+        optax.apply_if_finite(compact(), 3),
+        optax.inject_hyperparams(te.adamw)(learning_rate=0.1, state="compact"),
+        optax.partition({1: compact(), 2: optax.adam(0.1)}, lambda params: jax.tree.map(jnp.ndim, params)),
+    ],
+    ids=["alone", "accumulating", "guarded", "injected", "beside float32 state"],
+)
+def test_compact_state_gets_both_moments(tx):
+    model, optimizer = two_layers(tx)
+    torch_shim.load_checkpoint(model, saved([["0.weight", "0.bias", "1.weight", "1.bias"]]), optimizer=optimizer)
+    state = te.convert_adamw_state(nnx.pure(optimizer.opt_state), "float32")
+    for moment in ("mu", "nu"):
+        found = jax.tree.leaves([tree for _, tree in optax.tree.get_all_with_path(state, moment)])
+        np.testing.assert_allclose(sorted(float(leaf.mean()) for leaf in found), [1, 2, 3, 4], rtol=2**-3)
+    assert {int(count) for _, count in optax.tree.get_all_with_path(state, "count")} == {5}
+
+
+def test_a_moving_average_starts_afresh():
+    model, optimizer = two_layers(optax.chain(optax.scale_by_adam(), optax.ema(0.9)))
+    torch_shim.load_checkpoint(model, saved([["0.weight", "0.bias", "1.weight", "1.bias"]]), optimizer=optimizer)
+    assert [int(state.count[...]) for state in optimizer.opt_state] == [5, 0]

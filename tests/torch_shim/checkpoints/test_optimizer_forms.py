@@ -51,11 +51,10 @@ def assert_same_moments(ours, model, theirs):
 
 
 @pytest.mark.parametrize(("order", "stated"), [(sorted, "sorted"), (list, "state_dict")])
-def test_an_order_that_shapes_cannot_confirm_is_told_and_can_be_stated(order, stated, torch):
+def test_an_order_that_shapes_cannot_confirm_must_be_stated(order, stated, torch):
     theirs = trained(torch, by_kind(order))
-    with pytest.warns(UserWarning, match=f'optimizer_names="{stated}"'):
-        _, report = load(state_dicts(*theirs))
-    assert report.optimizer_names[:3] == ("q.weight", "k.weight", "v.weight")
+    with pytest.raises(CheckpointError, match=f'optimizer_names="{stated}"'):
+        load(state_dicts(*theirs))
     ours, report = load(state_dicts(*theirs), optimizer_names=stated)
     assert_same_moments(ours, *theirs)
     assert_same_moments(load(state_dicts(*theirs), optimizer_names=report.optimizer_names)[0], *theirs)

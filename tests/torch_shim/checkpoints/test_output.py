@@ -21,7 +21,7 @@ from torch_shim import CheckpointError, convert_checkpoint, export_checkpoint
 from torch_shim.checkpoints import convert
 from torch_shim.checkpoints.checkpoint import Checkpoint
 from torch_shim.checkpoints.sources import read_checkpoint
-from torch_shim.formats.output import atomic_output
+from torch_shim.formats.output import new_file
 
 STORED = Path(__file__).parent / "data"
 
@@ -46,7 +46,9 @@ def folder(source, tmp_path):
     return tmp_path / "converted"
 
 
-@pytest.mark.parametrize("name", ["README.md", ".git/HEAD", "model.kernel/notes", "model.old/1", "_METADATA.bak"])
+@pytest.mark.parametrize(
+    "name", ["README.md", ".git/HEAD", "model.kernel/notes", "model.kernel/1.0", "model.old/.zarray", "_METADATA.bak"]
+)
 def test_a_folder_with_anything_else_is_not_overwritten(name, source, folder):
     (folder / name).parent.mkdir(exist_ok=True)
     (folder / name).write_text("mine")
@@ -99,31 +101,46 @@ def test_nothing_replaces_its_own_source(source, folder, tmp_path):
 
 
 KILLED_WRITER = """
-import os, pathlib, runpy, signal, sys
-atomic_output = runpy.run_path(sys.argv[1])["atomic_output"]
-pathlib.Path.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)  # the old folder has just been moved aside
-with atomic_output(pathlib.Path(sys.argv[2]), True) as new:
+import itertools, os, pathlib, signal, sys
+from torch_shim.formats import output
+renames, rename = itertools.count(), pathlib.Path.rename
+def rename_until_killed(*paths):
+    if next(renames) == int(sys.argv[2]):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return rename(*paths)
+pathlib.Path.rename = rename_until_killed
+with output.new_folder(pathlib.Path(sys.argv[1]), True, lambda folder, present: present) as new:
     new.mkdir()
+    for name in "bc":
+        (new / name).write_text("new")
 """
 
 
-@pytest.mark.parametrize("next_output", ["converted", "another"])
-def test_the_next_run_clears_a_killed_one_and_puts_back_what_it_had_moved(next_output, source, folder, tmp_path):
-    before, module = snapshot(folder), sys.modules[atomic_output.__module__].__file__
-    assert subprocess.run([sys.executable, "-c", KILLED_WRITER, module, folder]).returncode == -signal.SIGKILL
-    assert not folder.exists() and any(tmp_path.glob(".*.partial"))
-    if next_output == folder.name:
-        with pytest.raises(FileExistsError, match="overwrite"):
-            convert_checkpoint(source, folder)
-    else:
-        convert_checkpoint(source, tmp_path / next_output)
-    assert snapshot(folder) == before and not any(tmp_path.glob(".*.partial"))
+@pytest.mark.parametrize("renames", range(5))
+def test_the_next_writer_undoes_or_finishes_a_killed_one(renames, tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_text("old")
+    command = [sys.executable, "-c", KILLED_WRITER, tmp_path, str(renames)]
+    assert subprocess.run(command, cwd=Path(__file__).parents[3]).returncode == -signal.SIGKILL
+    assert len({file.read_text() for file in tmp_path.glob("[abc]")}) <= 1
+    with pytest.raises(FileExistsError, match="something other than"):
+        convert_checkpoint({"weight": np.ones(2)}, tmp_path)
+    expected = {"a": "old", "b": "old"} if renames < 3 else {"b": "new", "c": "new"}
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == expected
+
+
+def test_a_file_keeps_its_link_and_its_permissions(source, tmp_path):
+    source.chmod(0o600)
+    (tmp_path / "latest.pt").symlink_to(source)
+    torch_shim.save_checkpoint(layer(1), tmp_path / "latest.pt", overwrite=True)
+    assert (tmp_path / "latest.pt").is_symlink() and source.stat().st_mode & 0o777 == 0o600
+    assert_same_bits(contents(source)["weight"], layer(1).kernel[...].T)
 
 
 def test_a_running_writer_and_other_programs_keep_their_partial_output(source, tmp_path):
     (theirs := tmp_path / ".out.pt.download.partial").mkdir()
     (theirs / "chunk").write_text("theirs")
-    with atomic_output(tmp_path / "out.pt", True) as running:
+    with new_file(tmp_path / "out.pt", True) as running:
         running.write_text("first")
         export_checkpoint(source, tmp_path / "out.pt")
     assert (tmp_path / "out.pt").read_text() == "first" and (theirs / "chunk").exists()

@@ -121,11 +121,19 @@ def test_without_a_master_weight_the_order_of_gates_is_a_stated_assumption(bridg
             "model:\n  gated_linear_unit: true\n  moe_mlp_glu_interleave_size: 2\n"
         )
     model = randomised(lambda rngs: tenn.GroupedLinear(2, 3, 16, use_bias=False, rngs=rngs))
-    with pytest.warns(UserWarning, match="moe_mlp_glu_interleave_size"):
+    with pytest.raises(torch_shim.CheckpointError, match=r"moe_mlp_glu_interleave_size.*gates_first=True"):
         torch_shim.load_checkpoint(model, tmp_path, rename={r".*\.": ""})
+    torch_shim.load_checkpoint(model, tmp_path, rename={r".*\.": ""}, gates_first=True)
     np.testing.assert_array_equal(model.kernel[...].mT, weight)
 
 
 def test_settings_that_the_model_must_share_are_noted(torch, tmp_path):
     write_ranks(torch, tmp_path, [{"weight": torch.ones(2, 2)}], attention_output_gate=True)
     assert "attention_output_gate" in read_checkpoint(tmp_path).notes[0]
+
+
+def test_norms_must_be_centred_as_in_the_run(torch, tmp_path):
+    write_ranks(torch, tmp_path, [{"weight": torch.zeros(2)}], apply_layernorm_1p=True)
+    with pytest.raises(torch_shim.MismatchError, match="zero_centered_gamma"):
+        torch_shim.load_checkpoint(tenn.RMSNorm(2), tmp_path)
+    assert torch_shim.load_checkpoint(tenn.RMSNorm(2, zero_centered_gamma=True), tmp_path).loaded == ("weight",)

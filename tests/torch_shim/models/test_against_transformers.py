@@ -1,5 +1,6 @@
 """Each family, tiny, against transformers itself in float32. JAX_TE_EXHAUSTIVE=1 adds more settings."""
 
+import copy
 import json
 
 import jax.numpy as jnp
@@ -11,8 +12,10 @@ from flax import nnx
 import jax_te as te
 import jax_te.nnx as tenn
 import torch_shim
-from tests.helpers import exhaustive
-from tests.torch_shim.models.folders import assert_same_tensors
+from tests.helpers import assert_close, exhaustive
+from tests.nnx.models.tiny import tiny
+from tests.torch_shim.models.folders import assert_same_tensors, tensors_in
+from torch_shim.models.hugging_face_config import computation
 from torch_shim.models.verify import verify
 
 pytestmark = pytest.mark.torch
@@ -193,3 +196,53 @@ def test_verify_measures_fp8_and_the_distance_from_transformers(made, tmp_path):
     report = verify(tmp_path, recipe=te.DelayedScaling())
     assert report.transformers.largest < 1e-4 < report.fp8.largest
     assert report.fp8.relative < 0.2 and "calibrated" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("settings", "quantized"),
+    [
+        (dict(hidden_size=192, num_attention_heads=3), set()),
+        (
+            dict(hidden_size=256, num_attention_heads=4, num_gqa_groups=1),
+            {"o_proj", "gate_proj", "up_proj", "down_proj"},
+        ),
+        (dict(num_experts=2, ffn_hidden_size=192), {"q_proj", "k_proj", "v_proj", "o_proj"}),
+    ],
+)
+def test_fp8_leaves_out_the_modules_that_end_in_a_partial_block(settings, quantized, torch, transformers, tmp_path):
+    pytest.importorskip("accelerate")
+    model = tiny(**dict(hidden_size=128, ffn_hidden_size=128, num_layers=1) | settings)
+    model.stacks[0].self_attention.proj.kernel[...] *= np.where(np.arange(model.config.hidden_size) < 128, 1, 4)
+    with pytest.warns(UserWarning, match="written unquantized"):
+        torch_shim.save_model(model, tmp_path, fp8=True)
+    assert {key.split(".")[-2] for key in tensors_in(tmp_path) if key.endswith("scale_inv")} == quantized
+    theirs = reloaded(transformers, tmp_path, dtype=torch.float32).model.layers[0].self_attn.o_proj.weight.detach()
+    assert_close(theirs.numpy().T, model.stacks[0].self_attention.proj.kernel[0], 2**-5)
+
+
+@pytest.mark.parametrize("family", [dict(), dict(qk_norm=True)], ids=["mixtral", "qwen3_moe"])
+def test_transformers_finds_every_scale_as_on_a_gpu(family, transformers, tmp_path, monkeypatch):
+    pytest.importorskip("accelerate")
+    model = tiny(hidden_size=128, ffn_hidden_size=128, num_experts=2, first_layers_in_bf16=1, **family)
+    torch_shim.save_model(model, tmp_path, fp8=True)
+    quantizer = "transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer"
+    monkeypatch.setattr(f"{quantizer}.validate_environment", lambda *_, **__: None)  # or it dequantizes on a CPU
+    experts = [type(layer.mlp.experts).__name__ for layer in reloaded(transformers, tmp_path).model.layers]
+    assert experts[0] != experts[1] == "FP8Experts"
+
+
+@pytest.mark.parametrize("name", USUAL | MORE)
+def test_a_setting_that_is_left_out_has_the_default_of_transformers(name, transformers):
+    kind, settings = (USUAL | MORE)[name]
+    whole = transformers.AutoConfig.for_model(kind, **(GPT2 if kind == "gpt2" else SIZES) | settings).to_dict()
+    compared = 0
+    for left_out in whole.keys() - {"model_type"}:
+        stated = {key: value for key, value in whole.items() if key != left_out}
+        try:
+            ours = tenn.LanguageModelConfig.from_hugging_face(stated)
+            theirs = transformers.AutoConfig.for_model(**copy.deepcopy(stated))
+        except Exception:  # one of the two says that something is missing, so nobody is misled
+            continue
+        assert computation(ours) == computation(tenn.LanguageModelConfig.from_hugging_face(theirs.to_dict())), left_out
+        compared += 1
+    assert compared > len(whole) / 2

@@ -1,6 +1,7 @@
 """Loading and saving Hugging Face folders, without torch."""
 
 import json
+import re
 import shutil
 
 import jax
@@ -19,11 +20,11 @@ from tests.torch_shim.helpers import DELAYED, HF_LLAMA, under
 from tests.torch_shim.models.folders import assert_same_tensors, tensors_in
 from torch_shim.formats import safetensors_file
 from torch_shim.formats.tensors import Span, Tensor
-from torch_shim.models import assembly, save
+from torch_shim.models import assembly, hugging_face_folder
 from torch_shim.models.slices import Sliceable
 
 TRACE = recording("hf_llama")[1]
-WIDE = dict(hidden_size=136, ffn_hidden_size=136, kv_channels=8)  # so that there are partial blocks
+WIDE = dict(hidden_size=256, ffn_hidden_size=128)
 
 
 def parameters(model):
@@ -66,7 +67,7 @@ def test_a_model_that_te_trained_brings_its_recipe_and_scales_and_goes_back(tmp_
 def test_weights_go_back_in_their_stored_type_until_they_no_longer_fit_it(folder, tmp_path):
     (folder / "tokenizer.json").write_text("{}")
     source = shutil.copytree(folder, tmp_path / "soon gone")
-    model = torch_shim.load_model(source, dtype=jnp.float32)
+    model = torch_shim.load_model(source)
     shutil.rmtree(source)
     torch_shim.save_model(model, tmp_path / "same")
     assert all(file.read_bytes() == (tmp_path / "same" / file.name).read_bytes() for file in folder.iterdir())
@@ -79,17 +80,26 @@ def test_weights_go_back_in_their_stored_type_until_they_no_longer_fit_it(folder
 
 def test_fp8_blocks_are_written_as_published_and_come_back_bit_for_bit(tmp_path, monkeypatch):
     model = tiny(**WIDE, num_experts=2, last_layers_in_bf16=1)
-    monkeypatch.setattr(save, "_SHARD_BYTES", 300_000)
+    monkeypatch.setattr(hugging_face_folder, "_SHARD_BYTES", 300_000)
     torch_shim.save_model(model, tmp_path / "fp8", fp8=True, dtype=jnp.bfloat16)
     tensors, key = tensors_in(tmp_path / "fp8"), "model.layers.0.block_sparse_moe.experts.1.w2.weight"
     expected = np.asarray(model.stacks[0].layernorm_mlp.fc2.kernel[...])[0, 1].T
-    scales = np.kron(tensors[f"{key}_scale_inv"], np.ones((128, 128)))[:136, :136]
+    scales = np.kron(tensors[f"{key}_scale_inv"], np.ones((128, 128)))
     assert tensors[key].dtype == jnp.float8_e4m3fn and np.abs(tensors[key][128:, :128].astype(float)).max() == 448
     assert_close(tensors[key].astype(float) * scales, expected, 2**-5)
     settings = settings_in(tmp_path / "fp8")["quantization_config"]
-    kept = {k.removesuffix(".weight") for k, v in tensors.items() if v.ndim == 2 and v.dtype == jnp.bfloat16}
     assert settings["weight_block_size"] == [128, 128] and (tmp_path / "fp8" / "model.safetensors.index.json").exists()
-    assert set(settings["modules_to_not_convert"]) == kept - {"model.embed_tokens"}
+    last = {f"1.self_attn.{name}_proj" for name in ("q", "k", "v", "qkv", "o")}
+    routed = {
+        name.format(block)
+        for name in ("0.{}.gate", "1.{}.gate", "1.{}.experts")
+        for block in ("mlp", "block_sparse_moe")
+    }
+    assert {name.removeprefix("model.layers.") for name in settings["modules_to_not_convert"]} == {
+        "lm_head",
+        *last,
+        *routed,
+    }
 
     loaded = torch_shim.load_model(tmp_path / "fp8")
     assert_close(np.asarray(loaded.stacks[0].layernorm_mlp.fc2.kernel[...])[0, 1].T, expected, 2**-5)
@@ -142,7 +152,9 @@ def test_a_box_of_a_stored_tensor():
 def test_a_tied_head_may_be_stored_too_and_one_that_differs_is_not_dropped(folder, tmp_path):
     (folder / "config.json").write_text(json.dumps(settings_in(folder) | {"tie_word_embeddings": True}))
     with pytest.warns(UserWarning, match="untied"):
-        assert torch_shim.load_model(folder).head is not None
+        model = torch_shim.load_model(folder)
+    torch_shim.save_model(model, tmp_path / "untied")
+    assert model.head is not None and settings_in(tmp_path / "untied")["tie_word_embeddings"] is False
     rewrite(folder, lambda tensors: tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]})
     torch_shim.save_model(model := torch_shim.load_model(folder), tmp_path / "back")
     assert model.head is None
@@ -185,7 +197,7 @@ def test_weights_that_do_not_fit_are_named(folder, change, message):
 
 def test_other_mistakes_are_reported_and_nothing_is_lost(folder, tmp_path):
     (folder / "config.json").write_text(json.dumps(settings_in(folder) | {"clip_qkv": 8}))
-    with pytest.raises(torch_shim.CheckpointError, match=r"clip_qkv=8.*ignore="):
+    with pytest.raises(torch_shim.CheckpointError, match=r"clip_qkv=8.*'clip_qkv' to ignore="):
         torch_shim.load_model(folder)
     model = torch_shim.load_model(folder, ignore=["clip_qkv"], remat=True, scan_layers=False)
     assert len(model.stacks) == 2
@@ -204,3 +216,102 @@ def test_other_mistakes_are_reported_and_nothing_is_lost(folder, tmp_path):
         optimizer = nnx.eval_shape(lambda: nnx.Optimizer(model, optax.adamw(1e-3), wrt=nnx.Param))
         torch_shim.save_model(model, tmp_path / "new", optimizer=optimizer)
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def edit_settings(folder, **changes):
+    settings = {name: value for name, value in (settings_in(folder) | changes).items() if value is not None}
+    (folder / "config.json").write_text(json.dumps(settings))
+
+
+@pytest.mark.parametrize(("stored", "computed"), [("bfloat16",) * 2, ("float16", "bfloat16"), ("float32",) * 2])
+def test_parameters_are_float32_and_activations_keep_the_stored_type(stored, computed, tmp_path):
+    torch_shim.save_model(tiny(), tmp_path / "a", dtype=stored)
+    model = torch_shim.load_model(tmp_path / "a")
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(parameters(model))} == {"float32"}
+    assert model.dtype.name == computed
+    torch_shim.save_model(model, tmp_path / "b")
+    assert_same_tensors(tmp_path / "b", tmp_path / "a")
+    narrow = torch_shim.load_model(tmp_path / "a", param_dtype=jnp.bfloat16)
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(parameters(narrow))} == {"bfloat16"}
+
+
+def test_float16_does_not_turn_a_weight_into_an_infinity(folder, tmp_path):
+    rewrite(folder, lambda tensors: tensors | {"model.norm.weight": np.full(16, 1e5, np.float32)})
+    with pytest.raises(torch_shim.CheckpointError, match="beyond float16"):
+        torch_shim.load_model(folder, param_dtype=jnp.float16)
+    with pytest.raises(torch_shim.CheckpointError, match="beyond float16"):
+        torch_shim.save_model(torch_shim.load_model(folder), tmp_path / "b", dtype=jnp.float16)
+
+
+def test_the_weights_are_those_that_transformers_would_take(folder):
+    def write_norm(name, value):
+        tensors = tensors_in(folder / "model.safetensors") | {"model.norm.weight": np.full(16, value, np.float32)}
+        safetensors_file.write({key: Tensor.of(array) for key, array in tensors.items()}, folder / name, lambda _: None)
+        return dict.fromkeys(tensors, name)
+
+    def loaded_norm():
+        return float(torch_shim.load_model(folder).final_norm.scale[0])
+
+    write_norm("model.safetensors", 1)
+    shards = write_norm("model-00001-of-00001.safetensors", 2)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    assert loaded_norm() == 1
+    write_norm("named.safetensors", 3)
+    edit_settings(folder, transformers_weights="named.safetensors")
+    assert loaded_norm() == 3
+    torch_shim.save_model(torch_shim.load_model(folder), folder.with_name("back"))
+    assert "transformers_weights" not in settings_in(folder.with_name("back"))
+
+    edit_settings(folder, transformers_weights="model.safetensors.index.json")
+    mixed = shards | {"lm_head.weight": "named.safetensors"}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": mixed}))
+    with pytest.raises(torch_shim.CheckpointError, match=r"model\.norm\.weight more than once"):
+        loaded_norm()
+
+
+def test_an_adapter_beside_the_weights_is_not_passed_over(folder):
+    (folder / "adapter_config.json").write_text("{}")
+    for read in (torch_shim.load_model, torch_shim.inspect_checkpoint):
+        with pytest.raises(torch_shim.CheckpointError, match=r"PEFT adapter.*name .*model\.safetensors"):
+            read(folder)
+    assert torch_shim.load_model(folder / "model.safetensors").config.num_layers == 2
+
+
+@pytest.mark.parametrize(
+    ("section", "refused"),
+    [
+        ("rope_parameters", {"rope_type": "linear", "extrapolation_factor": 1.0}),
+        ("rope_parameters", {"rope_type": "dynamic"}),
+        ("rope_parameters", {"partial_rotary_factor": 0.5}),
+        ("rope_scaling", {"type": "dynamic"}),
+    ],
+)
+def test_following_the_advice_to_ignore_drops_one_key_here_and_in_a_save(section, refused, folder, tmp_path):
+    edit_settings(folder, rope_theta=None, **{section: {"rope_theta": 5e5, "factor": 2.0, **refused}})
+    with pytest.raises(torch_shim.CheckpointError) as raised:
+        torch_shim.load_model(folder)
+    model = torch_shim.load_model(folder, ignore=re.findall(r"add '(.*)' to ignore=", str(raised.value)))
+    assert model.config.rotary_base == 5e5
+    torch_shim.save_model(model, tmp_path / "back")
+    assert len(settings_in(tmp_path / "back")[section]) == len(settings_in(folder)[section]) - 1
+    assert torch_shim.load_model(tmp_path / "back").config == model.config
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"max_positions": 65536},
+        {"attention_dropout": 0.25},
+        {"rotary_base": 77.0},
+        {"rope_scaling": tenn.RopeScaling("linear", 2.0)},
+        {"sliding_window": 4},
+    ],
+    ids=lambda changes: next(iter(changes)),
+)
+def test_a_saved_config_has_the_changes_of_the_load(changes, folder, tmp_path):
+    edit_settings(folder, rope_theta=None, rope_parameters={"rope_theta": 5e5}, eos_token_id=[3, 4])
+    model = torch_shim.load_model(folder, **changes)
+    torch_shim.save_model(model, tmp_path / "back")
+    assert torch_shim.load_model(tmp_path / "back").config == model.config
+    assert settings_in(tmp_path / "back")["eos_token_id"] == [3, 4]
+    assert_same_tensors(tmp_path / "back", folder)

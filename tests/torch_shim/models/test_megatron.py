@@ -12,6 +12,7 @@ import jax_te as te
 import jax_te.nnx as tenn
 import torch_shim
 from tests.helpers import assert_same_bits
+from tests.nnx.models.tiny import tiny
 from tests.torch_shim.helpers import assert_same_tree, contents, randomised
 from tests.torch_shim.models.recordings import RUNS, arrays, copied, run, trace
 from torch_shim import cli
@@ -135,7 +136,8 @@ def test_a_mesh_gets_the_same_weights(name):
     with jax.set_mesh(jax.make_mesh((2, 4), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)):
         model = torch_shim.load_model(run(name))
     assert model.embedding.embedding.sharding.spec == jax.P("model", "data")
-    assert_same_tree({k: w.read() for k, w in named_parameters(model).items()}, {k: w.read() for k, w in whole.items()})
+    expected = {name: weight.read().astype(np.float32) for name, weight in whole.items()}
+    assert_same_tree({name: weight.read() for name, weight in named_parameters(model).items()}, expected)
 
 
 def test_a_shard_is_read_without_the_rest_of_its_chunk(monkeypatch):
@@ -235,3 +237,27 @@ def test_weights_that_do_not_fit_the_settings_are_not_exported(tmp_path, capsys)
 def test_verify_reports_on_a_run(capsys):
     assert cli.main(["verify", str(run("cpu_0.13_tp2_dp2")), "--json"]) == 0
     assert 0 < json.loads(capsys.readouterr().out)["fp8"]["relative"] < 0.1
+
+
+def test_megatron_gets_the_arguments_that_it_compares_and_the_user_those_that_it_forgets(tmp_path, capsys):
+    settings = dict(layernorm_epsilon=1e-6, qk_norm=True, sliding_window=(4, None), max_positions=64)
+    settings |= dict(rope_scaling=tenn.RopeScaling("llama3", 32.0, 8192))
+    torch_shim.save_model(tiny(te.Float8CurrentScaling(), **settings), tmp_path, format="megatron")
+    compared = "max_position_embeddings make_vocab_size_divisible_by padded_vocab_size tokenizer_type"
+    compared += " data_parallel_random_init global_batch_size"
+    assert megatron.saved_args(detect.read(tmp_path).tree).keys() >= set(compared.split())
+    assert capsys.readouterr().out.splitlines()[-1] == (
+        f"--load {tmp_path} --use-checkpoint-args --no-use-tokenizer-model-from-checkpoint-args --norm-epsilon 1e-06 "
+        "--qk-layernorm --no-bias-gelu-fusion --make-vocab-size-divisible-by 32 --window-size 3,0 "
+        "--window-attn-skip-freq '[1,0]' --use-rope-scaling --rope-scaling-factor 32 --fp8-format hybrid "
+        "--fp8-recipe tensorwise"
+    )
+    with pytest.raises(torch_shim.CheckpointError, match="no flag for a model with softmax_scale"):
+        torch_shim.save_model(tiny(softmax_scale=1.0), tmp_path / "other", format="megatron")
+
+
+def test_a_run_gets_float32_parameters_and_goes_to_transformers_in_its_own_type(tmp_path):
+    model = torch_shim.load_model(run("gpt_dist"))
+    assert (model.dtype.name, model.embedding.embedding.dtype.name) == ("bfloat16", "float32")
+    torch_shim.save_model(model, tmp_path)
+    assert {tensor.dtype.name for tensor in detect.read(tmp_path).tree.values()} == {"bfloat16"}

@@ -65,7 +65,7 @@ def test_remainders_give_back_the_master_weights(stored_as):
 
 
 def loaded(make, name=SMALL):
-    model = torch_shim.load_model(run(name))
+    model = torch_shim.load_model(run(name), param_dtype=jnp.bfloat16)
     optimizer = make(model)
     torch_shim.load_optimizer(run(name), model, optimizer)
     return model, optimizer
@@ -154,3 +154,15 @@ def test_a_failed_load_changes_nothing(tmp_path, monkeypatch):
 )
 def test_layers_of_uneven_stages(settings, stages, counts):
     assert megatron_shards._layer_counts(settings | {"num_layers": 8}, stages) == counts
+
+
+@pytest.mark.parametrize(("make", "message"), [("NAdam", "that of NAdam"), ("amsgrad", "amsgrad=True")])
+def test_a_folders_optimizer_must_be_adamw(make, message, torch, tmp_path):
+    model, optimizer = loaded(megatrons_optimizer)
+    torch_shim.save_model(model, tmp_path, optimizer=optimizer, optimizer_settings={"learning_rate": 3e-3})
+    saved = torch.load(tmp_path / "optimizer.pt")
+    saved["param_groups"][0] |= {"momentum_decay": 4e-3} if make == "NAdam" else {"amsgrad": True}
+    torch.save(saved, tmp_path / "optimizer.pt")
+    model = torch_shim.load_model(tmp_path)
+    with pytest.raises(torch_shim.MismatchError, match=message):
+        torch_shim.load_optimizer(tmp_path, model, megatrons_optimizer(model))

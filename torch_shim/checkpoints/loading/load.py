@@ -18,10 +18,16 @@ from torch_shim.checkpoints.loading.plan import LoadPlan
 from torch_shim.checkpoints.sources import Source, read_checkpoint, read_optimizer
 from torch_shim.errors import CheckpointError, MismatchError, abridged, compiled
 from torch_shim.formats import tensors
-from torch_shim.formats.megatron import ASSUMED_GATES
+from torch_shim.formats.megatron import refuse_assumed_gates
 from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Tensor
 from torch_shim.te import recipes
 from torch_shim.te.layouts import Constant, Slot, StateSlot, places
+
+# Arguments of our layers, with Megatron-LM's names for them.
+_MEGATRON_SETTINGS = {
+    "zero_centered_gamma": ("layernorm_zero_centered_gamma", "apply_layernorm_1p"),
+    "rotary_pos_interleaved": ("rotary_interleaved",),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +98,7 @@ def load_checkpoint(
     optimizer_source: Source | None = None,
     optimizer_names: Sequence[str] | str | None = None,
     kv_channels: int | None = None,
+    gates_first: bool = False,
 ) -> LoadReport:
     """Load a PyTorch checkpoint's weights and FP8 state into `model`, in place. No code from the file is run.
 
@@ -115,6 +122,8 @@ def load_checkpoint(
       optimizer_names: The checkpoint's keys in the order of the torch optimizer's parameters, group after group.
         Or the order within each group: "state_dict" for the module's own, or "sorted" for that of sorted names.
       kv_channels: The size of a head, which a tree of arrays needs to take fused, interleaved QKV weights.
+      gates_first: Confirm that a Megatron run which trained with interleaved gates saved all gates first. Pass it only
+        if an error asks for it.
 
     Returns:
       A `LoadReport` of everything that was skipped, changed or assumed. Print it for a summary.
@@ -143,6 +152,8 @@ def load_checkpoint(
         raise ValueError("keep_fp8_weights and optimizer need an NNX model. Leave them out for a tree of arrays.")
     targets, function, plan = [] if tree else places(model), renaming.as_function(rename), LoadPlan()
     checkpoint = read_checkpoint(source, te_version, model_key, wanted=lambda key: function(key) is not None)
+    if not gates_first:
+        refuse_assumed_gates(checkpoint.notes, "pass gates_first=True")
     if tree:
         targets = tree.places(load_weights.RenamedWeights(checkpoint.weights, function, qkv_interleaved), kv_channels)
     slots = [place for place in targets if isinstance(place, Slot)]
@@ -173,6 +184,7 @@ def load_checkpoint(
     plan_states(plan, checkpoint.states, function, [p for p in targets if isinstance(p, StateSlot)], adopt_recipe)
     if not tree:
         plan_traced_states(plan, model)
+        _check_megatron_settings(plan, checkpoint, model)
     if optimizer is not None and adam is not None:
         sources = {name: source_of({key: entry[name] for key, entry in moments.items()}) for name in sorted(MOMENTS)}
         load_weights.plan_optimizer(plan, optimizer, adam, sources, slots)
@@ -182,9 +194,8 @@ def load_checkpoint(
         plan.note("The checkpoint has no FP8 weights to keep; tenn.freeze_weights makes some", "keep_fp8_weights")
     if plan.problems:
         raise MismatchError(plan.problems)
-    assumptions = [note for note in checkpoint.notes if note.startswith(ASSUMED_GATES)]
-    for warning in filter(None, [*assumptions, naming.warning]):  # before the commit, in case warnings are errors
-        warnings.warn(warning, stacklevel=2)
+    if naming.warning:  # before the commit, in case warnings are errors
+        warnings.warn(naming.warning, stacklevel=2)
     plan.commit()
     if tree:
         tree.write_back()
@@ -221,6 +232,16 @@ def _model_weights(
                 plan.keys["skipped"].append(key)
                 plan.note(message, key)
     return weights
+
+
+def _check_megatron_settings(plan: LoadPlan, checkpoint: Checkpoint, model: nnx.Module) -> None:
+    """Under these settings the same weights compute something else, so layers that have one must agree with the run."""
+    modules = [module for _, module in nnx.iter_modules(model)]
+    for ours, spellings in _MEGATRON_SETTINGS.items():
+        stated = [checkpoint.megatron_args[name] for name in spellings if name in checkpoint.megatron_args]
+        built = {bool(getattr(module, ours)) for module in modules if hasattr(module, ours)}
+        if stated and built and any(stated) not in built:
+            plan.problems.append(f"Megatron-LM ran with {spellings[0]}={any(stated)}; give the layers that {ours}")
 
 
 def _adam_state(checkpoint: Checkpoint, separate: Source | None) -> AdamState:

@@ -15,6 +15,7 @@ from jax_te.nnx.scaling import scaling_of
 from jax_te.quantization.quantizer import QuantizedTensor
 from torch_shim.checkpoints import renaming
 from torch_shim.checkpoints.adam import AdamState
+from torch_shim.checkpoints.loading.optimizer_variables import MomentVariables, compacted, moment_variables, step_counts
 from torch_shim.checkpoints.loading.plan import LoadPlan, placed
 from torch_shim.errors import MismatchError
 from torch_shim.formats import tensors
@@ -23,8 +24,6 @@ from torch_shim.te.layouts import Constant, Slot
 
 _OUTPUT_LAYER = re.compile(r"(^|\.)(lm_head|output_layer)\.weight$")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|word_embeddings|wte|tok_embeddings|embed_in)\.weight$")
-_MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq"}
-_REFUSED = {"amsgrad": True, "maximize": True, "bias_correction": False, "correct_bias": False, "caution": True}
 
 
 class RenamedWeights:
@@ -235,46 +234,52 @@ def plan_optimizer(
     moments: Mapping[str, RenamedWeights],
     slots: Sequence[Slot],
 ) -> None:
-    """Fill every `mu` and `nu` in the Optax state, and set every step count, so that schedules carry on too."""
+    """Fill Adam's moments in the Optax state, and set every step count, so that schedules carry on too."""
     tied_by_path = {slot.path: tied for tied in by_variable(slots) for slot in tied}
-    step, frozen = np.array(adam.step()), set(plan.keys["frozen"])
-    if not adam.steps():
-        plan.problems.append("the optimizer's state has no step count")
+    step = np.array(adam.step())
+    plan.problems += adam.differences_from_adamw()
     if len(adam.steps()) > 1:
         plan.note("The parameters' step counts differ, and all take the largest", str(step))
-    for setting, refused in _REFUSED.items():
-        if any(group.get(setting) is refused for group in adam.groups):
-            plan.problems.append(f"the optimizer ran with {setting}={refused}, which optax.adamw does not do")
     if any(group.get("decoupled_weight_decay") is False and group.get("weight_decay") for group in adam.groups):
         plan.note("Weight decay was added to the gradient; chain optax.add_decayed_weights before Adam", "optimizer")
-    plan.assign(optimizer.step, lambda: step)
-    has_moments = False
-    leaves = jax.tree.leaves_with_path(optimizer.opt_state, is_leaf=lambda node: isinstance(node, nnx.Variable))
-    for path, variable in leaves:
-        fields = [i for i, entry in enumerate(path) if isinstance(entry, jax.tree_util.GetAttrKey)]
-        field = path[fields[-1]].name if fields else None
-        if field in ("count", "gradient_step"):
-            plan.assign(variable, lambda: step)
-        elif field in _MOMENTS:
-            has_moments = True
-            names = tuple(jax.tree_util.keystr((entry,), simple=True) for entry in path[fields[-1] + 1 :])
-            if names not in tied_by_path:
-                raise MismatchError([f"the optimizer has state for {'.'.join(names)}, which is not in the model"])
-            _plan_moment(plan, moments[_MOMENTS[field]], tied_by_path[names], variable, frozen)
-    if not has_moments:
-        plan.problems.append("the Optax optimizer keeps no Adam moments; build it with optax.adamw or optax.adam")
+    for count in step_counts(optimizer):
+        plan.assign(count, lambda: step)
+    for path, variables in moment_variables(optimizer).items():
+        names = tuple(map(str, path))
+        if names not in tied_by_path:
+            raise MismatchError([f"the optimizer has state for {'.'.join(names)}, which is not in the model"])
+        _plan_moments(plan, moments, tied_by_path[names], variables)
     for key in moments["exp_avg"].unused:
         plan.note("The checkpoint has moments for what the optimizer here does not train", key)
 
 
-def _plan_moment(
-    plan: LoadPlan, source: RenamedWeights, tied: list[Slot], variable: nnx.Variable, frozen: Collection[str]
+def _plan_moments(
+    plan: LoadPlan, moments: Mapping[str, RenamedWeights], tied: list[Slot], variables: MomentVariables
 ) -> None:
-    slot = next((slot for slot in tied if source.keys_for(slot)), None)
+    slot = next((slot for slot in tied if moments["exp_avg"].keys_for(slot)), None)
     if slot is None:
         plan.note("The checkpoint has no moments, so they start from zero", tied[0].keys[0])
-        plan.assign(variable, lambda: np.zeros(variable.get_value().shape, np.float32))
-    elif isinstance(slot.variable, tenn.FrozenWeight) or slot.keys[0] in frozen:
+        for variable in (variables.first, variables.second):
+            plan.assign(variable, lambda: np.zeros(variables.second.shape, np.float32))
+        return
+    if isinstance(slot.variable, tenn.FrozenWeight) or slot.keys[0] in plan.keys["frozen"]:
         plan.problems.append(f"{slot.keys[0]} is to be frozen, yet the optimizer trains it; build that after loading")
-    elif (value := source.take(slot, plan.problems)) is not None:
-        plan_array(plan, slot, variable, value)
+        return
+    mu = moments["exp_avg"].take(slot, plan.problems)
+    nu = moments["exp_avg_sq"].take(slot, plan.problems)
+    if mu is None or nu is None:
+        return
+    if not variables.is_compact:
+        plan_array(plan, slot, variables.first, mu)
+        plan_array(plan, slot, variables.second, nu)
+        return
+
+    def read() -> tuple[np.ndarray, np.ndarray]:
+        wide = [jnp.asarray(slot.from_torch(plain(moment).read()), jnp.float32) for moment in (mu, nu)]
+        return jax.device_get(compacted(*wide))
+
+    def write(arrays: tuple[np.ndarray, np.ndarray]) -> None:
+        for variable, array in zip((variables.first, variables.second), arrays, strict=True):
+            variable.set_value(placed(array, variable.get_value()))
+
+    plan.change(write, read)

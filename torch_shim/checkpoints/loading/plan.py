@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 from torch_shim.errors import abridged
+from torch_shim.formats.tensors import cast
 
 
 @dataclasses.dataclass
@@ -41,7 +42,7 @@ class LoadPlan:
         """Replace a variable's value by host arrays of the same structure and shapes."""
         self.change(
             lambda new: variable.set_value(jax.tree.map(placed, new, variable.get_value())),
-            lambda: jax.tree.map(lambda new, like: new.astype(like.dtype, copy=False), read(), variable.get_value()),
+            lambda: jax.tree.map(lambda new, like: cast(new, like.dtype), read(), variable.get_value()),
         )
 
     def commit(self) -> None:
