@@ -243,8 +243,8 @@ def _by_order(adam: AdamState, shapes: Shapes, ordered: bool, stated: str | None
             f"which give {abridged(alike)} different moments. Say how the groups were built: "
             f'optimizer_names="state_dict", optimizer_names="sorted", or {_AS_A_LIST}.'
         )
-    if stated is None and ordered and fits:
-        assumed = next(iter(keeping or fits))
+    if stated is None and ordered and keeping:  # groups that keep neither order were built in some other way
+        assumed = next(iter(keeping))
         return Naming(
             fits[assumed],
             "The optimizer's state has no names, and parameters of one shape could come in any order within a group "

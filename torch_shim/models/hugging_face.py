@@ -45,7 +45,7 @@ def read(path: Path, ignore: Collection[str] = (), dtype: Any = None, with_recip
     """`path` is the folder, or its weights' file. FP8 weights give values of at least `dtype`."""
     folder = folder_of(path)
     stated = read_json(folder / CONFIG)
-    settings = _without(stated, ignore)
+    settings = _with_rope_base(_without(stated, ignore), stated, ignore)
     config = _config_of(settings, folder / CONFIG)
     contents = detect.read(folder if path.name == CONFIG else path)
     contents.config = settings | contents.config | {gpt2.TRANSPOSED: []}  # the places know GPT-2's layout
@@ -87,6 +87,15 @@ def _without(settings: Mapping[str, Any], ignore: Collection[str]) -> dict[str, 
         if key not in ignore:
             kept[key] = _without(value, inner) if isinstance(value, dict) else value
     return kept
+
+
+def _with_rope_base(settings: dict[str, Any], stated: Mapping[str, Any], ignore: Collection[str]) -> dict[str, Any]:
+    """transformers 5 keeps RoPE's base in one section with its scaling. Ignoring that section keeps the base."""
+    for name in ("rope_parameters", "rope_scaling"):
+        section = stated.get(name)
+        if name in ignore and isinstance(section, dict) and section.get("rope_theta") is not None:
+            settings = settings | {"rope_theta": section["rope_theta"]}
+    return settings
 
 
 def _config_of(settings: Mapping[str, Any], file: Path) -> LanguageModelConfig:

@@ -1,7 +1,6 @@
 """`load_model`."""
 
 import dataclasses
-import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -127,19 +126,15 @@ def _float_type(name: str, dtype: DTypeLike) -> np.dtype:
 
 def _fitted_states(model: LanguageModel, stored: Mapping[str, ScalingState]) -> list[tuple[Any, ScalingState]]:
     """The state of each stack of products under the model's recipe. Those that the checkpoint lacks start afresh."""
-    fitted, fresh = [], []
+    fitted = []
     for names, scaling in scaled_products(model):
         shape, layers = scaling.scale.shape[names != ["head"] : -1], []
         for name in names:
             state = stored.get(name) or ScalingState(None)
-            if state.scale is None:
-                fresh.append(name)
-            elif state.scale.shape[:-1] != shape:
+            if state.scale is not None and state.scale.shape[:-1] != shape:
                 raise ModelMismatchError([f"{name} has scales for {state.scale.shape[:-1]} products, not {shape}"])
             layers.append(state if state.recipe == scaling.recipe else state.with_recipe(scaling.recipe, shape))
         fitted.append((scaling, layers[0] if names == ["head"] else jax.tree.map(lambda *x: np.stack(x), *layers)))
-    if stored and fresh:
-        warnings.warn(f"The checkpoint has no FP8 scales for {abridged(fresh)}, so those start afresh.", stacklevel=3)
     return fitted
 
 

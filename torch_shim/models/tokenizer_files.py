@@ -25,11 +25,17 @@ _VOCABULARIES = (
     "bpe.codes",
     "sentencepiece.bpe.model",
     "tokenizer.model.v1",
+    "tokenizer.model.v2",
     "tokenizer.model.v3",
     "tokenizer.model.v7",
     "tekken.json",
     "tiktoken.model",
     "qwen.tiktoken",
+    "cl100k_base.tiktoken",
+    "spm_char.model",
+    "prophetnet.tokenizer",
+    "emoji.json",
+    "byte_maps.json",
 )
 _SETTINGS = (_TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
 _CHAT_TEMPLATES = ("chat_template.jinja", "chat_template.json")

@@ -16,7 +16,7 @@ from jax_te.checkpoints.stored_format import PathLike
 from jax_te.nnx.scaling import find_scalings
 from torch_shim.formats.files import local_path
 from torch_shim.formats.tensors import Fp8Weight
-from torch_shim.models.assembly import named_states, parameter_shapes
+from torch_shim.models.assembly import parameter_shapes
 from torch_shim.models.hugging_face import folder_of
 from torch_shim.models.hugging_face_origin import FolderOrigin
 from torch_shim.models.load import load_model
@@ -67,7 +67,7 @@ def verify(path: PathLike, *, recipe: Any = ..., dtype: Any = "float32", ignore:
         plain = np.asarray(model(tokens[:, :-1]), np.float32)
     described, fp8 = "none", None
     if recipe is not None:
-        described = _switch_fp8_on(model, tokens[:, :-1])
+        described = _switch_fp8_on(model)
         fp8 = _distance(np.asarray(model(tokens[:, :-1]), np.float32), plain, tokens[:, 1:])
     count = sum(np.prod(shape) for shape in parameter_shapes(model).values())
     name = model.origin.spelling.family if folder else "Megatron's GPT"
@@ -88,16 +88,11 @@ def _tokens(config: tenn.LanguageModelConfig, folder: Path | None) -> tuple[np.n
     return tokens, f"{_BATCH} x {length - 1} random tokens (text needs a tokenizer.json and the tokenizers package)"
 
 
-def _switch_fp8_on(model: tenn.LanguageModel, tokens: np.ndarray) -> str:
+def _switch_fp8_on(model: tenn.LanguageModel) -> str:
     recipe = next((scaling.recipe for _, scaling in find_scalings(model) if scaling.recipe is not None), None)
     if recipe is None:
         tenn.set_recipe(model, recipe := te.Float8CurrentScaling())
         return f"{recipe}, since the checkpoint has none"
-    states = named_states(model).values()
-    if states and all((state.scale == 1).all() for state in states):
-        with te.autocast(calibrating=True):
-            model(tokens)
-        return f"{recipe}, calibrated on this input"
     return str(recipe)
 
 

@@ -67,6 +67,12 @@ def test_groups_that_shapes_tell_apart():
     assert "optimizer_names" in str(report)
 
 
+def test_a_group_in_no_usual_order_is_not_guessed():
+    model, optimizer = two_layers()
+    with pytest.raises(torch_shim.CheckpointError, match="optimizer_names"):
+        torch_shim.load_checkpoint(model, saved([["1.weight", "0.weight", "0.bias", "1.bias"]]), optimizer=optimizer)
+
+
 def test_other_groups_need_names():
     groups = [["1.weight", "1.bias"], ["0.weight", "0.bias"]]
     source, (model, optimizer) = saved(groups), two_layers()

@@ -195,7 +195,7 @@ def test_verify_measures_fp8_and_the_distance_from_transformers(made, tmp_path):
     made("gpt2").save_pretrained(tmp_path)
     report = verify(tmp_path, recipe=te.DelayedScaling())
     assert report.transformers.largest < 1e-4 < report.fp8.largest
-    assert report.fp8.relative < 0.2 and "calibrated" in str(report)
+    assert report.fp8.relative < 0.2 and "DelayedScaling" in str(report)
 
 
 @pytest.mark.parametrize(

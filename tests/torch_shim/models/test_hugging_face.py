@@ -297,6 +297,12 @@ def test_following_the_advice_to_ignore_drops_one_key_here_and_in_a_save(section
     assert torch_shim.load_model(tmp_path / "back").config == model.config
 
 
+def test_ignoring_the_whole_section_of_rope_keeps_its_base(folder):
+    edit_settings(folder, rope_theta=None, rope_parameters={"rope_theta": 5e5, "rope_type": "dynamic", "factor": 2.0})
+    config = torch_shim.load_model(folder, ignore=["rope_parameters"]).config
+    assert (config.rotary_base, config.rope_scaling) == (5e5, None)
+
+
 @pytest.mark.parametrize(
     "changes",
     [

@@ -38,7 +38,7 @@ class LoadReport:
       recipe: The checkpoint's recipe, if it stores exactly one that can be honoured.
       te_version: The releases of Transformer Engine that can have written it, such as "2.15 or later".
       loaded: The keys whose values went into the model.
-      fresh: The FP8 state that the checkpoint lacks, and that starts from scales of 1.
+      fresh: The FP8 state that the checkpoint lacks, and that starts with no scale set.
       dequantized: The FP8 weights that became trainable.
       frozen: The FP8 weights that stayed FP8.
       ignored: Keys with nothing in them to load, such as an empty `_extra_state` that no layer here has.
