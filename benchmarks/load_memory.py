@@ -37,8 +37,11 @@ def write_llama(folder, gigabytes):
         return np.random.default_rng(0).integers(0x3000, 0x3C00, shape, np.uint16).view(DTYPES["bfloat16"])
 
     layout = places(tenn.LanguageModelConfig.from_hugging_face(settings), Spelling("llama"))
-    tensors = {k: Tensor(p.shape, DTYPES["bfloat16"], functools.partial(values, p.shape)) for k, p in layout.items()}
-    safetensors_file.write(tensors, folder / "model.safetensors", lambda size: None)
+    tensors = {
+        key: Tensor.computed(place.shape, DTYPES["bfloat16"], functools.partial(values, place.shape))
+        for key, place in layout.items()
+    }
+    safetensors_file.write(tensors, folder / "model.safetensors")
     return max(tensor.nbytes for tensor in tensors.values())
 
 

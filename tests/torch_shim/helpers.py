@@ -13,7 +13,7 @@ import jax_te.nnx as tenn
 import torch_shim
 from tests.helpers import RECORDINGS, assert_same_bits
 from torch_shim.checkpoints.sources import read_checkpoint
-from torch_shim.formats.tensors import Fp8Weight
+from torch_shim.formats.weights import Fp8Weight
 from torch_shim.te.extra_state import ExtraState
 
 DELAYED = te.DelayedScaling(amax_history_len=4)

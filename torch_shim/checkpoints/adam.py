@@ -4,13 +4,14 @@ import collections
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from torch_shim.errors import CheckpointError, abridged, parsing
-from torch_shim.formats.files import DictPath, find_all
-from torch_shim.formats.tensors import DTYPES, LazyWeight, Tensor
+from torch_shim.formats.files import DictPath, Saved, find_all
+from torch_shim.formats.tensors import DTYPES, FLOAT32, Box, Shape, Tensor
+from torch_shim.formats.weights import LazyWeight
 
 MOMENTS = {"exp_avg", "exp_avg_sq"}
 _ADAMS_STATE = {*MOMENTS, "step", "max_exp_avg_sq", "master_param"}
@@ -32,7 +33,8 @@ ORDERS = {"state_dict": "the state dict's order", "sorted": "the order of their 
 _BUFFERS = ("inv_freq", "running_mean", "running_var", "num_batches_tracked")
 _AS_A_LIST = "a list of the checkpoint's keys in the order that the optimizer got them, group after group"
 
-Shapes = dict[str, tuple[int, ...]]
+Shapes = dict[str, Shape]
+ParameterId = int | str  # a parameter's position in the optimizer, or its name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,15 +43,14 @@ class AdamState:
 
     Attributes:
       groups: Each group's settings, with the ids of its parameters under "params".
-      state: By id, a parameter's "exp_avg", "exp_avg_sq" and perhaps "step" and "master_param". An id is a position
-        or a name.
+      state: By id, a parameter's "exp_avg", "exp_avg_sq" and perhaps "step" and "master_param".
     """
 
-    groups: list[dict[str, Any]]
-    state: dict[int | str, dict[str, Tensor]]
+    groups: list[dict[str, Saved]]
+    state: dict[ParameterId, dict[str, Tensor]]
 
     @classmethod
-    def of(cls, saved: dict[Any, Any]) -> "AdamState | None":
+    def of(cls, saved: dict[Saved, Saved]) -> "AdamState | None":
         """None for another kind of optimizer."""
         state = {
             _id(key): {name: _tensor(value) for name, value in entry.items() if isinstance(value, Tensor | int | float)}
@@ -60,7 +61,8 @@ class AdamState:
             return None
         groups = [{str(k): _setting(v) for k, v in group.items()} for group in _listed(saved["param_groups"])]
         adam = cls([group | {"params": [_id(p) for p in group.get("params") or []]} for group in groups], state)
-        adam.step(), adam.settings()  # damage shows here, where it is reported with the file's name
+        adam.step()  # damage shows in these two, here where it is reported with the file's name
+        adam.settings()
         return adam
 
     def other_algorithm(self) -> str | None:
@@ -94,7 +96,7 @@ class AdamState:
         own = {int(entry["step"].read().item()) for entry in self.state.values() if "step" in entry}
         return own or {int(group["step"]) for group in self.groups if group.get("step") is not None}
 
-    def settings(self) -> list[dict[str, Any]]:
+    def settings(self) -> list[dict[str, Saved]]:
         """Each group's hyperparameters, under Optax's names."""
         found = []
         for group in self.groups:
@@ -105,11 +107,11 @@ class AdamState:
         return found
 
 
-def is_optimizer(value: Any) -> bool:
+def is_optimizer(value: Saved) -> bool:
     return isinstance(value, dict) and isinstance(value.get("state"), dict) and "param_groups" in value
 
 
-def find_optimizer(tree: Any) -> tuple[list[DictPath], AdamState | None, list[str]]:
+def find_optimizer(tree: Saved) -> tuple[list[DictPath], AdamState | None, list[str]]:
     """Where a trainer's dictionary has optimizers, their state if it is one Adam's, and otherwise why not."""
 
     found = dict(find_all(tree, is_optimizer))
@@ -129,18 +131,18 @@ def find_optimizer(tree: Any) -> tuple[list[DictPath], AdamState | None, list[st
     return list(found), None, notes
 
 
-def with_nested_optimizers(tree: Any) -> Any:
+def with_nested_optimizers(tree: Saved) -> Saved:
     """Undo torch's `flatten_optimizer_state_dict`, which makes `state.<key>.exp_avg` and `param_groups.<key>.lr`."""
     if not isinstance(tree, dict) or is_optimizer(tree):
         return tree
     tree = {key: with_nested_optimizers(value) for key, value in tree.items()}
     for prefix in {found[1] for key in tree if (found := _FLAT_GROUP.fullmatch(str(key)))}:
         pattern = re.compile(rf"{re.escape(prefix)}(state|param_groups?)\.(.+)\.([^.]+)")
-        state: dict[str, dict[str, Any]] = {}
-        settings: dict[str, dict[str, Any]] = {}
+        state: dict[str, dict[str, Saved]] = {}
+        settings: dict[str, dict[str, Saved]] = {}
         for found in [found for key in tree if (found := pattern.fullmatch(str(key)))]:
             (state if found[1] == "state" else settings).setdefault(found[2], {})[found[3]] = tree.pop(found[0])
-        groups: dict[str, dict[str, Any]] = {}
+        groups: dict[str, dict[str, Saved]] = {}
         for name, own in settings.items():  # each parameter has a copy of its group's settings
             if "params" in own:
                 groups[name] = own
@@ -156,16 +158,17 @@ def master_weight(weight: LazyWeight, master: Tensor) -> Tensor:
     """FusedAdam's float32 copy of a weight. It may store only the 16 bits by which that differs from the bfloat16."""
     if master.dtype != np.int16:
         return master
-    if not isinstance(weight, Tensor) or weight.dtype != DTYPES["bfloat16"]:
-        raise CheckpointError("The optimizer stores remainders for a weight that is not bfloat16.")
+    if not isinstance(weight, Tensor) or weight.dtype != DTYPES["bfloat16"] or weight.shape != master.shape:
+        raise CheckpointError("The optimizer stores remainders for a weight that is not bfloat16, or of another shape.")
 
-    def restore(low: np.ndarray) -> np.ndarray:
-        return ((weight.read().view(np.int16).astype(np.int32) << 16) + low).view(np.float32)
+    def read_box(box: Box) -> np.ndarray:
+        high = weight.read_box(box).view(np.int16).astype(np.int32) << 16
+        return (high + master.read_box(box)).view(np.float32)
 
-    return master.map(restore, master.shape, np.float32)
+    return Tensor(master.shape, FLOAT32, read_box)
 
 
-def _id(key: Any) -> int | str:
+def _id(key: ParameterId) -> ParameterId:
     return int(key) if str(key).isdecimal() else str(key)  # distributed checkpoints turn keys into strings
 
 
@@ -173,11 +176,11 @@ def _tensor(value: Tensor | float) -> Tensor:
     return value if isinstance(value, Tensor) else Tensor.of(np.array(value, np.float64))
 
 
-def _listed(value: Any) -> list[Any]:
+def _listed(value: Saved) -> list[Saved]:
     return [value[i] for i in sorted(value)] if isinstance(value, dict) else list(value)
 
 
-def _setting(value: Any) -> Any:
+def _setting(value: Saved) -> Saved:
     """As data that JSON can hold."""
     if isinstance(value, Tensor) and value.shape in ((), (1,)):
         return value.read().item()
@@ -191,7 +194,7 @@ def _setting(value: Any) -> Any:
 class Naming(NamedTuple):
     """The key of each of the optimizer's ids, and a warning if other keys would fit as well."""
 
-    keys: dict[Any, str]
+    keys: dict[ParameterId, str]
     warning: str | None = None
 
 
@@ -259,7 +262,7 @@ def _by_order(adam: AdamState, shapes: Shapes, ordered: bool, stated: str | None
     )
 
 
-def _matched(adam: AdamState, order: Shapes) -> dict[Any, str] | None:
+def _matched(adam: AdamState, order: Shapes) -> dict[ParameterId, str] | None:
     """The keys if those of one shape come in `order`. That settles it only if they are all in the same group."""
     ids = [i for group in adam.groups for i in group["params"]]
     if len(adam.groups) == 1 and len(ids) == len(order):  # this also places the parameters that have no state
@@ -280,7 +283,7 @@ def _matched(adam: AdamState, order: Shapes) -> dict[Any, str] | None:
     return {i: keys[i] for i in ids if i in keys} or None
 
 
-def _keeps_order(adam: AdamState, keys: dict[Any, str], order: Shapes) -> bool:
+def _keeps_order(adam: AdamState, keys: dict[ParameterId, str], order: Shapes) -> bool:
     """Whether each group also has its parameters of different shapes in `order`."""
     position = {key: number for number, key in enumerate(order)}
     groups = ([position[keys[i]] for i in group["params"] if i in keys] for group in adam.groups)

@@ -13,7 +13,8 @@ from torch_shim.formats.config import as_flag, literal
 from torch_shim.formats.files import EXTRA_STATE, Contents, DictPath, flattened
 from torch_shim.formats.quantized import FP8_TYPES, with_torchao_keys_renamed
 from torch_shim.formats.standins import Record, Unlisted, listed, unlisted_in
-from torch_shim.formats.tensors import LazyWeight, Tensor
+from torch_shim.formats.tensors import Tensor
+from torch_shim.formats.weights import LazyWeight
 from torch_shim.te import extra_state
 from torch_shim.te.columns import Versions
 from torch_shim.te.extra_state import ExtraState
@@ -39,6 +40,7 @@ class Checkpoint:
       ties_embeddings: Whether the trainer's configuration says that the output layer shares the embedding's weight.
       skipped: What else the container holds.
       config: Hugging Face's config.json, for scales that only a rename pairs with their weights.
+      contents: All that the container held, as it was read. A converted checkpoint has none.
     """
 
     container: str
@@ -52,6 +54,7 @@ class Checkpoint:
     skipped: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    contents: Contents | None = None
 
     @property
     def weights(self) -> dict[str, LazyWeight]:
@@ -132,6 +135,7 @@ def from_contents(contents: Contents, stated: Versions, model_key: str | None, w
         skipped=skipped,
         notes=notes,
         config=contents.config,
+        contents=contents,
     )
 
 

@@ -4,23 +4,24 @@ import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import tqdm
 
 from jax_te.checkpoints.stored_format import PathLike
-from jax_te.recipes import check_recipe
+from jax_te.recipes import Recipe, check_recipe
 from torch_shim.checkpoints import converted, gpt2, published
 from torch_shim.checkpoints.checkpoint import Checkpoint, Entry
 from torch_shim.checkpoints.inspection import description_of
 from torch_shim.checkpoints.sources import Source, read_checkpoint
 from torch_shim.errors import CheckpointError, abridged, compiled
-from torch_shim.formats import quantized, safetensors_file, tensors, torch_save
-from torch_shim.formats.files import local_path, opened_files
+from torch_shim.formats import quantized, safetensors_file, torch_save
+from torch_shim.formats.files import Progress, local_path, opened_files
 from torch_shim.formats.output import new_file
-from torch_shim.formats.tensors import Fp8Weight, Tensor
+from torch_shim.formats.tensors import Tensor
+from torch_shim.formats.weights import Fp8Weight, plain
 from torch_shim.te import extra_state, recipes
 from torch_shim.te.extra_state import ExtraState
 
@@ -31,7 +32,7 @@ def convert_checkpoint(
     source: Source,
     destination: PathLike,
     *,
-    recipe: Any = None,
+    recipe: Recipe | None = None,
     skip: str | None = None,
     te_version: str | None = None,
     model_key: str | None = None,
@@ -147,7 +148,7 @@ def _check_apart(sources: Iterable[Path], destination: Path) -> None:
 
 
 @contextlib.contextmanager
-def _progress(checkpoint: Checkpoint, shown: bool) -> Iterator[Callable[[int], Any]]:
+def _progress(checkpoint: Checkpoint, shown: bool) -> Iterator[Progress]:
     """A progress bar, as the function that hears of the bytes done."""
     total = sum(weight.nbytes for weight in set(checkpoint.weights.values()))
     if checkpoint.optimizer:
@@ -200,7 +201,7 @@ def encoded(
         if not isinstance(weight, Fp8Weight) or (holds_objects and quantized.has_te_object(weight)):
             state[key] = weight
         elif not keep_fp8:
-            state[key] = tensors.plain(weight)
+            state[key] = plain(weight)
         else:
             pair = published.as_tensors(key, weight)
             if clash := [name for name in pair if name != key and name in entries]:

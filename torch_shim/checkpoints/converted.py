@@ -2,13 +2,10 @@
 
 import contextlib
 import dataclasses
-import itertools
 import json
+import math
 import re
-import zlib
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -18,9 +15,11 @@ from torch_shim.checkpoints.adam import MOMENTS, AdamState
 from torch_shim.checkpoints.checkpoint import Checkpoint, Entry
 from torch_shim.errors import CheckpointError, parsing
 from torch_shim.formats import output
-from torch_shim.formats.files import EXTRA_STATE, find_all, member, read_json
+from torch_shim.formats.files import EXTRA_STATE, Progress, Saved, find_all, member, read_json
 from torch_shim.formats.orbax_tree import OrbaxTree, array_files
-from torch_shim.formats.tensors import DTYPES, Fp8Weight, LazyWeight, Span, Tensor, checked_sizes, raw_bytes
+from torch_shim.formats.spans import Checksum, Span
+from torch_shim.formats.tensors import DTYPES, Tensor, checked_sizes
+from torch_shim.formats.weights import Fp8Weight, LazyWeight
 from torch_shim.te import recipes
 from torch_shim.te.columns import ROLES, Versions
 from torch_shim.te.extra_state import ExtraState
@@ -40,7 +39,7 @@ def _module_path(key: str, sequences: set[str]) -> TreePath:
     return tuple(path)
 
 
-def _add_weight(tree: OrbaxTree, module: TreePath, key: str, weight: LazyWeight, fp8_layer: bool) -> dict[str, Any]:
+def _add_weight(tree: OrbaxTree, module: TreePath, key: str, weight: LazyWeight, fp8_layer: bool) -> dict[str, Saved]:
     name = key.rpartition(".")[2]
     named = re.fullmatch(r"(?:(layer_norm|fc1|fc2)_|(query|key|value)_)?(weight|bias)(\d*)", name)
     child, part, kind, expert = named.groups("") if named else ("", "", name, "")
@@ -59,13 +58,13 @@ def _add_weight(tree: OrbaxTree, module: TreePath, key: str, weight: LazyWeight,
     return {"data": data, "scale_inv": scales, "block": weight.block, "dtype": weight.dtype.name}
 
 
-def _add_state(tree: OrbaxTree, module: TreePath, state: ExtraState) -> dict[str, Any]:
+def _add_state(tree: OrbaxTree, module: TreePath, state: ExtraState) -> dict[str, Saved]:
     fields = {name: getattr(state, name) for name in _STATE_FIELDS}
     if state.scale is None:
         return fields
     if state.kind == "attention" and not state.touched:
         module = ("unused", *module[1:])
-    arrays: dict[str, list[Any]] = {}
+    arrays: dict[str, list[Saved]] = {}
     parts: dict[TreePath, np.ndarray]
     for name, array in (("scale", state.scale), ("amax_history", state.history)):
         if state.kind == "attention":
@@ -84,12 +83,12 @@ def _piece_order(key: str) -> int:
     return 0 if not found else ("query", "key", "value").index(found[1]) if found[1] else int(found[2] or 0)
 
 
-def write_folder(checkpoint: Checkpoint, path: Path, overwrite: bool, advance: Callable[[int], Any]) -> None:
+def write_folder(checkpoint: Checkpoint, path: Path, overwrite: bool, advance: Progress) -> None:
     states, tree = checkpoint.states, OrbaxTree()
     operations = [key for key, state in states.items() if state.kind == "operation" or "basic_ops" in key]
     numbered = (re.fullmatch(rf"(?:(.*)\.)??\d+\.(basic_ops\.\d+\.)?{EXTRA_STATE}", key) for key in operations)
     sequences = {found[1] or "" for found in numbered if found}
-    entries: dict[str, Any] = dict.fromkeys(checkpoint.entries)
+    entries: dict[str, Saved] = dict.fromkeys(checkpoint.entries)
     for key in sorted(entries, key=_piece_order):
         entry, module = checkpoint.entries[key], _module_path(key, sequences)
         if isinstance(entry, ExtraState):
@@ -144,64 +143,92 @@ def read(folder: Path) -> Checkpoint:
     with parsing(index):
         files = {place["file"]: member(index, place["file"]) for place in _places(manifest)}
     stored_format.check_manifest(manifest, index, CheckpointError)
-    tensors: dict[str, Tensor] = {}
-    crcs: dict[tuple[str, int, int], int] = {}  # by a piece's file, offset and size
-
-    def tensor(place: dict[str, Any]) -> Tensor:
-        if not (file := files[place["file"]]).is_file():
-            raise CheckpointError(f"{file} is missing. Copy the whole folder.")
-        stored = Tensor.stored(Span.of(file.absolute()).part(place["offset"]), place["shape"], DTYPES[place["dtype"]])
-        if manifest["format_version"] > 1:
-            stored = _verified(stored, file, crcs[place["file"], place["offset"], stored.nbytes])
-        return tensors.setdefault(repr(place), dataclasses.replace(stored, origin=place.get("origin", {})))
-
-    def entry(fields: dict[str, Any]) -> Entry:
-        if "file" in fields:
-            return tensor(fields)
-        if "data" in fields:
-            block: Any = fields["block"] and checked_sizes(fields["block"])
-            data, scales = tensor(fields["data"]), tensor(fields["scale_inv"])
-            return Fp8Weight(data, scales, block, DTYPES[fields["dtype"]], fields.get("origin", {}))
-        arrays = []
-        for name, rank in (("scale", 1), ("amax_history", 2)) if fields.keys() - _STATE_FIELDS else ():
-            parts = [tensor(place).read() for place in fields[name]]
-            arrays.append(np.concatenate([part.reshape(-1, *part.shape[-rank:]) for part in parts]))
-        scale, history = arrays or (None, None)
-        state = ExtraState(fields["kind"], fields["recipe"], scale, history, tuple(fields["widths"]), fields["pending"])
-        _check_state(state)
-        return state
-
     with parsing(index):
-        for name, pieces in manifest.get("files", {}).items():
-            offsets = itertools.accumulate((size for size, _ in pieces), initial=0)
-            crcs |= {(name, offset, size): crc for offset, (size, crc) in zip(offsets, pieces, strict=False)}
         if manifest["format_version"] == 1:
             _check_version_1(manifest, folder)
-        optimizer = None
-        if saved := manifest.get("optimizer"):
-            state = {i: {name: tensor(place) for name, place in places.items()} for i, places in saved["state"]}
-            optimizer = AdamState(saved["groups"], state)
-            optimizer.settings()  # raises on damaged groups
-            has_lists = all(isinstance(group["params"], list) for group in optimizer.groups)
-            if not has_lists or not all(entry.keys() >= MOMENTS for entry in state.values()):
-                raise ValueError("the optimizer's state is incomplete")
+        reader = _Reader(manifest, files)
         return Checkpoint(
             f"jax-te's Orbax format {manifest['format_version']}",
-            {key: entry(fields) for key, fields in manifest["entries"].items()},
+            {key: reader.entry(fields) for key, fields in manifest["entries"].items()},
             Versions(*map(tuple, manifest["te_versions"])),
-            optimizer,
+            reader.optimizer(manifest["optimizer"]) if manifest.get("optimizer") else None,
             config=json.loads(manifest.get("config", "{}")),
             **{name: manifest[name] for name in _COPIED},
         )
 
 
-def _verified(tensor: Tensor, file: Path, crc: int) -> Tensor:
-    def check(values: np.ndarray) -> np.ndarray:
-        if zlib.crc32(raw_bytes(values)) != crc:
-            raise CheckpointError(f"{file} is damaged: it does not match its checksum. {stored_format.RECONVERT}")
-        return values
+class _Reader:
+    """Turns the records of a manifest into entries. A place is the record of one tensor's file, offset and shape."""
 
-    return tensor.map(check, tensor.shape)
+    def __init__(self, manifest: dict[str, Saved], files: dict[str, Path]) -> None:
+        self.files = files
+        self.has_checksums = manifest["format_version"] > 1
+        self.tensors: dict[str, Tensor] = {}  # by their places, so that tied weights stay one
+        self.crcs: dict[tuple[str, int, int], int] = {}  # by a piece's file, offset and size
+        for name, pieces in manifest.get("files", {}).items():
+            offset = 0
+            for size, crc in pieces:
+                self.crcs[name, offset, size] = crc
+                offset += size
+
+    def entry(self, fields: dict[str, Saved]) -> Entry:
+        if "file" in fields:
+            return self._tensor(fields)
+        if "data" in fields:
+            return self._fp8_weight(fields)
+        return self._state(fields)
+
+    def optimizer(self, saved: dict[str, Saved]) -> AdamState:
+        state = {}
+        for index, places in saved["state"]:
+            state[index] = {name: self._tensor(place) for name, place in places.items()}
+        adam = AdamState(saved["groups"], state)
+        adam.settings()  # raises on damaged groups
+        has_lists = all(isinstance(group["params"], list) for group in adam.groups)
+        if not has_lists or not all(entry.keys() >= MOMENTS for entry in state.values()):
+            raise ValueError("the optimizer's state is incomplete")
+        return adam
+
+    def _tensor(self, place: dict[str, Saved]) -> Tensor:
+        file = self.files[place["file"]]
+        if not file.is_file():
+            raise CheckpointError(f"{file} is missing. Copy the whole folder.")
+        dtype = DTYPES[place["dtype"]]
+        span = Span.of(file.absolute()).part(place["offset"], _size_of(place))
+        checksum = None
+        if self.has_checksums:
+            problem = f"{file} is damaged: it does not match its checksum. {stored_format.RECONVERT}"
+            checksum = Checksum(span, self.crcs[place["file"], place["offset"], span.size], problem)
+        stored = Tensor.stored(span, place["shape"], dtype, checksum)
+        return self.tensors.setdefault(repr(place), dataclasses.replace(stored, origin=place.get("origin", {})))
+
+    def _fp8_weight(self, fields: dict[str, Saved]) -> Fp8Weight:
+        block = None
+        if fields["block"]:
+            rows, columns = checked_sizes(fields["block"])
+            block = (rows, columns)
+        data = self._tensor(fields["data"])
+        scales = self._tensor(fields["scale_inv"])
+        return Fp8Weight(data, scales, block, DTYPES[fields["dtype"]], fields.get("origin", {}))
+
+    def _state(self, fields: dict[str, Saved]) -> ExtraState:
+        scale: Saved = None
+        history: Saved = None
+        if fields.keys() - _STATE_FIELDS:
+            scale = self._by_product(fields["scale"], rank=1)
+            history = self._by_product(fields["amax_history"], rank=2)
+        state = ExtraState(fields["kind"], fields["recipe"], scale, history, tuple(fields["widths"]), fields["pending"])
+        _check_state(state)
+        return state
+
+    def _by_product(self, places: list[dict[str, Saved]], rank: int) -> np.ndarray:
+        """The arrays of a module's products, each with `rank` axes, along a first axis."""
+        parts = [self._tensor(place).read() for place in places]
+        return np.concatenate([part.reshape(-1, *part.shape[-rank:]) for part in parts])
+
+
+def _size_of(place: dict[str, Saved]) -> int:
+    return math.prod(checked_sizes(place["shape"])) * DTYPES[place["dtype"]].itemsize
 
 
 def _check_state(state: ExtraState) -> None:
@@ -217,7 +244,7 @@ def _check_state(state: ExtraState) -> None:
         raise ValueError("an FP8 state's scales and history do not fit each other")
 
 
-def _check_version_1(manifest: dict[str, Any], folder: Path) -> None:
+def _check_version_1(manifest: dict[str, Saved], folder: Path) -> None:
     """It has no checksums, so its damage shows only in wrong types, and in bytes that nothing refers to."""
     recipes.check_stored(manifest["stated_recipe"])
     types = {"megatron_args": dict, "ordered": bool, "ties_embeddings": bool, "notes": list}
@@ -227,9 +254,8 @@ def _check_version_1(manifest: dict[str, Any], folder: Path) -> None:
         raise ValueError("te_versions is not a range of releases")
     sizes: dict[str, dict[int, int]] = {}
     for place in _places(manifest["entries"], (manifest.get("optimizer") or {}).get("state")):
-        size = int(np.prod(checked_sizes(place["shape"]))) * DTYPES[place["dtype"]].itemsize
         pieces = sizes.setdefault(place["file"], {})
-        pieces[place["offset"]] = max(size, pieces.get(place["offset"], 0))
+        pieces[place["offset"]] = max(_size_of(place), pieces.get(place["offset"], 0))
     for file in folder.glob("*.*/[0-9]*"):
         name = f"{file.parent.name}/{file.name}"
         is_array = _ARRAY_FOLDER.fullmatch(file.parent.name) and _ARRAY_FILE.fullmatch(file.name)
@@ -237,6 +263,6 @@ def _check_version_1(manifest: dict[str, Any], folder: Path) -> None:
             raise ValueError(f"it does not account for the bytes of {name}")
 
 
-def _places(*branches: Any) -> list[dict[str, Any]]:
+def _places(*branches: Saved) -> list[dict[str, Saved]]:
     found = find_all(list(branches), lambda value: isinstance(value, dict) and isinstance(value.get("file"), str))
     return [place for _, place in found]

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch_shim.errors import abridged
-from torch_shim.formats import tensors
-from torch_shim.formats.tensors import LazyWeight, Origin
+from torch_shim.formats.tensors import Origin
+from torch_shim.formats.weights import LazyWeight
 
 TRANSPOSED = "transposed"  # in a configuration: the keys that the file itself says are [in, out]
 _MODEL_TYPES = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "clvp_decoder")
@@ -47,7 +47,7 @@ def as_stored(weight: LazyWeight) -> LazyWeight:
 
 
 def _turned(weight: LazyWeight, transposed: bool) -> LazyWeight:
-    return dataclasses.replace(tensors.transposed(weight), origin=weight.origin | Origin(transposed=transposed))
+    return dataclasses.replace(weight.mT, origin=weight.origin | Origin(transposed=transposed))
 
 
 def causal_masks(weights: Mapping[str, LazyWeight]) -> list[str]:

@@ -8,7 +8,7 @@ import numpy as np
 from torch_shim.checkpoints.checkpoint import Checkpoint
 from torch_shim.checkpoints.sources import Source, read_checkpoint
 from torch_shim.errors import abridged, shortened
-from torch_shim.formats.tensors import Fp8Weight, LazyWeight
+from torch_shim.formats.weights import Fp8Weight, LazyWeight
 from torch_shim.te import recipes, trainers
 from torch_shim.te.columns import ROLES
 from torch_shim.te.extra_state import ExtraState

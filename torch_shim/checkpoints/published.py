@@ -12,9 +12,8 @@ from torch_shim.checkpoints.renaming import KeyMap
 from torch_shim.errors import CheckpointError, abridged, parsing, shortened
 from torch_shim.formats.config import as_integer, literal
 from torch_shim.formats.quantized import FP8_TYPES, float32_scales
-from torch_shim.formats.tensors import DTYPES, Fp8Weight, LazyWeight, Origin, Tensor, plain, scale_shape, transposed
-
-Block = tuple[int, int]
+from torch_shim.formats.tensors import DTYPES, Origin, Tensor
+from torch_shim.formats.weights import Block, Fp8Weight, LazyWeight, plain, scale_shape
 
 BLOCKS = "fp8_blocks"  # in a configuration: the block of each key, where the file itself states it
 _SCALE_SUFFIXES = ("_scale_inv", "_scale")
@@ -50,7 +49,7 @@ def pair_with_scales(
         with parsing(key):
             stored = plain(paired.pop(keys[name + suffix, part]))
             if data.origin.get("transposed") and len(stored.shape) == 2:
-                stored = plain(transposed(stored))
+                stored = stored.mT
             own = (config.get(BLOCKS) or {}).get(key)
             scales, block = arranged(data.shape, stored, [_checked_block(own, "the block")] if own else stated)
         origin = data.origin | Origin(scale_suffix=suffix, scale_shape=stored.shape, scale_dtype=stored.dtype.name)
@@ -78,10 +77,10 @@ def arranged(shape: tuple[int, ...], stored: Tensor, stated: list[Block]) -> tup
     blocks = [*stated, *lines] if stated else [lines[0], *_USUAL_BLOCKS, lines[1]]
     block = next((block for block in blocks if scale_shape(shape, block) == given), None)
     if block and (math.prod(given[-2:]) > 1 or block in stated or max(shape[-2:]) <= _SIDES[0]):
-        return scales.map(lambda values: values.reshape(given), given), block
+        return scales.derive(lambda values: values.reshape(given), given), block
     outer = (*given, *[1] * len(leading))[: len(leading)]
     if math.prod(outer) == math.prod(given) and all(n in (1, size) for n, size in zip(outer, leading, strict=True)):
-        return scales.map(lambda values: np.broadcast_to(values.reshape(outer), leading), leading), None
+        return scales.derive(lambda values: np.broadcast_to(values.reshape(outer), leading), leading), None
     tried = f"blocks of {abridged(stated)}" if stated else "any usual block"
     raise CheckpointError(
         f"its scales of shape {stored.shape} do not cover its shape {shape} by tensor, by row or in {tried}. If they "
@@ -155,6 +154,7 @@ def as_tensors(key: str, weight: Fp8Weight) -> dict[str, Tensor]:
     def as_read(values: np.ndarray) -> np.ndarray:
         if values.size > math.prod(shape):  # one scale stood for several matrices
             values = values[tuple(slice(size) for size in (*shape, *[1] * values.ndim)[: values.ndim])]
-        return values.reshape(shape).astype(number).view(dtype)
+        return values.reshape(shape)
 
-    return {key: weight.data, key + origin["scale_suffix"]: scales.map(as_read, shape, dtype)}
+    stored = scales.derive(as_read, shape).map(lambda values: values.astype(number).view(dtype), dtype)
+    return {key: weight.data, key + origin["scale_suffix"]: stored}

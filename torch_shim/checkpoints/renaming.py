@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch_shim.errors import CheckpointError, MismatchError, abridged, compiled
-from torch_shim.formats import tensors
+from torch_shim.formats.weights import join_weights, stack_weights, with_row_scales
 from torch_shim.te import extra_state
 from torch_shim.te.extra_state import ExtraState
 
@@ -55,7 +55,7 @@ def oriented(key: str, value: Any) -> tuple[str, Any]:
         return key, value
     if isinstance(value, ExtraState) or len(value.shape) < 2:
         raise CheckpointError(f"{key} is not a matrix, so {TRANSPOSE} cannot transpose it. Check rename=.")
-    return key.replace(TRANSPOSE, ""), tensors.transposed(value)
+    return key.replace(TRANSPOSE, ""), value.mT
 
 
 def renamed(entries: Mapping[str, Any], rename: KeyMap) -> tuple[dict[str, Any], dict[str, list[str]]]:
@@ -98,7 +98,7 @@ def _merged(values: Sequence[Any], mark: str) -> Any:
         raise CheckpointError("weights and FP8 state cannot be parts of one entry.")
     if isinstance(values[0], ExtraState):
         return (extra_state.combined if mark == JOIN else extra_state.stacked)(values)
-    return tensors.concatenate(tensors.with_row_scales(values)) if mark == JOIN else tensors.stack(values)
+    return join_weights(with_row_scales(values)) if mark == JOIN else stack_weights(values)
 
 
 class Rules:

@@ -18,9 +18,10 @@ from jax_te.scaling.state import COLUMNS
 from torch_shim.checkpoints import convert, renaming
 from torch_shim.checkpoints.checkpoint import Checkpoint, Entry
 from torch_shim.errors import CheckpointError
-from torch_shim.formats import memory, tensors
+from torch_shim.formats import memory
 from torch_shim.formats.files import local_path
-from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Tensor
+from torch_shim.formats.tensors import Tensor
+from torch_shim.formats.weights import Fp8Weight, LazyWeight
 from torch_shim.te import recipes
 from torch_shim.te.extra_state import ExtraState
 from torch_shim.te.layouts import CARRIED, Slot, StateSlot, places
@@ -87,7 +88,7 @@ def _entries(model: nnx.Module, rename: renaming.Rename) -> dict[str, Entry]:
         if isinstance(place, Slot):
             weight = tied.setdefault(id(place.variable), _weight(place))
             for mark, index in _layers(place.stack):
-                one = weight if index is None else tensors.entry_at(weight, index)
+                one = weight if index is None else weight.at(index)
                 found += [(key + mark, part) for key, part in _parts(place, one)]
         elif not isinstance(place, StateSlot):
             found.append((place.key, Tensor.of(place.value)))
@@ -123,7 +124,7 @@ def _layers(stack: tuple[int, ...]) -> list[tuple[str, int | None]]:
 def _weight(slot: Slot) -> LazyWeight:
     value, shape = slot.variable.get_value(), slot.layers + slot.shape
     if not isinstance(value, QuantizedTensor):
-        return Tensor.of(value).map(slot.to_torch, shape)
+        return slot.to_torch(Tensor.of(value))
     scales, block = np.asarray(value.scale_inv), value.block and (value.block[1], value.block[0])
     scales = scales.reshape(slot.layers + scales.shape[len(slot.stack) :])
     if block:
@@ -131,21 +132,22 @@ def _weight(slot: Slot) -> LazyWeight:
     else:  # one scale may cover several matrices
         scales = np.broadcast_to(scales.reshape(scales.shape + (1,) * (len(shape) - 2 - scales.ndim)), shape[:-2])
     dtype = np.dtype(getattr(slot.owner, "param_dtype", np.float32))
-    return Fp8Weight(Tensor.of(value.data).map(slot.to_torch, shape), Tensor.of(scales), block, dtype)
+    return Fp8Weight(slot.to_torch(Tensor.of(value.data)), Tensor.of(scales), block, dtype)
 
 
 def _parts(slot: Slot, weight: LazyWeight) -> Iterator[tuple[str, LazyWeight]]:
     """One layer's tensor, split or interleaved as TE's module has it."""
-    axis, start = -len(slot.shape), 0
     if slot.interleaved and slot.interleaving is not None:
-        yield slot.keys[0], tensors.take_rows(weight, slot.interleaving, axis)
+        yield slot.keys[0], weight.take(slot.interleaving, slot.row_axis)
     elif not slot.split:
         yield slot.keys[0], weight
+    start = 0
     for index, (key, rows) in enumerate(slot.parts if slot.split else ()):
         if rows is None:
-            yield key, tensors.entry_at(weight, index)
+            yield key, weight.at(index)
         else:
-            yield key, tensors.take_rows(weight, np.arange(start, start := start + rows), axis)
+            yield key, weight.take(np.arange(start, start + rows), slot.row_axis)
+            start += rows
 
 
 def _state(slot: StateSlot, layer: int) -> ExtraState:

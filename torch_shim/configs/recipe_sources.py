@@ -12,8 +12,8 @@ from torch_shim.configs import launch_scripts, run_configs
 from torch_shim.errors import parsing
 from torch_shim.formats import config, detect, megatron, torch_save
 from torch_shim.formats.files import Contents, expanded, open_file
+from torch_shim.formats.spans import Span
 from torch_shim.formats.standins import Record, listed
-from torch_shim.formats.tensors import Span
 from torch_shim.te import recipes, trainers
 from torch_shim.te.columns import Versions
 

@@ -4,13 +4,14 @@ import contextlib
 import fnmatch
 import re
 from pathlib import Path
-from typing import Any
 
 from jax_te.checkpoints.stored_format import ITEM, TREE_METADATA
 from torch_shim.errors import CheckpointError, abridged, parsing
 from torch_shim.formats import deepspeed, distributed, megatron, megatron_ranks, safetensors_file, torch_save
-from torch_shim.formats.files import Contents, member, open_file, read_json
-from torch_shim.formats.tensors import Span, Tensor, same_bits
+from torch_shim.formats.files import Contents, Saved, member, open_file, read_json
+from torch_shim.formats.spans import Span
+from torch_shim.formats.tensors import Tensor, same_bits
+from torch_shim.formats.weights import LazyWeight
 
 # In the order in which transformers looks for them.
 _USUAL_FILES = [name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")]
@@ -41,17 +42,27 @@ def read(path: Path) -> Contents:
     if distributed.matches(path / "weights"):  # as NeMo has it
         path /= "weights"
     if distributed.matches(path):
-        entries, paths = distributed.read_entries(path)
-        if megatron.is_distributed(path, entries):
-            return megatron.read_distributed(path, entries)
-        with parsing(path):
-            ordered = bool(paths) or not any(isinstance(entry, distributed.Chunked) for entry in entries.values())
-            return Contents("torch.distributed.checkpoint", distributed.nest(entries, paths), ordered=ordered)
+        return _read_distributed(path)
     if megatron_ranks.rank_folders(path):
         return megatron_ranks.read_ranks(path)
+    return _read_weights(_weights_file(path))
+
+
+def _read_distributed(folder: Path) -> Contents:
+    entries, paths = distributed.read_entries(folder)
+    if megatron.is_distributed(folder, entries):
+        return megatron.read_distributed(folder, entries)
+    with parsing(folder):
+        # The metadata keeps the keys' order in its paths. Without those, only dictionaries that were pickled whole do.
+        ordered = bool(paths) or not any(isinstance(entry, LazyWeight) for entry in entries.values())
+        return Contents("torch.distributed.checkpoint", distributed.nest(entries, paths), ordered=ordered)
+
+
+def _weights_file(path: Path) -> Path:
+    """The one file in a folder that holds its weights, or their index."""
     if named := _named_weights(path):
         _refuse_adapter(named)
-        return _read_weights(named)
+        return named
     present = sorted(file for file in path.iterdir() if not file.name.startswith("._"))  # macOS adds those
     for pattern in (*_USUAL_FILES, *_OTHER_FILES):
         files = [file for file in present if fnmatch.fnmatchcase(file.name.lower(), pattern)]
@@ -60,7 +71,7 @@ def read(path: Path) -> Contents:
         if len(files) == 1:
             if pattern in _USUAL_FILES:
                 _refuse_adapter(files[0])
-            return _read_weights(files[0])
+            return files[0]
         if files:
             names = abridged(file.name for file in files)
             raise CheckpointError(f"{path} holds several checkpoints and no index ({names}). Name the one to read.")
@@ -115,7 +126,7 @@ def _read_shards(index: Path) -> Contents:
     if not isinstance(files, dict) or not files or not all(isinstance(name, str) for name in files.values()):
         raise CheckpointError(f"{index} is not the index of a sharded checkpoint: it lacks a weight_map of file names.")
     shards = {name: _read_file(member(index, name)) for name in dict.fromkeys(files.values())}
-    tree: dict[str, Any] = {}
+    tree: dict[str, Saved] = {}
     for key, name in files.items():
         if not isinstance(shards[name].tree, dict) or key not in shards[name].tree:
             raise CheckpointError(f"{index.parent / name} lacks {key}, which {index.name} says that it has.")

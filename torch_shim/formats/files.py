@@ -12,9 +12,13 @@ from typing import Any
 
 from jax_te.checkpoints.stored_format import PathLike
 from torch_shim.errors import MAX_METADATA_BYTES, CheckpointError, parsing
-from torch_shim.formats.tensors import Span
+from torch_shim.formats.spans import Span
 
-DictPath = tuple[Any, ...]  # the keys and indices that lead to an entry of nested dictionaries and lists
+# Whatever a file held: nested dictionaries and lists of lazy tensors, plain values and stand-ins. Nothing about its
+# structure is known until a reader has checked it.
+Saved = Any
+DictPath = tuple[str | int, ...]  # the keys and indices that lead to an entry of nested dictionaries and lists
+Progress = Callable[[int], object]  # hears of each number of bytes that has been written
 
 EXTRA_STATE = "_extra_state"  # the name of a module's FP8 state in a state dict
 _OPENED: contextvars.ContextVar[set[Path] | None] = contextvars.ContextVar("opened", default=None)
@@ -33,26 +37,30 @@ class Contents:
     """
 
     container: str
-    tree: Any
-    config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    tree: Saved
+    config: dict[str, Saved] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
     ordered: bool = False
-    unnamed_optimizer: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    unnamed_optimizer: dict[Saved, Saved] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
 class Replicas:
     """The entries of one module on several tensor-parallel ranks."""
 
-    entries: Sequence[Any]
+    entries: Sequence[Saved]
 
 
 @dataclasses.dataclass(frozen=True)
 class ExpertSlices:
     """The entries in which Megatron-LM keeps the state of one layer's experts, `per_module` of them to each module."""
 
-    entries: Sequence[Any]
+    entries: Sequence[Saved]
     per_module: int | None
+
+
+def no_progress(size: int) -> None:
+    """The `Progress` of a writer that nobody watches."""
 
 
 def expanded(path: PathLike) -> Path:
@@ -102,7 +110,7 @@ def read_metadata(span: Span) -> bytes:
     return span.head(span.size)
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Saved]:
     with parsing(path):
         value = json.loads(read_metadata(open_file(path)))  # from bytes, json copes with byte-order marks
         if not isinstance(value, dict):
@@ -110,7 +118,7 @@ def read_json(path: Path) -> dict[str, Any]:
         return value
 
 
-def member(index: Path, name: Any) -> Path:
+def member(index: Path, name: str) -> Path:
     """The file that `index` names, which must be in the same folder or below.
 
     The name is checked, not where links lead: the Hugging Face cache makes every file a link out of its folder.
@@ -121,7 +129,7 @@ def member(index: Path, name: Any) -> Path:
     return index.parent / relative
 
 
-def flattened(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+def flattened(tree: dict[Saved, Saved], prefix: str = "") -> dict[str, Saved]:
     """Nested dictionaries as one, with dotted keys. FP8 state, which can itself be a dictionary, is left whole."""
     flat = {}
     for key, value in tree.items():
@@ -132,7 +140,7 @@ def flattened(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def find_all(tree: Any, is_wanted: Callable[[Any], bool], path: DictPath = ()) -> Iterator[tuple[DictPath, Any]]:
+def find_all(tree: Saved, is_wanted: Callable[[Saved], bool], path: DictPath = ()) -> Iterator[tuple[DictPath, Saved]]:
     """The wanted values in nested dictionaries and lists, with their paths. Those are not looked into."""
     if is_wanted(tree):
         yield path, tree

@@ -4,16 +4,15 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from torch_shim.errors import CheckpointError, abridged, parsing
-from torch_shim.formats import config, tiles, torch_save
-from torch_shim.formats.distributed import Chunked
-from torch_shim.formats.files import EXTRA_STATE, Contents, ExpertSlices, flattened, open_file, read_metadata
+from torch_shim.formats import config, torch_save
+from torch_shim.formats.files import EXTRA_STATE, Contents, ExpertSlices, Saved, flattened, open_file, read_metadata
 from torch_shim.formats.standins import Record
-from torch_shim.formats.tensors import LazyWeight, Tensor, plain, take_rows
+from torch_shim.formats.tensors import Shape, Tensor, Tile, tiled
+from torch_shim.formats.weights import LazyWeight, plain
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RUN_CONFIG = "run_config.yaml"  # beside the weights of Megatron-Bridge and of recent releases of Megatron-LM
@@ -22,7 +21,7 @@ _NAMED_STATE = re.compile(r"(?:chained_\d+\.)?optimizer\.state\.(\w+)\.(.*)")
 _UNNAMED_STATE = re.compile(r"(chained_\d+\.)?optimizer\.distributed\.")
 _STACKED_LAYERS = re.compile(r"(?<![^.])layers\.(?!\d+\.)")
 _STACKED_EXPERTS = "experts.experts."
-Args = Mapping[str, Any]
+Args = Mapping[str, Saved]
 
 INTERLEAVING_SETTINGS = ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size")
 _ASSUMED_GATES = "These weights were taken to have all gates before all linear units"
@@ -42,25 +41,25 @@ def latest_iteration(folder: Path) -> Path:
         return folder / ("release" if latest == "release" else f"iter_{int(latest):07d}")
 
 
-def saved_args(saved: dict[str, Any]) -> dict[str, Any]:
+def saved_args(saved: dict[str, Saved]) -> dict[str, Saved]:
     return saved["args"].fields if isinstance(saved.get("args"), Record) else {}
 
 
-def tying(args: dict[str, Any]) -> dict[str, Any]:
+def tying(args: dict[str, Saved]) -> dict[str, Saved]:
     return {"tie_word_embeddings": args.get("untie_embeddings_and_output_weights") is False}
 
 
-def is_distributed(folder: Path, entries: dict[str, Any]) -> bool:
+def is_distributed(folder: Path, entries: dict[str, Saved]) -> bool:
     return (folder / "common.pt").exists() or COMMON_STATE in entries
 
 
-def read_distributed(folder: Path, entries: dict[str, Any]) -> Contents:
+def read_distributed(folder: Path, entries: dict[str, Saved]) -> Contents:
     """The `torch_dist` format, with its stacked layers taken apart and numbered."""
     common = entries.pop(COMMON_STATE, None) or [torch_save.read(open_file(folder / "common.pt"))]
     with parsing(folder):
         tree = dict(common[0])
         args, model = saved_args(tree), {}
-        moments: dict[str, dict[str, Any]] = {}
+        moments: dict[str, dict[str, Saved]] = {}
         unnamed = {key: entries.pop(key) for key in list(entries) if _UNNAMED_STATE.match(key)}
         tree |= {key.partition(".")[0] + " shards": None for key in unnamed}
         layout = args or (run_configuration(folder) if any(map(EXPERT.search, entries)) else {})
@@ -90,33 +89,33 @@ def read_distributed(folder: Path, entries: dict[str, Any]) -> Contents:
     return Contents("Megatron-LM torch_dist", tree | {"model": model}, tying(args), notes, False, unnamed)
 
 
-def _unflattened(entries: dict[str, Any]) -> dict[str, Any]:
+def _unflattened(entries: dict[str, Saved]) -> dict[str, Saved]:
     """Give the optimizer's tensors their weights' shapes. Up to release 0.13, each rank's part was stored flat."""
     whole = dict(entries)
     for key, flat in entries.items():
         weight = entries.get(state[2]) if (state := _NAMED_STATE.fullmatch(key)) else None
-        if isinstance(flat, Chunked) and isinstance(weight, Chunked) and len(flat.shape) == len(weight.shape) + 1:
+        if isinstance(flat, Tensor) and isinstance(weight, LazyWeight) and len(flat.shape) == len(weight.shape) + 1:
             whole[key] = _from_flat_parts(key, flat, weight.shape)
     return whole
 
 
-def _from_flat_parts(key: str, flat: Chunked, shape: tuple[int, ...]) -> Chunked:
+def _from_flat_parts(key: str, flat: Tensor, shape: Shape) -> Tensor:
     """`flat` has an axis for each of the weight's, which counts the parts, and a last one for one part's values."""
-    counts, stored = flat.shape[:-1], flat.values()
+    counts = flat.shape[:-1]
     sizes = tuple(size // count for size, count in zip(shape, counts, strict=True))
     if math.prod(flat.shape) != math.prod(shape) or math.prod(sizes) != flat.shape[-1]:
         raise CheckpointError(f"{key} of shape {flat.shape} is not a flattened form of its weight's shape {shape}.")
 
-    def tile(index: tuple[int, ...]) -> tiles.Tile:
+    def tile(index: Shape) -> Tile:
         offsets = tuple(i * size for i, size in zip(index, sizes, strict=True))
-        return offsets, sizes, lambda: tiles.reshaped(tiles.indexed(stored, index), sizes)
+        return Tile(offsets, sizes, lambda: flat.at(*index).reshaped(sizes))
 
-    return Chunked(shape, flat.dtype, [tile(index) for index in np.ndindex(counts)])
+    return tiled(shape, flat.dtype, [tile(index) for index in np.ndindex(counts)])
 
 
-def _unstacked(entries: dict[str, Any], args: Args) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    experts: dict[str, dict[int, Any]] = {}
+def _unstacked(entries: dict[str, Saved], args: Args) -> dict[str, Saved]:
+    flat: dict[str, Saved] = {}
+    experts: dict[str, dict[int, Saved]] = {}
     for key, value in entries.items():
         if shard := re.fullmatch(rf"(.*{EXTRA_STATE})/shard_([\d.]+)_([\d.]+)", key):
             key, offsets, (blob,) = shard[1], list(map(int, shard[2].split("."))), value
@@ -127,13 +126,12 @@ def _unstacked(entries: dict[str, Any], args: Args) -> dict[str, Any]:
                     experts[key] = dict.fromkeys(range(min(int(shard[3].split(".")[-1]), len(entries))), ...)
                 experts[key][offsets[-1]] = blob
             flat[key] = blob
-        elif not isinstance(value, Chunked):
-            flat[key] = value
-        elif _STACKED_LAYERS.search(key):
-            for layer, tensor in enumerate(value.unstacked()):
-                flat[_STACKED_LAYERS.sub(f"layers.{layer}.", key, count=1)] = tensor
+        elif isinstance(value, LazyWeight) and _STACKED_LAYERS.search(key):
+            layers = value.shape[0] if value.nbytes else 0  # no bytes of the file vouch for an empty tensor's shape
+            for layer in range(layers):
+                flat[_STACKED_LAYERS.sub(f"layers.{layer}.", key, count=1)] = plain(value).at(layer)
         else:
-            flat[key] = value.tensor()
+            flat[key] = value
     for key, blobs in experts.items():
         per_module = len(blobs) // (args.get("expert_model_parallel_size") or 1) if args.get("moe_grouped_gemm") else 1
         flat[key] = ExpertSlices(list(blobs.values()), per_module if args else None)
@@ -153,7 +151,7 @@ def ranks_of(key: str, args: Args, tensor_ranks: int) -> int:
     return (EXPERT.search(key) and args.get("expert_tensor_parallel_size")) or tensor_ranks
 
 
-def run_configuration(folder: Path) -> dict[str, Any]:
+def run_configuration(folder: Path) -> dict[str, Saved]:
     """The model's settings in the file beside the tensors, if there is one. Megatron-Bridge saves no arguments."""
     if not (file := folder / RUN_CONFIG).is_file():
         return {}
@@ -179,13 +177,13 @@ def _interleaving(key: str, args: Args) -> str | None:
     return setting if applies and args.get(setting) else None
 
 
-def interleaved_weights(model: Mapping[str, Any], args: Args) -> dict[str, str]:
+def interleaved_weights(model: Mapping[str, Saved], args: Args) -> dict[str, str]:
     """The keys of such tensors, with their settings."""
     weights = (key for key, value in model.items() if isinstance(value, LazyWeight))
     return {key: setting for key in weights if (setting := _interleaving(key, args))}
 
 
-def undo_interleaving(model: dict[str, Any], moments: dict[str, dict[str, Any]], args: Args) -> list[str]:
+def undo_interleaving(model: dict[str, Saved], moments: dict[str, dict[str, Saved]], args: Args) -> list[str]:
     """Put all gates before all linear units, in place, and say what had to be assumed.
 
     The optimizer's tensors are saved as they are trained. So were the model's, until Megatron-LM began to reorder them.
@@ -208,7 +206,7 @@ def undo_interleaving(model: dict[str, Any], moments: dict[str, dict[str, Any]],
             assumed.append(key)
         for name, tensor in state.items():
             if getattr(tensor, "shape", None) == shape:
-                state[name] = take_rows(tensor, rows, axis)
+                state[name] = tensor.take(rows, axis)
     if not assumed:
         return []
     return [
@@ -234,4 +232,4 @@ def _ordered_like(weight: LazyWeight, master: Tensor, rows: np.ndarray, axis: in
         as_trained, in_order = (np.abs(values - other).sum() for other in (trained, trained.take(rows, axis)))
         return values.take(rows, axis) if as_trained < in_order else values
 
-    return plain(weight).map(reorder, weight.shape)
+    return plain(weight).derive(reorder, weight.shape)

@@ -4,14 +4,14 @@ import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch_shim.errors import CheckpointError, abridged, parsing
 from torch_shim.formats import megatron, torch_save
-from torch_shim.formats.files import EXTRA_STATE, Contents, ExpertSlices, Replicas, flattened, open_file
+from torch_shim.formats.files import EXTRA_STATE, Contents, ExpertSlices, Replicas, Saved, flattened, open_file
 from torch_shim.formats.megatron import EXPERT, Args, ranks_of
-from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Tensor, replicated
-from torch_shim.formats.tiles import side_by_side
+from torch_shim.formats.tensors import Tensor
+from torch_shim.formats.weights import Fp8Weight, LazyWeight, join_weights, replicated
 
 DISTRIBUTED_OPTIMIZER = "distrib_optim.pt"
 _RANK = re.compile(r"mp_rank_(\d\d)(?:_(\d{3}))?(?:_(\d{3}))?")
@@ -61,7 +61,7 @@ def read_ranks(folder: Path) -> Contents:
     names = sorted(rank_folders(folder), key=lambda name: name[0])
     files = [torch_save.read(open_file(_rank_file(folder / name[0]))) for name in names]
     with parsing(folder):
-        first: dict[str, Any] = files[0]
+        first: dict[str, Saved] = files[0]
         chunks = sorted((key for key in first if re.fullmatch(r"model\d*", key)), key=lambda key: int(key[5:] or 0))
         if not chunks:
             raise CheckpointError("the ranks' files have no entry named model. Name one of them to read that part.")
@@ -93,11 +93,13 @@ def read_ranks(folder: Path) -> Contents:
     return contents
 
 
-def _join_stage(parts: dict[Rank, dict[str, Any]], stage: int, sizes: Rank, args: Args, folder: Path) -> dict[str, Any]:
+def _join_stage(
+    parts: dict[Rank, dict[str, Saved]], stage: int, sizes: Rank, args: Args, folder: Path
+) -> dict[str, Saved]:
     """Experts are shared out over the same devices as the other weights, so only some folders need exist."""
     cuts = args.get("expert_tensor_parallel_size") or sizes.tensor
 
-    def part(wanted: Rank, of_experts: bool) -> dict[str, Any]:
+    def part(wanted: Rank, of_experts: bool) -> dict[str, Saved]:
         for rank, entries in parts.items():
             if of_experts:
                 fits = (rank.tensor % cuts, rank.expert) == (wanted.tensor, wanted.expert)
@@ -115,13 +117,13 @@ def _join_stage(parts: dict[Rank, dict[str, Any]], stage: int, sizes: Rank, args
     return joined | _join_experts([_join_ranks(share, args, folder) for share in shares])
 
 
-def _join_experts(ranks: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def _join_experts(ranks: Sequence[dict[str, Saved]]) -> dict[str, Saved]:
     """Each rank numbers its experts from 0."""
     if differing := {key for rank in ranks for key in rank.keys() ^ ranks[0].keys()}:
         raise CheckpointError(f"the expert-parallel ranks do not all have {abridged(sorted(differing))}.")
     numbers = {key: _EXPERT_NUMBER.search(key) for key in ranks[0]}
     count = 1 + max((int(number[0]) for number in numbers.values() if number), default=0)
-    joined: dict[str, Any] = {}
+    joined: dict[str, Saved] = {}
     for key, number in numbers.items():
         parts = [rank[key] for rank in ranks]
         if number and not re.search(r"experts\.weight\d$", key):
@@ -132,13 +134,13 @@ def _join_experts(ranks: Sequence[dict[str, Any]]) -> dict[str, Any]:
         elif number:
             raise CheckpointError(f"{key} holds all experts in one matrix. Save with --ckpt-format torch_dist.")
         else:
-            joined[key] = side_by_side(parts) if isinstance(parts[0], LazyWeight) else parts[0]
+            joined[key] = join_weights(parts) if isinstance(parts[0], LazyWeight) else parts[0]
     return joined
 
 
-def _join_stages(stages: Sequence[dict[str, Any]], folder: Path) -> dict[str, Any]:
+def _join_stages(stages: Sequence[dict[str, Saved]], folder: Path) -> dict[str, Saved]:
     """Each stage numbers its layers from 0."""
-    model: dict[str, Any] = {}
+    model: dict[str, Saved] = {}
     before: dict[str, int] = {}  # how many layers each stack has in the stages so far
     for stage in stages:
         after = dict(before)
@@ -154,12 +156,12 @@ def _join_stages(stages: Sequence[dict[str, Any]], folder: Path) -> dict[str, An
     return model
 
 
-def _join_ranks(ranks: Sequence[dict[str, Any]], args: Args, folder: Path) -> dict[str, Any]:
+def _join_ranks(ranks: Sequence[dict[str, Saved]], args: Args, folder: Path) -> dict[str, Saved]:
     if len(ranks) == 1:
         return ranks[0]
     if differing := {key for rank in ranks for key in rank.keys() ^ ranks[0].keys()}:
         raise CheckpointError(f"the tensor-parallel ranks do not all have {abridged(sorted(differing))}.")
-    joined: dict[str, Any] = {}
+    joined: dict[str, Saved] = {}
     for key, value in ranks[0].items():
         parts = [rank[key] for rank in ranks]
         if key.endswith(EXTRA_STATE):
@@ -176,10 +178,10 @@ def _join_ranks(ranks: Sequence[dict[str, Any]], args: Args, folder: Path) -> di
     return joined
 
 
-def _join_parameter(key: str, parts: list[LazyWeight], rank: dict[str, Any], folder: Path) -> LazyWeight:
+def _join_parameter(key: str, parts: list[LazyWeight], rank: dict[str, Saved], folder: Path) -> LazyWeight:
     named = re.fullmatch(r"(.*\.)?(\w+?)([._])(weight|bias)(\d*)", key)
     if named is None:
-        return side_by_side(parts) if key.endswith("softmax_offset") else _replicated(key, parts, folder)
+        return join_weights(parts) if key.endswith("softmax_offset") else _replicated(key, parts, folder)
     parent, layer, separator, kind, expert = named.groups("")
     if layer in _SPLIT_BY_OUTPUT:
         gated = False
@@ -188,9 +190,9 @@ def _join_parameter(key: str, parts: list[LazyWeight], rank: dict[str, Any], fol
             if (second := rank.get(partner)) is None:
                 raise CheckpointError(f"without {partner} it is not known whether its shards have gates.")
             gated = parts[0].shape[-2 if kind == "weight" else -1] == 2 * second.shape[-1]
-        return side_by_side(parts, -2 if kind == "weight" else -1, halves=gated)
+        return join_weights(parts, -2 if kind == "weight" else -1, halves=gated)
     if layer in _SPLIT_BY_INPUT and kind == "weight":
-        return side_by_side(parts, -1)
+        return join_weights(parts, -1)
     return _replicated(key, parts, folder)
 
 
@@ -198,7 +200,7 @@ def _replicated(key: str, parts: Sequence[LazyWeight], folder: Path) -> Tensor:
     return replicated(parts, f"{folder}: {key} differs between ranks, and no rule says how it is split.")
 
 
-def _check_ranks(args: Args, tensor_ranks: int, version: Any) -> None:
+def _check_ranks(args: Args, tensor_ranks: int, version: Saved) -> None:
     """Refuse `mp_rank_*` folders that are not simply the tensor-parallel parts of today's layouts."""
     advice = "Save with --ckpt-format torch_dist."
     if isinstance(version, int | float) and version < 2:

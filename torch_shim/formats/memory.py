@@ -10,8 +10,9 @@ import numpy as np
 
 from torch_shim.errors import MAX_NESTING, CheckpointError, import_extra
 from torch_shim.formats import torch_save
+from torch_shim.formats.spans import Span
 from torch_shim.formats.standins import Record, Unlisted
-from torch_shim.formats.tensors import DTYPES, Span, Tensor, raw_bytes
+from torch_shim.formats.tensors import DTYPES, Tensor, raw_bytes
 
 
 def read(source: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -35,7 +36,7 @@ def read(source: Mapping[Any, Any]) -> dict[Any, Any]:
             case io.BytesIO():
                 return value.getvalue()
             case _ if isinstance(value, arrays) and value.dtype.name in DTYPES:
-                return tensors.setdefault(id(value), Tensor.of(value).map(np.copy, value.shape))
+                return tensors.setdefault(id(value), Tensor.of(value).map(np.copy))
         bases = {f"{cls.__module__}.{cls.__name__}" for cls in type(value).__mro__}
         if "torch.Tensor" in bases and any(base.startswith(("transformer_engine.", "torchao.")) for base in bases):
             return _quantized(value)
@@ -63,7 +64,7 @@ def _tensor(tensor: Any) -> Tensor | Unlisted:
         data = flat.view(_torch().uint8).numpy().view(dtype) if len(flat) else np.empty(0, dtype)
         return data.reshape(tensor.shape).copy()  # JAX may adopt the memory, which torch goes on changing
 
-    return Tensor(tuple(tensor.shape), dtype, values)
+    return Tensor.computed(tensor.shape, dtype, values)
 
 
 def _quantized(tensor: Any) -> Any:

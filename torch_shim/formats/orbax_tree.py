@@ -9,13 +9,13 @@ import json
 import logging
 import re
 import zlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from jax_te.checkpoints.stored_format import TREE_METADATA, TreePath, nested
 from torch_shim.errors import parsing
-from torch_shim.formats.files import read_json
+from torch_shim.formats.files import Progress, read_json
 from torch_shim.formats.tensors import Tensor, raw_bytes
 
 
@@ -33,7 +33,7 @@ class _Leaf:
         zeros = ["0"] * len(self.tensors[0].shape)
         return ".".join([str(index), *zeros] if self.experts else zeros or ["0"])
 
-    def write(self, folder: Path, advance: Callable[[int], Any]) -> None:
+    def write(self, folder: Path, advance: Progress) -> None:
         first = self.tensors[0]
         chunk = list(first.shape)
         if not self.experts and len(self.tensors) > 1:
@@ -94,7 +94,7 @@ class OrbaxTree:
         self.located[tensor] = {"file": file, "offset": offset, "shape": tensor.shape, "dtype": tensor.dtype.name}
         return self.located[tensor]
 
-    def save(self, folder: Path, advance: Callable[[int], Any]) -> dict[str, list[tuple[int, int]]]:
+    def save(self, folder: Path, advance: Progress) -> dict[str, list[tuple[int, int]]]:
         """Write the tree. Returns, for each file that a reader needs, the size and the CRC-32 of each of its pieces."""
         import orbax.checkpoint as ocp  # it imports JAX, which reading does without
 

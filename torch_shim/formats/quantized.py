@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from torch_shim.errors import CheckpointError
+from torch_shim.formats.files import Saved
 from torch_shim.formats.pickles import Global, Reduce
 from torch_shim.formats.standins import Builder, Unlisted
-from torch_shim.formats.tensors import DTYPES, Fp8Weight, LazyWeight, Tensor, checked_sizes, scale_shape, transposed
+from torch_shim.formats.tensors import DTYPES, Tensor, checked_sizes
+from torch_shim.formats.weights import Fp8Weight, LazyWeight, scale_shape
 
 FP8_TYPES = _E4M3, _E5M2 = DTYPES["float8_e4m3fn"], DTYPES["float8_e5m2"]
 _TE = "transformer_engine.pytorch"
@@ -26,32 +27,34 @@ _TORCHAO_WRAPPERS = {
 _TORCHAO_KEY = re.compile(r"((?:.*\.)?)(?:_([^.]+)_|([^.]+):)qdata")
 
 
-def _payload(data: Tensor, te_dtype: Any) -> Tensor:
+def _payload(data: Tensor, te_dtype: Saved) -> Tensor:
     """TE keeps FP8 values as uint8. E4M3 was 6 before TE 2.4; 7 was E5M2 then, but no recipe gave weights that."""
     code = te_dtype.args[0] if te_dtype.args else te_dtype.state
     dtype = {6: _E4M3, 7: _E4M3, 8: _E5M2}[code]
     if data.dtype.itemsize != 1:
         raise ValueError("the values of an FP8 weight are not bytes")
-    return data.map(lambda values: values.view(dtype), data.shape, dtype)
+    return data.map(lambda values: values.view(dtype), dtype)
 
 
 def _transposed(tensor: Tensor) -> Tensor:
-    return tensor.map(np.transpose, tensor.shape[::-1])
+    """With all axes in reverse."""
+    return tensor.mT if len(tensor.shape) == 2 else tensor.derive(np.transpose, tensor.shape[::-1])
 
 
 def _cropped(data: Tensor, scales: Tensor, block: tuple[int, int], dtype: np.dtype) -> Fp8Weight:
     """A block-scaled weight, without the padding that TE gives its scales."""
     rows, columns = scale_shape(data.shape, block)
-    shape = min(rows, scales.shape[0]), min(columns, scales.shape[1])
-    return Fp8Weight(data, scales.map(lambda values: values[:rows, :columns], shape), block, _nominal(dtype))
+    scales = scales.part(0, min(rows, scales.shape[0]), axis=0)
+    scales = scales.part(0, min(columns, scales.shape[1]), axis=1)
+    return Fp8Weight(data, scales, block, _nominal(dtype))
 
 
-def _nominal(dtype: Any) -> np.dtype:
+def _nominal(dtype: Saved) -> np.dtype:
     return dtype if isinstance(dtype, np.dtype) else DTYPES["float32"]
 
 
 def _per_tensor(
-    data: Any, te_dtype: Any, scale_inv: Tensor, dtype: Any = None, shape: Any = None, transpose: Any = None
+    data: Saved, te_dtype: Saved, scale_inv: Tensor, dtype: Saved = None, shape: Saved = None, transpose: Saved = None
 ) -> Fp8Weight:
     if scale_inv.nbytes != 4:
         raise ValueError("an FP8 weight does not have one float32 scale")
@@ -59,7 +62,7 @@ def _per_tensor(
     return Fp8Weight.per_tensor(data, scale_inv, _nominal(dtype))
 
 
-def _blockwise(*args: Any) -> Fp8Weight:
+def _blockwise(*args: Saved) -> Fp8Weight:
     _shape, rows, row_scales, columns, column_scales, te_dtype, dtype, _quantizer, square = args[:9]
     if rows is not None:
         scales, block = (row_scales, _SQUARE) if square else (_transposed(row_scales), (1, 128))
@@ -68,7 +71,7 @@ def _blockwise(*args: Any) -> Fp8Weight:
     return _cropped(_payload(_transposed(columns), te_dtype), scales, block, dtype)
 
 
-def _mxfp8(*args: Any) -> Fp8Weight:
+def _mxfp8(*args: Saved) -> Fp8Weight:
     rows, row_scales, columns, column_scales, te_dtype, dtype = args[:6]
     if any(args[8:]):  # later releases add the shape, the quantizer, and whether the scales are swizzled
         raise CheckpointError("an MXFP8 weight has swizzled scales, which are not supported. Dequantize it in TE.")
@@ -79,10 +82,10 @@ def _mxfp8(*args: Any) -> Fp8Weight:
 def float32_scales(scales: Tensor) -> Tensor:
     """Scales stored as bytes are E8M0 exponents."""
     stored = DTYPES["float8_e8m0fnu"] if scales.dtype == np.uint8 else scales.dtype
-    return scales.map(lambda values: values.view(stored).astype(np.float32), scales.shape, np.float32)
+    return scales.map(lambda values: values.view(stored).astype(np.float32), np.float32)
 
 
-def _torchao_tensor(name: str, args: tuple[Any, ...], state: Any) -> Any:
+def _torchao_tensor(name: str, args: tuple[Saved, ...], state: Saved) -> Saved:
     """What an instance of the class `name` stands for. `args` start with that class and the nominal dtype."""
     kind, fields = name.rpartition(".")[2], state if isinstance(state, dict) else {}
     dtype = _nominal(args[1] if len(args) > 1 else None)
@@ -92,7 +95,7 @@ def _torchao_tensor(name: str, args: tuple[Any, ...], state: Any) -> Any:
         return fields  # its owner knows the block
     if kind == "AffineQuantizedTensor" and isinstance(inner := fields.get("tensor_impl"), dict):
         weight = _torchao_weight(name, inner["float8_data"], inner["scale"], fields["block_size"], dtype)
-        return transposed(weight) if inner.get("transposed") and isinstance(weight, Fp8Weight) else weight
+        return weight.mT if inner.get("transposed") and isinstance(weight, Fp8Weight) else weight
     tensors = {key for key, value in fields.items() if isinstance(value, Tensor)}
     if kind not in ("Float8Tensor", "MXTensor") or tensors != {"qdata", "scale"}:
         return Unlisted(name)
@@ -102,7 +105,7 @@ def _torchao_tensor(name: str, args: tuple[Any, ...], state: Any) -> Any:
     return _torchao_weight(name, fields["qdata"], fields["scale"], block, dtype)
 
 
-def _torchao_weight(name: str, data: Any, scales: Any, block_size: Any, dtype: np.dtype) -> LazyWeight | Unlisted:
+def _torchao_weight(name: str, data: Saved, scales: Saved, block_size: Saved, dtype: np.dtype) -> LazyWeight | Unlisted:
     if not isinstance(data, Tensor) or data.dtype not in FP8_TYPES or len(data.shape) < 2:
         return Unlisted(f"{name} of a type other than E4M3 or E5M2")
     scales = float32_scales(scales)
@@ -112,7 +115,7 @@ def _torchao_weight(name: str, data: Any, scales: Any, block_size: Any, dtype: n
     shape = scale_shape(data.shape, (rows, columns))
     if scales.nbytes != 4 * np.prod(shape):
         raise CheckpointError(f"the scales of a {name} have shape {scales.shape}, and do not cover {data.shape}.")
-    return Fp8Weight(data, scales.map(lambda values: values.reshape(shape), shape), (rows, columns), dtype)
+    return Fp8Weight(data, scales.derive(lambda values: values.reshape(shape), shape), (rows, columns), dtype)
 
 
 BUILDERS: dict[str, Builder] = {
@@ -134,17 +137,17 @@ def has_te_object(weight: Fp8Weight) -> bool:
 
 def te_object(weight: Fp8Weight, pickled: Callable[[Tensor], Reduce]) -> Reduce:
     """The call that makes TE's quantized tensor. `pickled` gives the call that makes a plain tensor."""
-    data = weight.data.map(lambda values: values.view(np.uint8), weight.shape, np.uint8)
+    data = weight.data.map(lambda values: values.view(np.uint8), np.uint8)
     te_dtype = Reduce(Global(f"{_TE}.constants.DType"), (7 if weight.data.dtype == _E4M3 else 8,))
     dtype, shape = Global(f"torch.{weight.dtype.name}"), Reduce(Global("torch.Size"), (weight.shape,))
     if weight.block is None:
-        scale = weight.scale_inv.map(np.atleast_1d, (1,))
+        scale = weight.scale_inv.derive(np.atleast_1d, (1,))
         return Reduce(Global(_MAKE_PER_TENSOR), (pickled(data), te_dtype, pickled(scale), dtype, shape))
 
     def padded(scales: Tensor) -> Reduce:
         rows, columns = scales.shape
         extra = -columns % 4
-        return pickled(scales.map(lambda values: np.pad(values, ((0, 0), (0, extra))), (rows, columns + extra)))
+        return pickled(scales.derive(lambda values: np.pad(values, ((0, 0), (0, extra))), (rows, columns + extra)))
 
     quantizer = {
         "rowwise_usage": True,
@@ -162,7 +165,7 @@ def te_object(weight: Fp8Weight, pickled: Callable[[Tensor], Reduce]) -> Reduce:
     return Reduce(Global(_MAKE_BLOCKWISE), (shape, *layouts, te_dtype, dtype, made, True, None))
 
 
-def with_torchao_keys_renamed(flat: dict[str, Any]) -> dict[str, Any]:
+def with_torchao_keys_renamed(flat: dict[str, Saved]) -> dict[str, Saved]:
     """In safetensors, torchao keeps `a.weight` as `a._weight_qdata` and `a._weight_scale`."""
     names: dict[str, str] = {}
     for key, value in flat.items():

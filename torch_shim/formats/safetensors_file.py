@@ -2,16 +2,16 @@
 
 import json
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import safetensors
 
 from torch_shim.errors import CheckpointError, parsing
-from torch_shim.formats.files import read_metadata
+from torch_shim.formats.files import Progress, Saved, no_progress, read_metadata
+from torch_shim.formats.spans import Span
 from torch_shim.formats.standins import Unlisted
-from torch_shim.formats.tensors import DTYPE_NAMES, DTYPES, Span, Tensor, raw_bytes
+from torch_shim.formats.tensors import DTYPE_NAMES, DTYPES, Tensor, raw_bytes
 
 _DTYPES = {stored: DTYPES[name] for name, stored, _ in DTYPE_NAMES}
 _NAMES = {dtype: stored for stored, dtype in _DTYPES.items()}
@@ -50,7 +50,7 @@ def embedded(span: Span) -> dict[str, Tensor | Unlisted]:
     return tensors | {key: tensors[kept] for key, kept in metadata.items() if kept in tensors and key not in tensors}
 
 
-def recorded_config(span: Span) -> dict[str, Any]:
+def recorded_config(span: Span) -> dict[str, Saved]:
     """What `write` recorded in place of a config.json."""
     with parsing(span.name):
         return dict(json.loads(_sections(span)[1].get(_LAYOUTS, "{}")))
@@ -75,22 +75,32 @@ def is_from_our_writer(span: Span) -> bool:
     return has_our_mark(span) or (metadata == {"format": "pt"} and not is_sorted)
 
 
-def _sections(span: Span) -> tuple[dict[str, Any], dict[str, str], Span]:
+def _sections(span: Span) -> tuple[dict[str, Saved], dict[str, str], Span]:
     (size,) = struct.unpack("<Q", span.head(8))
     header = json.loads(read_metadata(span.part(8, size)))
     return header, header.pop("__metadata__", None) or {}, span.part(8 + size)
 
 
 def write(
-    tensors: Mapping[str, Tensor], path: Path, advance: Callable[[int], Any], layouts: Mapping[str, Any] | None = None
+    tensors: Mapping[str, Tensor],
+    path: Path,
+    advance: Progress = no_progress,
+    layouts: Mapping[str, object] | None = None,
 ) -> None:
+    """`layouts` is recorded in the file, and `recorded_config` gives it back."""
     widest_first = sorted(tensors, key=lambda key: -tensors[key].dtype.itemsize)  # keeps every tensor aligned
-    offsets, end = {}, 0
+    offsets = {}
+    end = 0
     for key in widest_first:
-        offsets[key] = [end, end := end + tensors[key].nbytes]
-    entries = {k: {"dtype": _NAMES[t.dtype], "shape": t.shape, "data_offsets": offsets[k]} for k, t in tensors.items()}
-    metadata = _MARK | ({_LAYOUTS: json.dumps(layouts)} if layouts else {})
-    header = json.dumps({"__metadata__": metadata} | entries, separators=(",", ":")).encode()
+        offsets[key] = [end, end + tensors[key].nbytes]
+        end += tensors[key].nbytes
+    metadata = dict(_MARK)
+    if layouts:
+        metadata[_LAYOUTS] = json.dumps(layouts)
+    entries: dict[str, object] = {"__metadata__": metadata}
+    for key, tensor in tensors.items():
+        entries[key] = {"dtype": _NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets[key]}
+    header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     with open(path, "wb") as file:
         file.write(struct.pack("<Q", len(header)) + header)

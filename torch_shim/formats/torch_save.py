@@ -1,102 +1,83 @@
 """Files made by `torch.save`, in its zip and its legacy format, and plain pickles that hold tensors."""
 
-import contextlib
-import contextvars
 import dataclasses
 import io
 import math
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
 from torch_shim.errors import MAX_METADATA_BYTES, CheckpointError, parsing
 from torch_shim.formats import pickles, quantized
-from torch_shim.formats.files import read_metadata
+from torch_shim.formats.files import Progress, Saved, no_progress, read_metadata
 from torch_shim.formats.pickles import Global, Persistent, Reduce
+from torch_shim.formats.spans import Checksum, Span
 from torch_shim.formats.standins import Builder, Unlisted, resolve
-from torch_shim.formats.tensors import DTYPE_NAMES, DTYPES, Fp8Weight, Span, Tensor, checked_sizes, raw_bytes
-from torch_shim.formats.tiles import Box, BoxedTensor
+from torch_shim.formats.tensors import DTYPE_NAMES, DTYPES, Box, Shape, Tensor, checked_sizes, extent, raw_bytes
+from torch_shim.formats.weights import Fp8Weight
 
-_MAGIC, _LEGACY_VERSION = 119547037146038801333356, 1001
+_MAGIC = 119547037146038801333356
+_LEGACY_VERSION = 1001
 _SYSTEM = {"protocol_version": _LEGACY_VERSION, "little_endian": True, "type_sizes": {"short": 2, "int": 4, "long": 4}}
 _UNTYPED = "torch.storage.UntypedStorage"
 _STORAGE_CLASSES = {DTYPES[name]: f"torch.{storage}" for name, _, storage in DTYPE_NAMES if storage}
 _STORAGE_DTYPES = {name: dtype for dtype, name in _STORAGE_CLASSES.items()} | {_UNTYPED: DTYPES["uint8"]}
 _MAX_BROADCAST_ELEMENTS = 2**24
 _ALIGNMENT = 64  # lets torch.load(mmap=True) use the file in place
-_CHUNK_BYTES = 2**24
-_CHECKS_BOXES = contextvars.ContextVar("checks_boxes", default=True)
-
-
-@contextlib.contextmanager
-def unchecked_boxes() -> Iterator[None]:
-    """Read parts of tensors without their checksums, which would take reading all the rest too."""
-    token = _CHECKS_BOXES.set(False)
-    try:
-        yield
-    finally:
-        _CHECKS_BOXES.reset(token)
 
 
 @dataclasses.dataclass(eq=False)
 class _Storage:
-    """The bytes behind one or more tensors. Their place is filled in once the pickle has been read."""
+    """The bytes behind one or more tensors. Their place and checksum are filled in once the pickle has been read."""
 
     dtype: np.dtype
     size: int
     span: Span = Span(b"", 0, 0)  # noqa: RUF009
-    unverified_crc: int = 0
-    views: dict[Any, Tensor] = dataclasses.field(default_factory=dict)
+    checksum: Checksum | None = None
+    views: dict[object, Tensor] = dataclasses.field(default_factory=dict)
 
-    def read(self, start: int, size: int) -> np.ndarray:
-        data = self.span.part(start, size).read()
-        if self.unverified_crc:
-            crc = zlib.crc32(data.data) if size == self.size else 0
-            for offset in range(0, self.size if size < self.size else 0, _CHUNK_BYTES):
-                crc = zlib.crc32(self.span.part(offset, min(_CHUNK_BYTES, self.size - offset)).read().data, crc)
-            if crc != self.unverified_crc:
-                raise CheckpointError(f"{self.span.name} is corrupt: a tensor fails its checksum. Copy it again.")
-            self.unverified_crc = 0
-        return data
+    def tensor(self, offset: int, shape: Shape, dtype: np.dtype) -> Tensor:
+        return Tensor.stored(self.span.part(offset * dtype.itemsize), shape, dtype, self.checksum)
 
 
-def _view(storage: Any, offset: int, shape: Any, strides: Any, dtype: Any = None) -> Tensor | Unlisted:
-    for part in (storage, dtype):
-        if isinstance(part, Unlisted):
-            return part
-    dtype = storage.dtype if dtype is None else dtype
-    (offset,), shape, strides = checked_sizes([offset]), checked_sizes(shape), checked_sizes(strides)
-    count = math.prod(shape)
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if count else 0
-    if count and (offset + extent) * dtype.itemsize > storage.size:
+def _view(
+    storage: _Storage | Unlisted, offset: int, shape: Shape, strides: Shape, dtype: np.dtype | Unlisted | None = None
+) -> Tensor | Unlisted:
+    """What torch's `_rebuild_tensor` makes of these arguments, which come from the file."""
+    if isinstance(storage, Unlisted):
+        return storage
+    if isinstance(dtype, Unlisted):
+        return dtype
+    (offset,) = checked_sizes([offset])
+    key = (offset, checked_sizes(shape), checked_sizes(strides), storage.dtype if dtype is None else dtype)
+    return storage.views.setdefault(key, _strided(storage, *key))  # tied weights become one tensor
+
+
+def _strided(storage: _Storage, offset: int, shape: Shape, strides: Shape, dtype: np.dtype) -> Tensor:
+    is_empty = 0 in shape
+    reach = 0 if is_empty else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if not is_empty and (offset + reach) * dtype.itemsize > storage.size:
         raise ValueError("a tensor reaches past the end of its storage")
-    if math.prod(size or 1 for size in shape) > max(extent, _MAX_BROADCAST_ELEMENTS):
+    if math.prod(size or 1 for size in shape) > max(reach, _MAX_BROADCAST_ELEMENTS):
         raise CheckpointError(f"a tensor repeats its values past the limit of {_MAX_BROADCAST_ELEMENTS} elements.")
 
-    def read() -> np.ndarray:
-        if not count:
-            return np.empty(shape, dtype)
-        data = storage.read(offset * dtype.itemsize, extent * dtype.itemsize)
-        steps = [stride * dtype.itemsize if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
-        return np.ndarray(shape, dtype, data, strides=steps)
-
     def read_box(box: Box) -> np.ndarray:
-        if not count or strides != _row_major(shape) or math.prod(side.stop - side.start for side in box) == count:
-            return read()[box]
-        if _CHECKS_BOXES.get():
-            storage.read(0, 0)
-        return Tensor.stored(storage.span.part(offset * dtype.itemsize), shape, dtype).read_box(box)
+        if is_empty:
+            return np.empty(extent(box), dtype)
+        if strides == _row_major(shape):
+            return storage.tensor(offset, shape, dtype).read_box(box)
+        data = storage.tensor(offset, (reach,), dtype).read().view(np.uint8)
+        steps = [stride * dtype.itemsize if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
+        return np.ndarray(shape, dtype, data, strides=steps)[box]
 
-    view = BoxedTensor(shape, dtype, read, box_reader=read_box)
-    return storage.views.setdefault((offset, shape, strides, dtype), view)
+    return Tensor(shape, dtype, read_box)
 
 
-def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+def _row_major(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
@@ -109,7 +90,7 @@ _BUILDERS: dict[str, Builder] = quantized.BUILDERS | {
 }
 
 
-def read(span: Span) -> Any:
+def read(span: Span) -> Saved:
     """The object that `torch.save` or `pickle.dump` wrote there."""
     with parsing(span.name):
         if span.head(2) == b"PK":
@@ -119,7 +100,7 @@ def read(span: Span) -> Any:
         return _read_stream(span)
 
 
-def _read_stream(span: Span, nested: bool = False) -> Any:
+def _read_stream(span: Span, nested: bool = False) -> Saved:
     stream = io.BytesIO(span.head(MAX_METADATA_BYTES))
     try:
         first = pickles.parse(stream)
@@ -135,16 +116,16 @@ def _read_stream(span: Span, nested: bool = False) -> Any:
     return resolve(first, _BUILDERS | dict.fromkeys(loaders, _nested_storage))
 
 
-def _nested_storage(data: Any) -> Any:
+def _nested_storage(data: Saved) -> Saved:
     if not isinstance(data, bytes):
         raise TypeError("a tensor's storage is not bytes")
     return _read_stream(Span.of(data), nested=True)
 
 
-def _resolve_with_storages(parsed: Any) -> tuple[Any, dict[str, _Storage]]:
+def _resolve_with_storages(parsed: Saved) -> tuple[Saved, dict[str, _Storage]]:
     storages: dict[str, _Storage] = {}
 
-    def storage(kind: Any, *details: Any) -> Any:
+    def storage(kind: Saved, *details: Saved) -> Saved:
         if kind != "storage":
             return Unlisted(f"a pickled {kind}")
         storage_class, key, _, count, *_ = details
@@ -155,7 +136,7 @@ def _resolve_with_storages(parsed: Any) -> tuple[Any, dict[str, _Storage]]:
     return resolve(parsed, _BUILDERS, storage), storages
 
 
-def _read_legacy(span: Span, stream: io.BytesIO) -> Any:
+def _read_legacy(span: Span, stream: io.BytesIO) -> Saved:
     _, system, parsed, keys = (pickles.parse(stream) for _ in range(4))
     _check_byte_order(resolve(system, {})["little_endian"])
     value, storages = _resolve_with_storages(parsed)
@@ -174,7 +155,7 @@ def _read_legacy(span: Span, stream: io.BytesIO) -> Any:
     return value
 
 
-def _read_zip(span: Span) -> Any:
+def _read_zip(span: Span) -> Saved:
     with zipfile.ZipFile(_Window(span)) as archive:
         entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
     if "data.pkl" not in entries:
@@ -193,13 +174,16 @@ def _read_zip(span: Span) -> Any:
         raise ValueError("its pickle fails its checksum")
     value, storages = _resolve_with_storages(pickles.parse(io.BytesIO(pickled)))
     for key, storage in storages.items():
-        storage.span, storage.unverified_crc = locate(f"data/{key}"), entries[f"data/{key}"].CRC
+        storage.span = locate(f"data/{key}")
+        if crc := entries[f"data/{key}"].CRC:
+            problem = f"{span.name} is corrupt: a tensor fails its checksum. Copy it again."
+            storage.checksum = Checksum(storage.span, crc, problem)
         if storage.span.size != storage.size:
             raise ValueError("a storage has the wrong length")
     return value
 
 
-def _check_byte_order(little_endian: Any) -> None:
+def _check_byte_order(little_endian: Saved) -> None:
     if little_endian is not True:
         raise CheckpointError("it was written on a big-endian machine. Load and save it with torch on this one.")
 
@@ -224,14 +208,14 @@ class _Window(io.RawIOBase):
         return data
 
 
-def _tensor_call(tensor: Tensor, storage: Any) -> Reduce:
+def _tensor_call(tensor: Tensor, storage: Persistent | Reduce) -> Reduce:
     args = storage, 0, tensor.shape, _row_major(tensor.shape), False, Reduce(Global("collections.OrderedDict"))
     if tensor.dtype in _STORAGE_CLASSES:
         return Reduce(Global("torch._utils._rebuild_tensor_v2"), args)
     return Reduce(Global("torch._utils._rebuild_tensor_v3"), (*args, Global(f"torch.{tensor.dtype.name}")))
 
 
-def _storage_id(tensor: Tensor, key: str, device: str) -> tuple[Any, ...]:
+def _storage_id(tensor: Tensor, key: str, device: str) -> tuple[str, Global, str, str, int]:
     count = math.prod(tensor.shape) if tensor.dtype in _STORAGE_CLASSES else tensor.nbytes
     return "storage", Global(_STORAGE_CLASSES.get(tensor.dtype, _UNTYPED)), key, device, count
 
@@ -245,20 +229,20 @@ def inline_tensor(array: np.ndarray) -> Reduce:
     return _tensor_call(tensor, Reduce(Global("torch.storage._load_from_bytes"), (stream,)))
 
 
-def write(tree: Any, path: Path, advance: Callable[[int], Any]) -> None:
-    """Write what `torch.save` would, one tensor at a time. `advance` hears of the bytes done."""
+def write(tree: object, path: Path, advance: Progress = no_progress) -> None:
+    """Write what `torch.save` would, one tensor at a time."""
     with open(path, "wb") as file:
         write_archive(tree, file, advance)
 
 
-def write_archive(tree: Any, file: IO[bytes], advance: Callable[[int], Any] = lambda count: None) -> None:
+def write_archive(tree: object, file: IO[bytes], advance: Progress = no_progress) -> None:
     """`write`, into an empty file that is open."""
     keys: dict[Tensor, str] = {}
 
     def pickled(tensor: Tensor, device: str = "cpu") -> Reduce:
         return _tensor_call(tensor, Persistent(_storage_id(tensor, keys.setdefault(tensor, str(len(keys))), device)))
 
-    def replace(value: Any) -> Any:
+    def replace(value: object) -> object:
         if isinstance(value, dict):
             return {key: replace(item) for key, item in value.items()}
         if isinstance(value, list):

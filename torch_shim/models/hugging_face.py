@@ -1,10 +1,10 @@
-"""Reading a Hugging Face folder: plain, with TE's layers inside, or with published FP8 weights."""
+"""Reading a Hugging Face folder, or a conversion of one: plain, with TE's layers inside, or with FP8 weights."""
 
+import contextlib
 import dataclasses
 import warnings
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,21 +13,21 @@ from jax_te.nnx.models.config import LanguageModelConfig
 from jax_te.nnx.models.hugging_face import UnsupportedSetting, family_of
 from jax_te.recipes import DelayedScaling, Recipe
 from jax_te.scaling.state import ScalingState
-from torch_shim.checkpoints import gpt2, published
-from torch_shim.checkpoints.checkpoint import Checkpoint, from_contents, without_wrappers
+from torch_shim.checkpoints import converted, gpt2, published
+from torch_shim.checkpoints.checkpoint import Checkpoint, without_wrappers
+from torch_shim.checkpoints.loading.load_states import as_scaling_state
+from torch_shim.checkpoints.sources import read_checkpoint
 from torch_shim.errors import CheckpointError, abridged, parsing
-from torch_shim.formats import detect
-from torch_shim.formats.files import EXTRA_STATE, flattened, read_json
-from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Tensor, same_bits
-from torch_shim.models.assembly import ModelMismatchError
+from torch_shim.formats.files import EXTRA_STATE, Saved, flattened, read_json
+from torch_shim.formats.tensors import DTYPES, Tensor, same_bits
+from torch_shim.formats.weights import LazyWeight, plain
+from torch_shim.models.assembly import HEAD_PRODUCT, ModelMismatchError
 from torch_shim.models.hugging_face_folder import CONFIG, as_json
 from torch_shim.models.hugging_face_keys import HEAD, Place, Spelling, keys_by_name, places, to_ours
 from torch_shim.models.hugging_face_origin import FolderOrigin, form_of, in_memory
-from torch_shim.models.slices import Sliceable
 from torch_shim.models.source import ModelSource
 from torch_shim.models.tokenizer_files import read_companions
 from torch_shim.te import extra_state, recipes
-from torch_shim.te.columns import Versions
 from torch_shim.te.extra_state import ExtraState
 
 _ROWS_AT_ONCE = 4096
@@ -38,48 +38,70 @@ def folder_of(path: Path) -> Path:
 
 
 def matches(path: Path) -> bool:
+    if converted.matches(path):
+        return bool(converted.read(path).config.keys() & {"model_type", "architectures"})
     return (folder_of(path) / CONFIG).is_file()
 
 
-def read(path: Path, ignore: Collection[str] = (), dtype: Any = None, with_recipe: bool = True) -> ModelSource:
+def read(
+    path: Path, ignore: Collection[str] = (), dtype: np.dtype = DTYPES["bfloat16"], with_recipe: bool = True
+) -> ModelSource:
     """`path` is the folder, or its weights' file. FP8 weights give values of at least `dtype`."""
     folder = folder_of(path)
-    stated = read_json(folder / CONFIG)
+    stated, config_text = _config_json(folder)
     settings = _with_rope_base(_without(stated, ignore), stated, ignore)
     config = _config_of(settings, folder / CONFIG)
-    contents = detect.read(folder if path.name == CONFIG else path)
-    contents.config = settings | contents.config | {gpt2.TRANSPOSED: []}  # the places know GPT-2's layout
-    with parsing(path):
-        checkpoint = from_contents(contents, Versions(), None, lambda key: True)
-    stored = checkpoint.weights
+    settings.pop("transformers_weights", None)  # a save gives the weights their usual names
+
+    checkpoint = read_checkpoint(folder if path.name == CONFIG else path)
+    stored = {key: gpt2.as_stored(weight) for key, weight in checkpoint.weights.items()}
     spelling = Spelling.of(family_of(settings), stored)
     config, copies = _with_ties(config, spelling, stored)
     layout = places(config, spelling)
     _check_fit(layout, stored, copies)
+    weights = to_ours(layout, {key: plain(stored[key], jnp.promote_types(stored[key].dtype, dtype)) for key in layout})
 
     merged = _merged_states(layout, checkpoint.states)
     states = {name: _scaling_state(state) for name, state in merged.items()}
-    config = dataclasses.replace(config, fp8_head="head" in merged and merged["head"].touched)
-    weights = to_ours(layout, {key: _values(stored[key], dtype) for key in layout})
-    forms = {key: form_of(stored[key]) for key in layout}
-    if settings.get("quantization_config") != stated.get("quantization_config"):
-        forms = {}  # without those settings, FP8 weights cannot go back as they came
-    extras = _extras(contents.tree, checkpoint, {*layout, *copies})
-    settings.pop("transformers_weights", None)  # a save gives the weights their usual names
-    config_text = (folder / CONFIG).read_bytes() if settings == stated else as_json(settings)
-    dtypes = {name: weight.dtype for name, weight in weights.items()}
-    origin = FolderOrigin(spelling, config_text, read_companions(folder), dtypes, forms, copies, extras, states)
-    return ModelSource(
-        config,
-        _recipe(checkpoint) if with_recipe else None,
-        weights,
-        stored[next(iter(layout))].dtype,
-        states,
-        origin=origin,
+    config = dataclasses.replace(config, fp8_head=HEAD_PRODUCT in merged and merged[HEAD_PRODUCT].touched)
+
+    # Without the settings that describe them, FP8 weights cannot go back as they came.
+    can_go_back = settings.get("quantization_config") == stated.get("quantization_config")
+    origin = FolderOrigin(
+        spelling=spelling,
+        config_text=config_text if settings == stated else as_json(settings),
+        companions=read_companions(folder),
+        dtypes={name: weight.dtype for name, weight in weights.items()},
+        forms={key: form_of(stored[key]) for key in layout} if can_go_back else {},
+        copies=copies,
+        extras=_extras(checkpoint, {*layout, *copies}),
+        states=states,
     )
+    recipe = _recipe(checkpoint) if with_recipe else None
+    return ModelSource(config, recipe, weights, stored[next(iter(layout))].dtype, states, origin)
 
 
-def _without(settings: Mapping[str, Any], ignore: Collection[str]) -> dict[str, Any]:
+def state_keys(layout: Mapping[str, Place]) -> dict[str, list[list[str]]]:
+    """For each of our products, the keys of the FP8 state of the layers that it stands for, as in `keys_by_name`."""
+    weight_keys = {HEAD_PRODUCT: [[HEAD]]}
+    for name, experts in keys_by_name(layout).items():
+        if name.endswith(".kernel") and not name.endswith(".router.kernel"):
+            weight_keys[name.removesuffix(".kernel")] = experts
+    return {
+        product: [[key.removesuffix("weight") + EXTRA_STATE for key in keys] for keys in experts]
+        for product, experts in weight_keys.items()
+    }
+
+
+def _config_json(folder: Path) -> tuple[dict[str, Saved], bytes]:
+    """The folder's settings, and their text. A conversion keeps them in its manifest."""
+    if converted.matches(folder):
+        settings = converted.read(folder).config
+        return settings, as_json(settings)
+    return read_json(folder / CONFIG), (folder / CONFIG).read_bytes()
+
+
+def _without(settings: Mapping[str, Saved], ignore: Collection[str]) -> dict[str, Saved]:
     """A dotted name stands for one key of a section, whose other keys stay."""
     kept = {}
     for key, value in settings.items():
@@ -89,7 +111,9 @@ def _without(settings: Mapping[str, Any], ignore: Collection[str]) -> dict[str, 
     return kept
 
 
-def _with_rope_base(settings: dict[str, Any], stated: Mapping[str, Any], ignore: Collection[str]) -> dict[str, Any]:
+def _with_rope_base(
+    settings: dict[str, Saved], stated: Mapping[str, Saved], ignore: Collection[str]
+) -> dict[str, Saved]:
     """transformers 5 keeps RoPE's base in one section with its scaling. Ignoring that section keeps the base."""
     for name in ("rope_parameters", "rope_scaling"):
         section = stated.get(name)
@@ -98,7 +122,7 @@ def _with_rope_base(settings: dict[str, Any], stated: Mapping[str, Any], ignore:
     return settings
 
 
-def _config_of(settings: Mapping[str, Any], file: Path) -> LanguageModelConfig:
+def _config_of(settings: Mapping[str, Saved], file: Path) -> LanguageModelConfig:
     try:
         return LanguageModelConfig.from_hugging_face(settings)
     except (ValueError, TypeError, NotImplementedError) as error:
@@ -108,16 +132,10 @@ def _config_of(settings: Mapping[str, Any], file: Path) -> LanguageModelConfig:
         raise CheckpointError(f"{file}: {error}{advice}") from error
 
 
-def _values(weight: LazyWeight, dtype: Any) -> Sliceable:
-    if isinstance(weight, Fp8Weight):
-        weight = dataclasses.replace(weight, dtype=jnp.promote_types(weight.dtype, dtype or jnp.bfloat16))
-    return Sliceable.of(weight)
-
-
 def _with_ties(
     config: LanguageModelConfig, spelling: Spelling, stored: dict[str, LazyWeight]
 ) -> tuple[LanguageModelConfig, dict[str, str]]:
-    """A file may hold a tied weight under either key, or under both."""
+    """The config, and the keys that repeat another's tensor. A file may hold a tied weight under either key or both."""
     if not config.tie_embeddings or HEAD not in stored:
         return config, {}
     embedding = next(iter(places(config, spelling)))
@@ -131,10 +149,15 @@ def _with_ties(
 
 
 def _are_equal(a: LazyWeight, b: LazyWeight) -> bool:
-    if a is b or a.shape != b.shape or not a.shape:
-        return a is b
-    bands = ((start, min(start + _ROWS_AT_ONCE, a.shape[0])) for start in range(0, a.shape[0], _ROWS_AT_ONCE))
-    return all(same_bits(*(Sliceable.of(each).part(*band).read() for each in (a, b))) for band in bands)
+    if a is b:
+        return True
+    if a.shape != b.shape or not a.shape:
+        return False
+    for start in range(0, a.shape[0], _ROWS_AT_ONCE):
+        stop = min(start + _ROWS_AT_ONCE, a.shape[0])
+        if not same_bits(plain(a, a.dtype).part(start, stop).read(), plain(b, b.dtype).part(start, stop).read()):
+            return False
+    return True
 
 
 def _check_fit(layout: Mapping[str, Place], stored: Mapping[str, LazyWeight], copies: Collection[str]) -> None:
@@ -142,43 +165,39 @@ def _check_fit(layout: Mapping[str, Place], stored: Mapping[str, LazyWeight], co
     unused |= {key for key in stored if key.endswith("rotary_emb.inv_freq")}  # transformers computes it anew too
     problems = [f"missing: {key}" for key in layout if key not in stored]
     problems += [f"surplus: {key}" for key in stored if key not in layout and key not in unused]
-    for key, weight in ((key, stored[key]) for key in layout if key in stored):
-        if weight.shape != layout[key].shape:
-            problems.append(f"{key} has shape {weight.shape}, and config.json implies {layout[key].shape}")
+    for key, place in layout.items():
+        weight = stored.get(key)
+        if weight is None:
+            continue
+        if weight.shape != place.shape:
+            problems.append(f"{key} has shape {weight.shape}, and config.json implies {place.shape}")
         elif not jnp.issubdtype(weight.dtype, jnp.floating) or weight.dtype.itemsize not in (2, 4):
             problems.append(f"{key} is {weight.dtype}; weights must be floats of 16 or 32 bits, or FP8 with scales")
     if problems:
         raise ModelMismatchError(problems)
 
 
-def _extras(tree: dict[str, Any], checkpoint: Checkpoint, used: set[str]) -> dict[str, Tensor]:
+def _extras(checkpoint: Checkpoint, parameters: set[str]) -> dict[str, Tensor]:
     """The tensors that are neither a parameter nor its scales."""
-    raw, weights = without_wrappers(flattened(tree)), checkpoint.weights
-    used = used | {key + weights[key].origin.get("scale_suffix", "") for key in used}
+    weights = checkpoint.weights
+    used = parameters | {key + weights[key].origin.get("scale_suffix", "") for key in parameters & weights.keys()}
+    raw = without_wrappers(flattened(checkpoint.contents.tree)) if checkpoint.contents else weights
     extras = {key: value for key, value in raw.items() if isinstance(value, Tensor) and key not in used}
-    # TE 1 kept its state in an object, which safetensors cannot hold.
+    # TE 1 kept its state in an object, which safetensors cannot hold, and a conversion keeps it decoded.
     extras |= {key: extra_state.as_tensor(state) for key, state in checkpoint.states.items() if key not in extras}
     return {key: in_memory(tensor) for key, tensor in extras.items()}
 
 
-def state_keys(layout: Mapping[str, Place]) -> dict[str, list[list[str]]]:
-    """For each of our products, the keys of the FP8 state of the layers that it stands for, as in `keys_by_name`."""
-    head = {"head": [[HEAD.removesuffix("weight") + EXTRA_STATE]]}
-    return head | {
-        name.removesuffix(".kernel"): [[key.removesuffix("weight") + EXTRA_STATE for key in keys] for keys in rows]
-        for name, rows in keys_by_name(layout).items()
-        if name.endswith(".kernel") and not name.endswith(".router.kernel")
-    }
-
-
 def _merged_states(layout: Mapping[str, Place], stored: Mapping[str, ExtraState]) -> dict[str, ExtraState]:
     """Where one of our products stands for several of TE's, it takes their largest amax and their smallest scale."""
-    unused, merged = dict(stored), {}
-    for name, rows in state_keys(layout).items():
+    unused = dict(stored)
+    merged = {}
+    for name, experts in state_keys(layout).items():
         with parsing(name):
-            each = [extra_state.combined([unused.pop(key, ExtraState()) for key in keys]) for keys in rows]
-            if (state := extra_state.stacked(each)).scale is not None:
-                merged[name] = state
+            each = [extra_state.combined([unused.pop(key, ExtraState()) for key in keys]) for keys in experts]
+            state = extra_state.stacked(each)
+        if state.scale is not None:
+            merged[name] = state
     if dropped := [key for key, state in unused.items() if state.touched]:
         warnings.warn(
             f"These layers run in high precision, without their FP8 scales: {abridged(dropped)}.", stacklevel=5
@@ -189,14 +208,13 @@ def _merged_states(layout: Mapping[str, Place], stored: Mapping[str, ExtraState]
 def _scaling_state(state: ExtraState) -> ScalingState:
     """With a leading axis only for experts."""
     fields = state.recipe or {}
-    try:
+    # If the stored recipe has a setting that we lack, the model runs the user's, and only the format matters here.
+    recipe = recipes.from_fields({"class": "DelayedScaling", "fp8_format": fields.get("fp8_format", "HYBRID")})
+    with contextlib.suppress(ValueError):
         recipe = recipes.from_fields(fields)
-    except ValueError:  # it has a setting that we lack, so the model will run the user's recipe
-        recipe = recipes.from_fields({"class": "DelayedScaling", "fp8_format": fields.get("fp8_format", "HYBRID")})
     assert isinstance(recipe, DelayedScaling)
-    arrays = (np.squeeze(x, 0) if len(x) == 1 else x for x in (state.scale, state.history))
-    result = ScalingState(dataclasses.replace(recipe, amax_history_len=state.history.shape[-2]), *arrays)
-    return result.update(0.0, 0.0, 0.0) if state.pending else result
+    products = len(state.scale)
+    return as_scaling_state(state, recipe, () if products == 1 else (products,))
 
 
 def _recipe(checkpoint: Checkpoint) -> Recipe | None:

@@ -76,9 +76,9 @@ def write(contents: FolderContents, folder: Path, overwrite: bool) -> None:
         for name, data in small_files.items():
             _place(staged, name).write_bytes(data)
         for name, shard in shards.items():
-            safetensors_file.write(shard, _place(staged, name), lambda size: None)
+            safetensors_file.write(shard, _place(staged, name))
         if contents.optimizer is not None:
-            torch_save.write(contents.optimizer, _place(staged, OPTIMIZER), lambda size: None)
+            torch_save.write(contents.optimizer, _place(staged, OPTIMIZER))
     wait_for_all()
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jax_te.kernels.steps import Activation
 from jax_te.nnx.models.config import EXACT_ACTIVATIONS, LanguageModelConfig, expert_width, layer_kind
-from torch_shim.models.slices import Sliceable, joined, stacked
+from torch_shim.formats.tensors import Tensor, concatenate, stack
 
 HEAD = "lm_head.weight"
 
@@ -149,19 +149,19 @@ def keys_by_name(layout: Mapping[str, Place]) -> dict[str, list[list[str]]]:
     return {name: list(experts.values()) for name, experts in found.items()}
 
 
-def to_ours(layout: Mapping[str, Place], tensors: Mapping[str, Sliceable]) -> dict[str, Sliceable]:
-    def side_by_side(keys: list[str]) -> Sliceable:
-        whole = joined([tensors[key] for key in keys])
+def to_ours(layout: Mapping[str, Place], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def side_by_side(keys: list[str]) -> Tensor:
+        whole = concatenate([tensors[key] for key in keys])
         return whole.mT if layout[keys[0]].transposed else whole
 
     return {
-        name: side_by_side(rows[0]) if layout[rows[0][0]].expert is None else stacked(list(map(side_by_side, rows)))
+        name: side_by_side(rows[0]) if layout[rows[0][0]].expert is None else stack(list(map(side_by_side, rows)))
         for name, rows in keys_by_name(layout).items()
     }
 
 
-def to_theirs(layout: Mapping[str, Place], weights: Mapping[str, Sliceable]) -> dict[str, Sliceable]:
-    def cut(place: Place) -> Sliceable:
+def to_theirs(layout: Mapping[str, Place], weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def cut(place: Place) -> Tensor:
         whole = weights[place.name] if place.expert is None else weights[place.name].at(place.expert)
         part = whole.part(place.start, place.start + place.shape[-2 if place.transposed else -1], axis=-1)
         return part.mT if place.transposed else part

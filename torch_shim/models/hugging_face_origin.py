@@ -5,23 +5,23 @@ import functools
 import hashlib
 import zlib
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from jax_te.scaling.state import ScalingState
-from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Tensor, raw_bytes
+from torch_shim.formats.tensors import Shape, Tensor, raw_bytes
+from torch_shim.formats.weights import Fp8Weight, LazyWeight
 from torch_shim.models.hugging_face_keys import Spelling
+from torch_shim.models.source import ModelOrigin
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class FolderOrigin:
-    """It is static under `jit`, so two loads of one folder compare equal and share their compiled steps.
+class FolderOrigin(ModelOrigin):
+    """Two loads of one folder compare equal, so that they share their compiled steps.
 
     Attributes:
       config_text: Its config.json, without the settings that were ignored.
       companions: The tokenizer's files and the like.
-      dtypes: The stored type of each of our parameters.
       forms: How each parameter was stored, without its values.
       copies: Keys that repeat another key's tensor.
       extras: The tensors that are no parameters: buffers, static scales and TE's state.
@@ -53,7 +53,7 @@ class FolderOrigin:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FolderOrigin) and self._digest == other._digest
 
-    def __deepcopy__(self, memo: Any) -> "FolderOrigin":
+    def __deepcopy__(self, memo: dict[int, object]) -> "FolderOrigin":
         return self
 
     def __repr__(self) -> str:
@@ -63,15 +63,17 @@ class FolderOrigin:
 def in_memory(tensor: Tensor) -> Tensor:
     """Compressed, because GPT-2 stores a large mask in every layer."""
     packed = zlib.compress(raw_bytes(tensor.read()), 1)
-    return Tensor(tensor.shape, tensor.dtype, functools.partial(_unpacked, packed, tensor.dtype, tensor.shape))
+    unpack = functools.partial(_unpacked, packed, tensor.dtype, tensor.shape)
+    return Tensor.computed(tensor.shape, tensor.dtype, unpack)
 
 
-def _unpacked(packed: bytes, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+def _unpacked(packed: bytes, dtype: np.dtype, shape: Shape) -> np.ndarray:
     return np.frombuffer(zlib.decompress(packed), dtype).reshape(shape)
 
 
 def form_of(weight: LazyWeight) -> LazyWeight:
     """A weight with its type and its scales, and zeros for its values."""
     if isinstance(weight, Fp8Weight):
-        return dataclasses.replace(weight, data=form_of(weight.data), scale_inv=in_memory(weight.scale_inv))  # type: ignore[arg-type]
-    return Tensor(weight.shape, weight.dtype, functools.partial(np.zeros, weight.shape, weight.dtype))
+        zeros = Tensor.zeros(weight.shape, weight.data.dtype)
+        return dataclasses.replace(weight, data=zeros, scale_inv=in_memory(weight.scale_inv))
+    return Tensor.zeros(weight.shape, weight.dtype)

@@ -17,16 +17,16 @@ from jax_te.scaling.state import ScalingState
 from torch_shim.checkpoints import published
 from torch_shim.errors import CheckpointError, abridged
 from torch_shim.formats.files import EXTRA_STATE, read_json
-from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Tensor
+from torch_shim.formats.tensors import Tensor
+from torch_shim.formats.weights import Fp8Weight, LazyWeight
 from torch_shim.models import fp8_weights, tokenizer_files
 from torch_shim.models.hugging_face import state_keys
 from torch_shim.models.hugging_face_config import settings_for
 from torch_shim.models.hugging_face_folder import CONFIG, FolderContents, as_json
 from torch_shim.models.hugging_face_keys import HEAD, Place, Spelling, places, to_theirs
 from torch_shim.models.hugging_face_origin import FolderOrigin
-from torch_shim.models.slices import Sliceable
 from torch_shim.models.source import ModelSource
-from torch_shim.models.tokenizer_files import GENERATION_CONFIG
+from torch_shim.models.tokenizer_files import GENERATION_CONFIG, TokenIds
 from torch_shim.te import extra_state, recipes
 from torch_shim.te.extra_state import ExtraState
 
@@ -36,7 +36,9 @@ _LAYER_KERNEL = re.compile(r"layers\.(\d+)\..*\.(\w+)\.kernel")
 _JOINED_MODULES = {"q_proj": "qkv_proj", "gate_proj": "gate_up_proj"}
 
 
-def contents_of(source: ModelSource, dtype: Any, fp8: bool | None, tokenizer: Path | None) -> FolderContents:
+def contents_of(
+    source: ModelSource, dtype: np.dtype | None, fp8: bool | None, tokenizer: Path | None
+) -> FolderContents:
     """All that the folder holds but the optimizer. The arguments are those of `save_model`."""
     origin = source.origin if isinstance(source.origin, FolderOrigin) else None
     earlier = json.loads(origin.config_text) if origin else {}
@@ -70,12 +72,14 @@ def _take_special_tokens(folder: Path, settings: dict[str, Any], companions: dic
             companions[GENERATION_CONFIG] = as_json(generation | changed)
 
 
-def _changed_tokens(settings: Mapping[str, Any], ids: Mapping[str, object]) -> dict[str, object]:
+def _changed_tokens(settings: Mapping[str, Any], ids: Mapping[str, TokenIds]) -> dict[str, TokenIds]:
     """Those of `ids` that the settings lack. A list of end tokens is right if it has the tokenizer's."""
     return {name: value for name, value in ids.items() if not np.isin(value, settings.get(name, ())).all()}
 
 
-def _tensors(source: ModelSource, settings: dict[str, Any], dtype: Any, fp8: bool | None) -> dict[str, Tensor]:
+def _tensors(
+    source: ModelSource, settings: dict[str, Any], dtype: np.dtype | None, fp8: bool | None
+) -> dict[str, Tensor]:
     """The folder's tensors. Their type and their quantization are entered into `settings`.
 
     Weights keep the form in which they were stored if all of them still fit it, and else take their own types.
@@ -101,7 +105,7 @@ def _tensors(source: ModelSource, settings: dict[str, Any], dtype: Any, fp8: boo
     else:
         if fp8 and dtype is None:
             dtype = source.dtype  # engines run in the type of the unquantized weights
-        stored = {key: weight.as_tensor(dtype) for key, weight in values.items()}
+        stored = {key: weight.astype(dtype or weight.dtype) for key, weight in values.items()}
         settings |= _dtype_settings(settings, next(iter(stored.values())).dtype)
         settings.pop(_QUANTIZATION, None)
     if fp8:
@@ -116,16 +120,16 @@ def _tensors(source: ModelSource, settings: dict[str, Any], dtype: Any, fp8: boo
     return tensors
 
 
-def _recentred(weights: Mapping[str, Sliceable], shift: int) -> Mapping[str, Sliceable]:
+def _recentred(weights: Mapping[str, Tensor], shift: int) -> Mapping[str, Tensor]:
     """With `shift` added to the norms' scales, in float32 so that their low bits stay."""
 
-    def shifted(scale: Sliceable) -> Sliceable:
+    def shifted(scale: Tensor) -> Tensor:
         return scale.map(lambda values: values.astype(np.float32) + np.float32(shift), np.float32)
 
     return {name: shifted(weight) if shift and name.endswith(".scale") else weight for name, weight in weights.items()}
 
 
-def _still_fits(values: Mapping[str, Sliceable], origin: FolderOrigin, allows_fp8: bool) -> bool:
+def _still_fits(values: Mapping[str, Tensor], origin: FolderOrigin, allows_fp8: bool) -> bool:
     if values.keys() != origin.forms.keys():
         return False
     if not allows_fp8 and any(isinstance(form, Fp8Weight) for form in origin.forms.values()):
@@ -133,8 +137,8 @@ def _still_fits(values: Mapping[str, Sliceable], origin: FolderOrigin, allows_fp
     return all(fp8_weights.fits(values[key], form) for key, form in origin.forms.items())
 
 
-def _stored_as(weight: Sliceable, form: LazyWeight) -> LazyWeight:
-    return fp8_weights.under_scales(weight, form) if isinstance(form, Fp8Weight) else weight.as_tensor(form.dtype)
+def _stored_as(weight: Tensor, form: LazyWeight) -> LazyWeight:
+    return fp8_weights.under_scales(weight, form) if isinstance(form, Fp8Weight) else weight.astype(form.dtype)
 
 
 def _dtype_settings(settings: Mapping[str, Any], dtype: np.dtype) -> dict[str, Any]:
@@ -143,7 +147,7 @@ def _dtype_settings(settings: Mapping[str, Any], dtype: np.dtype) -> dict[str, A
 
 
 def _in_fp8(
-    config: LanguageModelConfig, family: str, layout: Mapping[str, Place], values: Mapping[str, Sliceable]
+    config: LanguageModelConfig, family: str, layout: Mapping[str, Place], values: Mapping[str, Tensor]
 ) -> tuple[dict[str, Fp8Weight], dict[str, Any]]:
     """The layers' matrices in blocks, and the settings by which transformers, vLLM and SGLang know them.
 

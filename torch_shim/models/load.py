@@ -1,8 +1,8 @@
 """`load_model`."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
+from types import EllipsisType
 
 import jax
 import jax.numpy as jnp
@@ -13,26 +13,25 @@ from jax.typing import DTypeLike
 from jax_te.checkpoints.stored_format import PathLike
 from jax_te.nnx.models.config import LanguageModelConfig
 from jax_te.nnx.models.language_model import LanguageModel
-from jax_te.nnx.scaling import follow
 from jax_te.products.dense import FLOAT_TYPES
 from jax_te.recipes import Recipe, check_recipe
-from jax_te.scaling.state import ScalingState
+from torch_shim.checkpoints.loading.plan import LoadPlan
 from torch_shim.errors import CheckpointError, abridged
 from torch_shim.formats.files import local_path
+from torch_shim.formats.tensors import DTYPES
 from torch_shim.models import hugging_face, megatron
-from torch_shim.models.assembly import ModelMismatchError, on_devices, read_parameters, scaled_products
-from torch_shim.models.slices import Sliceable
+from torch_shim.models.assembly import ModelMismatchError, plan_parameters, plan_scales
 from torch_shim.models.source import ModelSource
 
 
 def load_model(
     path: PathLike,
     *,
-    recipe: Recipe | None = ...,  # type: ignore[assignment]
+    recipe: Recipe | EllipsisType | None = ...,
     dtype: DTypeLike | None = None,
     param_dtype: DTypeLike | None = jnp.float32,
     ignore: Collection[str] = (),
-    **changes: Any,
+    **changes: object,
 ) -> LanguageModel:
     """The `tenn.LanguageModel` that a Hugging Face folder or a Megatron checkpoint describes, with its FP8 scales.
 
@@ -40,7 +39,8 @@ def load_model(
     only its own shards. Dropout is off until `model.train()`.
 
     Args:
-      path: A folder with a config.json, or a Megatron run or one of its iterations.
+      path: A folder with a config.json, or what `convert_checkpoint` made of one, or a Megatron run or one of its
+        iterations.
       recipe: The default is the checkpoint's own, or high precision if it has none. None is always high precision.
       dtype: The type to compute in. The default is the stored one, or bfloat16 in the place of float16.
       param_dtype: The parameters' type. Only float32 keeps the small updates of every optimizer. With bfloat16, which
@@ -64,37 +64,41 @@ def load_model(
       >>> torch_shim.load_model("small-llama", recipe=te.Float8CurrentScaling()).config.activation
       'swiglu'
     """
-    if recipe is not ...:  # type: ignore[comparison-overlap]
+    if recipe is not ...:
         check_recipe(recipe)
     if unknown := set(changes) - {field.name for field in dataclasses.fields(LanguageModelConfig)}:
         raise TypeError(f"load_model takes no argument {abridged(sorted(unknown))}, nor does LanguageModelConfig.")
     param_dtype = _float_type("param_dtype", param_dtype or jnp.float32)
-    source = read_source(path, ignore, dtype=param_dtype, with_recipe=recipe is ...)  # type: ignore[comparison-overlap]
-    recipe = source.recipe if recipe is ... else recipe  # type: ignore[comparison-overlap]
-    config, compute = dataclasses.replace(source.config, **changes), _compute_dtype(source, dtype)
+    source = read_source(path, ignore, dtype=param_dtype, with_recipe=recipe is ...)
+    config = dataclasses.replace(source.config, **changes)  # type: ignore[arg-type]
+    chosen_recipe = source.recipe if recipe is ... else recipe
+    compute_dtype = _compute_dtype(source, dtype)
 
     def build() -> LanguageModel:
-        return LanguageModel(config, recipe=recipe, dtype=compute, param_dtype=param_dtype, rngs=nnx.Rngs(0))
+        return LanguageModel(
+            config, recipe=chosen_recipe, dtype=compute_dtype, param_dtype=param_dtype, rngs=nnx.Rngs(0)
+        )
 
     model = nnx.eval_shape(build)
-    states = _fitted_states(model, source.states)
-    arrays = read_parameters(model, source.weights, param_dtype)
-    for variable_path, array in arrays.items():
-        follow(model, variable_path).set_value(array)
-    if jax.tree.leaves(nnx.state(model, nnx.RngState)):
+    plan = LoadPlan(ModelMismatchError, waits_on_host=False)
+    plan_parameters(plan, model, source.weights)
+    plan_scales(plan, model, source.states)
+    plan.commit()
+    if jax.tree.leaves(nnx.state(model, nnx.RngState)):  # dropout's streams are all that no checkpoint fills
         nnx.update(model, jax.jit(lambda: nnx.state(build(), nnx.RngState))())
-    for scaling, state in states:
-        scaling.write(jax.tree.map(_replicated, state))
     model.origin = source.origin
     model.eval()
     return model
 
 
 def read_source(
-    path: PathLike, ignore: Collection[str] = (), *, dtype: DTypeLike | None = None, with_recipe: bool = True
+    path: PathLike, ignore: Collection[str] = (), *, dtype: np.dtype = DTYPES["bfloat16"], with_recipe: bool = True
 ) -> ModelSource:
     """`dtype` is the narrowest type for the values of FP8 weights."""
-    folder, ignore = local_path(path), (ignore,) if isinstance(ignore, str) else tuple(ignore)
+    folder = local_path(path)
+    if isinstance(ignore, str):
+        ignore = [ignore]
+    ignore = tuple(ignore)
     if not folder.exists():
         raise FileNotFoundError(
             f"There is no model at {folder}. For one on the Hugging Face Hub, pass the folder that "
@@ -122,23 +126,3 @@ def _float_type(name: str, dtype: DTypeLike) -> np.dtype:
     if jnp.dtype(dtype) not in FLOAT_TYPES:
         raise TypeError(f"{name} must be float32, bfloat16 or float16; got {jnp.dtype(dtype)}. FP8 comes from recipe=.")
     return jnp.dtype(dtype)
-
-
-def _fitted_states(model: LanguageModel, stored: Mapping[str, ScalingState]) -> list[tuple[Any, ScalingState]]:
-    """The state of each stack of products under the model's recipe. Those that the checkpoint lacks start afresh."""
-    fitted = []
-    for names, scaling in scaled_products(model):
-        shape, layers = scaling.scale.shape[names != ["head"] : -1], []
-        for name in names:
-            state = stored.get(name) or ScalingState(None)
-            if state.scale is not None and state.scale.shape[:-1] != shape:
-                raise ModelMismatchError([f"{name} has scales for {state.scale.shape[:-1]} products, not {shape}"])
-            layers.append(state if state.recipe == scaling.recipe else state.with_recipe(scaling.recipe, shape))
-        fitted.append((scaling, layers[0] if names == ["head"] else jax.tree.map(lambda *x: np.stack(x), *layers)))
-    return fitted
-
-
-def _replicated(array: Any) -> jax.Array:
-    values, mesh = np.asarray(array), jax.sharding.get_mesh()
-    source = Sliceable(values.shape, values.dtype, lambda box: values[box])
-    return on_devices(source, values.dtype, None if mesh.empty else jax.NamedSharding(mesh, jax.P()))

@@ -4,7 +4,6 @@ import dataclasses
 import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,25 +11,27 @@ import numpy as np
 from jax_te.nnx.models.config import LanguageModelConfig
 from jax_te.recipes import DelayedScaling, Recipe
 from jax_te.scaling.state import ScalingState
-from torch_shim.checkpoints.checkpoint import Checkpoint, from_contents
+from torch_shim.checkpoints.checkpoint import Checkpoint
+from torch_shim.checkpoints.loading.load_states import as_scaling_state
+from torch_shim.checkpoints.sources import read_checkpoint
 from torch_shim.errors import CheckpointError, abridged, parsing
-from torch_shim.formats import detect, distributed, megatron, megatron_ranks, torch_save
-from torch_shim.formats.files import EXTRA_STATE, Contents
-from torch_shim.formats.tensors import LazyWeight
+from torch_shim.formats import distributed, megatron, megatron_ranks
+from torch_shim.formats.files import EXTRA_STATE, Contents, Saved
+from torch_shim.formats.spans import unchecked_parts
+from torch_shim.formats.tensors import Box, Tensor
+from torch_shim.formats.weights import LazyWeight, plain
 from torch_shim.models import megatron_names, megatron_settings
-from torch_shim.models.slices import Box, Sliceable
-from torch_shim.models.source import ModelSource
+from torch_shim.models.assembly import HEAD_PRODUCT
+from torch_shim.models.source import ModelOrigin, ModelSource
 from torch_shim.te import extra_state, recipes
-from torch_shim.te.columns import Versions
 
 
 @dataclasses.dataclass(frozen=True)
-class MegatronOrigin:
+class MegatronOrigin(ModelOrigin):
     """What a model remembers of its run.
 
     Attributes:
       arguments: The run's plain arguments as JSON, without the ignored ones. They go back to Megatron.
-      dtypes: The stored type of each of our parameters.
     """
 
     arguments: str = dataclasses.field(repr=False)
@@ -43,7 +44,7 @@ class Run:
 
     contents: Contents
     checkpoint: Checkpoint
-    sources: list[dict[str, Any]]
+    sources: list[dict[str, Saved]]
 
 
 def matches(path: Path) -> bool:
@@ -66,9 +67,11 @@ def iteration_of(path: Path) -> Path:
 
 
 def open_run(path: Path) -> Run:
-    contents, folder = detect.read(_folder(path)), iteration_of(path)
+    checkpoint = read_checkpoint(_folder(path))
+    contents = checkpoint.contents
+    assert contents is not None  # only a converted checkpoint has none
+    folder = iteration_of(path)
     with parsing(folder):
-        checkpoint = from_contents(contents, Versions(), None, lambda key: True)
         sources = megatron_settings.run_settings(megatron.saved_args(contents.tree), megatron.run_configuration(folder))
     return Run(contents, checkpoint, sources)
 
@@ -89,51 +92,44 @@ def read(path: Path, ignore: Collection[str] = ()) -> ModelSource:
         config = megatron_settings.agreed_config(run.sources, embedding.shape[0], ignore)
         config = dataclasses.replace(config, router_bias=any(key.endswith("router.bias") for key in stored))
         recipe = megatron_settings.recipe_of(run.sources[0], ignore)
-        weights = {key: sliceable(weight) for key, weight in stored.items()}
+        weights = {key: values_of(weight) for key, weight in stored.items()}
         if run.sources[0].get("fp8_param_gather"):  # shards with scales of their own were joined in float32
-            dtype = embedding.dtype
-            weights = {k: w.map(lambda values: values.astype(dtype, copy=False), dtype) for k, w in weights.items()}
+            weights = {key: weight.astype(embedding.dtype) for key, weight in weights.items()}
         weights = megatron_names.to_ours(weights, config)
-        arguments = _plain(megatron.saved_args(run.contents.tree))
-        arguments = {name: value for name, value in arguments.items() if name not in ignore}
+        saved_args = megatron.saved_args(run.contents.tree)
+        arguments = {name: value for name, value in saved_args.items() if _is_plain(value) and name not in ignore}
         origin = MegatronOrigin(json.dumps(arguments), {name: weight.dtype for name, weight in weights.items()})
-        states = _states(run.checkpoint, config, recipe)
-        return ModelSource(config, recipe, weights, embedding.dtype, states, origin=origin)
+        return ModelSource(config, recipe, weights, embedding.dtype, _states(run.checkpoint, config, recipe), origin)
 
 
-def sliceable(weight: LazyWeight) -> Sliceable:
-    """A checksum covers a whole chunk, so processes that each read a part go without it."""
-    whole = Sliceable.of(weight)
+def values_of(weight: LazyWeight) -> Tensor:
+    """In the type that the weight stands for. Processes that each read a part of a chunk go without its checksum."""
+    values = plain(weight, weight.dtype)
 
     def read_unchecked(box: Box) -> np.ndarray:
-        with torch_save.unchecked_boxes():
-            return whole.read_box(box)
+        with unchecked_parts():
+            return values.read_box(box)
 
-    return dataclasses.replace(whole, read_box=read_unchecked) if jax.distributed.is_initialized() else whole
+    return dataclasses.replace(values, read_box=read_unchecked) if jax.distributed.is_initialized() else values
 
 
-def _plain(args: Mapping[str, Any]) -> dict[str, Any]:
-    def is_plain(value: Any) -> bool:
-        return (
-            all(map(is_plain, value))
-            if isinstance(value, list | tuple)
-            else isinstance(value, int | float | str | None)
-        )
-
-    return {name: value for name, value in args.items() if is_plain(value)}
+def _is_plain(value: Saved) -> bool:
+    """Whether JSON can hold it."""
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float | str | None)
 
 
 def _states(checkpoint: Checkpoint, config: LanguageModelConfig, recipe: Recipe | None) -> dict[str, ScalingState]:
-    modules, states = megatron_names.modules(config), {}
+    modules = megatron_names.modules(config)
+    states = {}
     for key, state in megatron_names.gathered(checkpoint.states, config, extra_state.stacked).items():
-        module, weight = modules.get(key.removesuffix(EXTRA_STATE), (None, None))
-        if state.scale is None or (
-            weight != "kernel" and module != "head"
-        ):  # attention has an entry too, but runs in high precision
+        module, weight = modules.get(key.removesuffix(EXTRA_STATE), ("", ""))
+        is_product = weight == "kernel" or module == HEAD_PRODUCT  # attention has an entry too, but is not in FP8 here
+        if state.scale is None or not is_product:
             continue
         own = recipe if isinstance(recipe, DelayedScaling) else recipes.from_fields(state.recipe or {})
-        own = dataclasses.replace(own, amax_history_len=state.history.shape[1])  # type: ignore[call-arg]
-        products = slice(None) if megatron.EXPERT.search(key) else 0
-        found = ScalingState(own, state.scale[products], state.history[products])
-        states[str(module)] = found.update(0.0, 0.0, 0.0) if state.pending else found
+        if not isinstance(own, DelayedScaling):
+            raise CheckpointError(f"{key} has delayed scales, but its recipe is {own}.")
+        states[module] = as_scaling_state(state, own, (len(state.scale),) if megatron.EXPERT.search(key) else ())
     return states

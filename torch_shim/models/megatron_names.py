@@ -8,11 +8,12 @@ import numpy as np
 
 from jax_te.nnx.models.config import LanguageModelConfig, layer_kind
 from torch_shim.errors import CheckpointError, abridged
-from torch_shim.models.slices import Sliceable, joined, stacked
+from torch_shim.formats.tensors import Tensor, concatenate, stack
 
 T = TypeVar("T")
 
-EMBEDDING, OUTPUT_LAYER = "embedding.word_embeddings.weight", "output_layer.weight"
+EMBEDDING = "embedding.word_embeddings.weight"
+OUTPUT_LAYER = "output_layer.weight"
 _QKV = "self_attention.layernorm_qkv"
 # Megatron's modules in the order of their parameters, with ours and what we call their weight.
 _BEFORE = {
@@ -62,8 +63,8 @@ def parameter_names(config: LanguageModelConfig) -> dict[str, str]:
     }
 
 
-def gathered(entries: Mapping[str, T], config: LanguageModelConfig, stack: Callable[[Sequence[T]], T]) -> dict[str, T]:
-    """The entries under the keys of `modules`. Experts that came one by one are stacked."""
+def gathered(entries: Mapping[str, T], config: LanguageModelConfig, join: Callable[[Sequence[T]], T]) -> dict[str, T]:
+    """The entries under the keys of `modules`. Experts that came one by one are stacked by `join`."""
     found: dict[str, T] = {}
     experts: dict[str, dict[int, T]] = {}
     for key, value in entries.items():
@@ -79,13 +80,14 @@ def gathered(entries: Mapping[str, T], config: LanguageModelConfig, stack: Calla
     for key, parts in experts.items():
         if sorted(parts) != list(range(config.num_experts)):
             raise CheckpointError(f"{key} is there for experts {abridged(sorted(parts))}, of {config.num_experts}.")
-        found[key] = stack([parts[number] for number in sorted(parts)])
+        found[key] = join([parts[number] for number in sorted(parts)])
     return found
 
 
-def to_ours(weights: Mapping[str, Sliceable], config: LanguageModelConfig) -> dict[str, Sliceable]:
+def to_ours(weights: Mapping[str, Tensor], config: LanguageModelConfig) -> dict[str, Tensor]:
     """Weights, or tensors of their shapes, under our names and in our layouts."""
-    names, weights = parameter_names(config), gathered(weights, config, stacked)
+    names = parameter_names(config)
+    weights = gathered(weights, config, stack)
     if unknown := [key for key in weights if key not in names]:
         raise CheckpointError(
             f"A LanguageModel has no place for Megatron's {abridged(unknown)}. Build the model yourself and use "
@@ -96,15 +98,15 @@ def to_ours(weights: Mapping[str, Sliceable], config: LanguageModelConfig) -> di
     found = {}
     for key, value in weights.items():
         if names[key].endswith((f"{_QKV}.kernel", f"{_QKV}.bias")):
-            ranges = _interleaved_ranges(config)
-            if value.shape[:1] != (rows := ranges[-1, -1, 1],):
-                raise CheckpointError(f"{key} has the shape {value.shape}, but the run's heads need {rows} rows.")
-            value = joined([value.part(start, stop) for start, stop in ranges.swapaxes(0, 1).reshape(-1, 2).tolist()])
+            sizes = _qkv_sizes(config)
+            if value.shape[:1] != (sizes.sum(),):
+                raise CheckpointError(f"{key} has the shape {value.shape}, and the run needs {sizes.sum()} rows.")
+            value = _regrouped(value, sizes)
         found[names[key]] = value.mT if names[key].endswith(".kernel") and len(value.shape) > 1 else value
     return found
 
 
-def to_megatron(weights: Mapping[str, Sliceable], config: LanguageModelConfig) -> dict[str, Sliceable]:
+def to_megatron(weights: Mapping[str, Tensor], config: LanguageModelConfig) -> dict[str, Tensor]:
     """The inverse of `to_ours`, with experts stacked."""
     found = {}
     for key, name in parameter_names(config).items():
@@ -112,18 +114,21 @@ def to_megatron(weights: Mapping[str, Sliceable], config: LanguageModelConfig) -
             continue
         value = weights[name].mT if name.endswith(".kernel") else weights[name]
         if name.endswith((f"{_QKV}.kernel", f"{_QKV}.bias")):
-            sizes = np.diff(_interleaved_ranges(config))[..., 0]
-            stops = sizes.T.cumsum().reshape(3, -1).T
-            pairs = zip(stops.ravel().tolist(), sizes.ravel().tolist(), strict=True)
-            value = joined([value.part(stop - size, stop) for stop, size in pairs])
+            value = _regrouped(value, _qkv_sizes(config).T)
         found[key] = value
     if others := weights.keys() - parameter_names(config).values():
         raise CheckpointError(f"Megatron's GPT has no place for {abridged(sorted(others))}.")
     return found
 
 
-def _interleaved_ranges(config: LanguageModelConfig) -> np.ndarray:
-    """`[groups, 3, 2]`: where each group's queries, its key and its value start and stop among Megatron's rows."""
-    heads = np.tile([config.num_attention_heads // config.key_heads, 1, 1], config.key_heads)
-    stops = heads.cumsum()
-    return np.stack([stops - heads, stops], -1).reshape(-1, 3, 2) * config.head_size
+def _qkv_sizes(config: LanguageModelConfig) -> np.ndarray:
+    """`[groups, 3]`: the rows of each group's queries, key and value. Megatron goes group by group, and we by kind."""
+    heads = [config.num_attention_heads // config.key_heads, 1, 1]
+    return np.tile(heads, (config.key_heads, 1)) * config.head_size
+
+
+def _regrouped(tensor: Tensor, sizes: np.ndarray) -> Tensor:
+    """The tensor's rows lie in pieces of these sizes, row by row of the table. The result has them column by column."""
+    stops = sizes.cumsum().reshape(sizes.shape)
+    pieces = zip((stops - sizes).T.ravel().tolist(), stops.T.ravel().tolist(), strict=True)
+    return concatenate([tensor.part(start, stop) for start, stop in pieces])

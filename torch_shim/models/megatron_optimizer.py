@@ -7,22 +7,20 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from jax_te.nnx.models.config import LanguageModelConfig
-from torch_shim.checkpoints.adam import MOMENTS, AdamState, is_optimizer
+from torch_shim.checkpoints.adam import MOMENTS, AdamState, is_optimizer, master_weight
 from torch_shim.errors import CheckpointError, abridged, parsing
-from torch_shim.formats import tiles, torch_save
-from torch_shim.formats.distributed import Chunked
-from torch_shim.formats.files import find_all, open_file
+from torch_shim.formats import torch_save
+from torch_shim.formats.files import Saved, find_all, open_file
 from torch_shim.formats.megatron import interleaved_weights
-from torch_shim.formats.tensors import DTYPES, Tensor
+from torch_shim.formats.tensors import Box, Shape, Tensor, Tile, box_at, stack, tiled
 from torch_shim.models import megatron, megatron_names
 from torch_shim.models.megatron_shards import Shard, Sharding
-from torch_shim.models.optimizer_source import OptimizerSource
-from torch_shim.models.slices import Box, Sliceable, stacked
+from torch_shim.models.source import OptimizerSource
 
 _MASTER = "master_param"
 _KEY = re.compile(r"(?:chained_(\d+)\.)?optimizer\.distributed\.dp_group_idx_(\d+)\.(.*?)(?:/shard_0_1)?")
@@ -32,7 +30,14 @@ _TOLERANCE = 0.1  # FP8 rounds a weight by 0.04 of its norm, and another weight'
 _ADVICE = "Save the run with --ckpt-format torch_dist --dist-ckpt-optim-fully-reshardable, which stores names."
 
 State = dict[str, Tensor]  # "exp_avg", "exp_avg_sq" and perhaps the master weights
-Placed = tuple[Shard, State, int]  # a parameter, the tensors that hold its state, and where in them it starts
+
+
+class Placed(NamedTuple):
+    """One rank's parameter, the tensors that hold its state, and the row-major position in them where that starts."""
+
+    shard: Shard
+    state: State
+    start: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,18 +54,20 @@ class _Buffer:
 
 def read(path: Path, config: LanguageModelConfig) -> OptimizerSource:
     run = megatron.open_run(path)
-    settings, adam = run.sources[0], run.checkpoint.optimizer
-    stored = {key: megatron.sliceable(weight) for key, weight in run.checkpoint.weights.items()}
+    settings = run.sources[0]
+    adam = run.checkpoint.optimizer
+    stored = {key: megatron.values_of(weight) for key, weight in run.checkpoint.weights.items()}
     with parsing(path):
         if str(settings.get("optimizer") or "adam").lower() not in ("adam", "adamw"):
             raise CheckpointError(f"Megatron ran with optimizer={settings['optimizer']}, whose state is not Adam's.")
-        weights = megatron_names.gathered(stored, config, stacked)
+        weights = megatron_names.gathered(stored, config, stack)
         if run.contents.unnamed_optimizer:
             if interleaved := interleaved_weights(run.checkpoint.weights, settings):
                 raise CheckpointError(f"{next(iter(interleaved.values()))} reordered the optimizer's state. {_ADVICE}")
             step, state = _unnamed(run, config, weights)
         elif adam:
-            step, state = adam.step(), _named(adam, config)
+            step = adam.step()
+            state = _named(adam, config)
         else:
             raise CheckpointError("it holds no state of Adam, as under --no-save-optim. Start the optimizer afresh.")
         is_precision_aware = bool(settings.get("use_precision_aware_optimizer"))
@@ -75,39 +82,31 @@ def read(path: Path, config: LanguageModelConfig) -> OptimizerSource:
         return OptimizerSource(step, *(megatron_names.to_ours(each, config) for each in tensors))
 
 
-def _named(adam: AdamState, config: LanguageModelConfig) -> dict[str, dict[str, Sliceable]]:
+def _named(adam: AdamState, config: LanguageModelConfig) -> dict[str, dict[str, Tensor]]:
     if other := adam.other_algorithm():
         raise CheckpointError(f"the optimizer's state is that of {other}, not Adam's.")
     found = {
-        name: {str(key): megatron.sliceable(entry[name]) for key, entry in adam.state.items() if name in entry}
+        name: {str(key): megatron.values_of(entry[name]) for key, entry in adam.state.items() if name in entry}
         for name in (*MOMENTS, _MASTER)
     }
-    return {name: megatron_names.gathered(tensors, config, stacked) for name, tensors in found.items()}
+    return {name: megatron_names.gathered(tensors, config, stack) for name, tensors in found.items()}
 
 
-def _master(weight: Sliceable, master: Sliceable, is_precision_aware: bool) -> Sliceable:
+def _master(weight: Tensor, master: Tensor, is_precision_aware: bool) -> Tensor:
     """The precision-aware optimizer stores only the 16 bits by which a master differs from its bfloat16 weight."""
     if is_precision_aware and master.dtype == np.float32:  # gathering them from the ranks made floats of them
         row = master.read_box((*(slice(0, 1) for _ in master.shape[1:]), slice(0, master.shape[-1])))
         if not (row % 1).any() and (row.any() or not (master.read() % 1).any()):
-            master = master.map(lambda values: values.astype(np.int16), np.int16)
-    if master.dtype != np.int16:
-        return master
-    if weight.dtype != DTYPES["bfloat16"]:
-        raise CheckpointError("the optimizer stores remainders for a weight that is not bfloat16.")
-
-    def read_box(box: Box) -> np.ndarray:
-        return ((weight.read_box(box).view(np.int16).astype(np.int32) << 16) + master.read_box(box)).view(np.float32)
-
-    return Sliceable(master.shape, np.dtype(np.float32), read_box)
+            master = master.astype(np.int16)
+    return master_weight(weight, master)
 
 
 def _agree(master: np.ndarray, weight: np.ndarray) -> bool:
-    master, weight = master.astype(np.float32), weight.astype(np.float32)
-    return not np.linalg.norm(master - weight) > _TOLERANCE * np.linalg.norm(weight)
+    weight = weight.astype(np.float32)
+    return not np.linalg.norm(master.astype(np.float32) - weight) > _TOLERANCE * np.linalg.norm(weight)
 
 
-def _checked(key: str, master: Sliceable, weight: Sliceable) -> Sliceable:
+def _checked(key: str, master: Tensor, weight: Tensor) -> Tensor:
     """The order of unnamed state is inferred. The master weights, which lie as the moments do, prove it."""
 
     def read_box(box: Box) -> np.ndarray:
@@ -122,40 +121,50 @@ def _checked(key: str, master: Sliceable, weight: Sliceable) -> Sliceable:
 
 
 def _unnamed(
-    run: megatron.Run, config: LanguageModelConfig, weights: Mapping[str, Sliceable]
-) -> tuple[int, dict[str, dict[str, Sliceable]]]:
+    run: megatron.Run, config: LanguageModelConfig, weights: Mapping[str, Tensor]
+) -> tuple[int, dict[str, dict[str, Tensor]]]:
+    """The step, and each kind of Adam's tensors under the keys of the weights."""
     sharding = Sharding(run.sources[0], config, {key: weight.shape for key, weight in weights.items()})
     saved = run.contents.unnamed_optimizer
+    by_key: dict[str, list[Placed]] = collections.defaultdict(list)
     if all(isinstance(key, str) for key in saved):
         placed = list(_from_chunks(saved, sharding))
     else:
         ranks = (_from_rank(own, file, sharding.chunks(rank), weights) for rank, (own, file) in saved.items())
         placed = [each for rank in ranks for each in rank]
-    pieces: dict[str, dict[str, dict[tiles.Sizes, tiles.Tile]]] = collections.defaultdict(dict)
-    dtypes: dict[tuple[str, str], np.dtype] = {}
-    for shard, state, start in placed:
-        for name in state.keys() & {*MOMENTS, _MASTER}:
-            own, dtypes[name, shard.key] = pieces[name].setdefault(shard.key, {}), state[name].dtype
-            for i, offsets in enumerate(shard.offsets):  # of the copies on several ranks, the first one counts
-                opened = functools.partial(tiles.reshaped, state[name], shard.sizes, start + i * math.prod(shard.sizes))
-                own.setdefault(offsets, (offsets, shard.sizes, opened))
-
-    def whole(name: str, key: str) -> Sliceable:
-        own, shape = list(pieces[name].get(key, {}).values()), weights[key].shape
-        if sum(math.prod(sizes) for _, sizes, _ in own) != math.prod(shape):
-            raise CheckpointError(f"the optimizer's {name} does not cover {key}. A rank's part may be missing.")
-        return megatron.sliceable(tiles.tiled(shape, dtypes[name, key], own))
+    for each in placed:
+        by_key[each.shard.key].append(each)
 
     keys = [key for key in sharding.keys if not (config.tie_embeddings and key == megatron_names.OUTPUT_LAYER)]
-    found = {name: {key: whole(name, key) for key in keys} for name in MOMENTS}
-    found[_MASTER] = {key: whole(_MASTER, key) for key in pieces[_MASTER]}
-    steps = [group["step"] for group in _groups(list(saved.values())) if group.get("step") is not None]
-    steps += [state["step"] for _, state, _ in placed[:1] if "step" in state]  # torch's own Adam counts there
+    with_masters = [key for key, parts in by_key.items() if any(_MASTER in part.state for part in parts)]
+    found = {name: {key: _whole(name, key, weights[key].shape, by_key[key]) for key in keys} for name in MOMENTS}
+    found[_MASTER] = {key: _whole(_MASTER, key, weights[key].shape, by_key[key]) for key in with_masters}
+    return _step(run, placed), found
+
+
+def _whole(name: str, key: str, shape: Shape, parts: Sequence[Placed]) -> Tensor:
+    """One of Adam's tensors for the whole weight `key`. Of the copies on several ranks, the first one counts."""
+    parts = [part for part in parts if name in part.state]
+    tiles: dict[Shape, Tile] = {}
+    for shard, state, start in parts:
+        for number, offsets in enumerate(shard.offsets):
+            opened = functools.partial(state[name].reshaped, shard.sizes, start + number * math.prod(shard.sizes))
+            tiles.setdefault(offsets, Tile(offsets, shard.sizes, opened))
+    if sum(math.prod(tile.sizes) for tile in tiles.values()) != math.prod(shape):
+        raise CheckpointError(f"the optimizer's {name} does not cover {key}. A rank's part may be missing.")
+    return megatron.values_of(tiled(shape, parts[0].state[name].dtype, list(tiles.values())))
+
+
+def _step(run: megatron.Run, placed: Sequence[Placed]) -> int:
+    """FusedAdam counts in its groups, and torch's Adam in each parameter's state. The iteration is the last resort."""
+    groups = _groups(list(run.contents.unnamed_optimizer.values()))
+    steps = [group["step"] for group in groups if group.get("step") is not None]
+    steps += [first.state["step"] for first in placed[:1] if "step" in first.state]
     step = steps[0] if steps else run.contents.tree["iteration"]
-    return int(step.read().item() if isinstance(step, Tensor) else step), found
+    return int(step.read().item() if isinstance(step, Tensor) else step)
 
 
-def _groups(saved: Any) -> list[dict[str, Any]]:
+def _groups(saved: Saved) -> list[dict[str, Saved]]:
     """The parameter groups anywhere in what was saved."""
     if isinstance(saved, tuple):
         saved = list(saved)
@@ -165,7 +174,7 @@ def _groups(saved: Any) -> list[dict[str, Any]]:
     return [group for _, holder in holders for group in holder["param_groups"]]
 
 
-def _is_of_experts(optimizer: Any) -> bool:
+def _is_of_experts(optimizer: Saved) -> bool:
     """Experts that are spread otherwise than the other weights have the last optimizer of a chain to themselves."""
     return any(group.get("is_expert_parallel") for group in _groups(optimizer))
 
@@ -174,9 +183,9 @@ def _share(chunks: list[list[Shard]], of_experts: bool, has_expert_optimizer: bo
     return [[s for s in chunk if (s.is_expert and has_expert_optimizer) == of_experts] for chunk in chunks]
 
 
-def _from_chunks(entries: Mapping[str, Any], sharding: Sharding) -> Iterator[Placed]:
+def _from_chunks(entries: Mapping[str, Saved], sharding: Sharding) -> Iterator[Placed]:
     """The distributed optimizer in a `torch_dist` checkpoint."""
-    optimizers: dict[tuple[int, int], dict[str, Any]] = collections.defaultdict(dict)
+    optimizers: dict[tuple[int, int], dict[str, Saved]] = collections.defaultdict(dict)
     for key, value in entries.items():
         if found := _KEY.fullmatch(key):
             optimizers[int(found[1] or 0), int(found[2])][found[3]] = value
@@ -189,16 +198,16 @@ def _from_chunks(entries: Mapping[str, Any], sharding: Sharding) -> Iterator[Pla
         yield from _from_buffers(stored, _share(chunks, of_experts, any(flag for flag, _ in buffers)))
 
 
-def _bucketed_buffers(entries: Mapping[str, Any]) -> list[_Buffer]:
+def _bucketed_buffers(entries: Mapping[str, Saved]) -> list[_Buffer]:
     buckets: dict[tuple[int, str], dict[int, State]] = collections.defaultdict(dict)
     for key, value in entries.items():
-        if (found := _BUCKET.fullmatch(key)) and isinstance(value, Chunked):
+        if (found := _BUCKET.fullmatch(key)) and isinstance(value, Tensor):
             state = buckets[int(found[1]), found[2]].setdefault(int(found[3]), {})
-            state[_MASTER if found[4] == "param" else found[4]] = value.values()
+            state[_MASTER if found[4] == "param" else found[4]] = value
     return [_Buffer("int8" in dtype, [own[i] for i in sorted(own)]) for (_, dtype), own in sorted(buckets.items())]
 
 
-def _joined_buffers(saved: Mapping[Any, Any]) -> list[_Buffer]:
+def _joined_buffers(saved: Mapping[Saved, Saved]) -> list[_Buffer]:
     """What the first data-parallel rank gathered from the others."""
     if not saved.get("buckets_coalesced"):
         raise CheckpointError(f"the distributed optimizer's state is in the form of a release before 0.6. {_ADVICE}")
@@ -226,7 +235,9 @@ def _from_buffer(buffer: _Buffer, shards: Sequence[Shard]) -> Iterator[Placed]:
     """A buffer has its parameters in reverse, because that is how their gradients arrive."""
     waiting = list(shards)
     for state in buffer.buckets:
-        (length,), origin, position = state["exp_avg"].shape, 0, 0
+        (length,) = state["exp_avg"].shape
+        origin = 0  # of the present bucket, where several were saved as one
+        position = 0
         while waiting:
             start = position + (origin - position) % _ALIGNMENT
             if buffer.is_joined and start > position and state[_MASTER].read_box((slice(position, start),)).any():
@@ -234,14 +245,14 @@ def _from_buffer(buffer: _Buffer, shards: Sequence[Shard]) -> Iterator[Placed]:
             if start + waiting[-1].size > length:
                 break
             position = start + waiting[-1].size
-            yield waiting.pop(), state, start
+            yield Placed(waiting.pop(), state, start)
         if length - position >= _ALIGNMENT:
             raise CheckpointError(f"a bucket of the optimizer has {length - position} values too many. {_ADVICE}")
     if waiting:
         raise CheckpointError(f"the optimizer has no room for {abridged(shard.key for shard in waiting)}. {_ADVICE}")
 
 
-def _from_rank(saved: Any, file: Path, chunks: list[list[Shard]], weights: Mapping[str, Sliceable]) -> Iterator[Placed]:
+def _from_rank(saved: Saved, file: Path, chunks: list[list[Shard]], weights: Mapping[str, Tensor]) -> Iterator[Placed]:
     """One `mp_rank_*` folder. `file` is where a distributed optimizer has its tensors."""
     chain = saved if isinstance(saved, list) else [saved]
     flags = [_is_of_experts(optimizer) for optimizer in chain]
@@ -259,11 +270,12 @@ def _from_rank(saved: Any, file: Path, chunks: list[list[Shard]], weights: Mappi
         yield from _from_buffers(stored, _share(chunks, of_experts, any(flags)))
 
 
-def _from_groups(chain: Sequence[Any], shards: Sequence[Shard], weights: Mapping[str, Sliceable]) -> Iterator[Placed]:
+def _from_groups(chain: Sequence[Saved], shards: Sequence[Shard], weights: Mapping[str, Tensor]) -> Iterator[Placed]:
     """Adam's own state dict. Each group keeps the model's order, and the master weights tell the groups apart."""
     queues: list[collections.deque[State]] = []
     for optimizer in filter(None, chain):
-        adam, masters = optimizer.get("optimizer", optimizer), optimizer.get("fp32_from_fp16_params")
+        adam = optimizer.get("optimizer", optimizer)
+        masters = optimizer.get("fp32_from_fp16_params")
         for number, group in enumerate(adam["param_groups"]):
             states = [adam["state"][i] for i in group["params"]]
             if masters:
@@ -271,8 +283,8 @@ def _from_groups(chain: Sequence[Any], shards: Sequence[Shard], weights: Mapping
             queues.append(collections.deque(states))
 
     def has_values_of(shard: Shard, state: State) -> bool:
-        weight = weights[shard.key].read_box(tiles.box_at(shard.offsets[0], shard.sizes))
-        return _MASTER in state and _agree(tiles.reshaped(state[_MASTER], shard.sizes).read(), weight)
+        weight = weights[shard.key].read_box(box_at(shard.offsets[0], shard.sizes))
+        return _MASTER in state and _agree(state[_MASTER].reshaped(shard.sizes).read(), weight)
 
     for shard in shards:
         fitting = [queue for queue in queues if queue and queue[0]["exp_avg"].shape == shard.shape]
@@ -280,6 +292,6 @@ def _from_groups(chain: Sequence[Any], shards: Sequence[Shard], weights: Mapping
             fitting = [queue for queue in fitting if has_values_of(shard, queue[0])]
         if not fitting:
             raise CheckpointError(f"it is not certain which of the optimizer's tensors go with {shard.key}. {_ADVICE}")
-        yield shard, fitting[0].popleft(), 0
+        yield Placed(shard, fitting[0].popleft(), 0)
     if left := sum(map(len, queues)):
         raise CheckpointError(f"a rank's optimizer has {left} parameters more than its model. {_ADVICE}")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jax_te.nnx.models.config import LanguageModelConfig, layer_kind
 from torch_shim.errors import CheckpointError
 from torch_shim.formats.megatron_ranks import Rank, group_sizes
-from torch_shim.formats.tiles import Sizes
+from torch_shim.formats.tensors import Shape
 from torch_shim.models.megatron_names import EMBEDDING, OUTPUT_LAYER, parameter_names
 from torch_shim.models.megatron_settings import Settings
 
@@ -27,8 +27,8 @@ class Shard(NamedTuple):
     """
 
     key: str
-    offsets: tuple[Sizes, ...]
-    sizes: Sizes
+    offsets: tuple[Shape, ...]
+    sizes: Shape
     is_expert: bool
     is_fp8: bool
 
@@ -37,7 +37,7 @@ class Shard(NamedTuple):
         return len(self.offsets) * math.prod(self.sizes)
 
     @property
-    def shape(self) -> Sizes:
+    def shape(self) -> Shape:
         rows, *rest = self.sizes[self.is_expert :]
         return len(self.offsets) * rows, *rest
 
@@ -45,7 +45,7 @@ class Shard(NamedTuple):
 class Sharding:
     """How a run spread its weights over its ranks. `shapes` are those of the whole weights, with experts stacked."""
 
-    def __init__(self, settings: Settings, config: LanguageModelConfig, shapes: Mapping[str, Sizes]) -> None:
+    def __init__(self, settings: Settings, config: LanguageModelConfig, shapes: Mapping[str, Shape]) -> None:
         self.settings, self.config, self.shapes = settings, config, shapes
         self.sizes = group_sizes(settings)
         self.expert_cuts = settings.get("expert_tensor_parallel_size") or self.sizes.tensor

@@ -1,29 +1,24 @@
 """`load_optimizer`."""
 
-from collections.abc import Mapping
-from typing import Any
+import functools
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
 from jax_te.checkpoints.stored_format import PathLike
 from jax_te.nnx.models.language_model import LanguageModel
-from jax_te.nnx.scaling import dotted, follow
-from torch_shim.checkpoints.loading.optimizer_variables import (
-    MomentVariables,
+from jax_te.nnx.scaling import follow
+from torch_shim.checkpoints.loading.load_adam import (
+    AdamTarget,
     OptimizerMismatchError,
-    compacted,
-    moment_variables,
-    step_counts,
+    SavedMoments,
+    VariablePath,
+    another_model,
 )
-from torch_shim.checkpoints.loading.plan import placed
+from torch_shim.checkpoints.loading.plan import LoadPlan
 from torch_shim.formats.files import local_path
 from torch_shim.models import hugging_face_optimizer, megatron, megatron_optimizer
-from torch_shim.models.assembly import VariablePath, names_of, on_devices, parameter_shapes
-from torch_shim.models.optimizer_source import OptimizerSource
-from torch_shim.models.slices import Sliceable, stacked
+from torch_shim.models.assembly import names_of, parameter_paths, parameter_shapes, tensor_for
+from torch_shim.models.source import OptimizerSource
 
 
 def load_optimizer(path: PathLike, model: LanguageModel, optimizer: nnx.Optimizer) -> int:
@@ -62,14 +57,13 @@ def load_optimizer(path: PathLike, model: LanguageModel, optimizer: nnx.Optimize
             f"load_optimizer takes a path, a LanguageModel and an nnx.Optimizer, not a {type(model).__name__} and a "
             f"{type(optimizer).__name__}. For other models, call load_checkpoint(model, path, optimizer=optimizer)."
         )
-    counts, leaves = step_counts(optimizer), moment_variables(optimizer)
+    target = AdamTarget(optimizer)
     source = _read(path, model)
-    _check(source, model, leaves)
-    changes = [(count, placed(np.array(source.step, count.dtype), count.get_value())) for count in counts]
-    for variable_path, own in leaves.items():
-        changes += _changes(source, model, variable_path, own)
-    for variable, value in changes:
-        variable.set_value(value)
+    plan = LoadPlan(OptimizerMismatchError, waits_on_host=False)  # no host may have room for the whole state
+    plan.problems += _misfits(source, model)
+    plan.check()
+    target.plan(plan, source.step, functools.partial(_saved_moments, plan, source, model, parameter_paths(model)))
+    plan.commit()
     return source.step
 
 
@@ -81,41 +75,31 @@ def _read(path: PathLike, model: LanguageModel) -> OptimizerSource:
     return hugging_face_optimizer.read(folder, model)
 
 
-def _check(source: OptimizerSource, model: LanguageModel, leaves: Mapping[VariablePath, MomentVariables]) -> None:
-    shapes, problems = parameter_shapes(model), []
-    arrays = dict(nnx.to_flat_state(nnx.state(model)))
-    for path, own in leaves.items():
-        if path not in arrays or own.second.shape != arrays[path].shape:
-            raise OptimizerMismatchError([f"the optimizer was built for another model, which had {dotted(path)}"])
-        problems += [f"there are no moments for {name}" for name in names_of(model, path) if name not in source.mu]
+def _misfits(source: OptimizerSource, model: LanguageModel) -> list[str]:
+    shapes = parameter_shapes(model)
+    problems = []
     for name, moment in source.mu.items():
         if name not in shapes:
             problems.append(f"the model has no {name}")
         elif {moment.shape, source.nu[name].shape, source.masters.get(name, moment).shape} != {shapes[name]}:
             problems.append(f"{name} has moments of shape {moment.shape}, and the model needs {shapes[name]}")
-    if problems:
-        raise OptimizerMismatchError(problems)
+    return problems
 
 
-def _changes(
-    source: OptimizerSource, model: LanguageModel, path: VariablePath, own: MomentVariables
-) -> list[tuple[nnx.Variable, jax.Array]]:
-    """The new values of one parameter and of the optimizer's state for it."""
-    param, names = follow(model, path), names_of(model, path)
-    has_master, is_compact = all(name in source.masters for name in names), own.is_compact
-
-    def read(tensors: Mapping[str, Sliceable], like: nnx.Variable, dtype: Any) -> jax.Array:
-        values = stacked([tensors[name] for name in names]) if path[0] == "stacks" else tensors[names[0]]
-        array = like.get_value() if isinstance(like.get_value(), jax.Array) else param.get_value()
-        return on_devices(values, np.dtype(dtype), array.sharding if array.committed else None)
-
-    def widened(leaf: nnx.Variable) -> Any:
-        return jnp.float32 if has_master and not is_compact and leaf.dtype == param.dtype else leaf.dtype
-
-    changes = [(param, read(source.masters, param, widened(param)))] if has_master else []
-    if is_compact:
-        mu, nu = (read(tensors, own.second, jnp.float32) for tensors in (source.mu, source.nu))
-        return changes + list(zip((own.first, own.second), compacted(mu, nu), strict=True))
-    changes.append((own.first, read(source.mu, own.first, widened(own.first))))
-    changes.append((own.second, read(source.nu, own.second, widened(own.second))))
-    return changes + [(leaf, leaf.get_value().astype(widened(leaf))) for leaf in own.accumulators]
+def _saved_moments(
+    plan: LoadPlan, source: OptimizerSource, model: LanguageModel, model_paths: set[VariablePath], path: VariablePath
+) -> SavedMoments | None:
+    if path not in model_paths:
+        plan.problems.append(another_model(path))
+        return None
+    names = names_of(model, path)
+    if lacking := [name for name in names if name not in source.mu]:
+        plan.problems += [f"there are no moments for {name}" for name in lacking]
+        return None
+    has_master = all(name in source.masters for name in names)
+    return SavedMoments(
+        parameter=follow(model, path),
+        mu=tensor_for(model, path, source.mu),
+        nu=tensor_for(model, path, source.nu),
+        master=tensor_for(model, path, source.masters) if has_master else None,
+    )

@@ -3,9 +3,9 @@
 import dataclasses
 import json
 from collections.abc import Mapping
-from typing import Any
 
 import jax.numpy as jnp
+import optax
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -18,9 +18,8 @@ from jax_te.products.dense import FLOAT_TYPES
 from torch_shim.errors import CheckpointError
 from torch_shim.formats.files import local_path
 from torch_shim.models import hugging_face_folder, hugging_face_optimizer, megatron_save
-from torch_shim.models.assembly import named_parameters, named_states
+from torch_shim.models.assembly import source_of
 from torch_shim.models.hugging_face_save import contents_of
-from torch_shim.models.source import ModelSource
 
 
 def save_model(
@@ -32,7 +31,7 @@ def save_model(
     fp8: bool | None = None,
     tokenizer: PathLike | None = None,
     optimizer: nnx.Optimizer | None = None,
-    optimizer_settings: Mapping[str, Any] | None = None,
+    optimizer_settings: Mapping[str, optax.ScalarOrSchedule] | None = None,
     optimizer_groups: str = "one",
     overwrite: bool = False,
 ) -> None:
@@ -75,12 +74,17 @@ def save_model(
     if format == "megatron":
         if any(option is not None for option in (dtype, fp8 or None, tokenizer, optimizer, optimizer_settings)):
             raise ValueError('With format="megatron", save_model takes no dtype, fp8, tokenizer or optimizer.')
-        megatron_save.write(model, folder, overwrite)
+        megatron_save.write(source_of(model), folder, overwrite)
         return
     if dtype is not None and jnp.dtype(dtype) not in FLOAT_TYPES:
         raise TypeError(f"dtype must be float32, bfloat16 or float16; got {jnp.dtype(dtype)}. For FP8, pass fp8=True.")
-    source = ModelSource(model.config, None, named_parameters(model), model.dtype, named_states(model), model.origin)
-    contents = contents_of(source, dtype, fp8, None if tokenizer is None else local_path(tokenizer))
+    source = source_of(model)
+    contents = contents_of(
+        source,
+        dtype=None if dtype is None else jnp.dtype(dtype),
+        fp8=fp8,
+        tokenizer=None if tokenizer is None else local_path(tokenizer),
+    )
     if optimizer is not None:
         family = family_of(json.loads(contents.config))
         state = hugging_face_optimizer.state_dict(model, optimizer, optimizer_settings, optimizer_groups, family)
@@ -88,7 +92,7 @@ def save_model(
     hugging_face_folder.write(contents, folder, overwrite)
 
 
-def _check_arguments(model: Any, format: str, optimizer: Any, optimizer_groups: str) -> None:
+def _check_arguments(model: object, format: str, optimizer: object, optimizer_groups: str) -> None:
     if not isinstance(model, LanguageModel):
         raise TypeError(
             f"save_model takes a LanguageModel and then a path; got a {type(model).__name__}. For other models, call "

@@ -1,23 +1,32 @@
-"""What a reader of one kind of folder hands to `load_model`."""
+"""What the reader of one kind of folder hands to `load_model` and to `load_optimizer`."""
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from jax_te.nnx.models.config import LanguageModelConfig
 from jax_te.recipes import Recipe
 from jax_te.scaling.state import ScalingState
-from torch_shim.models.slices import Sliceable
+from torch_shim.formats.tensors import Tensor
+
+
+class ModelOrigin:
+    """What saving needs to know of the folder that a model came from. It is static under `jit`, so it is hashable.
+
+    Attributes:
+      dtypes: The stored type of each parameter.
+    """
+
+    dtypes: Mapping[str, np.dtype]
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelSource:
-    """A model that is still in its files.
+    """A model that is still in its files, or on its devices.
 
     Names are the paths in a `LanguageModel`, with "layers.N." for layer N of the whole model in the place of a stack:
-    "embedding.embedding", "layers.3.self_attention.proj.kernel". Arrays are in our layout.
+    "embedding.embedding", "layers.3.self_attention.proj.kernel". Tensors are in our layout.
 
     Attributes:
       recipe: The checkpoint's own, or None.
@@ -25,12 +34,25 @@ class ModelSource:
       dtype: The type that the checkpoint's model computes in.
       states: The delayed scales and histories of the products that have them, by the name of their layer, such as
         "layers.3.self_attention.proj". Those of experts have a leading axis.
-      origin: What saving needs to know of the folder. It becomes the model's `origin`, so it must be hashable.
     """
 
     config: LanguageModelConfig
     recipe: Recipe | None
-    weights: Mapping[str, Sliceable]
+    weights: Mapping[str, Tensor]
     dtype: np.dtype
-    states: Mapping[str, ScalingState] = dataclasses.field(default_factory=dict)
-    origin: Any = None
+    states: Mapping[str, ScalingState]
+    origin: ModelOrigin | None
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerSource:
+    """Adam's state, still in its files, with the names and layouts of a `ModelSource`'s weights.
+
+    Attributes:
+      masters: The float32 copies of the weights, if the run kept any.
+    """
+
+    step: int
+    mu: Mapping[str, Tensor]
+    nu: Mapping[str, Tensor]
+    masters: Mapping[str, Tensor]

@@ -11,6 +11,7 @@ from pathlib import Path
 from torch_shim.errors import parsing
 
 Files = Mapping[str, bytes]  # by their names within a folder
+TokenIds = int | list[int]  # a model may have several end tokens
 
 GENERATION_CONFIG = "generation_config.json"
 TOKEN_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -81,7 +82,7 @@ def with_tokenizer(companions: Files, folder: Path) -> dict[str, bytes]:
     return {name: data for name, data in companions.items() if name in staying} | new
 
 
-def special_token_ids(files: Files, described: Mapping[str, object]) -> dict[str, object]:
+def special_token_ids(files: Files, described: Mapping[str, TokenIds]) -> dict[str, TokenIds]:
     """The ids of a tokenizer's start, end and padding tokens, under the names that config.json has for them.
 
     Args:
@@ -90,7 +91,7 @@ def special_token_ids(files: Files, described: Mapping[str, object]) -> dict[str
     with parsing("The tokenizer"):
         named = _json(files, "special_tokens_map.json") | _json(files, _TOKENIZER_CONFIG)
         vocabulary = _vocabulary(files)
-    ids: dict[str, object] = {}
+    ids: dict[str, TokenIds] = {}
     for setting in TOKEN_SETTINGS:
         token = named.get(setting.removesuffix("_id"))
         if isinstance(token, dict):

@@ -15,7 +15,7 @@ import jax_te.nnx as tenn
 from jax_te.checkpoints.stored_format import PathLike
 from jax_te.nnx.scaling import find_scalings
 from torch_shim.formats.files import local_path
-from torch_shim.formats.tensors import Fp8Weight
+from torch_shim.formats.weights import Fp8Weight
 from torch_shim.models.assembly import parameter_shapes
 from torch_shim.models.hugging_face import folder_of
 from torch_shim.models.hugging_face_origin import FolderOrigin

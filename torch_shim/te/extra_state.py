@@ -12,8 +12,9 @@ import jax_te as te
 from torch_shim.errors import MAX_EXTRA_STATE_BYTES, CheckpointError, parsing
 from torch_shim.formats import pickles, torch_save
 from torch_shim.formats.files import ExpertSlices, Replicas
+from torch_shim.formats.spans import Span
 from torch_shim.formats.standins import Record, listed
-from torch_shim.formats.tensors import Span, Tensor
+from torch_shim.formats.tensors import Tensor
 from torch_shim.te import columns, recipes
 from torch_shim.te.columns import Versions
 

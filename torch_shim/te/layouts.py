@@ -11,6 +11,7 @@ from flax import nnx
 import jax_te.nnx as tenn
 from jax_te.nnx.scaling import Scaling, scaling_of, stack_shape
 from torch_shim.formats.files import EXTRA_STATE
+from torch_shim.formats.tensors import Tensor
 
 CARRIED = ("carried_scale", "carried_amax_history")  # where attention keeps the FP8 state that it was loaded with
 _TORCH_NAMES = {"kernel": "weight", "scale": "weight", "embedding": "weight"}
@@ -53,12 +54,19 @@ class Slot:
         """A checkpoint numbers stacked layers along one axis."""
         return (math.prod(self.stack),) if self.stack else ()
 
-    def to_torch(self, array: np.ndarray) -> np.ndarray:
-        return array.transpose(self._order()).reshape(self.layers + self.shape)
+    @property
+    def row_axis(self) -> int:
+        """The axis of PyTorch's tensor along which its parts lie, counted from the end."""
+        return -len(self.shape)
 
-    def from_torch(self, array: np.ndarray) -> np.ndarray:
+    def to_torch(self, tensor: Tensor) -> Tensor:
+        shape = self.layers + self.shape
+        return tensor.derive(lambda values: values.transpose(self._order()).reshape(shape), shape)
+
+    def to_ours(self, tensor: Tensor) -> Tensor:
         shape = self.variable.get_value().shape
-        return array.reshape([shape[axis] for axis in self._order()]).transpose(np.argsort(self._order()))
+        unmerged = [shape[axis] for axis in self._order()]
+        return tensor.derive(lambda values: values.reshape(unmerged).transpose(np.argsort(self._order())), shape)
 
     def _order(self) -> list[int]:
         return [*range(len(self.stack)), *(len(self.stack) + axis for axis in self.axes)]
@@ -96,7 +104,7 @@ class Constant:
 Place = Slot | StateSlot | Constant
 
 
-def places(model: nnx.Module) -> list[Place]:
+def places(model: object) -> list[Place]:
     """Everything in PyTorch's state dict. A module that is used in two places appears twice, as it does in torch."""
     if not isinstance(model, nnx.Module):
         raise TypeError(

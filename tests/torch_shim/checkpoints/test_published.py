@@ -17,7 +17,7 @@ from tests.torch_shim.helpers import abstract, assert_same_tree, block_scaled, c
 from torch_shim import CheckpointError, MismatchError, cli, load_checkpoint
 from torch_shim.formats import pickles, safetensors_file, torch_save
 from torch_shim.formats.pickles import Global, Reduce
-from torch_shim.formats.tensors import Span
+from torch_shim.formats.spans import Span
 
 SHAPE = (256, 384)
 

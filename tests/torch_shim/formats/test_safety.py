@@ -16,7 +16,7 @@ import torch_shim
 from tests.torch_shim.helpers import HF_LLAMA, assert_same_tree, contents, recorded_file, twin, values
 from torch_shim import CheckpointError, errors
 from torch_shim.formats import pickles, torch_save
-from torch_shim.formats.tensors import Span
+from torch_shim.formats.spans import Span
 
 WEIGHT = np.ones((4, 2), np.float32)
 SEEDED = settings(max_examples=300, derandomize=True, deadline=None, database=None)

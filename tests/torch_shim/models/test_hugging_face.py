@@ -18,13 +18,16 @@ from tests.helpers import assert_close, assert_same_bits, recording
 from tests.nnx.models.tiny import tiny
 from tests.torch_shim.helpers import DELAYED, HF_LLAMA, under
 from tests.torch_shim.models.folders import assert_same_tensors, tensors_in
+from torch_shim.checkpoints.loading import fill
 from torch_shim.formats import safetensors_file
-from torch_shim.formats.tensors import Span, Tensor
-from torch_shim.models import assembly, hugging_face_folder
-from torch_shim.models.slices import Sliceable
+from torch_shim.formats.spans import Span
+from torch_shim.formats.tensors import Tensor
+from torch_shim.models import hugging_face_folder
 
 TRACE = recording("hf_llama")[1]
 WIDE = dict(hidden_size=256, ffn_hidden_size=128)
+GPT2 = dict(positions="learned", max_positions=8, normalization="LayerNorm", activation="gelu", tie_embeddings=True)
+GPT2 |= dict(qkv_bias=True, proj_bias=True, mlp_bias=True)
 
 
 def parameters(model):
@@ -37,7 +40,7 @@ def settings_in(folder):
 
 def rewrite(folder, change):
     tensors = change(tensors_in(folder))
-    safetensors_file.write({k: Tensor.of(v) for k, v in tensors.items()}, folder / "model.safetensors", lambda _: None)
+    safetensors_file.write({k: Tensor.of(v) for k, v in tensors.items()}, folder / "model.safetensors")
 
 
 @pytest.fixture
@@ -132,7 +135,7 @@ def test_under_a_mesh_each_shard_is_read_once_and_the_model_saves(folder, tmp_pa
     sizes, read_into = [], Span.read_into
     monkeypatch.setattr(Span, "read_into", lambda span, rows, at: (sizes.append(rows.size), read_into(span, rows, at)))
     expected, bytes_of_one_load = parameters(torch_shim.load_model(folder)), sum(sizes)
-    monkeypatch.setattr(assembly, "_SMALL_BYTES", 200)
+    monkeypatch.setattr(fill, "_SMALL_BYTES", 200)
     with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"))):
         model = torch_shim.load_model(folder)
         assert sum(sizes) == 2 * bytes_of_one_load
@@ -142,11 +145,24 @@ def test_under_a_mesh_each_shard_is_read_once_and_the_model_saves(folder, tmp_pa
     assert_same_tensors(tmp_path / "back", folder)
 
 
-def test_a_box_of_a_stored_tensor():
-    values = np.arange(120, dtype=np.int16).reshape(4, 5, 6)
-    stored = Sliceable.of(Tensor.stored(Span.of(values.tobytes()), values.shape, values.dtype))
-    for box in (np.s_[1:3, 0:5, 0:6], np.s_[0:4, 2:3, 0:6], np.s_[1:4, 1:3, 2:5], np.s_[0:4, 0:5, 0:0]):
-        np.testing.assert_array_equal(stored.read_box(box), values[box])
+@pytest.mark.parametrize("settings", [{}, GPT2], ids=["llama", "gpt2"])
+def test_a_converted_folder_loads_as_the_model_that_it_was(settings, tmp_path):
+    torch_shim.save_model(model := tiny(**settings), tmp_path / "folder")
+    torch_shim.convert_checkpoint(tmp_path / "folder", tmp_path / "converted")
+    loaded = torch_shim.load_model(tmp_path / "converted")
+    assert_same_bits(parameters(loaded), parameters(model))
+    torch_shim.save_model(loaded, tmp_path / "back")
+    assert_same_tensors(tmp_path / "back", tmp_path / "folder")
+    assert settings_in(tmp_path / "back") == settings_in(tmp_path / "folder")
+
+
+def test_a_converted_folder_brings_its_scales_and_needs_a_config(tmp_path):
+    torch_shim.convert_checkpoint(HF_LLAMA / "pretrained", tmp_path / "converted")
+    loaded, expected = (torch_shim.load_model(path) for path in (tmp_path / "converted", HF_LLAMA / "pretrained"))
+    assert_same_bits(nnx.state(loaded), nnx.state(expected))
+    torch_shim.convert_checkpoint({"weight": np.ones(2)}, tmp_path / "bare")
+    with pytest.raises(torch_shim.CheckpointError, match="does not say what model it holds"):
+        torch_shim.load_model(tmp_path / "bare")
 
 
 def test_a_tied_head_may_be_stored_too_and_one_that_differs_is_not_dropped(folder, tmp_path):
@@ -246,7 +262,7 @@ def test_float16_does_not_turn_a_weight_into_an_infinity(folder, tmp_path):
 def test_the_weights_are_those_that_transformers_would_take(folder):
     def write_norm(name, value):
         tensors = tensors_in(folder / "model.safetensors") | {"model.norm.weight": np.full(16, value, np.float32)}
-        safetensors_file.write({key: Tensor.of(array) for key, array in tensors.items()}, folder / name, lambda _: None)
+        safetensors_file.write({key: Tensor.of(array) for key, array in tensors.items()}, folder / name)
         return dict.fromkeys(tensors, name)
 
     def loaded_norm():

@@ -16,8 +16,8 @@ from tests.nnx.models.tiny import tiny
 from tests.torch_shim.helpers import assert_same_tree, contents, randomised
 from tests.torch_shim.models.recordings import RUNS, arrays, copied, run, trace
 from torch_shim import cli
-from torch_shim.formats import detect, distributed, megatron, torch_save
-from torch_shim.formats.tensors import Span
+from torch_shim.formats import detect, distributed, megatron
+from torch_shim.formats.spans import Span, unchecked_parts
 from torch_shim.models import megatron_settings
 from torch_shim.models.assembly import named_parameters, named_states
 from torch_shim.models.load import read_source
@@ -142,7 +142,7 @@ def test_a_mesh_gets_the_same_weights(name):
 
 def test_a_shard_is_read_without_the_rest_of_its_chunk(monkeypatch):
     table, counts, read_into = read_source(run("gpt_dist")).weights["embedding.embedding"], [], Span.read_into
-    with torch_save.unchecked_boxes():
+    with unchecked_parts():
         table.read_box(np.s_[0:1, 0:1])  # opens the chunk
         monkeypatch.setattr(Span, "read_into", lambda *args: counts.append(args[1].nbytes) or read_into(*args))
         shard = table.read_box(np.s_[32:64, 16:32])
@@ -231,7 +231,7 @@ def test_an_export_takes_the_runs_tokenizer_and_checks_its_options(tmp_path, cap
 def test_weights_that_do_not_fit_the_settings_are_not_exported(tmp_path, capsys):
     command = ["export", str(run("cpu_pp2_virtual")), str(tmp_path / "exported"), "--to", "hugging-face"]
     assert cli.main([*command, "--ignore", "ffn_hidden_size"]) == 3 and not list(tmp_path.iterdir())
-    assert "fc1.kernel has shape (16, 48), not (16, 128)" in capsys.readouterr().err
+    assert "fc1.kernel has shape (16, 48), and the model needs (16, 128)" in capsys.readouterr().err
 
 
 def test_verify_reports_on_a_run(capsys):

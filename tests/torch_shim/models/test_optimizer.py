@@ -17,7 +17,6 @@ from tests.torch_shim.models.recordings import RUNS, arrays, copied, megatrons_o
 from torch_shim.formats.tensors import Tensor
 from torch_shim.models import megatron_optimizer, megatron_shards
 from torch_shim.models.load import read_source
-from torch_shim.models.slices import Sliceable
 
 SMALL = "cpu_0.13_tp2_dp2"
 BOUND = 0.1**2 / 0.05 * sum((0.9**2 / 0.95) ** age for age in range(3))  # of mu^2 / nu, by Cauchy and Schwarz
@@ -59,9 +58,9 @@ def test_remainders_give_back_the_master_weights(stored_as):
     low = master.view(np.int32).astype(np.int16)
     weight = ((master.view(np.int32) - low) >> 16).astype(np.int16).view(jnp.bfloat16)
     assert_same_bits(weight, master.astype(jnp.bfloat16))
-    weight, low = (Sliceable.of(Tensor.of(array)) for array in (weight, low.astype(stored_as)))
+    weight, low = (Tensor.of(array) for array in (weight, low.astype(stored_as)))
     assert_same_bits(megatron_optimizer._master(weight, low, True).read(), master)
-    assert_same_bits(megatron_optimizer._master(weight, Sliceable.of(Tensor.of(master)), True).read(), master)
+    assert_same_bits(megatron_optimizer._master(weight, Tensor.of(master), True).read(), master)
 
 
 def loaded(make, name=SMALL):

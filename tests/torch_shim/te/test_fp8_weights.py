@@ -27,7 +27,7 @@ from tests.torch_shim.helpers import (
 from torch_shim import MismatchError, load_checkpoint, save_checkpoint
 from torch_shim.formats import pickles, torch_save
 from torch_shim.formats.pickles import Global, Reduce
-from torch_shim.formats.tensors import Span
+from torch_shim.formats.spans import Span
 
 E4M3 = jnp.float8_e4m3fn
 TENSORS = "transformer_engine.pytorch.tensor"

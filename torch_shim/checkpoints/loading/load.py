@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import re
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
 from flax import nnx
 
@@ -14,14 +15,15 @@ from torch_shim.checkpoints.adam import MOMENTS, ORDERS, AdamState, Naming, mast
 from torch_shim.checkpoints.checkpoint import Checkpoint, without_wrappers
 from torch_shim.checkpoints.loading import load_weights, trees
 from torch_shim.checkpoints.loading.load_states import plan_states, plan_traced_states
+from torch_shim.checkpoints.loading.names import RenamedWeights
 from torch_shim.checkpoints.loading.plan import LoadPlan
 from torch_shim.checkpoints.sources import Source, read_checkpoint, read_optimizer
 from torch_shim.errors import CheckpointError, MismatchError, abridged, compiled
-from torch_shim.formats import tensors
 from torch_shim.formats.megatron import refuse_assumed_gates
-from torch_shim.formats.tensors import Fp8Weight, LazyWeight, Tensor
+from torch_shim.formats.tensors import Tensor
+from torch_shim.formats.weights import Fp8Weight, LazyWeight
 from torch_shim.te import recipes
-from torch_shim.te.layouts import Constant, Slot, StateSlot, places
+from torch_shim.te.layouts import Constant, Place, Slot, StateSlot, places
 
 # Arguments of our layers, with Megatron-LM's names for them.
 _MEGATRON_SETTINGS = {
@@ -64,7 +66,7 @@ class LoadReport:
     frozen: tuple[str, ...]
     ignored: tuple[str, ...]
     skipped: tuple[str, ...]
-    optimizer: tuple[dict[str, Any], ...]
+    optimizer: tuple[dict[str, float], ...]
     notes: tuple[str, ...]
     optimizer_names: tuple[str, ...] = ()
 
@@ -84,7 +86,7 @@ class LoadReport:
 
 
 def load_checkpoint(
-    model: Any,
+    model: nnx.Module | trees.Tree,
     source: Source,
     *,
     rename: renaming.Rename = None,
@@ -140,76 +142,137 @@ def load_checkpoint(
       >>> torch_shim.load_checkpoint(layer, state_dict, rename={"^proj[.]": ""}).loaded
       ('proj.weight',)
     """
-    if optimizer is None and (optimizer_source is not None or optimizer_names is not None):
-        raise ValueError("optimizer_source and optimizer_names need an optimizer= to load into.")
-    if not isinstance(optimizer, nnx.Optimizer | None):
-        raise TypeError(f"optimizer must be an nnx.Optimizer, not {type(optimizer).__name__}.")
-    if isinstance(optimizer_names, str) and optimizer_names not in ORDERS:
-        raise ValueError(f'optimizer_names must be "state_dict", "sorted" or a list of keys, not {optimizer_names!r}.')
+    _check_optimizer_arguments(optimizer, optimizer_source, optimizer_names)
     may_miss = None if allow_missing is None else compiled(allow_missing, "allow_missing")
+    key_map = renaming.as_function(rename)
+    renamed = functools.partial(RenamedWeights, rename=key_map, qkv_interleaved=qkv_interleaved)
     tree = trees.TreeTarget(model) if trees.is_tree(model) else None
     if tree and (keep_fp8_weights or optimizer is not None):
         raise ValueError("keep_fp8_weights and optimizer need an NNX model. Leave them out for a tree of arrays.")
-    targets, function, plan = [] if tree else places(model), renaming.as_function(rename), LoadPlan()
-    checkpoint = read_checkpoint(source, te_version, model_key, wanted=lambda key: function(key) is not None)
+    targets = [] if tree else places(model)
+
+    checkpoint = read_checkpoint(source, te_version, model_key, wanted=lambda key: key_map(key) is not None)
     if not gates_first:
         refuse_assumed_gates(checkpoint.notes, "pass gates_first=True")
-    if tree:
-        targets = tree.places(load_weights.RenamedWeights(checkpoint.weights, function, qkv_interleaved), kv_channels)
+    if tree:  # what its layers are shows only beside the checkpoint's keys and shapes
+        targets = tree.places(renamed(checkpoint.weights), kv_channels)
     slots = [place for place in targets if isinstance(place, Slot)]
-    source_of = functools.partial(load_weights.RenamedWeights, rename=function, qkv_interleaved=qkv_interleaved)
 
-    stored, adam, naming, moments = _model_weights(plan, checkpoint, function, slots), None, Naming({}), {}
+    plan = LoadPlan(MismatchError, waits_on_host=True)  # the devices may have no room for a second model
+    weights = _model_weights(plan, checkpoint, key_map, slots)
+    saved = None
     if optimizer is not None:
-        adam = _adam_state(checkpoint, optimizer_source)
-        as_stored = functools.cache(gpt2.as_stored)  # tied weights stay one
-        naming = naming_of(adam, {k: as_stored(w) for k, w in stored.items()}, checkpoint.ordered, optimizer_names)
-        moments = _moments(adam, naming, stored)
-        if unknown := [key for key in moments if key not in stored and function(key) is not None]:
-            plan.problems.append(f"the optimizer has state for {abridged(unknown)}, which the checkpoint's model lacks")
-        masters = {
-            weight: master_weight(weight, moments[key]["master_param"])
-            for key, weight in stored.items()
-            if "master_param" in moments.get(key, {}) and not (keep_fp8_weights and isinstance(weight, Fp8Weight))
-        }
-        stored = {key: masters.get(weight, weight) for key, weight in stored.items()}
-        if masters:
-            plan.note("The optimizer's float32 master weights were loaded in place of the model's", "optimizer")
-    complete = load_weights.with_tied_output(stored) if checkpoint.ties_embeddings else stored
-    weights = source_of(complete)
-    load_weights.plan_weights(plan, weights, slots, keep_fp8_weights, may_miss)
-    for constant in (place for place in targets if isinstance(place, Constant)):
-        load_weights.check_constant(plan, weights, constant)
-    load_weights.plan_surplus(plan, weights, made_up=complete.keys() - stored.keys())
-    plan_states(plan, checkpoint.states, function, [p for p in targets if isinstance(p, StateSlot)], adopt_recipe)
-    if not tree:
+        saved = _saved_optimizer(checkpoint, weights, optimizer_source, optimizer_names)
+        weights = _with_masters(plan, weights, saved, key_map, keep_fp8_weights)
+    complete = load_weights.with_tied_output(weights) if checkpoint.ties_embeddings else weights
+    _plan_weights(plan, renamed(complete), targets, complete.keys() - weights.keys(), keep_fp8_weights, may_miss)
+    state_slots = [place for place in targets if isinstance(place, StateSlot)]
+    plan_states(plan, checkpoint.states, key_map, state_slots, adopt_recipe)
+    if isinstance(model, nnx.Module):
         plan_traced_states(plan, model)
         _check_megatron_settings(plan, checkpoint, model)
-    if optimizer is not None and adam is not None:
-        sources = {name: source_of({key: entry[name] for key, entry in moments.items()}) for name in sorted(MOMENTS)}
-        load_weights.plan_optimizer(plan, optimizer, adam, sources, slots)
+    if optimizer is not None and saved is not None:
+        moments = {name: renamed(saved.tensors(name)) for name in sorted(MOMENTS)}
+        load_weights.plan_optimizer(plan, optimizer, saved.adam, moments, slots)
     elif checkpoint.optimizer is not None:
         checkpoint.skipped.append("the optimizer's state (pass optimizer=)")
-    if keep_fp8_weights and not plan.keys["frozen"]:
-        plan.note("The checkpoint has no FP8 weights to keep; tenn.freeze_weights makes some", "keep_fp8_weights")
-    if plan.problems:
-        raise MismatchError(plan.problems)
-    if naming.warning:  # before the commit, in case warnings are errors
-        warnings.warn(naming.warning, stacklevel=2)
+
+    plan.check()
+    if saved and saved.naming.warning:  # before the commit, in case warnings are errors
+        warnings.warn(saved.naming.warning, stacklevel=2)
     plan.commit()
     if tree:
         tree.write_back()
+    return _report(plan, checkpoint, key_map, saved)
 
-    lists = {name: tuple(plan.keys[name]) for name in ("loaded", "fresh", "dequantized", "frozen", "ignored")}
-    dropped = [key for key in checkpoint.entries if function(key) is None]
+
+class _SavedOptimizer(NamedTuple):
+    """Adam's state, and `by_key` each parameter's tensors under the key and in the layout of its weight."""
+
+    adam: AdamState
+    naming: Naming
+    by_key: dict[str, dict[str, Tensor]]
+
+    def tensors(self, name: str) -> dict[str, Tensor]:
+        return {key: entry[name] for key, entry in self.by_key.items() if name in entry}
+
+
+def _check_optimizer_arguments(
+    optimizer: nnx.Optimizer | None, source: Source | None, names: Sequence[str] | str | None
+) -> None:
+    if optimizer is None and (source is not None or names is not None):
+        raise ValueError("optimizer_source and optimizer_names need an optimizer= to load into.")
+    if not isinstance(optimizer, nnx.Optimizer | None):
+        raise TypeError(f"optimizer must be an nnx.Optimizer, not {type(optimizer).__name__}.")
+    if isinstance(names, str) and names not in ORDERS:
+        raise ValueError(f'optimizer_names must be "state_dict", "sorted" or a list of keys, not {names!r}.')
+
+
+def _saved_optimizer(
+    checkpoint: Checkpoint,
+    weights: Mapping[str, LazyWeight],
+    separate: Source | None,
+    names: Sequence[str] | str | None,
+) -> _SavedOptimizer:
+    adam = _adam_state(checkpoint, separate)
+    as_stored = functools.cache(gpt2.as_stored)  # tied weights stay one
+    naming = naming_of(adam, {key: as_stored(weight) for key, weight in weights.items()}, checkpoint.ordered, names)
+    return _SavedOptimizer(adam, naming, _moments(adam, naming, weights))
+
+
+def _with_masters(
+    plan: LoadPlan, weights: Mapping[str, LazyWeight], saved: _SavedOptimizer, rename: renaming.KeyMap, keep_fp8: bool
+) -> dict[str, LazyWeight]:
+    """The weights, or in their place the optimizer's float32 copies of them."""
+    if unknown := [key for key in saved.by_key if key not in weights and rename(key) is not None]:
+        plan.problems.append(f"the optimizer has state for {abridged(unknown)}, which the checkpoint's model lacks")
+    masters: dict[LazyWeight, Tensor] = {}  # by weight, so that tied weights stay one
+    for key, master in saved.tensors("master_param").items():
+        if key in weights and not (keep_fp8 and isinstance(weights[key], Fp8Weight)):
+            masters[weights[key]] = master_weight(weights[key], master)
+    if masters:
+        plan.note("The optimizer's float32 master weights were loaded in place of the model's", "optimizer")
+    return {key: masters.get(weight, weight) for key, weight in weights.items()}
+
+
+def _plan_weights(
+    plan: LoadPlan,
+    weights: RenamedWeights,
+    targets: Sequence[Place],
+    made_up: set[str],
+    keep_fp8: bool,
+    may_miss: re.Pattern[str] | None,
+) -> None:
+    load_weights.plan_weights(
+        plan, weights, [place for place in targets if isinstance(place, Slot)], keep_fp8, may_miss
+    )
+    for place in targets:
+        if isinstance(place, Constant):
+            load_weights.check_constant(plan, weights, place)
+    load_weights.plan_surplus(plan, weights, made_up)
+    if keep_fp8 and not plan.keys["frozen"]:
+        plan.note("The checkpoint has no FP8 weights to keep; tenn.freeze_weights makes some", "keep_fp8_weights")
+
+
+def _report(
+    plan: LoadPlan, checkpoint: Checkpoint, rename: renaming.KeyMap, saved: _SavedOptimizer | None
+) -> LoadReport:
+    dropped = [key for key in checkpoint.entries if rename(key) is None]
+    notes = [*checkpoint.notes, *plan.notes]
+    if saved and saved.naming.warning:
+        notes.append(saved.naming.warning)
     return LoadReport(
         recipe=_only_recipe(checkpoint),
         te_version=str(checkpoint.versions),
+        loaded=tuple(plan.keys["loaded"]),
+        fresh=tuple(plan.keys["fresh"]),
+        dequantized=tuple(plan.keys["dequantized"]),
+        frozen=tuple(plan.keys["frozen"]),
+        ignored=tuple(plan.keys["ignored"]),
         skipped=tuple(dict.fromkeys([*checkpoint.skipped, *plan.keys["skipped"], *dropped])),
-        optimizer=tuple(adam.settings()) if adam else (),
-        notes=(*checkpoint.notes, *plan.notes, *filter(None, [naming.warning])),
-        optimizer_names=tuple(naming.keys.values()),
-        **lists,
+        optimizer=tuple(saved.adam.settings()) if saved else (),
+        notes=tuple(notes),
+        optimizer_names=tuple(saved.naming.keys.values()) if saved else (),
     )
 
 
@@ -245,7 +308,11 @@ def _check_megatron_settings(plan: LoadPlan, checkpoint: Checkpoint, model: nnx.
 
 
 def _adam_state(checkpoint: Checkpoint, separate: Source | None) -> AdamState:
-    adam, notes = (checkpoint.optimizer, checkpoint.notes) if separate is None else read_optimizer(separate)
+    if separate is None:
+        adam = checkpoint.optimizer
+        notes = checkpoint.notes
+    else:
+        adam, notes = read_optimizer(separate)
     if adam is None:
         raise CheckpointError(
             "No state of exactly one Adam, AdamW or FusedAdam optimizer was found. "
@@ -266,8 +333,7 @@ def _moments(adam: AdamState, naming: Naming, weights: Mapping[str, LazyWeight])
         moments = without_wrappers(moments)
     for key, entry in moments.items():
         if key in weights and weights[key].origin.get("transposed"):
-            matrices = {name: tensor for name, tensor in entry.items() if len(tensor.shape) == 2}
-            moments[key] = entry | {name: tensors.plain(tensors.transposed(m)) for name, m in matrices.items()}
+            moments[key] = entry | {name: tensor.mT for name, tensor in entry.items() if len(tensor.shape) == 2}
     return moments
 
 

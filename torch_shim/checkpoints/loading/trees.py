@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import numpy as np
@@ -14,13 +14,14 @@ from flax.core.meta import AxisMetadata
 from jax_te.linen.state import COLLECTION, OVERWRITTEN, LayerState
 from jax_te.nnx.scaling import Scaling
 from jax_te.scaling.state import ScalingState
-from torch_shim.checkpoints.loading.load_weights import RenamedWeights
+from torch_shim.checkpoints.loading.names import RenamedWeights
 from torch_shim.errors import MismatchError
 from torch_shim.formats.files import EXTRA_STATE
+from torch_shim.formats.tensors import Shape
 from torch_shim.te.layouts import Place, Slot, StateSlot, interleaved_rows, variable_slots
 
+Tree = MutableMapping[Any, Any] | list[Any]  # nested, with arrays and boxes of arrays as leaves
 Path = tuple[str, ...]
-Shape = tuple[int, ...]
 _STATES = (LayerState, ScalingState)
 _COLLECTIONS = ("params", "batch_stats", COLLECTION, OVERWRITTEN)
 _PROJECTIONS = {
@@ -31,7 +32,7 @@ _PROJECTIONS = {
 }
 
 
-def is_tree(target: Any) -> bool:
+def is_tree(target: object) -> TypeGuard[Tree]:
     """Whether a target that is no NNX module is a tree. One that cannot be changed in place is refused."""
     if isinstance(target, nnx.Module) or not any(hasattr(leaf, "shape") for leaf in jax.tree.leaves(target)):
         return False
@@ -44,7 +45,7 @@ def is_tree(target: Any) -> bool:
 class TreeTarget:
     """Stands in for a tree during a load: each branch's arrays become the variables of a module."""
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Tree) -> None:
         self.tree = tree
         boxes = (*_STATES, AxisMetadata, nnx.Variable)
         leaves, self.structure = jax.tree.flatten_with_path(tree, is_leaf=lambda node: isinstance(node, boxes))
@@ -61,7 +62,7 @@ class TreeTarget:
             elif names[0] in _COLLECTIONS:
                 self._add(number, names[1:], leaf, nnx.BatchStat if names[0] == "batch_stats" else nnx.Param)
 
-    def _add(self, number: int, path: Path, leaf: Any, kind: type[nnx.Variable]) -> None:
+    def _add(self, number: int, path: Path, leaf: object, kind: type[nnx.Variable]) -> None:
         if isinstance(leaf, _STATES):
             self.stand_ins[number] = self.scalings[path[:-1]] = scaling = Scaling(None)
             scaling.write(leaf.read() if isinstance(leaf, LayerState) else leaf)
