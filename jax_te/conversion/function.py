@@ -14,7 +14,7 @@ from jax_te.conversion.coverage import Coverage, coverage_of, tally
 from jax_te.conversion.methods import check_ends, warn_of_leftovers
 from jax_te.conversion.origins import is_matrix
 from jax_te.conversion.rewriter import Rewriter
-from jax_te.conversion.states import WeightStates
+from jax_te.conversion.states import EXCLUDED, WeightStates
 from jax_te.conversion.survey import HARMLESS
 from jax_te.recipes import DelayedScaling, Recipe, check_recipe
 from jax_te.scaling.scope import autocast
@@ -145,7 +145,7 @@ class ConvertedFunction:
         results = rewriter.run(call.program, call.inputs, call.origins)
         name, products = getattr(self._fn, "__name__", "The function"), rewriter.log.products.values()
         check_ends(rewriter, "this function")
-        if warns and all(reason in HARMLESS for _, reason, _ in products):
+        if warns and all(reason in (*HARMLESS, EXCLUDED) for _, reason, _ in products):
             warnings.warn(
                 f"{name} has no product of an activation with a weight to convert. The weights, and nothing else, "
                 f"belong in its first argument. {tally(products)}",

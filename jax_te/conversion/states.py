@@ -20,7 +20,6 @@ class WeightStates:
 
     Attributes:
       shapes: For each weight that a product has asked for, the leading axes that suit all of its products.
-      shared: The weights whose layers, in a loop, had to make do with one state.
     """
 
     def __init__(self, states: Mapping[str, Any], records: bool = False, is_guess: bool = False) -> None:
@@ -29,7 +28,7 @@ class WeightStates:
         With `records`, forward-only calibrations are kept, for `recorded`. With `is_guess`, the states were made
         before any call was seen, so they may have leading axes that the products know nothing of.
         """
-        self._states, self._is_guess, self.shapes, self.shared = states, is_guess, dict[str, Shape](), set[str]()
+        self._states, self._is_guess, self.shapes = states, is_guess, dict[str, Shape]()
         stateful = {path: s for path, s in states.items() if records and getattr(s, "scale", None) is not None}
         # References, because a product may lie inside a loop or a branch, which returns nothing of ours.
         self._refs = {path: (jax.new_ref(s.scale), jax.new_ref(s.amax_history)) for path, s in stateful.items()}
@@ -60,15 +59,15 @@ class WeightStates:
                 f"The FP8 state of {path!r} is for a stack of shape {leading}, but a product takes that "
                 f"weight from one of shape {sizes}. Make the state anew for this model."
             )
-        in_loop = any(isinstance(level.index, jax.core.Tracer) for level in weight.levels[len(stack) :])
-        if in_loop and state.scale is not None:
-            self.shared.add(path)
         index = tuple(level.index for level in weight.levels[: len(stack)])
         is_shared = bool(groups) and len(stack) == len(index)
         if path in self._refs:
             state = dataclasses.replace(state, **_arrays(jax.tree.map(lambda ref: ref[...], self._refs[path])))
         if surplus:
             state = collapsed(state, tuple(range(len(stack), len(stack) + surplus)))
+
+        if weight.levels[len(stack) :] and state.scale is not None:
+            state = state.without_scales()  # no one scale suits all layers of a stack, so each measures its tensors
 
         def of_product(array: jax.Array) -> jax.Array:
             array = _at(array, index)

@@ -27,6 +27,7 @@ from jax_te.linen.state import (
     layer_state,
     may_borrow_params,
     precision_for,
+    recipe_of_conversion,
     renamed,
     with_states,
 )
@@ -104,8 +105,12 @@ def _converted_class(base: type[nn.Module], conversion: Conversion) -> type[Any]
             own_products.warn_if_bound(model)
         if model.scope is None or (_conversion.value is not None and _conversion.value.is_outermost and not here.depth):
             here = dataclasses.replace(here, is_outermost=True)
-        with intercept, _conversion(here):
-            yield
+        token = recipe_of_conversion.set(_recipe_for)
+        try:
+            with intercept, _conversion(here):
+                yield
+        finally:
+            recipe_of_conversion.reset(token)
 
     def converted(method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method, updated=())
@@ -131,6 +136,12 @@ def _converted_class(base: type[nn.Module], conversion: Conversion) -> type[Any]
 
     body["__reduce_ex__"] = reduce
     return type(base.__name__, (base, _Converted), {**body, "__module__": base.__module__, "__doc__": base.__doc__})
+
+
+def _recipe_for(layer: nn.Module, product: tuple[str, ...]) -> Recipe | None:
+    conversion = _conversion.value
+    path = ".".join((*layer.path[conversion.depth :], *product))
+    return conversion.recipe if conversion.where is None or conversion.where(path, layer) else None
 
 
 def _unpickled(base: type[nn.Module], conversion: Conversion) -> Any:

@@ -11,7 +11,7 @@ from flax import linen as nn
 from flax import nnx
 
 from jax_te import nnx as tenn
-from jax_te.linen.state import Path, get_nested, layer_state, precision_for, put_nested
+from jax_te.linen.state import Path, get_nested, layer_state, precision_for, put_nested, recipe_of_conversion
 from jax_te.nnx.arguments import UNSUPPORTED
 from jax_te.nnx.scaling import ProbeVariable, find_scalings, scaling_of, single_shape, stacks_of
 
@@ -55,7 +55,8 @@ class _Layer(nn.Module):
         kernels = {id(scaling_of(part)): single_shape(part) for _, part in nnx.iter_modules(layer)}
         for path, scaling in find_scalings(layer):
             experts = stacks[id(scaling)].shape
-            state, record = layer_state(self, _names(path), scaling.recipe, kernels[id(scaling)], experts)
+            recipe = scaling.recipe or recipe_of_conversion.get()(self, _names(path[:-1]))
+            state, record = layer_state(self, _names(path), recipe, kernels[id(scaling)], experts)
             scaling.write(state)
             scaling.probe = nnx.data(None if state.probe is None else ProbeVariable(state.probe))
             calibrations.append((scaling, state, record))

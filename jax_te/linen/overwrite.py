@@ -41,11 +41,15 @@ def _with_probes(variables: Any) -> Any:
     stored = find_states(variables)
     delayed = {path: state for path, state in stored.items() if state.scale is not None}
     first = next(iter(delayed.values()), None)
-    if first is None or first.probe is not None or "params" not in variables or not tracing.is_tracing():
+    if first is None or first.probe is not None or "params" not in variables:
         return variables
     is_certain = isinstance(first.scale, jax.core.Tracer) and is_differentiated(first.scale)
     if not is_certain and current_scope().calibrating:
         return variables
+    if not tracing.is_tracing():
+        stacks = stacks_of(variables, delayed)
+        usable = {path: old.holding(overwrite.for_products(old.read(), stacks[path])) for path, old in delayed.items()}
+        return with_states(variables, stored | usable)
     # All calls of one loss must share their probes, or else their next states would be added up. A state that is
     # being differentiated lives no longer than that loss, so it can hold them.
     key = tracing.current_trace(), *map(id, jax.tree.leaves((variables["params"], delayed)))

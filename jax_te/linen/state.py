@@ -1,6 +1,7 @@
 """FP8 state as Linen variables."""
 
 import contextlib
+import contextvars
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -22,6 +23,10 @@ Path = tuple[str, ...]
 
 # True inside the `init` or `apply` of a converted model, which moves state into and out of "params".
 may_borrow_params = jax.make_user_context(False)
+# From a layer of ours that has no recipe to the one that a converted model around it gives it, or None.
+recipe_of_conversion: contextvars.ContextVar[Callable[[nn.Module, Path], Recipe | None]] = contextvars.ContextVar(
+    "recipe_of_conversion", default=lambda module, path: None
+)
 
 
 @struct.dataclass

@@ -14,6 +14,7 @@ from jax_te.backend.tabulation import own_call
 from jax_te.conversion.coverage import without_indices
 from jax_te.conversion.function import checked_ends
 from jax_te.nnx.layers.linear import DEFAULT_RECIPE, compute_dtype
+from jax_te.nnx.models.config import LanguageModelConfig, layer_kind, stacked_layers
 from jax_te.nnx.own_products import multiplies_in_hook_alone, trace_methods
 from jax_te.nnx.scaling import Scaling, WeightScaling, dotted, scaling_of, stack_of, stacks_of, weight_scalings
 from jax_te.nnx.weight_search import CONTAINERS, WITH_HOOKS, Path, is_ours, obstacle_of, own_matrices, stack_axes
@@ -105,6 +106,7 @@ def convert(
     check_recipe(recipe)
     ends, modules = checked_ends(keep_first, keep_last), dict(nnx.iter_modules(model))
     chosen, left = _choose(modules, where)
+    idle = _choose_idle(modules, where, left)
     if any(ends) and (ours := [path for path, layer in modules.items() if is_ours(layer) and scaling_of(layer)]):
         raise ValueError(
             f"keep_first and keep_last cannot reach jax_te's own layers, such as {dotted(ours[0])}. Build the first "
@@ -112,12 +114,10 @@ def convert(
         )
     hooked, traced = [], []
     stacks = stacks_of(model)
+    for name, scaling in idle.items():
+        hooked.append(name)
+        scaling.write(stacks[id(scaling)].with_recipe(scaling.read(), recipe))
     for path, layer in chosen.items():
-        if idle := _scalings_without_recipe(layer):
-            hooked.append(dotted(path) or type(layer).__name__)
-            for scaling in idle:
-                scaling.write(stacks[id(scaling)].with_recipe(scaling.read(), recipe))
-            continue
         weights = own_matrices(layer)
         if isinstance(layer, WITH_HOOKS) and not hasattr(layer, "qwix_path"):  # Qwix must still see the product
             hooked.append(dotted(path) or type(layer).__name__)
@@ -136,7 +136,7 @@ def convert(
                 trace_methods(module, (0, 0))
     if any(ends):
         trace_methods(model, ends)
-    if not chosen:
+    if not chosen and not idle:
         warnings.warn("tenn.convert found no layer with a weight matrix left to convert.", stacklevel=2)
     if verbose:
         if hooked or not traced:
@@ -153,16 +153,13 @@ def _choose(modules: dict[Path, Any], where: Any) -> tuple[dict[Path, Any], dict
     chosen, left = {}, defaultdict(list)
     for path, layer in modules.items():
         name = dotted(path) or type(layer).__name__
-        is_idle = bool(_scalings_without_recipe(layer))
-        if not (isinstance(layer, WITH_HOOKS) or own_matrices(layer) or is_idle):
+        if not (isinstance(layer, WITH_HOOKS) or own_matrices(layer)) or _scalings_without_recipe(layer):
             continue
         if where is not None and not where(dotted(path), layer):
             left["excluded by `where`"].append(name)
-        elif is_idle:
-            chosen[path] = layer
         elif scaling_of(layer) is not None or weight_scalings(layer):
             left["already an FP8 layer; set_recipe changes its recipe"].append(name)
-        elif path and is_ours(modules.get(path[:-1])) and not is_ours(layer):
+        elif path and is_ours(modules.get(path[:-1])) and (path[-1] == "router" or isinstance(layer, nnx.Embed)):
             left["jax_te's layers keep routers and embeddings in high precision"].append(name)
         elif reason := obstacle_of(layer):
             left[reason].append(name)
@@ -173,9 +170,38 @@ def _choose(modules: dict[Path, Any], where: Any) -> tuple[dict[Path, Any], dict
     return chosen, left
 
 
-def _scalings_without_recipe(layer: nnx.Module) -> list[Scaling]:
-    """The states of the layer's own products that could be FP8, and are not."""
-    return [child for child in vars(layer).values() if isinstance(child, Scaling) and child.recipe is None]
+def _choose_idle(modules: dict[Path, Any], where: Any, left: dict[str, list[str]]) -> dict[str, Scaling]:
+    """The products that have a place for a recipe but none yet, by name. Those that stay so are added to `left`."""
+    chosen = {}
+    in_bf16 = _stacks_in_bf16(modules)
+    for path, layer in modules.items():
+        for attribute, scaling in _scalings_without_recipe(layer).items():
+            is_head = attribute == "head_scaling"
+            own_path = dotted((*path, "head") if is_head else path)
+            name = own_path or type(layer).__name__
+            if any(path[: len(stack)] == stack for stack in in_bf16):
+                left["the config keeps the first or last layers in high precision"].append(name)
+            elif where is not None and not where(own_path, layer):
+                left["excluded by `where`"].append(name)
+            else:
+                chosen[".".join(filter(None, (name, *map(str, getattr(scaling, "weight", ())))))] = scaling
+    return chosen
+
+
+def _stacks_in_bf16(modules: dict[Path, Any]) -> list[Path]:
+    """The stacks that `first_layers_in_bf16` and `last_layers_in_bf16` cover, in any language model."""
+    stacks = []
+    for path, module in modules.items():
+        config = getattr(module, "config", None)
+        if isinstance(config, LanguageModelConfig):
+            kinds = [layer_kind(config, layers[0]) for layers in stacked_layers(config)]
+            stacks += [(*path, "stacks", index) for index, kind in enumerate(kinds) if not kind.in_fp8]
+    return stacks
+
+
+def _scalings_without_recipe(layer: nnx.Module) -> dict[str, Scaling]:
+    """The states of the layer's own products that could be FP8, and are not, by their attribute."""
+    return {name: child for name, child in vars(layer).items() if isinstance(child, Scaling) and child.recipe is None}
 
 
 def _hook(layer: Any, recipe: Recipe | None, is_stock: bool) -> None:

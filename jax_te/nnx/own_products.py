@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import types
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -107,22 +106,11 @@ def _converted(base: Any, name: str, ends: Ends) -> Any:
         result = methods.run_method(title, traced, lambda _: rewriter, as_written)
         for path, state in rewriter.states.recorded().items():
             scalings[path].write(stacks[id(scalings[path])].from_front(state))
-        _warn_of_stacks(title, rewriter)
         if name == "__call__":
             methods.check_ends(rewriter, title)
         return result
 
     return method
-
-
-def _warn_of_stacks(name: str, rewriter: Rewriter) -> None:
-    if rewriter.states.shared:
-        warnings.warn(
-            f"In {name}, all layers of {', '.join(sorted(rewriter.states.shared))} share their delayed scales, because "
-            "tenn.convert could not tell along which axis they are stacked. For scales of their own, stack them along "
-            "axis 0, use te.convert on the loss, or choose Float8CurrentScaling.",
-            stacklevel=3,
-        )
 
 
 def _scalings_by_weight(root: nnx.Module) -> dict[str, Any]:

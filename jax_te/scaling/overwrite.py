@@ -10,10 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
+from jax_te.quantization.quantizer import UNSET
 from jax_te.recipes import DelayedScaling
 from jax_te.scaling import probes
 from jax_te.scaling.stacks import Stack
-from jax_te.scaling.state import OUTPUT, ScalingState, StaleScalesWarning
+from jax_te.scaling.state import OPERAND_COLUMNS, OUTPUT, ScalingState, StaleScalesWarning
+
+_ROUNDING = 1e-3  # relative; what a loop's sums and divisions may do to a scale
 
 
 def with_probes(params: Any, layers: Sequence[probes.Tracked]) -> tuple[Any, list[ScalingState]]:
@@ -33,6 +36,11 @@ def _layers(places: Sequence[tuple[str, Stack]], states: Sequence[ScalingState])
     return [probes.Tracked(name, stack.from_front(_normal(stack.to_front(s))), stack) for (name, stack), s in pairs]
 
 
+def for_products(state: ScalingState, stack: Stack) -> ScalingState:
+    """A state that a loop has overwritten with a gradient, as products may use it."""
+    return stack.from_front(_without_mixed_scales(_normal(stack.to_front(state))))
+
+
 def _normal(state: ScalingState) -> ScalingState:
     """Undo what a loop does to all gradients: sum microbatches, clip, or divide by a loss scale.
 
@@ -48,11 +56,30 @@ def _normal(state: ScalingState) -> ScalingState:
     return ScalingState(state.recipe, scale, history)
 
 
+def _without_mixed_scales(state: ScalingState) -> ScalingState:
+    """The state, in which a scale that does not follow from its history is unset, so that its cast measures.
+
+    A loop that adds up gradients stores the mean of several next states. If those differ, the mean scale would
+    saturate the largest tensor, and the mean history does not show how large that was.
+    """
+    recipe = state.recipe
+    assert isinstance(recipe, DelayedScaling)
+    if recipe.match_te or recipe.scaling_factor_compute_algo or callable(recipe.amax_compute_algo):
+        return state
+    history = state.amax_history
+    amax = history.max(axis=-2) if recipe.amax_compute_algo == "max" else history[..., [0, -1], :].max(axis=-2)
+    expected = ScalingState.create(recipe, amax.shape[:-1]).update(*(amax[..., column] for column in OPERAND_COLUMNS))
+    is_mixed = (amax > 0) & (jnp.abs(state.scale - expected.scale) > _ROUNDING * expected.scale)
+    return dataclasses.replace(state, scale=jnp.where(is_mixed, UNSET, state.scale))
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attach(places: Any, params: Any, states: list[ScalingState]) -> Any:
-    layers = _layers(places, states)
-    attached = zip(layers, probes.make_probes(layers, measure=False), strict=True)
-    return params, [dataclasses.replace(layer.state, probe=probe) for layer, probe in attached]
+    attached = probes.make_probes(_layers(places, states), measure=False)
+    return params, [
+        dataclasses.replace(for_products(state, stack), probe=probe)
+        for (_, stack), state, probe in zip(places, states, attached, strict=True)
+    ]
 
 
 def _forward(places: Any, params: Any, states: Any) -> Any:

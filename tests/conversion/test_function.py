@@ -273,8 +273,23 @@ def test_delayed_scales_advance_or_say_so():
         converted(params, X)
     with pytest.raises(ValueError, match="no entry for the weight 'teacher'"):
         converted(params, {"student": state["student"]}, X)
+    after = jax.jit(te.value_and_grad(converted))(params, state, X)[2]
+    assert after["student"].is_set()[0] and not after["teacher"].is_set().any()
+    as_te = te.convert(model, te.DelayedScaling(amax_history_len=4, match_te=True))
     for _ in range(2):
         with pytest.warns(te.StaleScalesWarning, match="instead of jax.grad"):
-            jax.eval_shape(jax.grad(lambda *args: converted(*args)), params, state, X)
-        with pytest.warns(te.StaleScalesWarning, match=r"not updated: state\['teacher'\]\."):
-            jax.eval_shape(te.value_and_grad(converted), params, state, X)
+            jax.eval_shape(jax.grad(lambda *args: as_te(*args)), params, as_te.init(params, X), X)
+
+
+def test_plain_jax_grad_is_as_accurate_as_current_scaling():
+    def model(w, x):
+        return 1e-9 * jnp.sin(x @ w).sum()
+
+    delayed = te.convert(model, DELAYED)
+    found = jax.jit(jax.grad(delayed))(W, delayed.init(W, X), X)
+    assert_close(found, jax.jit(jax.grad(te.convert(model, CURRENT)))(W, X), 1e-6)
+
+
+def test_a_filter_that_selects_nothing_is_reported():
+    with pytest.warns(UserWarning, match="`where` leaves it out"):
+        te.convert(lambda p, x: x @ p["w"], CURRENT, where=lambda path, weight: path == "W")({"w": W}, X)

@@ -192,8 +192,9 @@ def test_mistakes():
     variables = model.init(KEY, x)
     with pytest.raises(ValueError, match="cannot reach its FP8 state"):
         model.apply({"params": variables["params"]}, x)
+    as_te = tel.set_recipe(variables, te.DelayedScaling(match_te=True))
     with pytest.warns(te.StaleScalesWarning, match="value_and_grad"):
-        jax.eval_shape(jax.grad(lambda variables: model.apply(variables, x).sum()), variables)
+        jax.eval_shape(jax.grad(lambda variables: model.apply(variables, x).sum()), as_te)
     with pytest.raises(TypeError, match="all variables"):
         make_step(model)(variables["params"], x)
     with pytest.raises(ValueError, match="no 'fp8' collection"):
@@ -202,3 +203,12 @@ def test_mistakes():
         tel.convert(model)
     with pytest.raises(TypeError, match="Linen module instance"):
         tel.convert(nn.Dense)
+
+
+def test_our_layers_without_a_recipe_get_it():
+    layers = [tel.LayerNormMLP(16, 16, recipe=None), tel.Linear(16, recipe=CURRENT)]
+    model = tel.convert(nn.Sequential(layers), RECIPE, where=lambda path, layer: path != "layers_0.fc2")
+    variables = jax.eval_shape(model.init, KEY, batch(0))
+    recipes = {path: state.recipe for path, state in states(variables).items()}
+    assert recipes == {"layers_0/fc1/scaling": RECIPE, "layers_0/fc2/scaling": None, "layers_1/scaling": CURRENT}
+    assert te.explain(model.apply, variables, batch(0)).fp8_share == pytest.approx(2 / 3)

@@ -96,9 +96,43 @@ def test_what_a_loop_does_to_all_gradients_is_undone(trained):
         assert_same_bits(gradient(scaled), gradient(variables))
 
 
+def test_an_evaluation_outside_jit_undoes_it_too(trained):
+    variables = renamed(trained)
+    summed = variables | {OVERWRITTEN: jax.tree.map(lambda x: 8 * x, variables[OVERWRITTEN])}
+    assert_same_bits(MODEL.apply(summed, X), MODEL.apply(variables, X))
+
+
+def test_the_mean_of_several_states_saturates_nothing():
+    model = tel.convert(nn.Dense(16, use_bias=False), RECIPE, overwrite_with_gradient=True)
+    variables = model.init(KEY, X)
+    gradient = jax.jit(jax.grad(lambda variables, x: model.apply(variables, x).sum()))
+    for _ in range(3):
+        small, large = (gradient(variables, gain * X)[OVERWRITTEN] for gain in (1, 100))
+        variables |= {OVERWRITTEN: jax.tree.map(lambda a, b: (a + b) / 2, small, large)}
+        assert_close(jax.jit(model.apply)(variables, 100 * X), 100 * X @ variables["params"]["kernel"], 0.05)
+
+
+def test_a_state_that_a_skipped_branch_zeroes_is_measured_again():
+    model = tel.convert(nn.Dense(16, use_bias=False), RECIPE, overwrite_with_gradient=True)
+    variables = model.init(KEY, X)
+    skipped = jax.grad(lambda v: jax.lax.cond(False, lambda: model.apply(v, X).sum(), lambda: 0.0))(variables)
+    variables |= {OVERWRITTEN: skipped[OVERWRITTEN]}
+    assert_close(jax.jit(model.apply)(variables, 1e4 * X), 1e4 * X @ variables["params"]["kernel"], 0.05)
+
+
+def test_a_loop_that_leaves_the_state_alone_measures_every_tensor(trained):
+    def gradient(model, variables):
+        return jax.jit(jax.grad(lambda p: 1e-9 * once(model.apply, variables | {"params": p})))(trained["params"])
+
+    current = te.Float8CurrentScaling()
+    expected = gradient(ORDINARY, tel.set_recipe(trained, current))
+    assert_close(gradient(MODEL, renamed(trained)), expected, 1e-5)
+    assert_close(gradient(ORDINARY, trained), expected, 1e-5)
+
+
 def test_mistakes_are_reported(trained):
+    as_te = tel.set_recipe(trained, te.DelayedScaling(amax_history_len=4, match_te=True))
     with pytest.warns(te.StaleScalesWarning, match="not taken of the FP8 state"):
-        jax.eval_shape(jax.grad(lambda p: once(MODEL.apply, renamed(trained) | {"params": p})), trained["params"])
-    with pytest.warns(te.StaleScalesWarning, match="overwrite_with_gradient=True"):
-        grads = jax.jit(jax.grad(lambda v: once(ORDINARY.apply, v)))(trained)
-    assert_same_bits(grads["fp8"], jax.jit(tel.value_and_grad(lambda v: once(ORDINARY.apply, v)))(trained)[2]["fp8"])
+        jax.eval_shape(jax.grad(lambda p: once(MODEL.apply, renamed(as_te) | {"params": p})), trained["params"])
+    with pytest.warns(te.StaleScalesWarning, match="value_and_grad"):
+        jax.eval_shape(jax.grad(lambda v: once(ORDINARY.apply, v)), as_te)

@@ -6,8 +6,9 @@ from flax import nnx
 
 import jax_te as te
 import jax_te.nnx as tenn
-from jax_te.nnx.scaling import scaling_of
+from jax_te.nnx.scaling import find_scalings, scaling_of
 from tests.helpers import assert_close, assert_same_bits
+from tests.nnx.models.tiny import SIZES
 
 RECIPE = te.DelayedScaling(amax_history_len=4)
 X = np.random.default_rng(0).normal(size=(2, 8, 16)).astype(np.float32)
@@ -49,8 +50,7 @@ def test_a_converted_model_keeps_its_parameters_and_computes_in_fp8(capsys):
     ]
     assert model.blocks[1].kernel is model.blocks[0].kernel and model.again is model.blocks[0]
     assert jax.tree.structure(nnx.state(model, nnx.Param)) == jax.tree.structure(nnx.state(plain, nnx.Param))
-    for _ in range(3):  # at the first scales of 1, small gradients vanish on their way down
-        step(model)
+    step(model)
     ((_, y), grads), ((_, expected), expected_grads) = step(model), step(plain)
     assert_close(
         (y, grads["einsum"], grads["again"]), (expected, expected_grads["einsum"], expected_grads["again"]), 0.2
@@ -124,3 +124,36 @@ def test_freezing_keeps_ties_and_refuses_to_break_one():
     tenn.freeze_weights(model)
     assert model.blocks[1].kernel is model.again.kernel
     assert_close(step(model)[0][1], expected, 1e-5)
+
+
+def language_model(recipe, **settings):
+    config = tenn.LanguageModelConfig(**SIZES | settings)
+    return tenn.LanguageModel(config, recipe=recipe, rngs=nnx.Rngs(0))
+
+
+def recipes(model):
+    return {path: scaling.recipe for path, scaling in find_scalings(model)}
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"fp8_head": True}, {"first_layers_in_bf16": 1}, {"num_experts": 2, "top_k": 1}], ids=str
+)
+def test_a_language_model_without_a_recipe_becomes_the_one_built_with_it(settings):
+    converted = nnx.eval_shape(lambda: tenn.convert(language_model(None, **settings), RECIPE, verbose=False))
+    built = nnx.eval_shape(lambda: language_model(RECIPE, **settings))
+    assert recipes(converted) == recipes(built) and type(converted) is tenn.LanguageModel
+    assert jax.tree.map(jnp.shape, nnx.state(converted)) == jax.tree.map(jnp.shape, nnx.state(built))
+
+
+def test_where_can_leave_out_the_head_of_a_language_model():
+    model = nnx.eval_shape(lambda: language_model(None, fp8_head=True))
+    tenn.convert(model, RECIPE, where=lambda path, layer: path != "head", verbose=False)
+    assert [path for path, recipe in recipes(model).items() if recipe is None] == [("head_scaling",)]
+
+
+def test_our_layers_keep_a_recipe_that_they_have():
+    current = te.Float8CurrentScaling()
+    model = nnx.Sequential(*(tenn.Linear(16, 16, recipe=each, rngs=nnx.Rngs(0)) for each in (None, current)))
+    assert list(recipes(tenn.convert(model, RECIPE, verbose=False)).values()) == [RECIPE, current]
+    with pytest.warns(UserWarning, match="no layer with a weight matrix left"):
+        tenn.convert(model, RECIPE, verbose=False)

@@ -213,7 +213,6 @@ def test_tabulate(build):
     assert f"Total Parameters: {count:,}" in nnx.tabulate(model, X[:, None], console_kwargs={"width": 300})
 
 
-@pytest.mark.filterwarnings("ignore::jax_te.StaleScalesWarning")
 def test_linen_tabulate():
     for model in (tel.convert(Mlp()), tel.LayerNormMLP(16, 16)):
         assert "kernel" in model.tabulate(jax.random.key(0), X, console_kwargs={"width": 300})

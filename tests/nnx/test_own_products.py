@@ -12,7 +12,7 @@ from flax import nnx
 
 import jax_te as te
 import jax_te.nnx as tenn
-from tests.helpers import assert_same_bits, relative_error
+from tests.helpers import assert_close, assert_same_bits, relative_error
 
 DELAYED, CURRENT = te.DelayedScaling(amax_history_len=2), te.Float8CurrentScaling()
 TOKENS = np.random.default_rng(0).integers(0, 32, (2, 8))
@@ -196,7 +196,7 @@ def test_each_layer_of_a_stack_has_its_own_state(axis, with_linear, from_outside
     assert_same_bits(history[:, -1, 1], jnp.abs(up).max((1, 2)))
 
 
-def test_a_stack_that_was_not_recognised_says_so():
+def test_the_layers_of_a_stack_that_was_not_recognised_share_no_scale():
     class Hidden(nnx.Module):
         def __init__(self):
             self.w, self.bias = weight(0, 3, 16, 16), weight(1, 16)
@@ -212,8 +212,14 @@ def test_a_stack_that_was_not_recognised_says_so():
         def __call__(self, x):
             return jax.lax.scan(lambda x, w: (x[:, :3] @ w, None), x, self.w[...].transpose(2, 0, 1))[0].sum()
 
-    with pytest.warns(UserWarning, match="all layers of w share their delayed scales"):
-        nnx.eval_shape(tenn.value_and_grad(lambda model: model(X)), tenn.convert(Last(), DELAYED, verbose=False))
+    def gradient(recipe):
+        model = tenn.convert(Last(), recipe, verbose=False)
+        model.w[...] *= np.float32([1e-6, 1e6] * 8)
+        train = nnx.jit(tenn.value_and_grad(lambda model: model(X)))
+        train(model)
+        return train(model)
+
+    assert_close(gradient(DELAYED), gradient(CURRENT), 1e-5)
 
 
 def test_the_ends_of_a_stack_can_stay_in_high_precision():

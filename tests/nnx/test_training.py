@@ -100,9 +100,10 @@ def test_a_failing_loss_leaves_the_model_as_it_was():
 
 def test_plain_nnx_grad_warns_only_where_scales_would_go_stale(recwarn):
     nnx.jit(nnx.grad(loss_fn))(linear(te.Float8CurrentScaling()), X)
+    nnx.jit(nnx.grad(loss_fn))(linear(), X)
     assert not [warning for warning in recwarn if warning.category is te.StaleScalesWarning]
     with pytest.warns(te.StaleScalesWarning, match="instead of jax.grad or nnx.grad"):
-        nnx.jit(nnx.grad(loss_fn))(linear(), X)
+        nnx.jit(nnx.grad(loss_fn))(linear(te.DelayedScaling(match_te=True)), X)
 
 
 def test_calibration_needs_only_forward_passes():
