@@ -1,10 +1,7 @@
 """`make_graphed_callables`, and the captured functions and modules that it returns."""
 
 import contextlib
-import dis
 import functools
-import inspect
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +10,7 @@ import jax.numpy as jnp
 
 from jax_te.backend.tracing import is_tracing
 from jax_te.capture.arguments import CallParser, select_arguments
+from jax_te.capture.held_objects import unbind
 from jax_te.capture.programs import CacheInfo, Programs
 from jax_te.recipes import Recipe
 from jax_te.scaling.scope import Scope, autocast, current_scope
@@ -120,7 +118,7 @@ def make_graphed_callables(
     results = []
     for index, fn in enumerate(callables):
         parser, name = CallParser(static[index], donated[index]), getattr(fn, "__name__", type(fn).__name__)
-        bound, call = _unbind(fn, parser)
+        bound, call = unbind(fn, parser.is_object)
         capture = Capture(Programs(call, name, compiler_options), parser, Scope(flags[index], recipe, calibrating))
         if is_module := parser.is_object(fn):
             bound = [_as_module(fn, capture)]
@@ -213,46 +211,6 @@ def _as_module(module: Any, capture: Capture) -> Any:
 
     methods = {"__call__": call, "lower": lower, "cache_info": staticmethod(capture.programs.info)}
     return capture.parser.objects.captured_module(module, methods)
-
-
-def _unbind(fn: Any, parser: CallParser) -> tuple[list[Any], Callable[..., Any]]:
-    """The objects that a module, method or partial holds, and a function of `(those objects, args, kwargs)`."""
-
-    def as_tree(fn: Any) -> Any:
-        if parser.is_object(fn):
-            return jax.tree_util.Partial(type(fn).__call__, fn)
-        if inspect.ismethod(fn) and parser.is_object(fn.__self__):
-            return jax.tree_util.Partial(fn.__func__, fn.__self__)
-        if isinstance(fn, functools.partial):
-            return jax.tree_util.Partial(lambda f, /, *a, **k: f(*a, **k), as_tree(fn.func), *fn.args, **fn.keywords)
-        _warn_of_closure(fn, parser)
-        return jax.tree_util.Partial(fn)
-
-    leaves, tree = jax.tree.flatten(as_tree(fn), parser.is_object)
-    others = [None if parser.is_object(leaf) else leaf for leaf in leaves]
-
-    def call(objects: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        given = iter(objects)
-        return jax.tree.unflatten(tree, [next(given) if leaf is None else leaf for leaf in others])(*args, **kwargs)
-
-    return list(filter(parser.is_object, leaves)), call
-
-
-def _warn_of_closure(fn: Any, parser: CallParser) -> None:
-    fn = inspect.unwrap(fn)
-    if not inspect.isfunction(fn):
-        return
-    names = (step.argval for step in dis.get_instructions(fn) if step.opname == "LOAD_GLOBAL")
-    reached = {name: fn.__globals__.get(name) for name in names}
-    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # not assigned yet
-            reached[name] = cell.cell_contents
-    if held := [name for name, v in reached.items() if parser.is_object(v) and parser.objects.bind([v]).read()]:
-        warnings.warn(
-            f"{fn.__name__} closes over {', '.join(held)}, whose present values become constants of the program: it "
-            "will see no update and no checkpoint. Pass modules as arguments, or capture the module itself.",
-            stacklevel=5,
-        )
 
 
 def _concrete(leaf: Any) -> Any:

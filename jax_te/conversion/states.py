@@ -9,6 +9,8 @@ import jax.numpy as jnp
 
 from jax_te.backend import manual_axes
 from jax_te.conversion.origins import Weight
+from jax_te.recipes import DelayedScaling
+from jax_te.scaling.scope import current_scope
 from jax_te.scaling.state import ScalingState
 
 Shape = tuple[int, ...]
@@ -66,7 +68,7 @@ class WeightStates:
         if surplus:
             state = collapsed(state, tuple(range(len(stack), len(stack) + surplus)))
 
-        if weight.levels[len(stack) :] and state.scale is not None:
+        if weight.levels[len(stack) :] and _may_measure(state):
             state = state.without_scales()  # no one scale suits all layers of a stack, so each measures its tensors
 
         def of_product(array: jax.Array) -> jax.Array:
@@ -91,6 +93,13 @@ class WeightStates:
         }
 
 
+def _may_measure(state: ScalingState) -> bool:
+    """Whether the product's casts, in the current scope, measure a tensor whose scale is unset."""
+    scope = current_scope()
+    recipe = scope.recipe_for(state.recipe)
+    return state.scale is not None and isinstance(recipe, DelayedScaling) and not (recipe.match_te or scope.calibrating)
+
+
 def _at(array: jax.Array, index: tuple[Any, ...]) -> jax.Array:
     for position in index:
         array = jax.lax.dynamic_index_in_dim(array, position, keepdims=False)
@@ -103,7 +112,7 @@ def collapsed(state: ScalingState, axes: Shape) -> ScalingState:
     if state.scale is None:
         return ScalingState(state.recipe, probe=probe)
     smallest = jnp.where(state.is_set(), state.scale, jnp.inf).min(axes)
-    scale = jnp.where(jnp.isinf(smallest), 1.0, smallest)
+    scale = jnp.where(jnp.isinf(smallest), state.scale.min(axes), smallest)  # what is unset in all stays unset
     return ScalingState(state.recipe, scale, state.amax_history.max(axes), probe)
 
 

@@ -76,8 +76,8 @@ def trouble(
       >>> def loss(w, state):
       ...     return te.einsum("bi,io->bo", jnp.full((2, 2), 1000.0), w, state).sum()
       >>> step = jax.jit(te.value_and_grad(loss, statistics=True))
-      >>> *_, statistics = step(jnp.ones((2, 2)), te.ScalingState.create())
-      >>> te.diagnostics.trouble(statistics)  # at the first scale, 1, E4M3 ends at 448
+      >>> *_, statistics = step(jnp.ones((2, 2)), te.ScalingState.create().update(input_amax=448.0))
+      >>> te.diagnostics.trouble(statistics)  # the input has outgrown its scale
       {'state/input': ['clipped', 'error']}
     """
     limits = {"not_finite": 0.0, "clipped": clipped, "flushed": flushed, "error": error}
@@ -104,7 +104,7 @@ def table(statistics: Mapping[str, Statistics], *, only_trouble: bool = False, *
       >>> def loss(w, state):
       ...     return te.einsum("bi,io->bo", jnp.full((2, 2), 1000.0), w, state).sum()
       >>> step = jax.jit(te.value_and_grad(loss, statistics=True))
-      >>> *_, statistics = step(jnp.ones((2, 2)), te.ScalingState.create())
+      >>> *_, statistics = step(jnp.ones((2, 2)), te.ScalingState.create().update(input_amax=448.0))
       >>> print(te.diagnostics.table(statistics, only_trouble=True))
       layer  operand  scale  amax   clipped  flushed  not_finite  error   trouble
       state  input    1      1e+03  100.00%  0.00%    0.00%       55.20%  clipped, error

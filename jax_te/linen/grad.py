@@ -77,7 +77,7 @@ def value_and_grad(
 def calibrate(
     fn: Callable[..., Any], variables: Mapping[str, Any], *args: Any, has_aux: bool = False, wrt: str = "params"
 ) -> Any:
-    """Set delayed scales before training, so that the first step is as accurate as any later one. See `te.calibrate`.
+    """Set delayed scales before training. Only `DelayedScaling(match_te=True)` needs this. See `te.calibrate`.
 
     Args:
       fn: The loss, `fn(variables, *args)`, as for `value_and_grad`.

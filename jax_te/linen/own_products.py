@@ -19,8 +19,17 @@ from jax_te.conversion.origins import is_matrix
 from jax_te.conversion.rewriter import Rewriter
 from jax_te.conversion.states import EXCLUDED, WeightStates
 from jax_te.conversion.survey import Site
-from jax_te.linen.state import COLLECTION, LayerState, Path, StatesWithOwnProducts, find_states, stacks_of, with_states
-from jax_te.recipes import DelayedScaling, Recipe
+from jax_te.linen.state import (
+    COLLECTION,
+    LayerState,
+    Path,
+    StatesWithOwnProducts,
+    find_states,
+    needs_stored_state,
+    stacks_of,
+    with_states,
+)
+from jax_te.recipes import Recipe
 from jax_te.scaling.scope import autocast, current_scope
 from jax_te.scaling.state import ScalingState
 
@@ -193,12 +202,10 @@ def with_own_products(base_apply: Callable[..., Any], conversion: Conversion) ->
     return apply
 
 
-def _without_stored_state(recipe: Recipe | None, name: str) -> ScalingState | str:
-    if not isinstance(recipe, DelayedScaling):
-        return ScalingState(recipe)
-    warnings.warn(
-        f"{name} stays in high precision, because the variables hold no FP8 state for it. Pass the {COLLECTION!r} "
-        "collection of an `init` that runs this product. jax_te.linen.load_fp8_state fills that from an earlier run.",
-        stacklevel=2,
-    )
-    return "the variables hold no FP8 state for it"
+def _without_stored_state(recipe: Recipe | None, name: str) -> ScalingState:
+    if needs_stored_state(recipe):
+        raise ValueError(
+            f"Under match_te=True, {name} needs its FP8 state. Give `apply` the {COLLECTION!r} collection of an `init` "
+            "that runs this product. jax_te.linen.load_fp8_state fills that from an earlier run."
+        )
+    return ScalingState.create(recipe)

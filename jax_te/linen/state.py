@@ -113,7 +113,7 @@ def layer_state(
     if stored is None:
         borrows = module.is_initializing() and not module.is_mutable_collection(COLLECTION)
         creates = module.is_initializing() and (may_borrow_params.value or not borrows)
-        if not creates and (module.is_initializing() or isinstance(recipe, DelayedScaling)):
+        if not creates and (module.is_initializing() or needs_stored_state(recipe)):
             raise ValueError(
                 f"{where} cannot reach its FP8 state. Give `apply` the {COLLECTION!r} collection that `init` returns, "
                 f"and name it beside 'params' in every nn.scan or nn.vmap around the layer, as in "
@@ -141,8 +141,13 @@ def layer_state(
     return stored.read(), record
 
 
+def needs_stored_state(recipe: Recipe | None) -> bool:
+    """Whether a product would be inaccurate with a fresh state in each call. Any other measures its tensors."""
+    return isinstance(recipe, DelayedScaling) and recipe.match_te
+
+
 def precision_for(module: nn.Module) -> contextlib.AbstractContextManager[None]:
-    """`init` runs in high precision, because it has no scales yet."""
+    """`init` runs in high precision, so that parameters that depend on the data equal the unconverted model's."""
     return autocast(enabled=False) if module.is_initializing() else contextlib.nullcontext()
 
 

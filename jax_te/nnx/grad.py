@@ -75,7 +75,7 @@ def value_and_grad(
 def calibrate(
     fn: Callable[..., Any], model: nnx.Module, *args: Any, has_aux: bool = False, wrt: nnx.filterlib.Filter = nnx.Param
 ) -> None:
-    """Set a model's delayed scales before training, so that the first step is as accurate as any later one.
+    """Set a model's delayed scales before training. Only `DelayedScaling(match_te=True)` needs this.
 
     This is `te.calibrate`, in place. Only FP8 state changes, and a model that has none is not run.
 

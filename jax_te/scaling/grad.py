@@ -50,10 +50,10 @@ def value_and_grad(
 
 
 def calibrate(fn: Callable[..., Any], params: Any, state: Any, *args: Any, has_aux: bool = False) -> Any:
-    """Set delayed scales before training, so that the first step is as accurate as any later one.
+    """Set delayed scales from one forward and backward pass in high precision, which forms no weight's gradient.
 
-    Fresh scales are 1, at which small gradients round to zero. This compiles and runs one forward and backward pass in
-    high precision, and takes the scales of inputs, weights and gradients from it. It forms no weight's gradient.
+    Only `DelayedScaling(match_te=True)` needs this: its scales start at 1, at which small gradients round to zero.
+    By default a scale that is not set is measured from its tensor.
 
     Args:
       fn: The loss, `fn(params, state, *args)`, as for `value_and_grad`. With loss scaling, it is the scaled loss.
@@ -67,7 +67,7 @@ def calibrate(fn: Callable[..., Any], params: Any, state: Any, *args: Any, has_a
       >>> import jax.numpy as jnp, jax_te as te
       >>> def loss(w, state, x):
       ...     return 2.0**-20 * te.einsum("bi,io->bo", x, w, state).sum()
-      >>> w, x, state = jnp.ones((4, 2)), jnp.ones((1, 4)), te.ScalingState.create(te.DelayedScaling())
+      >>> w, x, state = jnp.ones((4, 2)), jnp.ones((1, 4)), te.ScalingState.create(te.DelayedScaling(match_te=True))
       >>> for start in (state, te.calibrate(loss, w, state, x)):
       ...     print(round(float(te.value_and_grad(loss)(w, start, x)[1][0, 0]) * 2**20, 3))
       0.0

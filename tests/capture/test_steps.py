@@ -255,11 +255,30 @@ def test_methods_and_partials_keep_their_objects_live():
     assert [method(1.0), bound(2.0), full(), counter.first[...]] == [1, 3, 7, 7]
 
 
-def test_a_closure_over_a_module_warns():
+def test_a_closure_sees_and_makes_updates():
     counter = Counter()
-    with pytest.warns(UserWarning, match="closes over counter") as caught:
-        te.make_graphed_callables(lambda x: x + counter.first[...], (1.0,))
+
+    def helper(amount):
+        return counter.bump(amount)
+
+    read = te.make_graphed_callables(lambda x: x + counter.first[...], (1.0,), recompile=False)
+    bump = te.make_graphed_callables(lambda amount: helper(amount), (1.0,), recompile=False)
+    assert [read(1.0), bump(2.0), read(1.0), counter.first[...]] == [1, 2, 3, 2]
+
+
+def test_a_closure_under_jit_warns():
+    counter = Counter()
+    with pytest.warns(UserWarning, match="counter are constants") as caught:
+        te.make_graphed_callables(jax.jit(lambda x: x + counter.first[...]), (1.0,))
     assert caught[0].filename == __file__
+
+
+def test_a_global_module_is_no_constant():
+    counter = Counter()
+    namespace = {"counter": counter}
+    read = te.make_graphed_callables(eval("lambda x: (lambda: x + counter.first[...])()", namespace), (1.0,))
+    counter.bump(4.0)
+    assert read(1.0) == 5 and namespace["counter"] is counter
 
 
 def test_a_step_does_not_keep_its_model_alive():

@@ -20,7 +20,8 @@ from jax_te.diagnostics import doctor
 from tests.helpers import assert_close, assert_same_bits, equations
 from torch_shim.cli import main
 
-DELAYED, CURRENT = te.DelayedScaling(amax_history_len=4), te.Float8CurrentScaling()
+DELAYED = te.DelayedScaling(amax_history_len=4, match_te=True)  # whose first scales, 1, make values clip and flush
+CURRENT = te.Float8CurrentScaling()
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
 
 
@@ -197,7 +198,7 @@ def test_the_plot(mixed, tmp_path, monkeypatch):
         te.diagnostics.plot({0: mixed})
 
 
-@pytest.mark.parametrize("recipe", [DELAYED, CURRENT], ids=["delayed", "current"])
+@pytest.mark.parametrize("recipe", [te.DelayedScaling(amax_history_len=4), CURRENT], ids=["delayed", "current"])
 def test_a_step_with_nan_is_skipped_and_training_recovers(recipe):
     @jax.jit
     def step(model, optimizer, x):

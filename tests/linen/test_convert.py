@@ -191,7 +191,7 @@ def test_mistakes():
     model, x = tel.convert(nn.Dense(16)), batch(0)
     variables = model.init(KEY, x)
     with pytest.raises(ValueError, match="cannot reach its FP8 state"):
-        model.apply({"params": variables["params"]}, x)
+        tel.convert(nn.Dense(16), te.DelayedScaling(match_te=True)).apply({"params": variables["params"]}, x)
     as_te = tel.set_recipe(variables, te.DelayedScaling(match_te=True))
     with pytest.warns(te.StaleScalesWarning, match="value_and_grad"):
         jax.eval_shape(jax.grad(lambda variables: model.apply(variables, x).sum()), as_te)

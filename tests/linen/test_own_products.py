@@ -118,8 +118,9 @@ def test_a_run_from_before_these_weights_were_converted_restores_and_says_so(tmp
     with pytest.warns(UserWarning, match="afresh: blocks/gating, embed/embedding, mix/kernel"):
         restored = serialization.from_bytes(target, serialization.to_bytes(stored))
     assert_same_bits(states(restored)["blocks/down/scaling"], states(stored)["blocks/down/scaling"])
-    with pytest.warns(UserWarning, match="holds? no FP8 state for it"):
-        jax.eval_shape(model.apply, stored, TOKENS)
+    assert te.explain(model.apply, stored, TOKENS).fp8_share == 1
+    with pytest.raises(ValueError, match="needs its FP8 state"):
+        jax.eval_shape(model.apply, tel.set_recipe(stored, te.DelayedScaling(match_te=True)), TOKENS)
     with ocp.StandardCheckpointer() as orbax:
         orbax.save(tmp_path / "old", stored)
         orbax.save(tmp_path / "new", after := make_step(model)(restored)[2])

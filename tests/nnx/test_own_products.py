@@ -220,6 +220,7 @@ def test_the_layers_of_a_stack_that_was_not_recognised_share_no_scale():
         return train(model)
 
     assert_close(gradient(DELAYED), gradient(CURRENT), 1e-5)
+    assert jnp.isfinite(gradient(te.DelayedScaling(amax_history_len=2, match_te=True))[0])
 
 
 def test_the_ends_of_a_stack_can_stay_in_high_precision():

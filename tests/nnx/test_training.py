@@ -138,7 +138,7 @@ def test_set_recipe_on_a_live_model():
 
 @pytest.mark.parametrize("shape", [(16,), (0, 16), (3, 0, 16), (2, 3, 16)], ids=str)
 def test_leading_axes_and_types_follow_flax(shape):
-    layer = linear(dtype=jnp.bfloat16)
+    layer = linear(te.DelayedScaling(match_te=True), dtype=jnp.bfloat16)  # at scales of 1, ones are exact
     _, grads = nnx.jit(tenn.value_and_grad(lambda layer, x: layer(x).astype(jnp.float32).sum()))(layer, jnp.ones(shape))
     y = forward(layer, jnp.ones(shape))
     assert (y.shape, y.dtype) == (shape, jnp.bfloat16)
