@@ -1,6 +1,6 @@
 """Does FP8 train as well as BF16? Runs of one language model on this machine's Python sources.
 
-`train` compiles them side by side, runs them in turn on one GPU, and writes a curve for each. It needs `tokenizers<1`.
+`train` compiles them side by side, runs them in turn on one GPU, and writes their curves. It needs `tokenizers<1`.
 `report` compares the curves and draws them.
 """
 
@@ -24,22 +24,20 @@ import optax
 from flax import nnx
 
 import jax_te as te
-import jax_te.nnx as tenn
 from benchmarks import decoder
 from benchmarks.workloads import ModelShape
 from jax_te.diagnostics.explanation import explain_text
 
-# A seed sets the initial weights and the order of the batches, so the FP8 runs differ from the first in precision only.
+# The settings of each run, and its number of seeds. A seed sets the initial weights and the order of the batches, so
+# two runs with one seed differ in precision only.
 RUNS = {
-    "bf16-seed-0": (dict(recipe=None), 0),
-    "bf16-seed-1": (dict(recipe=None), 1),
-    "delayed": ({}, 0),
-    "delayed-fp8-head": (dict(fp8_head=True), 0),
-    "delayed-compact": (dict(state="compact"), 0),
-    "current": (dict(recipe=te.Float8CurrentScaling()), 0),
-    "block": (dict(recipe=te.Float8BlockScaling()), 0),
+    "bf16": (dict(recipe=None), 4),
+    "delayed": ({}, 2),
+    "delayed-compact": (dict(state="compact"), 4),
+    "delayed-fp8-head": (dict(fp8_head=True), 1),
+    "current": (dict(recipe=te.Float8CurrentScaling()), 1),
+    "block": (dict(recipe=te.Float8BlockScaling()), 1),
 }
-TOLERANCE = 0.0025
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,11 +55,6 @@ TINY = Size(ModelShape(32, 64, 2, 2, 2, 16, 320, batch=4, seq=16), 20, 10, 2, 1_
 
 def evaluate(model, batches):
     return jax.lax.map(partial(decoder.loss, model), batches).mean()
-
-
-def calibrated(model, batch):
-    tenn.calibrate(decoder.loss, model, batch)
-    return model
 
 
 def read_sources(limit):
@@ -103,24 +96,24 @@ def programs(size, settings):
 
 
 def run(name, size, corpus, corpus_is_ready, gpu, folder):
-    start, (settings, seed) = time.perf_counter(), RUNS[name]
-    create, train_then_evaluate = programs(size, settings := decoder.Settings(**settings, scanned=True))
-    state, batch, window = create(jax.random.key(seed)), size.shape.batch, size.shape.seq + 1
-    counts = size.steps_between_evaluations, size.held_out_batches
-    samples = [np.zeros((count, batch, window), np.int32) for count in counts]
-    compiled = train_then_evaluate.lower(state, *samples).compile()
-    calibrate = jax.jit(calibrated).lower(state[0], samples[0][0]).compile()
+    start = time.perf_counter()
+    fields, seeds = RUNS[name]
+    settings = decoder.Settings(**fields)
+    create, train_then_evaluate = programs(size, settings)
+    state = jax.eval_shape(create, jax.random.key(0))
+    batch, window = size.shape.batch, size.shape.seq + 1
+    chunk = np.zeros((size.steps_between_evaluations, batch, window), np.int32)
+    evaluated = np.zeros((size.held_out_batches, batch, window), np.int32)
+    create = create.lower(jax.random.key(0)).compile()
+    compiled = train_then_evaluate.lower(state, chunk, evaluated).compile()
     with te.autocast(enabled=False):
-        without_fp8 = jax.jit(evaluate).lower(state[0], samples[1]).compile()
+        without_fp8 = jax.jit(evaluate).lower(state[0], evaluated).compile()
 
     corpus_is_ready.wait()
     training, held_out = (text[: len(text) // window * window].reshape(-1, window) for text in np.load(corpus).values())
-    order = np.resize(
-        np.random.default_rng(seed).permutation(len(training)), (size.steps // counts[0], counts[0], batch)
-    )
-    held_out = held_out[np.linspace(0, len(held_out) - 1, counts[1] * batch, dtype=int).reshape(batch, -1).T]
+    held_out = held_out[np.linspace(0, len(held_out) - 1, len(evaluated) * batch, dtype=int).reshape(batch, -1).T]
     products = explain_text(compiled.as_text()).products
-    curve = dict(
+    record = dict(
         size=dataclasses.asdict(size),
         settings=repr(settings),
         device=jax.devices()[0].device_kind,
@@ -128,21 +121,27 @@ def run(name, size, corpus, corpus_is_ready, gpu, folder):
         parameters=sum(leaf.size for leaf in jax.tree.leaves(nnx.state(state[0], nnx.Param))),
         corpus_tokens=training.size,
         fp8_products=Counter(product.backend for product in products if product.wants_fp8),
-        training_loss=[],
-        held_out_loss=[],
+        seeds=[],
     )
-    print(f"{name}: ready after {time.perf_counter() - start:.0f} s, FP8 by {dict(curve['fp8_products'])}", flush=True)
-    with gpu:  # side by side, the runs would take longer in all
-        state = calibrate(state[0], training[order[0, 0]]), state[1]
-        for chunk in order:
-            state, training_loss, held_out_loss = compiled(state, training[chunk], held_out)
+    print(f"{name}: ready after {time.perf_counter() - start:.0f} s, FP8 by {dict(record['fp8_products'])}", flush=True)
+
+    def train_one(seed):
+        state = create(jax.random.key(seed))
+        shuffled = np.random.default_rng(seed).permutation(len(training))
+        curve = dict(training_loss=[], held_out_loss=[])
+        for windows in np.resize(shuffled, (size.steps // len(chunk), len(chunk), batch)):
+            state, training_loss, held_out_loss = compiled(state, training[windows], held_out)
             curve["training_loss"].append(float(training_loss))
             curve["held_out_loss"].append(float(held_out_loss))
-            if len(curve["held_out_loss"]) == len(order):
-                curve["without_fp8"] = float(without_fp8(state[0], held_out))
-            (folder / f"{name}.partial").write_text(json.dumps(curve, indent=1) + "\n")
-            (folder / f"{name}.partial").replace(folder / f"{name}.json")
-    print(f"{name}: held-out loss {held_out_loss:.4f} after {time.perf_counter() - start:.0f} s", flush=True)
+        return curve | dict(without_fp8=float(without_fp8(state[0], held_out)))
+
+    for seed in range(seeds):
+        with gpu:  # side by side, the runs would take longer in all
+            record["seeds"].append(train_one(seed))
+        (folder / f"{name}.partial").write_text(json.dumps(record, indent=1) + "\n")
+        (folder / f"{name}.partial").replace(folder / f"{name}.json")
+        loss = record["seeds"][-1]["held_out_loss"][-1]
+        print(f"{name}, seed {seed}: held-out loss {loss:.4f} after {time.perf_counter() - start:.0f} s", flush=True)
 
 
 def train(folder, size, names):
@@ -165,29 +164,40 @@ def train(folder, size, names):
 
 
 def report(folder, picture):
-    curves = {name: json.loads(file.read_text()) for name in RUNS if (file := folder / f"{name}.json").exists()}
-    losses = {name: np.array(curve["held_out_loss"]) for name, curve in curves.items()}
-    if not {"bf16-seed-0", "bf16-seed-1"} <= set(curves):
+    records = {name: json.loads(file.read_text()) for name in RUNS if (file := folder / f"{name}.json").exists()}
+    if "bf16" not in records:
         sys.exit(f"{folder} lacks a BF16 run to compare with. Run `train` first.")
-    first = curves["bf16-seed-0"]
-    setups = {Size(**c["size"] | {"shape": ModelShape(**c["size"]["shape"])}) for c in curves.values()}
-    if len(setups) > 1 or any(c["corpus_tokens"] != first["corpus_tokens"] for c in curves.values()):
+    bf16 = records["bf16"]
+    if any(record[key] != bf16[key] for record in records.values() for key in ("size", "corpus_tokens")):
         sys.exit(f"The runs in {folder} differ in size or text. Train them again together.")
-    every, steps = first["size"]["steps_between_evaluations"], first["size"]["steps"]
-    finished = {name for name in losses if len(losses[name]) * every == steps}
-    if not {"bf16-seed-0", "bf16-seed-1"} <= finished:
-        sys.exit(f"The BF16 runs in {folder} did not finish.")
-    gaps = {name: loss / losses["bf16-seed-0"][: len(loss)] - 1 for name, loss in losses.items()}
-    allowed = max(TOLERANCE, abs(gaps["bf16-seed-1"][-1]))
-    print(f"| Run | Steps | Held-out loss | Against BF16 | Within {allowed:.2%} | Evaluated without FP8 |")
-    print("|---" * 6 + "|")
-    for name, loss in losses.items():
-        verdict = "unfinished" if name not in finished else "yes" if abs(gaps[name][-1]) <= allowed else "no"
-        plain = curves[name].get("without_fp8", np.nan)
-        print(f"| {name} | {len(loss) * every} | {loss[-1]:.4f} | {gaps[name][-1]:+.2%} | {verdict} | {plain:.4f} |")
+    # Each is [seeds, evaluations], for the seeds that BF16 has too.
+    losses = {
+        name: np.array([curve["held_out_loss"] for curve in record["seeds"][: len(bf16["seeds"])]])
+        for name, record in records.items()
+    }
+    gaps = {name: loss / losses["bf16"][: len(loss)] - 1 for name, loss in losses.items()}
+    print(
+        "| Run | Held-out loss, by seed | Against BF16, by seed | Mean and its standard error | Evaluated without FP8 |"
+    )
+    print("|---" * 5 + "|")
+    for name, record in records.items():
+        last_losses = ", ".join(f"{loss:.4f}" for loss in losses[name][:, -1])
+        if name == "bf16":
+            print(f"| {name} | {last_losses} | | | |")
+            continue
+        last_gaps = gaps[name][:, -1]
+        by_seed = ", ".join(f"{gap:+.2%}" for gap in last_gaps)
+        plain = ", ".join(f"{curve['without_fp8']:.4f}" for curve in record["seeds"])
+        print(f"| {name} | {last_losses} | {by_seed} | {mean_and_error(last_gaps)} | {plain} |")
     if picture:
-        title = f"{first['parameters'] / 1e6:.1f}M parameters, Python sources"
-        draw(picture, f"{title}, {first['device']}", every, losses, gaps)
+        title = f"{bf16['parameters'] / 1e6:.1f}M parameters, Python sources, {bf16['device']}"
+        draw(picture, title, bf16["size"]["steps_between_evaluations"], losses, gaps)
+
+
+def mean_and_error(values):
+    if len(values) < 2:
+        return ""
+    return f"{values.mean():+.2%} ± {values.std(ddof=1) / len(values) ** 0.5:.2%}"
 
 
 def draw(picture, title, every, losses, gaps):
@@ -196,12 +206,11 @@ def draw(picture, title, every, losses, gaps):
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     left, right = figure.subplots(1, 2)
     for name, loss in losses.items():
-        steps, style = every * np.arange(1, len(loss) + 1), "--" if name.startswith("bf16") else "-"
-        left.plot(steps, loss, style, label=name)
-        right.plot(steps, 100 * gaps[name], style)
-    right.axhspan(-100 * TOLERANCE, 100 * TOLERANCE, color="0.92")
-    left.set(xlabel="step", ylabel="held-out loss, nats a token")
-    right.set(xlabel="step", ylabel="difference from bf16-seed-0, %")
+        steps = every * np.arange(1, loss.shape[1] + 1)
+        (line,) = left.plot(steps, loss[0], "--" if name == "bf16" else "-", label=name)
+        right.plot(steps, 100 * gaps[name].T, color=line.get_color(), linestyle=line.get_linestyle())
+    left.set(xlabel="step", ylabel="held-out loss of seed 0, nats a token")
+    right.set(xlabel="step", ylabel="difference from BF16 with the same seed, %")
     left.legend()
     figure.suptitle(title)
     figure.savefig(picture, dpi=110)

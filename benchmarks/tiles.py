@@ -12,7 +12,7 @@ from benchmarks.workloads import Contender, clock, prepare
 from jax_te.backend import devices
 from jax_te.kernels.hopper import matmul, tile_times
 from jax_te.kernels.hopper.tiling import TILE_K, Tiling
-from jax_te.quantization.quantizer import QuantizedTensor
+from jax_te.quantization.tensor import QuantizedTensor
 
 ANY_LOOP = [(256, 128, "a"), (128, 128, "a"), (128, 128, None), (128, 64, None)]
 # A second accumulator leaves registers for at most 192 columns, and a block of a weight spans 128.

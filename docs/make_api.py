@@ -24,7 +24,7 @@ RECEIVED = {  # types that users get from calls, and need not import
     "jax_te.conversion.function": ["ConvertedFunction"],
     "jax_te.diagnostics.explanation": ["Explanation", "ProductInfo", "KernelInfo", "CollectiveInfo"],
     "jax_te.fuser.plan": ["Plan"],
-    "jax_te.quantization.quantizer": ["QuantizedTensor"],
+    "jax_te.quantization.tensor": ["QuantizedTensor"],
 }
 
 

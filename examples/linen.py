@@ -54,7 +54,6 @@ def main(argv=None):
 
     shape, rng, losses = (8, 8, 16), np.random.default_rng(0), []
     variables = jax.jit(MODEL.init)(jax.random.key(0), jnp.zeros(shape))
-    variables = tel.calibrate(loss_fn, variables, rng.normal(size=shape).astype(np.float32), jax.random.key(0))
     optimizer_state = OPTIMIZER.init(variables["params"])
     for step in range(1, args.steps + 1):
         x = rng.normal(size=shape).astype(np.float32)

@@ -89,7 +89,6 @@ def main(argv=None):
     model, optimizer = create()
     text = np.frombuffer("".join(topics.values()).encode(), np.uint8).astype(np.int32)
     windows, rng, losses = np.lib.stride_tricks.sliding_window_view(text, 65), np.random.default_rng(0), []
-    tenn.calibrate(next_token_loss, model, windows[:8])
     for step in range(1, args.steps + 1):
         losses.append(train_step(model, optimizer, windows[rng.integers(len(windows), size=8)]))
         if step == 1 or step % 20 == 0:

@@ -63,7 +63,6 @@ def main(argv=None):
 
     model, data, losses = MixtureOfExperts(RECIPES[args.recipe], nnx.Rngs(0)), batches(), []
     optimizer = nnx.Optimizer(model, optax.adam(1e-2), wrt=nnx.Param)
-    tenn.calibrate(loss_fn, model, *next(data), has_aux=True)
     step = te.make_graphed_callables(train_step, (model, optimizer, *next(data)), recompile=False)
     for number in range(1, args.steps + 1):
         loss, sizes = step(model, optimizer, *next(data))

@@ -65,7 +65,6 @@ def train(options):
         first = tenn.restore(options.checkpoints, model, optimizer)
     else:
         first = 0
-        tenn.calibrate(loss_fn, model, batch(0))
     for step in range(first, options.steps):
         losses.append(float(train_step(model, optimizer, batch(step))))
         if jax.process_index() == 0 and (step % 10 == 0 or step + 1 == options.steps):

@@ -55,8 +55,6 @@ def main(argv=None):
     rng, losses = np.random.default_rng(0), []
     for step in range(1, args.steps + 1):
         x = rng.normal(size=(128, 32)).astype(np.float32)
-        if step == 1:
-            tenn.calibrate(loss_fn, block, x, np.abs(x))
         losses.append(train_step(block, optimizer, x, np.abs(x)))
         if step == 1 or step % 50 == 0:
             print(f"step {step:4}  loss {losses[-1]:.3f}")

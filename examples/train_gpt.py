@@ -189,8 +189,6 @@ def train(text, options):
     preset, losses, start = options.preset, [], None
     model, optimizer = jax.jit(lambda: shard(create(preset, RECIPES[options.recipe])))()
     first = tenn.restore(options.checkpoints, model, optimizer) if options.resume else 0
-    if not first:
-        tenn.calibrate(loss_fn, model, draw_batch(text, preset, 0))
     for step in (bar := tqdm(range(first, preset.steps), "training", preset.steps, initial=first, mininterval=1)):
         loss, (model, optimizer) = train_step(model, optimizer, draw_batch(text, preset, step))
         losses.append(loss)

@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jax_te.backend import moved_modules
 from jax_te.recipes import (
     DelayedScaling,
     Float8BlockScaling,
@@ -40,13 +39,13 @@ __all__ = [
     "dot_general",
     "einsum",
     "explain",
+    "implementation",
     "keep_casts",
     "linear_cross_entropy",
     "make_graphed_callables",
     "ragged_dot",
     "value_and_grad",
 ]
-moved_modules.install()
 
 
 def __getattr__(name: str) -> Any:

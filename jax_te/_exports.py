@@ -6,6 +6,7 @@ from jax_te.capture.callables import make_graphed_callables
 from jax_te.capture.programs import RecompilationError
 from jax_te.conversion.function import convert
 from jax_te.diagnostics.explanation import explain
+from jax_te.kernels.table import implementation
 from jax_te.products.dot import dot_general, einsum
 from jax_te.products.grouped import ragged_dot
 from jax_te.scaling.grad import calibrate, value_and_grad

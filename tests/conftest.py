@@ -67,8 +67,8 @@ def interpreted(monkeypatch):
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from jax_te.backend import devices
-    from jax_te.kernels.hopper import mosaic, ptx, tma
+    from jax_te.backend import devices, ptx
+    from jax_te.kernels.hopper import mosaic, tma
 
     def store_transposed(ref, tile):
         ref[...] = tile.T

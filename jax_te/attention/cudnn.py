@@ -9,7 +9,7 @@ from jax_te.attention import vjp
 from jax_te.attention.masks import Mask
 from jax_te.attention.scores import Scoring
 from jax_te.backend.cudnn import hiding_bias
-from jax_te.kernels.attention import AttentionSettings
+from jax_te.kernels.attention_settings import AttentionSettings
 
 
 def obstacle(

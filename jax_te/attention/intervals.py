@@ -10,7 +10,7 @@ from jax_te.attention import vjp
 from jax_te.attention.masks import Mask
 from jax_te.attention.scores import Scoring
 from jax_te.backend.devices import HOPPER
-from jax_te.kernels.attention import WIDEST_HEAD, AttentionSettings
+from jax_te.kernels.attention_settings import WIDEST_HEAD, AttentionSettings
 from jax_te.kernels.dropout import row_seeds
 
 

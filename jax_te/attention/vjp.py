@@ -14,7 +14,7 @@ from jax_te.backend import devices, manual_axes
 from jax_te.backend.partitioning import Split, on_shards
 from jax_te.backend.primitives import first_order_only
 from jax_te.kernels import attention
-from jax_te.kernels.attention import Arrays, AttentionSettings
+from jax_te.kernels.attention_settings import Arrays, AttentionSettings
 from jax_te.products.vjp import instantiated
 
 # b: batch; h: query heads; H: key heads; q, k: lengths; c, d: channels

@@ -13,10 +13,10 @@ from jax_te.functional.exchange import Encoding, Exchange, Slices, exchanged
 from jax_te.functional.routing import Load, Order, combine, dispatch, gates_by_row
 from jax_te.kernels.groups import BLOCK
 from jax_te.products.grouped import mode_of_groups
-from jax_te.products.per_device import as_own, from_own
 from jax_te.products.product import Needs, Product
-from jax_te.products.sharded_grouped import DeviceSizes
-from jax_te.quantization.quantizer import Role
+from jax_te.products.sharded.grouped import DeviceSizes
+from jax_te.products.sharded.per_device import as_own, from_own
+from jax_te.quantization.formats import Role
 from jax_te.recipes import PRODUCTS
 
 Route = Callable[[jax.Array, jax.Array | None], tuple[jax.Array, Order, Load]]
@@ -101,12 +101,15 @@ class ShardedDispatcher(Dispatcher):
         run = self.layout.on_each_device(local, in_specs, self.layout.spec(len(leading)))
         return run(rows, sent.gates, (sent.sizes.sizes, sent.order, sent.slices), bias, scales)
 
-    def _exchange(self, product: Product, role: Role, dtype: Any) -> tuple[Exchange, jax.Array | None]:
-        mode, encoding = mode_of_groups(product, dtype), None
-        if all(map(mode.in_fp8, PRODUCTS)):
+    def _exchange(self, product: Product, role: Role, dtype: jnp.dtype) -> tuple[Exchange, jax.Array | None]:
+        mode = mode_of_groups(product, dtype)
+        encoding = None
+        # An encoding has to foresee the experts' scales. Without a probe, those depend on whether a gradient is taken.
+        if all(map(mode.in_fp8, PRODUCTS)) and not mode.measures_gradients_afresh:
             request = mode.request(role, Needs(True, True), dtype)
-            assert request.quantizer is not None
-            encoding = Encoding(request.quantizer, request.column, self.layout.axes)
+            # Each device measures an unset delayed scale from the rows that reach it.
+            across = self.layout.expert if mode.is_delayed else self.layout.axes
+            encoding = Encoding(request.format, request.column, across)
         scales = jax.lax.stop_gradient(mode.scales(product.state))
         return Exchange(self.layout.expert, self.sent, self.received, encoding), scales
 

@@ -2,15 +2,16 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jax_te.backend.layout import Axes
-from jax_te.kernels.groups import BLOCK
 from jax_te.quantization import floats
-from jax_te.quantization.quantizer import WHOLE_ROW, QuantizedTensor, Quantizer, saturating_cast
+from jax_te.quantization.formats import NumberFormat
+from jax_te.quantization.quantizer import delayed_or_measured, quantize, saturating_cast
+from jax_te.quantization.tensor import QuantizedTensor
 
 
 class Slices(NamedTuple):
@@ -61,35 +62,39 @@ class Encoding:
     Rows are rounded as that cast will round them, and each keeps its largest value exactly, so that no amax changes.
 
     Attributes:
-      quantizer: That of the cast.
+      number_format: That of the cast.
       column: The place of its scale among delayed ones.
-      tokens: The mesh axes over which the tokens are spread.
+      across: The mesh axes whose tokens the cast measures together, where it has no scale.
     """
 
-    quantizer: Quantizer
+    number_format: NumberFormat
     column: int
-    tokens: Axes
+    across: Axes
 
     def encode(self, rows: jax.Array, sizes: jax.Array, scales: jax.Array | None) -> tuple[jax.Array, jax.Array]:
         """The bytes, and for each row its largest value, the place of that, and its scales."""
         place = jnp.argmax(floats.magnitude_bits(rows), axis=1, keepdims=True)
         peak = jnp.take_along_axis(rows, place, axis=1).astype(jnp.float32)
-        if self.quantizer.block is not None:
-            q = dataclasses.replace(self.quantizer, block=(1, self.quantizer.block[1]))(rows)
+        if self.number_format.block is None:
+            scale = self._scale_of_each_row(peak[:, 0], sizes, scales)[:, None]
+            encoded = QuantizedTensor(saturating_cast(rows, scale, self.number_format.dtype), floats.divide(1.0, scale))
         else:
-            expert = jnp.searchsorted(jnp.cumsum(sizes), jnp.arange(len(rows)), "right", method="compare_all")
-            if scales is None:
-                bits = jnp.zeros_like(sizes).at[expert].max(floats.magnitude_bits(peak[:, 0]), mode="drop")
-                scale = self.quantizer.scale_for(floats.largest_across(floats.from_bits(bits), self.tokens))
-            else:
-                scale = scales[:, self.column]
-            scale = scale.at[expert].get(mode="clip")[:, None]
-            q = QuantizedTensor(saturating_cast(rows, scale, self.quantizer.dtype), floats.divide(1.0, scale))
-        return q.data, jnp.concatenate([peak, place.astype(jnp.float32), q.scale_inv], axis=1)
+            encoded = quantize(rows, dataclasses.replace(self.number_format, block=(1, self.number_format.block[1])))
+        return encoded.data, jnp.concatenate([peak, place.astype(jnp.float32), encoded.scale_inv], axis=1)
 
-    def decode(self, data: jax.Array, numbers: jax.Array, dtype: Any) -> jax.Array:
-        width = (self.quantizer.block or (1, WHOLE_ROW))[1]
-        rows = QuantizedTensor(data, numbers[:, 2:], (1, BLOCK if width == WHOLE_ROW else width)).dequantize()
+    def _scale_of_each_row(self, peaks: jax.Array, sizes: jax.Array, scales: jax.Array | None) -> jax.Array:
+        """The one scale of the expert that the row goes to."""
+        expert = jnp.searchsorted(jnp.cumsum(sizes), jnp.arange(len(peaks)), "right", method="compare_all")
+        scale = None if scales is None else scales[:, self.column]
+        if scale is None or self.number_format.measures_unset:
+            bits = jnp.zeros_like(sizes).at[expert].max(floats.magnitude_bits(peaks), mode="drop")
+            amax = floats.largest_across(floats.from_bits(bits), self.across)
+            scale = delayed_or_measured(self.number_format, scale, amax)
+        return scale.at[expert].get(mode="clip")
+
+    def decode(self, data: jax.Array, numbers: jax.Array, dtype: jnp.dtype) -> jax.Array:
+        block = (1, self.number_format.block_length)  # a row with one scale broadcasts, whatever its block says
+        rows = QuantizedTensor(data, numbers[:, 2:], block).dequantize()
         peak, place = numbers[:, :1], numbers[:, 1:2]
         rows = jnp.clip(rows, -jnp.abs(peak), jnp.abs(peak))  # another value may have been rounded up past it
         return jnp.where(jnp.arange(data.shape[1])[None] == place, peak, rows).astype(dtype)
@@ -114,14 +119,18 @@ class Exchange:
         data, numbers = (move(part, slices, self.axes, self.received) for part in parts)
         return self.encoding.decode(data, numbers, rows.dtype)
 
-    def back(self, rows: jax.Array, slices: Slices, *_: Any) -> jax.Array:
+    def back(self, rows: jax.Array, slices: Slices) -> jax.Array:
         return move(rows, slices.back(), self.axes, self.sent)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def exchanged(exchange: Exchange, is_return: bool, rows: jax.Array, *route: Any) -> jax.Array:
-    """`rows` on the other side. The `route` is the `Slices`, the rows of each expert, and their delayed scales."""
-    return (exchange.back if is_return else exchange.there)(rows, *route)
+def exchanged(
+    exchange: Exchange, is_return: bool, rows: jax.Array, slices: Slices, sizes: jax.Array, scales: jax.Array | None
+) -> jax.Array:
+    """`rows` on the other side. `sizes` counts the rows of each expert, and `scales` are the experts' delayed ones."""
+    if is_return:
+        return exchange.back(rows, slices)
+    return exchange.there(rows, slices, sizes, scales)
 
 
 exchanged.defvjp(

@@ -11,36 +11,16 @@ The operands are a dictionary. Beside "q", "k" and "v", `[batch, length, heads, 
 The backward pass also takes "out", "d_out" and "statistics", the logarithm of each softmax's denominator.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jax_te.backend import cudnn, devices
 from jax_te.kernels import dropout
-
-Arrays = dict[str, jax.Array]
-WIDEST_HEAD = 256
-
-
-@dataclasses.dataclass(frozen=True)
-class AttentionSettings(cudnn.Settings):
-    """cuDNN's settings, and those that only our kernel has.
-
-    A weight of zero does not hide a NaN or an infinity. With `isolates`, one reaches only the pairs that it is part of.
-    """
-
-    softcap: float = 0.0
-    dropout_rate: float = 0.0
-    isolates: bool = False
-
-    def gradient_names(self, operands: Arrays) -> tuple[str, ...]:
-        """The operands that `backward` gives gradients for, in its order."""
-        scoring = ["bias"] if self.bias_gradient else []
-        return "q", "k", "v", *scoring, *(name for name in ("slopes", "sinks") if name in operands)
+from jax_te.kernels.attention_settings import Arrays, AttentionSettings
+from jax_te.kernels.table import Kernel
 
 
 def forward(operands: Arrays, settings: AttentionSettings, with_statistics: bool) -> list[jax.Array]:
@@ -48,8 +28,8 @@ def forward(operands: Arrays, settings: AttentionSettings, with_statistics: bool
     if settings.isolates:  # a score can be hidden whatever it is, so the key stands in for its value
         is_sound = _rows_are_finite(operands["k"]) & _rows_are_finite(operands["v"])
         operands = operands | {"k": jnp.where(is_sound[..., None], operands["k"], jnp.nan)} | _finite(operands, "v")
-    options = {"settings": settings, "with_statistics": with_statistics or "sinks" in operands}
-    results = _select(operands, _forward_on_hopper, cudnn.forward, reference_forward, **options)(operands)
+    needs_statistics = with_statistics or "sinks" in operands
+    results = _run(_FORWARD, cudnn.forward, operands, settings=settings, with_statistics=needs_statistics)
     if "sinks" in operands:  # a sink only takes its share of the denominator
         total = jnp.logaddexp(results[1], operands["sinks"][..., None])
         results = [(results[0] * jnp.exp(results[1] - total).mT[..., None]).astype(results[0].dtype), total]
@@ -65,7 +45,7 @@ def backward(operands: Arrays, settings: AttentionSettings) -> list[jax.Array]:
         operands = operands | {"statistics": statistics} | _finite(operands, "q", "k", "v", "d_out")
     if "lower" in operands:  # XLA sums slowly if it fuses the sum with the table that our kernel reads it from
         operands = operands | jax.lax.optimization_barrier({"mean": mean, "statistics": operands["statistics"]})
-    gradients = _select(operands, _backward_on_hopper, cudnn.backward, reference_backward, settings=settings)(operands)
+    gradients = _run(_BACKWARD, cudnn.backward, operands, settings=settings)
     if "sinks" not in operands:
         return list(gradients)
     terms = jnp.exp(operands["sinks"][..., None] - operands["statistics"]) * mean
@@ -91,23 +71,13 @@ def _finite(operands: Arrays, *names: str) -> Arrays:
     return {name: jnp.where(jnp.isfinite(operands[name]), operands[name], 0) for name in names}
 
 
-def _select(operands: Arrays, ours: Any, theirs: Any, reference: Any, **static: Any) -> Callable[..., list[jax.Array]]:
+def _run(
+    ours: Kernel[list[jax.Array]], theirs: Callable[..., list[jax.Array]], operands: Arrays, **options: object
+) -> list[jax.Array]:
+    """Our kernel if the operands describe intervals, and otherwise cuDNN's. The two share their reference."""
     if "lower" in operands:
-        return devices.select(ours, reference, operands, None, **static)
-    return devices.by_platform(devices.target_of(operands), theirs, reference, **static)
-
-
-def _forward_on_hopper(operands: Arrays, settings: AttentionSettings, with_statistics: bool) -> list[jax.Array]:
-    from jax_te.kernels.hopper import attention
-
-    out, statistics = attention.forward(operands, settings)
-    return devices.computed_once([out, statistics]) if with_statistics else [out]
-
-
-def _backward_on_hopper(operands: Arrays, settings: AttentionSettings) -> list[jax.Array]:
-    from jax_te.kernels.hopper import attention
-
-    return attention.backward(operands, settings)
+        return ours(operands, **options)
+    return devices.by_platform(devices.target_of(operands), theirs, ours.reference, **options)(operands)
 
 
 def reference_forward(operands: Arrays, settings: AttentionSettings, with_statistics: bool) -> list[jax.Array]:
@@ -167,3 +137,7 @@ def _mix(weights: jax.Array, v: jax.Array, operands: Arrays, settings: Attention
     return jnp.einsum("bhqk,bkhc->bqhc", weights, _for_each_head(v, weights.shape[1]), precision="highest").astype(
         v.dtype
     )
+
+
+_FORWARD = Kernel("attention", reference_forward)
+_BACKWARD = Kernel("attention_gradient", reference_backward)

@@ -8,15 +8,6 @@ import jax.numpy as jnp
 
 from jax_te.kernels.steps import Norm, Step
 
-_CHANNELS = (64, 128, 256)  # the head sizes that a product's tiles hold whole
-
-
-def uncovered(channels: int, rotated: int | None, dtype: jnp.dtype) -> str | None:
-    """Why no kernel takes heads of this size, of whose channels so many are `rotated`."""
-    if channels not in _CHANNELS or dtype.itemsize != 2 or (rotated is not None and (rotated % 16 or not rotated)):
-        return f"the kernels for heads take 16 bits, sizes of {_CHANNELS}, and RoPE in multiples of 16"
-    return None
-
 
 def rotate(x: jax.Array, angles: jax.Array | None, interleaved: bool) -> jax.Array:
     """Turn the first `dim` channels of `x`, `[..., heads, channels]`, by `angles`, `[..., dim]`.

@@ -1,6 +1,7 @@
 """Weights that are stored as FP8."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -8,7 +9,9 @@ import jax
 from flax import nnx
 
 from jax_te.nnx.scaling import dotted, scaling_of, stack_shape
-from jax_te.quantization.quantizer import QuantizedTensor, Quantizer
+from jax_te.quantization.formats import NumberFormat, format_of
+from jax_te.quantization.quantizer import quantize
+from jax_te.quantization.tensor import QuantizedTensor
 
 
 class FrozenWeight(nnx.Variable):
@@ -122,12 +125,13 @@ def _frozen(layer: Any, keep_transposed: bool) -> FrozenWeight:
     is_matrix = weight.ndim - len(stack) == 2
     if not isinstance(weight, QuantizedTensor):
         assert scaling is not None and scaling.recipe is not None
-        quantizer = Quantizer.of(scaling.recipe, "weight")
-        if quantizer.block != (128, 128) or not is_matrix:
-            quantizer = Quantizer(quantizer.dtype)  # other blocks would suit only one of the weight's two products
+        number_format = format_of(scaling.recipe, "weight")
+        if number_format.block != (128, 128) or not is_matrix:  # other blocks suit only one of the weight's products
+            number_format = NumberFormat(number_format.dtype)
+        cast: Callable[[jax.Array], QuantizedTensor] = functools.partial(quantize, number_format=number_format)
         for _ in stack:
-            quantizer = jax.vmap(quantizer)  # type: ignore[assignment]
-        weight = quantizer(weight)
+            cast = jax.vmap(cast)
+        weight = cast(weight)
     if keep_transposed and is_matrix:
         weight = dataclasses.replace(weight, transposed_data=weight.data.mT)
     frozen = FrozenWeight(weight)

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +15,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_te.backend import explicit_axes
 from jax_te.products.dense import fused_dense
 from jax_te.products.product import CachedWeight, Mode, Product, Weight, calibrate, in_high_precision
-from jax_te.quantization.quantizer import QuantizedTensor
+from jax_te.quantization.tensor import QuantizedTensor
 from jax_te.scaling.state import ScalingState
+
+OutSharding = jax.NamedSharding | jax.P | None
+Tensor = TypeVar("Tensor", jax.Array, QuantizedTensor, Weight)
 
 
 def dot_general(
@@ -26,7 +30,7 @@ def dot_general(
     *,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
-    out_sharding: Any = None,
+    out_sharding: OutSharding = None,
 ) -> jax.Array:
     """`jax.lax.dot_general` with the product and both of its gradients in FP8.
 
@@ -61,7 +65,7 @@ def einsum(
     *,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
-    out_sharding: Any = None,
+    out_sharding: OutSharding = None,
 ) -> jax.Array:
     """`jnp.einsum` of two operands, with the product and both of its gradients in FP8.
 
@@ -85,7 +89,9 @@ def einsum(
     return einsum_product(subscripts, lhs, Product(weight, state, precision=precision), dtype, out_sharding)
 
 
-def as_operands(lhs: Any, rhs: Any, dtype: DTypeLike | None) -> tuple[jax.Array, Weight, jnp.dtype]:
+def as_operands(
+    lhs: ArrayLike, rhs: ArrayLike | QuantizedTensor, dtype: DTypeLike | None
+) -> tuple[jax.Array, Weight, jnp.dtype]:
     lhs = jnp.asarray(lhs)
     if isinstance(rhs, QuantizedTensor):
         return lhs, rhs, jnp.dtype(dtype or lhs.dtype)
@@ -94,7 +100,11 @@ def as_operands(lhs: Any, rhs: Any, dtype: DTypeLike | None) -> tuple[jax.Array,
 
 
 def general_product(
-    lhs: jax.Array, product: Product, dimension_numbers: DotDimensionNumbers, dtype: DTypeLike, out_sharding: Any = None
+    lhs: jax.Array,
+    product: Product,
+    dimension_numbers: DotDimensionNumbers,
+    dtype: DTypeLike,
+    out_sharding: OutSharding = None,
 ) -> jax.Array:
     """Bring any contraction into the form `[batch, rows, K] @ [batch, K, columns]`, and run it."""
 
@@ -123,9 +133,11 @@ def general_product(
     return run(*args) if out_sharding is None else jax.lax.with_sharding_constraint(run(*args), out_sharding)
 
 
-def as_matrices(x: Any, batch: Any, rows: Any, columns: Any) -> Any:
+def as_matrices(x: Tensor, batch: Sequence[int], rows: Sequence[int], columns: Sequence[int]) -> Tensor:
+    """`x` with each of these groups of axes joined into one axis. Without `batch` axes it is one matrix."""
     order = (*batch, *rows, *columns)
-    shape = tuple(math.prod(x.shape[axis] for axis in group) for group in (batch, rows, columns))[0 if batch else 1 :]
+    groups = (batch, rows, columns) if batch else (rows, columns)
+    shape = tuple(math.prod(x.shape[axis] for axis in group) for group in groups)
     if not isinstance(x, QuantizedTensor):
         return x.transpose(order).reshape(shape)
     if order == tuple(range(x.ndim)) and shape == x.shape:
@@ -138,7 +150,7 @@ def as_matrices(x: Any, batch: Any, rows: Any, columns: Any) -> Any:
 
 
 def einsum_product(
-    subscripts: str, lhs: jax.Array, product: Product, dtype: DTypeLike, out_sharding: Any = None
+    subscripts: str, lhs: jax.Array, product: Product, dtype: DTypeLike, out_sharding: OutSharding = None
 ) -> jax.Array:
     """Run a two-operand einsum as one `general_product`.
 
@@ -147,29 +159,33 @@ def einsum_product(
     if not isinstance(subscripts, str) or subscripts.count(",") != 1:
         raise ValueError(f"FP8 einsum takes exactly two operands, as in 'bi,io->bo'; got {subscripts!r}.")
     plain = functools.partial(jnp.einsum, subscripts, precision=product.precision, out_sharding=out_sharding)
-    mode, rhs = Mode.of(product), product.weight
+    mode = Mode.of(product)
+    rhs = product.weight
     if mode.is_plain:
         calibrate(product, mode, lhs)
         return plain(lhs.astype(dtype), in_high_precision(rhs, dtype))
     result = jax.eval_shape(lambda: plain(lhs.astype(dtype), in_high_precision(rhs, dtype)))  # and JAX's own errors
     inputs, output, _ = opt_einsum.parser.parse_einsum_input((subscripts, lhs.shape, rhs.shape), shapes=True)
     left, right = inputs.split(",")
-    left_sizes, right_sizes = dict(zip(left, lhs.shape, strict=True)), dict(zip(right, rhs.shape, strict=True))
+    left_sizes = dict(zip(left, lhs.shape, strict=True))
+    right_sizes = dict(zip(right, rhs.shape, strict=True))
     lhs, left = _reduce(lhs, left, right_sizes, output)
     rhs, right = _reduce(rhs, right, left_sizes, output, shared=left)
     lhs, left = _reduce(lhs, left, right_sizes, output, shared=right)
     batch = [name for name in left if name in right and name in output]
     contracted = [name for name in left if name in right and name not in output]
-    dimensions: Any = tuple(
-        tuple(tuple(map(names.index, group)) for names in (left, right)) for group in (contracted, batch)
-    )
+
+    def axes_of(names: list[str]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return tuple(map(left.index, names)), tuple(map(right.index, names))
+
+    dimensions = axes_of(contracted), axes_of(batch)
     names = [*batch, *(name for name in left if name not in right), *(name for name in right if name not in left)]
     spec = jax.P(*(result.sharding.spec[output.index(name)] for name in names)) if explicit_axes.in_use() else None
     y = general_product(lhs, dataclasses.replace(product, weight=rhs), dimensions, dtype, spec)
     return y.transpose([names.index(name) for name in output])
 
 
-def _reduce(x: Any, names: str, other: dict[str, int], output: str, shared: str | None = None) -> tuple[Any, str]:
+def _reduce(x: Tensor, names: str, other: dict[str, int], output: str, shared: str | None = None) -> tuple[Tensor, str]:
     """Take diagonals, drop axes that broadcast, and sum those that nothing else names."""
     sizes = dict(zip(names, x.shape, strict=True))
     needed = output + ("".join(other) if shared is None else shared)

@@ -4,27 +4,38 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
+from jax_te.backend import devices
 from jax_te.backend.labels import label
+from jax_te.backend.layout import Axes
 from jax_te.kernels import cast
 from jax_te.kernels.groups import Groups
-from jax_te.kernels.matmul import PendingMatmul
-from jax_te.kernels.steps import Append, BoundStep
+from jax_te.kernels.pending import PendingMatmul
+from jax_te.kernels.steps import Append, BoundStep, Steps
 from jax_te.quantization import floats
-from jax_te.quantization.operand import Operand, Request
-from jax_te.quantization.quantizer import QuantizedTensor, Quantizer, Role
+from jax_te.quantization.formats import NumberFormat, Role, format_of
+from jax_te.quantization.operand import Form, Operand, Request
+from jax_te.quantization.tensor import QuantizedTensor
 from jax_te.recipes import DelayedScaling, Recipe
 from jax_te.scaling import statistics
 from jax_te.scaling.scope import current_scope, keeps_casts
 from jax_te.scaling.state import GRAD_OUTPUT, INPUT, UNSEEN, WEIGHT, ScalingState, StaleScalesWarning, scales_for_casts
 
 Weight = jax.Array | QuantizedTensor
+Pass = Literal["fprop", "dgrad", "wgrad"]
 _COLUMN = {"input": INPUT, "weight": WEIGHT, "grad_output": GRAD_OUTPUT}
+# The forms of its two operands that each multiplication takes: those of (x, weight), (dy, weight) and (x, dy).
+FORMS_OF: dict[Pass, tuple[Form, Form]] = {
+    "fprop": ("rowwise", "columnwise"),
+    "dgrad": ("rowwise", "rowwise"),
+    "wgrad": ("columnwise", "columnwise"),
+}
 
 
 @jax.tree_util.register_dataclass
@@ -68,20 +79,20 @@ class Product:
     state: ScalingState
     cached: "CachedWeight | None" = None
     record: Callable[[ScalingState], None] | None = None
-    precision: Any = None
+    precision: PrecisionLike = None
     is_parameter: bool = False
     adapter: Callable[[jax.Array, jax.Array], jax.Array] | None = None
-    spec: tuple[Any, ...] = ()
+    spec: tuple[str | tuple[str, ...] | None, ...] = ()
     ends_a_block: bool = False
 
 
 class ProductArrays(NamedTuple):
-    """A product's arrays, and the steps that follow it."""
+    """A product's arrays and the steps that follow it, or the gradients of these."""
 
-    weight: Any
-    bias: Any
-    cached: Any
-    after: Any
+    weight: Weight | SideBySide | None
+    bias: jax.Array | None = None
+    cached: Operand | None = None
+    after: Steps = ()
 
 
 class Needs(NamedTuple):
@@ -94,8 +105,8 @@ class Needs(NamedTuple):
 class Observation(NamedTuple):
     """What a pass saw of one operand, as far as the mode asks: `Operand.amax`, and `statistics.measure`."""
 
-    amax: Any = None
-    statistics: Any = None
+    amax: jax.Array | None = None
+    statistics: jax.Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,35 +116,41 @@ class Mode:
     recipe: Recipe | None
     calibrating: bool
     reports: bool  # whether a probe is there to take the amax values
-    precision: Any = None
+    precision: PrecisionLike = None
     measures: bool = False  # whether that probe also takes statistics
     rereads: bool = False  # whether a backward pass may quantize the weight itself again
     weight_is_fp8: bool = False  # whether it comes frozen or cached
     is_float16: bool = False  # whether an infinity may be an overflow that loss scaling has to see
     recasts: bool = True  # whether a backward pass may make FP8 operands again, in place of keeping them
     reports_locally: bool = False  # whether the probe takes each device's own amax
+    implementations: devices.Choices = ()  # what `te.implementation` has asked for
 
     @classmethod
     def of(cls, product: Product, *dtypes: DTypeLike) -> "Mode":
         """The mode in the current scope, for an input and a result of these types."""
-        state, scope = product.state, current_scope()
+        state = product.state
         if not isinstance(state, ScalingState):
             raise TypeError(f"state must be a ScalingState, not {state!r}. Make one with ScalingState.create(recipe).")
+        scope = current_scope()
         recipe = scope.recipe_for(state.recipe)
-        if delayed := isinstance(recipe, DelayedScaling):
+        if isinstance(recipe, DelayedScaling):
             _check_fit(state, recipe)
-        is_fp8 = product.cached is not None or isinstance(product.weight, QuantizedTensor)
+        probe = state.probe
+        reports = isinstance(recipe, DelayedScaling) and probe is not None
+        is_frozen = isinstance(product.weight, QuantizedTensor)
+        is_cached = product.cached is not None and product.cached.recipe == recipe
         return cls(
             recipe,
             scope.calibrating,
-            reports=delayed and state.probe is not None,
+            reports,
             precision=product.precision,
-            measures=recipe is not None and getattr(state.probe, "statistics", None) is not None,
-            rereads=product.is_parameter and not is_fp8,
-            weight_is_fp8=isinstance(product.weight, QuantizedTensor) or getattr(product.cached, "recipe", 0) == recipe,
+            measures=recipe is not None and probe is not None and probe.statistics is not None,
+            rereads=product.is_parameter and not is_frozen and product.cached is None,
+            weight_is_fp8=is_frozen or is_cached,
             is_float16=jnp.float16 in [jnp.dtype(dtype) for dtype in dtypes],
             recasts=not keeps_casts(),
-            reports_locally=delayed and getattr(state.probe, "mesh", None) is not None,
+            reports_locally=reports and probe.mesh is not None,
+            implementations=devices.preferred(),
         )
 
     def in_fp8(self, which: str) -> bool:
@@ -154,20 +171,39 @@ class Mode:
         return self.is_delayed and not self.reports
 
     @property
+    def measures_gradients_afresh(self) -> bool:
+        """Whether a gradient ignores the scales that would go stale, and measures its tensors instead."""
+        return self.goes_stale and not self.matches_te
+
+    @property
     def matches_te(self) -> bool:
         return isinstance(self.recipe, DelayedScaling) and self.recipe.match_te
 
+    @property
+    def block_length(self) -> int:
+        """How many neighbouring values share a scale, and so must stay together when an operand is cut."""
+        return 1 if self.recipe is None else self.number_format("input").block_length
+
+    def number_format(self, role: Role) -> NumberFormat:
+        assert self.recipe is not None
+        return format_of(self.recipe, role)
+
     def request(self, role: Role, needs: Needs, dtype: DTypeLike) -> Request:
         """The forms of an operand that the forward product and the needed gradients take."""
-        dgrad, wgrad = "dgrad" if needs.dgrad else None, "wgrad" if needs.wgrad else None
-        # The products that contract the operand's rows and its columns.
-        users = {"input": ("fprop", wgrad), "weight": (dgrad, "fprop"), "grad_output": (dgrad, wgrad)}[role]
-        rowwise, columnwise = (which is not None and self.in_fp8(which) for which in users)
-        plain = jnp.dtype(dtype) if any(which and not self.in_fp8(which) for which in users) else None
-        quantizer = Quantizer.of(self.recipe, role) if self.recipe and (rowwise or columnwise) else None
-        amax = self.reports or (self.is_float16 and role != "weight")
-        is_local = self.reports_locally and not self.is_float16
-        return Request(quantizer, rowwise, columnwise, plain, amax, column=_COLUMN[role], local_amax=is_local)
+        runs = {"fprop": True, "dgrad": needs.dgrad, "wgrad": needs.wgrad}
+        # The multiplication that takes the operand's row-wise form, and the one that takes its column-wise form.
+        users = {"input": ("fprop", "wgrad"), "weight": ("dgrad", "fprop"), "grad_output": ("dgrad", "wgrad")}[role]
+        rowwise, columnwise = (runs[user] and self.in_fp8(user) for user in users)
+        needs_plain = any(runs[user] and not self.in_fp8(user) for user in users)
+        return Request(
+            self.number_format(role) if rowwise or columnwise else None,
+            rowwise,
+            columnwise,
+            plain=jnp.dtype(dtype) if needs_plain else None,
+            amax=self.reports or (self.is_float16 and role != "weight"),
+            column=_COLUMN[role],
+            local_amax=self.reports_locally and not self.is_float16,
+        )
 
     def scales(self, state: ScalingState) -> jax.Array | None:
         return scales_for_casts(state, self.recipe) if isinstance(self.recipe, DelayedScaling) else None
@@ -189,36 +225,32 @@ class Mode:
             amax = floats.from_bits(jnp.where((groups.size == 0)[:, None], UNSEEN, floats.to_bits(amax)))
         if not self.measures:
             return Observation(amax)
-        assert self.recipe is not None
-        measure = functools.partial(statistics.measure, Quantizer.of(self.recipe, role))
-        # The forward product contracts a weight's rows, so that is where its blocks run.
-        x, scale = exact().mT if role == "weight" else exact(), self.scale(state, role)
+        measure = functools.partial(statistics.measure, self.number_format(role))
+        scale = self.scale(state, role)
+        if role == "weight":  # the forward product contracts a weight's rows, so that is where its blocks run
+            measure_weight = measure if groups is None else jax.vmap(measure)
+            return Observation(amax, measure_weight(exact().mT, scale))
         if groups is None:
-            return Observation(amax, measure(x, scale))
-        if role == "weight":
-            return Observation(amax, jax.vmap(measure)(x, scale))
+            return Observation(amax, measure(exact(), scale))
+        return Observation(amax, _measure_each_group(measure, exact(), scale, groups))
 
-        def of_group(group: tuple[jax.Array, jax.Array, jax.Array | None]) -> jax.Array:
-            start, size, scale = group
-            rows = jnp.where(jnp.arange(len(x))[:, None] < size, jnp.roll(x, -start, axis=0), 0)
-            return jnp.where(size > 0, measure(rows, scale, size.astype(jnp.float32) * x.shape[1]), 0)
-
-        return Observation(amax, jax.lax.map(of_group, (groups.block_start[groups.first_block], groups.size, scale)))
-
-    def flag_overflow(self, gradient: Operand, x: Observation) -> Operand:
+    def flag_overflow(self, gradient: Operand, of_input: Observation) -> Operand:
         """A cast saturates, which would hide a float16 overflow from loss scaling. NaN scales pass it on."""
         if not self.is_float16:
             return gradient
-        overflowed = jnp.stack([jnp.isinf(amax).any() for amax in (gradient.amax, x.amax) if amax is not None]).any()
-        rowwise, columnwise = (
-            form and dataclasses.replace(form, scale_inv=jnp.where(overflowed, jnp.nan, form.scale_inv))
-            for form in (gradient.rowwise, gradient.columnwise)
-        )
-        return dataclasses.replace(gradient, rowwise=rowwise, columnwise=columnwise)
+        amaxes = [amax for amax in (gradient.amax, of_input.amax) if amax is not None]
+        overflowed = jnp.stack([jnp.isinf(amax).any() for amax in amaxes]).any()
+
+        def flagged(form: QuantizedTensor | None) -> QuantizedTensor | None:
+            if form is None:
+                return None
+            return dataclasses.replace(form, scale_inv=jnp.where(overflowed, jnp.nan, form.scale_inv))
+
+        return dataclasses.replace(gradient, rowwise=flagged(gradient.rowwise), columnwise=flagged(gradient.columnwise))
 
     def multiply(
         self,
-        which: str,
+        which: Pass,
         a: Operand,
         b: Operand,
         dtype: DTypeLike,
@@ -226,17 +258,31 @@ class Mode:
         addend: jax.Array | None = None,
     ) -> PendingMatmul | jax.Array:
         """The "fprop" of (x, weight), the "dgrad" of (dy, weight) or the "wgrad" of (x, dy), to `evaluate`."""
-        by_rows = (which != "wgrad", which == "dgrad")
-        if not self.in_fp8(which):
-            assert a.plain is not None and b.plain is not None
-            with label(kind="product", role=which):
-                left, right = a.plain if by_rows[0] else a.plain.mT, b.plain.mT if by_rows[1] else b.plain
-                wider = jnp.promote_types(left.dtype, dtype)  # so that a float32 gradient is never rounded to 16 bits
-                y = jnp.matmul(left, right, precision=self.precision, preferred_element_type=wider).astype(dtype)
-            return sum((jnp.broadcast_to(t.astype(dtype), y.shape) for t in (bias, addend) if t is not None), y)
-        p, q = (operand.rowwise if rows else operand.columnwise for operand, rows in zip((a, b), by_rows, strict=True))
-        assert p is not None and q is not None and self.recipe is not None
-        return PendingMatmul(p, q, bias, addend, jnp.dtype(dtype), self.recipe.splits_accumulator(which), which)
+        of_a, of_b = FORMS_OF[which]
+        if self.recipe is not None and self.in_fp8(which):
+            split = self.recipe.splits_accumulator(which)
+            return PendingMatmul(a.form(of_a), b.form(of_b), bias, addend, jnp.dtype(dtype), split, which)
+        assert a.plain is not None and b.plain is not None
+        with label(kind="product", role=which):
+            left = a.plain if of_a == "rowwise" else a.plain.mT
+            right = b.plain.mT if of_b == "rowwise" else b.plain
+            wider = jnp.promote_types(left.dtype, dtype)  # so that a float32 gradient is never rounded to 16 bits
+            y = jnp.matmul(left, right, precision=self.precision, preferred_element_type=wider).astype(dtype)
+        for term in (bias, addend):
+            if term is not None:
+                y += jnp.broadcast_to(term.astype(dtype), y.shape)
+        return y
+
+
+def _measure_each_group(
+    measure: Callable[..., jax.Array], x: jax.Array, scales: jax.Array | None, groups: Groups
+) -> jax.Array:
+    def of_group(group: tuple[jax.Array, jax.Array, jax.Array | None]) -> jax.Array:
+        start, size, scale = group
+        rows = jnp.where(jnp.arange(len(x))[:, None] < size, jnp.roll(x, -start, axis=0), 0)
+        return jnp.where(size > 0, measure(rows, scale, size.astype(jnp.float32) * x.shape[1]), 0)
+
+    return jax.lax.map(of_group, (groups.block_start[groups.first_block], groups.size, scales))
 
 
 @jax.tree_util.register_dataclass
@@ -248,7 +294,9 @@ class CachedWeight:
     recipe: Recipe = dataclasses.field(metadata={"static": True})
 
 
-def quantize_weight(weight: jax.Array, state: ScalingState, shared: Any = ((), ())) -> CachedWeight | None:
+def quantize_weight(
+    weight: jax.Array, state: ScalingState, shared: tuple[Axes, Axes] = ((), ())
+) -> CachedWeight | None:
     """Quantize a weight `[in, out]` ahead of its uses; None if the current scope keeps it in high precision.
 
     `shared` is that of the `Request`.
@@ -256,20 +304,25 @@ def quantize_weight(weight: jax.Array, state: ScalingState, shared: Any = ((), (
     mode = Mode.of(Product(weight, state))
     if mode.recipe is None or mode.calibrating:
         return None
-    quantizer = Quantizer.of(mode.recipe, "weight")
-    request = Request(quantizer, True, True, amax=mode.is_delayed, column=WEIGHT, shared=shared)
+    request = Request(
+        mode.number_format("weight"), rowwise=True, columnwise=True, amax=mode.is_delayed, column=WEIGHT, shared=shared
+    )
     weight, scales = jax.lax.stop_gradient((weight, mode.scales(state)))
     with label(kind="quantize", role="weight"):
         return CachedWeight(cast.forward((), weight, scales, request), mode.recipe)
 
 
-def weight_operand(weight: Weight, cached: Operand | None, scales: jax.Array | None, request: Request) -> Operand:
+def weight_operand(
+    weight: Weight | SideBySide, cached: Operand | None, scales: jax.Array | None, request: Request
+) -> Operand:
+    """The requested forms of a weight: those that a frozen or `cached` one already has, or else a fresh cast."""
     if isinstance(weight, QuantizedTensor):
         cached = Operand(dataclasses.replace(weight, transposed_data=None), weight.transposed())
     if isinstance(weight, SideBySide):
         return cast.forward((BoundStep(Append(), (weight.right,)),), weight.left, scales, request)
     if cached is None:
-        return cast.forward((), weight, scales, request)  # type: ignore[arg-type]
+        assert not isinstance(weight, QuantizedTensor)
+        return cast.forward((), weight, scales, request)
     return Operand(
         cached.rowwise if request.rowwise else None,
         cached.columnwise if request.columnwise else None,
@@ -278,7 +331,7 @@ def weight_operand(weight: Weight, cached: Operand | None, scales: jax.Array | N
     )
 
 
-def in_high_precision(weight: Weight, dtype: DTypeLike = jnp.float32) -> jax.Array:
+def in_high_precision(weight: Weight | SideBySide, dtype: DTypeLike = jnp.float32) -> jax.Array:
     if isinstance(weight, QuantizedTensor):
         return jax.lax.stop_gradient(weight.dequantize(dtype))
     return weight.astype(dtype)
@@ -296,8 +349,8 @@ def calibrate(product: Product, mode: Mode, x: jax.Array) -> None:
             stacklevel=2,
         )
         return
-    amaxes = (floats.amax(jax.lax.stop_gradient(v)) for v in (x, in_high_precision(product.weight, jnp.float32)))
-    product.record(product.state.calibrated(next(amaxes), next(amaxes), mode.recipe))
+    x, weight = jax.lax.stop_gradient((x, in_high_precision(product.weight)))
+    product.record(product.state.calibrated(floats.amax(x), floats.amax(weight), mode.recipe))
 
 
 def _check_fit(state: ScalingState, recipe: DelayedScaling) -> None:

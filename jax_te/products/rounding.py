@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +10,9 @@ import jax.numpy as jnp
 from jax_te.products.product import Mode, Needs, Observation, Product, calibrate
 from jax_te.products.vjp import Residual, Rule, instantiated
 from jax_te.quantization import floats
+from jax_te.quantization.formats import Role
 from jax_te.quantization.operand import Operand
-from jax_te.quantization.quantizer import Quantizer, Role
+from jax_te.quantization.quantizer import quantize
 from jax_te.scaling.state import ScalingState
 
 
@@ -45,37 +45,40 @@ class Rounding:
 
 
 @dataclasses.dataclass(frozen=True)
-class _RoundingRule(Rule):
+class _RoundingRule(Rule[jax.Array, jax.Array, None]):
     rounds_input: bool
     rounds_gradient: bool
 
-    def needs(self, operands: Any) -> list[Needs]:
+    def needs(self, operands: jax.Array) -> list[Needs]:
         return [Needs(False, False)]
 
-    def forward(self, operands: Any, states: Sequence[ScalingState], needs: Sequence[Needs]) -> Any:
+    def forward(
+        self, operands: jax.Array, states: Sequence[ScalingState], needs: Sequence[Needs]
+    ) -> tuple[jax.Array, list[Residual], None]:
         y, observed = self._round(operands, "input", states[0], self.rounds_input, Observation())
         no_weight = self.modes[0].observe(states[0], "weight", None, lambda: operands[:0])
         return y, [Residual(Operand(), Operand(), (observed, no_weight))], None
 
     def backward(
         self,
-        saved: Any,
+        saved: None,
         residuals: Sequence[Residual],
         states: Sequence[ScalingState],
         needs: Sequence[Needs],
-        cotangents: Any,
-    ) -> Any:
-        dy, of_input = instantiated(cotangents, states), residuals[0].observations[0]
+        cotangents: jax.Array,
+    ) -> tuple[jax.Array, list[Observation]]:
+        dy = instantiated(cotangents, states)
+        of_input, _ = residuals[0].observations
         dx, observed = self._round(dy, "grad_output", states[0], self.rounds_gradient, of_input)
         return dx, [observed]
 
-    def _round(self, x: jax.Array, role: Role, state: ScalingState, wanted: bool, of_input: Observation) -> Any:
+    def _round(
+        self, x: jax.Array, role: Role, state: ScalingState, wanted: bool, of_input: Observation
+    ) -> tuple[jax.Array, Observation]:
         (mode,) = self.modes
         amax = floats.amax(x)[None] if wanted else None
         observed = mode.observe(state, role, amax, lambda: x if wanted else x[:0])
         if not wanted or mode.recipe is None or mode.calibrating:
             return x, observed
-        rounded = Operand(Quantizer.of(mode.recipe, role)(x, mode.scale(state, role)), amax=amax)
-        tensor = mode.flag_overflow(rounded, of_input).rowwise
-        assert tensor is not None
-        return tensor.dequantize(x.dtype), observed
+        rounded = Operand(quantize(x, mode.number_format(role), mode.scale(state, role)), amax=amax)
+        return mode.flag_overflow(rounded, of_input).form("rowwise").dequantize(x.dtype), observed

@@ -3,22 +3,24 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from jax_te.backend.labels import label
 from jax_te.kernels import cast
 from jax_te.kernels.matmul import evaluate
-from jax_te.products.product import Needs, in_high_precision, weight_operand
+from jax_te.products.product import Needs, Observation, in_high_precision, weight_operand
 from jax_te.products.vjp import Residual, Rule, instantiated, is_perturbed
 from jax_te.quantization.operand import Operand
 from jax_te.scaling.state import ScalingState
 
+_Operands = tuple[jax.Array, list[jax.Array]]
+
 
 @dataclasses.dataclass(frozen=True)
-class SharedInputRule(Rule):
+class SharedInputRule(Rule[_Operands, list[jax.Array], None]):
     """Its operands are `(x, weights)`, and its outputs each `x @ weight`. All modes are equal.
 
     Every state sees the same input, so the first one's input scale serves for all.
@@ -26,17 +28,21 @@ class SharedInputRule(Rule):
 
     dtype: jnp.dtype
     input_dtype: jnp.dtype
-    weight_dtypes: tuple[Any, ...]
+    weight_dtypes: tuple[jnp.dtype, ...]
 
-    def needs(self, operands: Any) -> list[Needs]:
+    def needs(self, operands: _Operands) -> list[Needs]:
         return [Needs(*map(is_perturbed, operands))] * len(self.modes)
 
-    def forward(self, operands: Any, states: Sequence[ScalingState], needs: Sequence[Needs]) -> Any:
-        (x, weights), mode, wanted = operands, self.modes[0], needs[0]
+    def forward(
+        self, operands: _Operands, states: Sequence[ScalingState], needs: Sequence[Needs]
+    ) -> tuple[list[jax.Array], list[Residual], None]:
+        x, weights = operands
+        mode = self.modes[0]
+        wanted = needs[0]
         with label(kind="quantize", role="input"):
             inputs = cast.forward((), x, mode.scales(states[0]), mode.request("input", wanted, self.dtype))
         of_input = mode.observe(states[0], "input", inputs.amax, lambda: x.astype(jnp.float32))
-        outputs: list[Any] = []
+        outputs: list[jax.Array] = []
         residuals: list[Residual] = []
         for weight, state in zip(weights, states, strict=True):
             with label(kind="quantize", role="weight"):
@@ -48,16 +54,21 @@ class SharedInputRule(Rule):
 
     def backward(
         self,
-        saved: Any,
+        saved: None,
         residuals: Sequence[Residual],
         states: Sequence[ScalingState],
         needs: Sequence[Needs],
-        cotangents: Any,
-    ) -> Any:
-        mode, wanted, x = self.modes[0], needs[0], residuals[0].x
-        dx, weight_gradients, observed = None, [], []
+        cotangents: list[jax.Array],
+    ) -> tuple[object, list[Observation]]:
+        mode = self.modes[0]
+        wanted = needs[0]
+        x = residuals[0].x
+        dx = None
+        weight_gradients = []
+        observed = []
         for cotangent, kept, state, dtype in zip(cotangents, residuals, states, self.weight_dtypes, strict=True):
-            dy, is_used = instantiated(cotangent, residuals), not isinstance(cotangent, SymbolicZero)
+            dy = instantiated(cotangent, residuals)
+            is_used = not isinstance(cotangent, SymbolicZero)
             with label(kind="quantize", role="grad_output"):
                 gradient = cast.forward((), dy, mode.scales(state), mode.request("grad_output", wanted, self.dtype))
             exact = functools.partial(dy.astype, jnp.float32)

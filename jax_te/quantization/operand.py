@@ -1,52 +1,75 @@
 """A tensor in the forms that the products around it need."""
 
 import dataclasses
-from typing import Any
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 
+from jax_te.backend.layout import Axes
 from jax_te.quantization import floats
-from jax_te.quantization.quantizer import WHOLE_ROW, QuantizedTensor, Quantizer
+from jax_te.quantization.formats import NumberFormat
+from jax_te.quantization.quantizer import quantize
+from jax_te.quantization.tensor import QuantizedTensor
+
+Form = Literal["rowwise", "columnwise"]
+FORMS: tuple[Form, ...] = ("rowwise", "columnwise")
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
     """Which fields of an `Operand` to compute.
 
-    `plain` is the type of the high-precision copy, if one is wanted. `column` is the operand's place among a state's
-    scales: kernels take all of those, because slicing out one would be a kernel of its own.
-
-    For a matrix that is one device's shard, `shared` has the mesh axes that cut its rows and its columns: a scale that
-    spans several shards comes from all of them. With `local_amax`, the amax need cover only the device's own.
-
-    `only_if_unset` asks a kernel for the pass that measures a tensor. It returns at once if the scale is set.
+    Attributes:
+      number_format: That of the FP8 forms, if any is wanted.
+      rowwise, columnwise, amax, column_sum: Whether the field of that name is wanted.
+      plain: The type of the high-precision copy, if one is wanted.
+      column: The operand's place among a state's scales. Kernels take all of a state's scales, because slicing out
+        one would be a kernel of its own.
+      shared: For a matrix that is one device's shard, the mesh axes that cut its rows, and those that cut its
+        columns. A scale that spans several shards comes from all of them.
+      local_amax: Whether the amax need cover only the device's own shard.
+      only_if_unset: Asks a kernel for the pass that measures a tensor, which returns at once if the scale is set.
     """
 
-    quantizer: Quantizer | None = None
+    number_format: NumberFormat | None = None
     rowwise: bool = False
     columnwise: bool = False
     plain: jnp.dtype | None = None
     amax: bool = False
     column_sum: bool = False
     column: int = 0
-    shared: tuple[tuple[Any, ...], tuple[Any, ...]] = ((), ())
+    shared: tuple[Axes, Axes] = ((), ())
     local_amax: bool = False
     only_if_unset: bool = False
 
     @property
-    def measures_unset(self) -> bool:
-        return self.quantizer is not None and self.quantizer.measures_unset
+    def forms(self) -> list[Form]:
+        """The FP8 forms that are wanted."""
+        return [form for form in FORMS if getattr(self, form)]
 
     @property
     def quantizes(self) -> bool:
         return self.rowwise or self.columnwise
 
-    def across(self, form: str = "") -> tuple[Any, ...]:
-        """The mesh axes that one scale spans: the whole tensor's, or that of a row of this form."""
-        if self.quantizer is None or self.quantizer.block is None:
-            return *self.shared[0], *self.shared[1]
-        return self.shared[1 if form == "rowwise" else 0] if self.quantizer.block[1] == WHOLE_ROW else ()
+    @property
+    def format(self) -> NumberFormat:
+        """`number_format`, for code that runs only if the request quantizes."""
+        assert self.number_format is not None
+        return self.number_format
+
+    @property
+    def measures_unset(self) -> bool:
+        return self.number_format is not None and self.number_format.measures_unset
+
+    def across(self, form: Form = "rowwise") -> Axes:
+        """The mesh axes that one scale of this form spans."""
+        of_rows, of_columns = self.shared
+        if self.format.is_per_tensor:
+            return *of_rows, *of_columns
+        if not self.format.is_per_row:
+            return ()
+        return of_columns if form == "rowwise" else of_rows
 
 
 @jax.tree_util.register_dataclass
@@ -68,6 +91,12 @@ class Operand:
     amax: jax.Array | None = None
     column_sum: jax.Array | None = None
 
+    def form(self, form: Form) -> QuantizedTensor:
+        """One of the FP8 forms, which must be there."""
+        tensor = self.rowwise if form == "rowwise" else self.columnwise
+        assert tensor is not None
+        return tensor
+
     def trimmed(self, rows: int) -> "Operand":
         """Without the zeros by which a kernel fills the column-wise form up. Shards have to meet without them."""
         if self.columnwise is None:
@@ -81,7 +110,7 @@ class Operand:
 class Recast:
     """How a backward pass quantizes once more what its forward pass did not keep."""
 
-    scales: Any
+    scales: jax.Array
     request: Request = dataclasses.field(metadata={"static": True})
 
 
@@ -89,11 +118,12 @@ def make_operand(x: jax.Array, request: Request, scales: jax.Array | None) -> Op
     """The reference for every quantizing kernel. Without delayed `scales`, it computes one from `x`."""
     rowwise = columnwise = None
     if request.quantizes:
-        assert request.quantizer is not None
-        rowwise = request.quantizer(x, None if scales is None else scales[request.column], request.across("rowwise"))
-        if request.columnwise:
-            across = request.across("columnwise")
-            columnwise = rowwise.transposed() if rowwise.block is None else request.quantizer(x.mT, None, across)
+        delayed = None if scales is None else scales[request.column]
+        rowwise = quantize(x, request.format, delayed, request.across("rowwise"))
+        if request.columnwise and request.format.is_per_tensor:
+            columnwise = rowwise.transposed()
+        elif request.columnwise:
+            columnwise = quantize(x.mT, request.format, across=request.across("columnwise"))
     return Operand(
         rowwise if request.rowwise else None,
         columnwise,

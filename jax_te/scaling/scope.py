@@ -2,13 +2,12 @@
 
 import contextlib
 import dataclasses
-import threading
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import jax
 
 from jax_te.backend.labels import label
+from jax_te.backend.tracing import ScopeSetting
 from jax_te.recipes import Recipe, check_recipe
 
 
@@ -21,21 +20,6 @@ class Scope:
     def recipe_for(self, own: Recipe | None) -> Recipe | None:
         """The recipe that a layer runs, or calibrates, in this scope; None for plain high precision."""
         return (self.recipe or own) if self.enabled or self.calibrating else None
-
-
-class ScopeSetting(contextlib.ContextDecorator):
-    """A value for one of JAX's user contexts. Unlike JAX's own object, it can be entered again, from any thread."""
-
-    def __init__(self, context: Any, value: Any) -> None:
-        self._context, self._value, self._threads = context, value, threading.local()
-
-    def __enter__(self) -> None:
-        entered = self._context(self._value)
-        entered.__enter__()
-        vars(self._threads).setdefault("entered", []).append(entered)
-
-    def __exit__(self, *error: Any) -> None:
-        self._threads.entered.pop().__exit__(*error)
 
 
 _scope = jax.make_user_context(Scope())  # part of jit's cache key, unlike a ContextVar

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_te.quantization import floats
-from jax_te.quantization.quantizer import Quantizer
+from jax_te.quantization.formats import NumberFormat
+from jax_te.quantization.quantizer import delayed_or_measured, quantize
 from jax_te.scaling import amax_encoding
 
 ROLES = ("input", "weight", "grad_output")
@@ -19,7 +20,9 @@ WIDTH = 2 * amax_encoding.SLOTS + _COUNTS + 2 * len(_UNITS)
 Statistics = dict[str, dict[str, jax.Array]]
 
 
-def measure(quantizer: Quantizer, x: jax.Array, scale: jax.Array | None, count: jax.Array | None = None) -> jax.Array:
+def measure(
+    number_format: NumberFormat, x: jax.Array, scale: jax.Array | None, count: jax.Array | None = None
+) -> jax.Array:
     """One use of one operand, as a vector of `WIDTH`.
 
     Block scales run along the last axis of `x`. `count` says how many of its values are real, if zeros pad it.
@@ -28,15 +31,16 @@ def measure(quantizer: Quantizer, x: jax.Array, scale: jax.Array | None, count: 
     if not x.size:
         return jnp.zeros(WIDTH, jnp.float32)
     amax = floats.amax(x)
-    if quantizer.measures_unset:
-        scale = quantizer.tensor_scale(scale, amax)
-    quantized = quantizer(x, scale)
-    restored, finite = quantized.dequantize(), jnp.isfinite(x)
+    if number_format.measures_unset:
+        scale = delayed_or_measured(number_format, scale, amax)
+    quantized = quantize(x, number_format, scale)
+    restored = quantized.dequantize()
+    finite = jnp.isfinite(x)
     if scale is None:  # that of the block with the amax
-        scale = floats.divide(1.0, quantizer(amax.reshape(1, 1)).scale_inv.reshape(()))
+        scale = floats.divide(1.0, quantize(amax.reshape(1, 1), number_format).scale_inv.reshape(()))
     # A value that only rounds to the largest FP8 number is not clipped: the scale is meant to put the amax there.
-    half_step = float(jnp.finfo(quantizer.dtype).eps) * 2.0 ** (math.floor(math.log2(quantizer.fp8_max)) - 1)
-    clipped = jnp.abs(x) > (quantizer.fp8_max + half_step) * quantized.expanded_scale_inv()
+    half_step = float(jnp.finfo(number_format.dtype).eps) * 2.0 ** (math.floor(math.log2(number_format.largest)) - 1)
+    clipped = jnp.abs(x) > (number_format.largest + half_step) * quantized.expanded_scale_inv()
     flushed = finite & (x != 0) & (restored == 0)
     faults = [jnp.sum(mask, dtype=jnp.float32) for mask in (clipped, flushed, ~finite)]
     counts = jnp.stack([jnp.float32(x.size) if count is None else count, *faults])

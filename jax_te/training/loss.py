@@ -17,12 +17,13 @@ from jax_te.backend.labels import label
 from jax_te.backend.layout import Layout
 from jax_te.kernels import cast, softmax
 from jax_te.kernels.groups import BLOCK
-from jax_te.products.dense import check_types, check_width
+from jax_te.products.dense import check_types
+from jax_te.products.dense_rule import check_width
 from jax_te.products.product import Mode, Needs, Observation, Product, calibrate, in_high_precision, weight_operand
 from jax_te.products.vjp import Residual, Rule, instantiated
+from jax_te.quantization.blocks import padded
 from jax_te.quantization.operand import Operand, Request
-from jax_te.quantization.quantizer import QuantizedTensor, padded
-from jax_te.recipes import Float8BlockScaling, MXFP8BlockScaling
+from jax_te.quantization.tensor import QuantizedTensor
 from jax_te.scaling.state import ScalingState
 from jax_te.training.loss_passes import Pass, Tokens, on_devices
 
@@ -107,9 +108,9 @@ def linear_cross_entropy(
 def _layout_for(mode: Mode, leading: tuple[int, ...], vocabulary: int) -> Layout | None:
     """The mesh's, if its devices can share these tokens. Its tensor axis cuts the vocabulary, if that divides."""
     layout = Layout.current()
-    if layout is None or layout.own(leading) is None or mode.measures or isinstance(mode.recipe, MXFP8BlockScaling):
+    if layout is None or layout.own(leading) is None or mode.measures or mode.block_length not in (1, BLOCK):
         return None
-    multiple = layout.size(layout.tensor) * (BLOCK if isinstance(mode.recipe, Float8BlockScaling) else 1)
+    multiple = layout.size(layout.tensor) * mode.block_length
     return layout if vocabulary % multiple == 0 else layout.without_tensor_parallelism()
 
 

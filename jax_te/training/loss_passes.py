@@ -15,11 +15,12 @@ from jax_te.backend.labels import label
 from jax_te.backend.layout import Axes, Layout
 from jax_te.kernels import cast, softmax
 from jax_te.kernels.matmul import evaluate
+from jax_te.kernels.softmax_steps import Softmax, SoftmaxGradient
 from jax_te.kernels.steps import BoundStep, run_in_float32
-from jax_te.products.per_device import DeviceMode, reported, spec_along
 from jax_te.products.product import Mode, Needs, Observation
+from jax_te.products.sharded.per_device import DeviceMode, reported, spec_along
+from jax_te.quantization.formats import Role
 from jax_te.quantization.operand import Operand, Request
-from jax_te.quantization.quantizer import Role
 
 _MOST_LOGITS = 1 << 30  # in one chunk
 _MOST_UNROLLED = 4  # chunks; a loop would have to clear the kernel's gradient first, and copy it in each turn
@@ -48,7 +49,7 @@ class Pass:
     """The settings of a pass. On one of several devices, `over` covers its share of the vocabulary, along `shared`."""
 
     mode: Mode
-    over: softmax.Softmax
+    over: Softmax
     z_loss: float
     chunks: int | None
     shared: Axes = ()
@@ -107,7 +108,7 @@ class Pass:
         if cotangent is None:
             return losses, None
         of_total = cotangent * validity * (1 + 2 * self.z_loss * total if self.z_loss else 1)
-        return losses, (BoundStep(softmax.SoftmaxGradient(self.over), (total, of_total, -cotangent, labels)),)
+        return losses, (BoundStep(SoftmaxGradient(self.over), (total, of_total, -cotangent, labels)),)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """Kernels are chosen by the arrays that they take."""
 
 import inspect
+import itertools
 from pathlib import Path
 
 import jax
@@ -77,26 +78,30 @@ def test_arrays_on_the_cpu_of_a_gpu_host_get_references():
         assert_close(grads, jax.jit(step)(layer(), X), 0.1)
 
 
-def test_a_layer_reaches_its_kernel_through_five_files(monkeypatch):
+def test_a_layer_reaches_its_kernel_without_doubling_back(monkeypatch):
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    root, seen, wgmma = Path(te.__file__).parent, set(), plgpu.wgmma
+    root, seen, wgmma = Path(te.__file__).parent, [], plgpu.wgmma
 
     def noting(*args):
-        seen.update(Path(frame.filename) for frame in inspect.stack(0))
+        seen[:] = (Path(frame.filename) for frame in reversed(inspect.stack(0)))
         return wgmma(*args)
 
     monkeypatch.setattr(plgpu, "wgmma", noting)
     model = tenn.Linear(384, 192, recipe=te.Float8CurrentScaling(), rngs=nnx.Rngs(0))
     with devices.assume_gpu(multiprocessors=7):
         jax.eval_shape(model, np.ones((8, 384), np.float32))
-    assert {file.relative_to(root).as_posix() for file in seen if file.is_relative_to(root)} == {
+    files = [file.relative_to(root).as_posix() for file in seen if file.is_relative_to(root)]
+    on_the_host = files[: files.index("kernels/hopper/main_loop.py")]
+    assert [file for file, _ in itertools.groupby(on_the_host)] == [
         "nnx/layers/linear.py",
         "products/dense.py",
         "products/vjp.py",
+        "products/dense_rule.py",
         "kernels/matmul.py",
+        "kernels/table.py",
         "kernels/hopper/matmul.py",
-    }
+    ]
 
 
 @pytest.mark.devices(2)

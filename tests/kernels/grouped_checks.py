@@ -9,23 +9,24 @@ import numpy as np
 
 from jax_te.kernels import cast, grouped_cast
 from jax_te.kernels.groups import Groups
+from jax_te.quantization.formats import WHOLE_ROW, NumberFormat, ScaleType
 from jax_te.quantization.operand import Request
-from jax_te.quantization.quantizer import WHOLE_ROW, QuantizedTensor, Quantizer
+from jax_te.quantization.tensor import QuantizedTensor
 from tests.helpers import assert_close, assert_same_bits
 from tests.kernels.test_kernels import BF16, E4M3, E5M2, STEPS, lowered_for_cuda, normal, settled
 
-QUANTIZERS = {
-    "tensor": Quantizer(E5M2),
-    "1x128": Quantizer(E4M3, (1, 128), "power_of_two"),
-    "1x128 float32": Quantizer(E5M2, (1, 128)),
-    "128x128": Quantizer(E4M3, (128, 128), "power_of_two"),
-    "128x128 float32": Quantizer(E4M3, (128, 128)),
-    "row": Quantizer(E4M3, (1, WHOLE_ROW)),
+FORMATS = {
+    "tensor": NumberFormat(E5M2),
+    "1x128": NumberFormat(E4M3, (1, 128), ScaleType.POWER_OF_TWO),
+    "1x128 float32": NumberFormat(E5M2, (1, 128)),
+    "128x128": NumberFormat(E4M3, (128, 128), ScaleType.POWER_OF_TWO),
+    "128x128 float32": NumberFormat(E4M3, (128, 128)),
+    "row": NumberFormat(E4M3, (1, WHOLE_ROW)),
 }
 
 
 def both_layouts(name, **fields):
-    return Request(QUANTIZERS[name], rowwise=True, columnwise=True, **fields)
+    return Request(FORMATS[name], rowwise=True, columnwise=True, **fields)
 
 
 def uneven(seed, shape, dtype=jnp.bfloat16):

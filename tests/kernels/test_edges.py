@@ -12,8 +12,10 @@ from flax import nnx
 import jax_te as te
 import jax_te.nnx as tenn
 from jax_te.kernels import cast, matmul, matmul_activation
+from jax_te.quantization.formats import WHOLE_ROW, NumberFormat, ScaleType
 from jax_te.quantization.operand import Recast, Request
-from jax_te.quantization.quantizer import WHOLE_ROW, QuantizedTensor, Quantizer
+from jax_te.quantization.quantizer import quantize
+from jax_te.quantization.tensor import QuantizedTensor
 from tests.helpers import assert_close, assert_same_bits
 from tests.kernels import test_kernel_suite
 from tests.kernels.test_kernels import (
@@ -77,7 +79,7 @@ def test_casts(name, shape, dtype):
 )
 def test_casts_in_blocks(name, shape, dtype, block):
     steps, x = norm_steps(True, shape[1]) if "norm" in name else STEPS[name], normal(0, shape, dtype)
-    request = dataclasses.replace(WITH_SUMS, quantizer=Quantizer(E4M3, block, "power_of_two"))
+    request = dataclasses.replace(WITH_SUMS, number_format=NumberFormat(E4M3, block, ScaleType.POWER_OF_TWO))
     passes = [(cast.forward, cast.forward_reference, (x, None))]
     if name == "swiglu":
         passes.append((cast.backward, cast.backward_reference, (x, x[:, ::2], None, None)))
@@ -118,7 +120,7 @@ def test_activations_and_biases_in_the_epilogue(name, rows, width):
     a, b = fp8_matrix(0, (rows, 208), E4M3), fp8_matrix(0, (full, 208), E4M3)
     up = matmul.PendingMatmul(a, b, 9 + normal(2, full), None, BF16, False, "fprop")
     down = matmul.PendingMatmul(a, dataclasses.replace(b, data=b.data[:width]), None, None, BF16, True, "dgrad")
-    recast = Recast(SCALES, Request(BOTH.quantizer, columnwise=True, column=1))
+    recast = Recast(SCALES, Request(BOTH.number_format, columnwise=True, column=1))
 
     def together(up, down):
         y, activated = matmul_activation.forward(steps, up, SCALES, BOTH)
@@ -193,9 +195,9 @@ def test_matrices_that_are_one_tile_wide(recipe, dtype, inner):
 @pytest.mark.gpu
 def test_a_constant_that_xla_quantizes_while_it_compiles():
     """Folding a `copysign` of a transposed constant, XLA takes the signs from the wrong places."""
-    x, quantizer = normal(0, (2, 64, 128)), Quantizer(E4M3, (1, WHOLE_ROW))
+    x, by_rows = normal(0, (2, 64, 128)), NumberFormat(E4M3, (1, WHOLE_ROW))
 
     def columnwise(x):
-        return quantizer(jnp.asarray(x).reshape(128, 128).T).data
+        return quantize(jnp.asarray(x).reshape(128, 128).T, by_rows).data
 
     assert_same_bits(jax.jit(lambda: columnwise(x))(), jax.jit(columnwise)(x))

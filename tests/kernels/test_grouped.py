@@ -1,5 +1,6 @@
 """The kernels for fine-grained scales and for groups on a Hopper GPU, and their lowering on any machine."""
 
+import dataclasses
 import functools
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import jax_te as te
+from jax_te.backend.versions import MOSAIC_MIXES_FP8_TYPES
 from jax_te.kernels import cast, grouped_matmul, matmul
 from tests.kernels import grouped_checks as checks
 from tests.kernels.test_kernels import STEPS, lowered_for_cuda, normal
@@ -19,15 +21,24 @@ LARGE_ROUTINGS = [(2431, 0, 1, 768, 1000), (100, 3001, 255, 257, 0)]
 
 
 @pytest.mark.parametrize(
-    ("recipe", "kernels"), [(te.DelayedScaling(), 6), (te.Float8BlockScaling(), 6), (te.Float8RowScaling(), 9)], ids=str
+    ("recipe", "kernels"),
+    [
+        (te.DelayedScaling(), 9),
+        (te.DelayedScaling(match_te=True), 6),
+        (te.Float8BlockScaling(), 6),
+        (te.Float8RowScaling(), 9),
+    ],
+    ids=str,
 )
 def test_a_ragged_step_lowers_to_kernels_alone(recipe, kernels):
+    """Three products and three casts. A cast that may have to measure its tensor first has one more kernel."""
+
     def step(x, weight, sizes, state):
         return te.value_and_grad(lambda p, state: te.ragged_dot(*p, sizes, state).sum())((x, weight), state)
 
     args = normal(0, (200, 256)), normal(1, (2, 256, 128)), np.int32([1, 2]), te.ScalingState.create(recipe, (2,))
-    if recipe.fp8_format == te.Format.HYBRID and not matmul.MIXES_TYPES:
-        args = *args[:3], te.ScalingState.create(te.DelayedScaling(fp8_format=te.Format.E4M3), (2,))
+    if recipe.fp8_format == te.Format.HYBRID and not MOSAIC_MIXES_FP8_TYPES:
+        args = *args[:3], te.ScalingState.create(dataclasses.replace(recipe, fp8_format=te.Format.E4M3), (2,))
     text = lowered_for_cuda(step, *args)
     assert text.count("@mosaic_gpu") == kernels and "dot_general" not in text
 

@@ -10,15 +10,16 @@ import pytest
 import jax_te as te
 from jax_te.backend import devices
 from jax_te.kernels import cast, matmul, matmul_activation
+from jax_te.quantization.formats import NumberFormat, ScaleType
 from jax_te.quantization.operand import Recast, Request
-from jax_te.quantization.quantizer import QuantizedTensor, Quantizer
+from jax_te.quantization.tensor import QuantizedTensor
 from tests.helpers import assert_close, assert_same_bits
 from tests.kernels.test_kernels import BF16, BOTH, E4M3, E5M2, SCALES, STEPS, fp8_matrix, norm_steps, normal, run_kernel
 
 pytestmark = pytest.mark.gpu
 ROWS, WIDTH = 256, 512
 NORM, SWIGLU = norm_steps(True, WIDTH), STEPS["swiglu"]
-BLOCKS = Request(Quantizer(E4M3, (1, 128), "power_of_two"), rowwise=True, columnwise=True)
+BLOCKS = Request(NumberFormat(E4M3, (1, 128), ScaleType.POWER_OF_TWO), rowwise=True, columnwise=True)
 
 
 def layouts(*operands):
@@ -37,7 +38,7 @@ def activation_in_product(x):
 
 
 def gradient_in_product(x):
-    recast = Recast(SCALES, Request(BOTH.quantizer, columnwise=True))
+    recast = Recast(SCALES, Request(BOTH.number_format, columnwise=True))
     return layouts(*matmul_activation.backward(SWIGLU, x, product(x, WIDTH // 2), SCALES, BOTH, recast)[::2])
 
 

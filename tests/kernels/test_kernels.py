@@ -11,17 +11,20 @@ import pytest
 
 import jax_te as te
 from jax_te.backend import devices
+from jax_te.backend.versions import MOSAIC_MIXES_FP8_TYPES
 from jax_te.kernels import cast, matmul, matmul_activation
+from jax_te.kernels.hopper import limits
 from jax_te.kernels.steps import ACTIVATIONS, Activation, BoundStep, Norm
+from jax_te.quantization.formats import NumberFormat
 from jax_te.quantization.operand import Recast, Request
-from jax_te.quantization.quantizer import QuantizedTensor, Quantizer
+from jax_te.quantization.tensor import QuantizedTensor
 from tests.helpers import assert_close, assert_same_bits, relative_error
 
 E4M3, E5M2 = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2)
-GRADIENT = E5M2 if matmul.MIXES_TYPES else E4M3
+GRADIENT = E5M2 if MOSAIC_MIXES_FP8_TYPES else E4M3
 BF16 = jnp.dtype(jnp.bfloat16)
 SCALES = np.float32([1, 37.3, 1, 1, 1])
-BOTH = Request(Quantizer(E4M3), rowwise=True, columnwise=True, amax=True, column=1)
+BOTH = Request(NumberFormat(E4M3), rowwise=True, columnwise=True, amax=True, column=1)
 
 
 def normal(seed, shape, dtype=jnp.bfloat16):
@@ -29,7 +32,7 @@ def normal(seed, shape, dtype=jnp.bfloat16):
 
 
 def lowered_for_cuda(fn, *args):
-    with contextlib.nullcontext() if not devices.target_of().obstacle else devices.assume_gpu():
+    with contextlib.nullcontext() if devices.compute_capability() == devices.HOPPER else devices.assume_gpu():
         return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
 
 
@@ -80,7 +83,7 @@ def test_stage_kernels_lower_for_cuda(name):
 @pytest.mark.parametrize("scales", [SCALES, SCALES * np.float32(8e36), None], ids=["delayed", "huge", "current"])
 @pytest.mark.parametrize(("dtype", "fp8"), [(jnp.bfloat16, E4M3), (jnp.float16, E5M2), (jnp.float32, E4M3)], ids=str)
 def test_the_cast_kernel_gives_the_reference_bits(dtype, fp8, scales):
-    request = dataclasses.replace(BOTH, quantizer=Quantizer(fp8))
+    request = dataclasses.replace(BOTH, number_format=NumberFormat(fp8))
     kernel, reference = (functools.partial(f, (), request=request) for f in (cast.forward, cast.forward_reference))
     x = normal(0, (192, 320), np.float32) * np.logspace(-6, 3, 192, dtype=np.float32)[:, None]
     awkward = x.copy()
@@ -114,7 +117,7 @@ def test_fused_stages_match_their_references(name):
     np.testing.assert_array_equal(*visible)
     if "norm" not in name:
         args = x, normal(3, (192, 128 if name.endswith("glu") else 256)), None, scales
-        request = dataclasses.replace(BOTH, quantizer=Quantizer(E5M2), column_sum=True)
+        request = dataclasses.replace(BOTH, number_format=NumberFormat(E5M2), column_sum=True)
         kernel, reference = (
             functools.partial(f, STEPS[name], request=request) for f in (cast.backward, cast.backward_reference)
         )
@@ -144,7 +147,7 @@ def test_the_product_with_bias_and_addend(shape, dtype):
 def test_mixed_types_take_the_xla_path_where_jax_has_no_kernel_for_them():
     a, b = fp8_matrix(0, (128, 128), E5M2), fp8_matrix(1, (128, 128), E4M3)
     text = lowered_for_cuda(functools.partial(matmul.matmul, dtype=BF16, split=True), a, b)
-    assert ("mosaic_gpu" in text) == (jax.__version_info__ >= (0, 11)) == (matmul.uncovered(a, b) is None)
+    assert ("mosaic_gpu" in text) == (jax.__version_info__ >= (0, 11)) == (limits.matmul(a, b) is None)
 
 
 @pytest.mark.gpu
@@ -201,11 +204,11 @@ def test_an_activation_gradient_in_the_epilogue_of_a_product(name, rows):
     product = matmul.PendingMatmul(a, b, None, None, BF16, True, "dgrad")
     x, request = (
         normal(2, (rows, 3072 * (1 + (name == "swiglu")))),
-        dataclasses.replace(BOTH, quantizer=Quantizer(E5M2)),
+        dataclasses.replace(BOTH, number_format=NumberFormat(E5M2)),
     )
 
     def both_ways(x, product):
-        recast = Recast(SCALES * 3, Request(BOTH.quantizer, columnwise=True, column=1))
+        recast = Recast(SCALES * 3, Request(BOTH.number_format, columnwise=True, column=1))
         together, _, output = matmul_activation.backward(STEPS[name], x, product, SCALES, request, recast)
         apart = cast.backward(STEPS[name], x, matmul.evaluate(product), None, SCALES, request)[0]
         return (together, apart), (output, cast.forward(STEPS[name], x, recast.scales, recast.request))

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_te as te
 from jax_te.backend import devices
-from jax_te.kernels import matmul
+from jax_te.backend.versions import MOSAIC_MIXES_FP8_TYPES
 from tests.helpers import assert_close, equations
 from tests.products.test_sharding import DELAYED, build, inputs, step
 
@@ -32,7 +32,7 @@ def test_under_shard_map_each_kernel_takes_its_own_shard():
     kernels = [line for line in text.splitlines() if "@mosaic_gpu" in line]
     assert kernels and all("3072x" not in line.rpartition(" : ")[2] for line in kernels)
     primitives = {equation.primitive.name for equation in equations(traced.jaxpr.jaxpr)}
-    assert "all_gather" not in primitives and ("dot_general" in primitives) != matmul.MIXES_TYPES
+    assert "all_gather" not in primitives and ("dot_general" in primitives) != MOSAIC_MIXES_FP8_TYPES
 
 
 @pytest.mark.gpu

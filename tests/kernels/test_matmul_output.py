@@ -18,12 +18,13 @@ from jax_te.kernels import cast, matmul, matmul_output
 from jax_te.kernels.heads import Heads
 from jax_te.kernels.steps import BoundStep, Norm
 from jax_te.nnx import ops
-from jax_te.quantization.quantizer import Quantizer
+from jax_te.quantization.formats import NumberFormat, format_of
+from jax_te.quantization.quantizer import quantize
 from tests.helpers import assert_close, assert_same_bits
 from tests.kernels.test_edges import WITH_SUMS, without_filling
 from tests.kernels.test_kernels import BF16, E4M3, SCALES, assert_operands_agree, fp8_matrix, normal, run_kernel
 
-BLOCKS = Quantizer.of(te.Float8BlockScaling(), "input"), Quantizer.of(te.Float8BlockScaling(), "weight")
+BLOCKS = format_of(te.Float8BlockScaling(), "input"), format_of(te.Float8BlockScaling(), "weight")
 # The step, the rows, the rotary width, and the number of angle tables.
 HEADS = {
     "split": (Heads(3, 3, 64), 200, 0, 0),
@@ -52,7 +53,7 @@ def test_heads_in_the_epilogue(name):
     product = matmul.PendingMatmul(a, b, 9 + normal(2, width), None, BF16, False, "fprop")
     ours, expected = (
         run_kernel(matmul_output.forward, op, product),
-        jax.jit(matmul_output.forward_reference)(op, product),
+        jax.jit(matmul_output.heads_apart)(op, product),
     )
     assert_close(ours[1], expected[1], 1e-4)
     if op.step.norm:
@@ -63,10 +64,10 @@ def test_heads_in_the_epilogue(name):
 def test_the_gradient_of_heads_in_the_cast(name):
     (op, rows), scales = bound(name), None if name == "rope, then norm" else SCALES
     y, dy = normal(0, (rows, op.step.width)), tuple(normal(7 + n, (rows, w)) for n, w in enumerate(op.step.widths))
-    gradient, (of_op,), _ = run_kernel(
-        functools.partial(matmul_output.backward, request=WITH_SUMS), (op,), y, dy, scales
+    gradient, of_op = run_kernel(functools.partial(matmul_output.backward, request=WITH_SUMS), op, y, dy, scales)
+    expected, of_norm = jax.jit(functools.partial(matmul_output.heads_gradient_reference, request=WITH_SUMS))(
+        op, y, dy, scales
     )
-    expected, of_norm = jax.jit(functools.partial(matmul_output.heads_reference, request=WITH_SUMS))(op, y, dy, scales)
     assert_operands_agree(without_filling(gradient, rows), expected)
     assert_close(of_op.params[1:], of_norm, 1e-5)
 
@@ -75,12 +76,14 @@ def test_the_gradient_of_heads_in_the_cast(name):
 def test_dropout_has_one_mask_in_both_passes_and_apart(rows, width, in_blocks):
     key, addend, dy = jax.random.key(0), normal(2, (rows, width)), normal(3, (rows, width))
     op, (a, b) = dropout_step((rows,), 0.25, key), (normal(n, (size, 256)) for n, size in enumerate((rows, width)))
-    quantizers = BLOCKS if in_blocks else (Quantizer(E4M3),) * 2
-    product = matmul.PendingMatmul(quantizers[0](a), quantizers[1](b), normal(4, width), addend, BF16, True, "fprop")
-    request, scales = dataclasses.replace(WITH_SUMS, quantizer=quantizers[0]), None if in_blocks else SCALES
+    formats = BLOCKS if in_blocks else (NumberFormat(E4M3),) * 2
+    product = matmul.PendingMatmul(
+        quantize(a, formats[0]), quantize(b, formats[1]), normal(4, width), addend, BF16, True, "fprop"
+    )
+    request, scales = dataclasses.replace(WITH_SUMS, number_format=formats[0]), None if in_blocks else SCALES
 
     def both(op, product, dy):
-        return matmul_output.forward(op, product)[1], matmul_output.backward((op,), None, dy, scales, request)[0]
+        return matmul_output.forward(op, product)[1], matmul_output.backward(op, None, dy, scales, request)[0]
 
     y, gradient = run_kernel(both, op, product, dy)
     alone = matmul.evaluate(dataclasses.replace(product, addend=None, dtype=jnp.dtype("float32")))

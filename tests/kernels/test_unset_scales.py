@@ -12,8 +12,9 @@ from jax_te.kernels.groups import Groups
 from jax_te.kernels.heads import Heads
 from jax_te.kernels.steps import BoundStep, Norm
 from jax_te.quantization import floats
+from jax_te.quantization.formats import NumberFormat
 from jax_te.quantization.operand import Recast
-from jax_te.quantization.quantizer import UNSET, Quantizer
+from jax_te.quantization.quantizer import UNSET, quantize, scale_for
 from tests.helpers import assert_same_bits
 from tests.kernels.test_kernels import BF16, BOTH, E4M3, SCALES, STEPS, fp8_matrix, normal, run_kernel, settled
 
@@ -22,14 +23,14 @@ UNSET_SCALES = np.float32([1, UNSET, 1, 1, 1])
 
 
 def product(x, columns):
-    a = Quantizer(E4M3)(x)
+    a = quantize(x, NumberFormat(E4M3))
     return matmul.PendingMatmul(a, fp8_matrix(1, (columns, x.shape[1]), E4M3), None, None, BF16, True, "")
 
 
 def heads(x, scales, request):
     step = Heads(2, 1, 64, norm=Norm(subtract_mean=False))
     op = BoundStep(step, (normal(1, (1, len(x), 64), np.float32), normal(2, (2, 64))))
-    return matmul_output.backward((op,), x[:, :192], jnp.split(x, [128, 192], axis=1), scales, request)[0]
+    return matmul_output.backward(op, x[:, :192], tuple(jnp.split(x, [128, 192], axis=1)), scales, request)[0]
 
 
 def recast_in_product(x, scales, request):
@@ -50,7 +51,7 @@ CASTS = {
 
 
 def measuring(request):
-    return dataclasses.replace(request, quantizer=dataclasses.replace(request.quantizer, measures_unset=True))
+    return dataclasses.replace(request, number_format=dataclasses.replace(request.number_format, measures_unset=True))
 
 
 def check(kernel, x, run):
@@ -62,7 +63,7 @@ def check(kernel, x, run):
 
     small = SCALES / 1000
     assert_same_bits(settled(run(ours, x, small)), expected := settled(run(given, x, small)))
-    measured = np.full(5, BOTH.quantizer.scale_for(expected.amax))
+    measured = np.full(5, scale_for(BOTH.number_format, expected.amax))
     assert_same_bits(settled(run(ours, x, UNSET_SCALES)), settled(run(given, x, measured)))
 
 

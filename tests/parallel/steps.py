@@ -39,11 +39,12 @@ def loss(model, tokens, labels, ids):
     return model.loss(tokens, labels, segment_ids=ids, chunks=1)
 
 
-def build(kind, recipe, dtype=jnp.float32, **changes):
+def build(kind, recipe, dtype=jnp.float32, sets_scales=True, **changes):
     config = tenn.LanguageModelConfig(**SIZES[kind] | dict(init_std=0.1) | changes)
     model = tenn.LanguageModel(config, recipe=recipe, dtype=dtype, rngs=nnx.Rngs(0))
     for _, node in nnx.iter_graph(model):
-        if getattr(node, "amax_history", None) is not None:  # scales that suit these values, and differ by expert
+        # Scales that suit these values, and differ by expert.
+        if sets_scales and getattr(node, "amax_history", None) is not None:
             spread = 1 + jnp.arange(node.scale[...].size).reshape(node.scale.shape) % 7 / 10
             node.scale[...] = spread * jnp.array([20.0, 300.0, 1.0, 1e5, 1.0], ndmin=spread.ndim)
     return model

@@ -1,5 +1,6 @@
 """What the program for eight H100s holds: the kernels of one, and the collectives of docs/devices.md."""
 
+import dataclasses
 import importlib.util
 import re
 from collections import Counter
@@ -90,11 +91,13 @@ def test_a_layer_keeps_its_fused_kernels_on_a_mesh(recipe, axis_type):
 
 
 @pytest.mark.devices(4)
-def test_all_amaxes_cross_in_one_collective():
+@pytest.mark.parametrize(("match_te", "for_unset_scales"), [(True, 0), (False, 2 * (4 + 2))])
+def test_all_amaxes_cross_in_one_collective(match_te, for_unset_scales):
+    """To measure an unset scale, each of a layer's four sharded weights and two exchanges takes a small one too."""
     with jax.set_mesh(mesh_of(data=2, expert=2)), devices.assume_gpu((8, 0), count=4):
-        model = jax.jit(lambda: build("experts", DELAYED, num_layers=2))()
+        model = jax.jit(lambda: build("experts", dataclasses.replace(DELAYED, match_te=match_te), num_layers=2))()
         found = explain_text(jax.jit(step).lower(model, *batch()).compile().as_text()).collectives
+    of_all_states, *others = [each for each in found if (each.kind, each.dtype) == ("all-reduce", "int32")]
     states = 2 * (2 + 2 * 4)
-    assert [(each.shape, each.count) for each in found if (each.kind, each.dtype) == ("all-reduce", "int32")] == [
-        ((states * 6,), 1)
-    ]
+    assert (of_all_states.shape, of_all_states.count) == ((states * 6,), 1)
+    assert sum(each.count for each in others) == for_unset_scales

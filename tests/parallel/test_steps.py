@@ -14,8 +14,9 @@ import jax_te.nnx as tenn
 from jax_te.backend import devices, layout
 from jax_te.diagnostics.explanation import explain_text
 from jax_te.functional.exchange import Encoding, Slices, move
-from jax_te.quantization.quantizer import Quantizer
-from tests.helpers import assert_close, assert_same_bits, equations, exhaustive
+from jax_te.quantization.formats import NumberFormat, ScaleType
+from jax_te.quantization.quantizer import UNSET, quantize
+from tests.helpers import assert_close, assert_same_bits, equations, exhaustive, relative_error
 from tests.parallel.steps import (
     DELAYED,
     ON_A_GPU,
@@ -65,6 +66,22 @@ def test_a_step_equals_that_of_one_device(kind, recipe, sizes, options):
     expected = on_one_device(kind, recipe, **options)
     with devices.assume_gpu((8, 0), count=8):  # the path of several GPUs, with the references in the kernels' place
         assert_same_step(run(kind, recipe, mesh_of(**sizes), **options), expected)
+
+
+@eight
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [("experts", dict(data=2, expert=4)), pytest.param("dense", dict(data=4, model=2), marks=exhaustive)],
+    ids=["experts", "dense"],
+)
+def test_a_first_step_is_as_accurate_as_current_scaling(kind, sizes):
+    def error(step):
+        ours, exact = (np.concatenate([leaf.ravel() for leaf in each[1]]) for each in (step, on_one_device(kind, None)))
+        return relative_error(ours, exact)
+
+    with devices.assume_gpu((8, 0), count=8):
+        first = run(kind, DELAYED, mesh_of(**sizes), sets_scales=False)
+    assert error(first) < 1.2 * error(on_one_device(kind, CURRENT))
 
 
 @eight
@@ -141,11 +158,15 @@ def test_a_ragged_product_runs_on_each_devices_rows():
     """A device has 40 rows of each weight, which a Hopper cast fills up to 64."""
     x, weights = np.random.default_rng(0).normal(size=(29, 320)), np.random.default_rng(1).normal(size=(3, 320, 64)) / 9
 
-    def gradient(operands):
-        def total(operands, state):
-            return jnp.sin(te.ragged_dot(*operands, jnp.array([9, 0, 17]), state)).sum()
+    @te.value_and_grad
+    def from_state(operands, state):
+        return jnp.sin(te.ragged_dot(*operands, jnp.array([9, 0, 17]), state)).sum()
 
-        return te.value_and_grad(total)(operands, te.ScalingState.create(DELAYED, (3,)))
+    *_, settled = jax.jit(from_state)((x, weights), te.ScalingState.create(DELAYED, (3,)))
+    settled = jax.device_get(settled)
+
+    def gradient(operands):
+        return from_state(operands, settled)
 
     expected = jax.jit(gradient)((x, weights))
     in_the_kernels_shapes = devices.Target(devices.HOPPER, 132, count=8, is_certain=False)
@@ -155,15 +176,18 @@ def test_a_ragged_product_runs_on_each_devices_rows():
     assert "all_gather" in {equation.primitive.name for equation in equations(traced.jaxpr.jaxpr)}
 
 
-@pytest.mark.parametrize("block", [None, (1, 128)])
-def test_rows_that_went_as_fp8_are_quantized_as_they_would_have_been(block):
+@pytest.mark.parametrize(("block", "scale"), [(None, 9), (None, UNSET), ((1, 128), 9)])
+def test_rows_that_went_as_fp8_are_quantized_as_they_would_have_been(block, scale):
     rows = jnp.bfloat16(np.random.default_rng(0).uniform(-3, 3, (64, 384)))
-    quantizer, scale = Quantizer(jnp.dtype(jnp.float8_e5m2), block, "power_of_two" if block else "none"), jnp.float32(9)
-    encoding = Encoding(quantizer, 0, ())
+    number_format = NumberFormat(
+        jnp.dtype(jnp.float8_e5m2), block, ScaleType.POWER_OF_TWO if block else ScaleType.FLOAT32, measures_unset=True
+    )
+    scale = jnp.float32(scale)
+    encoding = Encoding(number_format, 0, ())
 
     @jax.jit
     def seen(rows):
-        return quantizer(rows, None if block else scale).dequantize(), jnp.abs(rows).max(1)
+        return quantize(rows, number_format, None if block else scale).dequantize(), jnp.abs(rows).max(1)
 
     arrived = jax.jit(lambda: encoding.decode(*encoding.encode(rows, jnp.array([64]), scale[None, None]), rows.dtype))()
     assert_same_bits(seen(arrived), seen(rows))

@@ -43,7 +43,7 @@ def rounded(x, recipe, role):
         height, width = 128 if getattr(recipe, f"{role}_block_scaling_dim") == 2 else 1, 128
         power_of_two = not recipe.use_f32_scales
     amax = block_amax(x, height, width)
-    scale = limit / np.where(isinstance(recipe, te.DelayedScaling) | (amax == 0), limit, amax)
+    scale = limit / np.where(getattr(recipe, "match_te", False) | (amax == 0), limit, amax)
     if power_of_two:
         scale = np.ldexp(np.float32(0.5), np.frexp(scale)[1])
     return np.clip(x * scale, -limit, limit).astype(dtype).astype(np.float64) / scale

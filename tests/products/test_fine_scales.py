@@ -13,8 +13,9 @@ from benchmarks import recipe_error
 from jax_te.backend.labels import read_label
 from jax_te.kernels import cast
 from jax_te.nnx.scaling import find_scalings
+from jax_te.quantization.formats import NumberFormat, ScaleType
 from jax_te.quantization.operand import Request
-from jax_te.quantization.quantizer import Quantizer
+from jax_te.quantization.quantizer import quantize, scale_for
 from tests.helpers import assert_close, assert_same_bits, recording
 from tests.nnx.layers.references import build
 from tests.products.oracle import BOUND, mxfp8, products, uneven, with_holes
@@ -99,10 +100,10 @@ def test_power_of_two_scales_are_the_quotient_rounded_down(dtype, source):
         quotient = np.float32(ml_dtypes.finfo(dtype).max) / amax
     quotient[np.isinf(quotient)] = np.finfo(source).max
     expected = np.ldexp(np.float32(0.5), np.frexp(quotient)[1])
-    quantizer = Quantizer(jnp.dtype(dtype), (1, 128), "power_of_two")
-    assert_same_bits(jax.jit(lambda amax: quantizer.scale_for(amax, source))(amax), expected)
+    blocks = NumberFormat(jnp.dtype(dtype), (1, 128), ScaleType.POWER_OF_TWO)
+    assert_same_bits(jax.jit(lambda amax: scale_for(blocks, amax, source))(amax), expected)
     if source is np.float32:
-        assert_same_bits(jax.jit(quantizer)(amax[:, None]).scale_inv[:, 0], 1 / expected)
+        assert_same_bits(jax.jit(lambda x: quantize(x, blocks))(amax[:, None]).scale_inv[:, 0], 1 / expected)
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
@@ -113,7 +114,7 @@ def test_mxfp8_bytes_and_scales_in_both_layouts(dtype):
     for row, amax in enumerate(edges):
         x[row, :32] = np.linspace(-1, 1, 32) * min(float(amax), 3e38)
         x[row, 0] = amax
-    request = Request(Quantizer(jnp.dtype(dtype), (1, 32), "e8m0"), rowwise=True, columnwise=True)
+    request = Request(NumberFormat(jnp.dtype(dtype), (1, 32), ScaleType.E8M0), rowwise=True, columnwise=True)
     ours = jax.jit(lambda x: cast.forward((), x, None, request))(x)
     for tensor, matrix in ((ours.rowwise, x), (ours.columnwise, x.T)):
         values, factor = mxfp8(matrix, dtype)

@@ -8,7 +8,7 @@ from flax import nnx
 import jax_te as te
 import jax_te.nnx as tenn
 from jax_te.backend import devices
-from jax_te.kernels import matmul
+from jax_te.backend.versions import MOSAIC_MIXES_FP8_TYPES
 from jax_te.products import recompute
 from tests.helpers import assert_same_bits
 from tests.kernels.test_kernels import normal
@@ -40,9 +40,11 @@ def test_the_step_is_the_same_bit_for_bit(monkeypatch):
 )
 def test_what_is_kept_on_hopper(largest_kept, keeps, matrices, monkeypatch):
     monkeypatch.setattr(recompute, "LARGEST_KEPT", largest_kept)
-    model = tenn.LayerNormMLP(256, 512, activation="swiglu", use_bias=False, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    recipe = te.DelayedScaling(match_te=True)  # under which plain `jax.vjp` takes the kernels of a tracked step
+    options = dict(activation="swiglu", use_bias=False, recipe=recipe, dtype=jnp.bfloat16)
+    model = tenn.LayerNormMLP(256, 512, **options, rngs=nnx.Rngs(0))
     with devices.assume_gpu(), te.keep_casts(keeps):
         kept = jax.eval_shape(lambda model, x: jax.vjp(lambda model, x: model(x), model, x)[1], model, X)
     assert sum(leaf.dtype == jnp.float8_e4m3fn for leaf in jax.tree.leaves(kept)) == matrices + (
-        not (keeps or matmul.MIXES_TYPES)
+        not (keeps or MOSAIC_MIXES_FP8_TYPES)
     )

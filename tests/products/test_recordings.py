@@ -9,8 +9,8 @@ from flax import nnx
 import jax_te as te
 import jax_te.nnx as tenn
 from jax_te.kernels import cast
+from jax_te.quantization.formats import NumberFormat, ScaleType, format_of
 from jax_te.quantization.operand import Request
-from jax_te.quantization.quantizer import Quantizer
 from tests.helpers import assert_close, assert_same_bits, recording
 
 pytestmark = pytest.mark.optimized
@@ -18,8 +18,8 @@ pytestmark = pytest.mark.optimized
 DTYPES = {"e4m3": jnp.dtype(jnp.float8_e4m3fn), "e5m2": jnp.dtype(jnp.float8_e5m2)}
 
 
-def quantize(quantizer, scale=None):
-    request = Request(quantizer, rowwise=True, columnwise=True)
+def quantize(number_format, scale=None):
+    request = Request(number_format, rowwise=True, columnwise=True)
     trace = recording("quantizers")[1]
     return jax.jit(lambda x, scales: cast.forward((), x, scales, request))(trace["input/x"], scale), trace
 
@@ -33,8 +33,10 @@ def as_bytes(tensor):
     [("scale_1.7", "e4m3"), ("scale_1.7", "e5m2"), ("current", "e4m3"), ("current", "e5m2"), ("current_pow2", "e4m3")],
 )
 def test_per_tensor_bytes_and_scales(kind, fmt):
-    quantizer = Quantizer(DTYPES[fmt], rounding="power_of_two" if kind == "current_pow2" else "none")
-    ours, trace = quantize(quantizer, jnp.float32([1.7]) if kind == "scale_1.7" else None)
+    number_format = NumberFormat(
+        DTYPES[fmt], scale_type=ScaleType.POWER_OF_TWO if kind == "current_pow2" else ScaleType.FLOAT32
+    )
+    ours, trace = quantize(number_format, jnp.float32([1.7]) if kind == "scale_1.7" else None)
     np.testing.assert_array_equal(as_bytes(ours.rowwise), trace[f"{kind}/{fmt}/data"])
     np.testing.assert_array_equal(as_bytes(ours.columnwise), trace[f"{kind}/{fmt}/data"].T)
     assert_same_bits((ours.rowwise.scale_inv, ours.columnwise.scale_inv), [trace[f"{kind}/{fmt}/scale_inv"][0]] * 2)
@@ -42,7 +44,7 @@ def test_per_tensor_bytes_and_scales(kind, fmt):
 
 @pytest.mark.parametrize(("kind", "role"), [("block_1x128", "input"), ("block_128x128", "weight")])
 def test_block_bytes_and_scales(kind, role):
-    ours, trace = quantize(Quantizer.of(te.Float8BlockScaling(), role))
+    ours, trace = quantize(format_of(te.Float8BlockScaling(), role))
     for layout in ("rowwise", "columnwise"):
         tensor, scales = getattr(ours, layout), trace[f"{kind}/e4m3/{layout}_scale_inv"]
         np.testing.assert_array_equal(as_bytes(tensor), trace[f"{kind}/e4m3/{layout}_data"])
@@ -73,7 +75,7 @@ def evaluate(layer, xs):
 def replay(name):
     """Yield, for each region of a recorded script, our output and state and then TE's."""
     case, trace = recording(name)
-    recipe = te.DelayedScaling(**{key: value for key, value in case["recipe"].items() if key != "class"})
+    recipe = te.DelayedScaling(**{key: value for key, value in case["recipe"].items() if key != "class"}, match_te=True)
     layer = tenn.Linear(32, 48, use_bias=False, param_dtype=jnp.bfloat16, recipe=recipe, rngs=nnx.Rngs(0))
     layer.kernel[...] = jnp.asarray(trace["init/weight"].T)
     for index, entry in enumerate(case["script"]):

@@ -16,7 +16,8 @@ import jax_te as te
 import jax_te.nnx as tenn
 from jax_te.backend import devices, hlo
 from jax_te.kernels import matmul
-from jax_te.quantization.quantizer import Quantizer
+from jax_te.quantization.formats import format_of
+from jax_te.quantization.quantizer import quantize
 from tests.helpers import assert_close, assert_same_bits
 from tests.kernels.grouped_checks import uneven
 
@@ -52,6 +53,13 @@ def step(model, x):
         return jnp.sum(jnp.sin(model(x)))
 
     return tenn.value_and_grad(loss, argnums=(0, 1))(model, x), nnx.state(model, tenn.Fp8State)
+
+
+def settled(recipe):
+    """A model whose scales a step has set. Until then, each device of a mesh may measure its own share of a tensor."""
+    model = build(recipe)
+    nnx.update(model, expected(recipe)[1])
+    return model
 
 
 @functools.cache
@@ -96,8 +104,8 @@ def assert_same_step(actual, reference):
 )
 def test_a_sharded_step_matches_one_device(layout, kind, recipe, per_shard, tmp_path):
     """`per_shard` takes the path of several GPUs, with the references in the kernels' place."""
-    mesh, reference = mesh_of(kind), expected(recipe)
-    args = shard(build(recipe), inputs(), mesh, layout)
+    mesh, reference = mesh_of(kind), jax.jit(step)(settled(recipe), inputs())
+    args = shard(settled(recipe), inputs(), mesh, layout)
     with jax.set_mesh(mesh), devices.assume_gpu((8, 0), count=8) if per_shard else contextlib.nullcontext():
         lowered = jax.jit(step).lower(*args)
         assert ("CustomSPMDPartitioning" in lowered.as_text()) == per_shard
@@ -135,9 +143,15 @@ def test_uneven_shards_give_the_right_answer(per_shard):
 )
 def test_products_with_fine_scales_are_cut_between_blocks(recipe, sizes, specs, shard_shape, monkeypatch):
     (m, k, n), mesh, seen = sizes, mesh_of(AxisType.Auto), []
-    a, b = (Quantizer.of(recipe, role)(uneven(0, (rows, k))) for role, rows in (("input", m), ("weight", n)))
+    a, b = (quantize(uneven(0, (rows, k)), format_of(recipe, role)) for role, rows in (("input", m), ("weight", n)))
     reference = matmul.reference(a, b, None, None, dtype=jnp.float32, split=True)
-    monkeypatch.setattr(matmul, "uncovered", lambda a, b: seen.append((*a.shape, b.shape[0])))
+    kernel = matmul.MATMUL
+
+    def noting_shapes(a, b, *terms, **options):
+        seen.append((*a.shape, b.shape[0]))
+        return kernel(a, b, *terms, **options)
+
+    monkeypatch.setattr(matmul, "MATMUL", noting_shapes)
     a, b = (
         dataclasses.replace(q, data=jax.device_put(q.data, NamedSharding(mesh, spec)))
         for q, spec in zip((a, b), specs, strict=True)
@@ -165,7 +179,7 @@ def test_vmap_on_a_host_with_several_gpus():
 def test_tensor_and_sequence_parallelism_under_shard_map():
     rng = np.random.default_rng(1)
     x, w1, w2 = inputs((16, 4, 32)), *(rng.normal(size=shape).astype(np.float32) / 6 for shape in ((32, 64), (64, 32)))
-    states = [te.ScalingState.create(DELAYED)] * 2
+    fresh = [te.ScalingState.create(DELAYED)] * 2
 
     def mlp(weights, states, x):
         return te.einsum(
@@ -180,10 +194,9 @@ def test_tensor_and_sequence_parallelism_under_shard_map():
             mlp(weights, states, jax.lax.all_gather(x, "model", tiled=True)), "model", tiled=True
         )
 
-    one, many = (
-        jax.jit(te.value_and_grad(lambda *args, f=f: jnp.sin(f(*args)).sum()))((w1, w2), states, x)
-        for f in (mlp, parallel)
-    )
+    on_one, on_many = (jax.jit(te.value_and_grad(lambda *args, f=f: jnp.sin(f(*args)).sum())) for f in (mlp, parallel))
+    *_, states = on_one((w1, w2), fresh, x)  # until its scales are set, each device measures its own share
+    one, many = on_one((w1, w2), states, x), on_many((w1, w2), states, x)
     assert_close(many[:2], one[:2], 2e-3)
     for ours, theirs in zip(many[2], one[2], strict=True):
         assert np.all(

@@ -6,7 +6,8 @@ import pytest
 
 import jax_te as te
 from jax_te.quantization import floats
-from jax_te.quantization.quantizer import Quantizer, saturating_cast
+from jax_te.quantization.formats import format_of
+from jax_te.quantization.quantizer import quantize, saturating_cast
 from jax_te.scaling import amax_encoding
 from tests.helpers import assert_same_bits
 
@@ -65,6 +66,6 @@ def test_mxfp8_follows_its_definition():
     amax = np.abs(x).reshape(64, 3, 32).max(-1)
     with np.errstate(divide="ignore"):
         exponent = np.maximum(np.ceil(np.log2((amax * np.float32(1 / 448)).astype(np.float64))), -127)
-    ours = jax.jit(Quantizer.of(te.MXFP8BlockScaling(), "input"))(x)
+    ours = jax.jit(lambda x: quantize(x, format_of(te.MXFP8BlockScaling(), "input")))(x)
     assert_same_bits(ours.scale_inv, np.exp2(exponent).astype(np.float32))
     assert_same_bits(ours.data, (x * np.repeat(np.exp2(-exponent), 32, 1)).astype(ml_dtypes.float8_e4m3fn))

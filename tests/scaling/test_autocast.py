@@ -10,7 +10,7 @@ import jax_te as te
 from jax_te.scaling.scope import current_scope
 from tests.helpers import assert_close, assert_same_bits
 
-RECIPE = te.DelayedScaling(amax_history_len=4)
+RECIPE = te.DelayedScaling(amax_history_len=4, match_te=True)
 X, W = np.random.default_rng(0).normal(size=(2, 16, 16)).astype(np.float32) * np.float32([1e-3, 1])[:, None, None]
 
 

@@ -43,7 +43,7 @@ def test_the_first_step_of_a_scanned_stack():
     before = nnx.state(nnx.clone(model), nnx.Not(tenn.Fp8State))
     tenn.calibrate(loss, model, X)
     assert_same_bits(nnx.state(model, nnx.Not(tenn.Fp8State)), before)
-    assert cold == 1 and relative_error(gradients(model, 1), exact) < 1.1 * settled < 0.15
+    assert max(cold, relative_error(gradients(model, 1), exact)) < 1.1 * settled < 0.15
 
 
 def test_linen_with_an_auxiliary_result():

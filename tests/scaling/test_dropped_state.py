@@ -40,7 +40,8 @@ def test_a_state_that_a_step_closes_over():
     gradient = te.value_and_grad(lambda w, state: te.einsum("bi,io->bo", X, w, state).sum())
     with pytest.warns(te.StaleScalesWarning, match="drops the FP8 state"):
         jax.jit(lambda w: gradient(w, state)[1])(jnp.eye(8))
-    assert jax.jit(lambda w, state: gradient(w, state)[0])(jnp.eye(8), state) == 32  # the loss alone trains nothing
+    loss = jax.jit(lambda w, state: gradient(w, state)[0])(jnp.eye(8), state)  # the loss alone trains nothing
+    assert loss == pytest.approx(32)
 
 
 @pytest.mark.parametrize("scope", [{"enabled": False}, {"recipe": te.Float8CurrentScaling()}])

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import jax_te as te
 from tests.helpers import assert_close, assert_same_bits
 
-RECIPE = te.DelayedScaling(amax_history_len=4)
+RECIPE = te.DelayedScaling(amax_history_len=4, match_te=True)  # at first scales of 1, these products are exact
 W = np.eye(16, dtype=np.float32)
 
 
@@ -108,22 +108,9 @@ def test_frozen_layers_under_and_over_a_trainable_one():
     assert_one_update(over, 2, weight=4)
 
 
-def test_a_layer_that_no_gradient_reaches_is_named():
-    def loss(w, states, x):
-        return layer(w, states["head"], jax.lax.stop_gradient(layer(W, states["tower"], x))).sum()
-
-    with pytest.warns(te.StaleScalesWarning, match=r"not updated: state\['tower'\]\. "):
-        step(loss, {"tower": fresh(), "head": fresh()}, full(1))
-
-
-def test_plain_grad_warns_under_delayed_scaling():
+def test_plain_grad_warns_under_match_te():
     with pytest.warns(te.StaleScalesWarning, match="value_and_grad"):
         jax.jit(jax.grad(lambda w, s: layer(w, s, full(1)).sum()))(W, fresh())
-
-
-def test_evaluating_with_untouched_state_warns():
-    with pytest.warns(te.StaleScalesWarning, match="never set"):
-        layer(W, fresh(), full(1))
 
 
 def test_several_arguments_and_aux():

@@ -13,7 +13,8 @@ from jax.sharding import AxisType
 import jax_te as te
 import jax_te.nnx as tenn
 from jax_te.backend import devices
-from jax_te.quantization.quantizer import Quantizer
+from jax_te.quantization.formats import NumberFormat
+from jax_te.quantization.quantizer import quantize
 from tests.helpers import assert_close, equations, pairs
 
 VOCABULARY = 50
@@ -126,7 +127,7 @@ def test_a_layers_state_and_a_frozen_kernel():
     step(head, arrays["x"])
     assert np.all(head.scaling.scale[...][np.array([0, 1, 3])] != 1)
     trained = step(nnx.clone(head), arrays["x"])
-    head.kernel.set_value(Quantizer(jnp.dtype(jnp.float8_e4m3fn))(head.kernel[...]))
+    head.kernel.set_value(quantize(head.kernel[...], NumberFormat(jnp.dtype(jnp.float8_e4m3fn))))
     assert_close(step(head, arrays["x"]), trained, 1e-5)
 
 

@@ -13,7 +13,7 @@ from flax import nnx
 import jax_te as te
 from jax_te.checkpoints.stored_format import PathLike
 from jax_te.nnx.scaling import find_scalings
-from jax_te.quantization.quantizer import QuantizedTensor
+from jax_te.quantization.tensor import QuantizedTensor
 from jax_te.scaling.state import COLUMNS
 from torch_shim.checkpoints import convert, renaming
 from torch_shim.checkpoints.checkpoint import Checkpoint, Entry

@@ -14,7 +14,7 @@ from jax_te.nnx.models.config import stacked_layers
 from jax_te.nnx.models.language_model import LanguageModel
 from jax_te.nnx.scaling import Scaling, dotted, find_scalings, follow
 from jax_te.nnx.weights import FrozenWeight
-from jax_te.quantization.quantizer import QuantizedTensor
+from jax_te.quantization.tensor import QuantizedTensor
 from jax_te.scaling.state import ScalingState
 from torch_shim.checkpoints.loading.fill import from_devices, placed
 from torch_shim.checkpoints.loading.load_adam import VariablePath

@@ -15,12 +15,13 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jax_te.backend import devices
 from jax_te.kernels import dropout
-from jax_te.kernels.attention import Arrays, AttentionSettings
+from jax_te.kernels.attention_settings import Arrays, AttentionSettings
 from jax_te.kernels.hopper import attention_loop, mosaic
 from jax_te.kernels.hopper.attention_loop import BLOCK, Consumer, StreamedTile
 from jax_te.kernels.hopper.tiling import WGMMA_M
-from jax_te.quantization.quantizer import padded
+from jax_te.quantization.blocks import padded
 
 _LOG2_E = math.log2(math.e)
 _LOWEST = -1e30  # finite, so that a query that has seen no key yet gets weights of 0 and not NaN
@@ -166,8 +167,13 @@ def _per_query(table: jax.Array) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((*table.shape[:2], table.shape[3]), jnp.float32)
 
 
+def forward(operands: Arrays, settings: AttentionSettings, with_statistics: bool) -> list[jax.Array]:
+    out, statistics = _forward(operands, settings)
+    return devices.computed_once([out, statistics]) if with_statistics else [out]
+
+
 @functools.partial(jax.jit, static_argnames="settings")
-def forward(operands: Arrays, settings: AttentionSettings) -> list[jax.Array]:
+def _forward(operands: Arrays, settings: AttentionSettings) -> list[jax.Array]:
     """The output and the statistics."""
     (matrices, channels), (names, table) = _matrices(operands), _table(operands)
     tile, dtype = 128 if channels <= 128 else 64, operands["q"].dtype

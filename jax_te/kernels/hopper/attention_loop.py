@@ -183,7 +183,5 @@ def run(
         "full": {n: plgpu.Barrier(num_barriers=count) for n, count in stages.items()},
         "empty": {n: plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=count) for n, count in stages.items()},
     }
-    mesh: dict[str, Any] = {"grid": (batch_size * blocks * heads,), "grid_names": ("block",)}
-    mesh |= {"num_threads": CONSUMERS + 1, "thread_name": "warpgroup"}
-    kernel = mosaic.kernel(name, body, outputs, scratch, own_barriers=True, **mesh)
+    kernel = mosaic.kernel(name, body, outputs, scratch, blocks=batch_size * blocks * heads, warpgroups=CONSUMERS + 1)
     return kernel(held | streamed | {"table": table, "ranges": ranges})

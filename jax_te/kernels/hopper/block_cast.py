@@ -1,12 +1,12 @@
 """The Hopper kernel that maps tiles and quantizes them under scales for blocks, or for rows and columns.
 
-A warpgroup holds one 128 x 128 tile in registers, which is all that a block's scale depends on in either layout.
+A warpgroup holds one 128 x 128 tile in registers, which is all that a block's scale depends on in either layout. It
+holds the tile as two strips of 64 columns.
 """
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,60 +15,71 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from jax_te.backend import ptx
 from jax_te.kernels.groups import BLOCK, Groups
-from jax_te.kernels.hopper import mosaic, ptx, tensor_scale, tma
+from jax_te.kernels.hopper import mosaic, tensor_scale
+from jax_te.kernels.hopper.block_loader import STRIP, STRIPS, BlockLoader
 from jax_te.kernels.hopper.epilogue import CastEpilogue, tma_store
+from jax_te.kernels.hopper.mosaic import Arrays, Refs, Shapes
 from jax_te.kernels.hopper.prologue import Prologue
 from jax_te.quantization import floats
-from jax_te.quantization.operand import Operand, Request
-from jax_te.quantization.quantizer import UNSET, WHOLE_ROW, QuantizedTensor, Quantizer
+from jax_te.quantization.formats import NumberFormat, ScaleType
+from jax_te.quantization.operand import Form, Operand, Request
+from jax_te.quantization.quantizer import UNSET, scale_for
+from jax_te.quantization.tensor import QuantizedTensor
 
-_STRIP = (BLOCK, 64)
-_STRIPS = BLOCK // _STRIP[1]
-_LOADED_BYTES = 64 << 10  # leaves room for two tiles on a multiprocessor
-_AXIS = {"rowwise": 0, "columnwise": 1}  # along which a layout's scales run
+_AXIS = {"rowwise": 0, "columnwise": 1}  # along which a form's scales run
 
 
 def quantize_blocks(source: Prologue, request: Request, source_dtype: DTypeLike) -> Operand:
-    """The requested forms of the map's result. A row's scale is known only after a first pass over the whole row."""
-    quantizer, forms = request.quantizer, layouts(request)
-    assert quantizer is not None and quantizer.block is not None
-    tensors, measure = {}, ["rowwise"] if request.amax else []
-    rows, width = len(source.matrices[0]), source.width * source.parts
-    shapes = {"rowwise": (rows, width), "columnwise": (width, rows)}
-    if quantizer.block[1] == WHOLE_ROW:
-        seen = run(source, Request(), measure=forms)
-        amaxes = {n: floats.largest_across(floats.amax(seen[f"{n}_amax"], 0), request.across(n)) for n in forms}
-        scales = {name: quantizer.scale_for(amax, source_dtype) for name, amax in amaxes.items()}
-        outs = run(source, request, scales={name: scale[None] for name, scale in scales.items()}, measure=measure)
-        for name, scale in scales.items():
-            tensors[name] = QuantizedTensor(
-                outs[name], floats.divide(1.0, scale)[: shapes[name][0], None], (1, shapes[name][1])
-            )
+    """The requested forms of the prologue's result. A row's scale takes a first pass over the whole row."""
+    block = request.format.block
+    assert block is not None
+    measure: list[Form] = ["rowwise"] if request.amax else []
+    width = source.width * source.parts
+    shapes = {"rowwise": (source.rows, width), "columnwise": (width, source.rows)}
+    tensors = {}
+    if request.format.is_per_row:
+        scales = _row_scales(source, request, source_dtype)
+        outs = run(source, request, scales={form: scale[None] for form, scale in scales.items()}, measure=measure)
+        for form in request.forms:
+            rows, columns = shapes[form]
+            scale_inv = floats.divide(1.0, scales[form])[:rows, None]
+            tensors[form] = QuantizedTensor(outs[form], scale_inv, (1, columns))
     else:
         outs = run(source, request, measure=measure, source_dtype=source_dtype)
-        for name in forms:
-            scale_inv = outs[f"{name}_scale_inv"][:, : shapes[name][0] : quantizer.block[0]].T
-            tensors[name] = QuantizedTensor(outs[name], scale_inv, quantizer.block)
-    column_sum = outs["column_sum"][:, :width].sum(0) if request.column_sum else None
-    amax = outs["rowwise_amax"].ravel() if request.amax else None
-    return Operand(tensors.get("rowwise"), tensors.get("columnwise"), outs.get("plain"), amax, column_sum)
+        for form in request.forms:
+            rows, _ = shapes[form]
+            scale_inv = outs[f"{form}_scale_inv"][:, : rows : block[0]].T
+            tensors[form] = QuantizedTensor(outs[form], scale_inv, block)
+    return Operand(
+        tensors.get("rowwise"),
+        tensors.get("columnwise"),
+        outs.get("plain"),
+        amax=outs["rowwise_amax"].ravel() if request.amax else None,
+        column_sum=outs["column_sum"][:, :width].sum(0) if request.column_sum else None,
+    )
 
 
-def layouts(request: Request) -> list[str]:
-    return [name for name in _AXIS if getattr(request, name)]
+def _row_scales(source: Prologue, request: Request, source_dtype: DTypeLike) -> Arrays:
+    seen = run(source, Request(), measure=request.forms)
+    scales: Arrays = {}
+    for form in request.forms:
+        amax = floats.largest_across(floats.amax(seen[f"{form}_amax"], 0), request.across(form))
+        scales[form] = scale_for(request.format, amax, source_dtype)
+    return scales
 
 
 def run(
     source: Prologue,
     request: Request,
     *,
-    scales: dict[str, jax.Array] | None = None,
-    measure: Sequence[str] = (),
+    scales: Arrays | None = None,
+    measure: Sequence[Form] = (),
     groups: Groups | None = None,
     source_dtype: DTypeLike = jnp.float32,
     unless: jax.Array | None = None,
-) -> dict[str, jax.Array]:
+) -> Arrays:
     """One pass. Vectors come out as tables: `[tiles across, rows]` row-wise and `[tiles down, columns]` column-wise.
 
     The tables cover whole tiles, also where the matrix ends inside one.
@@ -76,191 +87,181 @@ def run(
     Args:
       source: What to quantize.
       request: The forms to write.
-      scales: For each layout, such a table or a single row of one; or under "tile", one scale for each row of tiles.
-        Without them, the blocks' own are used, and their inverses come out as "<layout>_scale_inv".
-      measure: The layouts whose "<layout>_amax" is wanted.
+      scales: For each form, such a table or a single row of one; or under "tile", one scale for each row of tiles.
+        Without them, the blocks' own are used, and their inverses come out as "<form>_scale_inv".
+      measure: The forms whose "<form>_amax" is wanted.
       groups: Takes each row of tiles from one of their blocks. The column-wise form is then `[blocks, columns, 128]`.
-      source_dtype: As for `Quantizer.scale_for`.
+      source_dtype: As for `scale_for`.
       unless: A delayed scale for each row of tiles. One block then takes each row, and skips it if its scale is set.
     """
-    rows = len(source.matrices[0]) if groups is None else groups.blocks * BLOCK
-    width, forms = source.width * source.parts, layouts(request)
-    grid = (pl.cdiv(rows, BLOCK), pl.cdiv(width, BLOCK))
-    tiles_of_a_part = pl.cdiv(grid[1], source.parts)
-    own_scales = forms if scales is None else []
-    table = {"rowwise": (grid[1], grid[0] * BLOCK), "columnwise": (grid[0], grid[1] * BLOCK)}
-    castings = {
-        "rowwise": CastEpilogue(dataclasses.replace(request, columnwise=False, amax=False), rows, width, 1, _STRIP),
-        "columnwise": CastEpilogue(Request(request.quantizer, columnwise=request.columnwise), rows, width, 1, _STRIP),
-    }
-    castings = {name: casting for name, casting in castings.items() if casting.forms}
-    loader = _Loader(source, groups)
+    loader = BlockLoader(source, groups)
+    cast = _BlockCast(loader, request, scales, measure, source_dtype)
     inputs = loader.inputs() | {f"{name}_scale": scale for name, scale in (scales or {}).items()}
-    outputs = {name: shape for w in castings.values() for name, shape in w.outputs().items() if name in w.forms}
-    if groups is not None and request.columnwise:
-        outputs["columnwise"] = outputs["columnwise"].update(shape=(grid[0], width, BLOCK))
-    vectors = {f"{name}_scale_inv": name for name in own_scales} | {f"{name}_amax": name for name in measure}
-    vectors |= {"column_sum": "columnwise"} if request.column_sum else {}
-    outputs |= {key: jax.ShapeDtypeStruct(table[name], jnp.float32) for key, name in vectors.items()}
-    scratch = loader.scratch() | {k: v for casting in castings.values() for k, v in casting.scratch(_STRIPS).items()}
-    square = bool(own_scales) and request.quantizer is not None and request.quantizer.block == (BLOCK, BLOCK)
+    scratch = loader.scratch()
+    for casting in cast.castings.values():
+        scratch |= casting.scratch(STRIPS)
+    in_a_row = cast.tiles_of_a_part * source.parts
 
-    def one_tile(index: jax.Array, ins: dict[str, Any], outs: dict[str, Any], smem: dict[str, Any]) -> None:
-        rest, part = mosaic.divide(index, source.parts)  # neighbours share their input in L2
-        i, j = mosaic.divide(rest, tiles_of_a_part)
-        j = jnp.minimum(j + part * tiles_of_a_part, grid[1] - 1)  # of an odd number, the last tile is made twice
-        strips = loader.strips(ins, smem, i, j)
-        columns = [j * BLOCK + strip * _STRIP[1] for strip in range(_STRIPS)]
-        # A tile has one vector along its rows, and one along the columns of each strip.
-        spans = {"rowwise": [pl.ds(i * BLOCK, BLOCK)], "columnwise": [pl.ds(column, _STRIP[1]) for column in columns]}
-        line = {"rowwise": j, "columnwise": i}
+    def own_tile(ins: Refs, outs: Refs, smem: Refs) -> None:
+        cast.one_tile(jax.lax.axis_index("block"), ins, outs, smem)
 
-        def store(key: str, values: Sequence[jax.Array]) -> None:
-            for span, value in zip(spans[vectors[key]], values, strict=True):
-                outs[key][line[vectors[key]], span] = value
-
-        amaxes = _amaxes(strips, {*own_scales, *measure}, square)
-        for name in measure:
-            store(f"{name}_amax", amaxes[name])
-        if request.column_sum:
-            store("column_sum", [jnp.sum(strip, axis=0) for strip in strips])
-        factors: dict[str, list[Any]] = {"rowwise": [None]}
-        for name in forms:
-            if scales is None:
-                assert request.quantizer is not None
-                pairs = [_scale_for(amax, _AXIS[name], request.quantizer, source_dtype) for amax in amaxes[name]]
-                store(f"{name}_scale_inv", [inverse for _, inverse in pairs])
-                factors[name] = [mosaic.spread(scale, _AXIS[name], _STRIP) for scale, _ in pairs]
-            elif "tile" in scales:
-                factors[name] = [ins["tile_scale"][i]]
-            else:
-                ref = ins[f"{name}_scale"].at[line[name] if len(scales[name]) > 1 else 0]
-                factors[name] = [mosaic.load_vector(ref.at[span], _AXIS[name], _STRIP) for span in spans[name]]
-        for strip, column in enumerate(columns):
-            for name, casting in castings.items():
-                casting.to_shared([strips[strip]], factors[name][strip % len(factors[name])], smem, strip)
-                if groups is not None and name == "columnwise":
-                    tma_store([casting], smem, strip, {name: outs[name].at[i]}, 0, column)
-                else:
-                    tma_store([casting], smem, strip, outs, i * BLOCK, column)
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-
-    def own_tile(*refs: dict[str, Any]) -> None:
-        one_tile(jax.lax.axis_index("block"), *refs)
-
-    def own_row_if_unset(ins: dict[str, Any], outs: dict[str, Any], smem: dict[str, Any]) -> None:
+    def own_row_if_unset(ins: Refs, outs: Refs, smem: Refs) -> None:
         row = jax.lax.axis_index("block")
 
-        @pl.loop(0, jnp.where(ins["unless"][row] == UNSET, across, 0))
+        @pl.loop(0, jnp.where(ins["unless"][row] == UNSET, in_a_row, 0))
         def _(column: jax.Array) -> None:
-            one_tile(row * across + column, ins, outs, smem)
+            cast.one_tile(row * in_a_row + column, ins, outs, smem)
             plgpu.commit_smem()  # every thread has read the buffers, so they can be filled again
 
-    across = tiles_of_a_part * source.parts
-    body, blocks = (own_tile, grid[0] * across) if unless is None else (own_row_if_unset, grid[0])
-    if unless is not None:
-        inputs["unless"] = unless
-    return mosaic.kernel("quantize_blocks", body, outputs, scratch, grid=(blocks,), grid_names=("block",))(inputs)
+    if unless is None:
+        return mosaic.kernel("quantize_blocks", own_tile, cast.outputs(), scratch, blocks=cast.down * in_a_row)(inputs)
+    kernel = mosaic.kernel("quantize_blocks", own_row_if_unset, cast.outputs(), scratch, blocks=cast.down)
+    return kernel(inputs | {"unless": unless})
 
 
-class _Loader:
-    """Brings a tile of the map's result into registers, as strips of columns."""
+class _BlockCast:
+    """The outputs of `run`, and its work on one tile."""
 
-    def __init__(self, source: Prologue, groups: Groups | None) -> None:
-        self.source, self.groups = source, groups
-        self.pieces = [
-            (n, start) for n, m in enumerate(source.matrices) for start in range(0, m.shape[1], source.width)
-        ]
-        self.dtypes = [source.matrices[n].dtype for n, _ in self.pieces]
-        tile_bytes = BLOCK * BLOCK * sum(dtype.itemsize for dtype in self.dtypes)
-        self.stages = _STRIPS if tile_bytes <= _LOADED_BYTES else 1
-
-    def inputs(self) -> dict[str, jax.Array]:
-        inputs = self.source.inputs()
-        if self.groups is not None:
-            inputs |= {"first": self.groups.block_start, "filled": self.groups.block_size}
-        return inputs
-
-    def scratch(self) -> dict[str, Any]:
-        shape, matrices = (self.stages, *_STRIP), [self.source.matrices[n] for n, _ in self.pieces]
-        return {
-            "loaded": [
-                tma.buffer_for(m.shape, shape, m.dtype) if self.groups is None else tma.shared_rows(shape, m.dtype)
-                for m in matrices
-            ],
-            "arrival": plgpu.Barrier(num_arrivals=len(self.pieces), num_barriers=_STRIPS),
+    def __init__(
+        self,
+        loader: BlockLoader,
+        request: Request,
+        scales: Arrays | None,
+        measure: Sequence[Form],
+        source_dtype: DTypeLike,
+    ) -> None:
+        self.loader = loader
+        self.request = request
+        self.scales = scales
+        self.measure = measure
+        self.source_dtype = source_dtype
+        self.own_scales = request.forms if scales is None else []  # the forms whose scales the kernel finds itself
+        self.width = loader.source.width * loader.source.parts
+        self.down = pl.cdiv(loader.rows, BLOCK)
+        self.across = pl.cdiv(self.width, BLOCK)
+        self.tiles_of_a_part = pl.cdiv(self.across, loader.source.parts)
+        # The two forms have different scales, so each has an epilogue. The plain copy goes with the row-wise one.
+        requests = {
+            "rowwise": dataclasses.replace(request, columnwise=False, amax=False),
+            "columnwise": Request(request.number_format, columnwise=request.columnwise),
         }
+        castings = {form: CastEpilogue(each, loader.rows, self.width, 1, STRIP) for form, each in requests.items()}
+        self.castings = {form: casting for form, casting in castings.items() if casting.forms}
 
-    def strips(self, ins: dict[str, Any], smem: dict[str, Any], i: Any, j: Any) -> list[jax.Array]:
-        row, source = i * BLOCK if self.groups is None else ins["first"][i], self.source
-        starts = [j * BLOCK + strip * _STRIP[1] for strip in range(_STRIPS)]
-        # A gate's halves may meet in the middle of a tile, so each strip has its own part.
-        places = [mosaic.divide(start, source.width) if source.parts > 1 else (0, start) for start in starts]
-        columns, shape = [column for _, column in places], (len(source.matrices[0]), source.width * source.parts)
-        rows, width = (size if size % BLOCK and self.groups is None else None for size in shape)
+    def outputs(self) -> Shapes:
+        outputs: Shapes = {}
+        for casting in self.castings.values():
+            outputs |= {name: shape for name, shape in casting.outputs().items() if name in casting.forms}
+        if self.loader.groups is not None and self.request.columnwise:
+            outputs["columnwise"] = outputs["columnwise"].update(shape=(self.down, self.width, BLOCK))
+        tables = {
+            "rowwise": mosaic.floats(self.across, self.down * BLOCK),
+            "columnwise": mosaic.floats(self.down, self.across * BLOCK),
+        }
+        outputs |= {f"{form}_scale_inv": tables[form] for form in self.own_scales}
+        outputs |= {f"{form}_amax": tables[form] for form in self.measure}
+        if self.request.column_sum:
+            outputs["column_sum"] = tables["columnwise"]
+        return outputs
 
-        def fetch(strip: int, ahead: bool) -> None:
-            for (n, start), buffer in zip(self.pieces, smem["loaded"], strict=True):
-                window = ins[f"matrix{n}"].at[pl.ds(row, BLOCK), pl.ds(start + columns[strip], _STRIP[1])]
-                if ahead:
-                    plgpu.async_prefetch(window)
+    def one_tile(self, index: jax.Array, ins: Refs, outs: Refs, smem: Refs) -> None:
+        place = self._place(index)
+        strips = self.loader.strips(ins, smem, place.i, place.j)
+        is_square = bool(self.own_scales) and self.request.format.block == (BLOCK, BLOCK)
+        amaxes = _amaxes(strips, {*self.own_scales, *self.measure}, is_square)
+        for form in self.measure:
+            place.store(outs[f"{form}_amax"], form, amaxes[form])
+        if self.request.column_sum:
+            place.store(outs["column_sum"], "columnwise", [jnp.sum(strip, axis=0) for strip in strips])
+        scales: dict[str, list[jax.Array]] = {
+            form: self._scales(form, place, amaxes, ins, outs) for form in self.request.forms
+        }
+        for number, (strip, column) in enumerate(zip(strips, place.columns, strict=True)):
+            for name, casting in self.castings.items():
+                scale = scales[name][number % len(scales[name])] if name in scales else None
+                casting.to_shared([strip], scale, smem, number)
+                if self.loader.groups is not None and name == "columnwise":
+                    tma_store([casting], smem, number, {name: outs[name].at[place.i]}, 0, column)
                 else:
-                    plgpu.copy_gmem_to_smem(
-                        window, tma.for_copies(buffer).at[strip % self.stages], smem["arrival"].at[strip]
-                    )
+                    tma_store([casting], smem, number, outs, place.i * BLOCK, column)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-        for strip in range(_STRIPS):
-            fetch(strip, ahead=strip >= self.stages)
-        strips = []
-        for strip, column in enumerate(columns):
-            vectors = self.source.load_vectors(ins, row, column, _STRIP)
-            plgpu.barrier_wait(smem["arrival"].at[strip])
-            tiles = [self._read(tma.for_threads(buffer).at[strip % self.stages]) for buffer in smem["loaded"]]
-            if strip + self.stages < _STRIPS:
-                plgpu.commit_smem()  # every thread has read the buffers, so they can be filled again
-                fetch(strip + self.stages, ahead=False)
-            parts = [functools.partial(self._part, number, tiles, vectors) for number in range(self.source.parts)]
-            result = mosaic.inside(jax.lax.switch(places[strip][0], parts), (row, starts[strip]), (rows, width))
-            if self.groups is not None:
-                index = plgpu.layout_cast(jax.lax.broadcasted_iota(jnp.int32, _STRIP, 0), mosaic.WGMMA)
-                result = jnp.where(index < ins["filled"][i], result, 0.0)
-            strips.append(result)
-        return strips
+    def _place(self, index: jax.Array) -> "_Place":
+        rest, part = mosaic.divide(index, self.loader.source.parts)  # neighbours share their input in L2
+        i, j = mosaic.divide(rest, self.tiles_of_a_part)
+        # Of an odd number of tiles, the last is made twice.
+        return _Place(i, jnp.minimum(j + part * self.tiles_of_a_part, self.across - 1))
 
-    def _read(self, buffer: Any) -> jax.Array:
-        if self.groups is None:
-            return plgpu.layout_cast(buffer[...], mosaic.WGMMA)
-        return mosaic.load(buffer, mosaic.WGMMA)
-
-    def _part(self, number: int, tiles: Sequence[jax.Array], vectors: Sequence[jax.Array]) -> jax.Array:
-        return self.source.fn(*(tile.astype(jnp.float32) for tile in tiles), *vectors)[number]
+    def _scales(
+        self, form: Form, place: "_Place", amaxes: dict[str, list[jax.Array]], ins: Refs, outs: Refs
+    ) -> list[jax.Array]:
+        """The scales of a form, spread over a strip: one for both strips, or one for each."""
+        axis = _AXIS[form]
+        if self.scales is None:
+            pairs = [_scale_and_inverse(amax, axis, self.request.format, self.source_dtype) for amax in amaxes[form]]
+            place.store(outs[f"{form}_scale_inv"], form, [inverse for _, inverse in pairs])
+            return [mosaic.spread(scale, axis, STRIP) for scale, _ in pairs]
+        if "tile" in self.scales:
+            return [ins["tile_scale"][place.i]]
+        line = place.line(form) if len(self.scales[form]) > 1 else 0
+        return [mosaic.load_vector(ins[f"{form}_scale"].at[line].at[span], axis, STRIP) for span in place.spans(form)]
 
 
-def _amaxes(strips: Sequence[jax.Array], wanted: set[str], square: bool) -> dict[str, list[jax.Array]]:
-    """The largest magnitudes along the wanted layouts. If `square`, each entry is that of the whole tile."""
+@dataclasses.dataclass(frozen=True)
+class _Place:
+    """The tile in row `i` and column `j` of the tiles. It has one vector along its rows, and one along each strip."""
+
+    i: jax.Array
+    j: jax.Array
+
+    @property
+    def columns(self) -> list[jax.Array]:
+        """Where each strip starts."""
+        return [self.j * BLOCK + strip * STRIP[1] for strip in range(STRIPS)]
+
+    def line(self, form: Form) -> jax.Array:
+        """The tile's row in a table of this form."""
+        return self.j if form == "rowwise" else self.i
+
+    def spans(self, form: Form) -> list[pl.Slice]:
+        """The places of the tile's vectors within that row."""
+        if form == "rowwise":
+            return [pl.Slice(self.i * BLOCK, BLOCK)]
+        return [pl.Slice(column, STRIP[1]) for column in self.columns]
+
+    def store(self, table: ptx.Ref, form: Form, vectors: Sequence[jax.Array]) -> None:
+        for span, vector in zip(self.spans(form), vectors, strict=True):
+            table[self.line(form), span] = vector
+
+
+def _amaxes(strips: Sequence[jax.Array], forms: Collection[Form], is_square: bool) -> dict[str, list[jax.Array]]:
+    """The largest magnitudes along these forms' scales. If blocks are square, each entry is that of the whole tile."""
     magnitudes = [mosaic.magnitudes(strip) for strip in strips]
     folded = functools.reduce(jnp.maximum, magnitudes)
-    if square:
-        rows = jnp.max(mosaic.spread(jnp.max(folded, axis=0), 1, _STRIP), axis=1)
-        columns = jnp.max(mosaic.spread(jnp.max(folded, axis=1), 0, _STRIP), axis=0)
-        return {"rowwise": [rows], "columnwise": [columns] * _STRIPS}
-    return {
-        name: [jnp.max(folded, axis=1)] if name == "rowwise" else [jnp.max(tile, axis=0) for tile in magnitudes]
-        for name in sorted(wanted)
-    }
+    if is_square:
+        rows = jnp.max(mosaic.spread(jnp.max(folded, axis=0), 1, STRIP), axis=1)
+        columns = jnp.max(mosaic.spread(jnp.max(folded, axis=1), 0, STRIP), axis=0)
+        return {"rowwise": [rows], "columnwise": [columns] * STRIPS}
+    amaxes = {}
+    if "columnwise" in forms:
+        amaxes["columnwise"] = [jnp.max(strip, axis=0) for strip in magnitudes]
+    if "rowwise" in forms:
+        amaxes["rowwise"] = [jnp.max(folded, axis=1)]
+    return amaxes
 
 
-def _scale_for(
-    amax: jax.Array, axis: int, quantizer: Quantizer, source_dtype: DTypeLike
+def _scale_and_inverse(
+    amax: jax.Array, axis: int, number_format: NumberFormat, source_dtype: DTypeLike
 ) -> tuple[jax.Array, jax.Array]:
-    """`Quantizer.scale_for` of a vector along a tile's `axis`, and its inverse."""
-    if quantizer.rounding == "none":
+    """`scale_for` of a vector along a tile's `axis`, and its inverse."""
+    if number_format.scale_type is ScaleType.FLOAT32:
         layout = mosaic.WGMMA.reduce(1 - axis)
-        scale = tensor_scale.scale_for(quantizer, amax, layout, source_dtype)
+        scale = tensor_scale.exact_scale(number_format, amax, layout, source_dtype)
         return scale, ptx.divide(1.0, scale, layout)
-    bits = jax.lax.bitcast_convert_type(amax, jnp.int32)
-    usable = (bits > 0) & (bits < floats.INFINITY_BITS)
     # The bits of a quotient are those of 1 plus the difference of the operands' bits, as far as the exponent goes.
-    one, limit = (int(np.float32(value).view(np.int32)) for value in (1, quantizer.fp8_max))
-    scale = jnp.where(usable, (jnp.minimum(limit - bits, one) + one) & floats.INFINITY_BITS, one)
+    bits = jax.lax.bitcast_convert_type(amax, jnp.int32)
+    is_usable = (bits > 0) & (bits < floats.INFINITY_BITS)
+    one = int(np.float32(1).view(np.int32))
+    largest = int(np.float32(number_format.largest).view(np.int32))
+    scale = jnp.where(is_usable, (jnp.minimum(largest - bits, one) + one) & floats.INFINITY_BITS, one)
     return floats.from_bits(scale), floats.from_bits(jnp.maximum(2 * one - scale, 1 << 22))

@@ -1,7 +1,6 @@
 """The Hopper kernel that applies a step to tiles, and writes the result as FP8 in both layouts, in one pass."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,105 +12,114 @@ from jax_te.kernels.dropout import Dropout
 from jax_te.kernels.hopper import activation, mosaic, norm, softmax, tma
 from jax_te.kernels.hopper.block_cast import quantize_blocks
 from jax_te.kernels.hopper.epilogue import CastEpilogue, as_operand, tma_store
+from jax_te.kernels.hopper.mosaic import Arrays, Refs
 from jax_te.kernels.hopper.prologue import Prologue, dropped
 from jax_te.kernels.hopper.tensor_scale import measure_if_unset, over_tiles, with_a_scale
-from jax_te.kernels.softmax import SoftmaxGradient
+from jax_te.kernels.softmax_steps import SoftmaxGradient
 from jax_te.kernels.steps import Activation, Append, Norm, Steps
 from jax_te.quantization import floats
 from jax_te.quantization.operand import Operand, Request
+from jax_te.quantization.quantizer import delayed_or_measured
 
 _TILE = (64, 64)
 
 
 @functools.partial(jax.jit, static_argnames="request")
 def forward(steps: Steps, x: jax.Array, scales: jax.Array | None, request: Request) -> Operand:
-    step = steps[0].step if steps else None
-    if isinstance(step, Norm):
-        statistics = norm.statistics(step, x)
-        source = Prologue(functools.partial(_normalize, step), x.shape[1], (x,), statistics, steps[0].params)
-    elif isinstance(step, Activation):
-        source = _activated(step, x)
-    elif isinstance(step, Append):
-        source = Prologue(lambda *halves: halves, x.shape[1], (x, *steps[0].params), parts=2)
-    elif isinstance(step, Dropout):
-        source = Prologue(functools.partial(dropped, step.rate), x.shape[1], (x,), steps[0].params, takes_columns=True)
-    elif isinstance(step, SoftmaxGradient):
-        gradient = functools.partial(softmax.gradient, step)
-        source = Prologue(gradient, x.shape[1], (x,), steps[0].params, takes_columns=True)
-    else:
-        source = Prologue(lambda x: [x], x.shape[1], (x,))
-    return _quantize(source, scales, request, jnp.float32 if steps else x.dtype)
+    return _quantize(_prologue(steps, x), scales, request, jnp.float32 if steps else x.dtype)
 
 
 @functools.partial(jax.jit, static_argnames="request")
-def backward(steps: Steps, x: jax.Array | None, dy: jax.Array, scales: jax.Array | None, request: Request) -> Operand:
+def backward(
+    steps: Steps, x: jax.Array | None, dy: jax.Array, scales: jax.Array | None, request: Request
+) -> tuple[Operand, Steps]:
+    """The gradient of an activation's input, or else `dy` itself. An activation has no parameters to return."""
     if not steps:
-        return forward((), dy, scales, request)
+        return forward((), dy, scales, request), steps
     step = steps[0].step
     assert isinstance(step, Activation) and x is not None
     source = Prologue(functools.partial(activation.gradient, step), dy.shape[1], (dy, x), parts=step.parts)
-    return _quantize(source, scales, request, jnp.float32)
+    return _quantize(source, scales, request, jnp.float32), steps
 
 
-def scale_of_activation(step: Activation, x: jax.Array, scales: jax.Array, request: Request) -> jax.Array:
-    """The request's delayed scale or, if that is unset, the one for the activation of `x`."""
-    assert request.quantizer is not None
-    amaxes = measure_if_unset(functools.partial(_run, _activated(step, x)), scales, request)
+def scale_of_output(steps: Steps, x: jax.Array, scales: jax.Array, request: Request) -> jax.Array:
+    """The request's delayed scale or, if that is unset, the one for the output of the steps."""
+    amaxes = measure_if_unset(functools.partial(_run, _prologue(steps, x)), scales, request)
     amax = floats.largest_across(floats.amax(amaxes), request.across())
-    return request.quantizer.tensor_scale(scales[request.column], amax)
+    return delayed_or_measured(request.format, scales[request.column], amax)
 
 
-def _activated(step: Activation, x: jax.Array) -> Prologue:
-    return Prologue(functools.partial(activation.activate, step), x.shape[1] // step.parts, (x,))
+def _prologue(steps: Steps, x: jax.Array) -> Prologue:
+    if not steps:
+        return Prologue.of(x)
+    (op,) = steps
+    width = x.shape[1]
+    match op.step:
+        case Norm() as step:
+            return Prologue(functools.partial(_normalize, step), width, (x,), norm.statistics(step, x), op.params)
+        case Activation() as step:
+            return Prologue(functools.partial(activation.activate, step), width // step.parts, (x,))
+        case Append():
+            return Prologue(lambda *halves: halves, width, (x, *op.params), parts=2)
+        case Dropout() as step:
+            return Prologue(functools.partial(dropped, step.rate), width, (x,), op.params, takes_columns=True)
+        case SoftmaxGradient() as step:
+            return Prologue(functools.partial(softmax.gradient, step), width, (x,), op.params, takes_columns=True)
+    raise NotImplementedError(f"The cast kernel has no prologue for {op.step}.")
 
 
 def _normalize(step: Norm, x: jax.Array, *vectors: jax.Array) -> list[jax.Array]:
+    """`vectors` has the rows' statistics, and then the norm's parameters."""
     count = 2 if step.subtract_mean else 1
     return [step.normalize(x, vectors[:count], vectors[count:])]
 
 
 def _quantize(source: Prologue, scales: jax.Array | None, request: Request, source_dtype: DTypeLike) -> Operand:
-    if request.quantizer is not None and request.quantizer.block is not None:
+    if request.quantizes and not request.format.is_per_tensor:
         return quantize_blocks(source, request, source_dtype)
     return as_operand(with_a_scale(functools.partial(_run, source), scales, request))
 
 
-def _run(source: Prologue, scale_inputs: dict[str, jax.Array], request: Request) -> dict[str, jax.Array]:
-    rows, width = len(source.matrices[0]), source.width
-    tile = _TILE
-    grid = (pl.cdiv(rows, tile[0]), pl.cdiv(width, tile[1]))
-    edges = (rows if rows % tile[0] else None, width if width % tile[1] else None)
-    pieces = [(f"matrix{n}", start) for n, m in enumerate(source.matrices) for start in range(0, m.shape[1], width)]
+def _run(source: Prologue, scale_inputs: Arrays, request: Request) -> Arrays:
+    """One pass over all tiles, under one scale."""
+    width = source.width
+    down = pl.cdiv(source.rows, _TILE[0])
+    across = pl.cdiv(width, _TILE[1])
+    edges = mosaic.edge(source.rows, _TILE[0]), mosaic.edge(width, _TILE[1])
     inputs = source.inputs() | scale_inputs
-    casting = CastEpilogue(request, rows, width, source.parts, tile)
+    casting = CastEpilogue(request, source.rows, width, source.parts, _TILE)
     outputs = casting.outputs()
     if request.column_sum:
-        outputs["column_sum"] = jax.ShapeDtypeStruct((grid[0], grid[1] * tile[1] * source.parts), jnp.float32)
+        outputs["column_sum"] = mosaic.floats(down, across * _TILE[1] * source.parts)
     scratch = casting.scratch(1) | {
-        "loaded": [tma.buffer_for(inputs[name].shape, tile, inputs[name].dtype) for name, _ in pieces],
-        "arrival": plgpu.Barrier(num_arrivals=len(pieces)),
+        "loaded": [tma.buffer_for(inputs[name].shape, _TILE, inputs[name].dtype) for name, _ in source.pieces],
+        "arrival": plgpu.Barrier(num_arrivals=len(source.pieces)),
     }
 
-    def one_tile(number: jax.Array, ins: dict[str, Any], outs: dict[str, Any], smem: dict[str, Any]) -> Any:
+    def one_tile(number: jax.Array, ins: Refs, outs: Refs, smem: Refs) -> jax.Array | None:
         # From the end, because that is the part which the previous kernel has left in the cache.
-        index = grid[0] * grid[1] - 1 - number
-        i, j = mosaic.divide(index, grid[1])
-        row, column = i * tile[0], j * tile[1]
-        for (name, start), buffer in zip(pieces, smem["loaded"], strict=True):
-            window = ins[name].at[pl.ds(row, tile[0]), pl.ds(start + column, tile[1])]
+        index = down * across - 1 - number
+        i, j = mosaic.divide(index, across)
+        row = i * _TILE[0]
+        column = j * _TILE[1]
+        for (name, start), buffer in zip(source.pieces, smem["loaded"], strict=True):
+            window = ins[name].at[pl.ds(row, _TILE[0]), pl.ds(start + column, _TILE[1])]
             plgpu.copy_gmem_to_smem(window, tma.for_copies(buffer), smem["arrival"])
-        vectors = source.load_vectors(ins, row, column, tile)
+        vectors = source.load_vectors(ins, row, column, _TILE)
         scale = casting.scale(ins)
         plgpu.barrier_wait(smem["arrival"])
 
-        results = source.fn(*(mosaic.load_tile(tma.for_threads(buffer)) for buffer in smem["loaded"]), *vectors)
-        results = [mosaic.inside(result, (row, column), edges) for result in results]
+        tiles = [mosaic.load_tile(tma.for_threads(buffer)) for buffer in smem["loaded"]]
+        results = [mosaic.inside(result, (row, column), edges) for result in source.fn(*tiles, *vectors)]
         thread_amax = casting.to_shared(results, scale, smem, 0)
         tma_store([casting], smem, 0, outs, row, column)
-        for part, result in enumerate(results if request.column_sum else ()):
-            outs["column_sum"][i, pl.ds(part * width + column, tile[1])] = jnp.sum(result, axis=0)
+        if request.column_sum:
+            for part, result in enumerate(results):
+                outs["column_sum"][i, pl.ds(part * width + column, _TILE[1])] = jnp.sum(result, axis=0)
         pl.when(index == 0)(lambda: casting.write_scale_inv(outs, scale))
         return thread_amax
 
-    outs = over_tiles("quantize_tiles", one_tile, grid[0] * grid[1], request, outputs, scratch)(inputs)
-    return outs | {"column_sum": outs["column_sum"][:, : width * source.parts]} if request.column_sum else outs
+    outs = over_tiles("quantize_tiles", one_tile, down * across, request, outputs, scratch)(inputs)
+    if request.column_sum:
+        outs["column_sum"] = outs["column_sum"][:, : width * source.parts]
+    return outs

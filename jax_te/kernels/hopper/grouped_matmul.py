@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_te.backend import devices
+from jax_te.backend.ptx import Ref
 from jax_te.kernels.groups import BLOCK, Groups, cut, running_total
 from jax_te.kernels.hopper import mosaic, scale_tables, tma
-from jax_te.kernels.hopper.matmul import fp8_product
-from jax_te.kernels.hopper.tiling import TILE_K, WGMMA_M, Tile, TileScheduler, Tiling, WorkTile
-from jax_te.quantization.quantizer import QuantizedTensor, padded
+from jax_te.kernels.hopper.main_loop import Epilogue, fp8_product
+from jax_te.kernels.hopper.mosaic import Arrays, Index, Refs
+from jax_te.kernels.hopper.tiling import CONSUMERS, TILE_K, WGMMA_M, BlockScales, Tile, TileScheduler, Tiling, WorkTile
+from jax_te.quantization.blocks import padded
+from jax_te.quantization.tensor import QuantizedTensor
 
 
 def _tiling(groups: int, rows: int, columns: int) -> Tiling:
@@ -33,12 +36,13 @@ class _RowTiles(TileScheduler):
 
     steps_vary: ClassVar = True
 
-    def count(self, ins: dict[str, Any]) -> Any:
+    def count(self, ins: Refs) -> Index:
         return ins["tiles"][0] * self.grid[1]
 
-    def work_tile(self, ins: dict[str, Any], index: jax.Array) -> WorkTile:
+    def work_tile(self, ins: Refs, index: jax.Array) -> WorkTile:
         tile, j = self.place(index, ins["tiles"][0])
-        group, column = ins["group"][tile], self.corner(0, j)[1]
+        group = ins["group"][tile]
+        _, column = self.corner(tile, j)
         expert = jnp.minimum(group, self.groups - 1)
         steps = jnp.where(group < self.groups, self.steps, 1)
         place = {"a": (), "b": (expert,)}
@@ -57,10 +61,11 @@ class _GroupTiles(TileScheduler):
     def most_tiles(self) -> int:
         return self.groups * super().most_tiles
 
-    def work_tile(self, ins: dict[str, Any], index: jax.Array) -> WorkTile:
+    def work_tile(self, ins: Refs, index: jax.Array) -> WorkTile:
         group, within = mosaic.divide(index, super().most_tiles)
-        first, (row, column, *_) = ins["first_block"][group], super().work_tile(ins, within)
-        return WorkTile(row, column, ins["block_count"][group], lambda _, step: ((first + step,), 0), group)
+        first = ins["first_block"][group]
+        tile = super().work_tile(ins, within)
+        return WorkTile(tile.row, tile.column, ins["block_count"][group], lambda _, step: ((first + step,), 0), group)
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "split", "tiling"))
@@ -74,7 +79,8 @@ def by_rows(
     split: bool,
     tiling: Tiling | None = None,
 ) -> jax.Array:
-    count, rows, columns = len(groups.size), groups.rows, b.shape[1]
+    count, columns, _ = b.shape
+    rows = groups.rows
     tiling = tiling or _tiling(count, rows // count, columns)
     sizes = jnp.append(groups.size, rows - groups.size.sum())
     tiles = (sizes + tiling.rows - 1) // tiling.rows
@@ -85,7 +91,7 @@ def by_rows(
     if bias is not None:
         inputs["bias"] = padded(bias, tiling.span[1])
 
-    stepwise = scale_tables.varies_with_depth(a) or scale_tables.varies_with_depth(b)
+    stepwise = a.varies_with_depth or b.varies_with_depth
     a_table = scale_tables.table(a, stepwise).swapaxes(0, 1).reshape(-1, groups.blocks * BLOCK)
     a_table = jnp.pad(a_table, ((0, 0), (0, tiling.rows - BLOCK)))  # a tile may start at the last block
     scales = scale_tables.arrange(a_table, scale_tables.table(b, stepwise), b.block, tiling, stepwise)
@@ -93,12 +99,13 @@ def by_rows(
     a_data = jnp.pad(a_data, ((0, max(tiling.rows - len(a_data), 0)), (0, 0)))
     b_data = padded(b.data, tiling.columns, TILE_K)
 
-    def tma_store(tile: Tile, ins: dict[str, Any], buffer: Any, target: Any, row: jax.Array, span: Any) -> None:
-        skipped, index = row - tile.work_tile.row, tile.work_tile.index
+    def tma_store(tile: Tile, ins: Refs, buffer: Ref, target: Ref, row: jax.Array, span: pl.Slice) -> None:
+        skipped = row - tile.work_tile.row
+        index = tile.work_tile.number
 
         @pl.when(ins["group"][index] == count)
         def _() -> None:
-            buffer[...] = plgpu.layout_cast(jnp.zeros(buffer.shape, dtype), mosaic.WGMMA)
+            buffer[...] = mosaic.zeros(buffer.shape, dtype)
 
         plgpu.commit_smem()
         tma.store_rows(buffer, target, ins["start"][index] + skipped, ins["filled"][index] - skipped, span)
@@ -119,15 +126,18 @@ def by_groups(
     block_scales: bool,
     tiling: Tiling | None = None,
 ) -> jax.Array:
-    count, rows, columns = len(groups.size), a.shape[1], b.shape[1]
+    count = len(groups.size)
+    rows = a.shape[1]
+    columns = b.shape[1]
     tiling = tiling or _tiling(count, rows, columns)
     tables = [scale_tables.table(operand, stepwise=False) for operand in (a, b)]  # a block is one step deep
     scales = scale_tables.arrange(tables[0], tables[1], b.block, tiling, block_scales)
-    a_data, b_data = padded(a.data, WGMMA_M, TILE_K), padded(b.data, tiling.columns, TILE_K)
+    a_data = padded(a.data, WGMMA_M, TILE_K)
+    b_data = padded(b.data, tiling.columns, TILE_K)
 
-    def tma_store(tile: Tile, _: dict[str, Any], buffer: Any, target: Any, row: jax.Array, span: Any) -> None:
+    def tma_store(tile: Tile, _: Refs, buffer: Ref, target: Ref, row: jax.Array, span: pl.Slice) -> None:
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(buffer, target.at[tile.work_tile.index, pl.ds(row, WGMMA_M), span])
+        plgpu.copy_smem_to_gmem(buffer, target.at[tile.work_tile.number, pl.ds(row, WGMMA_M), span])
 
     a_data = jnp.pad(a_data, ((0, 0), (0, max(tiling.rows - a_data.shape[1], 0)), (0, 0)))
     inputs = {"first_block": groups.first_block, "block_count": groups.block_count}
@@ -139,22 +149,24 @@ def by_groups(
 def _product(
     a: jax.Array,
     b: jax.Array,
-    scales: tuple[Any, dict[str, jax.Array]],
+    scales: tuple[BlockScales | None, Arrays],
     scheduler: TileScheduler,
-    inputs: dict[str, jax.Array],
+    inputs: Arrays,
     result: jax.ShapeDtypeStruct,
     split: bool,
     tma_store: Callable[..., None],
 ) -> jax.Array:
-    """Scale each chunk of each tile, add the bias if `inputs` has one, and `send` it from shared memory."""
-    (block_scales, scale_inputs), tiling = scales, scheduler.tiling
+    """Scale each chunk of each tile, add any bias in `inputs`, and have `tma_store` send it from shared memory."""
+    block_scales, scale_inputs = scales
+    tiling = scheduler.tiling
     chunk = (WGMMA_M, tma.ROW_BYTES // result.dtype.itemsize)
     buffers = 1 if block_scales else 2  # block scales take the room of the second
 
-    def epilogue(tile: Tile, ins: dict[str, Any], outs: dict[str, Any], smem: dict[str, Any]) -> None:
+    def write_tile(tile: Tile, ins: Refs, outs: Refs, smem: Refs) -> None:
         blocks = tile.accumulate()
         for index, (row, column) in enumerate(tiling.corners(chunk[1])):
-            y, span = blocks[row // WGMMA_M][:, column : column + chunk[1]], pl.ds(tile.column + column, chunk[1])
+            y = blocks[row // WGMMA_M][:, column : column + chunk[1]]
+            span = pl.ds(tile.column + column, chunk[1])
             if not block_scales:
                 y = scale_tables.scaled(y, tile, ins, row, column)
             if "bias" in ins:
@@ -164,16 +176,11 @@ def _product(
             buffer[...] = y.astype(result.dtype)
             tma_store(tile, ins, buffer, outs["y"], tile.row + row, span)
 
-    return fp8_product(
-        a,
-        b,
-        split=split,
-        tiling=tiling,
-        epilogue=epilogue,
+    epilogue = Epilogue(
+        write_tile,
         inputs=inputs | scale_inputs,
         outputs={"y": result},
-        scratch={"y": tma.shared_rows((2, buffers, *chunk), result.dtype)},
-        scratch_bytes=2 * buffers * WGMMA_M * tma.ROW_BYTES,
-        block_scales=block_scales,
-        scheduler=scheduler,
-    )["y"]
+        scratch={"y": tma.shared_rows((CONSUMERS, buffers, *chunk), result.dtype)},
+        scratch_bytes=CONSUMERS * buffers * WGMMA_M * tma.ROW_BYTES,
+    )
+    return fp8_product(a, b, epilogue, split=split, tiling=tiling, block_scales=block_scales, scheduler=scheduler)["y"]

@@ -1,60 +1,96 @@
 """What our Mosaic GPU kernels share."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-WGMMA = plgpu.Layout.WGMMA
+from jax_te.backend.ptx import WGMMA as WGMMA
+from jax_te.backend.ptx import Layout, Ref, tile_transforms
+from jax_te.backend.versions import MOSAIC_LOAD_TAKES_AN_INDEX
+
+Refs: TypeAlias = dict[str, Ref]  # a kernel's inputs, its outputs or its shared memory, by name
+Arrays: TypeAlias = dict[str, jax.Array]  # the same from outside the kernel
+Shapes: TypeAlias = dict[str, jax.ShapeDtypeStruct]
+Index: TypeAlias = jax.Array | int
+Allocation: TypeAlias = Any  # Pallas's description of a buffer or a barrier, or a pytree of those
 
 
 def kernel(
-    name: str, body: Callable[..., None], outputs: Any, scratch: Any, own_barriers: bool = False, **mesh: Any
-) -> Callable[..., Any]:
-    """The kernel that runs `body(inputs, outputs, scratch)`, each a dictionary of references. Call it on the inputs."""
+    name: str,
+    body: Callable[[Refs, Refs, Refs], None],
+    outputs: Shapes,
+    scratch: Mapping[str, Allocation],
+    *,
+    blocks: int,
+    warpgroups: int = 1,
+    cluster: int = 1,
+) -> Callable[[Arrays], Arrays]:
+    """The kernel that runs `body(inputs, outputs, scratch)` on each of its `blocks`. Call it on the inputs.
+
+    The body finds its place by the axes "block", "warpgroup" and "cluster". A kernel of several warpgroups places all
+    its barriers itself.
+    """
     params = plgpu.CompilerParams(
         lowering_semantics=plgpu.LoweringSemantics.Lane,
         approx_math=True,
         reduction_scratch_bytes=2048,
-        unsafe_no_auto_barriers=own_barriers,
+        unsafe_no_auto_barriers=warpgroups > 1,
     )
+    axes: dict[str, Any] = {"grid": (blocks,), "grid_names": ("block",)}
+    if warpgroups > 1:
+        axes |= {"num_threads": warpgroups, "thread_name": "warpgroup"}
+    if cluster > 1:
+        axes |= {"cluster": (cluster,), "cluster_names": ("cluster",)}
     return plgpu.kernel(
-        body, out_type=outputs, scratch_types=[scratch], compiler_params=params, kernel_name=name, **mesh
+        body, out_type=outputs, scratch_types=[scratch], compiler_params=params, kernel_name=name, **axes
     )
 
 
-def shared_tile(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+def floats(*shape: int) -> jax.ShapeDtypeStruct:
+    """A float32 output of this shape."""
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def shared_tile(shape: tuple[int, ...], dtype: DTypeLike) -> Allocation:
     """Shared memory that both TMA and a warpgroup reach without bank conflicts."""
     return plgpu.SMEM(shape, dtype, transforms=tile_transforms(shape[-1], dtype))
 
 
-def tile_transforms(width: int, dtype: DTypeLike) -> tuple[Any, ...]:
-    size = jnp.dtype(dtype).itemsize
-    swizzle = min(128, width * size)
-    return plgpu.TilingTransform((8, swizzle // size)), plgpu.SwizzleTransform(swizzle)
-
-
-def load(ref: Any, layout: Any) -> jax.Array:
+def load(ref: Ref, layout: Layout) -> jax.Array:
     """Read global memory straight into registers."""
-    index: dict[str, Any] = {"idx": ()} if jax.__version_info__ < (0, 11) else {}
+    index: dict[str, Any] = {"idx": ()} if MOSAIC_LOAD_TAKES_AN_INDEX else {}
     return plgpu.load(ref, **index, layout=layout, optimized=False)
 
 
-def load_tile(ref: Any) -> jax.Array:
+def load_tile(ref: Ref) -> jax.Array:
+    """A `shared_tile`, as float32 in the layout of the tensor cores."""
     return plgpu.layout_cast(ref[...], WGMMA).astype(jnp.float32)
 
 
-def load_vector(ref: Any, axis: int, shape: tuple[int, ...]) -> jax.Array:
+def load_vector(ref: Ref, axis: int, shape: tuple[int, ...]) -> jax.Array:
     """A vector in global memory that runs along `axis` of a tile, spread over the tile. Floats become float32."""
     vector = load(ref, WGMMA.reduce(1 - axis))
-    return spread(vector if vector.dtype == jnp.int32 else vector.astype(jnp.float32), axis, shape)
+    if vector.dtype != jnp.int32:
+        vector = vector.astype(jnp.float32)
+    return spread(vector, axis, shape)
 
 
 def spread(vector: jax.Array, axis: int, shape: tuple[int, ...]) -> jax.Array:
+    """The tile in which `vector` runs along `axis`, and repeats along the other."""
     return plgpu.layout_cast(jax.lax.broadcast_in_dim(vector, shape, (axis,)), WGMMA)
+
+
+def zeros(shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> jax.Array:
+    return plgpu.layout_cast(jnp.zeros(shape, dtype), WGMMA)
+
+
+def indices(first: Index, shape: tuple[int, ...], axis: int) -> jax.Array:
+    """The tile that counts up from `first` along `axis`."""
+    return first + plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=WGMMA)
 
 
 def magnitudes(tile: jax.Array) -> jax.Array:
@@ -63,7 +99,7 @@ def magnitudes(tile: jax.Array) -> jax.Array:
     return jnp.where(tile > 0, tile, 0.0)
 
 
-def divide(index: jax.Array, size: int | jax.Array) -> tuple[jax.Array, jax.Array]:
+def divide(index: Index, size: Index) -> tuple[jax.Array, jax.Array]:
     """The quotient and remainder of a non-negative index."""
     size = jnp.int32(size)
     return jax.lax.div(index, size), jax.lax.rem(index, size)
@@ -74,9 +110,14 @@ def rounded(tile: jax.Array, dtype: DTypeLike) -> jax.Array:
     return jax.lax.optimization_barrier(tile.astype(dtype))
 
 
-def inside(tile: jax.Array, corner: tuple[Any, Any], shape: tuple[int | None, int | None]) -> jax.Array:
-    """A tile with zeros where it reaches past a matrix of that `shape`. None stands for a side with no such edge."""
-    for axis, size in enumerate(shape):
+def edge(size: int, tile: int) -> int | None:
+    """For `inside`: a matrix's size along one side, if its last tile there is partial."""
+    return size if size % tile else None
+
+
+def inside(tile: jax.Array, corner: tuple[Index, Index], edges: tuple[int | None, int | None]) -> jax.Array:
+    """The tile at this corner of a matrix, with zeros where it reaches past the matrix's `edges`."""
+    for axis, size in enumerate(edges):
         if size is not None:
             index = plgpu.broadcasted_iota(jnp.int32, tile.shape, axis, layout=WGMMA)
             tile = jnp.where(index < size - corner[axis], tile, 0.0)

@@ -2,17 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_te.kernels import dropout
 from jax_te.kernels.groups import BLOCK
 from jax_te.kernels.hopper import mosaic
-from jax_te.quantization.quantizer import padded
+from jax_te.kernels.hopper.mosaic import Arrays, Index, Refs
+from jax_te.quantization.blocks import padded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,23 +31,41 @@ class Prologue:
     parts: int = 1
     takes_columns: bool = False
 
-    def inputs(self) -> dict[str, jax.Array]:
-        vectors = ([padded(vector, BLOCK) for vector in side] for side in (self.row_vectors, self.column_vectors))
-        kinds = {"matrix": list(self.matrices), **dict(zip(("row", "column"), vectors, strict=True))}
-        return {f"{kind}{n}": array for kind, arrays in kinds.items() for n, array in enumerate(arrays)}
+    @classmethod
+    def of(cls, matrix: jax.Array) -> "Prologue":
+        """The prologue that passes a matrix on as it is."""
+        return cls(lambda tile: [tile], matrix.shape[1], (matrix,))
 
-    def load_vectors(self, ins: dict[str, Any], row: Any, column: Any, tile: tuple[int, int]) -> list[jax.Array]:
-        """In a kernel, `fn`'s vectors for the tile at this corner."""
-        kinds = (("row", self.row_vectors, row), ("column", self.column_vectors, column))
+    @property
+    def rows(self) -> int:
+        return len(self.matrices[0])
+
+    @property
+    def pieces(self) -> list[tuple[str, int]]:
+        """For each tile that `fn` takes from a matrix: the name of that input, and the column where its part starts."""
         return [
-            mosaic.load_vector(ins[f"{kind}{n}"].at[pl.ds(start, tile[axis])], axis, tile)
-            for axis, (kind, vectors, start) in enumerate(kinds)
-            for n in range(len(vectors))
-        ] + ([column_indices(column, tile)] if self.takes_columns else [])
+            (f"matrix{number}", start)
+            for number, matrix in enumerate(self.matrices)
+            for start in range(0, matrix.shape[1], self.width)
+        ]
 
+    def inputs(self) -> Arrays:
+        """The kernel's inputs. Only TMA stops at an edge by itself, so the vectors are filled up to whole tiles."""
+        inputs = {f"matrix{number}": matrix for number, matrix in enumerate(self.matrices)}
+        inputs |= {f"row{number}": padded(vector, BLOCK) for number, vector in enumerate(self.row_vectors)}
+        inputs |= {f"column{number}": padded(vector, BLOCK) for number, vector in enumerate(self.column_vectors)}
+        return inputs
 
-def column_indices(first: Any, tile: tuple[int, int]) -> jax.Array:
-    return first + plgpu.broadcasted_iota(jnp.int32, tile, 1, layout=mosaic.WGMMA)
+    def load_vectors(self, ins: Refs, row: Index, column: Index, tile: tuple[int, int]) -> list[jax.Array]:
+        """In a kernel, `fn`'s vectors for the tile at this corner."""
+        vectors = []
+        for number in range(len(self.row_vectors)):
+            vectors.append(mosaic.load_vector(ins[f"row{number}"].at[pl.ds(row, tile[0])], 0, tile))
+        for number in range(len(self.column_vectors)):
+            vectors.append(mosaic.load_vector(ins[f"column{number}"].at[pl.ds(column, tile[1])], 1, tile))
+        if self.takes_columns:
+            vectors.append(mosaic.indices(column, tile, 1))
+        return vectors
 
 
 def dropped(rate: float, tile: jax.Array, seeds: jax.Array, columns: jax.Array) -> list[jax.Array]:

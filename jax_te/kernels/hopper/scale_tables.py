@@ -1,24 +1,21 @@
 """Operands and scales in the shapes that the Hopper products take, whatever their blocks."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from jax_te.kernels.hopper import mosaic
+from jax_te.kernels.hopper.mosaic import Arrays, Refs
 from jax_te.kernels.hopper.tiling import TILE_K, WGMMA_M, BlockScales, Tile, Tiling
 from jax_te.quantization import floats
-from jax_te.quantization.quantizer import QuantizedTensor, padded
+from jax_te.quantization.blocks import padded
+from jax_te.quantization.tensor import QuantizedTensor
 
 # A sum of 2^22 products of FP8 values stays below 2^48, so with these limits a relative total stays below 2^127.
-_LARGEST_SCALE, _SMALLEST_UNIT = 2.0**8, 2.0**-63
-
-
-def varies_with_depth(q: QuantizedTensor) -> bool:
-    """Whether the scales change along the contraction, so that they cannot wait for the epilogue."""
-    return q.block is not None and q.scale_inv.shape[-1] > 1
+_LARGEST_SCALE = 2.0**8
+_SMALLEST_UNIT = 2.0**-63
 
 
 def table(q: QuantizedTensor, stepwise: bool) -> jax.Array:
@@ -30,9 +27,10 @@ def table(q: QuantizedTensor, stepwise: bool) -> jax.Array:
 
 def arrange(
     a: jax.Array, b: jax.Array, b_block: tuple[int, int] | None, tiling: Tiling, stepwise: bool
-) -> tuple[BlockScales | None, dict[str, jax.Array]]:
+) -> tuple[BlockScales | None, Arrays]:
     """Two tables, either as the scales of `fp8_product`'s steps or as the inputs of its epilogue."""
-    a, b = (padded(scales, size) for scales, size in zip((a, b), tiling.span, strict=True))
+    a = padded(a, tiling.span[0])
+    b = padded(b, tiling.span[1])
     if stepwise:
         return BlockScales(a, b, b_is_even=b_block is None or b_block[0] % tiling.columns == 0), {}
     return None, {"a_scale": a, "b_scale": b}
@@ -45,12 +43,13 @@ def relative(scales: BlockScales, columns: int) -> tuple[BlockScales, jax.Array]
     instead, and the scales stay as they are.
     """
     b = jnp.where(jnp.arange(scales.b.shape[1])[None] < columns, scales.b, 1.0)
-    is_safe = jnp.all(jnp.concatenate([scales.a <= _LARGEST_SCALE, (b >= _SMALLEST_UNIT) & (b <= _LARGEST_SCALE)], 1))
+    b_is_safe = (b >= _SMALLEST_UNIT) & (b <= _LARGEST_SCALE)
+    is_safe = jnp.all(jnp.concatenate([scales.a <= _LARGEST_SCALE, b_is_safe], axis=1))
     ratios = floats.divide(jnp.concatenate([b[:1], b[:-1]]), b)
     return scales._replace(b=jnp.where(is_safe, ratios, b)), jnp.where(is_safe, b[-1], 0.0)
 
 
-def scaled(y: jax.Array, tile: Tile, ins: dict[str, Any], row: int, column: int) -> jax.Array:
+def scaled(y: jax.Array, tile: Tile, ins: Refs, row: int, column: int) -> jax.Array:
     """In an epilogue, apply the scales of its rows and columns to the chunk at this corner of a warpgroup's part."""
     for axis, (name, start) in enumerate((("a", tile.row + row), ("b", tile.column + column))):
         span = ins[f"{name}_scale"].at[*tile.work_tile.locate(name, 0)[0], 0, pl.ds(start, y.shape[axis])]
@@ -58,13 +57,13 @@ def scaled(y: jax.Array, tile: Tile, ins: dict[str, Any], row: int, column: int)
     return y
 
 
-def scale_inputs(a: QuantizedTensor, b: QuantizedTensor) -> dict[str, jax.Array]:
+def scale_inputs(a: QuantizedTensor, b: QuantizedTensor) -> Arrays:
     return {"a_scale": a.scale_inv.reshape(1), "b_scale": b.scale_inv.reshape(1)}
 
 
-def accumulation(a: QuantizedTensor, b: QuantizedTensor, split: bool) -> str:
+def kind_of_loop(a: QuantizedTensor, b: QuantizedTensor, split: bool) -> str:
     """Which main loop a product takes, as `choose_tiling` names them."""
-    if varies_with_depth(a) or varies_with_depth(b):
+    if a.varies_with_depth or b.varies_with_depth:
         return "blocks" if b.block is None or b.block[0] > 1 else "narrow blocks"
     return "split" if split else "fast"
 
@@ -74,28 +73,30 @@ class ScaledProduct:
 
     def __init__(self, a: QuantizedTensor, b: QuantizedTensor, bias: jax.Array | None, tiling: Tiling) -> None:
         # TMA needs rows of whole multiples of 16 bytes. Only unusual widths are copied for that.
-        self.a, self.b, self.per_tensor = padded(a.data, 16), padded(b.data, 8, 16), not (a.block or b.block)
-        if self.per_tensor:
-            self.block_scales, self.inputs = None, scale_inputs(a, b)
+        self.a = padded(a.data, 16)
+        self.b = padded(b.data, 8, 16)
+        self.is_per_tensor = not (a.block or b.block)
+        self.block_scales: BlockScales | None = None
+        if self.is_per_tensor:
+            self.inputs = scale_inputs(a, b)
         else:
-            stepwise = varies_with_depth(a) or varies_with_depth(b)
-            tables = [table(operand, stepwise) for operand in (a, b)]
-            self.block_scales, self.inputs = arrange(tables[0], tables[1], b.block, tiling, stepwise)
+            stepwise = a.varies_with_depth or b.varies_with_depth
+            self.block_scales, self.inputs = arrange(table(a, stepwise), table(b, stepwise), b.block, tiling, stepwise)
             if self.block_scales and not self.block_scales.b_is_even:
                 self.block_scales, self.inputs["b_units"] = relative(self.block_scales, len(b.data))
         if bias is not None:
             self.inputs["bias"] = padded(bias, tiling.span[1])  # only TMA stops at an edge by itself
 
-    def chunks(
-        self, blocks: list[jax.Array], tile: Tile, ins: dict[str, Any], width: int
-    ) -> Callable[[int, int], jax.Array]:
+    def chunks(self, blocks: list[jax.Array], tile: Tile, ins: Refs, width: int) -> Callable[[int, int], jax.Array]:
         """What gives the chunk of that `width` at a corner of a warpgroup's accumulated `blocks`."""
-        scale = ins["a_scale"][0] * ins["b_scale"][0] if self.per_tensor else None
+        scale = ins["a_scale"][0] * ins["b_scale"][0] if self.is_per_tensor else None
 
         def chunk(row: int, column: int) -> jax.Array:
             y = blocks[row // WGMMA_M][:, column : column + width]
-            if not self.block_scales:
-                y = y * scale if scale is not None else scaled(y, tile, ins, row, column)
+            if scale is not None:
+                y *= scale
+            elif not self.block_scales:
+                y = scaled(y, tile, ins, row, column)
             if "bias" in ins:
                 y += mosaic.load_vector(ins["bias"].at[pl.ds(tile.column + column, width)], 1, y.shape)
             return y

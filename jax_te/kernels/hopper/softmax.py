@@ -1,7 +1,6 @@
 """The Hopper kernel that reads logits once for their `logsumexp`, and the cast's prologue for their gradient."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +8,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_te.kernels.hopper import activation, mosaic, tma
-from jax_te.kernels.hopper.prologue import column_indices
-from jax_te.kernels.softmax import Softmax, SoftmaxGradient
+from jax_te.kernels.hopper.mosaic import Refs
+from jax_te.kernels.softmax_steps import Softmax, SoftmaxGradient
 
 _TILE = (64, 64)
 _TILES = 2  # side by side in one block
@@ -21,15 +20,22 @@ def gradient(step: SoftmaxGradient, *tiles: jax.Array) -> list[jax.Array]:
     return [step.elementwise(*tiles, tanh=activation.tanh)]
 
 
-@functools.partial(jax.jit, static_argnames="softmax")
-def logsumexp(softmax: Softmax, logits: jax.Array) -> jax.Array:
-    """Each block takes that of its own columns, and XLA joins the few results."""
-    span = _TILES * _TILE[1]
-    down, across = pl.cdiv(len(logits), _TILE[0]), pl.cdiv(softmax.width, span)
+def logsumexp_and_label(logits: jax.Array, labels: jax.Array, softmax: Softmax) -> tuple[jax.Array, jax.Array]:
+    of_label = jnp.take_along_axis(logits, labels[:, None], axis=1, mode="clip")[:, 0]
+    return _logsumexp(softmax, logits), softmax.capped(of_label.astype(jnp.float32))
 
-    def body(ins: dict[str, Any], outs: dict[str, Any], smem: dict[str, Any]) -> None:
+
+@functools.partial(jax.jit, static_argnames="softmax")
+def _logsumexp(softmax: Softmax, logits: jax.Array) -> jax.Array:
+    """Each block takes the `logsumexp` of its own columns, and XLA joins the few results."""
+    span = _TILES * _TILE[1]
+    down = pl.cdiv(len(logits), _TILE[0])
+    across = pl.cdiv(softmax.width, span)
+
+    def body(ins: Refs, outs: Refs, smem: Refs) -> None:
         i, j = mosaic.divide(jax.lax.axis_index("block"), across)
-        rows, starts = pl.ds(i * _TILE[0], _TILE[0]), [j * span + n * _TILE[1] for n in range(_TILES)]
+        rows = pl.ds(i * _TILE[0], _TILE[0])
+        starts = [j * span + number * _TILE[1] for number in range(_TILES)]
         for start, buffer in zip(starts, smem["loaded"], strict=True):
             window = ins["logits"].at[rows, pl.ds(start, _TILE[1])]
             plgpu.copy_gmem_to_smem(window, tma.for_copies(buffer), smem["arrival"])
@@ -38,7 +44,7 @@ def logsumexp(softmax: Softmax, logits: jax.Array) -> jax.Array:
         for start, buffer in zip(starts, smem["loaded"], strict=True):
             tile = softmax.capped(mosaic.load_tile(tma.for_threads(buffer)), activation.tanh)
             if softmax.width % span:
-                tile = jnp.where(column_indices(start, _TILE) < softmax.width, tile, -jnp.inf)
+                tile = jnp.where(mosaic.indices(start, _TILE, 1) < softmax.width, tile, -jnp.inf)
             tiles.append(tile)
         largest = jnp.maximum(functools.reduce(jnp.maximum, tiles).max(axis=1), _LOWEST)  # a bias may mask them all
         terms = (jnp.exp(tile - mosaic.spread(largest, 0, _TILE)) for tile in tiles)
@@ -48,6 +54,6 @@ def logsumexp(softmax: Softmax, logits: jax.Array) -> jax.Array:
         "loaded": [tma.buffer_for(logits.shape, _TILE, logits.dtype) for _ in range(_TILES)],
         "arrival": plgpu.Barrier(num_arrivals=_TILES),
     }
-    outputs = {"parts": jax.ShapeDtypeStruct((across, down * _TILE[0]), jnp.float32)}
-    kernel = mosaic.kernel("logsumexp", body, outputs, scratch, grid=(down * across,), grid_names=("block",))
+    outputs = {"parts": mosaic.floats(across, down * _TILE[0])}
+    kernel = mosaic.kernel("logsumexp", body, outputs, scratch, blocks=down * across)
     return jax.nn.logsumexp(kernel({"logits": logits})["parts"], axis=0)[: len(logits)]

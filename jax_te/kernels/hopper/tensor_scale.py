@@ -7,31 +7,30 @@ for each cast would be felt.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_te.kernels.hopper import mosaic, ptx
+from jax_te.backend import ptx
+from jax_te.kernels.hopper import mosaic
+from jax_te.kernels.hopper.mosaic import Allocation, Arrays, Refs, Shapes
 from jax_te.quantization import floats
+from jax_te.quantization.formats import NumberFormat
 from jax_te.quantization.operand import Request
-from jax_te.quantization.quantizer import UNSET, Quantizer
+from jax_te.quantization.quantizer import UNSET, scale_for
 
-Arrays = dict[str, jax.Array]
 Cast = Callable[[Arrays, Request], Arrays]  # from a kernel's inputs about its scale, and a request, to its outputs
-_SCALAR = plgpu.Layout.WG_SPLAT(())
 
 
 def with_a_scale(cast: Cast, scales: jax.Array | None, request: Request) -> Arrays:
     """The outputs of `cast`, under the delayed `scales` where they are given and set."""
     if not request.quantizes:
         return cast({}, request)
-    assert request.quantizer is not None
     if scales is None:
         amax = floats.largest_across(floats.amax(cast({}, Request(amax=True))["amax"]), request.across())
-        return cast({"scales": request.quantizer.scale_for(amax)[None]}, dataclasses.replace(request, column=0))
+        return cast({"scales": scale_for(request.format, amax)[None]}, dataclasses.replace(request, column=0))
     if not request.measures_unset:
         return cast({"scales": scales}, request)
     amaxes = measure_if_unset(cast, scales, request)
@@ -43,7 +42,7 @@ def measure_if_unset(cast: Cast, scales: jax.Array, request: Request) -> jax.Arr
     return cast({"scales": scales}, Request(amax=True, column=request.column, only_if_unset=True))["amax"]
 
 
-def read_scale(ins: dict[str, Any], request: Request) -> jax.Array:
+def read_scale(ins: Refs, request: Request) -> jax.Array:
     """In a kernel: the scale that `with_a_scale` has passed in."""
     scale = ins["scales"][request.column]
     if "measured" not in ins:
@@ -52,27 +51,30 @@ def read_scale(ins: dict[str, Any], request: Request) -> jax.Array:
     def measured() -> jax.Array:
         (count,) = ins["measured"].shape
         layout = plgpu.Layout.WG_STRIDED((count,), vec_size=count // ptx.THREADS)
-        assert request.quantizer is not None
-        return scale_for(request.quantizer, jnp.max(mosaic.load(ins["measured"], layout)), _SCALAR, jnp.float32)
+        amax = jnp.max(mosaic.load(ins["measured"], layout))
+        return exact_scale(request.format, amax, ptx.SCALAR, jnp.float32)
 
-    return jax.lax.cond(scale == UNSET, measured, lambda: scale)
+    # An unset scale is 0. Inside a `shard_map`, `scale` itself has another type than a branch can compute.
+    return scale + jax.lax.cond(scale == UNSET, measured, lambda: jnp.float32(0))
 
 
-def scale_for(quantizer: Quantizer, amax: jax.Array, layout: Any, source_dtype: jax.typing.DTypeLike) -> jax.Array:
-    """In a kernel: `Quantizer.scale_for`, for scales that are not rounded."""
+def exact_scale(
+    number_format: NumberFormat, amax: jax.Array, layout: ptx.Layout, source_dtype: jax.typing.DTypeLike
+) -> jax.Array:
+    """In a kernel: `scale_for`, for scales that are not rounded."""
     bits = jax.lax.bitcast_convert_type(amax, jnp.int32)
-    scale = ptx.divide(quantizer.fp8_max, amax, layout)
+    scale = ptx.divide(number_format.largest, amax, layout)
     scale = jnp.where(scale == jnp.inf, float(jnp.finfo(source_dtype).max), scale)
     return jnp.where((bits > 0) & (bits < floats.INFINITY_BITS), scale, 1.0)
 
 
 def over_tiles(
     name: str,
-    one_tile: Callable[..., jax.Array | None],
+    one_tile: Callable[[jax.Array, Refs, Refs, Refs], jax.Array | None],
     count: int,
     request: Request,
-    outputs: dict[str, Any],
-    scratch: dict[str, Any],
+    outputs: Shapes,
+    scratch: dict[str, Allocation],
 ) -> Callable[[Arrays], Arrays]:
     """The kernel that runs `one_tile(index, inputs, outputs, scratch)` on `count` tiles.
 
@@ -80,18 +82,20 @@ def over_tiles(
     """
     blocks = _measuring_blocks(count) if request.only_if_unset else count
 
-    def own_tile(ins: dict[str, Any], outs: dict[str, Any], smem: dict[str, Any]) -> None:
-        block = jax.lax.axis_index("tile")
+    def own_tile(ins: Refs, outs: Refs, smem: Refs) -> None:
+        block = jax.lax.axis_index("block")
         thread_amax = one_tile(block, ins, outs, smem)
-        if request.amax:
+        if thread_amax is not None:
             outs["amax"][block] = jnp.max(thread_amax)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    def several_tiles_if_unset(ins: dict[str, Any], outs: dict[str, Any], smem: dict[str, Any]) -> None:
-        block = jax.lax.axis_index("tile")
+    def several_tiles_if_unset(ins: Refs, outs: Refs, smem: Refs) -> None:
+        block = jax.lax.axis_index("block")
 
         def next_tile(turn: jax.Array, largest: jax.Array) -> jax.Array:
-            return jnp.maximum(largest, one_tile(block + turn * blocks, ins, outs, smem))
+            thread_amax = one_tile(block + turn * blocks, ins, outs, smem)
+            assert thread_amax is not None
+            return jnp.maximum(largest, thread_amax)
 
         @pl.when(ins["scales"][request.column] == UNSET)
         def measure() -> None:
@@ -99,9 +103,9 @@ def over_tiles(
             outs["amax"][block] = jnp.max(jax.lax.fori_loop(0, turns, next_tile, ptx.zeros()))
 
     if request.amax:
-        outputs = outputs | {"amax": jax.ShapeDtypeStruct((blocks,), jnp.float32)}
+        outputs = outputs | {"amax": mosaic.floats(blocks)}
     body = several_tiles_if_unset if request.only_if_unset else own_tile
-    return mosaic.kernel(name, body, outputs, scratch, grid=(blocks,), grid_names=("tile",))
+    return mosaic.kernel(name, body, outputs, scratch, blocks=blocks)
 
 
 def _measuring_blocks(tiles: int) -> int:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 
 from jax_te.backend import devices
 from jax_te.kernels.hopper import mosaic
+from jax_te.kernels.hopper.mosaic import Index, Refs
 from jax_te.kernels.hopper.tile_times import TILE_TIMES
 
 TILE_K = 128  # of one step along the contraction; split accumulation promotes to float32 after each
@@ -35,7 +36,9 @@ class Tiling:
     @property
     def span(self) -> tuple[int, int]:
         """The rows and columns that a cluster covers together."""
-        return (2 * self.rows, self.columns) if self.multicast == "b" else (self.rows, self.cluster_size * self.columns)
+        if self.multicast == "b":
+            return 2 * self.rows, self.columns
+        return self.rows, self.cluster_size * self.columns
 
     def corners(self, width: int, parts: int = 1) -> list[tuple[int, int]]:
         """Where the chunks of `WGMMA_M` by `width` start in one warpgroup's rows of a tile's first part."""
@@ -47,14 +50,14 @@ class WorkTile(NamedTuple):
     """One tile: where it starts in `a` and in `b`, and how many steps it takes, which is at least one.
 
     `locate("a" or "b", step)` gives that operand's indices along its leading axes, and the step along its last one.
-    `index` is for the scheduler's own use.
+    `number` is for the scheduler's own use.
     """
 
     row: jax.Array
     column: jax.Array
-    steps: Any
-    locate: Callable[[str, Any], tuple[tuple[Any, ...], Any]] = lambda _, step: ((), step)
-    index: Any = None
+    steps: Index
+    locate: Callable[[str, Index], tuple[tuple[Index, ...], Index]] = lambda _, step: ((), step)
+    number: Index = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,13 +80,13 @@ class TileScheduler:
     def most_tiles(self) -> int:
         return self.grid[0] * self.grid[1]
 
-    def count(self, ins: dict[str, Any]) -> Any:
+    def count(self, ins: Refs) -> Index:
         return self.most_tiles
 
-    def work_tile(self, ins: dict[str, Any], index: jax.Array) -> WorkTile:
+    def work_tile(self, ins: Refs, index: jax.Array) -> WorkTile:
         return WorkTile(*self.corner(*self.place(index, self.grid[0])), self.steps)
 
-    def place(self, index: jax.Array, rows: Any) -> tuple[jax.Array, jax.Array]:
+    def place(self, index: jax.Array, rows: Index) -> tuple[jax.Array, jax.Array]:
         """Tiles go down a band of the grid's `rows` before they move right, so those in flight share operands."""
         height = self.tiling.band
         band, rest = mosaic.divide(index, height * self.grid[1])
@@ -91,12 +94,12 @@ class TileScheduler:
         column, row = mosaic.divide(rest, height if is_even else jnp.minimum(rows - band * height, height))
         return band * height + row, column
 
-    def corner(self, i: Any, j: Any) -> tuple[Any, Any]:
+    def corner(self, i: jax.Array, j: jax.Array) -> tuple[jax.Array, jax.Array]:
         """This multiprocessor's first row and column within its cluster's place in the grid."""
-        i, j = (
-            2 * at + jax.lax.axis_index("cluster") if self.tiling.multicast == other else at
-            for at, other in ((i, "b"), (j, "a"))
-        )
+        if self.tiling.multicast == "b":
+            i = 2 * i + jax.lax.axis_index("cluster")
+        if self.tiling.multicast == "a":
+            j = 2 * j + jax.lax.axis_index("cluster")
         return i * self.tiling.rows, j * (self.tiling.columns // self.parts)
 
 
@@ -104,7 +107,8 @@ def choose_tiling(
     rows: int, columns: int, depth: int, loop: str, allows: Callable[[Tiling], bool] = lambda _: True
 ) -> Tiling:
     """The tiling whose turns take the least time, by the table of measured times for this kind of main `loop`."""
-    best, least = Tiling(), math.inf
+    best = Tiling()
+    least = math.inf
     for shape, (per_tile, per_step) in TILE_TIMES[loop].items():
         tiling = Tiling(*shape)
         tiles = pl.cdiv(rows, tiling.span[0]) * pl.cdiv(columns, tiling.span[1])
@@ -113,7 +117,8 @@ def choose_tiling(
         turns = pl.cdiv(tiles, devices.multiprocessors() // tiling.cluster_size)
         time = turns * (per_tile + per_step * pl.cdiv(depth, TILE_K))
         if allows(tiling) and time < _WORTHWHILE * least:
-            best, least = tiling, time
+            best = tiling
+            least = time
     return best
 
 

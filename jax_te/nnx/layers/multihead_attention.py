@@ -18,7 +18,8 @@ from jax_te.backend.layout import sequence_first
 from jax_te.backend.tabulation import untabulated
 from jax_te.fuser.basic_operations import UnitLength
 from jax_te.fuser.execution import Node, Unfused
-from jax_te.kernels.heads import Heads, rotate, uncovered
+from jax_te.kernels.heads import Heads, rotate
+from jax_te.kernels.hopper import limits
 from jax_te.kernels.steps import BoundStep, Norm
 from jax_te.nnx.arguments import check_choice, check_sizes, refuse
 from jax_te.nnx.layers.dot_product_attention import DotProductAttention
@@ -243,7 +244,7 @@ class MultiheadAttention(nnx.Module):
         (norm, q_params), (_, k_params) = norms  # type: ignore[misc]
         counts = self.num_attention_heads, self.num_gqa_groups
         step = Heads(*counts, channels, self.rotary_pos_interleaved, norm, self.qk_norm_before_rope)
-        if not takes(step, has_kernel=not uncovered(channels, None, dtype)):
+        if not takes(step, has_kernel=not limits.head_size(channels, None, dtype)):
             return None
         tokens, angles = to_batch_first(jnp.empty((*leading, 0)), self.qkv_format), None
         if tables[0] is not None:
@@ -253,7 +254,11 @@ class MultiheadAttention(nnx.Module):
                 for table, side in zip(tables, ["q"] if is_shared else ["q", "kv"], strict=False)
             ]
             dim = sides[0].shape[-1]
-            if not dim or sides[-1].shape[-1] != dim or not takes(step, has_kernel=not uncovered(channels, dim, dtype)):
+            if (
+                not dim
+                or sides[-1].shape[-1] != dim
+                or not takes(step, has_kernel=not limits.head_size(channels, dim, dtype))
+            ):
                 return None
             spread = (
                 from_batch_first(jnp.broadcast_to(each, (*tokens.shape[:2], dim)), self.qkv_format) for each in sides

@@ -10,7 +10,7 @@ from flax import nnx
 
 import jax_te.nnx as tenn
 from jax_te.nnx.scaling import scaling_of
-from jax_te.quantization.quantizer import QuantizedTensor
+from jax_te.quantization.tensor import QuantizedTensor
 from torch_shim.checkpoints.adam import AdamState
 from torch_shim.checkpoints.loading.fill import placed, sharding_of
 from torch_shim.checkpoints.loading.load_adam import AdamTarget, SavedMoments, VariablePath

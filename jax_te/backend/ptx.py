@@ -1,8 +1,11 @@
-"""Work on a warpgroup's registers that Pallas has no fast or no exact form of. Mosaic's interpreter cannot run it."""
+"""Work on a warpgroup's registers that Pallas has no fast or no exact form of, through Mosaic's and MLIR's own API.
+
+Importing this module loads Pallas. Mosaic's interpreter cannot run these functions.
+"""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +13,17 @@ import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, math, vector
 
-from jax_te.kernels.hopper import mosaic
+# Pallas exports no types for these.
+Ref: TypeAlias = Any  # a buffer in global or shared memory, a barrier or an accumulator, as a kernel sees it
+Layout: TypeAlias = Any  # how an array lies in a warpgroup's registers
 
 THREADS = 128
+WGMMA = plgpu.Layout.WGMMA  # the layout of the tensor cores' results
+SCALAR = plgpu.Layout.WG_SPLAT(())
 PER_THREAD = plgpu.Layout.WG_STRIDED((THREADS,), vec_size=1)
 
 # A thread holds two columns of rows g and g + 8, where g is its lane / 4. Two shuffles give it those of rows 2g and
@@ -42,12 +50,19 @@ prmt.b32 out{4}, first, second, low;  prmt.b32 out{5}, first, second, high;
 """
 
 
-def _run(text: str, *operands: Any, constraints: str = "") -> None:
+def _run(text: str, *operands: ir.Value, constraints: str = "") -> None:
     llvm.inline_asm(ir.Type.parse("!llvm.void"), list(operands), text, constraints, has_side_effects=True)
 
 
-def store_transposed(ref: Any, tile: jax.Array) -> None:
-    """Write the transpose of an FP8 tile, of 64 or 128 rows, into a `mosaic.shared_tile`."""
+def tile_transforms(width: int, dtype: DTypeLike) -> tuple[plgpu.TilingTransform, plgpu.SwizzleTransform]:
+    """The order of a tile in shared memory that both TMA and a warpgroup reach without bank conflicts."""
+    size = jnp.dtype(dtype).itemsize
+    swizzle = min(128, width * size)
+    return plgpu.TilingTransform((8, swizzle // size)), plgpu.SwizzleTransform(swizzle)
+
+
+def store_transposed(ref: Ref, tile: jax.Array) -> None:
+    """Write the transpose of an FP8 tile, of 64 or 128 rows, into shared memory with `tile_transforms`."""
     rows, columns = tile.shape
     fill = functools.partial(
         _STORE_TRANSPOSED.format,
@@ -56,8 +71,8 @@ def store_transposed(ref: Any, tile: jax.Array) -> None:
         swizzle_bits=(rows // 16).bit_length() - 1,
     )
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(mosaic.tile_transforms(rows, tile.dtype)), mosaic.WGMMA))
-    def store(_: Any, target: Any, values: Any) -> None:
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(tile_transforms(rows, tile.dtype)), WGMMA))
+    def store(_: object, target: ir.Value, values: mgpu.FragmentedArray) -> None:
         i8, i16, i32 = map(ir.IntegerType.get_signless, (8, 16, 32))
         address = llvm.ptrtoint(i32, utils.memref_ptr(target))
         pairs = values.bitcast(i8, output_is_signed=False).registers.reshape(rows // 64, columns // 32, 8)
@@ -69,6 +84,7 @@ def store_transposed(ref: Any, tile: jax.Array) -> None:
 
 
 def zeros() -> jax.Array:
+    """A float32 zero for each thread."""
     return plgpu.layout_cast(jnp.zeros(THREADS, jnp.float32), PER_THREAD)
 
 
@@ -76,8 +92,8 @@ def thread_amax(tile: jax.Array) -> jax.Array:
     """The largest magnitude among each thread's values, passing over NaN, in one instruction a value."""
     result = plgpu.ShapeDtypeStruct((THREADS,), jnp.float32, layout=PER_THREAD)
 
-    @plgpu.inline_mgpu(arg_types=(mosaic.WGMMA,), return_type=result)
-    def largest(_: Any, values: Any) -> Any:
+    @plgpu.inline_mgpu(arg_types=(WGMMA,), return_type=result)
+    def largest(_: object, values: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         pairs = list(values.registers.flat)
         pair = functools.reduce(arith.maxnumf, map(math.absf, pairs), mgpu.c(0.0, pairs[0].type))
         value = arith.maxnumf(*(vector.extract(pair, [], [index]) for index in range(2)))
@@ -86,17 +102,17 @@ def thread_amax(tile: jax.Array) -> jax.Array:
     return largest(tile)
 
 
-def divide(numerator: float, values: jax.Array, layout: Any) -> jax.Array:
+def divide(numerator: float, values: jax.Array, layout: Layout) -> jax.Array:
     """The correctly rounded quotient. Mosaic's own division is approximate."""
     text = f"div.rn.f32 $0, 0f{np.float32(numerator).view(np.uint32):08X}, $1;"
 
-    def quotient(value: Any, _: Any = None) -> Any:
-        return llvm.inline_asm(value.type, [value], text, "=f,f")
+    def quotient(value: ir.Value, _: object = None) -> ir.Value:
+        return cast(ir.Value, llvm.inline_asm(value.type, [value], text, "=f,f"))
 
     result = plgpu.ShapeDtypeStruct(values.shape, jnp.float32, layout=layout)
 
     @plgpu.inline_mgpu(arg_types=(layout,), return_type=result)
-    def exact(_: Any, x: Any) -> Any:
+    def exact(_: object, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         if values.ndim:
             return x.foreach(quotient, create_array=True)
         return mgpu.FragmentedArray.splat(quotient(x.registers.item()), ())
@@ -115,23 +131,23 @@ def keep_order() -> None:
     plgpu.inline_mgpu()(lambda _: _run("pmevent 0;"))()  # only signals profilers, but nothing is moved across it
 
 
-def column_sums(tile: jax.Array, scratch: Any) -> jax.Array:
+def column_sums(tile: jax.Array, scratch: Ref) -> jax.Array:
     """`tile.sum(0)` through this warpgroup's own `scratch`. Pallas would give all warpgroups the same one."""
-    result = plgpu.ShapeDtypeStruct(tile.shape[1:], jnp.float32, layout=mosaic.WGMMA.reduce(0))
+    result = plgpu.ShapeDtypeStruct(tile.shape[1:], jnp.float32, layout=WGMMA.reduce(0))
 
-    @plgpu.inline_mgpu(arg_types=(mosaic.WGMMA, plgpu.RefType()), return_type=result)
-    def total(_: Any, values: Any, memory: Any) -> Any:
+    @plgpu.inline_mgpu(arg_types=(WGMMA, plgpu.RefType()), return_type=result)
+    def total(_: object, values: mgpu.FragmentedArray, memory: ir.Value) -> mgpu.FragmentedArray:
         return values.reduce("add", 0, memory)
 
     return total(tile, scratch)
 
 
-def warpgroup_max(values: jax.Array, scratch: Any) -> jax.Array:
+def warpgroup_max(values: jax.Array, scratch: Ref) -> jax.Array:
     """The largest of the threads' values, likewise through this warpgroup's own `scratch` of a float for each warp."""
-    result = plgpu.ShapeDtypeStruct((), jnp.float32, layout=plgpu.Layout.WG_SPLAT(()))
+    result = plgpu.ShapeDtypeStruct((), jnp.float32, layout=SCALAR)
 
     @plgpu.inline_mgpu(arg_types=(PER_THREAD, plgpu.RefType()), return_type=result)
-    def largest(_: Any, own: Any, memory: Any) -> Any:
+    def largest(_: object, own: mgpu.FragmentedArray, memory: ir.Value) -> mgpu.FragmentedArray:
         return own.reduce("max", (0,), memory)
 
     return largest(values, scratch)
@@ -142,13 +158,14 @@ def partners(chunks: Sequence[jax.Array], dim: int, interleaved: bool) -> list[j
 
     Both values of a pair are in one thread, so this only renames registers. Columns from `dim` on become zeros.
     """
-    result = plgpu.ShapeDtypeStruct(chunks[0].shape, jnp.float32, layout=mosaic.WGMMA)
+    result = plgpu.ShapeDtypeStruct(chunks[0].shape, jnp.float32, layout=WGMMA)
 
-    @plgpu.inline_mgpu(arg_types=(mosaic.WGMMA,) * len(chunks), return_type=[result] * len(chunks))
-    def exchange(_: Any, *tiles: Any) -> Any:
+    @plgpu.inline_mgpu(arg_types=(WGMMA,) * len(chunks), return_type=[result] * len(chunks))
+    def exchange(_: object, *tiles: mgpu.FragmentedArray) -> list[mgpu.FragmentedArray]:
         # A register holds two neighbouring columns out of eight, of one of a thread's two rows.
         old: Any = np.concatenate([tile.registers.reshape(-1, 2) for tile in tiles])
-        new, half = np.full_like(old, mgpu.c(0.0, old[0, 0].type)), dim // 16
+        new = np.full_like(old, mgpu.c(0.0, old[0, 0].type))
+        half = dim // 16
         for eight, row in np.ndindex(dim // 8, 2):
             if interleaved:
                 a, b = (vector.extract(old[eight, row], [], [index]) for index in range(2))

@@ -1,0 +1,163 @@
+"""The loops in which a consumer warpgroup adds up a tile's steps. Each returns blocks of `WGMMA_M` rows."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jax_te.backend import ptx
+from jax_te.backend.ptx import Ref
+from jax_te.kernels.hopper import mosaic, tma
+from jax_te.kernels.hopper.mosaic import Index, Refs
+from jax_te.kernels.hopper.tiling import WGMMA_M, BlockScales
+
+# One warp releases a stage for all four, so the scales, which the others may still read, stay a lap longer.
+SCALE_LAPS = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Pipeline:
+    """The operands' `stages` in shared memory, for a tile of `steps` that comes after `first` steps of other tiles."""
+
+    smem: Refs
+    stages: int
+    steps: Index
+    first: Index
+    block_scales: BlockScales | None
+
+    def stage(self, step: Index) -> jax.Array:
+        return mosaic.divide(self.first + step, self.stages)[1]
+
+    def full(self, stage: jax.Array) -> Ref:
+        """The barrier which says that the stage's operands have arrived."""
+        return self.smem["full"].at[stage]
+
+    def empty(self, stage: jax.Array) -> Ref:
+        """The barrier which says that all readers of the stage are done."""
+        return self.smem["empty"].at[stage]
+
+    def skip(self, step: jax.Array) -> None:
+        """Let a step pass without multiplying."""
+        plgpu.barrier_wait(self.full(self.stage(step)))
+        plgpu.barrier_arrive(self.empty(self.stage(step)))
+
+    def multiply(self, accumulator: Ref, stage: jax.Array, row: jax.Array) -> None:
+        """Start adding the stage's product for the rows from `row`."""
+        a = tma.for_threads(self.smem["a"]).at[stage, pl.ds(row, accumulator.shape[0])]
+        b = tma.for_threads(self.smem["b"]).at[stage]
+        plgpu.wgmma(accumulator, a, b.transpose((1, 0)))
+
+    def scales(self, operand: str, step: jax.Array) -> Ref:
+        """The buffer for a step's block scales of "a" or "b"."""
+        return self.smem[f"{operand}_scales"].at[mosaic.divide(self.first + step, SCALE_LAPS * self.stages)[1]]
+
+    def column_scales(self, step: jax.Array) -> jax.Array | None:
+        """A step's scales of the tile's columns: one, or a vector. Reading them ahead of the sum hides the wait."""
+        if self.block_scales is None:
+            return None
+        if self.block_scales.b_is_even:
+            return self.scales("b", step)[0]
+        return mosaic.load(self.scales("b", step), mosaic.WGMMA.reduce(0))
+
+    def row_scales(self, step: jax.Array, row: jax.Array) -> jax.Array:
+        return mosaic.load(self.scales("a", step).at[pl.ds(row, WGMMA_M)], mosaic.WGMMA.reduce(1))
+
+    def scaling(
+        self, step: jax.Array, row: jax.Array, of_columns: jax.Array | None
+    ) -> Callable[[jax.Array], jax.Array]:
+        """The function that applies a step's block scales to the sum of the rows from `row`."""
+        if of_columns is None:
+            return lambda term: term
+        of_rows = self.row_scales(step, row)
+        if not of_columns.ndim:
+            return lambda term: term * mosaic.spread(of_rows * of_columns, 0, term.shape)
+        return lambda term: term * mosaic.spread(of_columns, 1, term.shape) * mosaic.spread(of_rows, 0, term.shape)
+
+
+def fast(pipeline: Pipeline, row: jax.Array, shape: tuple[int, int]) -> list[jax.Array]:
+    """The tensor cores keep the whole sum. A stage is released while the next one is being multiplied."""
+
+    def run(accumulator: Ref) -> jax.Array:
+        @pl.loop(0, pipeline.steps)
+        def _(step: jax.Array) -> None:
+            stage = pipeline.stage(step)
+            plgpu.barrier_wait(pipeline.full(stage))
+            pipeline.multiply(accumulator, stage, row)
+            plgpu.wgmma_wait(1)
+            pl.when(step > 0)(lambda: plgpu.barrier_arrive(pipeline.empty(pipeline.stage(step - 1))))
+
+        return accumulator[...]
+
+    total = pl.run_scoped(run, plgpu.ACC(shape, jnp.float32))
+    plgpu.barrier_arrive(pipeline.empty(pipeline.stage(pipeline.steps - 1)))
+    return [total[start : start + WGMMA_M] for start in range(0, shape[0], WGMMA_M)]
+
+
+def split(pipeline: Pipeline, row: jax.Array, shape: tuple[int, int]) -> list[jax.Array]:
+    """Each step's sum, times its block scales if there are any, joins a float32 total."""
+    block = (WGMMA_M, shape[1])
+    is_short_of_registers = pipeline.block_scales is not None or not isinstance(pipeline.steps, int)
+
+    def one_step(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+        stage = pipeline.stage(step)
+        plgpu.barrier_wait(pipeline.full(stage))
+        of_columns = pipeline.column_scales(step)
+
+        def partial_sum(start: jax.Array, accumulator: Ref) -> jax.Array:
+            pipeline.multiply(accumulator, stage, start)
+            return accumulator[...]
+
+        updated = []
+        for index, total in enumerate(totals):
+            is_last = index == len(totals) - 1
+            start = row + index * WGMMA_M
+            scaled = pipeline.scaling(step, start, of_columns)
+            term = pl.run_scoped(functools.partial(partial_sum, start), plgpu.ACC(block, jnp.float32))
+            if is_last:
+                plgpu.barrier_arrive(pipeline.empty(stage))
+            total += scaled(term)  # while the other warpgroup has the tensor cores
+            if is_short_of_registers and not is_last:
+                total = ptx.finished(total)
+            updated.append(total)
+        return updated
+
+    return jax.lax.fori_loop(0, pipeline.steps, one_step, [mosaic.zeros(block)] * (shape[0] // WGMMA_M))
+
+
+def relative(pipeline: Pipeline, row: jax.Array, shape: tuple[int, int], units: Ref) -> list[jax.Array]:
+    """`split` for the column scales of `scale_tables.relative`, whose last `units` convert the totals at the end.
+
+    The totals are kept in units of the latest step's column scales. Changing their unit does not wait for that step's
+    sum, so half of the scaling runs while the tensor cores are busy with it.
+    """
+    block = (WGMMA_M, shape[1])
+
+    def one_step(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+        stage = pipeline.stage(step)
+        plgpu.barrier_wait(pipeline.full(stage))
+        ratios = pipeline.column_scales(step)
+        assert ratios is not None
+
+        def sum_and_rescale(start: jax.Array, total: jax.Array, accumulator: Ref) -> tuple[jax.Array, jax.Array]:
+            pipeline.multiply(accumulator, stage, start)
+            ptx.keep_order()
+            total = ptx.finished(total * mosaic.spread(ratios, 1, block))
+            return accumulator[...], total
+
+        updated = []
+        for index, total in enumerate(totals):
+            start = row + index * WGMMA_M
+            of_rows = pipeline.row_scales(step, start)
+            term, total = pl.run_scoped(functools.partial(sum_and_rescale, start, total), plgpu.ACC(block, jnp.float32))
+            if index == len(totals) - 1:
+                plgpu.barrier_arrive(pipeline.empty(stage))
+            updated.append(total + term * mosaic.spread(of_rows, 0, block))
+        return updated
+
+    totals = jax.lax.fori_loop(0, pipeline.steps, one_step, [mosaic.zeros(block)] * (shape[0] // WGMMA_M))
+    last = mosaic.load_vector(units, 1, block)
+    return [total * last for total in totals]

@@ -1,0 +1,189 @@
+"""What each Hopper kernel does not cover. A function takes its kernel's arguments, and gives the reason or None.
+
+This module does not load Pallas, so layers can plan with it on any machine.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from jax_te.backend.versions import MOSAIC_MIXES_FP8_TYPES
+from jax_te.kernels.dropout import Dropout
+from jax_te.kernels.groups import BLOCK, Groups
+from jax_te.kernels.heads import Heads
+from jax_te.kernels.pending import PendingMatmul
+from jax_te.kernels.softmax_steps import SoftmaxGradient
+from jax_te.kernels.steps import Activation, Append, BoundStep, Norm, Step, Steps
+from jax_te.quantization.formats import NumberFormat, ScaleType
+from jax_te.quantization.operand import Request
+from jax_te.quantization.tensor import QuantizedTensor
+
+_TILE = 64  # the side of a cast's tile, and the narrowest N or K for which a product is worth its tiles
+_HEAD_SIZES = (64, 128, 256)  # those that a product's tiles hold whole
+
+
+def nothing(*operands: object, **options: object) -> None:
+    """For a kernel whose caller has checked the arguments."""
+
+
+def number_format(wanted: NumberFormat) -> str | None:
+    return "no kernel for these scales" if wanted.scale_type is ScaleType.E8M0 else None
+
+
+def steps_of_a_cast(steps: Steps, kinds: tuple[type[Step], ...]) -> str | None:
+    """A cast runs at most one step, which has to be of these kinds."""
+    if not steps:
+        return None
+    step = steps[0].step
+    is_clamped = isinstance(step, Activation) and step.name == "clamped_swiglu"
+    if len(steps) > 1 or type(step) not in kinds or is_clamped:
+        return "no kernel for these steps"
+    return None
+
+
+def cast(steps: Steps, x: jax.Array, scales: jax.Array | None, request: Request) -> str | None:
+    return _tiles(steps, (Norm, Activation, Append, Dropout, SoftmaxGradient), x, request)
+
+
+def cast_gradient(
+    steps: Steps, x: jax.Array | None, dy: jax.Array, scales: jax.Array | None, request: Request
+) -> str | None:
+    return _tiles(steps, (Activation,), dy if x is None else x, request)
+
+
+def _tiles(steps: Steps, kinds: tuple[type[Step], ...], x: jax.Array | PendingMatmul, request: Request) -> str | None:
+    """The limits of the kernel that casts tiles, where `x` is the input of the steps."""
+    if reason := steps_of_a_cast(steps, kinds) or number_format(request.format):
+        return reason
+    if len(x.shape) > 2:
+        return "batch axes"
+    step = steps[0].step if steps else None
+    parts = step.parts if isinstance(step, Activation) else 1
+    rows = x.shape[0]
+    width = x.shape[1] // parts
+    # Only 16-bit tiles can end at any row.
+    is_wide = x.dtype.itemsize > 2 or (request.plain is not None and request.plain.itemsize > 2)
+    row_multiple, width_multiple = (8, 32) if is_wide else (1, 16)
+    if parts > 1 or isinstance(step, Append):  # two halves have to meet between two tiles
+        width_multiple = _TILE
+    if not rows or width < _TILE or rows % row_multiple or width % width_multiple:
+        return f"{rows} x {width} is no multiple of {row_multiple} x {width_multiple}, or narrower than {_TILE}"
+    return None
+
+
+def cast_groups(x: jax.Array, groups: Groups, scales: jax.Array | None, request: Request) -> str | None:
+    if reason := number_format(request.format):
+        return reason
+    if not x.size or x.shape[1] % BLOCK:
+        return f"{x.shape[1]} features are no multiple of {BLOCK}"
+    return None
+
+
+def norm_gradient(norm: BoundStep, x: jax.Array, *gradients: jax.Array | None, dtype: jnp.dtype) -> str | None:
+    if x.ndim > 2 or not x.size or x.shape[1] % 8 or x.shape[1] < 128:
+        return "the norm kernel takes widths that are multiples of 8, from 128"
+    return None
+
+
+def scales_of_a_product(a: QuantizedTensor, b: QuantizedTensor) -> str | None:
+    for operand in (a, b):
+        if not operand.data.size:
+            return "an operand is empty"
+        if operand.block and operand.scale_inv.shape[-1] > 1 and operand.block[1] != BLOCK:
+            return f"Hopper has no unit for blocks of {operand.block[1]}, so this is exact emulation"
+    return None
+
+
+def _types_of_a_product(a: QuantizedTensor, b: QuantizedTensor) -> str | None:
+    if a.data.dtype != b.data.dtype and not MOSAIC_MIXES_FP8_TYPES:
+        return "a kernel for E5M2 with E4M3 needs JAX 0.11"
+    return None
+
+
+def matmul(a: QuantizedTensor, b: QuantizedTensor, *terms: jax.Array | None, **options: object) -> str | None:
+    if reason := _types_of_a_product(a, b):
+        return reason
+    if a.ndim > 2:
+        return "batch axes"
+    if a.block or b.block:
+        return scales_of_a_product(a, b)
+    if not a.data.size or min(b.shape) < _TILE:
+        return f"an operand is empty, or narrower than {_TILE}"
+    return None
+
+
+def weight(shape: tuple[int, ...], wanted: NumberFormat) -> str | None:
+    """The limits of `matmul` that are known before the operands are cast."""
+    if min(shape) < _TILE:
+        return f"the weight is narrower than {_TILE}"
+    return number_format(wanted)
+
+
+def matmul_activation(steps: Steps, product: PendingMatmul, scales: object, request: Request) -> str | None:
+    return _activation_in_epilogue(steps, product, product, request)
+
+
+def matmul_activation_gradient(
+    steps: Steps, x: jax.Array, product: PendingMatmul, *scales: object, request: Request
+) -> str | None:
+    return _activation_in_epilogue(steps, product, x, request)
+
+
+def _activation_in_epilogue(
+    steps: Steps, product: PendingMatmul, activation_input: jax.Array | PendingMatmul, request: Request
+) -> str | None:
+    if product.has_block_scales or request.plain is not None or product.dtype.itemsize != 2:
+        return "the epilogue takes one scale a tensor and 16 bits, and writes only FP8"
+    if product.shape[-1] % _TILE or product.depth % 16:
+        return f"the epilogue takes N and K in multiples of {_TILE} and 16"
+    return matmul(product.a, product.b) or _tiles(steps, (Activation,), activation_input, request)
+
+
+def matmul_dropout(dropout: BoundStep, product: PendingMatmul) -> str | None:
+    return matmul(product.a, product.b)
+
+
+def head_size(channels: int, rotated: int | None, dtype: jnp.dtype) -> str | None:
+    """The limits of both kernels for heads, of whose `channels` RoPE turns so many."""
+    is_rope_covered = rotated is None or (rotated > 0 and rotated % 16 == 0)
+    if channels not in _HEAD_SIZES or dtype.itemsize != 2 or not is_rope_covered:
+        return f"the kernels for heads take 16 bits, sizes of {_HEAD_SIZES}, and RoPE in multiples of 16"
+    return None
+
+
+def _heads(heads: BoundStep, dtype: jnp.dtype) -> str | None:
+    assert isinstance(heads.step, Heads)
+    angles = heads.params[0]
+    return head_size(heads.step.channels, None if angles is None else angles.shape[-1], dtype)
+
+
+def matmul_heads(heads: BoundStep, product: PendingMatmul) -> str | None:
+    assert isinstance(heads.step, Heads)
+    if heads.step.channels > 128 and (product.split or product.a.block):
+        return "the registers hold no second accumulator for heads this wide"
+    return matmul(product.a, product.b) or _heads(heads, product.dtype)
+
+
+def cast_heads_gradient(
+    heads: BoundStep, y: jax.Array | None, dy: tuple[jax.Array, ...], scales: object, request: Request
+) -> str | None:
+    if request.quantizes and not request.format.is_per_tensor:
+        return "blocks need other tiles"
+    return _heads(heads, dy[0].dtype)
+
+
+def matmul_by_rows(
+    a: QuantizedTensor, b: QuantizedTensor, bias: jax.Array | None, groups: Groups, **options: object
+) -> str | None:
+    return matmul_by_groups(a, b, groups)
+
+
+def matmul_by_groups(a: QuantizedTensor, b: QuantizedTensor, groups: Groups, **options: object) -> str | None:
+    if not groups.rows:
+        return "there are no rows"
+    return _types_of_a_product(a, b) or scales_of_a_product(a, b)
+
+
+def softmax(logits: jax.Array, labels: jax.Array, **options: object) -> str | None:
+    if logits.dtype.itemsize != 2 or not logits.size or logits.shape[1] % 8:
+        return "the softmax kernel takes 16-bit logits, in widths that are multiples of 8"
+    return None

@@ -1,0 +1,47 @@
+"""The softmax of a cross-entropy, and the step from its logits to their gradient."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jax_te.kernels.steps import Step
+
+Tanh = Callable[[jax.Array], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Softmax:
+    """A softmax over the first `width` columns, of logits that are capped unless `softcap` is 0."""
+
+    width: int
+    softcap: float = 0.0
+
+    def capped(self, logits: jax.Array, tanh: Tanh = jnp.tanh) -> jax.Array:
+        if not self.softcap:
+            return logits
+        return self.softcap * tanh(logits * (1 / self.softcap))
+
+
+@dataclasses.dataclass(frozen=True)
+class SoftmaxGradient(Step):
+    """From logits to their gradient.
+
+    Parameters, all vectors along the rows: the `logsumexp`, its gradient, that of the label's logit, and the label.
+    """
+
+    softmax: Softmax
+
+    def elementwise(self, logits: jax.Array, *spread: jax.Array, tanh: Tanh = jnp.tanh) -> jax.Array:
+        """`spread` has the parameters and then the columns' indices, in shapes that broadcast to the logits."""
+        total, of_total, of_label, labels, columns = spread
+        logits = self.softmax.capped(logits, tanh)
+        gradient = jnp.exp(logits - total) * of_total + jnp.where(columns == labels, of_label, 0.0)
+        if softcap := self.softmax.softcap:
+            gradient *= 1.0 - logits * logits * softcap**-2
+        return jnp.where(columns < self.softmax.width, gradient, 0.0)
+
+    def __call__(self, x: jax.Array, *params: jax.Array) -> jax.Array:
+        columns = jax.lax.broadcasted_iota(jnp.int32, x.shape, 1)
+        return self.elementwise(x, *(param[:, None] for param in params), columns)

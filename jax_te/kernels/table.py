@@ -1,0 +1,165 @@
+"""The table of kernels: for each, the implementations that some GPU has, and how a call chooses among them.
+
+Every kernel also has a reference in plain JAX, which runs wherever no implementation can.
+"""
+
+import contextlib
+import dataclasses
+import importlib
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from jax_te.backend import devices
+from jax_te.backend.labels import label
+from jax_te.kernels.hopper import limits as hopper_limits
+
+Result = TypeVar("Result")
+REFERENCE = "reference"
+
+
+@dataclasses.dataclass(frozen=True)
+class Implementation:
+    """One way to run a kernel on a GPU.
+
+    Attributes:
+      name: What `implementation` calls it.
+      capabilities: The compute capabilities of the GPUs that run it.
+      function: Its path under `jax_te.kernels`. It is imported on first use, because Pallas is slow to load.
+      limit: Takes the kernel's arguments, and says why the function does not cover them, or returns None.
+    """
+
+    name: str
+    capabilities: tuple[devices.Capability, ...]
+    function: str
+    limit: Callable[..., str | None]
+
+    def __call__(self, *operands: object, **options: object) -> object:
+        module, _, name = self.function.rpartition(".")
+        return getattr(importlib.import_module(f"jax_te.kernels.{module}"), name)(*operands, **options)
+
+
+def _hopper(function: str, limit: Callable[..., str | None]) -> Implementation:
+    return Implementation("hopper", (devices.HOPPER,), f"hopper.{function}", limit)
+
+
+# The first implementation that can run is taken. A kernel's family is the first word of its name.
+TABLE: dict[str, tuple[Implementation, ...]] = {
+    "cast": (_hopper("cast.forward", hopper_limits.cast),),
+    "cast_gradient": (_hopper("cast.backward", hopper_limits.cast_gradient),),
+    "cast_heads_gradient": (_hopper("heads.backward", hopper_limits.cast_heads_gradient),),
+    "cast_groups": (_hopper("grouped_cast.quantize", hopper_limits.cast_groups),),
+    "norm_gradient": (_hopper("norm.backward", hopper_limits.norm_gradient),),
+    "matmul": (_hopper("matmul.matmul", hopper_limits.matmul),),
+    "matmul_activation": (_hopper("matmul_activation.forward", hopper_limits.matmul_activation),),
+    "matmul_activation_gradient": (_hopper("matmul_activation.backward", hopper_limits.matmul_activation_gradient),),
+    "matmul_dropout": (_hopper("matmul.with_dropout", hopper_limits.matmul_dropout),),
+    "matmul_heads": (_hopper("heads.forward", hopper_limits.matmul_heads),),
+    "matmul_by_rows": (_hopper("grouped_matmul.by_rows", hopper_limits.matmul_by_rows),),
+    "matmul_by_groups": (_hopper("grouped_matmul.by_groups", hopper_limits.matmul_by_groups),),
+    "softmax": (_hopper("softmax.logsumexp_and_label", hopper_limits.softmax),),
+    "attention": (_hopper("attention.forward", hopper_limits.nothing),),
+    "attention_gradient": (_hopper("attention.backward", hopper_limits.nothing),),
+}
+# Attention's third way, cuDNN, takes other operands than the rest, so `attention/core.py` chooses it beforehand.
+_OTHER_NAMES = {"attention": ("cudnn",)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel(Generic[Result]):
+    """One row of the table, with its reference. Call it with arrays by position and static options by keyword.
+
+    The reference of a kernel that `is_fusion` runs the parts one after another, each by its own kernel.
+    """
+
+    name: str
+    reference: Callable[..., Result]
+    is_fusion: bool = False
+
+    def __call__(self, *operands: object, **options: object) -> Result:
+        target = devices.target_of(operands)
+        choice = self._choose(target, operands, options)
+        if isinstance(choice, Implementation):
+            return devices.on_target(target, choice, self.reference, **options)(*operands)
+        wanted = wanted_implementation(self.name, target)
+        if wanted not in (None, REFERENCE) and not self.is_fusion:
+            raise ValueError(
+                f"The {wanted} implementation of {self.name} was asked for, but it cannot run here: {choice}. "
+                "Leave it out of te.implementation, which then takes the best one that can."
+            )
+        with label(reason=choice):
+            return self.reference(*operands, **options)
+
+    def obstacle(self, *operands: object, **options: object) -> str | None:
+        """Why a call would run the reference, or None if it would run an implementation."""
+        choice = self._choose(devices.target_of(operands), operands, options)
+        return choice if isinstance(choice, str) else None
+
+    def _choose(
+        self, target: devices.Target, operands: tuple[object, ...], options: dict[str, object]
+    ) -> Implementation | str:
+        """The implementation to run, or else the reason why there is none."""
+        wanted = wanted_implementation(self.name, target)
+        if wanted == REFERENCE:
+            return "te.implementation asks for the reference"
+        candidates = [each for each in TABLE[self.name] if wanted in (None, each.name)]
+        reason = "not a " + " or ".join(each.name.capitalize() for each in candidates) + " GPU"
+        for candidate in candidates:
+            if target.compute_capability not in candidate.capabilities:
+                continue
+            if target.is_left_to_xla:
+                return devices.LEFT_TO_XLA
+            limit = candidate.limit(*operands, **options)
+            if limit is None:
+                return candidate
+            reason = limit
+        return reason
+
+
+def has_implementation(kernel: str, target: devices.Target) -> bool:
+    """Whether this kernel has an implementation that may run on the target, for some arguments."""
+    if wanted_implementation(kernel, target) == REFERENCE or target.is_left_to_xla:
+        return False
+    return any(target.compute_capability in each.capabilities for each in TABLE[kernel])
+
+
+def wanted_implementation(kernel: str, target: devices.Target) -> str | None:
+    """The name that `implementation` has set for this kernel's family, if any."""
+    return dict(target.implementations).get(_family(kernel))
+
+
+def _family(kernel: str) -> str:
+    return kernel.partition("_")[0]
+
+
+def implementation(name: str | None = None, /, **families: str) -> contextlib.AbstractContextManager[None]:
+    """Choose how the kernels inside a `with` block run, to compare two implementations or to find a fault.
+
+    By default each call takes the best implementation that its GPU and its shapes allow. One that you ask for and that
+    cannot run raises an error. A backward pass keeps the choice of its forward pass.
+
+    Args:
+      name: For all kernels: "hopper", or "reference" for plain JAX, with cuBLASLt for products.
+      **families: The same for one of "cast", "norm", "matmul", "softmax" and "attention", which also has "cudnn".
+
+    Returns:
+      A context manager, which also works as a decorator.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_te as te
+      >>> state, x = te.ScalingState.create(te.Float8CurrentScaling()), jnp.ones((64, 64))
+      >>> with te.implementation(matmul="reference"):
+      ...     (product,) = te.explain(lambda x: te.einsum("bi,io->bo", x, x, state), x).products
+      >>> product.reason
+      'te.implementation asks for the reference'
+    """
+    known: dict[str, set[str]] = {}
+    for kernel, implementations in TABLE.items():
+        names = known.setdefault(_family(kernel), {REFERENCE, *_OTHER_NAMES.get(kernel, ())})
+        names.update(each.name for each in implementations)
+    wanted = families if name is None else dict.fromkeys(known, name) | families
+    for family, chosen in wanted.items():
+        if family not in known:
+            raise TypeError(f"There is no family of kernels named {family!r}; choose from {', '.join(known)}.")
+        if chosen not in known[family]:
+            raise ValueError(f"{family} has no implementation {chosen!r}; choose from {sorted(known[family])}.")
+    return devices.preferring(tuple(sorted(wanted.items())))
