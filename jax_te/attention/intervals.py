@@ -1,8 +1,5 @@
 """The path of our own Hopper kernel, which takes every mask in which a query sees one interval of keys."""
 
-import dataclasses
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -31,16 +28,28 @@ def obstacle(
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scoring: Scoring) -> jax.Array:
     """Attention over `[batch, length, heads, channels]`, for a case with no `obstacle`."""
-    queries, keys, (batch, q_len, heads, _) = mask.queries, mask.keys, q.shape
-    if queries is not None and keys is not None and (queries.starts is None or keys.starts is None):
-        compact = dataclasses.replace(mask, queries=queries.at_the_front(), keys=keys.at_the_front())
-        return queries.repack(attend(queries.unpack(q), keys.unpack(k), keys.unpack(v), compact, scoring))
-    lower, upper, diagonal = (jnp.broadcast_to(indices, (batch, q_len)) for indices in mask.intervals())
-    operands: dict[str, Any] = {"lower": lower, "upper": upper, "sinks": scoring.sinks(batch)}
+    batch, q_len, heads, _ = q.shape
+    if mask.keys is not None:  # each query has an interval of its own, so the queries can stay where they are
+        k = mask.keys.without_gaps(k)
+        v = mask.keys.without_gaps(v)
+    intervals = mask.intervals()
+    operands = {
+        "lower": jnp.broadcast_to(intervals.lower, (batch, q_len)),
+        "upper": jnp.broadcast_to(intervals.upper, (batch, q_len)),
+        "sinks": scoring.sinks(batch),
+    }
     if scoring.slopes is not None:
-        operands |= {"slopes": jnp.broadcast_to(scoring.slopes, (batch, heads)), "diagonal": diagonal}
-    rate = 0.0 if scoring.dropout_key is None else scoring.dropout_rate
+        operands["slopes"] = jnp.broadcast_to(scoring.slopes, (batch, heads))
+        operands["diagonal"] = jnp.broadcast_to(intervals.diagonal, (batch, q_len))
+    dropout_rate = 0.0
     if scoring.dropout_key is not None:
+        dropout_rate = scoring.dropout_rate
         operands["seeds"] = row_seeds(scoring.dropout_key, (batch, heads, q_len))
-    options: dict[str, Any] = {"softcap": float(scoring.softcap), "dropout_rate": rate, "isolates": queries is not None}
-    return vjp.attend(AttentionSettings(scoring.scale, causal=False, **options), q, k, v, **operands)
+    settings = AttentionSettings(
+        scoring.scale,
+        causal=False,
+        softcap=float(scoring.softcap),
+        dropout_rate=dropout_rate,
+        isolates=mask.queries is not None,
+    )
+    return vjp.attend(settings, q, k, v, **operands)

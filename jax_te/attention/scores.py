@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_te.attention.masks import check_broadcasts
+from jax_te.attention.masks import ScoresShape, check_broadcasts
 
 BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
 
@@ -47,9 +47,7 @@ class Scoring:
     def with_dropout(self, rate: float, key: jax.Array | None) -> "Scoring":
         return dataclasses.replace(self, dropout_rate=rate, dropout_key=key)
 
-    def with_bias(
-        self, kind: str, bias: ArrayLike | None, slopes: ArrayLike | None, shape: tuple[int, int, int, int]
-    ) -> "Scoring":
+    def with_bias(self, kind: str, bias: ArrayLike | None, slopes: ArrayLike | None, shape: ScoresShape) -> "Scoring":
         """Add TE's `core_attention_bias_type`, `core_attention_bias` and `alibi_slopes`, for scores of `shape`."""
         if kind not in BIAS_TYPES:
             raise ValueError(f"core_attention_bias_type must be one of {BIAS_TYPES}; got {kind!r}.")
@@ -60,7 +58,8 @@ class Scoring:
             )
         if slopes is not None and kind != "alibi":
             raise ValueError(f'alibi_slopes goes with core_attention_bias_type="alibi"; got {kind!r}.')
-        batch, heads = shape[:2]
+        batch = shape.batch
+        heads = shape.heads
         if kind == "alibi":
             slopes = jnp.asarray(_default_slopes(heads) if slopes is None else slopes, jnp.float32)
             if slopes.shape not in ((heads,), (batch, heads)):

@@ -16,7 +16,7 @@ from jax_te.checkpoints.run_folders import finished_steps as finished_steps
 from jax_te.checkpoints.stored_format import ITEM, MANIFEST, RECONVERT, TREE_METADATA, VERSION_PATH, PathLike, TreePath
 from jax_te.recipes import DelayedScaling
 
-RECORD_PATH = ("jax-te",)  # in a run: the bytes of a JSON object with the checksums and the origins of the scales
+RECORD_PATH = ("jax-te",)  # in a run: the bytes of a JSON object with checksums, scales' origins and the architecture
 
 Origins = Mapping[TreePath, Mapping[str, Any]]  # by the path of a scale: the settings that it was made for
 
@@ -40,7 +40,14 @@ def stored_type(value: Any) -> Any:
     return value if hasattr(value, "dtype") else np.asarray(value)
 
 
-def write(folder: PathLike, step: int, leaves: Mapping[TreePath, Any], origins: Origins, keep: int | None) -> None:
+def write(
+    folder: PathLike,
+    step: int,
+    leaves: Mapping[TreePath, Any],
+    origins: Origins,
+    architecture: Mapping[str, object],
+    keep: int | None,
+) -> None:
     """Add a step to the run in `folder`. It appears whole or not at all, and only then are older ones removed."""
     run, is_first = run_folders.absolute(folder), jax.process_index() == 0
     run_folders.check_next(run, step)
@@ -55,6 +62,7 @@ def write(folder: PathLike, step: int, leaves: Mapping[TreePath, Any], origins: 
     record = {
         "arrays": [[path, *_signature(array), checksums.of_array(array)] for path, array in arrays.items()],
         "origins": list(origins.items()),
+        "architecture": architecture,
         "step": step,  # for a folder that is renamed or linked to, as "best"
     }
     arrays[VERSION_PATH] = stored_format.version_leaf()
@@ -88,6 +96,7 @@ class Stored:
       step: Its number, from its folder's name or else as it was saved; 0 for a converted checkpoint.
       types: The shape and dtype of each array, by path.
       origins: What it says of the recipes that its scales were made for.
+      architecture: The settings of the saved layers, by name. Not every release has stored them.
     """
 
     def __init__(self, source: PathLike, step: int | None = None) -> None:
@@ -108,6 +117,7 @@ class Stored:
             advice = f" Its {TREE_METADATA} is missing. {self._advice}" if in_run or self.is_converted else ""
             raise FileNotFoundError(f"There is no finished checkpoint in {folder}.{advice}")
         self.origins: Origins = {}
+        self.architecture: Mapping[str, object] = {}
         self._array_checksums: dict[TreePath, int] = {}
         self._file_checksums: dict[str, dict[str, Any]] = {}  # by the folder of an array
         with self._reading():
@@ -185,6 +195,7 @@ class Stored:
             raise self._damaged(f"{'.'.join(changed[0])} is missing, or is not the array that was saved")
         self._array_checksums = {tuple(path): checksum for path, *_, checksum in record["arrays"]}
         self.origins = {tuple(path): origin for path, origin in record["origins"]}
+        self.architecture = record.get("architecture", {})
         self.step = self.step or record.get("step", 0)
 
     def _open_manifest(self) -> None:

@@ -1,9 +1,16 @@
-"""Collectives along a mesh axis of an enclosing `shard_map`. Like TE's, they join and split the first axis."""
+"""Collectives. Those along a mesh axis of an enclosing `shard_map` join and split the first axis, like TE's."""
 
 from collections.abc import Hashable
 
 import jax
 from jax import lax
+
+
+def replicated(x: jax.Array) -> jax.Array:
+    """`x`, whole on every device along the mesh's automatic axes."""
+    if not jax.sharding.get_abstract_mesh().auto_axes:
+        return x
+    return lax.with_sharding_constraint(x, jax.P())
 
 
 def _devices(operation: str, axis_name: Hashable) -> int:
@@ -27,6 +34,7 @@ def all_reduce(x: jax.Array, axis_name: Hashable) -> jax.Array:
 
 
 def reduce_scatter(x: jax.Array, axis_name: Hashable) -> jax.Array:
-    if len(x) % (devices := _devices("ReduceScatter", axis_name)):
+    devices = _devices("ReduceScatter", axis_name)
+    if len(x) % devices:
         raise ValueError(f"ReduceScatter cannot split a first axis of {len(x)} evenly over {devices} devices.")
     return lax.psum_scatter(x, axis_name, tiled=True)

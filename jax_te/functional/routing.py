@@ -1,10 +1,13 @@
 """The routing of tokens to experts and back. Rows move by gathers alone, in the backward pass too."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+
+from jax_te.functional.collectives import replicated
 
 
 class Load(NamedTuple):
@@ -42,6 +45,24 @@ class Order(NamedTuple):
     sizes: jax.Array
 
 
+@jax.custom_jvp
+def router_logits(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """`x @ kernel` in true float32. Rounded logits tie or swap, and so choose other experts."""
+    dtype = jnp.promote_types(x.dtype, kernel.dtype)
+    wide = jnp.promote_types(dtype, jnp.float32)
+    return jnp.matmul(x.astype(dtype), kernel.astype(dtype), precision="highest", preferred_element_type=wide)
+
+
+@router_logits.defjvp
+def _router_logits_jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """The gradients choose nothing, so they take the quicker products in the type of `x`."""
+    x, kernel = primals
+    of_x, of_kernel = tangents
+    logits = router_logits(x, kernel)
+    of_logits = of_x @ kernel.astype(x.dtype) + x @ of_kernel.astype(x.dtype)
+    return logits, of_logits.astype(logits.dtype)
+
+
 def route(
     logits: jax.Array, real: jax.Array | None, top_k: int, score: str, normalize: bool
 ) -> tuple[jax.Array, Order, Load]:
@@ -71,7 +92,8 @@ def _picked(scores: jax.Array, chosen: jax.Array) -> jax.Array:
 
 
 def _take(x: jax.Array, rows: jax.Array) -> jax.Array:
-    return x.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    """Any device may need any row. Left to find a layout for that by itself, XLA aborts on some meshes."""
+    return replicated(replicated(x).at[replicated(rows)].get(mode="promise_in_bounds", wrap_negative_indices=False))
 
 
 @jax.custom_vjp

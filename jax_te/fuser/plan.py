@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jax_te.fuser.execution import Add, Node, Run, Unfused, next_run
+from jax_te.fuser.nodes import Add, Node, Unfused
+from jax_te.fuser.runs import Run, next_run
 from jax_te.kernels.steps import AddBias
 from jax_te.products.product import Mode, Product
 from jax_te.products.rounding import Rounding

@@ -39,7 +39,7 @@ _GROUPS: dict[str, dict[str, Any]] = {
     },
     _FP8_EDGES: {"fp8_output": False, "fp8_grad": False, "bf16_backward": False, "cache_quantized_input": False},
     _STATIC: {"seq_length": None, "micro_batch_size": None},
-    "There is no context parallelism.": {
+    'For context parallelism, run under a mesh with an axis named "context".': {
         "cp_group": None,
         "cp_global_ranks": None,
         "cp_stream": None,

@@ -1,24 +1,32 @@
 """Saving and restoring a training run."""
 
-import math
 import operator
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from jax_te.checkpoints import stored_scales
+from jax_te.checkpoints.stored_format import TreePath
 from jax_te.conversion.coverage import listed
-from jax_te.nnx.scaling import Fp8State, WeightScaling, dotted, find_scalings, stacks_of
+from jax_te.nnx import architecture
+from jax_te.nnx.scaling import WeightScaling, dotted, find_scalings, stacks_of
+from jax_te.nnx.stored_paths import Arrays, arrays_of, map_arrays, scaling_path
+from jax_te.nnx.weights import FrozenWeight, abstract_in_fp8, has_fp8_kernel, own_scaling, selected_layers
 from jax_te.recipes import DelayedScaling
 from jax_te.scaling.stacks import Stack
 from jax_te.scaling.state import ScalingState
 
-TreePath = tuple[str, ...]
+if TYPE_CHECKING:
+    from jax_te.checkpoints.store import Stored
+
+Nodes = Mapping[str, nnx.Pytree]  # the model, the optimizer and any others, by the name that they are stored under
+Types = Mapping[TreePath, jax.ShapeDtypeStruct]
+_FP8_VARIABLES = ("scale", "amax_history")
 
 
 def save(
@@ -28,7 +36,7 @@ def save(
     optimizer: nnx.Optimizer | None = None,
     *,
     keep: int | None = None,
-    **others: Any,
+    **others: nnx.Pytree,
 ) -> None:
     """Add a checkpoint to the run in `folder`, with Orbax: every variable, FP8 state and RNG streams included.
 
@@ -52,14 +60,15 @@ def save(
     """
     from jax_te.checkpoints import store  # Orbax takes seconds to import
 
-    if (step := operator.index(step)) < 0 or (keep is not None and operator.index(keep) < 1):
+    step = operator.index(step)
+    if step < 0 or (keep is not None and operator.index(keep) < 1):
         raise ValueError(f"step must be at least 0, and keep at least 1 or None; got {step} and {keep}.")
-    leaves = _arrays(_states(model, optimizer, others))
-    if any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in leaves.values()):
+    nodes = _named(model, optimizer, others)
+    arrays = arrays_of(_states(nodes))
+    if any(isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct) for array in arrays.values()):
         raise TypeError("Only real arrays can be saved. Call tenn.save outside jit, on a model that is not abstract.")
-    recipes = _delayed_recipes({"model": model} | others)
-    origins = {(*path, "scale"): stored_scales.origin_of(recipe) for path, recipe, _ in recipes}
-    store.write(folder, step, leaves, origins, keep)
+    origins = {(*path, "scale"): stored_scales.origin_of(recipe) for path, recipe, _ in _delayed_recipes(nodes)}
+    store.write(folder, step, arrays, origins, _architecture(nodes), keep)
 
 
 def restore(
@@ -69,7 +78,8 @@ def restore(
     *,
     step: int | None = None,
     adapt_fp8_state: bool = False,
-    **others: Any,
+    changed_settings: Collection[str] = (),
+    **others: nnx.Pytree,
 ) -> int:
     """Fill these objects, in place, from a checkpoint that `save` wrote, and return its step.
 
@@ -85,6 +95,8 @@ def restore(
       step: Which checkpoint of the run. The default is the latest.
       adapt_fp8_state: Accept a checkpoint from another recipe, or from the unconverted model. FP8 state that it
         lacks starts afresh, that which the model lacks is left out, and histories are resized as by `set_recipe`.
+      changed_settings: The names of settings that differ on purpose, such as "rotary_base". Any other change to the
+        architecture of a `LanguageModel`, or of one of our layers, raises.
       **others: More NNX objects, under the names that they were saved with.
 
     Returns:
@@ -100,50 +112,29 @@ def restore(
     """
     from jax_te.checkpoints import store
 
-    stored, states = store.Stored(folder, step), _states(model, optimizer, others)
-    if stored.is_converted and len(states) > 1:
+    stored = store.Stored(folder, step)
+    nodes = _named(model, optimizer, others)
+    if stored.is_converted and len(nodes) > 1:
         raise ValueError(f"{folder} was converted from PyTorch. Load its optimizer with torch_shim.load_checkpoint.")
-    targets = _arrays(states)
+    _check_architecture(stored, nodes, changed_settings)
+    states = _states({name: _with_bases_as_stored(name, node, stored.types) for name, node in nodes.items()})
+    targets = arrays_of(states)
     wanted = {path: store.stored_type(target) for path, target in targets.items()}
-    found = {path: kind for path, kind in stored.types.items() if path[0] in states}
-    problems = _differences(wanted, found)
-    fp8_paths = {(*p[:-1], name) for p in (*wanted, *found) if p[-1] == "amax_history" for name in ("scale", p[-1])}
-    adaptable = {path for path in problems if path in fp8_paths and _same_stack(wanted.get(path), found.get(path))}
-    for path in fp8_paths - found.keys():
-        if any((*path[:-1], name) in found for name in ("scale", "amax_history")):
-            raise ValueError(f"{stored.folder} is damaged: it lacks {dotted(path)}. Copy the whole folder again.")
-    traced = _traced_weights({"model": model} | others)
-    fresh = {path for path in problems if path not in found and path[:-1] in traced}
-    problems = {path: why for path, why in problems.items() if path not in fresh}
-    if blocking := {path: why for path, why in problems.items() if not adapt_fp8_state or path not in adaptable}:
-        advice = "Build the model and the optimizer as they were at the save."
-        if stored.is_converted:
-            advice = "It was converted from PyTorch, so load it with torch_shim.load_checkpoint."
-        elif set(blocking) <= adaptable:
-            advice = "If the recipe or the FP8 layers have changed on purpose, pass adapt_fp8_state=True."
-        raise ValueError(f"{stored.folder} does not fit. {advice}\n{_listed(blocking)}")
+    found = {path: kind for path, kind in stored.types.items() if path[0] in nodes}
 
-    def as_stored(path: TreePath) -> Any:
+    traced = _traced_weights(nodes)
+    fresh = {path for path in wanted if path not in found and path[:-1] in traced}
+    adapted = _check_fit(stored, {path: wanted[path] for path in wanted.keys() - fresh}, found, adapt_fp8_state)
+    for path in adapted & found.keys() & targets.keys():  # read in its stored shape, and resized afterwards
         sharding = getattr(targets[path], "sharding", None)
-        return jax.ShapeDtypeStruct(found[path].shape, targets[path].dtype, sharding=sharding)
+        targets[path] = jax.ShapeDtypeStruct(found[path].shape, targets[path].dtype, sharding=sharding)
+    values = stored.read({path: target for path, target in targets.items() if path in found})
+    values |= _scales_under_recipes(nodes, values, targets, stored)
 
-    values = stored.read(
-        {path: as_stored(path) if path in problems else targets[path] for path in targets if path in found}
-    )
-    for path, recipe, stack in _delayed_recipes({"model": model} | others):
-        scale, history = (*path, "scale"), (*path, "amax_history")
-        if scale in values and history in values:
-            arrays = stack.to_front((values[scale], values[history]))
-            state = stored_scales.under_recipe(recipe, *arrays, stored.origins.get(scale, {}))
-        elif scale in targets:
-            state = ScalingState.create(recipe, stack.shape)
-        else:  # its variables are shared with a layer under whose name they are stored
-            continue
-        values[scale], values[history] = stack.from_front((state.scale, state.amax_history))
-    for name, node in ({"model": model, "optimizer": optimizer} | others).items():
-        if node is not None:
-            nnx.update(node, _map_arrays(lambda path, old: values.get(path, old), name, states[name]))
-    if names := sorted({traced[path[:-1]] for path in fresh}):
+    for name, node in nodes.items():
+        nnx.update(node, map_arrays(lambda path, old: values.get(path, old), name, states[name]))
+    if fresh:
+        names = sorted({traced[path[:-1]] for path in fresh})
         warnings.warn(
             f"{stored.folder} was saved while these weights were not converted, so their FP8 scales start afresh: "
             f"{listed(names)}.",
@@ -175,94 +166,139 @@ def latest_step(folder: str | os.PathLike[str]) -> int | None:
     return max(store.finished_steps(folder), default=None)
 
 
-def _states(model: Any, optimizer: Any, others: Mapping[str, Any]) -> dict[str, nnx.State]:
-    nodes = {"model": model, **({} if optimizer is None else {"optimizer": optimizer}), **others}
+def _named(model: nnx.Module, optimizer: nnx.Optimizer | None, others: Nodes) -> Nodes:
+    nodes: dict[str, nnx.Pytree] = {"model": model}
+    if optimizer is not None:
+        nodes["optimizer"] = optimizer
+    nodes |= others
     for name, node in nodes.items():
         if not isinstance(node, nnx.Pytree) or name in ("format_version", "jax-te"):
             raise TypeError(
                 f"{name} must be an NNX object, such as a module, an optimizer or nnx.Rngs; got "
                 f"{type(node).__name__}. Keep other values in the variables of one."
             )
+    return nodes
+
+
+def _states(nodes: Nodes) -> dict[str, nnx.State]:
     return {name: nnx.state(node, graph=True) for name, node in nodes.items()}
 
 
-def _scaling_path(name: str, path: Iterable[Any]) -> TreePath:
-    """A converted Flax layer stores its state under the same name as one of ours."""
-    *parents, holder = name, *map(str, path)
-    return (*parents, "scaling" if holder in ("dot_general", "einsum_op") else holder)
+def _architecture(nodes: Nodes) -> architecture.Settings:
+    settings: architecture.Settings = {}
+    for name, node in nodes.items():
+        settings |= architecture.architecture_of(name, node)
+    return settings
 
 
-def _map_arrays(fn: Callable[[TreePath, Any], Any], name: str, state: nnx.State) -> nnx.State:
-    """A copy of `state` with `fn(stored path, array)` for each array."""
-
-    def on_entry(path: tuple[Any, ...], entry: Any) -> Any:
-        is_variable = isinstance(entry, nnx.Variable)
-        prefix = (*_scaling_path(name, path[:-1]), path[-1]) if isinstance(entry, Fp8State) else (name, *path)
-
-        def on_array(keys: jax.tree_util.KeyPath, array: Any) -> Any:
-            inner = (jax.tree_util.keystr((key,), simple=True) for key in (keys[1:] if is_variable else keys))
-            return fn((*map(str, prefix), *inner), array)
-
-        return jax.tree.map_with_path(on_array, entry)
-
-    return nnx.map_state(on_entry, state)
+def _check_architecture(stored: "Stored", nodes: Nodes, changed_settings: Collection[str]) -> None:
+    allowed = [changed_settings] if isinstance(changed_settings, str) else changed_settings
+    differences = architecture.differences(_architecture(nodes), stored.architecture)
+    problems = {name: how for name, how in differences.items() if name.rpartition(".")[2] not in allowed}
+    if problems:
+        names = sorted({name.rpartition(".")[2] for name in differences})
+        raise ValueError(
+            f"{stored.folder} does not fit, because it was saved from another architecture. Build the model as it was "
+            f"at the save. If the change is on purpose, pass changed_settings={names}.\n{_listed(problems)}"
+        )
 
 
-def _arrays(states: Mapping[str, nnx.State]) -> dict[TreePath, Any]:
-    arrays: dict[TreePath, Any] = {}
-
-    def collect(path: TreePath, array: Any) -> Any:
-        if path in arrays:
-            raise ValueError(f"Two variables would be stored as {dotted(path)}. Rename one.")
-        if math.prod(getattr(array, "shape", ())):  # Orbax refuses empty arrays, and there is nothing to lose
-            arrays[path] = array
-        return array
-
-    for name, state in states.items():
-        _map_arrays(collect, name, state)
-    return arrays
+def _with_bases_as_stored(name: str, node: nnx.Pytree, stored: Types) -> nnx.Pytree:
+    """`node`, or a copy with room for the kernels under adapters that the run stores as FP8."""
+    if not isinstance(node, nnx.Module) or not nnx.state(node, FrozenWeight, graph=True):
+        return node
+    copy = nnx.clone(node, graph=True)
+    for path, layer in selected_layers(copy, None).items():
+        kernel = (name, *filter(None, path.split(".")), "kernel")
+        is_plain_base = isinstance(layer.kernel, FrozenWeight) and not has_fp8_kernel(layer)
+        if is_plain_base and (*kernel, "data") in stored and own_scaling(layer).recipe is not None:
+            layer.kernel.set_value(abstract_in_fp8(layer, keep_transposed=(*kernel, "transposed_data") in stored))
+    return copy
 
 
-def _differences(wanted: Mapping[TreePath, Any], found: Mapping[TreePath, Any]) -> dict[TreePath, str]:
+def _check_fit(stored: "Stored", wanted: Types, found: Types, adapt_fp8_state: bool) -> set[TreePath]:
+    """Raises unless the arrays fit. Returns the paths of FP8 state that fits only once it is adapted."""
+    products = {path[:-1] for path in (*wanted, *found) if path[-1] == "amax_history"}
+    fp8_paths = {(*product, name) for product in products for name in _FP8_VARIABLES}
+    for path in fp8_paths - found.keys():
+        if any((*path[:-1], name) in found for name in _FP8_VARIABLES):
+            raise ValueError(f"{stored.folder} is damaged: it lacks {dotted(path)}. Copy the whole folder again.")
+
+    problems = _differences(wanted, found)
+    adaptable = {path for path in problems.keys() & fp8_paths if _same_stack(wanted.get(path), found.get(path))}
+    blocking = problems.keys() - adaptable if adapt_fp8_state else problems.keys()
+    if not blocking:
+        return adaptable
+    advice = "Build the model and the optimizer as they were at the save."
+    if stored.is_converted:
+        advice = "It was converted from PyTorch, so load it with torch_shim.load_checkpoint."
+    elif blocking <= adaptable:
+        advice = "If the recipe or the FP8 layers have changed on purpose, pass adapt_fp8_state=True."
+    lines = _listed({dotted(path): problems[path] for path in blocking})
+    raise ValueError(f"{stored.folder} does not fit. {advice}\n{lines}")
+
+
+def _differences(wanted: Types, found: Types) -> dict[TreePath, str]:
     problems = {path: "is only in the checkpoint" for path in found if path not in wanted}
     for path, ours in wanted.items():
-        if (theirs := found.get(path)) is None:
+        theirs = found.get(path)
+        if theirs is None:
             problems[path] = "is not in the checkpoint"
         elif tuple(theirs.shape) != ours.shape or not _holds(ours.dtype, theirs.dtype):
             problems[path] = f"is {ours.dtype}{list(ours.shape)}, but stored as {theirs.dtype}{list(theirs.shape)}"
     return problems
 
 
-def _holds(ours: Any, theirs: Any) -> bool:
+def _holds(ours: jnp.dtype, theirs: jnp.dtype) -> bool:
     """Half-precision weights may become float32 master weights, as that loses nothing."""
     return ours == theirs or (ours == jnp.float32 and theirs in (jnp.bfloat16, jnp.float16))
 
 
-def _same_stack(ours: Any, theirs: Any) -> bool:
+def _same_stack(ours: jax.ShapeDtypeStruct | None, theirs: jax.ShapeDtypeStruct | None) -> bool:
+    """Whether two amax histories differ in nothing but their length, or one is missing."""
     if ours is None or theirs is None:
         return True
     return ours.ndim == len(theirs.shape) > 1 and ours.shape[:-2] == tuple(theirs.shape[:-2])
 
 
-def _delayed_recipes(nodes: Mapping[str, Any]) -> Iterator[tuple[TreePath, DelayedScaling, Stack]]:
+def _scales_under_recipes(nodes: Nodes, values: Arrays, targets: Arrays, stored: "Stored") -> Arrays:
+    """All delayed scales and histories: from the `values` that were read, for the model's recipe, or else new."""
+    arrays = {}
+    for path, recipe, stack in _delayed_recipes(nodes):
+        scale = (*path, "scale")
+        history = (*path, "amax_history")
+        if scale in values and history in values:
+            as_read = stack.to_front((values[scale], values[history]))
+            state = stored_scales.under_recipe(recipe, *as_read, stored.origins.get(scale, {}))
+        elif scale in targets:
+            state = ScalingState.create(recipe, stack.shape)
+        else:  # its variables are shared with a layer under whose name they are stored
+            continue
+        arrays[scale], arrays[history] = stack.from_front((state.scale, state.amax_history))
+    return arrays
+
+
+def _delayed_recipes(nodes: Nodes) -> Iterator[tuple[TreePath, DelayedScaling, Stack]]:
     """Where each product with delayed scales stores them, its recipe and its stack."""
     for name, node in nodes.items():
         stacks = stacks_of(node)
         for path, scaling in find_scalings(node):
             if isinstance(scaling.recipe, DelayedScaling):
-                yield _scaling_path(name, path), scaling.recipe, stacks[id(scaling)]
+                yield scaling_path(name, path), scaling.recipe, stacks[id(scaling)]
 
 
-def _traced_weights(nodes: Mapping[str, Any]) -> dict[TreePath, str]:
+def _traced_weights(nodes: Nodes) -> dict[TreePath, str]:
     """The weights of modules that write their own products, by where their state is stored."""
     return {
-        _scaling_path(name, path): dotted((*path[:-1], *scaling.weight))
+        scaling_path(name, path): dotted((*path[:-1], *scaling.weight))
         for name, node in nodes.items()
         for path, scaling in find_scalings(node)
         if isinstance(scaling, WeightScaling)
     }
 
 
-def _listed(problems: Mapping[TreePath, str], most: int = 10) -> str:
-    lines = [f"  {dotted(path)} {why}" for path, why in sorted(problems.items())]
-    return "\n".join(lines if len(lines) <= most else [*lines[:most], f"  and {len(lines) - most} more"])
+def _listed(problems: Mapping[str, str], most: int = 10) -> str:
+    lines = [f"  {name} {how}" for name, how in sorted(problems.items())]
+    if len(lines) > most:
+        lines[most:] = [f"  and {len(lines) - most} more"]
+    return "\n".join(lines)

@@ -44,7 +44,7 @@ def ragged_dot(
       lhs: The input, `[rows, in]`, sorted by group.
       rhs: The weights, `[groups, in, out]`.
       group_sizes: How many rows each group has: any numbers, zero included, and they may be traced. Rows after the
-        last group give zeros. Sizes that are negative or exceed the rows raise, or are clipped if they are traced.
+        last group give zeros. Sizes that are negative or exceed the rows raise, or give NaN if they are traced.
       state: From `ScalingState.create(recipe, (groups,))`. `value_and_grad` advances it.
       precision: Applies only to products that run in high precision.
       preferred_element_type: The result's type. The default is that to which the operands promote.
@@ -84,7 +84,12 @@ def ragged_product(
     run = functools.partial(_run, GroupedRule((mode,), dtype, x.dtype, getattr(weight, "dtype", None)))
     cached = product.cached.operand if product.cached and mode.weight_is_fp8 else None
     spec = explicit_axes.product_spec(x, weight)
-    return explicit_axes.run_automatically(run, spec, x, weight, bias, cached, state, sizes)
+    y = explicit_axes.run_automatically(run, spec, x, weight, bias, cached, state, sizes)
+    if not isinstance(sizes, jax.core.Tracer):
+        return y
+    # Traced sizes cannot raise. Adding -0 changes no bit, fuses into whatever reads the result, and has no gradient.
+    fit = (sizes.min() >= 0) & (sizes.max() <= len(x)) & (sizes.sum() <= len(x))
+    return y + jnp.where(fit, -0.0, jnp.nan).astype(y.dtype)
 
 
 def _run(

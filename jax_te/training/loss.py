@@ -5,21 +5,33 @@ import functools
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from jax_te.backend import devices, explicit_axes
 from jax_te.backend.labels import label
 from jax_te.backend.layout import Layout
-from jax_te.kernels import cast, softmax
+from jax_te.functional.indices import as_array, as_int32, is_within, known_values
+from jax_te.kernels import cast
 from jax_te.kernels.groups import BLOCK
+from jax_te.kernels.softmax_steps import Softmax
 from jax_te.products.dense import check_types
 from jax_te.products.dense_rule import check_width
-from jax_te.products.product import Mode, Needs, Observation, Product, calibrate, in_high_precision, weight_operand
+from jax_te.products.product import (
+    Mode,
+    Needs,
+    Observation,
+    Product,
+    Weight,
+    calibrate,
+    in_high_precision,
+    weight_operand,
+)
 from jax_te.products.vjp import Residual, Rule, instantiated
 from jax_te.quantization.blocks import padded
 from jax_te.quantization.operand import Operand, Request
@@ -54,12 +66,13 @@ def linear_cross_entropy(
     Args:
       x: `[..., features]`, in float32, bfloat16 or float16.
       kernel: `[features, vocabulary]`. For tied weights, pass `embedding.T`.
-      labels: Integers `[...]`. One outside the vocabulary raises, or gives NaN if it is traced.
+      labels: Integers `[...]`. One that counts and is outside the vocabulary raises, or gives NaN if it is traced.
       state: None is high precision. A `ScalingState` runs the products in FP8, and `value_and_grad` advances it.
       ignore_index: Tokens with this label have a loss of 0 and no gradient.
       reduction: "none", "sum", or "mean" over the tokens that are not ignored. The mean of no tokens is 0.
       bias: `[vocabulary]`, added to the logits.
-      weights: A factor for each token's loss, which broadcasts to `labels`. A mean then divides by their sum.
+      weights: A factor for each token's loss, which broadcasts to `labels`. A mean then divides by the sum of their
+        magnitudes. A weight of 0 masks its token as `ignore_index` does, whatever its label and its features.
       z_loss: Adds this times the square of each token's `logsumexp`.
       softcap: If not 0, the logits become `softcap * tanh(logits / softcap)`.
       chunks: Into how many parts the tokens are cut. More need less memory and more time. The default is from 2
@@ -74,35 +87,94 @@ def linear_cross_entropy(
       >>> [round(loss, 3) for loss in te.linear_cross_entropy(x, kernel, labels).tolist()]  # log(100)
       [4.605, 0.0, 4.605]
     """
-    x, state = jnp.asarray(x), ScalingState(None) if state is None else state
+    x = jnp.asarray(x)
     weight = kernel if isinstance(kernel, QuantizedTensor) else jnp.asarray(kernel)
     bias = None if bias is None else jnp.asarray(bias)
-    _check_arrays(x, weight, bias, labels, ignore_index)
+    labels = as_array(labels)
+    weights = as_array(1.0 if weights is None else weights)
+    state = ScalingState(None) if state is None else state
+    _check_arrays(x, weight, bias, labels)
+    vocabulary = weight.shape[1]
+    _check_labels(labels, weights, vocabulary, ignore_index)
     _check_options(reduction, chunks, z_loss=z_loss, softcap=softcap)
-    mode = Mode.of(product := Product(weight, state), x.dtype)
-    if mode.is_plain:
-        calibrate(product, mode, x)
-    settings = Pass(mode, softmax.Softmax(weight.shape[1], float(softcap)), float(z_loss), chunks)
-    target, layout = devices.target_of(x, weight), _layout_for(mode, x.shape[:-1], weight.shape[1])
-    has_whole_vocabulary = target.count == 1 or (layout is not None and not layout.tensor)
-    if target.compute_capability == devices.HOPPER and has_whole_vocabulary and not isinstance(weight, QuantizedTensor):
-        weight, bias = jax.tree.map(lambda array: padded(array, _ALIGNMENT), (weight, bias))
 
-    def run(x: jax.Array, weight: Any, bias: Any, labels: jax.Array, weights: jax.Array, state: ScalingState) -> Any:
-        counts = labels != ignore_index
-        # Whatever an ignored token holds, such as a NaN in padding, reaches neither a gradient nor a scale.
-        factors, x = jnp.where(counts, jnp.broadcast_to(weights, labels.shape), 0), jnp.where(counts[..., None], x, 0)
-        divisor = jnp.where((total := factors.sum()) == 0, 1, total) if reduction == "mean" else 1
+    product = Product(weight, state)
+    mode = Mode.of(product, x.dtype)
+    settings = Pass(mode, Softmax(vocabulary, float(softcap)), float(z_loss), chunks)
+    layout = _layout_for(mode, x.shape[:-1], vocabulary)
+
+    def run(operands: _Operands, state: ScalingState) -> jax.Array:
+        operands = _without_masked(operands, vocabulary, ignore_index)
+        divisor: ArrayLike = 1
+        if reduction == "mean":
+            total = jnp.abs(operands.factors).sum()
+            divisor = jnp.where(total == 0, 1, total)
         if x.dtype != jnp.float16:  # dividing first saves a pass over the kernel's gradient, but float16 is too narrow
-            factors, divisor = factors / divisor, 1
+            operands = operands._replace(factors=operands.factors / divisor)
+            divisor = 1
         rule = _LossRule((mode,), reduction != "none", settings, layout and layout.on_current_mesh())
-        return rule(_Operands(x, jnp.where(counts, labels, 0), factors, weight, bias), [state]) / divisor
+        return rule(operands, [state]) / divisor
 
-    args = x, weight, bias, jnp.asarray(labels, jnp.int32), jnp.asarray(1 if weights is None else weights, jnp.float32)
+    operands = _Operands(x, as_int32(labels), jnp.asarray(weights, jnp.float32), weight, bias)
+    if mode.is_plain and mode.calibrating:
+        calibrate(product, mode, _without_masked(operands, vocabulary, ignore_index).x)
+    if _runs_hopper_kernels(x, weight, layout):
+        operands = operands._replace(
+            weight=padded(weight, _ALIGNMENT), bias=None if bias is None else padded(bias, _ALIGNMENT)
+        )  # type: ignore[arg-type]
     if explicit_axes.in_use():
         spec = jax.P(*explicit_axes.spec_of(x)[:-1]) if reduction == "none" else jax.P()
-        return explicit_axes.run_automatically(run, spec, *args, state)
-    return run(*args, state)
+        return explicit_axes.run_automatically(run, spec, operands, state)
+    return run(operands, state)
+
+
+class _Operands(NamedTuple):
+    """The rule's inputs, or their gradients. `factors` multiply the tokens' losses."""
+
+    x: jax.Array
+    labels: jax.Array
+    factors: jax.Array
+    weight: Weight
+    bias: jax.Array | None
+
+    def only(self, counts: jax.Array) -> "_Operands":
+        """With zeros for the other tokens. Whatever they held, such as NaN, then reaches no gradient and no scale."""
+        return self._replace(
+            x=jnp.where(counts[..., None], self.x, 0),
+            labels=jnp.where(counts, self.labels, 0),
+            factors=jnp.where(counts, self.factors, 0),
+        )
+
+
+def _without_masked(operands: _Operands, vocabulary: int, ignore_index: int) -> _Operands:
+    operands = operands._replace(factors=jnp.broadcast_to(operands.factors, operands.labels.shape))
+    is_sound = is_within(operands.labels, vocabulary) & jnp.isfinite(operands.x).all(axis=-1)
+    is_weighed = _weights_for_masking(operands.factors, is_sound) != 0
+    return operands.only((operands.labels != ignore_index) & is_weighed)
+
+
+@jax.custom_jvp
+def _weights_for_masking(weights: jax.Array, is_sound: jax.Array) -> jax.Array:
+    """0 for the tokens to mask. The gradient of a weight is its token's loss, so training the weights masks fewer."""
+    return weights
+
+
+@functools.partial(_weights_for_masking.defjvp, symbolic_zeros=True)
+def _weights_for_masking_jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array | SymbolicZero]
+) -> tuple[jax.Array, jax.Array]:
+    weights, is_sound = primals
+    if not isinstance(tangents[0], SymbolicZero):
+        weights = jnp.where(is_sound, 1, weights)
+    return weights, jnp.zeros_like(weights)
+
+
+def _runs_hopper_kernels(x: jax.Array, weight: Weight, layout: Layout | None) -> bool:
+    """Whether one Hopper GPU, or each of several, multiplies by the whole of a kernel that can be padded."""
+    target = devices.target_of(x, weight)
+    has_whole_vocabulary = target.count == 1 or (layout is not None and not layout.tensor)
+    is_hopper = target.compute_capability == devices.HOPPER
+    return is_hopper and has_whole_vocabulary and not isinstance(weight, QuantizedTensor)
 
 
 def _layout_for(mode: Mode, leading: tuple[int, ...], vocabulary: int) -> Layout | None:
@@ -114,7 +186,7 @@ def _layout_for(mode: Mode, leading: tuple[int, ...], vocabulary: int) -> Layout
     return layout if vocabulary % multiple == 0 else layout.without_tensor_parallelism()
 
 
-def _check_arrays(x: jax.Array, weight: Any, bias: jax.Array | None, labels: Any, ignore_index: int) -> None:
+def _check_arrays(x: jax.Array, weight: Weight, bias: jax.Array | None, labels: jax.Array | np.ndarray) -> None:
     if weight.ndim != 2 or not weight.shape[1]:
         raise ValueError(f"kernel must be [features, vocabulary]; got shape {weight.shape}.")
     if x.shape[-1:] == weight.shape[1:] != weight.shape[:1]:
@@ -123,19 +195,24 @@ def _check_arrays(x: jax.Array, weight: Any, bias: jax.Array | None, labels: Any
     check_types(x.dtype, weight, x.dtype)
     if bias is not None and bias.shape != weight.shape[1:]:
         raise ValueError(f"bias must have the vocabulary's shape {weight.shape[1:]}; got {bias.shape}.")
-    labels = labels if isinstance(labels, jax.core.Tracer) else np.asarray(labels)
     if not jnp.issubdtype(labels.dtype, jnp.integer) or labels.shape != x.shape[:-1]:
         raise ValueError(f"labels must be integers of shape {x.shape[:-1]}; got {labels.dtype} {labels.shape}.")
-    if isinstance(labels, np.ndarray):
-        wide = labels.astype(np.int64)
-        if (outside := wide[((wide < 0) | (wide >= weight.shape[1])) & (wide != ignore_index)]).size:
-            raise ValueError(
-                f"The label {outside[0]} is outside the vocabulary of {weight.shape[1]}. If it marks tokens to skip, "
-                "pass it as ignore_index."
-            )
 
 
-def _check_options(reduction: str, chunks: int | None, **factors: Any) -> None:
+def _check_labels(labels: ArrayLike, weights: ArrayLike, vocabulary: int, ignore_index: int) -> None:
+    known = known_values(labels)
+    known_weights = known_values(weights)
+    if known is None or known_weights is None:
+        return
+    outside = known[~is_within(known, vocabulary) & (known != ignore_index) & (known_weights != 0)]
+    if outside.size:
+        raise ValueError(
+            f"The label {outside[0]} is outside the vocabulary of {vocabulary}. If it marks tokens to skip, pass it as "
+            "ignore_index."
+        )
+
+
+def _check_options(reduction: str, chunks: int | None, **factors: float) -> None:
     if reduction not in _REDUCTIONS:
         raise ValueError(f"reduction must be one of {_REDUCTIONS}; got {reduction!r}.")
     if chunks is not None and (not isinstance(chunks, numbers.Integral) or chunks < 1):
@@ -145,20 +222,16 @@ def _check_options(reduction: str, chunks: int | None, **factors: Any) -> None:
             raise ValueError(f"{name} must be a positive number, or 0 for none; got {value!r}.")
 
 
-class _Operands(NamedTuple):
-    x: Any
-    labels: Any
-    factors: Any
-    weight: Any
-    bias: Any
-
-
-class _Pass(NamedTuple):
-    """Each token's loss before its factor; the gradients; and what was seen of the input, weight and gradient."""
+class _Results(NamedTuple):
+    """Each token's loss before its factor, the gradients if they were made, and what the casts saw."""
 
     losses: jax.Array
-    gradients: tuple[Any, Any, Any]
-    observations: tuple[Observation, Observation, Observation]
+    of_x: jax.Array | None
+    of_weight: jax.Array | None
+    of_bias: jax.Array | None
+    seen_input: Observation
+    seen_weight: Observation
+    seen_gradient: Observation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,38 +242,56 @@ class _LossRule(Rule):
     settings: Pass
     layout: Layout | None
 
-    def needs(self, operands: Any) -> list[Needs]:
+    def needs(self, operands: _Operands) -> list[Needs]:
         return [Needs(True, True)]
 
-    def forward(self, operands: _Operands, states: Sequence[ScalingState], needs: Sequence[Needs]) -> Any:
-        gain = _FLOAT16_GAIN if operands.x.dtype == jnp.float16 else 1.0
-        made = self._pass(operands, states[0], gain * operands.factors if self.is_summed and needs[0].dgrad else None)
-        loss = jnp.where(operands.factors == 0, 0, made.losses * operands.factors)
-        residual = Residual(Operand(), Operand(), made.observations[:2])
-        return loss.sum() if self.is_summed else loss, [residual], (operands, made)
+    def forward(
+        self, operands: _Operands, states: Sequence[ScalingState], needs: Sequence[Needs]
+    ) -> tuple[jax.Array, list[Residual], tuple[_Operands, _Results]]:
+        cotangents = None
+        if self.is_summed and needs[0].dgrad:
+            cotangents = _gain(operands.x) * operands.factors
+        results = self._pass(operands, states[0], cotangents)
+        losses = jnp.where(operands.factors == 0, 0, results.losses * operands.factors)
+        residual = Residual(Operand(), Operand(), (results.seen_input, results.seen_weight))
+        return losses.sum() if self.is_summed else losses, [residual], (operands, results)
 
     def backward(
         self,
-        saved: Any,
+        saved: tuple[_Operands, _Results],
         residuals: Sequence[Residual],
         states: Sequence[ScalingState],
         needs: Sequence[Needs],
-        cotangents: Any,
-    ) -> Any:
-        (operands, made), cotangent = saved, instantiated(cotangents, saved)
+        cotangents: jax.Array | SymbolicZero,
+    ) -> tuple[_Operands, list[Observation]]:
+        operands, results = saved
+        cotangent = instantiated(cotangents, saved)
         if self.is_summed:
-            factor = cotangent / (_FLOAT16_GAIN if operands.x.dtype == jnp.float16 else 1.0)
+            factor = cotangent / _gain(operands.x)
         else:
-            factor, made = jnp.float32(1), self._pass(operands, states[0], cotangent * operands.factors)
-        of_x, of_weight, of_bias = (
-            None if gradient is None else (gradient.astype(jnp.float32) * factor).astype(like.dtype)
-            for gradient, like in zip(made.gradients, (operands.x, operands.weight, operands.bias), strict=True)
-        )
-        return _Operands(of_x, None, cotangent * made.losses, of_weight, of_bias), [made.observations[2]]
+            factor = jnp.float32(1)
+            operands = operands.only(cotangent != 0)  # the caller has masked the other tokens' losses
+            results = self._pass(operands, states[0], cotangent * operands.factors)
 
-    def _pass(self, operands: _Operands, state: ScalingState, cotangents: jax.Array | None) -> _Pass:
+        def finished(gradient: jax.Array | None, like: Weight | None) -> jax.Array | None:
+            if gradient is None:
+                return None
+            return (gradient.astype(jnp.float32) * factor).astype(like.dtype)  # type: ignore[union-attr]
+
+        gradients = _Operands(
+            x=finished(results.of_x, operands.x),  # type: ignore[arg-type]
+            labels=None,  # type: ignore[arg-type]
+            factors=cotangent * results.losses,
+            weight=finished(results.of_weight, operands.weight),  # type: ignore[arg-type]
+            bias=finished(results.of_bias, operands.bias),
+        )
+        return gradients, [results.seen_gradient]
+
+    def _pass(self, operands: _Operands, state: ScalingState, cotangents: jax.Array | None) -> _Results:
         """All chunks. Without the `cotangents` of the tokens' losses, it makes no gradients."""
-        (mode,), tokens, has_gradients = self.modes, Tokens(*operands[:2], cotangents), cotangents is not None
+        (mode,) = self.modes
+        tokens = Tokens(operands.x, operands.labels, cotangents)
+        has_gradients = cotangents is not None
         needs = Needs(has_gradients, has_gradients and not isinstance(operands.weight, QuantizedTensor))
         with label(kind="quantize", role="weight"):
             weight = _as_operand(operands.weight, mode.scales(state), mode.request("weight", needs, operands.x.dtype))
@@ -208,12 +299,17 @@ class _LossRule(Rule):
             made = self.settings(tokens, weight, operands.bias, state, needs)
         else:
             made = on_devices(self.settings, self.layout, needs, tokens, weight, operands.bias, mode.scales(state))
-        of_weight = mode.observe(state, "weight", weight.amax, functools.partial(in_high_precision, operands.weight))
-        gradients = made.x, made.table.T if needs.wgrad else None, made.bias
-        return _Pass(made.losses, gradients, (made.seen[0], of_weight, made.seen[1]))
+        seen_weight = mode.observe(state, "weight", weight.amax, functools.partial(in_high_precision, operands.weight))
+        seen_input, seen_gradient = made.seen
+        of_weight = made.table.T if needs.wgrad else None
+        return _Results(made.losses, made.x, of_weight, made.bias, seen_input, seen_weight, seen_gradient)
 
 
-def _as_operand(weight: Any, scales: jax.Array | None, request: Request) -> Operand:
+def _gain(x: jax.Array) -> float:
+    return _FLOAT16_GAIN if x.dtype == jnp.float16 else 1.0
+
+
+def _as_operand(weight: Weight, scales: jax.Array | None, request: Request) -> Operand:
     """The kernel is cast as a table `[vocabulary, features]`, so that an embedding is not transposed first."""
     if isinstance(weight, QuantizedTensor):
         return weight_operand(weight, None, scales, request)

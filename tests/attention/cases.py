@@ -87,6 +87,11 @@ def cases(n):
             *((row, range(a * n, b * n)) for row, a, b in [(0, 0, 2), (0, 3, 6), (0, 6, 7), (1, 0, 1), (1, 1, 8)])
         ),
     }
+    gap_ids = np.repeat([[1, 0, 0, 1, 2, 0, 2, 2], [0, 3, 3, 0, 3, 0, 0, 3]], n, axis=1)
+    segments_with_gaps = {
+        "call": {"segment_ids": gap_ids},
+        "sequences": selves(*((row, list(np.flatnonzero(gap_ids[row] == i))) for row, i in [(0, 1), (0, 2), (1, 3)])),
+    }
     hidden = rng.random((2, 1, s, t)) < 0.4
     hidden[0, 0, 2] = True
     slopes = {"core_attention_bias_type": "alibi", "alibi_slopes": rng.random((2, HEADS)).astype(np.float32)}
@@ -131,6 +136,7 @@ def cases(n):
         case("softcap_window", None, "causal", window_size=(2 * n, 0), softcap=1.5),
         case("segments", "array", "causal", **segments),
         case("segments_window", "array", "no_mask", window_size=(n, n), qkv_format="sbhd", **segments),
+        case("segments_gaps", "array", "causal", window_size=(2 * n, 0), **segments_with_gaps),
     ]
 
 

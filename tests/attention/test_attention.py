@@ -206,6 +206,14 @@ def test_traced_lengths_work_and_an_overlong_sequence_shows():
         assert np.isnan(run(np.array(overlong_or_past_the_end))).all()
 
 
+def test_a_traced_length_that_its_row_cannot_have_shows():
+    layer, x = tenn.DotProductAttention(2, 8, None, 0, "bshd", "padding"), np.ones((2, 4, 2, 8), np.float32)
+    run = jax.jit(lambda cu: layer(x, x, x, cu_seqlens_q=cu))
+    for too_long_or_negative in ([0, 3, 8], [0, 3, 2]):
+        y = run(np.array(too_long_or_negative))
+        assert np.isfinite(y[0]).all() and np.isnan(y[1]).all()
+
+
 def test_a_decoder_refuses_segment_ids():
     layer, x = tenn.TransformerLayer(16, 16, 2, layer_type="decoder", rngs=nnx.Rngs(0)), np.ones((4, 1, 16), np.float32)
     with pytest.raises(ValueError, match="takes no segment_ids"):

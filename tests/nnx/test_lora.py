@@ -1,4 +1,4 @@
-"""Adapters over frozen FP8 weights."""
+"""Adapters over frozen kernels."""
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,8 @@ import jax_te as te
 import jax_te.nnx as tenn
 import torch_shim
 from tests.helpers import assert_close, assert_same_bits, equations, relative_error
+from tests.nnx.models.tiny import tiny
+from tests.torch_shim.models.folders import tensors_in
 
 CURRENT = te.Float8CurrentScaling()
 X = np.random.default_rng(0).normal(size=(2, 8, 16)).astype(np.float32)
@@ -55,9 +57,8 @@ def adapted(kind, **options):
 
 @pytest.mark.parametrize("kind", [Converted, Ours])
 def test_adapters_train_save_and_merge(kind, tmp_path):
-    model, frozen = adapted(kind), kind(nnx.Rngs(0))
-    tenn.freeze_weights(frozen)
-    assert_close(start := exact(model), exact(frozen), 1e-5)
+    model = adapted(kind)
+    assert_close(start := exact(model), exact(kind(nnx.Rngs(0))), 1e-5)
     optimizer = nnx.Optimizer(model, optax.adam(0.03), wrt=nnx.LoRAParam)
 
     @nnx.jit
@@ -76,6 +77,57 @@ def test_adapters_train_save_and_merge(kind, tmp_path):
     tenn.merge_lora(model)
     assert relative_error(tuned, start) > 0.1 and relative_error(exact(model), tuned) < 1e-5
     assert jax.tree.structure(nnx.state(model)) == jax.tree.structure(nnx.state(kind(nnx.Rngs(0))))
+
+
+@pytest.mark.parametrize(("dtype", "declared"), [("float32", "bfloat16"), ("bfloat16", "float32")])
+def test_the_merge_adds_to_the_original_values_in_their_own_type(dtype, declared):
+    layer = tenn.Linear(16, 16, use_bias=False, param_dtype=declared, recipe=CURRENT, rngs=nnx.Rngs(0))
+    original = jnp.asarray(np.where(np.eye(16), -0.0, X.reshape(16, 16)), dtype)
+    layer.kernel.set_value(original)
+    tenn.add_lora(layer, 2, rngs=nnx.Rngs(1))
+    assert sum(array.nbytes for array in jax.tree.leaves(nnx.state(layer, nnx.Not(nnx.LoRAParam)))) == original.nbytes
+    tenn.merge_lora(layer)
+    assert_same_bits(layer.kernel[...], original)
+
+    tenn.add_lora(layer, 2, alpha=1, rngs=nnx.Rngs(1))
+    layer.scaling.adapter.lora_a.set_value(jnp.ones((16, 2)))
+    layer.scaling.adapter.lora_b.set_value(jnp.full((2, 16), 0.25))
+    tenn.merge_lora(layer)
+    assert_same_bits(layer.kernel[...], (np.float32(original) + 0.25).astype(original.dtype))
+
+
+def test_an_fp8_base_keeps_its_bytes_and_scales():
+    layer = tenn.Linear(16, 16, recipe=te.Float8BlockScaling(), rngs=nnx.Rngs(0))
+    tenn.freeze_weights(layer)
+    base = layer.kernel.get_value()
+    tenn.set_recipe(layer, CURRENT)  # which would choose other scales
+    tenn.add_lora(layer, 2, rngs=nnx.Rngs(1))
+    kept = layer.kernel.get_value()
+    assert_same_bits([kept.data, kept.scale_inv], [base.data, base.scale_inv])
+    tenn.merge_lora(layer)
+    assert_same_bits(layer.kernel[...], np.float32(base.data) * np.asarray(base.scale_inv))
+
+
+def test_a_model_that_was_published_in_fp8_is_saved_unchanged_after_an_untrained_adapter(tmp_path):
+    torch_shim.save_model(tiny(hidden_size=128, ffn_hidden_size=128, num_attention_heads=1), tmp_path / "a", fp8=True)
+    model = torch_shim.load_model(tmp_path / "a", recipe=CURRENT)
+    tenn.add_lora(model, 2, rngs=nnx.Rngs(1))
+    tenn.merge_lora(model)
+    torch_shim.save_model(model, tmp_path / "b")
+    assert_same_bits(tensors_in(tmp_path / "b"), tensors_in(tmp_path / "a"))
+
+
+def test_a_run_whose_base_is_stored_as_fp8_restores_after_add_lora_alone(tmp_path):
+    def build(in_fp8):
+        layer = tenn.Linear(16, 8, recipe=CURRENT, rngs=nnx.Rngs(int(in_fp8)))
+        if in_fp8:
+            tenn.freeze_weights(layer)
+        tenn.add_lora(layer, 2, rngs=nnx.Rngs(int(in_fp8)))
+        return layer
+
+    tenn.save(tmp_path, 1, saved := build(in_fp8=True))
+    tenn.restore(tmp_path, restored := build(in_fp8=False))
+    assert_same_bits(nnx.state(restored), nnx.state(saved))
 
 
 @pytest.mark.parametrize("recipe", [CURRENT, te.Float8BlockScaling()], ids=repr)
@@ -97,6 +149,7 @@ def test_a_weight_that_is_kept_transposed_is_never_transposed(recipe):
 def test_adapters_on_a_sharded_kernel(axis_type):
     def build():
         layer = tenn.Linear(16, 8, recipe=CURRENT, kernel_metadata={"out_sharding": ("model", None)}, rngs=nnx.Rngs(0))
+        tenn.freeze_weights(layer)
         tenn.add_lora(layer, 2, rngs=nnx.Rngs(1))
         return layer
 
@@ -106,7 +159,9 @@ def test_adapters_on_a_sharded_kernel(axis_type):
         assert specs["kernel"].get_value().transposed_data == jax.P(None, "model")
         x = jax.device_put(X, jax.P(None, None, "model"))
         grads = nnx.jit(tenn.value_and_grad(lambda layer, x: layer(x).sum(), wrt=nnx.LoRAParam))(layer, x)[1]
-    hidden = X.reshape(16, 16) @ np.asarray(layer.scaling.adapter.lora_a[...])
+        hidden = X.reshape(16, 16) @ np.asarray(layer.scaling.adapter.lora_a[...])
+        tenn.merge_lora(layer)
+    assert layer.kernel[...].sharding.spec[0] == "model"
     assert_close(np.asarray(grads["scaling"]["adapter"]["lora_b"][...])[:, 0], hidden.sum(0), 1e-5)
 
 

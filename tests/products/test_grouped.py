@@ -65,7 +65,8 @@ def test_one_program_serves_every_routing(recipe, features, outputs, dtype):
     loud = np.where(np.arange(len(x))[:, None] < 130, dtype(500), dtype(1))  # the first group reaches no other's scales
     pair = run(x * loud, w, dy * loud, ROUTINGS[0]), run(x, w, dy, ROUTINGS[0])
     assert_same_bits(*[(y[130:], dx[130:], dw[1:]) for y, dx, dw in pair])
-    assert_same_bits(run(x, w, dy, (-5, 200, 200, 1)), run(x, w, dy, (0, 200, 100, 0)))
+    for impossible in ((-5, 100, 100, 1), (0, 200, 100, 1)):
+        assert np.isnan(run(x, w, dy, impossible)[0]).all()
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,25 @@ def test_ignored_tokens_reach_nothing():
     assert not any(np.any(leaf) for leaf in jax.tree.leaves(run(spoiled, np.full_like(labels, -100))))
 
 
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_a_weight_of_zero_masks_any_label_and_any_features(reduction):
+    arrays, labels = data()
+    masked = labels < 0
+    weights = np.where(masked, 0, arrays.pop("weights"))
+    spoiled = arrays | {"x": np.where(masked[..., None], np.inf, arrays["x"])}
+    wild_labels = np.where(masked, np.resize([-1, VOCABULARY, 2**31 - 1], labels.shape), labels)
+    run = functools.partial(with_gradients, weights=weights, reduction=reduction)
+    assert_close(run(te.linear_cross_entropy, spoiled, wild_labels), run(plain, arrays, labels), 2e-6)
+
+
+@pytest.mark.parametrize("weights", [[1, -1, -1], [1, -1, 0]], ids=["negative sum", "zero sum"])
+def test_signed_weights_keep_their_sign(weights):
+    arrays, _ = data((3,))
+    x, kernel, labels, weights = arrays["x"], arrays["kernel"], np.arange(3), np.float32(weights)
+    mean = jax.jit(functools.partial(te.linear_cross_entropy, reduction="mean"))(x, kernel, labels, weights=weights)
+    assert_close(mean, jax.jit(plain)(x, kernel, labels) @ weights / np.abs(weights).sum(), 1e-5)
+
+
 def test_a_traced_label_outside_the_vocabulary_shows():
     arrays, labels = data()
     labels[0, :2] = VOCABULARY, -1
@@ -185,6 +204,7 @@ def test_it_lowers_to_hopper_kernels():
     [
         ({"kernel": np.zeros((VOCABULARY, 16), np.float32)}, "pass its .T"),
         ({"labels": np.full((3, 7), -1)}, "pass it as ignore_index"),
+        ({"labels": np.full((3, 7), 2**32 + 1)}, "outside the vocabulary"),
         ({"labels": np.zeros((3, 7, VOCABULARY))}, "integers of shape"),
         ({"bias": np.zeros(3, np.float32)}, "vocabulary's shape"),
         ({"reduction": "avg"}, "one of"),

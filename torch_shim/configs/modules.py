@@ -1,6 +1,7 @@
 """The NNX layer that corresponds to a call to one of Transformer Engine's constructors."""
 
 import inspect
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,6 +29,8 @@ _LINEAR_OPERATIONS = (tenn.ops.Linear, tenn.ops.BasicLinear)
 _OFF_BY_DEFAULT = ("return_bias", "rng_tracker_name", "save_original_input")
 _CONFIG_KEYS = {"module", "kwargs", "recipe", "dtype"}
 _CHOICES = {"normalization": ("LayerNorm", "RMSNorm"), "qk_norm_type": ("LayerNorm", "RMSNorm", "L2Normalization")}
+# Under one seed all layers would start alike and drop the same values. These are far from the seeds that people type.
+_default_seeds = itertools.count(2**30)
 
 
 def module_from_te(
@@ -46,7 +49,7 @@ def module_from_te(
         operation's last item holds its keyword arguments. An argument that we do not support raises.
       recipe: How to scale; None is high precision.
       dtype: The parameters' type, as a JAX or torch dtype or its name. By default `params_dtype`, or float32.
-      rngs: For the initial values and for dropout. By default `nnx.Rngs(0)`.
+      rngs: For the initial values and for dropout. By default each call takes the next of a fixed series of seeds.
 
     Returns:
       The NNX layer, with random weights.
@@ -58,7 +61,8 @@ def module_from_te(
       (16, 32)
     """
     name = class_name.removeprefix("transformer_engine.").removeprefix("pytorch.").removeprefix("te.")
-    rngs = nnx.Rngs(0) if rngs is None else rngs
+    if rngs is None:
+        rngs = nnx.Rngs(next(_default_seeds))
     if name.lower() != "ops.sequential":
         return _build(_find(name), (), te_kwargs, recipe, dtype, rngs)
     if set(te_kwargs) != {"ops"} or not isinstance(te_kwargs["ops"], list | tuple):
@@ -77,7 +81,7 @@ def module_from_config(path: PathLike, *, rngs: nnx.Rngs | None = None) -> nnx.M
     Args:
       path: A file with the keys "module" and, if needed, "kwargs", "recipe" and "dtype", for the arguments of
         `module_from_te`. The recipe is anything that `recipe_from_te` takes, except a path.
-      rngs: For the initial values and for dropout. By default `nnx.Rngs(0)`.
+      rngs: For the initial values and for dropout. By default each call takes the next of a fixed series of seeds.
 
     Returns:
       The NNX layer, with random weights.

@@ -4,44 +4,11 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from jax_te.nnx.models.config import LanguageModelConfig, expert_width, layer_kind
+from jax_te.nnx.models.config import LanguageModelConfig, computation, expert_width
 from jax_te.nnx.models.hugging_face import ACTIVATIONS, FAMILIES, family_of
 from torch_shim.errors import CheckpointError, abridged
 from torch_shim.models.tokenizer_files import TOKEN_SETTINGS
 
-_COMPARED = [
-    "positions",
-    "vocab_size",
-    "hidden_size",
-    "num_layers",
-    "num_attention_heads",
-    "key_heads",
-    "head_size",
-    "tie_embeddings",
-    "normalization",
-    "layernorm_epsilon",
-    "activation",
-    "qkv_bias",
-    "proj_bias",
-    "mlp_bias",
-    "qk_norm",
-]
-
-
-def computation(config: LanguageModelConfig) -> dict[str, Any]:
-    """The settings that the logits depend on. A zero-centred gamma is left out: the weights can make up for it."""
-    has_experts = [layer_kind(config, layer).has_experts for layer in range(config.num_layers)]
-    names, found = list(_COMPARED), dict[str, Any]()
-    names += ["rotary_base", "rotary_percent", "rotary_interleaved", "rope_scaling"] * (config.positions == "rope")
-    names += ["max_positions"] * (config.positions == "learned")
-    names += ["ffn_hidden_size"] * (not all(has_experts))
-    if any(has_experts):
-        names += ["num_experts", "top_k", "normalize_top_k", "router_score", "gate_scale", "router_bias"]
-        found["expert_ffn_hidden_size"] = expert_width(config)
-        found["dense_layers"] = tuple(layer for layer, has in enumerate(has_experts) if not has)
-    found["sliding_window"] = config.windows
-    found["softmax_scale"] = round(config.softmax_scale or config.head_size**-0.5, 12)
-    return {name: getattr(config, name) for name in names} | found
 
 
 def settings_for(config: LanguageModelConfig, earlier: Mapping[str, Any]) -> dict[str, Any]:

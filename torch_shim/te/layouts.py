@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 
 import jax_te.nnx as tenn
+from jax_te.nnx.models.block import DecoderBlock
 from jax_te.nnx.scaling import Scaling, scaling_of, stack_shape
 from torch_shim.formats.files import EXTRA_STATE
 from torch_shim.formats.tensors import Tensor
@@ -281,7 +282,7 @@ def _state_of_other(module: Any, prefix: str, parent: Any) -> Iterator[StateSlot
         neighbour = parent.proj.scaling if inside_attention else None
         yield StateSlot(module, key, "attention", stack=stack, neighbour=neighbour)
     elif isinstance(module, tenn.ops.Operation):
-        is_part_of_layer = isinstance(parent, tenn.TransformerLayer | tenn.DotProductAttention)
+        is_part_of_layer = isinstance(parent, tenn.TransformerLayer | DecoderBlock | tenn.DotProductAttention)
         if not (is_part_of_layer and isinstance(module, tenn.ops.Dropout)):  # TE's layers use plain dropout
             own = [slot.stack for slot in variable_slots(module, (), prefix)]
             yield StateSlot(module, key, "operation", stack=own[0] if own else stack)

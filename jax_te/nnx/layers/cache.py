@@ -1,13 +1,13 @@
 """The keys and values that an attention layer has seen."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jax_te.attention.cache import EMPTY, next_positions
+from jax_te.attention.cache import EMPTY
+from jax_te.attention.masks import zeros_unless
+from jax_te.attention.tokens import Tokens
 from jax_te.nnx.arguments import check_sizes
 
 
@@ -40,26 +40,39 @@ class KeyValueCache(nnx.Module):
             batch_size=batch_size, max_length=max_length, num_gqa_groups=num_gqa_groups, kv_channels=kv_channels
         )
         shape = (batch_size, max_length, num_gqa_groups, kv_channels)
-        self.keys, self.values = nnx.Cache(jnp.zeros(shape, dtype)), nnx.Cache(jnp.zeros(shape, dtype))
+        self.keys = nnx.Cache(jnp.zeros(shape, dtype))
+        self.values = nnx.Cache(jnp.zeros(shape, dtype))
         self.positions = nnx.Cache(jnp.full(shape[:2], EMPTY, jnp.int32))
         self.length = nnx.Cache(jnp.zeros((), jnp.int32))
 
 
-def append(cache: KeyValueCache, k: jax.Array, v: jax.Array, segment_ids: Any) -> jax.Array:
-    """Store keys and values, `[batch, count, heads, channels]`, and return their positions."""
-    (batch, room, *head), dtype = cache.keys.shape, cache.keys.dtype
-    if any((len(x), *x.shape[2:], x.dtype) != (batch, *head, dtype) for x in (k, v)):
-        raise ValueError(
-            f"This cache holds {dtype} {cache.keys.shape}, which is [batch, max_length, heads, channels]. The new keys "
-            f"are {k.dtype} {k.shape}, and the values {v.dtype} {v.shape}."
-        )
-    start, count = cache.length[...], k.shape[1]
-    if count > room or (not isinstance(start, jax.core.Tracer) and int(start) + count > room):
-        raise ValueError(f"{count} more tokens do not fit into this cache. Make one with a max_length above {room}.")
-    positions = next_positions(cache.positions[...], count, segment_ids)
-    k, v = (jnp.where((positions == EMPTY)[:, :, None, None], 0, x) for x in (k, v))  # a weight of 0 hides no NaN
-    v = jnp.where(start + count > room, jnp.nan, v)
+def append(cache: KeyValueCache, k: jax.Array, v: jax.Array, tokens: Tokens) -> jax.Array:
+    """Store the keys and values of `tokens`, `[batch, count, heads, channels]`, and return their positions."""
+    _check_fit(cache, k, v)
+    start = cache.length[...]
+    end = start + k.shape[1]
+    positions = jnp.where(tokens.real, tokens.position, EMPTY)
+    k = zeros_unless(tokens.real, k)  # a weight of 0 hides no NaN
+    v = zeros_unless(tokens.real, v)
+    # What could not raise under `jit` shows as NaN.
+    v = jnp.where(end > cache.keys.shape[1], jnp.nan, v)
+    if tokens.is_invalid is not None:
+        v = jnp.where(tokens.is_invalid[:, None, None, None], jnp.nan, v)
     for variable, new in ((cache.keys, k), (cache.values, v), (cache.positions, positions)):
         variable.set_value(jax.lax.dynamic_update_slice_in_dim(variable[...], new, start, axis=1))
-    cache.length.set_value(start + count)
+    cache.length.set_value(end)
     return positions
+
+
+def _check_fit(cache: KeyValueCache, k: jax.Array, v: jax.Array) -> None:
+    batch, room, heads, channels = cache.keys.shape
+    count = k.shape[1]
+    if any(x.shape != (batch, count, heads, channels) or x.dtype != cache.keys.dtype for x in (k, v)):
+        raise ValueError(
+            f"This cache holds {cache.keys.dtype} {cache.keys.shape}, which is [batch, max_length, heads, channels]. "
+            f"The new keys are {k.dtype} {k.shape}, and the values {v.dtype} {v.shape}."
+        )
+    length = cache.length[...]
+    known_to_be_used = 0 if isinstance(length, jax.core.Tracer) else int(length)
+    if known_to_be_used + count > room:
+        raise ValueError(f"{count} more tokens do not fit into this cache. Make one with a max_length above {room}.")

@@ -1,17 +1,19 @@
 """Attention over given queries, keys and values."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
-from jax_te.attention.cache import hidden_keys
-from jax_te.attention.core import attend, from_batch_first, ids_batch_first, to_batch_first
-from jax_te.attention.masks import Band, check_format, make_mask
+from jax_te.attention.cache import hidden_keys, next_tokens
+from jax_te.attention.core import attend
+from jax_te.attention.formats import check_format, from_batch_first, to_batch_first
+from jax_te.attention.mask_arguments import AttentionMask, MaskArguments, make_mask
+from jax_te.attention.masks import Band, Mask, ScoresShape, zeros_unless
 from jax_te.attention.scores import Scoring
+from jax_te.backend.tabulation import untabulated
 from jax_te.functional.dropout import check_rate
 from jax_te.nnx.arguments import check_choice, check_sizes, refuse
 from jax_te.nnx.layers.cache import KeyValueCache, append
@@ -67,36 +69,46 @@ class DotProductAttention(nnx.Module):
         softmax_type: str = "vanilla",
         name: str | None = None,
         rngs: nnx.Rngs | None = None,
-        **unsupported: Any,
+        **unsupported: object,
     ) -> None:
         refuse(self, unsupported)
-        groups = num_attention_heads if num_gqa_groups is None else num_gqa_groups
-        k_channels, v_channels = kv_channels if isinstance(kv_channels, Sequence) else (kv_channels, kv_channels)
-        check_sizes(num_attention_heads=num_attention_heads, num_gqa_groups=groups, kv_channels=k_channels)
-        check_sizes(kv_channels=v_channels)
-        if num_attention_heads % groups:
-            raise ValueError(f"num_gqa_groups={groups} must divide num_attention_heads={num_attention_heads}.")
+        self.num_attention_heads = num_attention_heads
+        self.num_gqa_groups = num_attention_heads if num_gqa_groups is None else num_gqa_groups
+        if not isinstance(kv_channels, Sequence):
+            kv_channels = (kv_channels, kv_channels)
+        self.k_channels, self.v_channels = kv_channels
+        check_sizes(num_attention_heads=num_attention_heads, num_gqa_groups=self.num_gqa_groups)
+        for channels in kv_channels:
+            check_sizes(kv_channels=channels)
+        if num_attention_heads % self.num_gqa_groups:
+            raise ValueError(
+                f"num_gqa_groups={self.num_gqa_groups} must divide num_attention_heads={num_attention_heads}."
+            )
         check_choice("attention_type", attention_type, ("self", "cross"))
         check_choice("softmax_type", softmax_type, ("vanilla", "off-by-one", "learnable"))
-        self.num_attention_heads, self.num_gqa_groups = num_attention_heads, groups
-        self.k_channels, self.v_channels = k_channels, v_channels
-        self.qkv_format, self.attention_type = check_format(qkv_format), attention_type
+        self.qkv_format = check_format(qkv_format)
+        self.attention_type = attention_type
+        self.layer_number = layer_number
+        self.name = name
+
         self.attn_mask_type = Band.create(attn_mask_type, window_size, bottom_right_diagonal).mask_type
         self.window_size = None if window_size is None else tuple(window_size)
         self.bottom_right_diagonal = bottom_right_diagonal
-        scoring = Scoring(float(k_channels**-0.5 if softmax_scale is None else softmax_scale), softcap)
-        self.softmax_scale, self.softcap, self.softmax_type = scoring.scale, scoring.softcap, softmax_type
-        offset = nnx.Param(jnp.zeros(num_attention_heads, jnp.float32)) if softmax_type == "learnable" else None
-        self.softmax_offset = nnx.data(offset)
+
+        self.softmax_scale = float(self.k_channels**-0.5 if softmax_scale is None else softmax_scale)
+        self.softcap = Scoring(self.softmax_scale, softcap).softcap
+        self.softmax_type = softmax_type
+        self.softmax_offset: nnx.Param | None = nnx.data(None)
+        if softmax_type == "learnable":
+            self.softmax_offset = nnx.Param(jnp.zeros(num_attention_heads, jnp.float32))
         self.dropout = Dropout(check_rate("attention_dropout", attention_dropout), rngs=rngs)
-        self.layer_number, self.name = layer_number, name
 
     def __call__(
         self,
         query_layer: jax.Array,
         key_layer: jax.Array,
         value_layer: jax.Array,
-        attention_mask: Any = None,
+        attention_mask: AttentionMask | None = None,
         qkv_format: str | None = None,
         cu_seqlens_q: ArrayLike | None = None,
         cu_seqlens_kv: ArrayLike | None = None,
@@ -116,7 +128,7 @@ class DotProductAttention(nnx.Module):
         segment_ids: ArrayLike | None = None,
         deterministic: bool | None = None,
         cache: KeyValueCache | None = None,
-        **unsupported: Any,
+        **unsupported: object,
     ) -> jax.Array:
         """Attend, and join the heads into one last axis. Options that are None keep the constructor's value.
 
@@ -131,8 +143,8 @@ class DotProductAttention(nnx.Module):
           core_attention_bias_type: "no_bias", "pre_scale_bias", "post_scale_bias" or "alibi".
           core_attention_bias: Broadcasts to `[batch, heads, q_len, kv_len]`.
           alibi_slopes: `[heads]` or `[batch, heads]`; by default those of the ALiBi paper.
-          segment_ids: An integer for each token, instead of `cu_seqlens_q`. Consecutive tokens with one id form a
-            sequence, and 0 marks padding.
+          segment_ids: An integer for each token, instead of `cu_seqlens_q`. The tokens with one id form a sequence,
+            which only padding may interrupt. Padding has the id 0.
           deterministic: True switches dropout off for this call.
           cache: A `KeyValueCache`. The keys and values are added to it, and the queries attend to all that it holds.
           qkv_format, attn_mask_type, window_size, bottom_right_diagonal, softcap: As for the constructor.
@@ -143,30 +155,11 @@ class DotProductAttention(nnx.Module):
         refuse(self, unsupported)
         qkv_format = check_format(qkv_format or self.qkv_format)
         q, k, v = self._batch_first(query_layer, key_layer, value_layer, qkv_format)
-        band = Band.create(
-            attn_mask_type or self.attn_mask_type,
-            self.window_size if window_size is None else window_size,
-            self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal,
-        )
-        segment_ids = ids_batch_first(segment_ids, qkv_format)
-        if cache is not None:
-            if "causal" not in band.mask_type:
-                raise ValueError(f"A key-value cache needs a causal mask type; got {band.mask_type!r}.")
-            masks = attention_mask, cu_seqlens_q, cu_seqlens_kv
-            is_own = self.attention_type == "self" and qkv_format != "thd" and q.shape[1] == k.shape[1]
-            if not is_own or core_attention_bias_type == "alibi" or any(mask is not None for mask in masks):
-                raise ValueError(
-                    'A cache is for self-attention in "bshd" or "sbhd", without ALiBi. Mark padding with segment_ids '
-                    "of 0, and leave out attention_mask and cu_seqlens."
-                )
-            attention_mask = hidden_keys(append(cache, k, v, segment_ids), cache.positions[...], band)
-            k, v, band, segment_ids = cache.keys[...], cache.values[...], Band.create("arbitrary", None, None), None
-        shape = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
-        mask = make_mask(
-            band,
-            shape,
-            packed=qkv_format == "thd",
-            cross=self.attention_type == "cross",
+        shape = ScoresShape(len(q), self.num_attention_heads, q.shape[1], k.shape[1])
+        arguments = MaskArguments(
+            attn_mask_type=attn_mask_type,
+            window_size=window_size,
+            bottom_right_diagonal=bottom_right_diagonal,
             attention_mask=attention_mask,
             cu_seqlens_q=cu_seqlens_q,
             cu_seqlens_kv=cu_seqlens_kv,
@@ -176,24 +169,91 @@ class DotProductAttention(nnx.Module):
             max_seqlen_kv=max_seqlen_kv,
             segment_ids=segment_ids,
         )
-        offset = jnp.zeros(self.num_attention_heads) if self.softmax_type == "off-by-one" else None
+        mask = self.mask_for(shape, arguments, qkv_format, cache)
+        if cache is not None:
+            if core_attention_bias_type == "alibi":
+                raise ValueError("A cache is for attention without ALiBi.")
+            k, v, mask = _with_cached_tokens(cache, k, v, mask)
+        elif mask.hidden is not None:  # the paths know of padding, but not which tokens an array hides from all
+            q = zeros_unless(mask.real_queries(), q)
+            k = zeros_unless(mask.real_keys(), k)
+            v = zeros_unless(mask.real_keys(), v)
+
         scoring = Scoring(
-            self.softmax_scale,
-            self.softcap if softcap is None else softcap,
-            softmax_offset=offset if self.softmax_offset is None else self.softmax_offset[...],
-        ).with_bias(core_attention_bias_type, core_attention_bias, alibi_slopes, shape)
-        scoring = scoring.with_dropout(self.dropout.p, self.dropout.next_key(deterministic))
+            self.softmax_scale, self.softcap if softcap is None else softcap, softmax_offset=self._sinks()
+        )
+        scoring = scoring.with_bias(
+            core_attention_bias_type, core_attention_bias, alibi_slopes, shape._replace(kv_len=mask.kv_len)
+        )
+        if self.dropout.is_on(deterministic):
+            scoring = scoring.with_dropout(self.dropout.p, self.dropout.next_key(q, k, v))
         out = attend(q, k, v, mask, scoring, recompute=checkpoint_core_attention, was_sbhd=qkv_format == "sbhd")
         return from_batch_first(out.reshape(*out.shape[:2], self.num_attention_heads * self.v_channels), qkv_format)
 
+    @untabulated
+    def mask_for(
+        self, shape: ScoresShape, arguments: MaskArguments, qkv_format: str, cache: KeyValueCache | None
+    ) -> Mask:
+        """The mask among the tokens of one call. With a `cache`, their positions follow those that it holds."""
+        band = self.band(arguments)
+        is_cross = self.attention_type == "cross"
+        if cache is None:
+            return make_mask(band, shape, arguments, qkv_format, is_cross)
+        if "causal" not in band.mask_type:
+            raise ValueError(f"A key-value cache needs a causal mask type; got {band.mask_type!r}.")
+        has_other_padding = arguments.has_lengths or arguments.attention_mask is not None
+        if is_cross or qkv_format == "thd" or shape.q_len != shape.kv_len or has_other_padding:
+            raise ValueError(
+                'A cache is for self-attention in "bshd" or "sbhd". Mark padding with segment_ids of 0, and leave out '
+                "attention_mask and cu_seqlens."
+            )
+        if cache.keys.shape[0] != shape.batch:
+            raise ValueError(f"This cache holds {cache.keys.shape[0]} sequences, but the batch has {shape.batch}.")
+        tokens = next_tokens(cache.positions[...], shape.q_len, arguments.ids_batch_first(qkv_format))
+        return Mask(band, shape.q_len, shape.kv_len, True, tokens, tokens)
+
+    @untabulated
+    def band(self, arguments: MaskArguments | None = None) -> Band:
+        # What a call leaves at None keeps the constructor's value.
+        arguments = arguments or MaskArguments()
+        window_size = arguments.window_size
+        if window_size is None:
+            window_size = self.window_size
+        bottom_right_diagonal = arguments.bottom_right_diagonal
+        if bottom_right_diagonal is None:
+            bottom_right_diagonal = self.bottom_right_diagonal
+        return Band.create(arguments.attn_mask_type or self.attn_mask_type, window_size, bottom_right_diagonal)
+
+    def _sinks(self) -> jax.Array | None:
+        if self.softmax_offset is not None:
+            return self.softmax_offset[...]
+        if self.softmax_type == "off-by-one":
+            return jnp.zeros(self.num_attention_heads)
+        return None
+
     def _batch_first(self, q: jax.Array, k: jax.Array, v: jax.Array, qkv_format: str) -> list[jax.Array]:
-        heads, groups = self.num_attention_heads, self.num_gqa_groups
-        expected = [(heads, self.k_channels), (groups, self.k_channels), (groups, self.v_channels)]
-        if all(x.ndim == len(qkv_format) and x.shape[-2:] == end for x, end in zip((q, k, v), expected, strict=True)):
+        last_axes = [
+            (self.num_attention_heads, self.k_channels),
+            (self.num_gqa_groups, self.k_channels),
+            (self.num_gqa_groups, self.v_channels),
+        ]
+        if all(x.ndim == len(qkv_format) for x in (q, k, v)) and [x.shape[-2:] for x in (q, k, v)] == last_axes:
             arrays = [to_batch_first(jnp.asarray(x), qkv_format) for x in (q, k, v)]
             if len(arrays[0]) == len(arrays[1]) and k.shape[:-1] == v.shape[:-1]:
                 return arrays
         raise ValueError(
-            f"In the format {qkv_format!r}, query, key and value have {len(qkv_format)} axes that end in {expected}, "
+            f"In the format {qkv_format!r}, query, key and value have {len(qkv_format)} axes that end in {last_axes}, "
             f"with one batch size, and one length for key and value; got {q.shape}, {k.shape} and {v.shape}."
         )
+
+
+def _with_cached_tokens(
+    cache: KeyValueCache, k: jax.Array, v: jax.Array, mask: Mask
+) -> tuple[jax.Array, jax.Array, Mask]:
+    """Adds the new keys and values to the cache. Returns all that it then holds, and the mask over those."""
+    assert mask.keys is not None
+    positions = append(cache, k, v, mask.keys)
+    hidden = hidden_keys(positions, cache.positions[...], mask.band)
+    room = cache.keys.shape[1]
+    whole_mask = Mask(Band.create("arbitrary", None, None), mask.q_len, room, mask.q_len == room, hidden=hidden)
+    return cache.keys[...], cache.values[...], whole_mask

@@ -1,7 +1,6 @@
 """A mixture of experts, with its router."""
 
-from collections.abc import Callable
-from operator import call
+import functools
 from typing import Any
 
 import jax
@@ -9,26 +8,36 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_te.attention.masks import zeros_unless
 from jax_te.backend.tabulation import untabulated
 from jax_te.functional.dispatcher import Dispatcher, ShardedDispatcher
-from jax_te.functional.routing import Load, Order, route
-from jax_te.kernels.steps import Activation
+from jax_te.functional.routing import Load, Order, route, router_logits
 from jax_te.nnx.arguments import check_choice, check_sizes
 from jax_te.nnx.initializers import drawn_in_float32
 from jax_te.nnx.layers.grouped_linear import GroupedLinear
 from jax_te.nnx.layers.linear import DEFAULT_KERNEL_INIT, DEFAULT_RECIPE
-from jax_te.nnx.ops.activations import make_activation
-from jax_te.nnx.ops.norms import make_norm
+from jax_te.nnx.ops.activations import input_width, make_activation
+from jax_te.nnx.ops.norms import make_norm, recomputed_norm
 from jax_te.nnx.ops.operation import Operation
 from jax_te.products.grouped import mode_of_groups
 from jax_te.products.product import Product
 from jax_te.recipes import Recipe
 
 
+class Router(nnx.Linear):
+    """A linear layer whose result is true float32, whatever the types of its input and its parameters."""
+
+    def __call__(self, x: jax.Array) -> jax.Array:  # type: ignore[override]
+        logits = router_logits(x, self.kernel[...])
+        if self.bias is None:
+            return logits
+        return logits + jnp.broadcast_to(self.bias[...].astype(logits.dtype), logits.shape)
+
+
 class MixtureOfExperts(nnx.Module):
     """`layer_norm` and a `router`, then `fc1`, an activation and `fc2` of each token's `top_k` experts.
 
-    No token is dropped unless you ask. The router stays in high precision, and the experts are `GroupedLinear` layers.
+    No token is dropped unless you ask. The router's logits are float32, and the experts are `GroupedLinear` layers.
 
     Args:
       hidden_size: The features of the input and of the output.
@@ -85,32 +94,41 @@ class MixtureOfExperts(nnx.Module):
             raise ValueError(f"top_k={top_k} cannot exceed num_experts={num_experts}.")
         if capacity_factor is not None and not capacity_factor > 0:
             raise ValueError(f"capacity_factor must be above 0, or None to drop nothing; got {capacity_factor!r}.")
-        self.top_k, self.router_score, self.capacity_factor = top_k, router_score, capacity_factor
-        self.normalize_top_k, self.gate_scale = normalize_top_k, gate_scale
+        self.top_k = top_k
+        self.router_score = router_score
+        self.normalize_top_k = normalize_top_k
+        self.gate_scale = gate_scale
+        self.capacity_factor = capacity_factor
         init = drawn_in_float32(init_method or DEFAULT_KERNEL_INIT)
         common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
-        experts: dict[str, Any] = {"init_method": init, "use_bias": use_bias, "recipe": recipe, **common}
+        experts = functools.partial(
+            GroupedLinear, num_experts, init_method=init, use_bias=use_bias, recipe=recipe, **common
+        )
         self.layer_norm = make_norm(normalization, hidden_size, eps, zero_centered_gamma=zero_centered_gamma, **common)
-        self.router = nnx.Linear(hidden_size, num_experts, use_bias=router_bias, kernel_init=init, **common)
+        self.router = Router(
+            hidden_size, num_experts, use_bias=router_bias, kernel_init=init, param_dtype=param_dtype, rngs=rngs
+        )
         self.activation = make_activation(activation, None)
-        self.fc1 = GroupedLinear(num_experts, hidden_size, ffn_hidden_size * Activation(activation).parts, **experts)
-        self.fc2 = GroupedLinear(num_experts, ffn_hidden_size, hidden_size, return_bias=True, **experts)
+        self.fc1 = experts(hidden_size, input_width(self.activation, ffn_hidden_size))
+        self.fc2 = experts(ffn_hidden_size, hidden_size, return_bias=True)
 
     def __call__(self, x: ArrayLike, token_mask: ArrayLike | None = None) -> tuple[jax.Array, Load]:
-        """`x` is `[..., length, hidden_size]`. Where `token_mask` is False, no expert runs and `y` is zero."""
-        x = recomputed(call, self.layer_norm, x)
+        """`x` is `[..., length, hidden_size]`. Where `token_mask` is False, `x` may hold anything, and `y` is zero."""
+        x = jnp.asarray(x)
         real = None if token_mask is None else jnp.asarray(token_mask, bool)
         if x.ndim < 2 or (real is not None and real.shape != x.shape[:-1]):
             raise ValueError(
                 "Experts take x of [..., length, hidden_size], and a token_mask of [..., length] or None; got "
                 f"{x.shape} and {None if real is None else real.shape}."
             )
-        first, second = (layer.scaling.product(layer.kernel[...]) for layer in (self.fc1, self.fc2))
+        x = recomputed_norm(self.layer_norm, zeros_unless(real, x))
+        first = self.fc1.scaling.product(self.fc1.kernel[...])
+        second = self.fc2.scaling.product(self.fc2.kernel[...])
         dispatcher = self._on_devices(x, first) or Dispatcher(x.shape)
         sent, load = dispatcher.send(x, self.router(x), real, self._route, first)
         rows = self.fc1(sent.rows, sent.sizes)
         # With the gates before fc2, the backward pass needs none of its wide output.
-        rows, bias = self.fc2(recomputed(_gated, self.activation, rows, sent.gates), sent.sizes)
+        rows, bias = self.fc2(_gated(self.activation, rows, sent.gates), sent.sizes)
         return dispatcher.bring_back(rows, sent, bias, second), load
 
     @untabulated
@@ -121,16 +139,13 @@ class MixtureOfExperts(nnx.Module):
     @untabulated
     def _on_devices(self, x: jax.Array, product: Product) -> Dispatcher | None:
         """Statistics, adapters and a calibration without a gradient all take one order of the rows of all devices."""
-        mode, has_adapter = mode_of_groups(product), self.fc1.scaling.adapter or self.fc2.scaling.adapter
+        mode = mode_of_groups(product)
+        has_adapter = self.fc1.scaling.adapter or self.fc2.scaling.adapter
         if mode.measures or has_adapter or (mode.calibrating and mode.is_plain):
             return None
         return ShardedDispatcher.of(x.shape, self.fc1.num_gemms, self.top_k, self.capacity_factor)
 
 
+@functools.partial(jax.checkpoint, prevent_cse=False)  # the backward pass then keeps no float32 values
 def _gated(activation: Operation, rows: jax.Array, gates: jax.Array) -> jax.Array:
     return (activation(rows.astype(jnp.float32)) * gates).astype(rows.dtype)
-
-
-def recomputed(fn: Callable[..., jax.Array], *args: Any) -> jax.Array:
-    """`fn(*args)`, of which the backward pass keeps only the arguments, and none of the float32 values in between."""
-    return jax.checkpoint(fn, prevent_cse=False)(*args)

@@ -10,11 +10,11 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jax_te.backend.tabulation import untabulated
-from jax_te.fuser.execution import Fork, Unfused, count_extras, execute
-from jax_te.kernels.steps import Activation
+from jax_te.fuser.execution import execute
+from jax_te.fuser.nodes import Fork, Unfused, count_extras
 from jax_te.nnx.arguments import check_sizes, refuse
 from jax_te.nnx.layers.linear import DEFAULT_KERNEL_INIT, DEFAULT_RECIPE, Linear
-from jax_te.nnx.ops.activations import make_activation
+from jax_te.nnx.ops.activations import input_width, make_activation
 from jax_te.nnx.ops.norms import make_norm
 from jax_te.nnx.ops.operation import Composite, linear_part, to_nodes
 from jax_te.recipes import Recipe
@@ -112,7 +112,8 @@ class LayerNormMLP(Composite):
       ffn_hidden_size: The features of the activation's output.
       init_method, output_layer_init_method: Initializers of the two kernels, which may carry sharding annotations.
       activation: "gelu", "qgelu", "relu", "srelu" or "silu"; or a gated one, for which `fc1` is twice as wide:
-        "geglu", "qgeglu", "reglu", "sreglu", "swiglu", "clamped_swiglu" or "glu".
+        "geglu", "qgeglu", "reglu", "sreglu", "swiglu", "clamped_swiglu" or "glu". GELU is in its tanh form, except in
+        "exact_gelu" and "exact_geglu", which have no kernel.
       activation_params: Arguments of the activation's operation, such as `limit` for `ops.ClampedSwiGLU`.
       checkpoint: Keep only the input for the backward pass, and compute the rest again.
       eps, normalization, zero_centered_gamma, return_bias, return_layernorm_output, name: As for `LayerNormLinear`.
@@ -161,7 +162,7 @@ class LayerNormMLP(Composite):
         linear: Callable[..., Linear] = functools.partial(Linear, use_bias=use_bias, recipe=recipe, **common)
         self.activation = make_activation(activation, activation_params)
         self.layer_norm = make_norm(normalization, hidden_size, eps, zero_centered_gamma=zero_centered_gamma, **common)
-        width = ffn_hidden_size * (2 if Activation(activation).gated else 1)
+        width = input_width(self.activation, ffn_hidden_size)
         self.fc1 = linear(hidden_size, width, kernel_init=init_method or DEFAULT_KERNEL_INIT)
         self.fc2 = linear(ffn_hidden_size, hidden_size, kernel_init=output_layer_init_method or DEFAULT_KERNEL_INIT)
         self.hidden_size, self.ffn_hidden_size, self.name = hidden_size, ffn_hidden_size, name

@@ -1,26 +1,22 @@
 """Attention with its projections."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jax_te.attention.cache import next_positions
-from jax_te.attention.core import from_batch_first, ids_batch_first, to_batch_first
-from jax_te.attention.masks import shared_starts
-from jax_te.attention.rope import angles_at, angles_for, split_qkv
-from jax_te.attention.tokens import Tokens
+from jax_te.attention.formats import batch_and_length, from_batch_first
+from jax_te.attention.heads import HeadNorm, HeadSplit, Side
+from jax_te.attention.mask_arguments import AttentionMask, MaskArguments
+from jax_te.attention.masks import Mask, ScoresShape, zeros_unless
+from jax_te.attention.rope import angles_for
 from jax_te.backend.layout import sequence_first
 from jax_te.backend.tabulation import untabulated
-from jax_te.fuser.basic_operations import UnitLength
-from jax_te.fuser.execution import Node, Unfused
-from jax_te.kernels.heads import Heads, rotate
-from jax_te.kernels.hopper import limits
-from jax_te.kernels.steps import BoundStep, Norm
+from jax_te.fuser.nodes import Fork, Result
 from jax_te.nnx.arguments import check_choice, check_sizes, refuse
 from jax_te.nnx.layers.dot_product_attention import DotProductAttention
 from jax_te.nnx.layers.layernorm_linear import LayerNormLinear, ending_in
@@ -29,21 +25,15 @@ from jax_te.nnx.ops.norms import L2Normalization, LayerNorm, RMSNorm, make_norm
 from jax_te.nnx.ops.operation import run
 from jax_te.recipes import Recipe
 
+AngleTables = jax.Array | Sequence[jax.Array | None]  # one table, or a pair for the queries and the keys
+Options = Mapping[str, Any]  # keyword arguments of `DotProductAttention`'s call
 
-def mask_options(*values: Any) -> dict[str, Any]:
-    return dict(zip(("attention_mask", "attn_mask_type", "window_size", "bottom_right_diagonal"), values, strict=True))
 
+class Attended(NamedTuple):
+    """Attention's output before `proj`; and the forked input, or the norm's output if the layer returns that."""
 
-def _as_norm(module: Any, channels: int) -> tuple[Norm | None, tuple[jax.Array, ...]] | None:
-    """The step and parameters of a head's norm, or None if it is not one of ours."""
-    if module is None:
-        return None, ()
-    if type(module) not in (LayerNorm, RMSNorm, L2Normalization):
-        return None
-    (op,) = module.steps()
-    if isinstance(op.step, UnitLength):
-        return Norm(False, op.step.eps / channels), (jnp.full(channels, channels**-0.5, jnp.float32),)
-    return (op.step, op.params) if op.params and op.params[0].shape == (channels,) else None
+    heads: jax.Array
+    residual: jax.Array | None
 
 
 class MultiheadAttention(nnx.Module):
@@ -66,6 +56,9 @@ class MultiheadAttention(nnx.Module):
       num_attention_heads, num_gqa_groups, attention_dropout, qkv_format: As for `DotProductAttention`.
       attn_mask_type, window_size, bottom_right_diagonal, softcap, softmax_type, layer_number, name: Likewise.
       normalization, zero_centered_gamma, return_bias, return_layernorm_output: As for `LayerNormLinear`.
+      softmax_scale: As for `DotProductAttention`. TE's layer lacks this argument, and the next two.
+      proj_bias: Whether `proj` adds a bias; by default `use_bias`.
+      make_qk_norm: Builds the norm of queries, and that of keys, in the place of `qk_norm_type`.
       use_bias, dtype, param_dtype, recipe, rngs, **unsupported: As for `Linear`.
 
     Example:
@@ -109,12 +102,15 @@ class MultiheadAttention(nnx.Module):
         qk_norm_eps: float = 1e-6,
         qk_norm_before_rope: bool = False,
         softmax_type: str = "vanilla",
+        softmax_scale: float | None = None,
+        proj_bias: bool | None = None,
+        make_qk_norm: Callable[[], nnx.Module] | None = None,
         use_bias: bool = True,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         recipe: Recipe | None = DEFAULT_RECIPE,
         rngs: nnx.Rngs,
-        **unsupported: Any,
+        **unsupported: object,
     ) -> None:
         refuse(self, unsupported)
         check_sizes(hidden_size=hidden_size, num_attention_heads=num_attention_heads)
@@ -122,6 +118,8 @@ class MultiheadAttention(nnx.Module):
         check_choice("qk_norm_type", qk_norm_type, (None, "RMSNorm", "LayerNorm", "L2Normalization"))
         if return_layernorm_output and not input_layernorm:
             raise ValueError("return_layernorm_output=True needs input_layernorm=True.")
+        if qk_norm_type is not None and make_qk_norm is not None:
+            raise ValueError("Pass either qk_norm_type or make_qk_norm, not both.")
         channels = hidden_size // num_attention_heads if kv_channels is None else kv_channels
         check_sizes(kv_channels=channels)
         self.core_attention = DotProductAttention(
@@ -136,48 +134,65 @@ class MultiheadAttention(nnx.Module):
             softcap,
             layer_number=layer_number,
             attention_type=attention_type,
+            softmax_scale=softmax_scale,
             softmax_type=softmax_type,
             rngs=rngs,
         )
-        self.hidden_size, self.num_attention_heads, self.kv_channels = hidden_size, num_attention_heads, channels
-        self.num_gqa_groups, self.attention_type = self.core_attention.num_gqa_groups, attention_type
-        self.fuse_qkv_params, self.qkv_weight_interleaved = fuse_qkv_params, fuse_qkv_params and qkv_weight_interleaved
-        self.input_layernorm, self.return_layernorm_output = input_layernorm, return_layernorm_output
-        self.rotary_pos_interleaved, self.qk_norm_before_rope = rotary_pos_interleaved, qk_norm_before_rope
-        self.qkv_format, self.return_bias = qkv_format, return_bias
-        self.layer_number, self.name = layer_number, name
+        self.hidden_size = hidden_size
+        self.num_attention_heads = num_attention_heads
+        self.num_gqa_groups = self.core_attention.num_gqa_groups
+        self.kv_channels = channels
+        self.attention_type = attention_type
+        self.qkv_format = qkv_format
+        self.fuse_qkv_params = fuse_qkv_params
+        self.qkv_weight_interleaved = fuse_qkv_params and qkv_weight_interleaved
+        self.input_layernorm = input_layernorm
+        self.return_layernorm_output = return_layernorm_output
+        self.return_bias = return_bias
+        self.rotary_pos_interleaved = rotary_pos_interleaved
+        self.qk_norm_before_rope = qk_norm_before_rope
+        self.layer_number = layer_number
+        self.name = name
 
         common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
-        product: dict[str, Any] = {"use_bias": use_bias, "recipe": recipe, **common}
-        kernel_init = init_method or DEFAULT_KERNEL_INIT
-        linear: Callable[..., Linear] = functools.partial(Linear, hidden_size, kernel_init=kernel_init, **product)
-        q_width, kv_width = num_attention_heads * channels, 2 * self.num_gqa_groups * channels
-        width = q_width + kv_width if attention_type == "self" else q_width
+        linear = functools.partial(
+            Linear, kernel_init=init_method or DEFAULT_KERNEL_INIT, use_bias=use_bias, recipe=recipe, **common
+        )
+        q_width = num_attention_heads * channels
+        kv_width = 2 * self.num_gqa_groups * channels
+        first_width = q_width + kv_width if attention_type == "self" else q_width
         if input_layernorm:
             first: Linear = LayerNormLinear(
                 hidden_size,
-                width,
+                first_width,
                 layernorm_epsilon,
                 init_method=init_method,
                 normalization=normalization,
                 return_layernorm_output=return_layernorm_output,
                 zero_centered_gamma=zero_centered_gamma,
-                **product,
+                use_bias=use_bias,
+                recipe=recipe,
+                **common,
             )
         else:
-            first = linear(width)
+            first = linear(hidden_size, first_width)
         setattr(self, self._first_name(), first)
         if attention_type == "cross":
-            self.key_value = linear(kv_width)
-        self.proj = Linear(q_width, hidden_size, kernel_init=output_layer_init_method or DEFAULT_KERNEL_INIT, **product)
+            self.key_value = linear(hidden_size, kv_width)
+        self.proj = linear(
+            q_width,
+            hidden_size,
+            kernel_init=output_layer_init_method or DEFAULT_KERNEL_INIT,
+            use_bias=use_bias if proj_bias is None else proj_bias,
+        )
         self.proj._ends_a_block = True
 
-        def head_norm() -> Any:
-            if qk_norm_type == "L2Normalization":
-                return L2Normalization(eps=qk_norm_eps)
-            return None if qk_norm_type is None else make_norm(qk_norm_type, channels, qk_norm_eps, **common)
-
-        self.q_norm, self.k_norm = nnx.data(head_norm()), nnx.data(head_norm())
+        if qk_norm_type == "L2Normalization":
+            make_qk_norm = functools.partial(L2Normalization, eps=qk_norm_eps)
+        elif qk_norm_type is not None:
+            make_qk_norm = functools.partial(make_norm, qk_norm_type, channels, qk_norm_eps, **common)
+        self.q_norm = nnx.data(make_qk_norm and make_qk_norm())
+        self.k_norm = nnx.data(make_qk_norm and make_qk_norm())
 
     def _first_name(self) -> str:
         if self.attention_type == "self":
@@ -187,15 +202,15 @@ class MultiheadAttention(nnx.Module):
     def __call__(
         self,
         hidden_states: jax.Array,
-        attention_mask: Any = None,
+        attention_mask: AttentionMask | None = None,
         encoder_output: jax.Array | None = None,
         attn_mask_type: str | None = None,
         window_size: Sequence[int] | None = None,
         bottom_right_diagonal: bool | None = None,
         *,
-        rotary_pos_emb: Any = None,
+        rotary_pos_emb: AngleTables | None = None,
         **options: Any,
-    ) -> Any:
+    ) -> Result:
         """Project, attend, and project back.
 
         Args:
@@ -209,111 +224,117 @@ class MultiheadAttention(nnx.Module):
           `y`, in the shape of `hidden_states`. With `return_bias` or `return_layernorm_output`, a tuple of `y`, then
           the bias of `proj`, then the norm's output.
         """
-        mask = mask_options(attention_mask, attn_mask_type, window_size, bottom_right_diagonal)
+        options |= {
+            "attention_mask": attention_mask,
+            "attn_mask_type": attn_mask_type,
+            "window_size": window_size,
+            "bottom_right_diagonal": bottom_right_diagonal,
+        }
+        x = self.without_padding(hidden_states, encoder_output, options)
         with sequence_first(self.qkv_format == "sbhd"):
-            return run(self.operations(encoder_output, rotary_pos_emb, **mask, **options), hidden_states)
+            attended = self.attend(x, rotary_pos_emb, options, encoder_output)
+            result = run(ending_in(self.proj, [], self.return_bias), attended.heads)
+        if not self.return_layernorm_output:
+            return result
+        if self.return_bias:
+            return *result, attended.residual
+        return result, attended.residual
 
     @untabulated
-    def operations(self, encoder_output: jax.Array | None, rotary_pos_emb: Any, **options: Any) -> Sequence[Any]:
-        """One call as a list of operations, to which `TransformerLayer` adds its residual."""
+    def without_padding(self, x: jax.Array, encoder_output: jax.Array | None, options: Options) -> jax.Array:
+        """`x` with zeros on padding. Whatever that held would reach the FP8 scales and the kernels' gradients."""
+        x = jnp.asarray(x)
+        mask = self._mask(x, encoder_output, options)
+        real = mask.real_queries()
+        if real is None:
+            return x
+        if encoder_output is None:  # a token is needed if it is a query or a key
+            real = real | mask.real_keys()  # type: ignore[operator]
+        return zeros_unless(from_batch_first(real, self.qkv_format), x)
+
+    @untabulated
+    def attend(
+        self,
+        x: jax.Array,
+        rotary_pos_emb: AngleTables | None,
+        options: Options,
+        encoder_output: jax.Array | None = None,
+        fork: bool = False,
+    ) -> Attended:
+        """All but `proj`, so that a block can fuse that product with its dropout and its residual.
+
+        With `fork`, the residual is `x` again. Its gradient is then added in the backward pass of the first norm.
+        """
+        mask = self._mask(x, encoder_output, options)
+        split = self._head_split(mask, rotary_pos_emb)
+        operations = [Fork()] if fork else []
+        operations.append(getattr(self, self._first_name()))
+        if encoder_output is None:
+            operations.append(split.node())  # type: ignore[arg-type]
+        projected = run(operations, x)
+        residual = None
+        if fork or self.return_layernorm_output:
+            projected, residual = projected
+
+        if encoder_output is not None:
+            projected = split.split_cross(projected, self._keys_and_values(encoder_output, mask))
+        q, k, v = projected
+        q = q.reshape(*x.shape[:-1], self.num_attention_heads, self.kv_channels)
+        k = k.reshape(*k.shape[: x.ndim - 1], self.num_gqa_groups, self.kv_channels)
+        return Attended(self.core_attention(q, k, v.reshape(k.shape), **options), residual)
+
+    def _keys_and_values(self, encoder_output: jax.Array, mask: Mask) -> jax.Array:
+        real = mask.real_keys()
+        if real is not None:
+            encoder_output = zeros_unless(from_batch_first(real, self.qkv_format), encoder_output)
+        return self.key_value(encoder_output)
+
+    def _mask(self, x: jax.Array, encoder_output: jax.Array | None, options: Options) -> Mask:
         if (encoder_output is None) == (self.attention_type == "cross"):
             raise ValueError(
                 f"Cross-attention needs encoder_output, and self-attention takes none; this is {self.attention_type}."
             )
         if "qkv_format" in options:
             raise TypeError("qkv_format is an argument of the constructor here, not of the call.")
-        if encoder_output is None and options.get("cu_seqlens_q") is not None:
-            names = "cu_seqlens_q_padded", "cu_seqlens_kv_padded"
-            starts = shared_starts(options["cu_seqlens_q"], *map(options.get, ("cu_seqlens_kv", *names)))
-            options = options | dict(zip(names, starts, strict=True))
-        is_pair = isinstance(rotary_pos_emb, tuple | list) and len(rotary_pos_emb) == 2
-        tables = rotary_pos_emb if is_pair else (rotary_pos_emb, rotary_pos_emb)
-        attend = functools.partial(self._attend, encoder_output, tables, options)
-        in_epilogue = functools.partial(self._heads_step, tables, options) if encoder_output is None else None
-        operations = [getattr(self, self._first_name()), Unfused("attention", attend, in_epilogue=in_epilogue)]
-        return ending_in(self.proj, operations, self.return_bias)
-
-    def _heads_step(
-        self, tables: Any, options: dict[str, Any], leading: tuple[int, ...], dtype: jnp.dtype, takes: Any
-    ) -> tuple[BoundStep, list[Node]] | None:
-        """The split into heads, RoPE and the norms as one step, and attention after it; None if no kernel does that."""
-        channels, norms = self.kv_channels, [_as_norm(norm, self.kv_channels) for norm in (self.q_norm, self.k_norm)]
-        is_alike = (tables[0] is None) == (tables[1] is None) and norms[0] and norms[1] and norms[0][0] == norms[1][0]
-        if not is_alike or len(leading) != len(self.qkv_format) - 2:
-            return None
-        (norm, q_params), (_, k_params) = norms  # type: ignore[misc]
-        counts = self.num_attention_heads, self.num_gqa_groups
-        step = Heads(*counts, channels, self.rotary_pos_interleaved, norm, self.qk_norm_before_rope)
-        if not takes(step, has_kernel=not limits.head_size(channels, None, dtype)):
-            return None
-        tokens, angles = to_batch_first(jnp.empty((*leading, 0)), self.qkv_format), None
-        if tables[0] is not None:
-            is_shared = tables[0] is tables[1] and options.get("cu_seqlens_kv") is None
-            sides = [
-                self._angles(table, tokens, side, options)
-                for table, side in zip(tables, ["q"] if is_shared else ["q", "kv"], strict=False)
-            ]
-            dim = sides[0].shape[-1]
-            if (
-                not dim
-                or sides[-1].shape[-1] != dim
-                or not takes(step, has_kernel=not limits.head_size(channels, dim, dtype))
-            ):
-                return None
-            spread = (
-                from_batch_first(jnp.broadcast_to(each, (*tokens.shape[:2], dim)), self.qkv_format) for each in sides
-            )
-            angles = jnp.stack([each.reshape(-1, dim) for each in spread])
-
-        def attend(qkv: tuple[jax.Array, ...]) -> jax.Array:
-            q, k, v = (x.reshape(*leading, -1, channels) for x in qkv)
-            return self.core_attention(q, k, v, **options)
-
-        params = (jnp.stack(pair) for pair in zip(q_params, k_params, strict=True))
-        return BoundStep(step, (angles, *params)), [Unfused("attention", attend)]
-
-    def _attend(self, encoder_output: Any, tables: Any, options: dict[str, Any], projected: jax.Array) -> jax.Array:
-        heads, groups, interleaved = self.num_attention_heads, self.num_gqa_groups, self.rotary_pos_interleaved
-        projected = self._batch_first("hidden_states", projected)
-        source = projected
+        batch, q_len = self._batch_and_length("hidden_states", x)
+        kv_len = q_len
         if encoder_output is not None:
-            source = self._batch_first("encoder_output", self.key_value(encoder_output))
-        angles = self._angles(tables[0], projected, "q", options), self._angles(tables[1], source, "kv", options)
-        norm_first = self.q_norm is not None and self.qk_norm_before_rope
-        early, late = ((None, None), angles) if norm_first else (angles, (None, None))
+            _, kv_len = self._batch_and_length("encoder_output", encoder_output)
+        shape = ScoresShape(batch, self.num_attention_heads, q_len, kv_len)
+        return self.core_attention.mask_for(shape, MaskArguments.among(options), self.qkv_format, options.get("cache"))
 
-        if encoder_output is None:
-            q, k, v = split_qkv(projected, heads, groups, early[0], early[1], interleaved)
-        else:
-            q = rotate(projected.reshape(*projected.shape[:2], heads, self.kv_channels), early[0], interleaved)
-            _, k, v = split_qkv(source, 0, groups, None, early[1], interleaved)
-        if self.q_norm is not None:
-            q, k = self.q_norm(q).astype(v.dtype), self.k_norm(k).astype(v.dtype)
-        q, k = rotate(q, late[0], interleaved), rotate(k, late[1], interleaved)
-        # XLA cancels these transposes against those that core_attention starts with.
-        q, k, v = (from_batch_first(x, self.qkv_format) for x in (q, k, v))
-        return self.core_attention(q, k, v, **options)
-
-    def _batch_first(self, name: str, x: jax.Array) -> jax.Array:
+    def _batch_and_length(self, name: str, x: jax.Array) -> tuple[int, int]:
         if x.ndim != len(self.qkv_format) - 1:
             axes = {"sbhd": "sequence, batch", "bshd": "batch, sequence", "thd": "tokens"}[self.qkv_format]
             raise ValueError(f"In the format {self.qkv_format!r}, {name} is [{axes}, hidden]; it has {x.ndim} axes.")
-        return to_batch_first(x, self.qkv_format)
+        return batch_and_length(x.shape[:-1], self.qkv_format)
 
-    def _angles(self, table: Any, x: jax.Array, side: str, options: dict[str, Any]) -> Any:
-        if table is None:
-            return None
-        if (cache := options.get("cache")) is not None:
-            ids = ids_batch_first(options.get("segment_ids"), self.qkv_format)
-            positions = next_positions(cache.positions[...], x.shape[1], ids)
-            return angles_at(table, positions, cache.positions.shape[1], self.kv_channels)
-        side = "q" if options.get(f"cu_seqlens_{side}") is None else side
-        name, packed = f"cu_seqlens_{side}", None
-        if options.get("segment_ids") is not None:
-            packed = Tokens.from_segment_ids(ids_batch_first(options["segment_ids"], self.qkv_format), *x.shape[:2])
-        elif self.qkv_format == "thd":
-            if options.get(name) is None:
-                raise ValueError('Packed sequences ("thd") need cu_seqlens_q or segment_ids.')
-            starts, longest = options.get(f"{name}_padded"), options.get(f"max_seqlen_{side}")
-            packed = Tokens.packed(name, options[name], starts, x.shape[1], longest)
-        return angles_for(table, x.shape[1], self.kv_channels, packed)
+    def _head_split(self, mask: Mask, rotary_pos_emb: AngleTables | None) -> HeadSplit:
+        if isinstance(rotary_pos_emb, tuple | list) and len(rotary_pos_emb) == 2:
+            q_table, k_table = rotary_pos_emb
+        else:
+            q_table = k_table = rotary_pos_emb
+        query_tokens = mask.queries
+        if self.attention_type == "self" and self.qkv_format != "thd":
+            query_tokens = mask.keys  # a token has one position, even where queries and keys differ in their padding
+        q_angles = angles_for(q_table, mask.q_len, self.kv_channels, query_tokens)
+        k_angles = q_angles
+        if k_table is not q_table or mask.keys is not query_tokens or mask.kv_len != mask.q_len:
+            k_angles = angles_for(k_table, mask.kv_len, self.kv_channels, mask.keys)
+        return HeadSplit(
+            queries=Side(self.num_attention_heads, q_angles, _head_norm(self.q_norm, self.kv_channels)),
+            keys=Side(self.num_gqa_groups, k_angles, _head_norm(self.k_norm, self.kv_channels)),
+            channels=self.kv_channels,
+            interleaved=self.rotary_pos_interleaved,
+            norm_first=self.qk_norm_before_rope,
+            qkv_format=self.qkv_format,
+        )
+
+
+def _head_norm(module: Callable[[jax.Array], jax.Array] | None, channels: int) -> HeadNorm | None:
+    """One of our norms over a head's channels becomes its step, which a kernel can run. Any other module is called."""
+    is_over_channels = type(module) in (LayerNorm, RMSNorm) and module.normalized_shape == (channels,)  # type: ignore[union-attr]
+    if is_over_channels or type(module) is L2Normalization:
+        (step,) = module.steps()  # type: ignore[union-attr]
+        return step
+    return module

@@ -9,16 +9,17 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jax_te.attention.mask_arguments import AttentionMask
 from jax_te.backend.layout import sequence_first
 from jax_te.functional.dropout import check_rate
-from jax_te.fuser.execution import Add, Fork
+from jax_te.fuser.nodes import Add, Fork, Node
 from jax_te.nnx.arguments import check_choice, refuse
 from jax_te.nnx.layers.layernorm_linear import LayerNormMLP
 from jax_te.nnx.layers.linear import DEFAULT_RECIPE
-from jax_te.nnx.layers.multihead_attention import MultiheadAttention, mask_options
-from jax_te.nnx.ops import operation
+from jax_te.nnx.layers.multihead_attention import AngleTables, MultiheadAttention, Options
 from jax_te.nnx.ops.dropout import Dropout
 from jax_te.nnx.ops.norms import make_norm
+from jax_te.nnx.ops.operation import run
 from jax_te.recipes import Recipe
 
 _QUERY_LENGTHS = ("cu_seqlens_q", "cu_seqlens_q_padded", "max_seqlen_q")
@@ -87,7 +88,7 @@ class TransformerLayer(nnx.Module):
         zero_centered_gamma: bool = False,
         qkv_weight_interleaved: bool = True,
         activation: str = "gelu",
-        activation_params: Mapping[str, Any] | None = None,
+        activation_params: Mapping[str, float] | None = None,
         normalization: str = "LayerNorm",
         attn_input_format: str = "sbhd",
         name: str | None = None,
@@ -100,11 +101,12 @@ class TransformerLayer(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         recipe: Recipe | None = DEFAULT_RECIPE,
         rngs: nnx.Rngs,
-        **unsupported: Any,
+        **unsupported: object,
     ) -> None:
         refuse(self, unsupported, ub_overlap_ag=True, ub_overlap_rs=True, ub_bulk_dgrad=True, ub_bulk_wgrad=True)
         check_choice("layer_type", layer_type, ("encoder", "decoder"))
-        post_norm, decoder = apply_residual_connection_post_layernorm, layer_type == "decoder"
+        post_norm = apply_residual_connection_post_layernorm
+        decoder = layer_type == "decoder"
         cross_mask = enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal
         if parallel_attention_mlp and (decoder or post_norm or output_layernorm):
             raise ValueError(
@@ -115,10 +117,15 @@ class TransformerLayer(nnx.Module):
             raise ValueError('The enc_dec_* arguments are for cross-attention, which needs layer_type="decoder".')
         if check_rate("drop_path_rate", drop_path_rate) and attn_input_format == "thd":
             raise NotImplementedError('drop_path_rate drops whole samples, so it needs "sbhd" or "bshd", not "thd".')
-        self.hidden_size, self.layer_type, self.attn_input_format = hidden_size, layer_type, attn_input_format
+        self.hidden_size = hidden_size
+        self.layer_type = layer_type
+        self.attn_input_format = attn_input_format
         self.apply_residual_connection_post_layernorm = post_norm
-        self.output_layernorm, self.parallel_attention_mlp = output_layernorm, parallel_attention_mlp
-        self.layer_number, self.name, self.dtype = layer_number, name, dtype
+        self.output_layernorm = output_layernorm
+        self.parallel_attention_mlp = parallel_attention_mlp
+        self.layer_number = layer_number
+        self.name = name
+        self.dtype = dtype
 
         norm: dict[str, Any] = {"zero_centered_gamma": zero_centered_gamma, "dtype": dtype, "param_dtype": param_dtype}
         block = {"normalization": normalization, "use_bias": use_bias, "recipe": recipe, "rngs": rngs, **norm}
@@ -176,17 +183,17 @@ class TransformerLayer(nnx.Module):
     def __call__(
         self,
         hidden_states: jax.Array,
-        attention_mask: Any = None,
+        attention_mask: AttentionMask | None = None,
         self_attn_mask_type: str | None = None,
         window_size: Sequence[int] | None = None,
         bottom_right_diagonal: bool | None = None,
         encoder_output: jax.Array | None = None,
-        enc_dec_attn_mask: Any = None,
+        enc_dec_attn_mask: AttentionMask | None = None,
         enc_dec_attn_mask_type: str | None = None,
         enc_dec_window_size: Sequence[int] | None = None,
         enc_dec_bottom_right_diagonal: bool | None = None,
         *,
-        rotary_pos_emb: Any = None,
+        rotary_pos_emb: AngleTables | None = None,
         deterministic: bool | None = None,
         **options: Any,
     ) -> jax.Array:
@@ -206,58 +213,82 @@ class TransformerLayer(nnx.Module):
         Returns:
           An array in the shape of `hidden_states`.
         """
-        x = jnp.asarray(hidden_states, self.dtype)
-        own = mask_options(attention_mask, self_attn_mask_type, window_size, bottom_right_diagonal)
-        cross = mask_options(
-            enc_dec_attn_mask, enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal
-        )
+        own_mask = {
+            "attention_mask": attention_mask,
+            "attn_mask_type": self_attn_mask_type,
+            "window_size": window_size,
+            "bottom_right_diagonal": bottom_right_diagonal,
+        }
+        cross_mask = {
+            "attention_mask": enc_dec_attn_mask,
+            "attn_mask_type": enc_dec_attn_mask_type,
+            "window_size": enc_dec_window_size,
+            "bottom_right_diagonal": enc_dec_bottom_right_diagonal,
+        }
         options["deterministic"] = deterministic
-        if self.inter_attention is None:
-            if encoder_output is not None or any(value is not None for value in cross.values()):
-                raise ValueError('encoder_output and the enc_dec_* arguments need layer_type="decoder".')
-            own_options = options
-        else:
-            own_options, options = self._share_lengths(self.inter_attention, options, own, cross)
-        attention = self.self_attention.operations(None, rotary_pos_emb, **own, **own_options)
-        dropout, drop_path = self.dropout._nodes(deterministic), self.drop_path._nodes(deterministic)
-
-        def run(operations: Sequence[Any], *inputs: jax.Array) -> Any:
-            with sequence_first(self.self_attention.qkv_format == "sbhd"):
-                return operation.run(operations, *inputs)
-
-        if self.parallel_attention_mlp:
-            attended, x = run([Fork(), *attention], x)
-            both, x = run([Fork(), self.layernorm_mlp, Add()], x, attended)
-            return run([*dropout, *drop_path, Add()], both, x)
-        # Where the residual follows the norm, the block forks by itself.
-        post_norm, join = self.apply_residual_connection_post_layernorm, Add(joins=True)
-        fork = [] if post_norm else [Fork()]
-        x = run([*([Fork()] if self.output_layernorm else fork), *attention, *dropout, *drop_path, join], x)
+        own_options = dict(**own_mask, **options)
+        cross_options = dict(**cross_mask, **options)
         if self.inter_attention is not None:
-            attention = self.inter_attention.operations(encoder_output, rotary_pos_emb, **cross, **options)
-            x = run([*fork, *attention, *dropout, join], x)
-        x = run([*fork, self.layernorm_mlp, *dropout, *drop_path, join], x)
+            own_options, cross_options = self._share_lengths(self.inter_attention, own_options, cross_options)
+        elif encoder_output is not None or any(value is not None for value in cross_mask.values()):
+            raise ValueError('encoder_output and the enc_dec_* arguments need layer_type="decoder".')
+
+        x = self.self_attention.without_padding(jnp.asarray(hidden_states, self.dtype), None, own_options)
+        dropout = self.dropout._nodes(deterministic)
+        dropouts = [*dropout, *self.drop_path._nodes(deterministic)]
+        with sequence_first(self.attn_input_format == "sbhd"):
+            if self.parallel_attention_mlp:
+                return self._attention_beside_mlp(x, rotary_pos_emb, own_options, dropouts)
+            x = _add_attention(self.self_attention, x, rotary_pos_emb, own_options, dropouts)
+            if self.inter_attention is not None:
+                x = _add_attention(self.inter_attention, x, rotary_pos_emb, cross_options, dropout, encoder_output)
+            fork = [] if self.layernorm_mlp.return_layernorm_output else [Fork()]
+            x = run([*fork, self.layernorm_mlp, *dropouts, Add(joins=True)], x)
         return x if self.layernorm is None else self.layernorm(x)
 
+    def _attention_beside_mlp(
+        self, x: jax.Array, rotary_pos_emb: AngleTables | None, options: Options, dropouts: Sequence[Node]
+    ) -> jax.Array:
+        attended = self.self_attention.attend(x, rotary_pos_emb, options, fork=True)
+        of_attention = run([self.self_attention.proj], attended.heads)
+        of_both, x = run([Fork(), self.layernorm_mlp, Add()], attended.residual, of_attention)
+        return run([*dropouts, Add()], of_both, x)
+
     def _share_lengths(
-        self, inter_attention: MultiheadAttention, options: dict[str, Any], own: dict[str, Any], cross: dict[str, Any]
+        self, inter_attention: MultiheadAttention, own_options: Options, cross_options: Options
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The options of a decoder's two attentions. Sequence lengths go to whichever has a use for them."""
-
-        def needs_lengths(attention: MultiheadAttention, mask: dict[str, Any]) -> bool:
-            kind = mask["attn_mask_type"] or attention.core_attention.attn_mask_type
-            return "padding" in kind and mask["attention_mask"] is None
-
-        def without(*names: str) -> dict[str, Any]:
-            return {name: value for name, value in options.items() if name not in names}
-
-        if options.get("segment_ids") is not None:
+        if own_options.get("segment_ids") is not None:
             raise ValueError(
                 'A layer of layer_type="decoder" takes no segment_ids, which say nothing of the encoder\'s tokens. '
                 'Use attn_input_format="thd", with cu_seqlens_q and cu_seqlens_kv.'
             )
         # Lengths that neither needs stay in, so that they raise.
-        if needs_lengths(self.self_attention, own):
-            cross_options = options if needs_lengths(inter_attention, cross) else without(*_QUERY_LENGTHS)
-            return without(*_KEY_LENGTHS), cross_options
-        return without(*_QUERY_LENGTHS, *_KEY_LENGTHS), options
+        if not _needs_lengths(self.self_attention, own_options):
+            return _without(own_options, *_QUERY_LENGTHS, *_KEY_LENGTHS), dict(cross_options)
+        if _needs_lengths(inter_attention, cross_options):
+            return _without(own_options, *_KEY_LENGTHS), dict(cross_options)
+        return _without(own_options, *_KEY_LENGTHS), _without(cross_options, *_QUERY_LENGTHS)
+
+
+def _add_attention(
+    attention: MultiheadAttention,
+    x: jax.Array,
+    rotary_pos_emb: AngleTables | None,
+    options: Options,
+    dropouts: Sequence[Node],
+    encoder_output: jax.Array | None = None,
+) -> jax.Array:
+    """`residual + dropout(attention(x))`. The residual is the norm's output if attention returns that, or else `x`."""
+    fork = not attention.return_layernorm_output
+    attended = attention.attend(x, rotary_pos_emb, options, encoder_output, fork)
+    return run([attention.proj, *dropouts, Add()], attended.heads, attended.residual)
+
+
+def _needs_lengths(attention: MultiheadAttention, options: Options) -> bool:
+    mask_type = options["attn_mask_type"] or attention.core_attention.attn_mask_type
+    return "padding" in mask_type and options["attention_mask"] is None
+
+
+def _without(options: Options, *names: str) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in names}

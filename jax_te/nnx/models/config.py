@@ -9,9 +9,15 @@ from jax_te.functional.dropout import check_rate
 from jax_te.kernels.steps import ACTIVATIONS
 from jax_te.nnx.arguments import check_choice, check_eps, check_sizes
 from jax_te.nnx.models.hugging_face import read_settings
-from jax_te.nnx.models.rope_scaling import RopeScaling
+from jax_te.nnx.models.rope_scaling import Rope, RopeScaling
 
 EXACT_ACTIVATIONS = {"exact_gelu": "gelu", "exact_geglu": "geglu"}  # each with its tanh form
+_ALWAYS_USED = (
+    *("positions", "vocab_size", "hidden_size", "num_layers", "num_attention_heads", "tie_embeddings"),
+    *("normalization", "layernorm_epsilon", "post_norms", "qk_norm", "activation", "qkv_bias", "proj_bias", "mlp_bias"),
+    *("embedding_scale", "attention_softcap", "logit_softcap"),
+)
+_USED_BY_EXPERTS = ("num_experts", "top_k", "normalize_top_k", "router_score", "gate_scale", "router_bias")
 
 
 class LayerKind(NamedTuple):
@@ -33,15 +39,20 @@ class LanguageModelConfig:
       kv_channels: The head size; by default `hidden_size / num_attention_heads`.
       max_positions: The rows of a learned table of positions. With RoPE it is only passed on to a saved model.
       tie_embeddings: The head is the embedding, transposed.
+      embedding_scale: A factor on the embeddings of the tokens, such as Gemma's `sqrt(hidden_size)`.
+      post_norms: Also normalize the output of attention and of the MLP, before each joins the residual.
       normalization, layernorm_epsilon, zero_centered_gamma: Of every norm, as for `TransformerLayer`.
       activation: One of `LayerNormMLP`'s, where "gelu" is the tanh form; or "exact_gelu" or "exact_geglu".
       qkv_bias, proj_bias, mlp_bias, router_bias: Which products add a bias.
       qk_norm: Normalize each head's queries and keys, before RoPE.
       softmax_scale: The factor on attention's scores; by default `1 / sqrt(kv_channels)`.
+      attention_softcap, logit_softcap: If not 0, attention's scores, or the logits, become `cap * tanh(value / cap)`.
       sliding_window: How many tokens a query sees, itself included; None is all. A tuple has an entry for each layer.
       positions: "rope", "learned" or "none".
       rotary_base, rotary_percent, rotary_interleaved: As for `RotaryPositionEmbedding`.
       rope_scaling: A `RopeScaling`, or None.
+      sliding_rotary_base, sliding_rope_scaling: If the first is given, layers with a sliding window take these two in
+        the place of `rotary_base` and `rope_scaling`.
       embedding_dropout, attention_dropout, hidden_dropout: The rates while the model is in training mode.
       num_experts: 0 for a dense model.
       top_k, normalize_top_k, router_score, gate_scale, capacity_factor: As for `MixtureOfExperts`.
@@ -75,7 +86,9 @@ class LanguageModelConfig:
     kv_channels: int | None = None
     max_positions: int | None = None
     tie_embeddings: bool = False
+    embedding_scale: float = 1.0
 
+    post_norms: bool = False
     normalization: str = "RMSNorm"
     layernorm_epsilon: float = 1e-5
     zero_centered_gamma: bool = False
@@ -86,6 +99,8 @@ class LanguageModelConfig:
     router_bias: bool = False
     qk_norm: bool = False
     softmax_scale: float | None = None
+    attention_softcap: float = 0.0
+    logit_softcap: float = 0.0
     sliding_window: int | tuple[int | None, ...] | None = None
 
     positions: str = "rope"
@@ -93,6 +108,8 @@ class LanguageModelConfig:
     rotary_percent: float = 1.0
     rotary_interleaved: bool = False
     rope_scaling: RopeScaling | None = None
+    sliding_rotary_base: float | None = None
+    sliding_rope_scaling: RopeScaling | None = None
 
     embedding_dropout: float = 0.0
     attention_dropout: float = 0.0
@@ -128,7 +145,8 @@ class LanguageModelConfig:
         check_choice("normalization", self.normalization, ("LayerNorm", "RMSNorm"))
         check_choice("activation", self.activation, (*ACTIVATIONS, *EXACT_ACTIVATIONS))
         check_choice("balancing_scope", self.balancing_scope, ("layer", "sequence", "model"))
-        for name in ("layernorm_epsilon", "balancing_loss_weight", "init_std"):
+        factors = ("embedding_scale", "attention_softcap", "logit_softcap", "balancing_loss_weight")
+        for name in (*factors, "layernorm_epsilon", "init_std"):
             check_eps(name, getattr(self, name))
         for name in ("embedding_dropout", "attention_dropout", "hidden_dropout"):
             check_rate(name, getattr(self, name))
@@ -148,13 +166,21 @@ class LanguageModelConfig:
                 f"RoPE turns pairs of channels, but rotary_percent={self.rotary_percent} of a head of {self.head_size} "
                 f"is {self.rotary_channels}."
             )
-        if not check_eps("rotary_base", self.rotary_base):
-            raise ValueError("rotary_base must be positive.")
-        if self.rope_scaling is None:
+        self._check_rope("rotary_base", "rope_scaling")
+        if self.sliding_rotary_base is not None:
+            self._check_rope("sliding_rotary_base", "sliding_rope_scaling")
+        elif self.sliding_rope_scaling is not None:
+            raise ValueError("sliding_rope_scaling needs a sliding_rotary_base, which may equal rotary_base.")
+
+    def _check_rope(self, base_name: str, scaling_name: str) -> None:
+        if not check_eps(base_name, getattr(self, base_name)):
+            raise ValueError(f"{base_name} must be positive.")
+        scaling = getattr(self, scaling_name)
+        if scaling is None:
             return
-        if not isinstance(self.rope_scaling, RopeScaling) or self.positions != "rope":
-            raise ValueError(f'rope_scaling takes a RopeScaling and positions="rope"; got {self.rope_scaling!r}.')
-        if self.rope_scaling.magnitude != 1 and self.rotary_channels != self.head_size:
+        if not isinstance(scaling, RopeScaling) or self.positions != "rope":
+            raise ValueError(f'{scaling_name} takes a RopeScaling and positions="rope"; got {scaling!r}.')
+        if scaling.magnitude != 1 and self.rotary_channels != self.head_size:
             raise NotImplementedError("YaRN's attention_factor is not supported together with rotary_percent below 1.")
 
     def _check_layers(self) -> None:
@@ -191,7 +217,19 @@ class LanguageModelConfig:
     @property
     def windows(self) -> tuple[int | None, ...]:
         """Each layer's sliding window."""
-        return window if isinstance(window := self.sliding_window, tuple) else (window,) * self.num_layers
+        if isinstance(self.sliding_window, tuple):
+            return self.sliding_window
+        return (self.sliding_window,) * self.num_layers
+
+    @property
+    def score_scale(self) -> float:
+        """`softmax_scale`, or its default."""
+        return self.head_size**-0.5 if self.softmax_scale is None else float(self.softmax_scale)
+
+    def rope_for(self, window: int | None) -> Rope:
+        if window is not None and self.sliding_rotary_base is not None:
+            return Rope(self.sliding_rotary_base, self.sliding_rope_scaling)
+        return Rope(self.rotary_base, self.rope_scaling)
 
 
 def expert_width(config: LanguageModelConfig) -> int:
@@ -200,7 +238,8 @@ def expert_width(config: LanguageModelConfig) -> int:
 
 def layer_kind(config: LanguageModelConfig, layer: int) -> LayerKind:
     in_fp8 = config.first_layers_in_bf16 <= layer < config.num_layers - config.last_layers_in_bf16
-    return LayerKind(config.windows[layer], bool(config.num_experts) and layer not in config.dense_layers, in_fp8)
+    has_experts = config.num_experts > 0 and layer not in config.dense_layers
+    return LayerKind(config.windows[layer], has_experts, in_fp8)
 
 
 def stacked_layers(config: LanguageModelConfig) -> list[list[int]]:
@@ -209,3 +248,42 @@ def stacked_layers(config: LanguageModelConfig) -> list[list[int]]:
     if not config.scan_layers:
         return [[layer] for layer in layers]
     return [list(alike) for _, alike in itertools.groupby(layers, lambda layer: layer_kind(config, layer))]
+
+
+def computation(config: LanguageModelConfig) -> dict[str, object]:
+    """The settings that the logits depend on, with defaults filled in, and without those that the model does not use.
+
+    A zero-centred gamma is left out, because the weights can make up for it.
+    """
+    settings = {name: getattr(config, name) for name in _ALWAYS_USED}
+    settings["num_gqa_groups"] = config.key_heads
+    settings["kv_channels"] = config.head_size
+    settings["sliding_window"] = config.windows
+    settings["softmax_scale"] = round(config.score_scale, 12)
+    if config.positions == "learned":
+        settings["max_positions"] = config.max_positions
+    if config.positions == "rope":
+        settings |= _rope_settings(config)
+    dense_layers = tuple(layer for layer in range(config.num_layers) if not layer_kind(config, layer).has_experts)
+    if dense_layers:
+        settings["ffn_hidden_size"] = config.ffn_hidden_size
+    if len(dense_layers) < config.num_layers:
+        settings |= {name: getattr(config, name) for name in _USED_BY_EXPERTS}
+        settings["expert_ffn_hidden_size"] = expert_width(config)
+        settings["dense_layers"] = dense_layers
+    return settings
+
+
+def _rope_settings(config: LanguageModelConfig) -> dict[str, object]:
+    """A second RoPE is listed only if the model has both kinds of layer, and they differ in it."""
+    windows = sorted(set(config.windows), key=lambda window: window is not None)
+    first = config.rope_for(windows[0])
+    last = config.rope_for(windows[-1])
+    return {
+        "rotary_base": first.base,
+        "rope_scaling": first.scaling,
+        "sliding_rotary_base": None if last == first else last.base,
+        "sliding_rope_scaling": None if last == first else last.scaling,
+        "rotary_percent": config.rotary_percent,
+        "rotary_interleaved": config.rotary_interleaved,
+    }

@@ -1,60 +1,83 @@
 """The loop that continues prompts."""
 
-from typing import TYPE_CHECKING, Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jax_te.functional.sampling import sample
+from jax_te.functional.collectives import replicated
+from jax_te.functional.sampling import Sampling
 from jax_te.nnx.layers.cache import KeyValueCache
 from jax_te.nnx.models.config import stacked_layers
-from jax_te.nnx.models.passes import features, head
-from jax_te.nnx.models.sharding import replicated
+from jax_te.nnx.models.decoder import Decoder
+from jax_te.nnx.models.stacks import own_copy
 
-if TYPE_CHECKING:
-    from jax_te.nnx.models.language_model import LanguageModel
+NO_TOKEN = -1  # stands for a choice among logits that are NaN
+
+
+class _Progress(NamedTuple):
+    """The first `done` columns of the `new` tokens are chosen, and the caches hold all tokens before the last."""
+
+    done: jax.Array
+    new: jax.Array
+    has_stopped: jax.Array
+    caches: list[KeyValueCache]
 
 
 def generate(
-    model: "LanguageModel",
+    model: Decoder,
     prompts: jax.Array,
     real: jax.Array,
     key: jax.Array | None,
     *,
     count: int,
-    sampling: tuple[float, int | None, float],
+    sampling: Sampling,
     stop_tokens: tuple[int, ...],
     pad_token: int,
 ) -> jax.Array:
     """The prompts, each with `count` more tokens. The loop ends early once every row has stopped."""
-    (batch, length), config = prompts.shape, model.config
+    batch, length = prompts.shape
 
-    def new_caches(layers: int) -> KeyValueCache:
-        sizes = batch, length + count, config.key_heads, config.head_size
-        return jax.vmap(lambda: KeyValueCache(*sizes, model.dtype), axis_size=layers)()
+    def choose(x: jax.Array, progress: _Progress) -> _Progress:
+        """Adds each row's next token, given the last layer's output for its latest one."""
+        logits = own_copy(model).run_head(x)
+        tokens = sampling.choose(logits, None if key is None else jax.random.fold_in(key, progress.done))
+        tokens = jnp.where(jnp.isnan(logits).any(axis=1), NO_TOKEN, tokens)
+        tokens = jnp.where(progress.has_stopped, pad_token, tokens)
+        return progress._replace(
+            done=progress.done + 1,
+            new=progress.new.at[:, progress.done].set(tokens),
+            has_stopped=progress.has_stopped | jnp.isin(tokens, jnp.array(stop_tokens, jnp.int32)),
+        )
 
-    def advance(tokens: jax.Array, ids: jax.Array | None, caches: Any) -> tuple[jax.Array, Any]:
-        own = jax.tree.map(lambda array: array, model)  # a loop's body may change only modules of its own
-        return features(own, tokens, ids, caches, deterministic=True)[:2]
+    def step(progress: _Progress) -> _Progress:
+        latest = progress.new[:, progress.done - 1, None]
+        segment_ids = jnp.where(progress.has_stopped, 0, 1)[:, None]  # a row that has stopped is padding
+        last_layer = own_copy(model).run_layers(latest, segment_ids, progress.caches)
+        return choose(last_layer.x[:, 0], progress._replace(caches=last_layer.caches))
 
-    def choose(x: jax.Array, index: Any) -> jax.Array:
-        logits = head(jax.tree.map(lambda array: array, model), x)
-        chosen = logits.argmax(-1) if key is None else sample(jax.random.fold_in(key, index), logits, *sampling)
-        return chosen.astype(jnp.int32)
+    def goes_on(progress: _Progress) -> jax.Array:
+        return (progress.done < count) & ~progress.has_stopped.all()
 
-    def stops(tokens: jax.Array) -> jax.Array:
-        return jnp.isin(tokens, jnp.array(stop_tokens, jnp.int32))
+    last_layer = model.run_layers(prompts, real.astype(jnp.int32), _empty_caches(model, batch, length + count))
+    last_real = length - 1 - real[:, ::-1].argmax(axis=1)
+    x = last_layer.x[jnp.arange(batch), last_real]
+    x = jnp.where(real.any(axis=1, keepdims=True), x, jnp.nan)  # a traced mask may leave a row no prompt
+    start = _Progress(
+        done=jnp.int32(0),
+        new=jnp.full((batch, count), pad_token, jnp.int32),
+        has_stopped=jnp.zeros(batch, bool),
+        caches=last_layer.caches,
+    )
+    end = jax.lax.while_loop(goes_on, step, choose(x, start))
+    return replicated(jnp.concatenate([prompts, end.new], axis=1))  # so that every process can read it
 
-    def step(carry: Any) -> Any:
-        index, new, stopped, caches = carry
-        x, caches = advance(jnp.where(stopped, 0, new[:, index - 1])[:, None], None, caches)
-        tokens = jnp.where(stopped, pad_token, choose(x[:, 0], index))
-        return index + 1, new.at[:, index].set(tokens), stopped | stops(tokens), caches
 
-    caches = [new_caches(len(layers)) for layers in stacked_layers(config)]
-    x, caches = advance(jnp.where(real, prompts, 0), real.astype(jnp.int32), caches)
-    last = length - 1 - real[:, ::-1].argmax(axis=1)
-    first = choose(x[jnp.arange(batch), last], 0)
-    start = 1, jnp.full((batch, count), pad_token, jnp.int32).at[:, 0].set(first), stops(first), caches
-    _, new, _, _ = jax.lax.while_loop(lambda carry: (carry[0] < count) & ~carry[2].all(), step, start)
-    return replicated(jnp.concatenate([prompts, new], axis=1))
+def _empty_caches(model: Decoder, batch: int, length: int) -> list[KeyValueCache]:
+    """One for each stack, with a leading axis of its layers."""
+    config = model.config
+
+    def of_one_layer() -> KeyValueCache:
+        return KeyValueCache(batch, length, config.key_heads, config.head_size, model.dtype)
+
+    return [jax.vmap(of_one_layer, axis_size=len(layers))() for layers in stacked_layers(config)]

@@ -1,29 +1,29 @@
 """A decoder-only language model."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
-from jax_te.attention.tokens import Tokens
+from jax_te.attention.tokens import checked_segment_ids, longest_sequence
+from jax_te.backend import explicit_axes
+from jax_te.functional.indices import as_array, as_int32, is_within, known_or_traced, known_values
+from jax_te.functional.sampling import Sampling
 from jax_te.nnx.arguments import check_eps, check_sizes
-from jax_te.nnx.initializers import drawn_in_float32
-from jax_te.nnx.layers.linear import DEFAULT_RECIPE
-from jax_te.nnx.models import generation, passes
-from jax_te.nnx.models.config import LanguageModelConfig, layer_kind, stacked_layers
-from jax_te.nnx.models.sharding import annotate, batch_spec
-from jax_te.nnx.models.stacks import make_stack
-from jax_te.nnx.ops.dropout import Dropout
-from jax_te.nnx.ops.norms import make_norm
-from jax_te.nnx.scaling import Scaling
-from jax_te.recipes import Recipe, check_recipe
+from jax_te.nnx.models import generation, objective
+from jax_te.nnx.models.decoder import Decoder
+from jax_te.nnx.models.sharding import batch_spec
+from jax_te.nnx.models.stacks import changed_state, own_copy
+from jax_te.training.targets import IGNORED, counted_targets
+
+Integers = jax.Array | np.ndarray
 
 
-class LanguageModel(nnx.Module):
+class LanguageModel(Decoder):
     """A decoder of fused FP8 layers. Built under `jax.set_mesh`, it is sharded by the names of the mesh's axes.
 
     Consecutive layers that are alike form one of `stacks`, whose arrays have a leading axis of layers. With `H` for
@@ -37,6 +37,7 @@ class LanguageModel(nnx.Module):
     | `stacks.N.layernorm_mlp.fc1.kernel` | `[layers, H, gate, then up]`; with experts `[layers, experts, H, ...]` |
     | `stacks.N.layernorm_mlp.fc2.kernel` | `[layers, ffn_hidden_size, H]`; with experts `[layers, experts, ..., H]` |
     | `stacks.N.layernorm_mlp.router.kernel` | `[layers, H, experts]` |
+    | `stacks.N.post_attention_norm.scale`, `stacks.N.post_mlp_norm.scale` | `[layers, H]`, with `post_norms` |
     | `final_norm.scale`, `head.embedding` | `[H]`, and `[vocab_size, H]` unless it is tied |
 
     Args:
@@ -60,62 +61,23 @@ class LanguageModel(nnx.Module):
       (2, 8, 256)
     """
 
-    def __init__(
-        self,
-        config: LanguageModelConfig,
-        *,
-        recipe: Recipe | None = DEFAULT_RECIPE,
-        dtype: DTypeLike | None = None,
-        param_dtype: DTypeLike = jnp.float32,
-        rngs: nnx.Rngs,
-    ) -> None:
-        if not isinstance(config, LanguageModelConfig):
-            raise TypeError(
-                f"config must be a LanguageModelConfig, not a {type(config).__name__}. For the contents of a "
-                "config.json, call LanguageModelConfig.from_hugging_face."
-            )
-        check_recipe(recipe)
-        self.config, self.dtype = config, jnp.dtype(param_dtype if dtype is None else dtype)
-        self.origin: Any = None  # torch_shim's note of the folder that the model was loaded from
-        types: dict[str, Any] = {"dtype": self.dtype, "param_dtype": param_dtype}
-        init, width = drawn_in_float32(nnx.initializers.normal(config.init_std)), config.hidden_size
-
-        def table(rows: Any) -> nnx.Embed:
-            return nnx.Embed(rows, width, embedding_init=init, rngs=rngs, **types)
-
-        self.embedding = table(config.vocab_size)
-        self.position_embedding = nnx.data(table(config.max_positions) if config.positions == "learned" else None)
-        self.dropout = Dropout(config.embedding_dropout, rngs=rngs)
-        self.stacks = nnx.List(
-            make_stack(config, layer_kind(config, layers[0]), len(layers), recipe, rngs, **types)
-            for layers in stacked_layers(config)
-        )
-        self.final_norm = make_norm(
-            config.normalization,
-            width,
-            config.layernorm_epsilon,
-            zero_centered_gamma=config.zero_centered_gamma,
-            **types,
-        )
-        self.head = nnx.data(None if config.tie_embeddings else table(config.vocab_size))  # the loss's quickest layout
-        self.head_scaling = nnx.data(Scaling(recipe) if config.fp8_head else None)
-        annotate(self)
-
     def __call__(self, tokens: ArrayLike, *, segment_ids: ArrayLike | None = None) -> jax.Array:
         """The logits of each next token.
 
         Args:
-          tokens: Integers `[batch, length]`.
-          segment_ids: Like `tokens`. Each run of one id is a sequence with positions from 0, and the id 0 is padding.
-            A tokenizer's `attention_mask` is of this form.
+          tokens: Integers `[batch, length]`. One outside the vocabulary raises, or gives NaN if it is traced.
+          segment_ids: Like `tokens`. The tokens with one id are a sequence, with positions from 0. The id 0 is padding,
+            which may lie anywhere and hold any token. A tokenizer's `attention_mask` is of this form.
         """
-        tokens, ids = self._checked(tokens, segment_ids)
-        return passes.call_compiled(passes.logits, batch_spec(len(tokens)), self, tokens, ids)
+        tokens = _checked_integers("tokens", tokens)
+        ids = self._checked_segment_ids(segment_ids, tokens.shape)
+        self._check_vocabulary("tokens", tokens, mask=ids)
+        return _call_compiled(_logits, batch_spec(len(tokens)), self, as_int32(tokens), ids)
 
     def loss(
         self,
         tokens: ArrayLike,
-        labels: ArrayLike,
+        labels: ArrayLike | None = None,
         *,
         segment_ids: ArrayLike | None = None,
         weights: ArrayLike | None = None,
@@ -126,15 +88,22 @@ class LanguageModel(nnx.Module):
 
         Args:
           tokens, segment_ids: As for the call.
-          labels: The token that follows each of `tokens`. Padding and the label -100 do not count.
-          weights, z_loss, chunks: As for `te.linear_cross_entropy`.
+          labels: The token that follows each of `tokens`. Without them, each token is predicted from those before it.
+            The label -100 does not count, nor does one that `segment_ids` show to be padding or to begin another
+            sequence. They end before the last column's label, so for padded or packed rows, leave `labels` out.
+          weights: A factor for each label or, without labels, for each predicted token. 0 masks it.
+          z_loss, chunks: As for `te.linear_cross_entropy`.
         """
-        tokens, ids = self._checked(tokens, segment_ids)
-        labels = self._ids("labels", labels, passes.IGNORED)
-        if labels.shape != tokens.shape:
-            raise ValueError(f"labels must have the shape of tokens, {tokens.shape}; got {labels.shape}.")
-        arrays = tokens, labels, ids, None if weights is None else jnp.asarray(weights)
-        return passes.call_compiled(passes.loss, jax.P(), self, *arrays, z_loss=z_loss, chunks=chunks)
+        tokens = _checked_integers("tokens", tokens)
+        ids = self._checked_segment_ids(segment_ids, tokens.shape)
+        if labels is not None:
+            labels = _checked_integers("labels", labels)
+            if labels.shape != tokens.shape:
+                raise ValueError(f"labels must have the shape of tokens, {tokens.shape}; got {labels.shape}.")
+        weights = None if weights is None else as_array(weights)
+        self._check_what_counts(tokens, labels, weights, ids)
+        arrays = as_int32(tokens), None if labels is None else as_int32(labels), weights, ids
+        return _call_compiled(objective.loss, jax.P(), self, *arrays, z_loss=z_loss, chunks=chunks)
 
     def generate(
         self,
@@ -151,64 +120,141 @@ class LanguageModel(nnx.Module):
     ) -> jax.Array:
         """The prompts and their continuations, `[batch, length + max_new_tokens]`, from one compiled loop.
 
+        Where a row's logits are NaN, as after a traced token outside the vocabulary, its new tokens are -1.
+
         Args:
           tokens: The prompts, `[batch, length]`.
           max_new_tokens: How many tokens follow each.
-          prompt_mask: Like `tokens`, and 0 on padding, which may be on either side. A tokenizer's `attention_mask`.
+          prompt_mask: Like `tokens`, and 0 on padding, which may lie anywhere. A tokenizer's `attention_mask`.
           temperature: 0 takes the likeliest token. Above 0, tokens are drawn with `key`, a `jax.random.key`.
           top_k, top_p: Draw from that many of the likeliest tokens, and from the fewest with that probability.
           stop_token: A token that ends a row, or several.
           pad_token: What fills a row after its end; by default the first `stop_token`.
         """
-        tokens = self._ids("tokens", tokens)
-        real = jnp.ones(tokens.shape, bool) if prompt_mask is None else jnp.asarray(prompt_mask) != 0
-        if real.shape != tokens.shape or not (isinstance(real, jax.core.Tracer) or real.any(axis=1).all()):
-            raise ValueError(f"prompt_mask must be {tokens.shape}, like tokens, and leave a token in every row.")
-        _check_sampling(temperature, top_k, top_p, key)
+        tokens = _checked_integers("tokens", tokens)
+        real = _checked_prompt_mask(prompt_mask, tokens.shape)
+        self._check_vocabulary("tokens", tokens, mask=real)
+        sampling = _checked_sampling(temperature, top_k, top_p, key)
         if max_new_tokens == 0:
-            return tokens
+            return as_int32(tokens)
         check_sizes(max_new_tokens=max_new_tokens)
-        self._check_length(tokens.shape[1] + max_new_tokens - 1)
-        stops = () if stop_token is None else tuple(np.ravel(stop_token).tolist())
-        model = jax.tree.map(lambda array: array, self)  # generating changes nothing, so a closure may hold the model
-        return passes.call_compiled(
-            generation.generate,
-            jax.P(),
-            model,
-            *(tokens, real, key),
-            count=max_new_tokens,
-            sampling=(temperature, top_k, top_p),
-            stop_tokens=stops,
-            pad_token=(*stops, 0)[0] if pad_token is None else int(pad_token),
-        )
+        known_real = known_values(real)
+        longest_prompt = 1 if known_real is None else int(known_real.sum(axis=1).max())
+        self._check_length(longest_prompt + max_new_tokens - 1)
+        stop_tokens = () if stop_token is None else tuple(np.ravel(stop_token).tolist())
+        if pad_token is None:
+            pad_token = stop_tokens[0] if stop_tokens else 0
 
-    def _checked(self, tokens: ArrayLike, segment_ids: ArrayLike | None) -> tuple[jax.Array, jax.Array | None]:
-        tokens = self._ids("tokens", tokens)
+        model = own_copy(self)  # generating changes nothing, so a closure may hold the model
+        model.eval()
+        arrays = as_int32(tokens), real, key
+        settings = {
+            "count": max_new_tokens,
+            "sampling": sampling,
+            "stop_tokens": stop_tokens,
+            "pad_token": int(pad_token),
+        }
+        return _call_compiled(generation.generate, jax.P(), model, *arrays, **settings)
+
+    def _checked_segment_ids(self, segment_ids: ArrayLike | None, shape: tuple[int, ...]) -> Integers | None:
+        batch, length = shape
         if segment_ids is None:
-            self._check_length(tokens.shape[1])
-            return tokens, None
-        ids = jnp.asarray(segment_ids)
-        ids = ids.astype(jnp.int32) if ids.dtype == bool else ids
-        if not isinstance(ids, jax.core.Tracer):  # only here can their values be checked
-            jax.eval_shape(lambda: Tokens.from_segment_ids(ids, *tokens.shape))
-        return tokens, ids
-
-    def _ids(self, name: str, given: Any, *allowed: int) -> jax.Array:
-        ids = given if isinstance(given, jax.Array) else np.asarray(given)
-        if ids.ndim != 2 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
-            raise ValueError(f"{name} must be integers of shape [batch, length]; got {ids.dtype} {ids.shape}.")
-        if isinstance(ids, np.ndarray) or (not isinstance(ids, jax.core.Tracer) and ids.is_fully_addressable):
-            values = np.setdiff1d(ids, allowed)
-            if (outside := values[(values < 0) | (values >= self.config.vocab_size)]).size:
-                raise ValueError(f"{name} must be from 0 to {self.config.vocab_size - 1}; got {outside[0]}.")
-        return jnp.asarray(ids, jnp.int32)
+            self._check_length(length)
+            return None
+        ids = known_or_traced(segment_ids)
+        ids = checked_segment_ids(ids.astype(np.int32) if ids.dtype == bool else ids, batch, length)
+        if isinstance(ids, np.ndarray):
+            self._check_length(longest_sequence(ids))
+        return ids
 
     def _check_length(self, length: int) -> None:
         if self.position_embedding is not None and length > self.position_embedding.num_embeddings:
             raise ValueError(f"This model has learned {self.config.max_positions} positions, and {length} are needed.")
 
+    def _check_vocabulary(self, name: str, ids: Integers, mask: Integers | None) -> None:
+        """Raises for an id outside the vocabulary, unless `mask` is 0 there. Traced values cannot be checked."""
+        known = known_values(ids)
+        known_mask = 1 if mask is None else known_values(mask)
+        if known is None or known_mask is None:
+            return
+        outside = known[~is_within(known, self.config.vocab_size) & (known_mask != 0)]
+        if outside.size:
+            raise ValueError(f"{name} must be from 0 to {self.config.vocab_size - 1}; got {outside[0]}.")
 
-def _check_sampling(temperature: float, top_k: int | None, top_p: float, key: jax.Array | None) -> None:
+    def _check_what_counts(
+        self, tokens: Integers, labels: Integers | None, weights: Integers | None, segment_ids: Integers | None
+    ) -> None:
+        """Raises for a token or a label outside the vocabulary on which the loss depends."""
+        if any(known_values(array) is None for array in (labels, weights, segment_ids) if array is not None):
+            return
+        known = known_values(tokens)
+        if known is None:
+            if labels is None:
+                return
+            known = np.zeros(tokens.shape, np.int32)  # the labels can still be checked
+        size = self.config.vocab_size
+        has_sound_labels = labels is None or np.all(
+            is_within(np.asarray(labels), size) | (np.asarray(labels) == IGNORED)
+        )
+        if has_sound_labels and is_within(known, size).all():
+            return
+        with jax.ensure_compile_time_eval():
+            given = None if labels is None else as_int32(labels)
+            targets = counted_targets(as_int32(known), given, weights, segment_ids)
+            counts = np.asarray(targets.count())
+            is_read = np.asarray(targets.depend_on())
+        if segment_ids is not None:
+            is_read = is_read & (segment_ids != 0)
+        self._check_vocabulary("tokens", known, mask=is_read)
+        self._check_vocabulary("tokens" if labels is None else "labels", targets.labels, mask=counts)
+
+
+def _logits(model: Decoder, tokens: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
+    return model.run_head(model.run_layers(tokens, segment_ids).x)
+
+
+def _call_compiled(
+    fn: Callable[..., jax.Array], out_spec: jax.P, model: Decoder, *arrays: Integers | None, **settings: Hashable
+) -> jax.Array:
+    """`fn(model, *arrays, **settings)` as one program, so that a call outside `jit` does not compile its loops anew."""
+    result, changes = _compiled(fn, out_spec, tuple(settings.items()), model, arrays)
+    nnx.update(model, changes)
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _compiled(
+    fn: Callable[..., jax.Array],
+    out_spec: jax.P,
+    settings: tuple[tuple[str, Hashable], ...],
+    model: Decoder,
+    arrays: Sequence[jax.Array | None],
+) -> tuple[jax.Array, nnx.State]:
+    def with_changes(model: Decoder, arrays: Sequence[jax.Array | None]) -> tuple[jax.Array, nnx.State]:
+        result = fn(model, *arrays, **dict(settings))
+        return result, changed_state(model)
+
+    return explicit_axes.run_automatically(with_changes, (out_spec, jax.P()), model, arrays)
+
+
+def _checked_integers(name: str, given: ArrayLike) -> Integers:
+    ids = as_array(given)
+    if ids.ndim != 2 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise ValueError(f"{name} must be integers of shape [batch, length]; got {ids.dtype} {ids.shape}.")
+    return ids
+
+
+def _checked_prompt_mask(prompt_mask: ArrayLike | None, shape: tuple[int, ...]) -> Integers:
+    """True for the prompts' real tokens."""
+    if prompt_mask is None:
+        return np.ones(shape, bool)
+    real = known_or_traced(prompt_mask) != 0
+    if real.shape != shape or (isinstance(real, np.ndarray) and not real.any(axis=1).all()):
+        raise ValueError(f"prompt_mask must be {shape}, like tokens, and leave a token in every row.")
+    return real
+
+
+def _checked_sampling(temperature: float, top_k: int | None, top_p: float, key: jax.Array | None) -> Sampling:
     if top_k is not None:
         check_sizes(top_k=top_k)
     if not 0 < top_p <= 1:
@@ -218,3 +264,4 @@ def _check_sampling(temperature: float, top_k: int | None, top_p: float, key: ja
             raise ValueError("key, top_k and top_p are for sampling, which needs a temperature above 0.")
     elif key is None:
         raise ValueError("Sampling needs random numbers; pass key=jax.random.key(seed).")
+    return Sampling(temperature, top_k, top_p)

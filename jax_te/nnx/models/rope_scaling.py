@@ -2,9 +2,12 @@
 
 import dataclasses
 import math
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
+from jax_te.attention.rope import inverse_frequencies
 from jax_te.nnx.arguments import check_choice, check_sizes
 
 
@@ -72,8 +75,29 @@ class RopeScaling:
         if self.kind == "llama3":
             return np.clip((self.fast_turns - cycles * plain) / max(self.fast_turns - self.slow_turns, 1e-9), 0, 1)
         # YaRN blends along the pair's index, which is the logarithm of its turns.
-        first, last = (len(plain) * math.log(cycles / turns, base) for turns in (self.fast_turns, self.slow_turns))
+        first = len(plain) * math.log(cycles / self.fast_turns, base)
+        last = len(plain) * math.log(cycles / self.slow_turns, base)
         if self.truncate:
-            first, last = math.floor(first), math.ceil(last)
-        first, last = max(first, 0), min(last, 2 * len(plain) - 1)
+            first = math.floor(first)
+            last = math.ceil(last)
+        first = max(first, 0)
+        last = min(last, 2 * len(plain) - 1)
         return np.clip((np.arange(len(plain)) - first) / (last - first or 1e-3), 0, 1)
+
+
+class Rope(NamedTuple):
+    """The RoPE of one kind of layer."""
+
+    base: float
+    scaling: RopeScaling | None
+
+    @property
+    def magnitude(self) -> float:
+        """The factor on queries and on keys."""
+        return 1.0 if self.scaling is None else self.scaling.magnitude
+
+    def frequencies(self, channels: int) -> jax.Array | np.ndarray:
+        """Each pair's angle per position."""
+        if self.scaling is None:
+            return inverse_frequencies(channels, self.base)
+        return self.scaling.frequencies(channels, self.base)

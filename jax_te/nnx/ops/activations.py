@@ -1,15 +1,14 @@
 """TE's activations. A gated one splits its last axis into halves `[a | b]` and returns `activation(a) * b`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from jax_te.fuser.basic_operations import Deinterleave, SiTUGate
+from jax_te.fuser.basic_operations import Deinterleave, ExactGelu, SiTUGate
 from jax_te.kernels.steps import Activation, BoundStep, Step
 from jax_te.nnx.arguments import check_choice, check_sizes
-from jax_te.nnx.ops.operation import Operation, ParameterFree
+from jax_te.nnx.ops.operation import ParameterFree
 
 
-class _ActivationOperation(ParameterFree):
+class ActivationOperation(ParameterFree):
     _name: str
     glu_interleave_size: int | None = None
 
@@ -17,19 +16,20 @@ class _ActivationOperation(ParameterFree):
         return Activation(self._name)
 
     def steps(self) -> Sequence[BoundStep]:
-        regroup = [] if self.glu_interleave_size is None else [BoundStep(Deinterleave(self.glu_interleave_size))]
-        return [*regroup, BoundStep(self._step())]
+        if self.glu_interleave_size is None:
+            return [BoundStep(self._step())]
+        return [BoundStep(Deinterleave(self.glu_interleave_size)), BoundStep(self._step())]
 
 
-class _Interleavable(_ActivationOperation):
-    def __init__(self, *, glu_interleave_size: int | None = None, **unsupported: Any) -> None:
+class _Interleavable(ActivationOperation):
+    def __init__(self, *, glu_interleave_size: int | None = None, **unsupported: object) -> None:
         super().__init__(**unsupported)
         if glu_interleave_size is not None:
             check_sizes(glu_interleave_size=glu_interleave_size)
         self.glu_interleave_size = glu_interleave_size
 
 
-class GELU(_ActivationOperation):
+class GELU(ActivationOperation):
     """GELU in its tanh form.
 
     Args:
@@ -48,7 +48,7 @@ class GELU(_ActivationOperation):
     _name = "gelu"
 
 
-class QGELU(_ActivationOperation):
+class QGELU(ActivationOperation):
     """Quick GELU: `x * sigmoid(1.702 x)`.
 
     Args:
@@ -67,7 +67,7 @@ class QGELU(_ActivationOperation):
     _name = "qgelu"
 
 
-class ReLU(_ActivationOperation):
+class ReLU(ActivationOperation):
     """`max(x, 0)`.
 
     Args:
@@ -86,7 +86,7 @@ class ReLU(_ActivationOperation):
     _name = "relu"
 
 
-class SReLU(_ActivationOperation):
+class SReLU(ActivationOperation):
     """Squared ReLU: `max(x, 0) ** 2`.
 
     Args:
@@ -105,7 +105,7 @@ class SReLU(_ActivationOperation):
     _name = "srelu"
 
 
-class SiLU(_ActivationOperation):
+class SiLU(ActivationOperation):
     """`x * sigmoid(x)`.
 
     Args:
@@ -124,7 +124,7 @@ class SiLU(_ActivationOperation):
     _name = "silu"
 
 
-class GLU(_ActivationOperation):
+class GLU(ActivationOperation):
     """`sigmoid(a) * b`. PyTorch's own GLU gates with the second half instead.
 
     Args:
@@ -143,7 +143,7 @@ class GLU(_ActivationOperation):
     _name = "glu"
 
 
-class GEGLU(_ActivationOperation):
+class GEGLU(ActivationOperation):
     """`GELU(a) * b`.
 
     Args:
@@ -162,7 +162,7 @@ class GEGLU(_ActivationOperation):
     _name = "geglu"
 
 
-class QGEGLU(_ActivationOperation):
+class QGEGLU(ActivationOperation):
     """`QGELU(a) * b`.
 
     Args:
@@ -181,7 +181,7 @@ class QGEGLU(_ActivationOperation):
     _name = "qgeglu"
 
 
-class ReGLU(_ActivationOperation):
+class ReGLU(ActivationOperation):
     """`ReLU(a) * b`.
 
     Args:
@@ -200,7 +200,7 @@ class ReGLU(_ActivationOperation):
     _name = "reglu"
 
 
-class SReGLU(_ActivationOperation):
+class SReGLU(ActivationOperation):
     """`SReLU(a) * b`.
 
     Args:
@@ -259,10 +259,12 @@ class ClampedSwiGLU(_Interleavable):
     _name = "clamped_swiglu"
 
     def __init__(
-        self, *, limit: float = 7.0, alpha: float = 1.702, glu_linear_offset: float = 1.0, **options: Any
+        self, *, limit: float = 7.0, alpha: float = 1.702, glu_linear_offset: float = 1.0, **options: int | None
     ) -> None:
         super().__init__(**options)
-        self.limit, self.alpha, self.glu_linear_offset = float(limit), float(alpha), float(glu_linear_offset)
+        self.limit = float(limit)
+        self.alpha = float(alpha)
+        self.glu_linear_offset = float(glu_linear_offset)
 
     def _step(self) -> Step:
         return Activation(self._name, self.limit, self.alpha, self.glu_linear_offset)
@@ -285,23 +287,45 @@ class SiTUGLU(_Interleavable):
       [4.861]
     """
 
-    def __init__(self, *, beta1: float = 4.0, beta2: float = 25.0, **options: Any) -> None:
+    _name = "situglu"
+
+    def __init__(self, *, beta1: float = 4.0, beta2: float = 25.0, **options: int | None) -> None:
         super().__init__(**options)
         if not (beta1 > 0 and beta2 > 0):
             raise ValueError(f"beta1 and beta2 must be positive; got {beta1!r} and {beta2!r}.")
-        self.beta1, self.beta2 = float(beta1), float(beta2)
+        self.beta1 = float(beta1)
+        self.beta2 = float(beta2)
 
     def _step(self) -> Step:
         return SiTUGate(self.beta1, self.beta2)
 
 
-_BY_NAME = {
-    kind._name: kind
-    for kind in (GELU, QGELU, ReLU, SReLU, SiLU, GLU, GEGLU, QGEGLU, ReGLU, SReGLU, SwiGLU, ClampedSwiGLU)
-}
+class _ExactGELU(ActivationOperation):
+    """GELU by the error function. TE lacks it, and no kernel runs it."""
+
+    _name = "exact_gelu"
+
+    def _step(self) -> Step:
+        return ExactGelu(gated=False)
 
 
-def make_activation(name: str, params: Mapping[str, Any] | None) -> Operation:
+class _ExactGEGLU(ActivationOperation):
+    _name = "exact_geglu"
+
+    def _step(self) -> Step:
+        return ExactGelu(gated=True)
+
+
+_PLAIN = (GELU, QGELU, ReLU, SReLU, SiLU, _ExactGELU)
+_GATED = (GLU, GEGLU, QGEGLU, ReGLU, SReGLU, SwiGLU, ClampedSwiGLU, _ExactGEGLU)
+_BY_NAME = {kind._name: kind for kind in (*_PLAIN, *_GATED)}
+
+
+def make_activation(name: str, params: Mapping[str, float] | None) -> ActivationOperation:
     """The operation for a layer's `activation` and `activation_params`."""
     check_choice("activation", name, _BY_NAME)
     return _BY_NAME[name](**(params or {}))
+
+
+def input_width(activation: ActivationOperation, output_width: int) -> int:
+    return 2 * output_width if isinstance(activation, _GATED) else output_width

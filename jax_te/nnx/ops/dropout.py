@@ -1,14 +1,13 @@
 """Dropout as an operation."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from flax import nnx
 
 from jax_te.backend.tabulation import untabulated
-from jax_te.functional.dropout import check_rate, dropout, dropout_step
-from jax_te.fuser.execution import Node, Unfused
+from jax_te.functional.dropout import check_rate, dropout, dropout_step, key_of_shard
+from jax_te.fuser.nodes import Epilogue, Node, Unfused
 from jax_te.kernels.dropout import Dropout as DropoutStep
 from jax_te.kernels.steps import BoundStep
 from jax_te.nnx.ops.operation import Operation
@@ -42,36 +41,44 @@ class Dropout(Operation):
     def __init__(
         self, p: float, *, broadcast_dims: Sequence[int] = (), deterministic: bool = False, rngs: nnx.Rngs | None = None
     ) -> None:
-        self.p, self.broadcast_dims, self.deterministic = check_rate("p", p), tuple(broadcast_dims), deterministic
-        if self.p and rngs is None:
-            raise ValueError(f"Dropout with probability {p} needs random numbers; pass rngs=nnx.Rngs(seed).")
-        self.rngs = nnx.data(rngs["dropout"].fork() if self.p and rngs is not None else None)
+        self.p = check_rate("p", p)
+        self.broadcast_dims = tuple(broadcast_dims)
+        self.deterministic = deterministic
+        self.rngs: nnx.RngStream | None = nnx.data(None)
+        if self.p:
+            if rngs is None:
+                raise ValueError(f"Dropout with probability {p} needs random numbers; pass rngs=nnx.Rngs(seed).")
+            self.rngs = rngs["dropout"].fork()
 
     @untabulated
-    def next_key(self, deterministic: bool | None = None) -> jax.Array | None:
-        """Advance the stream, or return None if dropout is off."""
-        if not self._is_on(deterministic):
-            return None
+    def is_on(self, deterministic: bool | None = None) -> bool:
+        if deterministic is None:
+            deterministic = self.deterministic
+        return self.p > 0 and not deterministic
+
+    @untabulated
+    def next_key(self, *operands: jax.Array) -> jax.Array:
+        """Advance the stream. The key is for a mask over something that is computed from `operands`."""
         if self.rngs is None:
             raise ValueError("This Dropout was built with p=0, so it has no random stream; build a new one.")
-        return self.rngs()
+        return key_of_shard(self.rngs(), operands)
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """The hook of `nnx.view`."""
         if deterministic is not None:
             self.deterministic = deterministic
 
-    def _is_on(self, deterministic: bool | None) -> bool:
-        return self.p > 0 and not (self.deterministic if deterministic is None else deterministic)
-
     def _nodes(self, deterministic: bool | None = None) -> list[Node]:
-        def apart(x: jax.Array) -> jax.Array:
-            return dropout(x, self.p, self.next_key(deterministic), self.broadcast_dims)
+        if not self.is_on(deterministic):
+            return []
+        if self.broadcast_dims:
+            return [Unfused("Dropout", self._drop)]
+        return [Unfused("Dropout", self._drop, in_epilogue=self._step_for)]
 
-        def in_epilogue(leading: tuple[int, ...], _: object, takes: Any) -> tuple[BoundStep, list[Node]] | None:
-            if not takes(DropoutStep(self.p)):
-                return None
-            return dropout_step(leading, self.p, self.next_key(deterministic)), []
+    def _drop(self, x: jax.Array) -> jax.Array:
+        return dropout(x, self.p, self.next_key(x), self.broadcast_dims)
 
-        node = Unfused("Dropout", apart, in_epilogue=None if self.broadcast_dims else in_epilogue)
-        return [node] if self._is_on(deterministic) else []
+    def _step_for(self, epilogue: Epilogue) -> BoundStep | None:
+        if not epilogue.takes(DropoutStep(self.p)):
+            return None
+        return dropout_step(epilogue.leading, self.p, self.next_key(*epilogue.operands))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jax_te.fuser.execution import Node
+from jax_te.fuser.nodes import Node
 from jax_te.kernels import steps
 from jax_te.kernels.steps import BoundStep
 from jax_te.nnx.arguments import check_sizes, refuse

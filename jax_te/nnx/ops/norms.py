@@ -1,5 +1,6 @@
 """Norms over the last axes."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -10,7 +11,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jax_te.fuser.basic_operations import UnitLength
-from jax_te.fuser.execution import Node, Unfused, execute
+from jax_te.fuser.execution import execute
+from jax_te.fuser.nodes import Node, Unfused
 from jax_te.kernels import steps
 from jax_te.kernels.steps import BoundStep
 from jax_te.nnx.arguments import check_choice, check_eps, check_sizes, refuse
@@ -135,3 +137,9 @@ class L2Normalization(Operation):
 def make_norm(normalization: str, size: int, eps: float, **options: Any) -> LayerNorm | RMSNorm:
     check_choice("normalization", normalization, ("LayerNorm", "RMSNorm"))
     return (LayerNorm if normalization == "LayerNorm" else RMSNorm)(size, eps, **options)
+
+
+def recomputed_norm(norm: LayerNorm | RMSNorm, x: jax.Array) -> jax.Array:
+    """`norm(x)`, with a backward pass that keeps only `x`, and none of the float32 values in between."""
+    normalize = functools.partial(execute, norm._nodes())
+    return jax.checkpoint(normalize, prevent_cse=False)(x)  # type: ignore[return-value]

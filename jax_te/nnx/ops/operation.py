@@ -1,7 +1,7 @@
 """The base classes of operations, and the translation of modules into the fuser's nodes."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,12 +9,15 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jax_te.backend.tabulation import own_call, untabulated
-from jax_te.fuser.execution import Node, Part, Unfused, execute
+from jax_te.fuser.execution import execute
+from jax_te.fuser.nodes import Node, Part, Result, Unfused
 from jax_te.fuser.plan import Plan, make_plan
 from jax_te.fuser.registry import apply_fusions
 from jax_te.kernels.steps import BoundStep
 from jax_te.nnx.arguments import refuse
 from jax_te.nnx.layers.linear import Linear
+
+Runnable = Node | Callable[..., Result]  # a node, a module or a function
 
 
 class Operation(nnx.Module):

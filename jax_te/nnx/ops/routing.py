@@ -5,7 +5,7 @@ from typing import Any
 
 from jax_te.functional import collectives
 from jax_te.fuser.basic_operations import Scale
-from jax_te.fuser.execution import Add, Fork, Node, Unfused
+from jax_te.fuser.nodes import Add, Fork, Node, Unfused
 from jax_te.kernels.steps import BoundStep
 from jax_te.nnx.arguments import refuse
 from jax_te.nnx.ops.operation import Operation, ParameterFree

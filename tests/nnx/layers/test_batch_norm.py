@@ -129,3 +129,14 @@ def test_misuse_raises():
                 run(make(group_size, axis_name="data"), X)
         with pytest.raises(ValueError, match="does not split evenly"):
             run(make(2, axis_name="data"), X[:12])
+
+
+def test_masked_positions_do_not_count_and_a_bad_batch_spares_the_running_statistics():
+    real = np.broadcast_to(np.arange(16)[:, None, None] < 10, X.shape[:-1])
+    run = nnx.jit(lambda layer, x, mask: layer(x, token_mask=mask))
+    masked, whole = make(), make()
+    y = run(masked, np.where(real[..., None], X, np.nan), real)
+    assert_close(y[:10], run(whole, X[:10], None), 1e-5)
+    assert not y[10:].any()
+    run(masked, np.full_like(X, np.inf), real)
+    assert_close(nnx.state(masked, nnx.BatchStat), nnx.state(whole, nnx.BatchStat), 1e-5)

@@ -48,6 +48,21 @@ def test_the_output_the_balancing_loss_and_the_gradients(options):
     assert not np.asarray(found[0][1])[~MASK].any()
 
 
+def test_masked_tokens_may_hold_anything():
+    block = filled(lambda: tenn.MixtureOfExperts(8, 6, 4, 2, use_bias=True, recipe=None, rngs=nnx.Rngs(0)))
+    run = jax.jit(objective(ours))
+    assert_close(run(block, np.where(MASK[..., None], X, np.nan)), run(block, X), 0)
+
+
+@pytest.mark.parametrize("param_dtype", [jnp.bfloat16, jnp.float32])
+def test_the_routers_logits_are_float32(param_dtype):
+    types = dict(dtype=jnp.bfloat16, param_dtype=param_dtype)
+    router = filled(lambda: tenn.MixtureOfExperts(8, 6, 4, 2, router_bias=True, rngs=nnx.Rngs(0), **types)).router
+    x = X.astype(jnp.bfloat16)
+    expected = np.float64(x) @ np.float64(router.kernel[...]) + np.float64(router.bias[...])
+    assert_close(jax.jit(router)(x), expected, 1e-6)
+
+
 def test_no_row_is_scattered():
     block = nnx.eval_shape(lambda: tenn.MixtureOfExperts(8, 6, 4, 2, recipe=None, rngs=nnx.Rngs(0)))
     scatters = [e for e in equations(jax.make_jaxpr(objective(ours))(block, X).jaxpr) if "scatter" in e.primitive.name]

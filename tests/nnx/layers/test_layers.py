@@ -140,6 +140,29 @@ def test_packed_sequences_equal_separate_calls():
     assert_close(*float32_reference(both, x, source), 1e-5)
 
 
+REAL = np.array([[1, 1, 0, 0, 1, 1], [0, 1, 1, 1, 1, 0]], bool)
+MASKS_WITH_GAPS = {
+    "segment_ids": {"segment_ids": REAL.astype(int)},
+    "attention_mask": {"attention_mask": ~REAL[:, None, None], "self_attn_mask_type": "padding_causal"},
+}
+
+
+@pytest.mark.parametrize("mask", MASKS_WITH_GAPS)
+def test_padding_may_lie_anywhere_and_hold_anything(mask):
+    layer, options = transformer(window_size=(2, 0))
+    real_tokens = X[REAL].reshape(2, 4, 16)
+
+    def call(layer, real_tokens):
+        x = jnp.full(X.shape, jnp.nan).at[REAL].set(real_tokens.reshape(8, 16))
+        y = layer(x, rotary_pos_emb=tenn.RotaryPositionEmbedding(4)(6), **MASKS_WITH_GAPS[mask])
+        return y[REAL].reshape(real_tokens.shape)
+
+    def formula(p, x):
+        return ref.transformer_layer(p, x, None, options, np.triu(CAUSAL, -2)[:4, :4], rope_dim=4)
+
+    compare(layer, call, formula, real_tokens)
+
+
 def test_packed_lengths_are_checked_against_the_rotary_table():
     layer, _ = transformer(attn_input_format="thd", self_attn_mask_type="padding")
     with pytest.raises(ValueError, match="covers 4 positions, but the sequence has 5"):

@@ -1,7 +1,6 @@
 """What a `LanguageModel` does beyond its logits, which the tests of torch_shim compare with transformers'."""
 
 import dataclasses
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +11,9 @@ from flax import nnx
 
 import jax_te as te
 import jax_te.nnx as tenn
+from jax_te.attention.heads import HeadSplit
 from jax_te.backend import devices
-from jax_te.functional.sampling import sample
+from jax_te.functional.sampling import Sampling
 from tests.helpers import assert_close
 from tests.nnx.models.tiny import SIZES, TOKENS, tiny
 
@@ -31,7 +31,8 @@ def test_packed_sequences_are_apart_and_the_loss_is_that_of_the_logits(model):
     logits = np.asarray(model(tokens, segment_ids=ids))
     assert_close(logits[0, 3:7], logits[1, 4:], 1e-5)
     losses = np.log(np.exp(logits).sum(-1)) - np.take_along_axis(logits, LABELS[..., None], -1)[..., 0]
-    assert_close(model.loss(tokens, LABELS, segment_ids=ids), losses[ids != 0].mean(), 1e-5)
+    counts = np.array([[1, 1, 0, 1, 1, 1, 0, 0], [0, 0, 0, 0, 1, 1, 1, 1]], bool)
+    assert_close(model.loss(tokens, LABELS, segment_ids=ids), losses[counts].mean(), 1e-5)
 
 
 def test_generation_follows_the_logits_with_padding_on_either_side_and_stops(model):
@@ -48,7 +49,7 @@ def test_generation_follows_the_logits_with_padding_on_either_side_and_stops(mod
 def test_sampling_draws_from_the_likeliest_tokens():
     logits = np.tile(np.log([0.1, 0.5, 0.15, 0.25]), (4000, 1))
     cases = {(0.5, None, 1): [0.029, 0.725, 0.065, 0.181], (1, 3, 0.8): [0, 2 / 3, 0, 1 / 3]}
-    drawn = jax.jit(lambda key: [sample(key, logits, *case) for case in cases])(jax.random.key(0))
+    drawn = jax.jit(lambda key: [Sampling(*case).choose(logits, key) for case in cases])(jax.random.key(0))
     np.testing.assert_allclose([np.bincount(each, minlength=4) / 4000 for each in drawn], [*cases.values()], atol=0.025)
 
 
@@ -56,14 +57,23 @@ def test_a_step_advances_the_scales_of_all_fp8_layers_and_dropouts_stream():
     settings = dict(num_layers=3, first_layers_in_bf16=1, fp8_head=True, remat=True, hidden_dropout=0.1)
     model = tiny(te.DelayedScaling(amax_history_len=2), **settings)
     assert model.stacks[0].layernorm_mlp.fc1.scaling.recipe is None
-    with warnings.catch_warnings(action="error"), pytest.raises(te.StaleScalesWarning, match="never set"):
-        model.generate(INPUTS, 1)
     tenn.set_recipe(model, te.DelayedScaling(amax_history_len=2))
     loss, _ = nnx.jit(tenn.value_and_grad(lambda model: model.loss(INPUTS, LABELS)))(model)
     first, rest = (np.asarray(stack.layernorm_mlp.fc1.scaling.scale[...]) for stack in model.stacks)
     assert np.isfinite(loss) and (first == 1).all() and (rest[:, [0, 1, 3]] != 1).all() and rest[0, 0] != rest[1, 0]
     assert model.head_scaling.scale[...].tolist()[3] != 1
     assert model.stacks[1].dropout.rngs.count[...].tolist() == [2, 2]
+
+
+def test_each_layer_has_its_own_dropout_stream_from_the_seed_for_dropout():
+    config = tenn.LanguageModelConfig(**SIZES, hidden_dropout=0.1, attention_dropout=0.1, embedding_dropout=0.1)
+
+    @jax.jit
+    def stream_keys(seed):
+        model = tenn.LanguageModel(config, rngs=nnx.Rngs(0, dropout=jax.random.key(seed)))
+        return jnp.vstack([jax.random.key_data(key) for key in jax.tree.leaves(nnx.state(model, nnx.RngKey))])
+
+    assert len(np.unique(np.vstack([stream_keys(1), stream_keys(2)]), axis=0)) == 10
 
 
 def test_a_closure_may_hold_a_model_whose_dropout_is_off():
@@ -74,7 +84,7 @@ def test_a_closure_may_hold_a_model_whose_dropout_is_off():
 def test_on_hopper_rope_and_the_norms_of_heads_run_in_the_epilogue(monkeypatch):
     config = tenn.LanguageModelConfig(**SIZES | dict(hidden_size=256, ffn_hidden_size=256), qk_norm=True)
     model = nnx.eval_shape(lambda: tenn.LanguageModel(config, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
-    monkeypatch.setattr(tenn.MultiheadAttention, "_attend", lambda *_: pytest.fail("the heads were split apart"))
+    monkeypatch.setattr(HeadSplit, "_split_qkv", lambda *_: pytest.fail("the heads were split apart"))
     with devices.assume_gpu():
         assert jax.eval_shape(lambda model: model(np.zeros((1, 128), int)), model).shape == (1, 128, 32)
 
@@ -94,6 +104,26 @@ def test_a_sharded_step_of_experts_equals_the_plain_one():
             None, "expert", ("data", "model"), None
         )
         found = jax.device_get(jax.jit(step)(model))
+    assert_close(found, expected, 1e-5)
+
+
+@pytest.mark.devices(6)
+@pytest.mark.parametrize(
+    ("mesh", "length", "settings"),
+    [
+        ({"context": 2, "model": 3}, 12, {}),
+        ({"context": 2, "model": 3}, 8, {"tie_embeddings": True}),
+        ({"data": 3, "model": 2}, 5, {"num_experts": 2}),
+    ],
+    ids=str,
+)
+def test_sizes_that_the_mesh_does_not_divide(mesh, length, settings):
+    settings = settings | dict(vocab_size=35, hidden_size=24, ffn_hidden_size=24, num_layers=1, num_attention_heads=6)
+    tokens = np.random.default_rng(0).integers(35, size=(2, length))
+    step = jax.value_and_grad(lambda model: model.loss(tokens))
+    expected = jax.jit(step)(tiny(**settings))
+    with jax.set_mesh(jax.make_mesh(tuple(mesh.values()), tuple(mesh), devices=jax.devices()[:6])):
+        found = jax.device_get(jax.jit(step)(tiny(**settings)))
     assert_close(found, expected, 1e-5)
 
 

@@ -23,6 +23,11 @@ kwargs:
 """
 
 
+def test_layers_that_are_built_without_rngs_drop_different_values():
+    first, second = (torch_shim.module_from_te("ops.Dropout", {"p": 0.5}) for _ in range(2))
+    assert (first(jnp.ones(64)) != second(jnp.ones(64))).any()
+
+
 def test_tes_spellings_and_idle_arguments_are_taken():
     idle = {"device": "cuda:1", "tp_size": 1, "init_method": None, "return_bias": False, "name": "a"}
     layer = abstract("transformer_engine.pytorch.Linear", SIZES | idle | {"bias": False, "params_dtype": "torch.half"})

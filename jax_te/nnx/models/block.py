@@ -1,0 +1,167 @@
+"""One layer of a language model."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jax_te.functional.routing import Load
+from jax_te.fuser.nodes import Add, Fork
+from jax_te.nnx.layers.cache import KeyValueCache
+from jax_te.nnx.layers.experts import MixtureOfExperts
+from jax_te.nnx.layers.layernorm_linear import LayerNormMLP
+from jax_te.nnx.layers.multihead_attention import MultiheadAttention
+from jax_te.nnx.models.config import LanguageModelConfig, LayerKind, expert_width
+from jax_te.nnx.ops.dropout import Dropout
+from jax_te.nnx.ops.norms import LayerNorm, RMSNorm, make_norm, recomputed_norm
+from jax_te.nnx.ops.operation import run
+from jax_te.recipes import Recipe
+
+
+class Types(NamedTuple):
+    """The type of the activations, and the type of the parameters."""
+
+    dtype: jnp.dtype
+    param_dtype: jnp.dtype
+
+
+class DecoderBlock(nnx.Module):
+    """`x + attention(norm(x))`, then `x + mlp(norm(x))`. The MLP may be a mixture of experts.
+
+    Each of the two norms belongs to the layer that it leads into, because it runs in one kernel with the cast to FP8.
+    With `config.post_norms`, a second norm follows each of those layers, before the sum.
+
+    `run` calls a list of layers in order, and fuses them: dropout and `Add` go into the product before them. `Fork`
+    sets the residual aside, so that its gradient is added in the backward pass of the norm after it.
+    """
+
+    def __init__(
+        self, config: LanguageModelConfig, kind: LayerKind, recipe: Recipe | None, types: Types, rngs: nnx.Rngs
+    ) -> None:
+        self.self_attention = _attention(config, kind, recipe, types, rngs)
+        self.layernorm_mlp = (_experts if kind.has_experts else _dense_mlp)(config, recipe, types, rngs)
+        self.post_attention_norm = nnx.data(_post_norm(config, types))
+        self.post_mlp_norm = nnx.data(_post_norm(config, types))
+        self.dropout = Dropout(config.hidden_dropout, rngs=rngs)
+
+    def __call__(
+        self, x: jax.Array, angles: jax.Array | None, segment_ids: jax.Array | None, cache: KeyValueCache | None
+    ) -> tuple[jax.Array, Load | None]:
+        """The output, `[batch, length, hidden_size]` like `x`, and the load of the experts if there are any."""
+        x = self._add_attention(x, angles, segment_ids, cache)
+        if isinstance(self.layernorm_mlp, MixtureOfExperts):
+            return self._add_experts(x, segment_ids)
+        return self._add_mlp(x), None
+
+    def _add_attention(
+        self, x: jax.Array, angles: jax.Array | None, segment_ids: jax.Array | None, cache: KeyValueCache | None
+    ) -> jax.Array:
+        heads, x = self.self_attention.attend(x, angles, {"segment_ids": segment_ids, "cache": cache}, fork=True)
+        if self.post_attention_norm is None:
+            return run([self.self_attention.proj, self.dropout, Add()], heads, x)
+        y = self.self_attention.proj(heads)
+        return x + self.dropout(recomputed_norm(self.post_attention_norm, y))
+
+    def _add_mlp(self, x: jax.Array) -> jax.Array:
+        if self.post_mlp_norm is None:
+            return run([Fork(), self.layernorm_mlp, self.dropout, Add(joins=True)], x)
+        y, x = run([Fork(), self.layernorm_mlp], x)
+        return x + self.dropout(recomputed_norm(self.post_mlp_norm, y))
+
+    def _add_experts(self, x: jax.Array, segment_ids: jax.Array | None) -> tuple[jax.Array, Load]:
+        real = None if segment_ids is None else segment_ids != 0
+        y, load = self.layernorm_mlp(x, real)
+        if self.post_mlp_norm is not None:
+            y = recomputed_norm(self.post_mlp_norm, y)
+        return x + self.dropout(y), load
+
+
+def norm_for(config: LanguageModelConfig, width: int, types: Types) -> LayerNorm | RMSNorm:
+    return make_norm(
+        config.normalization,
+        width,
+        config.layernorm_epsilon,
+        zero_centered_gamma=config.zero_centered_gamma,
+        dtype=types.dtype,
+        param_dtype=types.param_dtype,
+    )
+
+
+def _post_norm(config: LanguageModelConfig, types: Types) -> LayerNorm | RMSNorm | None:
+    return norm_for(config, config.hidden_size, types) if config.post_norms else None
+
+
+def _attention(
+    config: LanguageModelConfig, kind: LayerKind, recipe: Recipe | None, types: Types, rngs: nnx.Rngs
+) -> MultiheadAttention:
+    return MultiheadAttention(
+        config.hidden_size,
+        config.num_attention_heads,
+        kv_channels=config.head_size,
+        num_gqa_groups=config.key_heads,
+        qkv_format="bshd",
+        input_layernorm=True,
+        normalization=config.normalization,
+        layernorm_epsilon=config.layernorm_epsilon,
+        zero_centered_gamma=config.zero_centered_gamma,
+        make_qk_norm=functools.partial(norm_for, config, config.head_size, types) if config.qk_norm else None,
+        qk_norm_before_rope=True,
+        rotary_pos_interleaved=config.rotary_interleaved,
+        window_size=None if kind.window is None else (kind.window - 1, 0),
+        softmax_scale=config.score_scale * config.rope_for(kind.window).magnitude ** 2,
+        softcap=config.attention_softcap,
+        attention_dropout=config.attention_dropout,
+        use_bias=config.qkv_bias,
+        proj_bias=config.proj_bias,
+        init_method=nnx.initializers.normal(config.init_std),
+        output_layer_init_method=nnx.initializers.normal(config.init_std),
+        dtype=types.dtype,
+        param_dtype=types.param_dtype,
+        recipe=recipe,
+        rngs=rngs,
+    )
+
+
+def _dense_mlp(config: LanguageModelConfig, recipe: Recipe | None, types: Types, rngs: nnx.Rngs) -> LayerNormMLP:
+    kernel_init = nnx.initializers.normal(config.init_std)
+    return LayerNormMLP(
+        config.hidden_size,
+        config.ffn_hidden_size,
+        normalization=config.normalization,
+        eps=config.layernorm_epsilon,
+        zero_centered_gamma=config.zero_centered_gamma,
+        activation=config.activation,
+        use_bias=config.mlp_bias,
+        init_method=kernel_init,
+        output_layer_init_method=kernel_init,
+        dtype=types.dtype,
+        param_dtype=types.param_dtype,
+        recipe=recipe,
+        rngs=rngs,
+    )
+
+
+def _experts(config: LanguageModelConfig, recipe: Recipe | None, types: Types, rngs: nnx.Rngs) -> MixtureOfExperts:
+    return MixtureOfExperts(
+        config.hidden_size,
+        expert_width(config),
+        config.num_experts,
+        config.top_k,
+        normalization=config.normalization,
+        eps=config.layernorm_epsilon,
+        zero_centered_gamma=config.zero_centered_gamma,
+        router_score=config.router_score,
+        router_bias=config.router_bias,
+        normalize_top_k=config.normalize_top_k,
+        gate_scale=config.gate_scale,
+        capacity_factor=config.capacity_factor,
+        activation=config.activation,
+        use_bias=config.mlp_bias,
+        init_method=nnx.initializers.normal(config.init_std),
+        dtype=types.dtype,
+        param_dtype=types.param_dtype,
+        recipe=recipe,
+        rngs=rngs,
+    )

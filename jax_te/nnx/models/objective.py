@@ -1,0 +1,64 @@
+"""A language model's loss: the cross-entropy of the labels that count, and the routers' balancing loss."""
+
+import contextlib
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jax_te.functional.indices import is_within
+from jax_te.functional.routing import Load
+from jax_te.nnx.models.config import LanguageModelConfig
+from jax_te.nnx.models.decoder import Decoder
+from jax_te.scaling.scope import autocast
+from jax_te.training.loss import linear_cross_entropy
+from jax_te.training.targets import counted_targets
+
+
+def loss(
+    model: Decoder,
+    tokens: jax.Array,
+    labels: jax.Array | None,
+    weights: jax.Array | None,
+    segment_ids: jax.Array | None,
+    *,
+    z_loss: float,
+    chunks: int | None,
+) -> jax.Array:
+    config = model.config
+    targets = counted_targets(tokens, labels, weights, segment_ids)
+    # What follows a row's last counted label cannot change the loss, so it must not spoil it either.
+    tokens = jnp.where(targets.depend_on() | is_within(tokens, config.vocab_size), tokens, 0)
+
+    last_layer = model.run_layers(tokens, segment_ids)
+    x, kernel = model.head_operands(last_layer.x)
+    in_fp8 = model.head_scaling is not None
+    with contextlib.nullcontext() if in_fp8 else autocast(enabled=False):
+        cross_entropy = linear_cross_entropy(
+            x,
+            kernel,
+            targets.labels,
+            weights=targets.weights,
+            state=model.head_scaling.read() if in_fp8 else None,
+            reduction="mean",
+            softcap=config.logit_softcap,
+            z_loss=z_loss,
+            chunks=chunks,
+        )
+    if not last_layer.loads or not config.balancing_loss_weight:
+        return cross_entropy
+    penalty = config.balancing_loss_weight * _imbalance(config, last_layer.loads)
+    if not config.report_balancing_loss:
+        penalty -= jax.lax.stop_gradient(penalty)
+    return cross_entropy + penalty
+
+
+def _imbalance(config: LanguageModelConfig, loads: Sequence[Load]) -> jax.Array:
+    """Each of `loads` is `[layers of one stack, batch, experts]`."""
+    load = jax.tree.map(lambda *stacks: jnp.concatenate(stacks), *loads)
+    if config.balancing_scope == "model":
+        return config.top_k * load.total().imbalance()
+    if config.balancing_scope == "layer":
+        return jax.vmap(Load.total)(load).imbalance().sum()
+    rows_with_tokens = jnp.sum(load.counts[0].sum(axis=-1) > 0)
+    return load.imbalance().sum() / jnp.maximum(rows_with_tokens, 1)
