@@ -67,8 +67,8 @@ class HeadSplit:
 
     def _step_for(self, epilogue: Epilogue) -> BoundStep | None:
         """The same work as one step, if a kernel can do it: that treats queries and keys alike."""
-        norms = [_for_the_kernel(side.norm, self.channels) for side in (self.queries, self.keys)]
-        q_norm, k_norm = norms
+        q_norm = _for_the_kernel(self.queries.norm, self.channels)
+        k_norm = _for_the_kernel(self.keys.norm, self.channels)
         norm = None
         norm_params: list[jax.Array] = []
         if self.queries.norm is not None or self.keys.norm is not None:

@@ -17,9 +17,10 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scoring: Scorin
 
 
 def _attend(mask: Mask, scoring: Scoring, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    (batch, q_len, heads, _), (_, kv_len, groups, _) = q.shape, k.shape
-    # The precision is written into each product, and the derivative of a product inherits it.
-    precision, wide = current_precision(), jnp.promote_types(q.dtype, jnp.float32)
+    batch, q_len, heads, _ = q.shape
+    _, kv_len, groups, _ = k.shape
+    wide = jnp.promote_types(q.dtype, jnp.float32)
+    precision = current_precision()  # it is written into each product, and the product's derivative inherits it
 
     q = q.reshape(batch, q_len, groups, heads // groups, q.shape[-1])
     scores = jnp.einsum("bqgrd,bkgd->bgrqk", q, k, precision=precision, preferred_element_type=wide)

@@ -40,9 +40,9 @@ class Scoring:
 
     def sinks(self, batch: int) -> jax.Array | None:
         """`softmax_offset` as the kernels take it: float32 `[batch, heads]`."""
-        return (
-            None if self.softmax_offset is None else jnp.tile(self.softmax_offset.astype(jnp.float32)[None], (batch, 1))
-        )
+        if self.softmax_offset is None:
+            return None
+        return jnp.tile(self.softmax_offset.astype(jnp.float32)[None], (batch, 1))
 
     def with_dropout(self, rate: float, key: jax.Array | None) -> "Scoring":
         return dataclasses.replace(self, dropout_rate=rate, dropout_key=key)

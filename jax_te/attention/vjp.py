@@ -3,14 +3,15 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import custom_vjp_primal_tree_values
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero, custom_vjp_primal_tree_values
 
 from jax_te.backend import devices, manual_axes
+from jax_te.backend.layout import Axes
 from jax_te.backend.partitioning import Split, on_shards
 from jax_te.backend.primitives import first_order_only
 from jax_te.kernels import attention
@@ -44,18 +45,28 @@ def _attend(settings: AttentionSettings, operands: Arrays) -> jax.Array:
     return _batched(settings, ("out",), operands)["out"]
 
 
-def _forward(settings: AttentionSettings, operands: Any) -> Any:
-    bias_is_trained = "bias" in operands and operands["bias"].perturbed
-    operands = custom_vjp_primal_tree_values(operands)
-    made = first_order_only(_batched(settings, ("out", "statistics"), jax.lax.stop_gradient(operands)), operands)
-    # The residuals' structure has to be the same whatever is differentiated, so a shape carries the flag.
-    return made["out"], (operands, made, jnp.zeros((0, 1 if bias_is_trained else 0)))
+class _Residuals(NamedTuple):
+    """Their structure must not depend on what is differentiated, so the shape of an empty array carries a flag."""
+
+    operands: Arrays
+    results: Arrays
+    bias_is_trained: jax.Array  # `[0, 1]` if it is, and otherwise `[0, 0]`
 
 
-def _backward(settings: AttentionSettings, residuals: Any, d_out: Any) -> Any:
-    operands, made, flag = residuals
-    settings = dataclasses.replace(settings, bias_gradient=bool(flag.shape[1]))
-    given = operands | made | {"d_out": instantiated(d_out, made)}
+def _forward(settings: AttentionSettings, primals: Mapping[str, CustomVJPPrimal]) -> tuple[jax.Array, _Residuals]:
+    bias_is_trained = "bias" in primals and primals["bias"].perturbed
+    operands = custom_vjp_primal_tree_values(primals)
+    results = _batched(settings, ("out", "statistics"), jax.lax.stop_gradient(operands))
+    results = first_order_only(results, operands)
+    return results["out"], _Residuals(operands, results, jnp.zeros((0, int(bias_is_trained))))
+
+
+def _backward(
+    settings: AttentionSettings, residuals: _Residuals, d_out: jax.Array | SymbolicZero
+) -> tuple[dict[str, jax.Array | None]]:
+    operands, results, bias_is_trained = residuals
+    settings = dataclasses.replace(settings, bias_gradient=bool(bias_is_trained.shape[1]))
+    given = operands | results | {"d_out": instantiated(d_out, results)}
     gradients = _batched(settings, settings.gradient_names(operands), jax.lax.stop_gradient(given))
     return (dict.fromkeys(operands) | first_order_only(gradients, given),)
 
@@ -68,7 +79,7 @@ def _batched(settings: AttentionSettings, wanted: tuple[str, ...], operands: Arr
     call = jax.custom_batching.custom_vmap(functools.partial(_sharded, settings, wanted))
 
     @call.def_vmap
-    def _(size: int, is_batched: Any, operands: Arrays) -> Any:
+    def _(size: int, is_batched: Sequence[Mapping[str, bool]], operands: Arrays) -> tuple[Arrays, dict[str, bool]]:
         examples = {name: x if is_batched[0][name] else x[None] for name, x in operands.items()}
         batch = examples["q"].shape[1]
 
@@ -89,48 +100,63 @@ def _batched(settings: AttentionSettings, wanted: tuple[str, ...], operands: Arr
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _sharded(settings: AttentionSettings, wanted: tuple[str, ...], operands: Arrays) -> Arrays:
     names = [name for name in _DIMENSIONS if name in operands]  # the queries come first, and so choose the cut
-    dimensions, target = dict(_DIMENSIONS), devices.target_of(operands)
+    dimensions = dict(_DIMENSIONS)
     if "bias" in operands:
-        (batch, heads), full = operands["bias"].shape[:2], operands["q"].shape
-        dimensions["bias"] = ("b" if batch == full[0] else "x") + ("h" if heads == full[2] else "y") + "qk"
+        dimensions["bias"] = _dimensions_of_bias(operands["bias"], operands["q"])
 
     def local(split: Split, *shards: jax.Array) -> list[jax.Array]:
         given = dict(zip(names, shards, strict=True))
-        to_all_heads: Callable[[jax.Array], jax.Array] | None = None
+        own_heads = None
         if split["H"] != split["h"]:
-            given, to_all_heads = _own_key_heads(given, split["h"])
+            own_heads = _OwnKeyHeads.of(given["q"], given["k"], split["h"])
+            given |= {name: own_heads.pick(given[name]) for name in "kv"}
         if "d_out" not in given:
             return attention.forward(given, settings, "statistics" in wanted)
         gradients = dict(zip(wanted, attention.backward(given, settings), strict=True))
-        if to_all_heads:
-            gradients |= {name: to_all_heads(gradients[name]) for name in "kv"}
+        if own_heads is not None:
+            gradients |= {name: own_heads.sum_over_devices(gradients[name]) for name in "kv"}
         if "bias" in gradients and "x" in dimensions["bias"]:
             gradients["bias"] = jax.lax.psum(gradients["bias"], split["b"])
         return list(gradients.values())
 
-    if target.count == 1:
-        made = local(dict.fromkeys("bhH", ()), *map(operands.__getitem__, names))
+    if devices.target_of(operands).count == 1:
+        made = local(dict.fromkeys("bhH", ()), *(operands[name] for name in names))
     else:
-        arrays, results = [(dimensions[name], operands[name]) for name in names], [dimensions[name] for name in wanted]
+        arrays = [(dimensions[name], operands[name]) for name in names]
+        results = [dimensions[name] for name in wanted]
         made = list(on_shards(local, None, arrays, results, whole="qkcdxy", optional="H"))
     return dict(zip(wanted, manual_axes.vary(made, manual_axes.varying(operands)), strict=True))
 
 
-def _own_key_heads(given: Arrays, axes: Any) -> tuple[Arrays, Callable[[jax.Array], jax.Array]]:
-    """Where the devices cannot share the key heads evenly, each has all, and picks those of its own queries.
+def _dimensions_of_bias(bias: jax.Array, q: jax.Array) -> str:
+    """A batch axis that only broadcasts is named "x", and such an axis of heads "y", so that they are not cut."""
+    batch = "b" if bias.shape[0] == q.shape[0] else "x"
+    heads = "h" if bias.shape[1] == q.shape[2] else "y"
+    return f"{batch}{heads}qk"
 
-    Also returns the function that adds the devices' gradients of those heads up.
-    """
-    own, groups = given["q"].shape[2], given["k"].shape[2]
-    per_group = own * jax.lax.axis_size(axes) // groups
-    heads = (jax.lax.axis_index(axes) * own + jnp.arange(0, own, math.gcd(own, per_group))) // per_group
 
-    def to_all_heads(gradient: jax.Array) -> jax.Array:
-        total = (
-            jnp.zeros((*gradient.shape[:2], groups, gradient.shape[3]), jnp.float32)
-            .at[:, :, heads]
-            .add(gradient.astype(jnp.float32))
-        )
-        return jax.lax.psum(total, axes).astype(gradient.dtype)
+class _OwnKeyHeads(NamedTuple):
+    """Where the devices cannot share the key heads evenly, each has all, and picks those of its own queries."""
 
-    return given | {name: given[name][:, :, heads] for name in "kv"}, to_all_heads
+    indices: jax.Array
+    key_heads: int
+    axes: Axes  # those that cut the queries' heads
+
+    @classmethod
+    def of(cls, q: jax.Array, k: jax.Array, axes: Axes) -> "_OwnKeyHeads":
+        own_queries = q.shape[2]
+        key_heads = k.shape[2]
+        queries_per_key = own_queries * jax.lax.axis_size(axes) // key_heads
+        stride = math.gcd(own_queries, queries_per_key)
+        query_heads = jax.lax.axis_index(axes) * own_queries + jnp.arange(0, own_queries, stride)
+        return cls(query_heads // queries_per_key, key_heads, axes)
+
+    def pick(self, x: jax.Array) -> jax.Array:
+        return x[:, :, self.indices]
+
+    def sum_over_devices(self, gradient: jax.Array) -> jax.Array:
+        """From the gradient of the picked heads to that of all heads."""
+        batch, length, _, channels = gradient.shape
+        total = jnp.zeros((batch, length, self.key_heads, channels), jnp.float32)
+        total = total.at[:, :, self.indices].add(gradient.astype(jnp.float32))
+        return jax.lax.psum(total, self.axes).astype(gradient.dtype)

@@ -14,14 +14,17 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax_te.checkpoints import checksums, run_folders, stored_format
 from jax_te.checkpoints.run_folders import finished_steps as finished_steps
 from jax_te.checkpoints.stored_format import ITEM, MANIFEST, RECONVERT, TREE_METADATA, VERSION_PATH, PathLike, TreePath
+from jax_te.checkpoints.stored_scales import Origin
 from jax_te.recipes import DelayedScaling
 
 RECORD_PATH = ("jax-te",)  # in a run: the bytes of a JSON object with checksums, scales' origins and the architecture
 
-Origins = Mapping[TreePath, Mapping[str, Any]]  # by the path of a scale: the settings that it was made for
+Origins = Mapping[TreePath, Origin]  # by the path of a scale: the settings that it was made for
+Array = jax.Array | np.ndarray
+Leaf = Array | jax.ShapeDtypeStruct | float  # the value of a variable, which is abstract in a target to restore into
 
 
-def _flat(tree: Any, path: TreePath = ()) -> Iterator[tuple[TreePath, Any]]:
+def _flat(tree: object, path: TreePath = ()) -> Iterator[tuple[TreePath, Any]]:
     if not isinstance(tree, Mapping):
         yield path, tree
         return
@@ -29,36 +32,33 @@ def _flat(tree: Any, path: TreePath = ()) -> Iterator[tuple[TreePath, Any]]:
         yield from _flat(branch, (*path, name))
 
 
-def _is_key(value: Any) -> bool:
+def _is_key(value: Leaf) -> bool:
     return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
-def stored_type(value: Any) -> Any:
-    """Something with the shape and dtype in which `value` is stored."""
+def stored_type(value: Leaf) -> jax.ShapeDtypeStruct:
+    """The shape and dtype in which `value` is stored."""
     if _is_key(value):
         return jax.eval_shape(jax.random.key_data, value)
-    return value if hasattr(value, "dtype") else np.asarray(value)
+    if not hasattr(value, "dtype"):
+        value = np.asarray(value)
+    return jax.ShapeDtypeStruct(np.shape(value), value.dtype)  # type: ignore[arg-type]
 
 
 def write(
     folder: PathLike,
     step: int,
-    leaves: Mapping[TreePath, Any],
+    leaves: Mapping[TreePath, Array],
     origins: Origins,
     architecture: Mapping[str, object],
     keep: int | None,
 ) -> None:
     """Add a step to the run in `folder`. It appears whole or not at all, and only then are older ones removed."""
-    run, is_first = run_folders.absolute(folder), jax.process_index() == 0
+    run = run_folders.absolute(folder)
+    is_first = jax.process_index() == 0
     run_folders.check_next(run, step)
 
-    def storable(value: Any) -> Any:
-        value = jax.random.key_data(value) if _is_key(value) else value
-        # Orbax takes an array that each process holds for itself, such as a step count, only as NumPy's.
-        shared = isinstance(value, jax.Array) and not (jax.process_count() > 1 and value.is_fully_addressable)
-        return value if shared else np.asarray(value)
-
-    arrays = {path: storable(value) for path, value in leaves.items()}
+    arrays = {path: _storable(value) for path, value in leaves.items()}
     record = {
         "arrays": [[path, *_signature(array), checksums.of_array(array)] for path, array in arrays.items()],
         "origins": list(origins.items()),
@@ -73,15 +73,24 @@ def write(
         run_folders.remove_unfinished(run, step)
     ocp.multihost.sync_global_processes(f"jax_te:cleared:{step}")
     with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
-        checkpointer.save(
-            run / str(step), args=ocp.args.Composite(**{ITEM: ocp.args.PyTreeSave(stored_format.nested(arrays))})
-        )
+        tree = ocp.args.PyTreeSave(stored_format.nested(arrays))
+        checkpointer.save(run / str(step), args=ocp.args.Composite(**{ITEM: tree}))
     if is_first and keep is not None:
         run_folders.remove_old(run, keep)
     ocp.multihost.sync_global_processes(f"jax_te:saved:{step}")
 
 
-def _signature(array: Any) -> list[Any]:
+def _storable(value: Array) -> Array:
+    if _is_key(value):
+        value = jax.random.key_data(value)  # type: ignore[arg-type]
+    if not isinstance(value, jax.Array):
+        return np.asarray(value)
+    # Orbax takes an array that each process holds for itself, such as a step count, only as NumPy's.
+    is_in_each_process = jax.process_count() > 1 and value.is_fully_addressable
+    return np.asarray(value) if is_in_each_process else value
+
+
+def _signature(array: Array) -> list[list[int] | str]:
     return [list(array.shape), np.dtype(array.dtype).name]
 
 
@@ -111,7 +120,8 @@ class Stored:
         self.folder = folder / ITEM if in_run else folder
         self.is_converted = self.folder.is_dir() and (self.folder / MANIFEST).exists()
         self._advice = RECONVERT if self.is_converted else "Copy the whole folder again."
-        if earlier := [number for number in steps if number < self.step]:
+        earlier = [number for number in steps if number < self.step]
+        if earlier:
             self._advice += f" Or restore step={earlier[-1]}, and move {folder} away before the next save."
         if not self.folder.is_dir() or not (self.folder / TREE_METADATA).exists():
             advice = f" Its {TREE_METADATA} is missing. {self._advice}" if in_run or self.is_converted else ""
@@ -125,7 +135,7 @@ class Stored:
                 self._open_manifest()
             self._open_tree()
 
-    def read(self, targets: Mapping[TreePath, Any]) -> dict[TreePath, Any]:
+    def read(self, targets: Mapping[TreePath, Leaf]) -> dict[TreePath, Any]:
         """The arrays at these paths, each with the type and the sharding of its target, which may be abstract."""
         arguments = {path: _restore_arguments(target) for path, target in targets.items()}
         with self._reading():
@@ -154,7 +164,8 @@ class Stored:
             raise ValueError(message) from error
 
     def _restore(self, arguments: Mapping[TreePath, ocp.RestoreArgs]) -> dict[TreePath, Any]:
-        if not (tree := stored_format.nested(arguments)):
+        tree = stored_format.nested(arguments)
+        if not tree:
             return {}
         request = ocp.args.PyTreeRestore(jax.tree.map(lambda _: 0, tree), tree, partial_restore=True)
         with ocp.PyTreeCheckpointer() as checkpointer:
@@ -180,7 +191,8 @@ class Stored:
             if getattr(kind, "shape", None) is None or getattr(kind, "dtype", None) is None:
                 raise self._damaged(f"it lacks {'.'.join(path)}")
         values = self._restore({path: ocp.RestoreArgs(restore_type=np.ndarray) for path in own})
-        stored_format.check_version(version := int(values[VERSION_PATH]), self.folder, _Refusal)
+        version = int(values[VERSION_PATH])
+        stored_format.check_version(version, self.folder, _Refusal)
         if RECORD_PATH in own:
             self._open_record(json.loads(values[RECORD_PATH].tobytes()))
         elif version > 1 and not self._file_checksums:
@@ -191,7 +203,8 @@ class Stored:
             raise self._damaged("its list of arrays does not match its checksum")
         saved = {tuple(path): signature for path, *signature, _ in record["arrays"]}
         found = {path: _signature(kind) for path, kind in self.types.items()}
-        if changed := [path for path in saved | found if saved.get(path) != found.get(path)]:
+        changed = [path for path in saved | found if saved.get(path) != found.get(path)]
+        if changed:
             raise self._damaged(f"{'.'.join(changed[0])} is missing, or is not the array that was saved")
         self._array_checksums = {tuple(path): checksum for path, *_, checksum in record["arrays"]}
         self.origins = {tuple(path): origin for path, origin in record["origins"]}
@@ -228,7 +241,7 @@ def _converted_origins(manifest: Mapping[str, Any]) -> Iterator[tuple[TreePath, 
             yield tuple(place["file"].partition("/")[0].split(".")), origin | {"pending": entry["pending"]}
 
 
-def _restore_arguments(target: Any) -> ocp.RestoreArgs:
+def _restore_arguments(target: Leaf) -> ocp.RestoreArgs:
     """They ask for the stored dtype, since that is what the checksum is of."""
     sharding = getattr(target, "sharding", None)
     if not isinstance(sharding, NamedSharding) or sharding.mesh.empty:
@@ -240,7 +253,8 @@ def _restore_arguments(target: Any) -> ocp.RestoreArgs:
     return ocp.ArrayRestoreArgs(sharding=sharding)
 
 
-def _placed(target: Any, value: Any) -> Any:
+def _placed(target: Leaf, value: Array) -> Array:
+    """A stored array on the devices of its target, or on the host if the target is there."""
     if isinstance(value, jax.Array):
         return value
     if not isinstance(target, jax.Array | jax.ShapeDtypeStruct):
@@ -250,9 +264,13 @@ def _placed(target: Any, value: Any) -> Any:
     return jax.device_put(value, target.sharding) if placed else jnp.asarray(value)
 
 
-def _typed(target: Any, value: Any) -> Any:
+def _typed(target: Leaf, value: Array) -> Leaf:
+    """A stored array as what its target is: a random key, an array of the target's type, or a Python number."""
     if _is_key(target):
-        return jax.random.wrap_key_data(value, dtype=target.dtype)
-    if value.dtype != (dtype := stored_type(target).dtype):
+        return jax.random.wrap_key_data(value, dtype=target.dtype)  # type: ignore[union-attr, arg-type]
+    dtype = stored_type(target).dtype
+    if value.dtype != dtype:
         value = value.astype(dtype)
-    return value if isinstance(target, jax.Array | jax.ShapeDtypeStruct | np.ndarray) else type(target)(value)
+    if isinstance(target, jax.Array | jax.ShapeDtypeStruct | np.ndarray):
+        return value
+    return type(target)(value)

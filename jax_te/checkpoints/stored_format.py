@@ -15,7 +15,9 @@ FORMAT_VERSION = 2
 _READABLE_VERSIONS = (1, 2)
 VERSION_PATH = ("format_version",)
 ITEM = "default"  # where Orbax's manager expects the tree within a step's folder
-TREE_METADATA, STEP_METADATA, COMMIT = "_METADATA", "_CHECKPOINT_METADATA", "commit_success.txt"
+TREE_METADATA = "_METADATA"
+STEP_METADATA = "_CHECKPOINT_METADATA"
+COMMIT = "commit_success.txt"
 MANIFEST = "jax_te.json"  # only beside a converted checkpoint, whose arrays it ties to Transformer Engine's keys
 RECONVERT = "Copy the whole folder again, or convert its source again."
 _CHECKSUM = "checksum"
@@ -28,7 +30,7 @@ def version_leaf() -> np.ndarray:
     return np.array(FORMAT_VERSION, np.int32)
 
 
-def check_version(version: Any, source: Any, error: type[ValueError] = ValueError) -> None:
+def check_version(version: object, source: PathLike, error: type[ValueError] = ValueError) -> None:
     if version not in _READABLE_VERSIONS:
         raise error(
             f"{source} has format version {version}; this release reads up to {_READABLE_VERSIONS[-1]}. Upgrade "
@@ -36,13 +38,15 @@ def check_version(version: Any, source: Any, error: type[ValueError] = ValueErro
         )
 
 
-def check_manifest(manifest: Mapping[str, Any], file: Any, error: type[ValueError] = ValueError) -> None:
-    check_version(version := manifest.get("format_version"), file, error)
-    if (version > 1 or _CHECKSUM in manifest) and not is_intact(manifest):  # type: ignore[operator]
+def check_manifest(manifest: Mapping[str, object], file: PathLike, error: type[ValueError] = ValueError) -> None:
+    version = manifest.get("format_version")
+    check_version(version, file, error)
+    has_checksum = version != 1 or _CHECKSUM in manifest
+    if has_checksum and not is_intact(manifest):
         raise error(f"{file} is damaged or was edited: it does not match its checksum. {RECONVERT}")
 
 
-def nested(leaves: Mapping[TreePath, Any]) -> dict[str, Any]:
+def nested(leaves: Mapping[TreePath, object]) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for path, leaf in leaves.items():
         branch = tree
@@ -52,14 +56,14 @@ def nested(leaves: Mapping[TreePath, Any]) -> dict[str, Any]:
     return tree
 
 
-def _crc_of_json(fields: Mapping[str, Any]) -> int:
+def _crc_of_json(fields: Mapping[str, object]) -> int:
     return zlib.crc32(json.dumps({key: fields[key] for key in fields if key != _CHECKSUM}).encode())
 
 
-def with_checksum(fields: Mapping[str, Any]) -> bytes:
+def with_checksum(fields: Mapping[str, object]) -> bytes:
     """`fields` as JSON that holds its own checksum. The checksum is of the values, so the text may be indented anew."""
     return json.dumps({**fields, _CHECKSUM: _crc_of_json(fields)}, separators=(",", ":")).encode() + b"\n"
 
 
-def is_intact(fields: Mapping[str, Any]) -> bool:
+def is_intact(fields: Mapping[str, object]) -> bool:
     return fields.get(_CHECKSUM) == _crc_of_json(fields)

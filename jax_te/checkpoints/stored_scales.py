@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,13 +14,15 @@ _E4M3_MAX = 448
 _E5M2_OCTAVES = 7  # how far its largest value is above E4M3's
 _ROUNDING = 1e-5
 
+Origin = Mapping[str, Any]  # what a checkpoint's JSON says of a scale
+
 
 def origin_of(recipe: DelayedScaling) -> dict[str, Any]:
     """The settings that give a scale its meaning, as data that JSON can hold."""
     return {"fp8_format": recipe.fp8_format.name, "margin": int(recipe.margin)}
 
 
-def under_recipe(recipe: DelayedScaling, scale: Any, history: Any, origin: Mapping[str, Any]) -> ScalingState:
+def under_recipe(recipe: DelayedScaling, scale: jax.Array, history: jax.Array, origin: Origin) -> ScalingState:
     """Stored arrays as the state of `recipe`. They are untouched if they were made for it.
 
     Args:
@@ -53,28 +55,57 @@ def _evident_origin(recipe: DelayedScaling, scale: np.ndarray, history: np.ndarr
     if callable(recipe.amax_compute_algo) or recipe.scaling_factor_compute_algo:
         return {}
     with np.errstate(all="ignore"):
-        newest, largest = (np.log2(scale * amax / _E4M3_MAX) for amax in (history[..., -1, :], history.max(axis=-2)))
+        newest = np.log2(scale * history[..., -1, :] / _E4M3_MAX)
+        largest = np.log2(scale * history.max(axis=-2) / _E4M3_MAX)
     usable = np.isfinite(newest) & np.isfinite(largest) & (history[..., 0, :] == 0)
     usable &= (scale != 1) & (scale < np.finfo(np.float32).max)
 
-    def octaves(products: np.ndarray, *columns: int) -> np.ndarray:
-        return products[..., columns][usable[..., columns]]
+    def octaves(*columns: int) -> _Octaves:
+        chosen = usable[..., columns]
+        return _Octaves(newest[..., columns][chosen], largest[..., columns][chosen])
 
-    def equals(values: Any, whole: Any) -> np.ndarray:
-        return np.abs(values - whole) < _ROUNDING
-
-    margin = recipe.margin
-    if (forward := octaves(newest, INPUT, WEIGHT)).size:
-        top = octaves(largest, INPUT, WEIGHT).max()
-        if equals(forward, np.round(forward[0])).all():
-            margin = -int(np.round(forward[0]))
-        elif equals(top, np.round(top)) or usable[..., WEIGHT].any():  # a weight's amax does not halve in a step
-            margin = -int(np.ceil(top - _ROUNDING))
+    margin = _evident_margin(octaves(INPUT, WEIGHT), has_weight=usable[..., WEIGHT].any())
+    if margin is None:
+        margin = recipe.margin
     if abs(margin) > 100:
         return {}
-    recent, top = (octaves(products, GRAD_OUTPUT) + margin for products in (newest, largest))
-    if recent.size and equals(recent, 0).all() and not equals(top, _E5M2_OCTAVES).any():
-        return {"margin": margin, "fp8_format": "E4M3"}
-    if (top > _ROUNDING).any():
-        return {"margin": margin, "fp8_format": "HYBRID"}
-    return {"margin": margin} | ({"fp8_format": "E4M3"} if equals(top, 0).any() else {})
+    fp8_format = _evident_format(octaves(GRAD_OUTPUT), margin)
+    if fp8_format is None:
+        return {"margin": margin}
+    return {"margin": margin, "fp8_format": fp8_format}
+
+
+class _Octaves(NamedTuple):
+    """By how many octaves each scale times its newest amax, and times its largest, lies above E4M3's largest value."""
+
+    newest: np.ndarray
+    largest: np.ndarray
+
+
+def _evident_margin(forward: _Octaves, has_weight: bool) -> int | None:
+    """From inputs and weights, which are E4M3 under every format."""
+    if not forward.newest.size:
+        return None
+    first = np.round(forward.newest[0])
+    if _equals(forward.newest, first).all():
+        return -int(first)
+    top = forward.largest.max()
+    if _equals(top, np.round(top)) or has_weight:  # a weight's amax does not halve in a step
+        return -int(np.ceil(top - _ROUNDING))
+    return None
+
+
+def _evident_format(gradients: _Octaves, margin: int) -> str | None:
+    newest = gradients.newest + margin
+    largest = gradients.largest + margin
+    if newest.size and _equals(newest, 0).all() and not _equals(largest, _E5M2_OCTAVES).any():
+        return "E4M3"
+    if (largest > _ROUNDING).any():
+        return "HYBRID"
+    if _equals(largest, 0).any():
+        return "E4M3"
+    return None
+
+
+def _equals(octaves: np.ndarray, whole: float) -> np.ndarray:
+    return np.abs(octaves - whole) < _ROUNDING

@@ -1,8 +1,8 @@
 """The routing of tokens to experts and back. Rows move by gathers alone, in the backward pass too."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -67,22 +67,32 @@ def route(
     logits: jax.Array, real: jax.Array | None, top_k: int, score: str, normalize: bool
 ) -> tuple[jax.Array, Order, Load]:
     """From logits `[..., length, experts]`: the gates `[top_k, tokens]`, the order of the rows, and the load."""
-    logits, experts = logits.astype(jnp.float32), logits.shape[-1]
-    scores = jax.nn.softmax(logits) if score == "softmax" else jax.nn.sigmoid(logits)
-    shares = scores if score == "softmax" else scores / (scores.sum(-1, keepdims=True) + 1e-20)
-    chosen = jnp.moveaxis(jax.lax.top_k(jax.lax.stop_gradient(logits), top_k)[1], -1, 0)
-    if real is not None:
-        chosen, shares = jnp.where(real, chosen, experts), jnp.where(real[..., None], shares, 0)
+    experts = logits.shape[-1]
+    logits = logits.astype(jnp.float32)
+    if score == "softmax":
+        scores = shares = jax.nn.softmax(logits)
+    else:
+        scores = jax.nn.sigmoid(logits)
+        shares = scores / (scores.sum(-1, keepdims=True) + 1e-20)
+    _, chosen = jax.lax.top_k(jax.lax.stop_gradient(logits), top_k)
+    chosen = jnp.moveaxis(chosen, -1, 0)
+    if real is not None:  # padding chooses an expert past the last
+        chosen = jnp.where(real, chosen, experts)
+        shares = jnp.where(real[..., None], shares, 0)
+
     gates = _picked(scores, chosen)
     if normalize:
         gates /= gates.sum(axis=0) + 1e-20
     counts = jax.nn.one_hot(chosen, experts, dtype=jnp.int32).sum(axis=(0, -2))
+    order = _sorted_by_expert(chosen, sizes=counts.reshape(-1, experts).sum(axis=0))
+    return gates.reshape(top_k, -1), order, Load(counts.astype(jnp.float32), shares.sum(axis=-2))
 
+
+def _sorted_by_expert(chosen: jax.Array, sizes: jax.Array) -> Order:
     choice_of_row = jnp.argsort(chosen.ravel(), stable=True).astype(jnp.int32)
     rows = jnp.arange(chosen.size, dtype=jnp.int32)
     row_of_choice = jnp.zeros_like(choice_of_row).at[choice_of_row].set(rows, unique_indices=True)
-    order = Order(choice_of_row, row_of_choice.reshape(top_k, -1), counts.reshape(-1, experts).sum(axis=0))
-    return gates.reshape(top_k, -1), order, Load(counts.astype(jnp.float32), shares.sum(axis=-2))
+    return Order(choice_of_row, row_of_choice.reshape(len(chosen), -1), sizes)
 
 
 @functools.partial(jax.checkpoint, prevent_cse=False)  # or a loop would keep the whole mask
@@ -115,8 +125,14 @@ def gates_by_row(gates: jax.Array, order: Order) -> jax.Array:
     return _take(gates.ravel(), order.choice_of_row)
 
 
-def _define_gradient(move: Any, move_back: Any) -> None:
-    move.defvjp(lambda x, order: (move(x, order), order), lambda order, dy: (move_back(dy, order), None))
+def _define_gradient(move: jax.custom_vjp, move_back: Callable[[jax.Array, Order], jax.Array]) -> None:
+    def forward(x: jax.Array, order: Order) -> tuple[jax.Array, Order]:
+        return move(x, order), order
+
+    def backward(order: Order, dy: jax.Array) -> tuple[jax.Array, None]:
+        return move_back(dy, order), None
+
+    move.defvjp(forward, backward)
 
 
 _define_gradient(dispatch, combine)

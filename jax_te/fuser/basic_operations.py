@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from jax_te.kernels.steps import BoundStep, Step
 class Scale(Step):
     factor: float
 
-    def __call__(self, x: jax.Array, *params: Any) -> jax.Array:
+    def __call__(self, x: jax.Array, *params: jax.Array) -> jax.Array:
         return x * self.factor
 
 
@@ -22,7 +21,7 @@ class Scale(Step):
 class UnitLength(Step):
     eps: float
 
-    def __call__(self, x: jax.Array, *params: Any) -> jax.Array:
+    def __call__(self, x: jax.Array, *params: jax.Array) -> jax.Array:
         return x * jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + self.eps)
 
 
@@ -32,7 +31,7 @@ class Deinterleave(Step):
 
     size: int
 
-    def __call__(self, x: jax.Array, *params: Any) -> jax.Array:
+    def __call__(self, x: jax.Array, *params: jax.Array) -> jax.Array:
         pairs, rest = divmod(x.shape[-1], 2 * self.size)
         if rest:
             raise ValueError(
@@ -48,7 +47,7 @@ class SiTUGate(Step):
     beta1: float
     beta2: float
 
-    def __call__(self, x: jax.Array, *params: Any) -> jax.Array:
+    def __call__(self, x: jax.Array, *params: jax.Array) -> jax.Array:
         if x.shape[-1] % 2:
             raise ValueError(f"SiTUGLU splits its input in halves, so it needs an even width; got {x.shape[-1]}.")
         a, b = jnp.split(x, 2, axis=-1)
@@ -59,7 +58,7 @@ class SiTUGate(Step):
 class _Function(Step):
     function: Callable[..., jax.Array]
 
-    def __call__(self, x: jax.Array, *params: Any) -> jax.Array:
+    def __call__(self, x: jax.Array, *params: jax.Array) -> jax.Array:
         y = self.function(x, *params)
         if y.shape[:-1] != x.shape[:-1]:
             raise ValueError(
@@ -103,7 +102,8 @@ class ExactGelu(Step):
     def parts(self) -> int:
         return 2 if self.gated else 1
 
-    def __call__(self, x: jax.Array, *params: Any) -> jax.Array:
-        a, *gate = jnp.split(x, self.parts, axis=-1)
-        a = jax.nn.gelu(a, approximate=False)
-        return a * gate[0] if gate else a
+    def __call__(self, x: jax.Array, *params: jax.Array) -> jax.Array:
+        if not self.gated:
+            return jax.nn.gelu(x, approximate=False)
+        a, b = jnp.split(x, 2, axis=-1)
+        return jax.nn.gelu(a, approximate=False) * b

@@ -37,7 +37,7 @@ def execute(nodes: Sequence[Node], x: ArrayLike, *extra_inputs: ArrayLike) -> Re
         run, nodes = next_run(nodes, value.dtype)
         run, nodes = _with_epilogue(run, nodes, value)
         value = _execute_run(run, value, inputs, outputs)
-    return (value, *outputs) if outputs else value  # type: ignore[return-value]
+    return (value, *outputs) if outputs else value  # type: ignore[return-value, arg-type]
 
 
 def _call_unfused(node: Unfused, x: ArrayLike | Result, inputs: list[ArrayLike], outputs: list[jax.Array]) -> Result:

@@ -40,44 +40,72 @@ class Plan:
 
 def make_plan(nodes: Sequence[Node], dtype: DTypeLike) -> Plan:
     """The plan for an input of `dtype` in the current scope. An `Unfused` node is taken to keep its input's type."""
-    forward: list[list[str]] = []
-    mirrored: list[list[str]] = []  # the backward passes, last first
+    passes = _Passes()
     dtype = jnp.dtype(dtype)
     while nodes:
         if isinstance(nodes[0], Unfused):
-            forward.append([nodes[0].name])
-            mirrored.append([nodes[0].name])
+            passes.start(nodes[0].name)
             nodes = nodes[1:]
         else:
             run, nodes = next_run(nodes, dtype)
             dtype = run.dtype
-            _describe(run, forward, mirrored)
-    backward = [names[::-1] for names in reversed(mirrored)]
-    return Plan(*(tuple(" + ".join(names) for names in passes if names) for passes in (forward, backward)))
+            passes.add_run(run)
+    backward = [names[::-1] for names in reversed(passes.mirrored)]
+    return Plan(_joined(passes.forward), _joined(backward))
 
 
-def _describe(run: Run, forward: list[list[str]], mirrored: list[list[str]]) -> None:
-    forward.append([])
-    mirrored.append([run.fork.name] if run.fork else [])
-    after_product = False
-    for part in run.parts:
-        named = False
-        for op in part.sequence:
-            if isinstance(op, Product):
-                mode = Mode.of(op)
-                forward[-1] += ["quantize"] if mode.in_fp8("fprop") else []
-                forward += [[part.name], []]
-                mirrored += [[part.name], ["quantize"] if mode.in_fp8("dgrad") or mode.in_fp8("wgrad") else []]
-            elif after_product and isinstance(op.step, AddBias):
-                forward[-2].append("bias")
-                mirrored[-1].append("bias")
-            elif not named:
-                forward[-1].append(part.name)
-                mirrored[-1].append(part.name)
-                named = True
-            after_product = isinstance(op, Product)
-    if isinstance(run.end, Add):
-        forward[-2 if run.multiplies and not forward[-1] else -1].append(run.end.name)
-    elif isinstance(run.end, Rounding) and run.end.mode.recipe is not None and not run.end.mode.calibrating:
-        forward[-1] += [run.end.name] if run.end.forward else []
-        mirrored[-1] += [run.end.name] if run.end.backward else []
+def _joined(passes: Sequence[Sequence[str]]) -> tuple[str, ...]:
+    return tuple(" + ".join(names) for names in passes if names)
+
+
+@dataclasses.dataclass
+class _Passes:
+    """The names of what each pass does. `mirrored` has the backward passes, in the order of the forward ones."""
+
+    forward: list[list[str]] = dataclasses.field(default_factory=list)
+    mirrored: list[list[str]] = dataclasses.field(default_factory=list)
+
+    def start(self, *names: str) -> None:
+        self.forward.append(list(names))
+        self.mirrored.append(list(names))
+
+    def add_run(self, run: Run) -> None:
+        self.start()
+        if run.fork:
+            self.mirrored[-1].append(run.fork.name)
+        follows_product = False
+        for part in run.parts:
+            is_named = False
+            for link in part.sequence:
+                if isinstance(link, Product):
+                    self._add_product(part.name, Mode.of(link))
+                elif follows_product and isinstance(link.step, AddBias):
+                    self.forward[-2].append("bias")
+                    self.mirrored[-1].append("bias")
+                elif not is_named:
+                    self.forward[-1].append(part.name)
+                    self.mirrored[-1].append(part.name)
+                    is_named = True
+                follows_product = isinstance(link, Product)
+        if isinstance(run.end, Add):
+            ends_in_product = run.multiplies and not self.forward[-1]
+            self.forward[-2 if ends_in_product else -1].append(run.end.name)
+        elif isinstance(run.end, Rounding):
+            self._add_rounding(run.end)
+
+    def _add_product(self, name: str, mode: Mode) -> None:
+        """A product is a pass of its own. Its input is cast in the pass before, and its gradient in the one after."""
+        if mode.in_fp8("fprop"):
+            self.forward[-1].append("quantize")
+        self.start(name)
+        self.start()
+        if mode.in_fp8("dgrad") or mode.in_fp8("wgrad"):
+            self.mirrored[-1].append("quantize")
+
+    def _add_rounding(self, rounding: Rounding) -> None:
+        if rounding.mode.recipe is None or rounding.mode.calibrating:
+            return
+        if rounding.forward:
+            self.forward[-1].append(rounding.name)
+        if rounding.backward:
+            self.mirrored[-1].append(rounding.name)

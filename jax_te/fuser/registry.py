@@ -3,21 +3,23 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
+
+Operation = TypeVar("Operation")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Fusion:
     pattern: tuple[type, ...]
-    fuse: Callable[..., Any]
+    fuse: Callable[..., object]
 
 
 _registered = jax.make_user_context(())  # part of the key of compiled programs
 
 
-def register_fusion(pattern: Sequence[type], fuse: Callable[..., Any]) -> contextlib.ExitStack:
+def register_fusion(pattern: Sequence[type], fuse: Callable[..., object]) -> contextlib.ExitStack:
     """Replace each run of operations that matches `pattern` by a fused one of your own.
 
     The replacement must compute the same. It serves both passes: use `jax.custom_vjp` for a backward pass of your
@@ -42,19 +44,27 @@ def register_fusion(pattern: Sequence[type], fuse: Callable[..., Any]) -> contex
         raise TypeError(f"pattern must be a sequence of classes, such as (ops.Bias, ops.ReLU); got {pattern!r}.")
     if not callable(fuse):
         raise TypeError(f"fuse must be a function of the matched operations; got {fuse!r}.")
-    fusion, handle = _Fusion(tuple(pattern), fuse), contextlib.ExitStack()
+    fusion = _Fusion(tuple(pattern), fuse)
+
+    def remove() -> None:
+        _registered.set_global(tuple(other for other in _registered.value if other is not fusion))
+
     _registered.set_global((*_registered.value, fusion))
-    handle.callback(lambda: _registered.set_global(tuple(other for other in _registered.value if other is not fusion)))
+    handle = contextlib.ExitStack()
+    handle.callback(remove)
     return handle
 
 
-def apply_fusions(operations: Sequence[Any]) -> list[Any]:
+def apply_fusions(operations: Sequence[Operation]) -> list[Operation]:
     result = list(operations)
     for fusion in _registered.value:
-        start, size = 0, len(fusion.pattern)
+        size = len(fusion.pattern)
+        start = 0
         while start + size <= len(result):
-            run = result[start : start + size]
-            if all(map(isinstance, run, fusion.pattern)) and (fused := fusion.fuse(*run)) is not None:
-                result[start : start + size] = [fused]
+            matched = result[start : start + size]
+            if all(map(isinstance, matched, fusion.pattern)):
+                fused = fusion.fuse(*matched)
+                if fused is not None:
+                    result[start : start + size] = [fused]
             start += 1
     return result

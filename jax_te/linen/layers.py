@@ -63,7 +63,7 @@ class _Layer(nn.Module):
         for _, part in nnx.iter_modules(layer):
             if isinstance(part, tenn.ops.Dropout):
                 part.deterministic = getattr(self, "deterministic", False)
-                part.rngs = nnx.static(lambda: self.make_rng("dropout"))
+                part.rngs = nnx.static(lambda: self.make_rng("dropout"))  # type: ignore[assignment]
             elif isinstance(part, tenn.GroupBatchNorm) and initializing:
                 part.use_running_average = True  # `init` needs no mesh, and leaves the statistics at their start
 

@@ -2,7 +2,6 @@
 
 import numbers
 from collections.abc import Collection, Mapping
-from typing import Any
 
 _SHARDING = "Shard the parameters with nnx.with_partitioning initializers, and run under a mesh."
 _OVERLAP = "XLA schedules communication itself."
@@ -12,7 +11,7 @@ _STATIC = "XLA compiles for the shapes of each call."
 _RENAMED = {"bias": "use_bias", "params_dtype": "param_dtype", "hidden_size": "normalized_shape"}
 
 # What to do instead, and TE's default for each argument, which asks for nothing and so is accepted.
-_GROUPS: dict[str, dict[str, Any]] = {
+_GROUPS: dict[str, dict[str, object]] = {
     _SHARDING: {
         "tp_group": None,
         "tp_size": 1,
@@ -88,7 +87,7 @@ _GROUPS: dict[str, dict[str, Any]] = {
 UNSUPPORTED = {name: (default, advice) for advice, group in _GROUPS.items() for name, default in group.items()}
 
 
-def refuse(owner: object, arguments: Mapping[str, Any], **defaults: Any) -> None:
+def refuse(owner: object, arguments: Mapping[str, object], **defaults: object) -> None:
     """Raise for each of `arguments` that asks for something. `defaults` are TE's where `owner` has its own."""
     layer = type(owner).__name__
     for name, value in arguments.items():
@@ -101,18 +100,18 @@ def refuse(owner: object, arguments: Mapping[str, Any], **defaults: Any) -> None
             raise NotImplementedError(f"{layer} does not support {name}={value!r}. {advice}")
 
 
-def check_sizes(**sizes: Any) -> None:
+def check_sizes(**sizes: object) -> None:
     for name, size in sizes.items():
         if isinstance(size, bool) or not isinstance(size, numbers.Integral) or int(size) < 1:
             raise ValueError(f"{name} must be a positive integer; got {size!r}.")
 
 
-def check_choice(name: str, value: Any, choices: Collection[str | None]) -> None:
+def check_choice(name: str, value: object, choices: Collection[str | None]) -> None:
     if value not in tuple(choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
 
 
-def check_eps(name: str, eps: Any) -> float:
+def check_eps(name: str, eps: object) -> float:
     if isinstance(eps, bool) or not isinstance(eps, numbers.Real) or not 0 <= float(eps) < float("inf"):
         raise ValueError(f"{name} must be a finite number of at least 0; got {eps!r}.")
     return float(eps)

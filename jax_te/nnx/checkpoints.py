@@ -127,7 +127,7 @@ def restore(
     adapted = _check_fit(stored, {path: wanted[path] for path in wanted.keys() - fresh}, found, adapt_fp8_state)
     for path in adapted & found.keys() & targets.keys():  # read in its stored shape, and resized afterwards
         sharding = getattr(targets[path], "sharding", None)
-        targets[path] = jax.ShapeDtypeStruct(found[path].shape, targets[path].dtype, sharding=sharding)
+        targets[path] = jax.ShapeDtypeStruct(found[path].shape, targets[path].dtype, sharding=sharding)  # type: ignore[assignment]
     values = stored.read({path: target for path, target in targets.items() if path in found})
     values |= _scales_under_recipes(nodes, values, targets, stored)
 

@@ -28,7 +28,7 @@ _FOR_PARAMETERS = 0x297A2D39
 class CompactAdamState(NamedTuple):
     """`nu` is bfloat16. `ratio` has the bytes of `mu / sqrt(nu)` in FP8, so each value of `mu` has its own scale."""
 
-    count: ArrayLike
+    count: ArrayLike  # type: ignore[assignment]  # Optax's name, which hides a method of tuples
     ratio: optax.Updates
     nu: optax.Updates
 

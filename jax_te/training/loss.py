@@ -119,9 +119,9 @@ def linear_cross_entropy(
     if mode.is_plain and mode.calibrating:
         calibrate(product, mode, _without_masked(operands, vocabulary, ignore_index).x)
     if _runs_hopper_kernels(x, weight, layout):
-        operands = operands._replace(
-            weight=padded(weight, _ALIGNMENT), bias=None if bias is None else padded(bias, _ALIGNMENT)
-        )  # type: ignore[arg-type]
+        operands = operands._replace(weight=padded(weight, _ALIGNMENT))  # type: ignore[arg-type]
+        if bias is not None:
+            operands = operands._replace(bias=padded(bias, _ALIGNMENT))
     if explicit_axes.in_use():
         spec = jax.P(*explicit_axes.spec_of(x)[:-1]) if reduction == "none" else jax.P()
         return explicit_axes.run_automatically(run, spec, operands, state)
@@ -300,9 +300,15 @@ class _LossRule(Rule):
         else:
             made = on_devices(self.settings, self.layout, needs, tokens, weight, operands.bias, mode.scales(state))
         seen_weight = mode.observe(state, "weight", weight.amax, functools.partial(in_high_precision, operands.weight))
-        seen_input, seen_gradient = made.seen
-        of_weight = made.table.T if needs.wgrad else None
-        return _Results(made.losses, made.x, of_weight, made.bias, seen_input, seen_weight, seen_gradient)
+        return _Results(
+            losses=made.per_token.losses,
+            of_x=made.per_token.of_x,
+            of_weight=None if made.sums.of_table is None else made.sums.of_table.T,
+            of_bias=made.sums.of_bias,
+            seen_input=made.seen.x,
+            seen_weight=seen_weight,
+            seen_gradient=made.seen.gradient,
+        )
 
 
 def _gain(x: jax.Array) -> float:

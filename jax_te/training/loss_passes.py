@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +14,16 @@ from jax.typing import DTypeLike
 from jax_te.backend import devices, manual_axes
 from jax_te.backend.labels import label
 from jax_te.backend.layout import Axes, Layout
+from jax_te.functional.indices import is_within
 from jax_te.kernels import cast, softmax
 from jax_te.kernels.matmul import evaluate
 from jax_te.kernels.softmax_steps import Softmax, SoftmaxGradient
-from jax_te.kernels.steps import BoundStep, run_in_float32
+from jax_te.kernels.steps import BoundStep, Steps, run_in_float32
 from jax_te.products.product import Mode, Needs, Observation
 from jax_te.products.sharded.per_device import DeviceMode, reported, spec_along
 from jax_te.quantization.formats import Role
 from jax_te.quantization.operand import Operand, Request
+from jax_te.scaling.state import ScalingState
 
 _MOST_LOGITS = 1 << 30  # in one chunk
 _MOST_UNROLLED = 4  # chunks; a loop would have to clear the kernel's gradient first, and copy it in each turn
@@ -29,19 +32,41 @@ _MOST_UNROLLED = 4  # chunks; a loop would have to clear the kernel's gradient f
 class Tokens(NamedTuple):
     """`x` and, with its leading axes, the `labels` and the `cotangents` of the losses, if gradients are wanted."""
 
-    x: Any
-    labels: Any
-    cotangents: Any
+    x: jax.Array
+    labels: jax.Array
+    cotangents: jax.Array | None
+
+
+class PerToken(NamedTuple):
+    """Each token's loss, and the gradient of its features if that was made."""
+
+    losses: jax.Array
+    of_x: jax.Array | None
+
+
+class Sums(NamedTuple):
+    """The gradients that add up over tokens: that of the transposed kernel, and that of the bias."""
+
+    of_table: jax.Array | None
+    of_bias: jax.Array | None
+
+
+class Seen(NamedTuple):
+    """What the casts saw of the features, and of the logits' gradient."""
+
+    x: Observation
+    gradient: Observation
 
 
 class Made(NamedTuple):
-    """Each token's loss; the gradients of `x`, of the transposed kernel and of the bias; what the casts saw."""
+    """The results of a pass over some tokens."""
 
-    losses: Any
-    x: Any
-    table: Any
-    bias: Any
-    seen: Any
+    per_token: PerToken
+    sums: Sums
+    seen: Seen
+
+
+_ChunkResults = tuple[Sums, tuple[PerToken, Seen]]  # what a scan carries, and what it stacks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,61 +79,93 @@ class Pass:
     chunks: int | None
     shared: Axes = ()
 
-    def __call__(self, tokens: Tokens, weight: Operand, bias: Any, state: Any, needs: Needs) -> Made:
-        mode, dtype, leading = self.mode, tokens.x.dtype, tokens.labels.shape
-        count, (features, columns) = tokens.labels.size, _shape_of(weight)
+    def __call__(
+        self, tokens: Tokens, weight: Operand, bias: jax.Array | None, state: ScalingState, needs: Needs
+    ) -> Made:
+        count = tokens.labels.size
+        leading = tokens.labels.shape
+        features, vocabulary = _shape_of(weight)
+        chunks = self.chunks or _default_chunks(count, features, vocabulary)
+        chunks = max(min(chunks, count), 1)
+        cut = jax.tree.map(lambda array: _cut(array, leading, chunks), tokens)
 
-        def quantized(role: Role, steps: Any, values: jax.Array, sums: bool = False) -> tuple[Operand, Observation]:
-            request = dataclasses.replace(mode.request(role, needs, dtype), column_sum=sums)
+        one_chunk = functools.partial(self._one_chunk, weight, bias, state, needs)
+        if chunks <= _MOST_UNROLLED and devices.target_of(tokens).compute_capability:
+            sums, (per_token, seen) = _unrolled(one_chunk, cut)
+        else:
+            zeros = Sums(
+                of_table=jnp.zeros((vocabulary, features), jnp.float32) if needs.wgrad else None,
+                of_bias=jnp.zeros(bias.shape, jnp.float32) if needs.dgrad and bias is not None else None,
+            )
+            zeros = manual_axes.vary(zeros, manual_axes.varying(tokens))
+            sums, (per_token, seen) = jax.lax.scan(one_chunk, zeros, cut)
+        per_token = jax.tree.map(lambda array: _joined(array, leading), per_token)
+        return Made(per_token, sums, Seen(*map(_of_all_chunks, seen)))
+
+    def _one_chunk(
+        self, weight: Operand, bias: jax.Array | None, state: ScalingState, needs: Needs, sums: Sums, chunk: Tokens
+    ) -> _ChunkResults:
+        """The chunk's logits and losses and, while the logits exist, its part of the gradients."""
+        mode = self.mode
+        dtype = chunk.x.dtype
+
+        def quantized(role: Role, steps: Steps, values: jax.Array, column_sum: bool) -> tuple[Operand, Observation]:
+            request = dataclasses.replace(mode.request(role, needs, dtype), column_sum=column_sum)
             with label(kind="quantize", role=role):
                 operand = cast.forward(steps, values, mode.scales(state), request)
             return operand, mode.observe(state, role, operand.amax, functools.partial(run_in_float32, steps, values))
 
-        def one_chunk(totals: tuple[Any, Any], chunk: Tokens) -> Any:
-            (of_table, of_bias), (x, of_input) = totals, quantized("input", (), chunk.x)
-            logits = evaluate(mode.multiply("fprop", x, weight, dtype, bias))
-            losses, steps = self._losses(logits, chunk.labels, chunk.cotangents)
-            if steps is None:
-                return totals, (losses, None, (of_input, Observation()))
-            gradient, of_gradient = quantized("grad_output", steps, logits, bias is not None)
-            gradient = mode.flag_overflow(gradient, of_input)
-            if needs.wgrad:
-                of_table = evaluate(mode.multiply("wgrad", gradient, x, jnp.float32, addend=of_table))
-            totals = of_table, gradient.column_sum if of_bias is None else of_bias + gradient.column_sum
-            return totals, (losses, evaluate(mode.multiply("dgrad", gradient, weight, dtype)), (of_input, of_gradient))
+        x, seen_x = quantized("input", (), chunk.x, column_sum=False)
+        logits = evaluate(mode.multiply("fprop", x, weight, dtype, bias))
+        losses, to_gradient = self._losses(logits, chunk.labels, chunk.cotangents)
+        if to_gradient is None:
+            return sums, (PerToken(losses, None), Seen(seen_x, Observation()))
 
-        chunks = max(min(self.chunks or _default_chunks(count, features, columns), count), 1)
-        cut = jax.tree.map(lambda array: _cut(array.reshape(count, *array.shape[len(leading) :]), chunks), tokens)
-        if chunks <= _MOST_UNROLLED and devices.target_of(tokens).compute_capability:
-            totals, (*rows, seen) = _unrolled(one_chunk, (None, None), cut)
-        else:
-            shapes = (
-                (columns, features) if needs.wgrad else None,
-                bias.shape if needs.dgrad and bias is not None else None,
-            )
-            zeros: Any = tuple(shape and jnp.zeros(shape, jnp.float32) for shape in shapes)
-            totals, (*rows, seen) = jax.lax.scan(one_chunk, manual_axes.vary(zeros, manual_axes.varying(tokens)), cut)
-        losses, of_x = jax.tree.map(lambda each: _joined(each, count).reshape(*leading, *each.shape[2:]), rows)
-        return Made(losses, of_x, totals[0], totals[1], tuple(map(_of_all_chunks, seen)))
+        gradient, seen_gradient = quantized("grad_output", to_gradient, logits, column_sum=bias is not None)
+        gradient = mode.flag_overflow(gradient, seen_x)
+        of_table = sums.of_table
+        if needs.wgrad:
+            of_table = evaluate(mode.multiply("wgrad", gradient, x, jnp.float32, addend=of_table))
+        of_bias = gradient.column_sum
+        if of_bias is not None and sums.of_bias is not None:
+            of_bias = sums.of_bias + of_bias
+        of_x = evaluate(mode.multiply("dgrad", gradient, weight, dtype))
+        return Sums(of_table, of_bias), (PerToken(losses, of_x), Seen(seen_x, seen_gradient))
 
-    def _losses(self, logits: jax.Array, labels: jax.Array, cotangent: jax.Array | None) -> tuple[jax.Array, Any]:
+    def _losses(
+        self, logits: jax.Array, labels: jax.Array, cotangent: jax.Array | None
+    ) -> tuple[jax.Array, Steps | None]:
         """The tokens' losses and, given their `cotangent`, the steps from the logits to their gradient."""
-        width = self.over.width
-        validity = jnp.where(
-            (labels >= 0) & (labels < width * (jax.lax.axis_size(self.shared) if self.shared else 1)), 1, jnp.nan
-        )
-        labels = labels - width * jax.lax.axis_index(self.shared) if self.shared else labels
-        with label(kind="softmax"):
-            total, of_label = softmax.logsumexp_and_label(self.over, logits, labels)
+        vocabulary = self.over.width
+        own_labels = labels  # as columns of this device's logits
         if self.shared:
-            own = jnp.stack([total, jnp.where((labels >= 0) & (labels < width), of_label, 0)])
-            totals, of_labels = jax.lax.all_gather(own, self.shared, axis=1)
-            total, of_label = jax.nn.logsumexp(totals, axis=0), of_labels.sum(0)
-        losses = (total - of_label + (self.z_loss * total * total if self.z_loss else 0)) * validity
+            vocabulary *= jax.lax.axis_size(self.shared)
+            own_labels = labels - self.over.width * jax.lax.axis_index(self.shared)
+        one_or_nan = jnp.where(is_within(labels, vocabulary), 1, jnp.nan)
+
+        logsumexp, label_logit = self._logsumexp_and_label(logits, own_labels)
+        losses = logsumexp - label_logit
+        if self.z_loss:
+            losses += self.z_loss * logsumexp * logsumexp
+        losses *= one_or_nan
         if cotangent is None:
             return losses, None
-        of_total = cotangent * validity * (1 + 2 * self.z_loss * total if self.z_loss else 1)
-        return losses, (BoundStep(SoftmaxGradient(self.over), (total, of_total, -cotangent, labels)),)
+
+        of_logsumexp = cotangent * one_or_nan
+        if self.z_loss:
+            of_logsumexp *= 1 + 2 * self.z_loss * logsumexp
+        params = (logsumexp, of_logsumexp, -cotangent, own_labels)
+        return losses, (BoundStep(SoftmaxGradient(self.over), params),)
+
+    def _logsumexp_and_label(self, logits: jax.Array, own_labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Each token's `logsumexp` over the whole vocabulary, and the logit of its label."""
+        with label(kind="softmax"):
+            logsumexp, label_logit = softmax.logsumexp_and_label(self.over, logits, own_labels)
+        if not self.shared:
+            return logsumexp, label_logit
+        label_logit = jnp.where(is_within(own_labels, self.over.width), label_logit, 0)
+        logsumexps, label_logits = jax.lax.all_gather(jnp.stack([logsumexp, label_logit]), self.shared, axis=1)
+        return jax.nn.logsumexp(logsumexps, axis=0), label_logits.sum(0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -118,67 +175,102 @@ class _HeadMode(DeviceMode):
     def request(self, role: Role, needs: Needs, dtype: DTypeLike) -> Request:
         if self.is_delayed:  # no FP8 rows leave this device, so it measures an unset scale by itself
             return super().request(role, needs, dtype)
-        shared = (*self.layout.batch, *self.layout.context), self.layout.tensor if role == "grad_output" else ()
-        return dataclasses.replace(super().request(role, needs, dtype), shared=shared)
+        row_axes = (*self.layout.batch, *self.layout.context)
+        column_axes = self.layout.tensor if role == "grad_output" else ()
+        return dataclasses.replace(super().request(role, needs, dtype), shared=(row_axes, column_axes))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def on_devices(
-    whole: Pass, layout: Layout, needs: Needs, tokens: Tokens, weight: Operand, bias: Any, scales: Any
+    whole: Pass,
+    layout: Layout,
+    needs: Needs,
+    tokens: Tokens,
+    weight: Operand,
+    bias: jax.Array | None,
+    scales: jax.Array | None,
 ) -> Made:
     """Each device takes its own tokens; those along `layout.tensor` take the same ones, and share the vocabulary."""
-    rank, tensor = tokens.labels.ndim, layout.tensor or None
-    over = dataclasses.replace(whole.over, width=whole.over.width // layout.size(layout.tensor))
-    own = Pass(_HeadMode(**vars(whole.mode), layout=layout), over, whole.z_loss, whole.chunks, layout.tensor)
-    gathered, shares = layout.spec(rank, gathered=True), jax.P(tensor)
+    rank = tokens.labels.ndim
+    tensor = layout.tensor or None
+    own_pass = dataclasses.replace(
+        whole,
+        mode=_HeadMode(**vars(whole.mode), layout=layout),
+        over=dataclasses.replace(whole.over, width=whole.over.width // layout.size(layout.tensor)),
+        shared=layout.tensor,
+    )
+    by_tokens = layout.spec(rank, gathered=True)
+    by_vocabulary = jax.P(tensor)
 
-    def local(tokens: Tokens, weight: Operand, bias: Any, scales: Any) -> Made:
-        made = own(tokens, weight, bias, scales, needs)
-        if tensor and made.x is not None:
-            made = made._replace(x=jax.lax.psum_scatter(made.x, tensor, scatter_dimension=min(rank - 1, 1), tiled=True))
-        seen = tuple(each if each.amax is None else reported(whole.mode, each, layout.axes) for each in made.seen)
-        of_table, of_bias = layout.summed((made.table, made.bias), (shares, shares))
-        return made._replace(table=of_table, bias=of_bias, seen=seen)
+    def report(seen: Observation) -> Observation:
+        return seen if seen.amax is None else reported(whole.mode, seen, layout.axes)
 
-    plain: Any = None if weight.plain is None else jax.P(None, tensor)
-    forms = Operand(spec_along(weight.rowwise, 1, tensor), spec_along(weight.columnwise, 0, tensor), plain)
-    in_specs = gathered, forms, shares, jax.P()
-    run = layout.on_each_device(local, in_specs, Made(gathered, layout.spec(rank), shares, shares, jax.P()))
+    def local(tokens: Tokens, weight: Operand, bias: jax.Array | None, scales: ScalingState) -> Made:
+        per_token, sums, seen = own_pass(tokens, weight, bias, scales, needs)  # a device's state is its scales
+        if tensor and per_token.of_x is not None:
+            of_x = jax.lax.psum_scatter(per_token.of_x, tensor, scatter_dimension=min(rank - 1, 1), tiled=True)
+            per_token = per_token._replace(of_x=of_x)
+        seen = Seen(*map(report, seen))
+        sums = Sums(*layout.summed(tuple(sums), (by_vocabulary, by_vocabulary)))
+        return Made(per_token, sums, seen)
+
+    weight_specs = Operand(
+        rowwise=spec_along(weight.rowwise, 1, tensor),
+        columnwise=spec_along(weight.columnwise, 0, tensor),
+        plain=None if weight.plain is None else jax.P(None, tensor),  # type: ignore[arg-type]
+    )
+    in_specs = (by_tokens, weight_specs, by_vocabulary, jax.P())
+    out_specs = Made(PerToken(by_tokens, layout.spec(rank)), by_vocabulary, jax.P())  # type: ignore[arg-type]
+    run = layout.on_each_device(local, in_specs, out_specs)
     return run(tokens, dataclasses.replace(weight, amax=None), bias, scales)
 
 
 def _shape_of(weight: Operand) -> tuple[int, ...]:
-    form: Any = weight.plain if weight.columnwise is None else weight.columnwise.data.T
-    return form.shape
+    """`[features, vocabulary]`."""
+    if weight.columnwise is not None:
+        return weight.columnwise.data.shape[::-1]
+    assert weight.plain is not None
+    return weight.plain.shape
 
 
 def _default_chunks(tokens: int, features: int, vocabulary: int) -> int:
     """Each chunk costs a pass over the kernel's gradient, so logits that are smaller than that are a poor bargain."""
-    wanted = min(4 if tokens >= 8192 else 8, max(tokens // max(features, 1), 2))
-    return max(wanted, -(-tokens * vocabulary // _MOST_LOGITS))
+    most = 4 if tokens >= 8192 else 8
+    wanted = min(max(tokens // max(features, 1), 2), most)
+    needed = math.ceil(tokens * vocabulary / _MOST_LOGITS)
+    return max(wanted, needed)
 
 
-def _cut(rows: jax.Array, chunks: int) -> jax.Array:
-    """A chunk takes every nth token, so that it has an equal share of each device's."""
-    rows = jnp.pad(rows, [(0, -len(rows) % chunks)] + [(0, 0)] * (rows.ndim - 1))
-    return rows.reshape(len(rows) // chunks, chunks, *rows.shape[1:]).swapaxes(0, 1)
+def _cut(array: jax.Array, leading: tuple[int, ...], chunks: int) -> jax.Array:
+    """From `[*leading, ...]` to `[chunks, tokens, ...]`.
+
+    A chunk takes every nth token, so that it has an equal share of each device's.
+    """
+    trailing = array.shape[len(leading) :]
+    rows = array.reshape(math.prod(leading), *trailing)
+    rows = jnp.pad(rows, [(0, -len(rows) % chunks)] + [(0, 0)] * len(trailing))
+    return rows.reshape(len(rows) // chunks, chunks, *trailing).swapaxes(0, 1)
 
 
-def _unrolled(step: Callable[[Any, Any], Any], carried: Any, stacked: Any) -> Any:
-    """`jax.lax.scan` without the loop, so what is carried may start as None."""
-    results: list[Any] = []
-    for index in range(len(jax.tree.leaves(stacked)[0])):
-        given = jax.tree.map(operator.itemgetter(index), stacked)
-        carried, result = step(carried, given)
-        # Otherwise XLA runs the turns side by side. It still drops what nothing uses.
-        carried, result, stacked = jax.lax.optimization_barrier((carried, result, stacked))
+def _joined(cut: jax.Array, leading: tuple[int, ...]) -> jax.Array:
+    """The inverse of `_cut`."""
+    chunks, tokens, *trailing = cut.shape
+    rows = cut.swapaxes(0, 1).reshape(chunks * tokens, *trailing)
+    return rows[: math.prod(leading)].reshape(*leading, *trailing)
+
+
+def _unrolled(one_chunk: Callable[[Sums, Tokens], _ChunkResults], cut: Tokens) -> _ChunkResults:
+    """`jax.lax.scan` without the loop, so that the sums need not start as zeros."""
+    sums = Sums(None, None)
+    results = []
+    for index in range(len(cut.labels)):
+        sums, result = one_chunk(sums, jax.tree.map(operator.itemgetter(index), cut))
+        # Otherwise XLA runs the chunks side by side. It still drops what nothing uses.
+        sums, result, cut = jax.lax.optimization_barrier((sums, result, cut))
         results.append(result)
-    return carried, jax.tree.map(lambda *each: jnp.stack(each), *results)
-
-
-def _joined(cut: jax.Array, tokens: int) -> jax.Array:
-    return cut.swapaxes(0, 1).reshape(cut.shape[0] * cut.shape[1], *cut.shape[2:])[:tokens]
+    return sums, jax.tree.map(lambda *of_chunks: jnp.stack(of_chunks), *results)
 
 
 def _of_all_chunks(seen: Observation) -> Observation:
-    return Observation(jax.tree.map(jnp.ravel, seen.amax), jax.tree.map(lambda each: each.sum(0), seen.statistics))
+    amax = jax.tree.map(jnp.ravel, seen.amax)
+    return Observation(amax, jax.tree.map(lambda of_chunks: of_chunks.sum(0), seen.statistics))

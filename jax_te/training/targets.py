@@ -15,14 +15,14 @@ class Targets(NamedTuple):
     labels: jax.Array
     weights: jax.Array | None
 
-    def count(self) -> jax.Array:
+    def that_count(self) -> jax.Array:
         if self.weights is None:
             return self.labels != IGNORED
         return (self.labels != IGNORED) & (self.weights != 0)
 
     def depend_on(self) -> jax.Array:
         """The tokens that a causal model can read for a label that counts."""
-        return jax.lax.cummax(self.count().astype(jnp.int32), axis=1, reverse=True) > 0
+        return jax.lax.cummax(self.that_count().astype(jnp.int32), axis=1, reverse=True) > 0
 
 
 def counted_targets(

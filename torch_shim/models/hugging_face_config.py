@@ -10,7 +10,6 @@ from torch_shim.errors import CheckpointError, abridged
 from torch_shim.models.tokenizer_files import TOKEN_SETTINGS
 
 
-
 def settings_for(config: LanguageModelConfig, earlier: Mapping[str, Any]) -> dict[str, Any]:
     """The config.json of this model. `earlier` is the one that it was loaded with, if any, and changes least."""
     if not earlier:

@@ -326,16 +326,10 @@ def _check_expressed(config: LanguageModelConfig, back: LanguageModelConfig) -> 
         scaling = of.rope_scaling
         if scaling and scaling.kind == "yarn":
             scaling = dataclasses.replace(scaling, attention_factor=round(scaling.magnitude, 9))
-        names: tuple[str, ...] = (
-            "activation",
-            "qkv_bias",
-            "proj_bias",
-            "mlp_bias",
-            "windows",
-            "post_norms",
-            "embedding_scale",
+        names = (
+            *("activation", "qkv_bias", "proj_bias", "mlp_bias", "windows", "post_norms", "embedding_scale"),
+            *("attention_softcap", "logit_softcap", "sliding_rotary_base"),
         )
-        names += ("attention_softcap", "logit_softcap", "sliding_rotary_base")
         routing = {"normalize_top_k": of.normalize_top_k} if of.num_experts else {}
         return {name: getattr(of, name) for name in names} | routing | {"rope_scaling": scaling}
 

@@ -1,6 +1,7 @@
 """A mixture of experts, with its router."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -101,7 +102,7 @@ class MixtureOfExperts(nnx.Module):
         self.capacity_factor = capacity_factor
         init = drawn_in_float32(init_method or DEFAULT_KERNEL_INIT)
         common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
-        experts = functools.partial(
+        experts: Callable[..., GroupedLinear] = functools.partial(
             GroupedLinear, num_experts, init_method=init, use_bias=use_bias, recipe=recipe, **common
         )
         self.layer_norm = make_norm(normalization, hidden_size, eps, zero_centered_gamma=zero_centered_gamma, **common)

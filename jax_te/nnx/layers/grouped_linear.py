@@ -1,7 +1,6 @@
 """The linear layer of a mixture of experts."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_te.nnx.arguments import check_sizes, refuse
 from jax_te.nnx.initializers import drawn_in_float32
 from jax_te.nnx.layers.linear import DEFAULT_KERNEL_INIT, DEFAULT_RECIPE, compute_dtype
+from jax_te.nnx.ops.operation import Output
 from jax_te.nnx.scaling import Scaling
 from jax_te.products.grouped import ragged_product
 from jax_te.recipes import Recipe
@@ -58,13 +58,18 @@ class GroupedLinear(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         recipe: Recipe | None = DEFAULT_RECIPE,
         rngs: nnx.Rngs,
-        **unsupported: Any,
+        **unsupported: object,
     ) -> None:
         refuse(self, unsupported)
         check_sizes(num_gemms=num_gemms, in_features=in_features, out_features=out_features)
-        self.num_gemms, self.in_features, self.out_features = num_gemms, in_features, out_features
-        self.return_bias, self.name, self.use_bias = return_bias, name, use_bias
-        self.dtype, self.param_dtype = dtype, param_dtype
+        self.num_gemms = num_gemms
+        self.in_features = in_features
+        self.out_features = out_features
+        self.return_bias = return_bias
+        self.name = name
+        self.use_bias = use_bias
+        self.dtype = dtype
+        self.param_dtype = param_dtype
         self.scaling = Scaling(recipe, (num_gemms,))
         shape = (num_gemms, in_features, out_features)
         kernel_init = drawn_in_float32(init_method or DEFAULT_KERNEL_INIT)
@@ -72,7 +77,7 @@ class GroupedLinear(nnx.Module):
         bias = nnx.Param(bias_init(rngs.params(), (num_gemms, out_features), param_dtype)) if use_bias else None
         self.bias = nnx.data(bias)
 
-    def __call__(self, x: ArrayLike, m_splits: ArrayLike | Sequence[int], **unsupported: Any) -> Any:
+    def __call__(self, x: ArrayLike, m_splits: ArrayLike | Sequence[int], **unsupported: object) -> Output:
         """`x` is `[..., in_features]`. Its rows, in order, go to the experts: `m_splits[i]` of them to expert i.
 
         `m_splits` may be traced, so a new routing compiles nothing. The rest is as in `te.ragged_dot`.
@@ -80,11 +85,15 @@ class GroupedLinear(nnx.Module):
         refuse(self, unsupported)
         x = jnp.asarray(x)
         dtype = compute_dtype(self.dtype, x, self.kernel, self.bias)
-        rows = jax.lax.collapse(jnp.atleast_2d(x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(dtype)), 0, -1)
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            x = x.astype(dtype)
+        rows = jax.lax.collapse(jnp.atleast_2d(x), 0, -1)
         bias = None if self.bias is None else self.bias[...]
         product = self.scaling.product(self.kernel[...])
         y = ragged_product(rows, product, None if self.return_bias else bias, m_splits, dtype)
         if self.scaling.adapter:
             y = self.scaling.adapter.after_ragged_dot(rows, y, m_splits)
         y = y.reshape(*x.shape[:-1], y.shape[-1])
-        return (y, None if bias is None else bias.astype(dtype)) if self.return_bias else y
+        if not self.return_bias:
+            return y
+        return y, None if bias is None else bias.astype(dtype)

@@ -16,20 +16,28 @@ from jax_te.nnx.arguments import check_sizes, refuse
 from jax_te.nnx.layers.linear import DEFAULT_KERNEL_INIT, DEFAULT_RECIPE, Linear
 from jax_te.nnx.ops.activations import input_width, make_activation
 from jax_te.nnx.ops.norms import make_norm
-from jax_te.nnx.ops.operation import Composite, linear_part, to_nodes
+from jax_te.nnx.ops.operation import Composite, Runnable, linear_part, to_nodes
 from jax_te.recipes import Recipe
 from jax_te.scaling.scope import current_scope
 
 
-def ending_in(layer: Linear, operations: Sequence[Any], return_bias: bool, last: Any = None) -> list[Any]:
-    """`operations`, then `layer`, or `last` in its place. With `return_bias` the bias is an extra output instead."""
+def bias_as_extra_output(layer: Linear) -> Unfused:
+    """For `return_bias`: a node that passes its input on, and adds the layer's bias to the extra outputs."""
 
     def emit(x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        return x, None if layer.bias is None else layer.bias[...].astype(layer.dtype or layer.bias[...].dtype)
+        if layer.bias is None:
+            return x, None
+        bias = layer.bias[...]
+        return x, bias.astype(layer.dtype or bias.dtype)
 
+    return Unfused("return_bias", emit, outputs=1)  # type: ignore[arg-type]
+
+
+def ending_in(layer: Linear, operations: Sequence[Runnable], return_bias: bool) -> list[Runnable]:
+    """`operations`, then `layer`. With `return_bias`, its bias is not added, but is the first extra output."""
     if return_bias:
-        return [Unfused("return_bias", emit, outputs=1), *operations, linear_part(layer, "Linear", with_bias=False)]
-    return [*operations, layer if last is None else last]
+        return [bias_as_extra_output(layer), *operations, linear_part(layer, "Linear", with_bias=False)]
+    return [*operations, layer]
 
 
 class LayerNormLinear(Composite, Linear):
@@ -79,21 +87,32 @@ class LayerNormLinear(Composite, Linear):
         param_dtype: DTypeLike = jnp.float32,
         recipe: Recipe | None = DEFAULT_RECIPE,
         rngs: nnx.Rngs,
-        **unsupported: Any,
+        **unsupported: object,
     ) -> None:
         refuse(self, unsupported)
         check_sizes(in_features=in_features, out_features=out_features)
         common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
         self.parameters_split = None if parameters_split is None else _split_sizes(parameters_split, out_features)
         self.layer_norm = make_norm(normalization, in_features, eps, zero_centered_gamma=zero_centered_gamma, **common)
-        inits: dict[str, Any] = {"kernel_init": init_method or DEFAULT_KERNEL_INIT, "bias_init": bias_init}
-        Linear.__init__(self, in_features, out_features, use_bias=use_bias, recipe=recipe, **inits, **common)
-        self.return_bias, self.return_layernorm_output, self.name = return_bias, return_layernorm_output, name
+        Linear.__init__(
+            self,
+            in_features,
+            out_features,
+            use_bias=use_bias,
+            recipe=recipe,
+            kernel_init=init_method or DEFAULT_KERNEL_INIT,
+            bias_init=bias_init,
+            **common,
+        )
+        self.return_bias = return_bias
+        self.return_layernorm_output = return_layernorm_output
+        self.name = name
 
     @untabulated
-    def operations(self) -> Sequence[Any]:
+    def operations(self) -> Sequence[Runnable]:
         fork = [Fork()] if self.return_layernorm_output else []
-        return ending_in(self, [self.layer_norm, *fork], self.return_bias, linear_part(self, "Linear"))
+        bias = [bias_as_extra_output(self)] if self.return_bias else []
+        return [*bias, self.layer_norm, *fork, linear_part(self, "Linear", with_bias=not self.return_bias)]
 
 
 def _split_sizes(split: Sequence[str] | Mapping[str, int], total: int) -> tuple[tuple[str, int], ...]:
@@ -143,7 +162,7 @@ class LayerNormMLP(Composite):
         init_method: nnx.Initializer | None = None,
         normalization: str = "LayerNorm",
         activation: str = "gelu",
-        activation_params: Mapping[str, Any] | None = None,
+        activation_params: Mapping[str, float] | None = None,
         output_layer_init_method: nnx.Initializer | None = None,
         return_layernorm_output: bool = False,
         zero_centered_gamma: bool = False,
@@ -154,7 +173,7 @@ class LayerNormMLP(Composite):
         param_dtype: DTypeLike = jnp.float32,
         recipe: Recipe | None = DEFAULT_RECIPE,
         rngs: nnx.Rngs,
-        **unsupported: Any,
+        **unsupported: object,
     ) -> None:
         refuse(self, unsupported)
         check_sizes(hidden_size=hidden_size, ffn_hidden_size=ffn_hidden_size)
@@ -165,15 +184,19 @@ class LayerNormMLP(Composite):
         width = input_width(self.activation, ffn_hidden_size)
         self.fc1 = linear(hidden_size, width, kernel_init=init_method or DEFAULT_KERNEL_INIT)
         self.fc2 = linear(ffn_hidden_size, hidden_size, kernel_init=output_layer_init_method or DEFAULT_KERNEL_INIT)
-        self.hidden_size, self.ffn_hidden_size, self.name = hidden_size, ffn_hidden_size, name
-        self.return_bias, self.return_layernorm_output = return_bias, return_layernorm_output
+        self.hidden_size = hidden_size
+        self.ffn_hidden_size = ffn_hidden_size
+        self.name = name
+        self.return_bias = return_bias
+        self.return_layernorm_output = return_layernorm_output
         self.checkpoint = checkpoint
 
     @untabulated
-    def operations(self) -> Sequence[Any]:
+    def operations(self) -> Sequence[Runnable]:
         fork = [Fork()] if self.return_layernorm_output else []
         operations = ending_in(self.fc2, [self.layer_norm, *fork, self.fc1, self.activation], self.return_bias)
         if not self.checkpoint or current_scope().calibrating:  # calibration writes state, which a replay may not
             return operations
         nodes = to_nodes(operations)
-        return [Unfused("LayerNormMLP, recomputed", jax.checkpoint(lambda x: execute(nodes, x)), *count_extras(nodes))]
+        recomputed = jax.checkpoint(functools.partial(execute, nodes))
+        return [Unfused("LayerNormMLP, recomputed", recomputed, *count_extras(nodes))]

@@ -22,7 +22,7 @@ DEFAULT_RECIPE = DelayedScaling()
 DEFAULT_KERNEL_INIT = nnx.initializers.normal(0.023)  # TE's
 
 
-def compute_dtype(dtype: DTypeLike | None, x: jax.Array, *params: Any) -> jnp.dtype:
+def compute_dtype(dtype: DTypeLike | None, x: jax.Array, *params: nnx.Variable | jax.Array | None) -> jnp.dtype:
     """Flax's rule: `dtype` if given, otherwise the type to which the input and parameters (or variables) promote."""
     if dtype is not None:
         return jnp.dtype(dtype)
@@ -72,11 +72,14 @@ class Linear(nnx.Module):
         kernel_metadata: Mapping[str, Any] | None = None,
         bias_metadata: Mapping[str, Any] | None = None,
         rngs: nnx.Rngs,
-        **unsupported: Any,
+        **unsupported: object,
     ) -> None:
         refuse(self, unsupported)
-        self.in_features, self.out_features, self.use_bias = in_features, out_features, use_bias
-        self.dtype, self.param_dtype = dtype, param_dtype
+        self.in_features = in_features
+        self.out_features = out_features
+        self.use_bias = use_bias
+        self.dtype = dtype
+        self.param_dtype = param_dtype
         self.scaling = Scaling(recipe)
         kernel = drawn_in_float32(kernel_init)(rngs.params(), (in_features, out_features), param_dtype)
         self.kernel: nnx.Variable = nnx.Param(kernel, **(kernel_metadata or {}))
@@ -97,9 +100,13 @@ class Linear(nnx.Module):
         )
         if product.weight.ndim != 2:
             raise ValueError(f"This kernel, {product.weight.shape}, is a stack of layers; call it under scan or vmap.")
-        return [product] if self.bias is None else [product, BoundStep(AddBias(), (self.bias[...],))]
+        if self.bias is None:
+            return [product]
+        return [product, BoundStep(AddBias(), (self.bias[...],))]
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         x = jnp.asarray(x)
         dtype = compute_dtype(self.dtype, x, self.kernel, self.bias)
-        return fused_dense(x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(dtype), self.links(), dtype)
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            x = x.astype(dtype)
+        return fused_dense(x, self.links(), dtype)

@@ -30,10 +30,10 @@ Options = Mapping[str, Any]  # keyword arguments of `DotProductAttention`'s call
 
 
 class Attended(NamedTuple):
-    """Attention's output before `proj`; and the forked input, or the norm's output if the layer returns that."""
+    """Attention's output before `proj`; and the layer's input, or the norm's output if the layer returns that."""
 
     heads: jax.Array
-    residual: jax.Array | None
+    residual: jax.Array
 
 
 class MultiheadAttention(nnx.Module):
@@ -155,7 +155,7 @@ class MultiheadAttention(nnx.Module):
         self.name = name
 
         common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
-        linear = functools.partial(
+        linear: Callable[..., Linear] = functools.partial(
             Linear, kernel_init=init_method or DEFAULT_KERNEL_INIT, use_bias=use_bias, recipe=recipe, **common
         )
         q_width = num_attention_heads * channels
@@ -263,7 +263,7 @@ class MultiheadAttention(nnx.Module):
     ) -> Attended:
         """All but `proj`, so that a block can fuse that product with its dropout and its residual.
 
-        With `fork`, the residual is `x` again. Its gradient is then added in the backward pass of the first norm.
+        With `fork`, the gradient of the residual is added in the backward pass of the first norm.
         """
         mask = self._mask(x, encoder_output, options)
         split = self._head_split(mask, rotary_pos_emb)
@@ -272,7 +272,7 @@ class MultiheadAttention(nnx.Module):
         if encoder_output is None:
             operations.append(split.node())  # type: ignore[arg-type]
         projected = run(operations, x)
-        residual = None
+        residual = x
         if fork or self.return_layernorm_output:
             projected, residual = projected
 

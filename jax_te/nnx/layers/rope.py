@@ -50,9 +50,12 @@ class RotaryPositionEmbedding(nnx.Module):
                 "seq_len_interpolation_factor and pretrained_max_position_embeddings work only together, and must be "
                 f"positive; got {interpolation}."
             )
-        self.dim, self.rotary_percent = dim, rotary_percent
-        self.rotary_base, self.interleaved = rotary_base, interleaved
-        self.seq_len_interpolation_factor, self.pretrained_max_position_embeddings = interpolation
+        self.dim = dim
+        self.rotary_percent = rotary_percent
+        self.rotary_base = rotary_base
+        self.interleaved = interleaved
+        self.seq_len_interpolation_factor = seq_len_interpolation_factor
+        self.pretrained_max_position_embeddings = pretrained_max_position_embeddings
 
     @property
     def inv_freq(self) -> jax.Array:

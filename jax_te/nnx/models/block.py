@@ -41,7 +41,8 @@ class DecoderBlock(nnx.Module):
         self, config: LanguageModelConfig, kind: LayerKind, recipe: Recipe | None, types: Types, rngs: nnx.Rngs
     ) -> None:
         self.self_attention = _attention(config, kind, recipe, types, rngs)
-        self.layernorm_mlp = (_experts if kind.has_experts else _dense_mlp)(config, recipe, types, rngs)
+        make_mlp = _experts if kind.has_experts else _dense_mlp
+        self.layernorm_mlp = make_mlp(config, recipe, types, rngs)
         self.post_attention_norm = nnx.data(_post_norm(config, types))
         self.post_mlp_norm = nnx.data(_post_norm(config, types))
         self.dropout = Dropout(config.hidden_dropout, rngs=rngs)
@@ -52,8 +53,8 @@ class DecoderBlock(nnx.Module):
         """The output, `[batch, length, hidden_size]` like `x`, and the load of the experts if there are any."""
         x = self._add_attention(x, angles, segment_ids, cache)
         if isinstance(self.layernorm_mlp, MixtureOfExperts):
-            return self._add_experts(x, segment_ids)
-        return self._add_mlp(x), None
+            return self._add_experts(self.layernorm_mlp, x, segment_ids)
+        return self._add_mlp(self.layernorm_mlp, x), None
 
     def _add_attention(
         self, x: jax.Array, angles: jax.Array | None, segment_ids: jax.Array | None, cache: KeyValueCache | None
@@ -64,15 +65,17 @@ class DecoderBlock(nnx.Module):
         y = self.self_attention.proj(heads)
         return x + self.dropout(recomputed_norm(self.post_attention_norm, y))
 
-    def _add_mlp(self, x: jax.Array) -> jax.Array:
+    def _add_mlp(self, mlp: LayerNormMLP, x: jax.Array) -> jax.Array:
         if self.post_mlp_norm is None:
-            return run([Fork(), self.layernorm_mlp, self.dropout, Add(joins=True)], x)
-        y, x = run([Fork(), self.layernorm_mlp], x)
+            return run([Fork(), mlp, self.dropout, Add(joins=True)], x)
+        y, x = run([Fork(), mlp], x)
         return x + self.dropout(recomputed_norm(self.post_mlp_norm, y))
 
-    def _add_experts(self, x: jax.Array, segment_ids: jax.Array | None) -> tuple[jax.Array, Load]:
+    def _add_experts(
+        self, experts: MixtureOfExperts, x: jax.Array, segment_ids: jax.Array | None
+    ) -> tuple[jax.Array, Load]:
         real = None if segment_ids is None else segment_ids != 0
-        y, load = self.layernorm_mlp(x, real)
+        y, load = experts(x, real)
         if self.post_mlp_norm is not None:
             y = recomputed_norm(self.post_mlp_norm, y)
         return x + self.dropout(y), load

@@ -1,7 +1,7 @@
 """The parts of a language model, and its forward pass. `LanguageModel` adds the checks and the public calls."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +57,7 @@ class Decoder(nnx.Module):
         check_recipe(recipe)
         self.config = config
         self.dtype = jnp.dtype(param_dtype if dtype is None else dtype)
-        self.origin: object = None  # torch_shim's note of the folder that the model was loaded from
+        self.origin: Any = None  # torch_shim's note of the folder that the model was loaded from
         types = Types(self.dtype, jnp.dtype(param_dtype))
 
         def table(rows: int) -> nnx.Embed:

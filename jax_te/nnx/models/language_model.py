@@ -201,7 +201,7 @@ class LanguageModel(Decoder):
         with jax.ensure_compile_time_eval():
             given = None if labels is None else as_int32(labels)
             targets = counted_targets(as_int32(known), given, weights, segment_ids)
-            counts = np.asarray(targets.count())
+            counts = np.asarray(targets.that_count())
             is_read = np.asarray(targets.depend_on())
         if segment_ids is not None:
             is_read = is_read & (segment_ids != 0)

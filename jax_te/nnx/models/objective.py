@@ -32,14 +32,14 @@ def loss(
 
     last_layer = model.run_layers(tokens, segment_ids)
     x, kernel = model.head_operands(last_layer.x)
-    in_fp8 = model.head_scaling is not None
-    with contextlib.nullcontext() if in_fp8 else autocast(enabled=False):
+    state = None if model.head_scaling is None else model.head_scaling.read()
+    with autocast(enabled=False) if state is None else contextlib.nullcontext():
         cross_entropy = linear_cross_entropy(
             x,
             kernel,
             targets.labels,
             weights=targets.weights,
-            state=model.head_scaling.read() if in_fp8 else None,
+            state=state,
             reduction="mean",
             softcap=config.logit_softcap,
             z_loss=z_loss,

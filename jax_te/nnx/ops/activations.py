@@ -324,7 +324,7 @@ _BY_NAME = {kind._name: kind for kind in (*_PLAIN, *_GATED)}
 def make_activation(name: str, params: Mapping[str, float] | None) -> ActivationOperation:
     """The operation for a layer's `activation` and `activation_params`."""
     check_choice("activation", name, _BY_NAME)
-    return _BY_NAME[name](**(params or {}))
+    return _BY_NAME[name](**(params or {}))  # type: ignore[arg-type]
 
 
 def input_width(activation: ActivationOperation, output_width: int) -> int:

@@ -19,7 +19,7 @@ from jax_te.products.rounding import Rounding
 from jax_te.recipes import Recipe
 
 
-def _uniform_within_fan_in(key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+def _uniform_within_fan_in(key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> jax.Array:
     bound = max(shape[-2], 1) ** -0.5
     return jax.random.uniform(key, shape, jnp.float32, -bound, bound).astype(dtype)
 
@@ -45,7 +45,8 @@ class Linear(linear.Linear):
     """
 
     def __init__(self, in_features: int, out_features: int, **options: Any) -> None:
-        super().__init__(in_features, out_features, **{"kernel_init": _uniform_within_fan_in, **options})
+        options.setdefault("kernel_init", _uniform_within_fan_in)
+        super().__init__(in_features, out_features, **options)
 
 
 class BasicLinear(linear.Linear):
@@ -95,15 +96,18 @@ class Bias(Operation):
         size: int,
         *,
         dtype: DTypeLike | None = None,
-        param_dtype: Any = jnp.float32,
+        param_dtype: DTypeLike = jnp.float32,
         bias_init: nnx.Initializer = nnx.initializers.zeros,
         rngs: nnx.Rngs | None = None,
-        **unsupported: Any,
+        **unsupported: object,
     ) -> None:
         refuse(self, unsupported)
         check_sizes(size=size)
-        self.size, self.dtype, self.param_dtype = size, dtype, param_dtype
-        self.bias = nnx.Param(bias_init((nnx.Rngs(0) if rngs is None else rngs).params(), (size,), param_dtype))
+        self.size = size
+        self.dtype = dtype
+        self.param_dtype = param_dtype
+        rngs = nnx.Rngs(0) if rngs is None else rngs
+        self.bias = nnx.Param(bias_init(rngs.params(), (size,), param_dtype))
 
     def steps(self) -> Sequence[BoundStep]:
         return [BoundStep(steps.AddBias(), (self.bias[...],))]
@@ -134,7 +138,8 @@ class Quantize(Operation):
     def __init__(
         self, forward: bool = True, backward: bool = False, *, recipe: Recipe | None = linear.DEFAULT_RECIPE
     ) -> None:
-        self.forward, self.backward = bool(forward), bool(backward)
+        self.forward = bool(forward)
+        self.backward = bool(backward)
         self.scaling = Scaling(recipe)
 
     def _nodes(self) -> list[Node]:

@@ -11,12 +11,11 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jax_te.fuser.basic_operations import UnitLength
-from jax_te.fuser.execution import execute
 from jax_te.fuser.nodes import Node, Unfused
 from jax_te.kernels import steps
 from jax_te.kernels.steps import BoundStep
 from jax_te.nnx.arguments import check_choice, check_eps, check_sizes, refuse
-from jax_te.nnx.ops.operation import Operation
+from jax_te.nnx.ops.operation import Operation, run
 
 
 class _NormOperation(Operation):
@@ -29,11 +28,11 @@ class _NormOperation(Operation):
         *,
         zero_centered_gamma: bool = False,
         dtype: DTypeLike | None = None,
-        param_dtype: Any = jnp.float32,
+        param_dtype: DTypeLike = jnp.float32,
         scale_init: nnx.Initializer | None = None,
         bias_init: nnx.Initializer | None = None,
         rngs: nnx.Rngs | None = None,
-        **unsupported: Any,
+        **unsupported: object,
     ) -> None:
         refuse(self, unsupported)
         if bias_init is not None and not self._subtracts_mean:
@@ -41,8 +40,11 @@ class _NormOperation(Operation):
         shape = tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
         for size in shape or (0,):
             check_sizes(normalized_shape=size)
-        self.normalized_shape, self.eps = shape, check_eps("eps", eps)
-        self.zero_centered_gamma, self.dtype, self.param_dtype = zero_centered_gamma, dtype, param_dtype
+        self.normalized_shape = shape
+        self.eps = check_eps("eps", eps)
+        self.zero_centered_gamma = zero_centered_gamma
+        self.dtype = dtype
+        self.param_dtype = param_dtype
         rngs = nnx.Rngs(0) if rngs is None else rngs
         scale_init = scale_init or (nnx.initializers.zeros if zero_centered_gamma else nnx.initializers.ones)
         bias_init = bias_init or nnx.initializers.zeros
@@ -56,14 +58,18 @@ class _NormOperation(Operation):
         return [BoundStep(steps.Norm(self._subtracts_mean, self.eps, self.zero_centered_gamma), tuple(params))]
 
     def _nodes(self) -> list[Node]:
-        nodes, shape = super()._nodes(), self.normalized_shape
+        nodes = super()._nodes()
+        shape = self.normalized_shape
+        if len(shape) == 1:
+            return nodes
 
         def over_several_axes(x: jax.Array) -> jax.Array:
             if x.shape[-len(shape) :] != shape:
                 raise ValueError(f"This norm takes input whose shape ends in {shape}; got {x.shape}.")
-            return execute(nodes, x.reshape(*x.shape[: -len(shape)], math.prod(shape))).reshape(x.shape)
+            rows = x.reshape(*x.shape[: -len(shape)], math.prod(shape))
+            return run(nodes, rows).reshape(x.shape)
 
-        return nodes if len(shape) == 1 else [Unfused(type(self).__name__, over_several_axes)]
+        return [Unfused(type(self).__name__, over_several_axes)]
 
 
 class LayerNorm(_NormOperation):
@@ -126,7 +132,7 @@ class L2Normalization(Operation):
       [0.6 0.8]
     """
 
-    def __init__(self, *, eps: float = 1e-6, **unsupported: Any) -> None:
+    def __init__(self, *, eps: float = 1e-6, **unsupported: object) -> None:
         refuse(self, unsupported)
         self.eps = check_eps("eps", eps)
 
@@ -141,5 +147,5 @@ def make_norm(normalization: str, size: int, eps: float, **options: Any) -> Laye
 
 def recomputed_norm(norm: LayerNorm | RMSNorm, x: jax.Array) -> jax.Array:
     """`norm(x)`, with a backward pass that keeps only `x`, and none of the float32 values in between."""
-    normalize = functools.partial(execute, norm._nodes())
-    return jax.checkpoint(normalize, prevent_cse=False)(x)  # type: ignore[return-value]
+    normalize = functools.partial(run, norm._nodes())
+    return jax.checkpoint(normalize, prevent_cse=False)(x)

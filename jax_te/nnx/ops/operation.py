@@ -2,11 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_te.backend.tabulation import own_call, untabulated
 from jax_te.fuser.execution import execute
@@ -17,7 +18,9 @@ from jax_te.kernels.steps import BoundStep
 from jax_te.nnx.arguments import refuse
 from jax_te.nnx.layers.linear import Linear
 
+Module = TypeVar("Module", bound=nnx.Module)
 Runnable = Node | Callable[..., Result]  # a node, a module or a function
+Output = jax.Array | Any  # an array, or a tuple if the operations have extra outputs, which only the caller knows
 
 
 class Operation(nnx.Module):
@@ -49,7 +52,8 @@ class Operation(nnx.Module):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if inspect.isfunction(steps := vars(cls).get("steps")):
+        steps = vars(cls).get("steps")
+        if inspect.isfunction(steps):
             cls.steps = untabulated(steps)  # type: ignore[method-assign]
 
     def steps(self) -> Sequence[BoundStep]:
@@ -62,14 +66,14 @@ class Operation(nnx.Module):
             raise TypeError(f"{type(self).__name__}.steps must return a list of ops.step(function, *params).")
         return [Part(type(self).__name__, steps, self.dtype)]
 
-    def __call__(self, x: Any, *extra_inputs: Any, **options: Any) -> Any:
+    def __call__(self, x: ArrayLike, *extra_inputs: ArrayLike, **options: object) -> Output:
         return execute(self._nodes(**options), x, *extra_inputs)
 
 
 class ParameterFree(Operation):
     """An operation without arguments of its own. It accepts TE's, at their defaults."""
 
-    def __init__(self, **unsupported: Any) -> None:
+    def __init__(self, **unsupported: object) -> None:
         refuse(self, unsupported)
 
 
@@ -77,7 +81,7 @@ class Composite(nnx.Module):
     """A module that is a list of operations. Inside another, its operations are fused with their new neighbours."""
 
     @untabulated
-    def operations(self) -> Sequence[Any]:
+    def operations(self) -> Sequence[Runnable]:
         """Modules, functions or nodes, in order."""
         raise NotImplementedError
 
@@ -85,35 +89,41 @@ class Composite(nnx.Module):
         """What is fused, forward and backward, for an input of `dtype` in the current `autocast` scope. Print it."""
         return make_plan(to_nodes(self.operations()), dtype)
 
-    def __call__(self, x: Any, *extra_inputs: Any, **unsupported: Any) -> Any:
+    def __call__(self, x: ArrayLike, *extra_inputs: ArrayLike, **unsupported: object) -> Output:
         """The result, followed in a tuple by the extra outputs if there are any."""
         refuse(self, unsupported)
         return run(self.operations(), x, *extra_inputs)
 
 
-def run(operations: Iterable[Any], x: Any, *extra_inputs: Any) -> Any:
+def run(operations: Iterable[Runnable], x: ArrayLike, *extra_inputs: ArrayLike) -> Output:
+    """Call the operations in order, fused. They become nodes first, so the fuser itself knows of no module."""
     return execute(to_nodes(operations), x, *extra_inputs)
 
 
-def to_nodes(operations: Iterable[Any]) -> list[Node]:
-    return [node for operation in _flatten(apply_fusions(list(_flatten(operations)))) for node in _nodes(operation)]
+def to_nodes(operations: Iterable[Runnable]) -> list[Node]:
+    fused = apply_fusions(list(_flatten(operations)))
+    return [node for operation in _flatten(fused) for node in _nodes(operation)]
 
 
 def linear_part(layer: Linear, name: str, with_bias: bool = True) -> Part:
-    return Part(name, layer.links()[: None if with_bias else 1], layer.dtype)
+    links = layer.links()
+    return Part(name, links if with_bias else links[:1], layer.dtype)
 
 
-def _calls_as(module: Any, base: type) -> bool:
+def _calls_as(module: object, base: type[Module]) -> TypeGuard[Module]:
     """A subclass with a `__call__` of its own cannot be taken apart."""
     return isinstance(module, base) and own_call(type(module)) is own_call(base)
 
 
-def _flatten(operations: Iterable[Any]) -> Iterator[Any]:
+def _flatten(operations: Iterable[Runnable]) -> Iterator[Runnable]:
     for operation in operations:
-        yield from _flatten(operation.operations()) if _calls_as(operation, Composite) else [operation]
+        if _calls_as(operation, Composite):
+            yield from _flatten(operation.operations())
+        else:
+            yield operation
 
 
-def _nodes(operation: Any) -> list[Node]:
+def _nodes(operation: Runnable) -> list[Node]:
     if isinstance(operation, Node):
         return [operation]
     if _calls_as(operation, Operation):

@@ -1,7 +1,8 @@
 """Operations that scale, reshape, branch or move their input."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+
+import jax
 
 from jax_te.functional import collectives
 from jax_te.fuser.basic_operations import Scale
@@ -120,9 +121,9 @@ class MakeExtraOutput(ParameterFree):
 
 
 class _Collective(Operation):
-    _exchange: Any
+    _exchange: Callable[[jax.Array, Hashable], jax.Array]
 
-    def __init__(self, axis_name: Hashable, **unsupported: Any) -> None:
+    def __init__(self, axis_name: Hashable, **unsupported: object) -> None:
         refuse(self, unsupported)
         if axis_name is None:
             raise ValueError(f"{type(self).__name__} needs the name of a mesh axis; JAX has no default group.")

@@ -1,12 +1,13 @@
 """The container of operations."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 from flax import nnx
 
 from jax_te.backend.tabulation import untabulated
-from jax_te.nnx.ops.operation import Composite
+from jax_te.nnx.ops.operation import Composite, Output
+
+Layer = Callable[..., Output]  # a module or a function
 
 
 class Sequential(Composite):
@@ -31,15 +32,15 @@ class Sequential(Composite):
       ('LayerNorm + quantize', 'Linear + bias', 'SwiGLU')
     """
 
-    def __init__(self, *modules: Callable[..., Any]) -> None:
-        self.layers = nnx.List[Any]()
+    def __init__(self, *modules: Layer) -> None:
+        self.layers = nnx.List[Layer]()
         self.extend(modules)
 
     @untabulated
-    def operations(self) -> Sequence[Any]:
+    def operations(self) -> Sequence[Layer]:
         return list(self.layers)
 
-    def append(self, module: Callable[..., Any]) -> "Sequential":
+    def append(self, module: Layer) -> "Sequential":
         if isinstance(module, type):
             raise TypeError(f"Sequential takes instances, not classes; write {module.__name__}(...).")
         if not callable(module):
@@ -49,7 +50,7 @@ class Sequential(Composite):
         self.layers.append(module)
         return self
 
-    def extend(self, modules: Iterable[Callable[..., Any]]) -> "Sequential":
+    def extend(self, modules: Iterable[Layer]) -> "Sequential":
         for module in list(modules):
             self.append(module)
         return self
@@ -57,9 +58,11 @@ class Sequential(Composite):
     def __len__(self) -> int:
         return len(self.layers)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Layer]:
         return iter(self.operations())
 
-    def __getitem__(self, index: int | slice) -> Any:
+    def __getitem__(self, index: int | slice) -> Layer:
         """One module, or a `Sequential` that shares a slice of them."""
-        return Sequential(*self.operations()[index]) if isinstance(index, slice) else self.operations()[index]
+        if isinstance(index, slice):
+            return Sequential(*self.operations()[index])
+        return self.operations()[index]

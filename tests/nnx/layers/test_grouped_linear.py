@@ -17,6 +17,7 @@ from tests.nnx.layers.references import build
 from tests.products.oracle import ragged_products, rounded, slices, uneven
 
 DELAYED, BLOCK = te.DelayedScaling(amax_history_len=2), te.Float8BlockScaling()
+FROM_ONE = te.DelayedScaling(amax_history_len=2, match_te=True)  # as the oracle's delayed scales start
 X, DY, SIZES = uneven(0, 2, 12, 16), uneven(1, 2, 12, 16), np.int32([7, 0, 15])
 
 
@@ -48,9 +49,9 @@ def amaxes(x, sizes):
 
 
 def test_a_captured_step_takes_any_routing():
-    layer = experts()
+    layer = experts(FROM_ONE)
     captured = te.make_graphed_callables(step, (layer, X, DY, SIZES), num_warmup_iters=0, recompile=False)
-    assert_close(captured(layer, X, DY, SIZES), expected(layer, SIZES, DELAYED), 1e-3)
+    assert_close(captured(layer, X, DY, SIZES), expected(layer, SIZES, FROM_ONE), 1e-3)
     np.testing.assert_array_equal(layer.scaling.amax_history[...][:, -1, 0], amaxes(X, SIZES))
     other = np.int32([0, 1, 15])
     assert_close(captured(layer, X, DY, other), expected(layer, other, None), 0.1)
@@ -143,8 +144,8 @@ def test_each_device_can_hold_its_own_experts():
     x, dy, w = X.reshape(-1, 16), DY.reshape(-1, 16), uneven(2, 4, 16, 16)
     product = jax.shard_map(te.ragged_dot, mesh=mesh, in_specs=P("experts"), out_specs=P("experts"))
     gradient = te.value_and_grad(lambda params, state: jnp.sum(product(*params, sizes, state) * dy))
-    _, grads, state = jax.jit(gradient)((x, w), te.ScalingState.create(DELAYED, (4,)))
-    assert_close(grads, ragged_products(x, w, dy, sizes, DELAYED)[1:], 1e-3)
+    _, grads, state = jax.jit(gradient)((x, w), te.ScalingState.create(FROM_ONE, (4,)))
+    assert_close(grads, ragged_products(x, w, dy, sizes, FROM_ONE)[1:], 1e-3)
     np.testing.assert_array_equal(state.amax_history[:, -1, 0], amaxes(x, sizes))
 
 

@@ -13,6 +13,7 @@ from tests.helpers import assert_close, assert_same_bits, float32_reference, rel
 from tests.nnx.layers.references import build, normal, step
 
 DELAYED = te.DelayedScaling(amax_history_len=2)
+FROM_ONE = te.DelayedScaling(amax_history_len=2, match_te=True)  # or each device would measure its first scales
 X = normal(1, 4, 6, 16)
 LLAMA = {"normalization": "RMSNorm", "activation": "swiglu", "use_bias": False, "attn_input_format": "bshd"}
 
@@ -92,7 +93,7 @@ def test_sharding_annotations_give_the_one_device_result(kind):
     def make():
         init = nnx.initializers.normal(0.2)
         columns, rows = (nnx.with_partitioning(init, spec) for spec in ((None, "model"), ("model", None)))
-        return llama(nnx.Rngs(0), init_method=columns, output_layer_init_method=rows)
+        return llama(nnx.Rngs(0), FROM_ONE, init_method=columns, output_layer_init_method=rows)
 
     run = nnx.jit(lambda layer, x: step(layer, call, x))
     with jax.set_mesh(mesh := Mesh(np.reshape(jax.devices()[:8], (4, 2)), ("data", "model"), axis_types=(kind,) * 2)):

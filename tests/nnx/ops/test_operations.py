@@ -18,6 +18,7 @@ from tests.nnx.layers.references import build, normal, parameters, reference_ste
 
 X = 3 * normal(1, 2, 4, 16)
 DELAYED = te.DelayedScaling(amax_history_len=2)
+FROM_ONE = te.DelayedScaling(amax_history_len=2, match_te=True)  # or each device would measure its first scales
 
 
 def call(model, *inputs):
@@ -108,13 +109,13 @@ def test_quantize_rounds_and_keeps_its_own_scales(forward, backward):
 
 
 def test_quantize_follows_the_scope():
-    model, run = ops.Quantize(recipe=DELAYED), nnx.jit(call)
+    model, run = ops.Quantize(recipe=FROM_ONE), nnx.jit(call)
     with te.autocast(enabled=False):
         assert_same_bits(run(model, X), X)
     with te.autocast(calibrating=True):
         assert_same_bits(run(model, X), X)
     assert_same_bits(model.scaling.scale[...], np.float32([448 / np.abs(X).max(), 1, 1, 1, 1]))
-    with pytest.warns(te.StaleScalesWarning, match="Quantize"):
+    with pytest.warns(te.StaleScalesWarning, match="stale scales"):
         jax.make_jaxpr(jax.grad(lambda x: model(x).sum()))(X)
 
 
@@ -124,7 +125,7 @@ def test_a_tensor_parallel_mlp_equals_the_whole_one(sequence_parallel):
         first, last = (ops.AllGather("model"), ops.ReduceScatter("model"))
         if not sequence_parallel:
             first, last = ops.Identity(), ops.AllReduce("model")
-        up, down = (ops.BasicLinear(*shape, recipe=DELAYED, rngs=rngs) for shape in ((16, 32), (32, 16)))
+        up, down = (ops.BasicLinear(*shape, recipe=FROM_ONE, rngs=rngs) for shape in ((16, 32), (32, 16)))
         return ops.Sequential(ops.RMSNorm(16), first, up, ops.GELU(), down, last)
 
     model, x = build(make), normal(1, 8, 16)
