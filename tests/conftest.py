@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -6,28 +7,28 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import pytest
 
+from tests import selection
+
 jax.config.update("jax_num_cpu_devices", 8)
-# Conversion reads the parameters of these primitives, which JAX changes between releases.
-CONVERTED_PRIMITIVES = (
-    *(f"test_it_finds_the_weight_products_and_no_others[{name}]" for name in ("jit", "scan", "cond", "shard_map")),
-    "test_a_while_loop_is_entered",
-    "test_a_custom_jvp",
-    "test_a_checkpoint_keeps_its_policy",
-    "test_the_ends_of_a_stack",
-    "test_a_ragged_product",
-)
-ON_EVERY_JAX = (
-    "tests/backend/",
-    "tests/capture/test_calls.py",
-    *(f"tests/conversion/test_function.py::{name}" for name in CONVERTED_PRIMITIVES),
-    "tests/kernels/test_kernels.py",
-    "tests/linen/test_overwrite.py::test_mistakes_are_reported",
-    "tests/products/test_recordings.py",
-    "tests/scaling/test_dropped_state.py",
-    "tests/scaling/test_transforms.py",
-    "tests/test_docs.py::test_the_code_runs[README]",
-    "tests/test_docs.py::test_the_code_runs[migration]",
-)
+
+
+def quick_xla_flags():
+    """Most of a test's time goes to compiling. XLA's older code generator for CPUs takes half as long over that."""
+    in_one_piece = "--xla_cpu_parallel_codegen_split_count=1"
+    if jax.__version_info__ < (0, 11):
+        return [in_one_piece, "--xla_cpu_use_fusion_emitters=false"]
+    older_generator = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
+    return [in_one_piece, older_generator, "--xla_cpu_opt_preset=FAST_COMPILE"]
+
+
+def pytest_configure(config):
+    if config.getoption("dist", None) == "load":
+        config.option.dist = "worksteal"  # or one worker idles while another runs the last slow tests
+    # XLA reads its flags once for each process, so only a run of nothing but these tests compiles just as users do.
+    if config.option.markexpr != "optimized":
+        given = os.environ.get("XLA_FLAGS", "")
+        missing = [flag for flag in quick_xla_flags() if flag.partition("=")[0] not in given]
+        os.environ["XLA_FLAGS"] = " ".join([*missing, given]).strip()
 
 
 def on_hopper():
@@ -39,17 +40,28 @@ def pytest_collection_modifyitems(items):
     for item in items:
         for name in {"torch", "interpreted"} & set(item.fixturenames):
             item.add_marker(name)
-        if item.nodeid.startswith(ON_EVERY_JAX):
-            item.add_marker("every_jax")
+        for name, starts in selection.MARKED.items():
+            if item.nodeid.startswith(starts):
+                item.add_marker(name)
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("exhaustive") and not os.environ.get("JAX_TE_EXHAUSTIVE"):
+        pytest.skip("set JAX_TE_EXHAUSTIVE=1")
     if (item.get_closest_marker("gpu") or item.get_closest_marker("te")) and not on_hopper():
         pytest.skip("needs a Hopper GPU")
     if item.get_closest_marker("te") and not importlib.util.find_spec("transformer_engine"):
         pytest.skip("needs Transformer Engine")
     if (marker := item.get_closest_marker("devices")) and jax.device_count() < marker.args[0]:
         pytest.skip(f"needs {marker.args[0]} devices")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frees_its_programs():
+    """JAX keeps every program that it has compiled, which would add up to gigabytes over a whole run."""
+    yield
+    jax.clear_caches()
+    gc.collect()
 
 
 @pytest.fixture(autouse=True)

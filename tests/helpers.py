@@ -1,7 +1,6 @@
 """Comparisons, and access to the recordings of Transformer Engine."""
 
 import json
-import os
 from pathlib import Path
 
 import jax
@@ -11,7 +10,7 @@ from jax.extend import core
 from safetensors.numpy import load_file
 
 RECORDINGS = Path(__file__).parent / "data" / "te-reference"
-exhaustive = pytest.mark.skipif(not os.environ.get("JAX_TE_EXHAUSTIVE"), reason="set JAX_TE_EXHAUSTIVE=1")
+exhaustive = pytest.mark.exhaustive
 
 
 def pairs(first, second):

@@ -1,7 +1,5 @@
 """`load_optimizer`. Set JAX_TE_EXHAUSTIVE=1 to train on from every recording."""
 
-import os
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,7 +27,11 @@ def step(model, optimizer, tokens):
     return loss
 
 
-@pytest.mark.parametrize("name", RUNS if os.environ.get("JAX_TE_EXHAUSTIVE") else ["llama_tp2_torch", "moe_ep2_dist"])
+USUAL_RUNS = ["llama_tp2_torch", "moe_ep2_dist"]
+OTHER_RUNS = [pytest.param(name, marks=pytest.mark.exhaustive) for name in RUNS if name not in USUAL_RUNS]
+
+
+@pytest.mark.parametrize("name", USUAL_RUNS + OTHER_RUNS)
 def test_training_goes_on_as_in_megatron(name):
     model, recorded = torch_shim.load_model(run(name)), trace(name)
     optimizer = megatrons_optimizer(model)
