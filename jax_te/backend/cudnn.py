@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -33,15 +33,24 @@ def backward(operands: dict[str, jax.Array], settings: Settings) -> list[jax.Arr
     return _call(fused._dot_product_attention_bwd_impl, settings, operands, *kept)
 
 
-def hiding_bias(dtype: Any) -> jax.Array:
+def hiding_bias(dtype: jnp.dtype) -> jax.Array:
     """The bias that hides a key. The kernel cannot subtract values that are much larger."""
     return jnp.asarray(-(2.0**15) if dtype == jnp.float16 else -(2.0**41), dtype)
 
 
-def _call(kernel: Any, settings: Settings, operands: dict[str, jax.Array], *kept: jax.Array, **options: Any) -> Any:
+def _call(
+    kernel: Callable[..., list[jax.Array]],
+    settings: Settings,
+    operands: dict[str, jax.Array],
+    *kept: jax.Array,
+    **options: object,
+) -> list[jax.Array]:
     absent = jnp.zeros(0, operands["q"].dtype)
     arrays = [operands.get(name, absent) for name in ("q", "k", "v", "bias", "q_lengths", "kv_lengths")]
-    masks = ("PADDING_CAUSAL", "PADDING") if "q_lengths" in operands else ("CAUSAL", "NO_MASK")
+    if "q_lengths" in operands:
+        mask = "PADDING_CAUSAL" if settings.causal else "PADDING"
+    else:
+        mask = "CAUSAL" if settings.causal else "NO_MASK"
     if "score_mod" in inspect.signature(kernel).parameters:  # from JAX 0.12
         options |= {"score_mod": None, "score_mod_args": ()}
     return kernel(
@@ -52,7 +61,7 @@ def _call(kernel: Any, settings: Settings, operands: dict[str, jax.Array], *kept
         seed=0,
         dropout_rate=0.0,
         variadic_args=("bias" in operands, settings.bias_gradient),
-        mask_type=fused.MaskType[masks[0] if settings.causal else masks[1]],
+        mask_type=fused.MaskType[mask],
         layout=fused.AttentionLayout.BTNH.value,
         sliding_window_length=settings.window,
         **options,

@@ -1,7 +1,7 @@
 """The mesh axes of an enclosing `shard_map`, and the values that vary along them."""
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 
@@ -17,7 +17,7 @@ def untracked() -> tuple[Hashable, ...]:
     return tuple(axis for axis in enclosing() if not varying(jax.lax.axis_index(axis)))
 
 
-def varying(tree: Any) -> frozenset[Hashable]:
+def varying(tree: object) -> frozenset[Hashable]:
     """The axes along which any leaf differs between devices."""
     return frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(tree)))
 

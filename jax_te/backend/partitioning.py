@@ -3,11 +3,10 @@
 import dataclasses
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import jax
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jax_te.backend import devices, manual_axes
 from jax_te.backend.labels import label
@@ -45,7 +44,7 @@ def on_shards(
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             return run(split, *shards)
 
-    def partition(mesh: Any, shapes: Sequence[Any], _: Any) -> Any:
+    def partition(mesh: Mesh, shapes: Sequence[jax.ShapeDtypeStruct], _: object) -> tuple[object, ...]:
         split = _choose_split(mesh, names, shapes, whole, contracted, optional)
 
         def shardings(dimensions: Sequence[str]) -> tuple[NamedSharding, ...]:
@@ -70,7 +69,7 @@ def on_shards(
     call = jax.custom_batching.custom_vmap(lambda *arrays: partitioned(*arrays))
 
     @call.def_vmap
-    def _(size: int, batched: Sequence[bool], *arrays: jax.Array) -> Any:
+    def _(size: int, batched: Sequence[bool], *arrays: jax.Array) -> tuple[tuple[jax.Array, ...], tuple[bool, ...]]:
         with label(reason="vmap on several devices"):
             made = jax.vmap(reference, tuple(0 if flag else None for flag in batched))(*arrays)
         return tuple(made), (True,) * len(results)
@@ -79,14 +78,16 @@ def on_shards(
 
 
 def _choose_split(
-    mesh: Any, names: Sequence[str], shapes: Sequence[Any], whole: str, contracted: str, optional: str
+    mesh: Mesh, names: Sequence[str], shapes: Sequence[jax.ShapeDtypeStruct], whole: str, contracted: str, optional: str
 ) -> Split:
+    """The mesh axes that cut each letter, by the rules that `on_shards` states."""
     found: dict[str, list[tuple[Hashable, ...]]] = {}
     sizes: dict[str, int] = {}
     for dimensions, shape in zip(names, shapes, strict=True):
         spec = (*getattr(shape.sharding, "spec", ()), *[None] * len(dimensions))
         for letter, size, axes in zip(dimensions, shape.shape, spec, strict=False):
-            name, cut = letter.lower(), axes if isinstance(axes, tuple) else () if axes is None else (axes,)
+            name = letter.lower()
+            cut = tuple(jax.tree.leaves(axes))
             if letter == name or name not in contracted:
                 found.setdefault(name, []).append(cut)
             counted = letter if letter in optional else name

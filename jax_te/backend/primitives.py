@@ -1,17 +1,20 @@
 """Identity functions with rules that `custom_jvp` and `custom_vjp` cannot express."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Callable, Sequence
+from typing import NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jaxlib.mlir import ir
 
 Tree = TypeVar("Tree")
+Results = TypeVar("Results")
+Arrays = Sequence[jax.Array]
 
 
-def first_order_only(results: Tree, sources: Any) -> Tree:
+def first_order_only(results: Tree, sources: object) -> Tree:
     """`results`, which a derivative rule made from `sources`. Their own derivative raises, but only if it is used.
 
     An outer gradient that stops at them, as in first-order meta-learning, needs no second derivative and passes.
@@ -25,28 +28,27 @@ def finite_cotangent(x: jax.Array) -> jax.Array:
     return _finite_cotangent_p.bind(x)
 
 
-def batched_like(results: Tree, sources: Any) -> Tree:
+def batched_like(results: Tree, sources: object) -> Tree:
     """`results`. Under `vmap` they have their batch axis in front if any of `sources` has one, and else as it comes."""
     return jax.tree.map(lambda leaf: _batched_like_p.bind(leaf, *jax.tree.leaves(sources)), results)
 
 
-def warn_if_dropped(state: Tree, results: Any, warn: Callable[[], None]) -> tuple[Tree, Any]:
+def warn_if_dropped(state: Tree, results: Results, warn: Callable[[], None]) -> tuple[Tree, Results]:
     """`state` and `results`. Compiling a program that needs some of the results, but none of the state, calls `warn`.
 
     JAX removes dead code before it lowers a program, and lowers what is left in order.
     """
     watch = _Watch(warn)
 
-    def marked(tree: Any, is_state: bool) -> Any:
-        def mark(leaf: Any) -> Any:
-            is_marked = isinstance(leaf, jax.core.Tracer) and _is_floating(leaf)
-            return _watched_p.bind(leaf, watch=watch, is_state=is_state) if is_marked else leaf
-
-        return jax.tree.map(mark, tree)
+    def mark(leaf: object, is_state: bool) -> object:
+        is_marked = isinstance(leaf, jax.core.Tracer) and _is_floating(leaf)
+        return _watched_p.bind(leaf, watch=watch, is_state=is_state) if is_marked else leaf
 
     if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(state)):
         return state, results
-    return marked(state, True), marked(results, False)
+    state = jax.tree.map(lambda leaf: mark(leaf, is_state=True), state)
+    results = jax.tree.map(lambda leaf: mark(leaf, is_state=False), results)
+    return state, results
 
 
 def is_differentiated(x: jax.Array) -> bool:
@@ -55,7 +57,7 @@ def is_differentiated(x: jax.Array) -> bool:
     identity = jax.custom_jvp(lambda x: x)
 
     @identity.defjvp
-    def rule(primals: Any, tangents: Any) -> Any:
+    def rule(primals: Arrays, tangents: Arrays) -> tuple[jax.Array, jax.Array]:
         seen.append(True)
         return primals[0], tangents[0]
 
@@ -63,7 +65,7 @@ def is_differentiated(x: jax.Array) -> bool:
     return bool(seen)
 
 
-def _is_floating(leaf: Any) -> bool:
+def _is_floating(leaf: object) -> bool:
     return jnp.issubdtype(jax.typeof(leaf).dtype, jnp.floating)
 
 
@@ -80,7 +82,7 @@ def _identity(name: str) -> Primitive:
     return primitive
 
 
-def _refuse(*_: Any) -> NoReturn:
+def _refuse(*_: object) -> NoReturn:
     raise NotImplementedError(
         "FP8 products, fused attention and te.linear_cross_entropy have no second derivatives, which a gradient "
         "penalty or a Hessian needs. Compute that term under te.autocast(enabled=False), with attention in float32 "
@@ -88,12 +90,12 @@ def _refuse(*_: Any) -> NoReturn:
     )
 
 
-def _first_order_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _first_order_jvp(primals: Arrays, tangents: Arrays) -> tuple[jax.Array, jax.Array]:
     nonzero = [tangent for tangent in tangents if not isinstance(tangent, ad.Zero)]
     return _first_order_p.bind(*primals), _second_derivative_p.bind(primals[0], *nonzero)
 
 
-def _second_derivative_transpose(cotangent: Any, *operands: Any) -> list[None]:
+def _second_derivative_transpose(cotangent: object, *operands: object) -> list[None]:
     return [None] * len(operands) if isinstance(cotangent, ad.Zero) else _refuse()
 
 
@@ -110,7 +112,7 @@ _finite_cotangent_p = _identity("finite_cotangent")
 ad.deflinear2(_finite_cotangent_p, lambda cotangent, _: [jnp.where(jnp.isfinite(cotangent), cotangent, 0)])
 
 
-def _batch_in_front(operands: Any, axes: Any) -> tuple[jax.Array, int]:
+def _batch_in_front(operands: Arrays, axes: Sequence[int | None]) -> tuple[jax.Array, int]:
     size = next(operand.shape[axis] for operand, axis in zip(operands, axes, strict=True) if axis is not None)
     x = operands[0]
     x = jnp.broadcast_to(x, (size, *x.shape)) if axes[0] is None else jnp.moveaxis(x, axes[0], 0)
@@ -124,13 +126,14 @@ ad.primitive_jvps[_batched_like_p] = lambda primals, tangents: (_batched_like_p.
 
 class _Watch:
     def __init__(self, warn: Callable[[], None]) -> None:
-        self.warn, self.is_settled = warn, False
+        self.warn = warn
+        self.is_settled = False
 
     def __repr__(self) -> str:
         return "watch"
 
 
-def _lower_watched(context: Any, x: Any, *, watch: _Watch, is_state: bool) -> list[Any]:
+def _lower_watched(context: mlir.LoweringRuleContext, x: ir.Value, *, watch: _Watch, is_state: bool) -> list[ir.Value]:
     if not (is_state or watch.is_settled):
         watch.warn()
     watch.is_settled = True

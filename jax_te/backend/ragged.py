@@ -8,15 +8,16 @@ import jax.numpy as jnp
 
 from jax_te.backend import manual_axes
 
-_TUNING: Any = {"block_m": 128, "block_n": 128, "block_k": 64, "max_concurrent_steps": 4, "grid_block_n": 8}
+_TUNING: dict[str, Any] = {"block_m": 128, "block_n": 128, "block_k": 64, "max_concurrent_steps": 4, "grid_block_n": 8}
 _MOST_COPIED = 1 << 28  # values; up to here XLA's product is kept, which has every kind of derivative
 
 
 def is_worthwhile(groups: int, a: jax.Array, b: jax.Array) -> bool:
     """Whether the kernels take these rows `a` and their weights or gradients `b`, and XLA would need much memory."""
     sizes = (*a.shape, *b.shape[1:])
-    fits = a.dtype == b.dtype and a.dtype.itemsize == 2 and not any(size % 128 for size in sizes[1:]) and len(a) >= 128
-    return fits and len(a) % 8 == 0 and groups * a.size > _MOST_COPIED
+    has_16_bits = a.dtype == b.dtype and a.dtype.itemsize == 2
+    has_whole_tiles = not any(size % 128 for size in sizes[1:]) and len(a) >= 128 and len(a) % 8 == 0
+    return has_16_bits and has_whole_tiles and groups * a.size > _MOST_COPIED
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
@@ -36,7 +37,7 @@ def by_groups(x: jax.Array, dy: jax.Array, sizes: jax.Array) -> jax.Array:
     return manual_axes.vary(transposed_ragged_dot(x, dy, group_sizes=sizes, **_TUNING), manual_axes.varying(x))
 
 
-def _backward(transposed: bool, operands: Any, dy: jax.Array) -> Any:
+def _backward(transposed: bool, operands: tuple[jax.Array, ...], dy: jax.Array) -> tuple[jax.Array, jax.Array, None]:
     x, weight, sizes = operands
     of_weight = by_groups(dy, x, sizes) if transposed else by_groups(x, dy, sizes)
     return by_rows(dy, weight, sizes, not transposed), of_weight, None

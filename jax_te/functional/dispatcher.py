@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax_te.kernels.groups import BLOCK
 from jax_te.products.grouped import mode_of_groups
 from jax_te.products.product import Needs, Product
 from jax_te.products.sharded.grouped import DeviceSizes
-from jax_te.products.sharded.per_device import as_own, from_own
+from jax_te.products.sharded.per_device import Tree, as_own, from_own
 from jax_te.quantization.formats import Role
 from jax_te.recipes import PRODUCTS
 
@@ -27,9 +27,9 @@ class Sent(NamedTuple):
 
     rows: jax.Array
     gates: jax.Array
-    sizes: Any
-    order: Any
-    slices: Any = None
+    sizes: Tree  # an array, or `DeviceSizes` under a mesh
+    order: Order
+    slices: Slices | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,13 +38,15 @@ class Dispatcher:
 
     shape: tuple[int, ...]
 
-    def send(self, x: jax.Array, logits: jax.Array, real: Any, route: Route, _: Product) -> tuple[Sent, Load]:
+    def send(
+        self, x: jax.Array, logits: jax.Array, real: jax.Array | None, route: Route, _: Product
+    ) -> tuple[Sent, Load]:
         gates, order, load = route(logits, real)
         rows = dispatch(x.reshape(-1, x.shape[-1]), order)
         return Sent(rows, gates_by_row(gates, order)[:, None], order.sizes, order), load
 
     def bring_back(self, rows: jax.Array, sent: Sent, bias: jax.Array | None, _: Product) -> jax.Array:
-        return combine(_with_bias(rows, sent.gates, sent.sizes, bias), sent.order).reshape(self.shape)
+        return combine(_with_bias(rows, sent.gates, sent.order.sizes, bias), sent.order).reshape(self.shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,29 +58,44 @@ class ShardedDispatcher(Dispatcher):
     received: int
 
     @classmethod
-    def of(cls, shape: tuple[int, ...], experts: int, top_k: int, capacity_factor: float | None) -> Any:
+    def of(
+        cls, shape: tuple[int, ...], experts: int, top_k: int, capacity_factor: float | None
+    ) -> "ShardedDispatcher | None":
         """None without a `Layout` that fits."""
         layout = Layout.current()
-        if layout is None or layout.mesh.explicit_axes or len(shape) > 3 or (own := layout.own(shape[:-1])) is None:
+        if layout is None or layout.mesh.explicit_axes or len(shape) > 3:
             return None
-        if experts % (devices := layout.size(layout.expert)):
+        own = layout.own(shape[:-1])
+        if own is None:
+            return None
+        devices = layout.size(layout.expert)
+        if experts % devices:
             raise ValueError(f"The {devices} devices along {layout.expert} cannot share {experts} experts evenly.")
-        sent, most = math.prod(own) * top_k, math.prod(own) * devices * min(top_k, experts // devices)
+        sent = math.prod(own) * top_k
+        most = math.prod(own) * devices * min(top_k, experts // devices)
         wanted = most if capacity_factor is None else math.ceil(capacity_factor * sent / BLOCK) * BLOCK
         return cls(shape, layout, sent, min(wanted, most))
 
-    def send(self, x: jax.Array, logits: jax.Array, real: Any, route: Route, product: Product) -> tuple[Sent, Load]:
+    def send(
+        self, x: jax.Array, logits: jax.Array, real: jax.Array | None, route: Route, product: Product
+    ) -> tuple[Sent, Load]:
         exchange, scales = self._exchange(product, "input", x.dtype)
-        tokens, rows = self.layout.spec(x.ndim - 1), jax.P(self.layout.axes)
+        tokens = self.layout.spec(x.ndim - 1)
+        rows = jax.P(self.layout.axes)
 
-        def local(x: jax.Array, logits: jax.Array, real: Any, scales: Any) -> tuple[Sent, Load]:
+        def local(
+            x: jax.Array, logits: jax.Array, real: jax.Array | None, scales: jax.Array | None
+        ) -> tuple[Sent, Load]:
             sent, load = Dispatcher.send(self, x, logits, real, route, product)
             if self.layout.expert:
-                slices = Slices.to_experts(sent.sizes, self.layout.expert, self.received)
-                ways = (exchange, sent.rows), (dataclasses.replace(exchange, encoding=None), sent.gates)
-                inputs, gates = (exchanged(way, False, each, slices, sent.sizes, scales) for way, each in ways)
+                sizes = sent.order.sizes
+                slices = Slices.to_experts(sizes, self.layout.expert, self.received)
+                inputs = exchanged(exchange, False, sent.rows, slices, sizes, scales)
+                unencoded = dataclasses.replace(exchange, encoding=None)
+                gates = exchanged(unencoded, False, sent.gates, slices, sizes, scales)
                 sent = Sent(inputs, gates, slices.arrived(self.layout.expert), sent.order, slices)
-            return Sent(*sent[:2], *as_own(sent[2:])), jax.lax.psum(load, named_in(tokens[-1:]))
+            own = as_own((sent.sizes, sent.order, sent.slices))
+            return Sent(sent.rows, sent.gates, *own), jax.lax.psum(load, named_in(tokens[-1:]))
 
         run = self.layout.on_each_device(local, (tokens, tokens, tokens, jax.P()), (rows, jax.P(*tokens[:-1])))
         sent, load = run(x, logits, real, scales)
@@ -88,9 +105,12 @@ class ShardedDispatcher(Dispatcher):
         exchange, scales = self._exchange(product, "grad_output", rows.dtype)
         if bias is not None:  # its gradient is a sum of the exact ones
             exchange = dataclasses.replace(exchange, encoding=None)
-        leading, spec = self.layout.own(self.shape[:-1]) or (), jax.P(self.layout.axes)
+        leading = self.layout.own(self.shape[:-1]) or ()
+        spec = jax.P(self.layout.axes)
 
-        def local(rows: jax.Array, gates: jax.Array, own: Any, bias: Any, scales: Any) -> jax.Array:
+        def local(
+            rows: jax.Array, gates: jax.Array, own: Tree, bias: jax.Array | None, scales: jax.Array | None
+        ) -> jax.Array:
             sizes, order, slices = from_own(own)
             rows = _with_bias(rows, gates, sizes, bias)
             if self.layout.expert:

@@ -27,12 +27,15 @@ def forward(operands: Arrays, settings: AttentionSettings, with_statistics: bool
     """The output and, on request, the statistics, `[batch, heads, q_len]`."""
     if settings.isolates:  # a score can be hidden whatever it is, so the key stands in for its value
         is_sound = _rows_are_finite(operands["k"]) & _rows_are_finite(operands["v"])
-        operands = operands | {"k": jnp.where(is_sound[..., None], operands["k"], jnp.nan)} | _finite(operands, "v")
+        keys = jnp.where(is_sound[..., None], operands["k"], jnp.nan)
+        operands = operands | {"k": keys} | _finite(operands, "v")
     needs_statistics = with_statistics or "sinks" in operands
     results = _run(_FORWARD, cudnn.forward, operands, settings=settings, with_statistics=needs_statistics)
     if "sinks" in operands:  # a sink only takes its share of the denominator
-        total = jnp.logaddexp(results[1], operands["sinks"][..., None])
-        results = [(results[0] * jnp.exp(results[1] - total).mT[..., None]).astype(results[0].dtype), total]
+        out, statistics = results
+        with_sink = jnp.logaddexp(statistics, operands["sinks"][..., None])
+        share = jnp.exp(statistics - with_sink).mT[..., None]
+        results = [(out * share).astype(out.dtype), with_sink]
     return results if with_statistics else results[:1]
 
 
@@ -81,7 +84,8 @@ def _run(
 
 
 def reference_forward(operands: Arrays, settings: AttentionSettings, with_statistics: bool) -> list[jax.Array]:
-    scores, visible = _scores(operands, settings), _visible(operands, settings)
+    scores = _scores(operands, settings)
+    visible = _visible(operands, settings)
     statistics = jax.nn.logsumexp(scores, axis=3, where=visible)
     weights = jnp.where(visible, jnp.exp(scores - statistics[..., None]), 0)
     out = _mix(weights, operands["v"], operands, settings)
@@ -93,7 +97,7 @@ def reference_backward(operands: Arrays, settings: AttentionSettings) -> list[ja
     scores, of_scores = jax.vjp(lambda some: _scores(operands | some, settings), {n: operands[n] for n in names})
     visible = _visible(operands, settings)
     weights = jnp.where(visible, jnp.exp(scores - operands["statistics"][..., None]), 0)
-    of_out = jax.vjp(functools.partial(_mix, operands=operands, settings=settings), weights, operands["v"])[1]
+    _, of_out = jax.vjp(functools.partial(_mix, operands=operands, settings=settings), weights, operands["v"])
     d_weights, dv = of_out(operands["d_out"])
     (gradients,) = of_scores(jnp.where(visible, weights * (d_weights - weighted_mean(operands)[..., None]), 0))
     return [dv if name == "v" else gradients[name] for name in names]
@@ -115,18 +119,22 @@ def _scores(operands: Arrays, settings: AttentionSettings) -> jax.Array:
     if "slopes" in operands:
         distance = jnp.abs(_key_indices(operands) - operands["diagonal"][:, None, :, None]).astype(jnp.float32)
         scores -= operands["slopes"][:, :, None, None] * distance
-    return scores + operands["bias"].astype(jnp.float32) if "bias" in operands else scores
+    if "bias" in operands:
+        scores += operands["bias"].astype(jnp.float32)
+    return scores
 
 
 def _visible(operands: Arrays, settings: AttentionSettings) -> jax.Array:
-    keys, queries = _key_indices(operands), jnp.arange(operands["q"].shape[1])[None, None, :, None]
+    keys = _key_indices(operands)
+    queries = jnp.arange(operands["q"].shape[1])[None, None, :, None]
     if "lower" in operands:
         return (keys >= operands["lower"][:, None, :, None]) & (keys < operands["upper"][:, None, :, None])
     visible = keys <= queries if settings.causal else keys >= 0
     if settings.window is not None:
         visible &= keys > queries - settings.window
-    for name, indices in (("q_lengths", queries), ("kv_lengths", keys)) if "q_lengths" in operands else ():
-        visible &= indices < operands[name][:, None, None, None]
+    if "q_lengths" in operands:
+        visible &= queries < operands["q_lengths"][:, None, None, None]
+        visible &= keys < operands["kv_lengths"][:, None, None, None]
     return visible
 
 
@@ -134,9 +142,8 @@ def _mix(weights: jax.Array, v: jax.Array, operands: Arrays, settings: Attention
     if "seeds" in operands:
         stays = dropout.keeps(operands["seeds"][..., None], _key_indices(operands), settings.dropout_rate)
         weights = jnp.where(stays, weights * dropout.gain(settings.dropout_rate), 0)
-    return jnp.einsum("bhqk,bkhc->bqhc", weights, _for_each_head(v, weights.shape[1]), precision="highest").astype(
-        v.dtype
-    )
+    values = _for_each_head(v, weights.shape[1])
+    return jnp.einsum("bhqk,bkhc->bqhc", weights, values, precision="highest").astype(v.dtype)
 
 
 _FORWARD = Kernel("attention", reference_forward)

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -41,8 +40,7 @@ class Dropout(Step):
 
     rate: float
 
-    def __call__(self, x: jax.Array, *params: Any) -> jax.Array:
+    def __call__(self, x: jax.Array, *params: jax.Array) -> jax.Array:
         (seeds,) = params
-        return jnp.where(
-            keeps(seeds[:, None], jnp.arange(x.shape[1], dtype=jnp.int32)[None], self.rate), x * gain(self.rate), 0.0
-        )
+        columns = jnp.arange(x.shape[1], dtype=jnp.int32)
+        return jnp.where(keeps(seeds[:, None], columns[None], self.rate), x * gain(self.rate), 0.0)

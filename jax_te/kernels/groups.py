@@ -15,7 +15,8 @@ def cut(sizes: jax.Array, counts: jax.Array, height: int, total: int) -> tuple[j
 
     Pieces that are left over are empty, and belong to the last group.
     """
-    piece, ends = jnp.arange(total, dtype=jnp.int32), running_total(counts)
+    piece = jnp.arange(total, dtype=jnp.int32)
+    ends = running_total(counts)
     group = jnp.sum(piece[:, None] >= ends[None, :-1], axis=1, dtype=jnp.int32)
     offset = (piece - (ends - counts)[group]) * height
     return group, (running_total(sizes) - sizes)[group] + offset, jnp.clip(sizes[group] - offset, 0, height)

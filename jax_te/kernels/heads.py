@@ -1,7 +1,6 @@
 """What happens to each head of a QKV projection before attention: rotary position embedding, and a norm."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,12 +21,15 @@ def rotate(x: jax.Array, angles: jax.Array | None, interleaved: bool) -> jax.Arr
         return jnp.concatenate([rotate(turned, angles, interleaved), rest], axis=-1)
 
     def pairs(array: jax.Array) -> tuple[jax.Array, ...]:
-        array = array.reshape(*array.shape[:-1], dim // 2, 2) if interleaved else array
+        if interleaved:
+            array = array.reshape(*array.shape[:-1], dim // 2, 2)
         wide = jnp.promote_types(x.dtype, jnp.float32)
         return tuple(half.astype(wide) for half in jnp.split(array, 2, axis=-1))
 
     angles = angles[..., None, :]
-    (a, b), (cos_a, cos_b), (sin_a, sin_b) = pairs(x), pairs(jnp.cos(angles)), pairs(jnp.sin(angles))
+    a, b = pairs(x)
+    cos_a, cos_b = pairs(jnp.cos(angles))
+    sin_a, sin_b = pairs(jnp.sin(angles))
     halves = [(a * cos_a - b * sin_a).astype(x.dtype), (b * cos_b + a * sin_b).astype(x.dtype)]
     return jnp.concatenate(halves, axis=-1).reshape(x.shape)
 
@@ -49,18 +51,24 @@ class Heads(Step):
 
     @property
     def widths(self) -> tuple[int, int, int]:
-        """Those of Q, K and V."""
+        """The numbers of columns of Q, K and V."""
         return self.queries * self.channels, self.keys * self.channels, self.keys * self.channels
 
     @property
     def width(self) -> int:
         return (self.queries + self.keys) * self.channels
 
-    def __call__(self, x: jax.Array, *params: Any) -> jax.Array:
-        (angles, *norm_params), results = params, []
-        for side, heads in enumerate(jnp.split(x.reshape(len(x), -1, self.channels), [self.queries], axis=1)):
+    def __call__(self, x: jax.Array, *params: jax.Array) -> jax.Array:
+        angles, *norm_params = params
+        queries_and_keys = jnp.split(x.reshape(len(x), -1, self.channels), [self.queries], axis=1)
+        results = []
+        for side, heads in enumerate(queries_and_keys):
             own_angles = None if angles is None else angles[side % len(angles)]
-            heads = heads if self.norm_first else rotate(heads, own_angles, self.interleaved)
-            heads = self.norm(heads, *(param[side] for param in norm_params)) if self.norm else heads
-            results.append(rotate(heads, own_angles, self.interleaved) if self.norm_first else heads)
+            if not self.norm_first:
+                heads = rotate(heads, own_angles, self.interleaved)
+            if self.norm:
+                heads = self.norm(heads, *(param[side] for param in norm_params))
+            if self.norm_first:
+                heads = rotate(heads, own_angles, self.interleaved)
+            results.append(heads)
         return jnp.concatenate(results, axis=1).reshape(x.shape)

@@ -14,7 +14,7 @@ class Step(abc.ABC):
     """A pure function of float32 rows and parameters. Subclasses are frozen dataclasses: hashable, with no arrays."""
 
     @abc.abstractmethod
-    def __call__(self, x: jax.Array, *params: Any) -> jax.Array:
+    def __call__(self, x: jax.Array, *params: jax.Array) -> jax.Array:
         """Map `[..., features]` to `[..., new features]`, each row on its own."""
 
 
@@ -22,7 +22,7 @@ class Step(abc.ABC):
 class AddBias(Step):
     """Parameters: `bias`."""
 
-    def __call__(self, x: jax.Array, *params: Any) -> jax.Array:
+    def __call__(self, x: jax.Array, *params: jax.Array) -> jax.Array:
         (bias,) = params
         return x + _per_feature("bias", bias, x)
 
@@ -31,7 +31,7 @@ class AddBias(Step):
 class Append(Step):
     """Parameters: a matrix like the input, whose columns follow the input's."""
 
-    def __call__(self, x: jax.Array, *params: Any) -> jax.Array:
+    def __call__(self, x: jax.Array, *params: jax.Array) -> jax.Array:
         return jnp.concatenate([x, params[0].astype(x.dtype)], axis=-1)
 
 
@@ -45,16 +45,24 @@ class Norm(Step):
 
     def statistics(self, x: jax.Array) -> tuple[jax.Array, ...]:
         """Each row's reciprocal deviation, then its mean if that is subtracted."""
-        mean = (jnp.mean(x, axis=-1, keepdims=True),) if self.subtract_mean else ()
-        x = x - mean[0] if mean else x
-        return jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps), *mean
+        if not self.subtract_mean:
+            return (self._reciprocal_deviation(x),)
+        mean = jnp.mean(x, axis=-1, keepdims=True)
+        return self._reciprocal_deviation(x - mean), mean
+
+    def _reciprocal_deviation(self, centered: jax.Array) -> jax.Array:
+        return jax.lax.rsqrt(jnp.mean(centered * centered, axis=-1, keepdims=True) + self.eps)
 
     def normalize(self, x: jax.Array, statistics: Sequence[jax.Array], params: Sequence[jax.Array]) -> jax.Array:
-        (reciprocal, *mean), (gamma, *beta) = statistics, params
-        x = (x - mean[0] if mean else x) * reciprocal * (gamma + 1.0 if self.zero_centered_gamma else gamma)
+        reciprocal, *mean = statistics
+        gamma, *beta = params
+        if mean:
+            x = x - mean[0]
+        x = x * reciprocal
+        x = x * (gamma + 1.0 if self.zero_centered_gamma else gamma)
         return x + beta[0] if beta else x
 
-    def __call__(self, x: jax.Array, *params: Any) -> jax.Array:
+    def __call__(self, x: jax.Array, *params: jax.Array) -> jax.Array:
         return self.normalize(x, self.statistics(x), [_per_feature("norm parameter", param, x) for param in params])
 
 
@@ -117,10 +125,11 @@ class Activation(Step):
             a = sigmoid(a)
         else:
             a = jnp.where(a <= 0, 0.0, a)  # keeps NaN, and has no slope at 0
-            a = a * a if self.base == "srelu" else a
+            if self.base == "srelu":
+                a = a * a
         return a * gate[0] if gate else a
 
-    def __call__(self, x: jax.Array, *params: Any) -> jax.Array:
+    def __call__(self, x: jax.Array, *params: jax.Array) -> jax.Array:
         if self.gated and x.shape[-1] % 2:
             raise ValueError(f"{self.name} splits its input in halves, so it needs an even width; got {x.shape[-1]}.")
         a, *gate = jnp.split(x, self.parts, axis=-1)
@@ -137,7 +146,9 @@ def _with_one_slope(fn: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.A
 
 
 @_with_one_slope.defjvp
-def _slope_jvp(fn: Callable[[jax.Array], jax.Array], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _slope_jvp(
+    fn: Callable[[jax.Array], jax.Array], primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     value, slope = jax.jvp(fn, primals, (jnp.ones_like(primals[0]),))
     return value, slope * tangents[0]
 
@@ -145,7 +156,7 @@ def _slope_jvp(fn: Callable[[jax.Array], jax.Array], primals: Any, tangents: Any
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class BoundStep:
-    """A step with its parameters, which are floating-point arrays."""
+    """A step with its parameters. They are arrays, but a step may define None for one, and so may a gradient."""
 
     step: Step = dataclasses.field(metadata={"static": True})
     params: tuple[Any, ...] = ()

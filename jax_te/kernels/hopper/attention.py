@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +20,17 @@ from jax_te.kernels import dropout
 from jax_te.kernels.attention_settings import Arrays, AttentionSettings
 from jax_te.kernels.hopper import attention_loop, mosaic
 from jax_te.kernels.hopper.attention_loop import BLOCK, Consumer, StreamedTile
+from jax_te.kernels.hopper.mosaic import Ref
 from jax_te.kernels.hopper.tiling import WGMMA_M
 from jax_te.quantization.blocks import padded
 
+Tiles = TypeVar("Tiles")
 _LOG2_E = math.log2(math.e)
+_Softmax = tuple[jax.Array, jax.Array, jax.Array]  # so far: the weighted sum, the largest score, and the denominator
+_QuerySums = tuple[jax.Array, jax.Array | None]  # the gradient of the queries, and that of the slopes
 _LOWEST = -1e30  # finite, so that a query that has seen no key yet gets weights of 0 and not NaN
 _FLOATS = ("statistics", "mean", "slopes")
+_BACKWARD_TILE = 64  # streamed tokens
 _WIDEST_WITH_TWO_SUMS = 128  # channels; the registers hold the gradients of both keys and values only up to this
 
 
@@ -41,21 +46,26 @@ class _Scores:
 
     def logits(self, products: jax.Array) -> tuple[jax.Array, float, jax.Array | None]:
         """Values and a positive factor whose product is the score, and the softcap's slope if there is one."""
-        values, factor, slope = products, self.settings.scale * _LOG2_E, None
+        values = products
+        factor = self.settings.scale * _LOG2_E
+        slope = None
         if cap := self.settings.softcap:
-            values, factor = jnp.tanh(products * (self.settings.scale / cap)), cap * _LOG2_E
+            values = jnp.tanh(products * (self.settings.scale / cap))
+            factor = cap * _LOG2_E
             slope = 1.0 - values * values
         if "slopes" in self.names:
             return values * factor - self.number("slopes") * self.distance(), 1.0, slope
-        return (values, factor, slope) if factor > 0 else (values * factor, 1.0, slope)
+        if factor <= 0:
+            return values * factor, 1.0, slope
+        return values, factor, slope
 
     def distance(self) -> jax.Array:
         return jnp.abs((self.keys() - self.number("diagonal")).astype(jnp.float32))
 
-    def masked(self, tiles: Any, hidden: float) -> Any:
+    def masked(self, tiles: Tiles, hidden: float) -> Tiles:
         """A pytree of tiles, with `hidden` where a query does not see a key."""
 
-        def hide(tiles: Any) -> Any:
+        def hide(tiles: Tiles) -> Tiles:
             keys = self.keys()
             sees = (keys >= self.number("lower")) & (keys < self.number("upper"))
             return jax.tree.map(lambda tile: jnp.where(sees, tile, hidden), tiles)
@@ -72,7 +82,8 @@ class _Scores:
 
     def gradient_terms(self, wanted: Sequence[str], products: jax.Array, d_weights: jax.Array | None) -> Arrays:
         """Of the gradient of the "products", that of the "slopes", and the dropped "weights", those that are wanted."""
-        (values, factor, slope), drop = self.logits(products), self.dropping()
+        values, factor, slope = self.logits(products)
+        drop = self.dropping()
         weights = jnp.exp2(values * factor - self.number("statistics"))
         terms = {"weights": drop(weights)} if "weights" in wanted else {}
         if d_weights is not None:
@@ -98,7 +109,7 @@ def _table(operands: Arrays) -> tuple[tuple[str, ...], jax.Array]:
     return tuple(numbers), padded(jnp.stack(rows, axis=2), BLOCK)
 
 
-def _read(ref: Any, name: str, axis: int) -> jax.Array:
+def _read(ref: Ref, name: str, axis: int) -> jax.Array:
     bits = mosaic.load(ref, mosaic.WGMMA.reduce(1 - axis))
     return jax.lax.bitcast_convert_type(bits, jnp.float32) if name in _FLOATS else bits
 
@@ -109,7 +120,9 @@ def _indices(first: jax.Array, shape: tuple[int, int], axis: int) -> jax.Array:
 
 def _by_query(own: Consumer, settings: AttentionSettings, names: tuple[str, ...], tile: int) -> Callable[..., _Scores]:
     """What makes each turn's `_Scores` where queries are held. Their numbers stay in registers."""
-    table, rows, shape = own.ins["table"], pl.ds(own.first, WGMMA_M), (WGMMA_M, tile)
+    table = own.ins["table"]
+    rows = pl.ds(own.first, WGMMA_M)
+    shape = (WGMMA_M, tile)
     numbers = {name: _read(table.at[own.batch, own.head, row, rows], name, 0) for row, name in enumerate(names)}
 
     def number(name: str) -> jax.Array:
@@ -118,10 +131,10 @@ def _by_query(own: Consumer, settings: AttentionSettings, names: tuple[str, ...]
     return lambda turn: _Scores(settings, names, number, lambda: _indices(turn.first, shape, 1), turn.needs_mask)
 
 
-def _products(*pairs: tuple[Any, Any]) -> list[jax.Array]:
+def _products(*pairs: tuple[Ref, Ref]) -> list[jax.Array]:
     """`a @ b.T` for each pair of tiles in shared memory."""
 
-    def run(*accumulators: Any) -> list[jax.Array]:
+    def run(*accumulators: Ref) -> list[jax.Array]:
         for accumulator, (a, b) in zip(accumulators, pairs, strict=True):
             plgpu.wgmma(accumulator, a, b.transpose((1, 0)))
         return [accumulator[...] for accumulator in accumulators]
@@ -129,10 +142,10 @@ def _products(*pairs: tuple[Any, Any]) -> list[jax.Array]:
     return pl.run_scoped(run, *(plgpu.ACC((WGMMA_M, b.shape[0]), jnp.float32) for _, b in pairs))
 
 
-def _add_products(totals: list[jax.Array], *pairs: tuple[jax.Array, Any]) -> list[jax.Array]:
+def _add_products(totals: list[jax.Array], *pairs: tuple[jax.Array, Ref]) -> list[jax.Array]:
     """Add `a @ b` to each total, for `a` in registers."""
 
-    def run(accumulators: Any) -> None:
+    def run(accumulators: list[Ref]) -> None:
         for accumulator, (a, b) in zip(accumulators, pairs, strict=True):
             plgpu.wgmma(accumulator, a, b)
 
@@ -175,14 +188,17 @@ def forward(operands: Arrays, settings: AttentionSettings, with_statistics: bool
 @functools.partial(jax.jit, static_argnames="settings")
 def _forward(operands: Arrays, settings: AttentionSettings) -> list[jax.Array]:
     """The output and the statistics."""
-    (matrices, channels), (names, table) = _matrices(operands), _table(operands)
-    tile, dtype = 128 if channels <= 128 else 64, operands["q"].dtype
+    matrices, channels = _matrices(operands)
+    names, table = _table(operands)
+    tile = 128 if channels <= 128 else 64
+    dtype = operands["q"].dtype
 
     def consume(own: Consumer) -> None:
         scores_of = _by_query(own, settings, names, tile)
 
-        def one_turn(turn: StreamedTile, carried: Any) -> Any:
-            (total, peak, denominator), scores = carried, scores_of(turn)
+        def one_turn(turn: StreamedTile, carried: _Softmax) -> _Softmax:
+            total, peak, denominator = carried
+            scores = scores_of(turn)
             (products,) = _products((turn.held("q"), turn.wait("k")))
             turn.release("k")
             values, factor, _ = scores.logits(products)
@@ -201,11 +217,11 @@ def _forward(operands: Arrays, settings: AttentionSettings) -> list[jax.Array]:
         own.store("out", total * mosaic.spread(dropout.gain(settings.dropout_rate) / denominator, 0, total.shape), "q")
         own.store_vector("statistics", peak * (1 / _LOG2_E) + jnp.log(denominator))
 
-    held, streamed = {"q": matrices["q"]}, {name: matrices[name] for name in "kv"}
+    held = {"q": matrices["q"]}
+    streamed = {name: matrices[name] for name in "kv"}
     outputs = {"out": _like(matrices["q"]), "statistics": _per_query(table)}
-    outs = attention_loop.run(
-        "attention", consume, held, streamed, table, _ranges(operands, tile, False), tile, outputs
-    )
+    ranges = _ranges(operands, tile, holds_keys=False)
+    outs = attention_loop.run("attention", consume, held, streamed, table, ranges, tile, outputs)
     length = operands["q"].shape[1]
     return [outs["out"][:, :length, :, : operands["v"].shape[3]], outs["statistics"][..., :length]]
 
@@ -213,9 +229,11 @@ def _forward(operands: Arrays, settings: AttentionSettings) -> list[jax.Array]:
 @functools.partial(jax.jit, static_argnames="settings")
 def backward(operands: Arrays, settings: AttentionSettings) -> list[jax.Array]:
     """The gradients of q, k and v, and that of the slopes if there are any. `operands` also has the "mean"."""
-    (matrices, channels), (names, table) = _matrices(operands), _table(operands)
+    matrices, channels = _matrices(operands)
+    names, table = _table(operands)
     outs = _query_gradient(operands, settings, matrices, names, table)
-    for wanted in ("kv",) if channels <= _WIDEST_WITH_TWO_SUMS else "kv":
+    passes = ["kv"] if channels <= _WIDEST_WITH_TWO_SUMS else ["k", "v"]
+    for wanted in passes:
         outs |= _key_gradients(operands, settings, matrices, names, table, wanted)
     gradients = [outs[name][:, : operands[name].shape[1], :, : operands[name].shape[3]] for name in "qkv"]
     return [*gradients, -outs["slopes"].sum(2)] if "slopes" in outs else gradients
@@ -224,13 +242,16 @@ def backward(operands: Arrays, settings: AttentionSettings) -> list[jax.Array]:
 def _query_gradient(
     operands: Arrays, settings: AttentionSettings, matrices: Arrays, names: tuple[str, ...], table: jax.Array
 ) -> Arrays:
-    tile, channels, dtype = 64, matrices["q"].shape[3], operands["q"].dtype
+    tile = _BACKWARD_TILE
+    channels = matrices["q"].shape[3]
+    dtype = operands["q"].dtype
 
     def consume(own: Consumer) -> None:
         scores_of = _by_query(own, settings, names, tile)
 
-        def one_turn(turn: StreamedTile, carried: Any) -> Any:
-            (total, of_slopes), scores = carried, scores_of(turn)
+        def one_turn(turn: StreamedTile, carried: _QuerySums) -> _QuerySums:
+            total, of_slopes = carried
+            scores = scores_of(turn)
             products, d_weights = _products((turn.held("q"), turn.wait("k")), (turn.held("d_out"), turn.wait("v")))
             turn.release("v")
             terms = scores.gradient_terms(["products", *({"slopes"} & set(names))], products, d_weights)
@@ -245,9 +266,12 @@ def _query_gradient(
         if of_slopes is not None:
             own.store_vector("slopes", of_slopes)
 
-    held, streamed = ({name: matrices[name] for name in side} for side in (("q", "d_out"), ("k", "v")))
-    outputs = {"q": _like(matrices["q"])} | ({"slopes": _per_query(table)} if "slopes" in names else {})
-    ranges = _ranges(operands, tile, False)
+    held = {name: matrices[name] for name in ("q", "d_out")}
+    streamed = {name: matrices[name] for name in ("k", "v")}
+    outputs = {"q": _like(matrices["q"])}
+    if "slopes" in names:
+        outputs["slopes"] = _per_query(table)
+    ranges = _ranges(operands, tile, holds_keys=False)
     return attention_loop.run("attention_dq", consume, held, streamed, table, ranges, tile, outputs)
 
 
@@ -260,9 +284,12 @@ def _key_gradients(
     wanted: str,
 ) -> Arrays:
     """The gradients of "k", "v" or "kv"."""
-    tile, channels, dtype = 64, matrices["q"].shape[3], operands["q"].dtype
+    tile = _BACKWARD_TILE
+    channels = matrices["q"].shape[3]
+    dtype = operands["q"].dtype
     shape = (WGMMA_M, tile)
-    factors = dict({"k": ("products", "q"), "v": ("weights", "d_out")}[name] for name in wanted)  # of each gradient
+    # Each gradient is the product of one of `gradient_terms` with a streamed operand.
+    factors = dict({"k": ("products", "q"), "v": ("weights", "d_out")}[name] for name in wanted)
 
     def consume(own: Consumer) -> None:
         def one_turn(turn: StreamedTile, totals: list[jax.Array]) -> list[jax.Array]:
@@ -290,5 +317,6 @@ def _key_gradients(
 
     held = {name: matrices[name] for name in ("kv" if "k" in wanted else "k")}
     streamed = {name: matrices[name] for name in ("q", "d_out")}
-    outputs, ranges = {name: _like(matrices[name]) for name in wanted}, _ranges(operands, tile, True)
+    outputs = {name: _like(matrices[name]) for name in wanted}
+    ranges = _ranges(operands, tile, holds_keys=True)
     return attention_loop.run(f"attention_d{wanted}", consume, held, streamed, table, ranges, tile, outputs)
