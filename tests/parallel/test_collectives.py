@@ -35,6 +35,8 @@ def bytes_of_a_layer(data=1, model=1, context=1):
     if context > 1:
         expected["all-to-all", "bfloat16"] += 8 * T * (Q + KV)
     expected["all-reduce", "float32"] += 4 * 2 * H
+    exchanged_as_fp8 = 8 if model > 1 else 4  # the weights, and under tensor parallelism two inputs and two gradients
+    expected["all-reduce", "int32"] += exchanged_as_fp8 * 512  # partial amaxes, in case a scale is unset
     return expected
 
 
