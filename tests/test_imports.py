@@ -67,7 +67,7 @@ def test_each_part_imports_only_from_those_above_it(trees):
 
 
 def test_there_are_no_cycles(trees):
-    order = graphlib.TopologicalSorter({module: set(imports(tree.body)) for module, tree in trees.items()})
+    order = graphlib.TopologicalSorter({module: set(imports(ast.walk(tree))) for module, tree in trees.items()})
     assert set(order.static_order()) >= set(FILES)
 
 

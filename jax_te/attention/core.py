@@ -12,8 +12,9 @@ from jax_te.attention import cudnn, intervals, plain
 from jax_te.attention.context import over_whole_sequences
 from jax_te.attention.masks import Mask
 from jax_te.attention.scores import Scoring
-from jax_te.backend.devices import compiling_for, compute_capability, target_of
+from jax_te.backend.devices import Target, compiling_for, target_of
 from jax_te.backend.labels import label
+from jax_te.kernels.table import REFERENCE, refusal, wanted_implementation
 
 _PATHS = {"cudnn": cudnn.attend, "Mosaic GPU": intervals.attend, "math": plain.attend}
 
@@ -41,8 +42,9 @@ def attend(
     """
     if not q.dtype == k.dtype == v.dtype or not jnp.issubdtype(q.dtype, jnp.floating):
         raise TypeError(f"Query, key and value must have one floating type; got {q.dtype}, {k.dtype} and {v.dtype}.")
-    with compiling_for(target_of(q, k, v)):
-        choice = _choose(q, v, mask, scoring, compute_capability())
+    target = target_of(q, k, v)
+    with compiling_for(target):
+        choice = _choose(q, v, mask, scoring, target)
     path: Callable[..., jax.Array] = _PATHS[choice.name]
     if was_sbhd and choice.name != "math" and target_of(q).count == 1 and _treats_samples_alike(mask, scoring):
         path = functools.partial(_with_batch_as_heads, path)
@@ -60,10 +62,18 @@ def attend(
     return attention(q, k, v, mask, scoring)
 
 
-def _choose(q: jax.Array, v: jax.Array, mask: Mask, scoring: Scoring, capability: tuple[int, int] | None) -> _Choice:
+def _choose(q: jax.Array, v: jax.Array, mask: Mask, scoring: Scoring, target: Target) -> _Choice:
     """cuDNN is the quickest, unless it needs a mask array or a row for each packed sequence."""
-    against_cudnn = cudnn.obstacle(q, v, mask, scoring, capability)
-    against_ours = intervals.obstacle(q, v, mask, scoring, capability)
+    against_cudnn = cudnn.obstacle(q, v, mask, scoring, target.compute_capability)
+    against_ours = intervals.obstacle(q, v, mask, scoring, target.compute_capability)
+    wanted = wanted_implementation("attention", target)
+    if wanted == REFERENCE:
+        return _Choice("math", "te.implementation asks for the reference")
+    if wanted is not None:
+        obstacle = against_cudnn if wanted == "cudnn" else against_ours
+        if obstacle is not None:
+            raise refusal("attention", wanted, obstacle)
+        return _Choice("cudnn" if wanted == "cudnn" else "Mosaic GPU", "te.implementation asks for it")
     is_native = cudnn.is_native(mask, scoring)
     is_packed = mask.queries is not None and not mask.queries.is_single
     if against_ours is None and (against_cudnn or is_packed or not is_native):

@@ -81,11 +81,8 @@ class Kernel(Generic[Result]):
         if isinstance(choice, Implementation):
             return devices.on_target(target, choice, self.reference, **options)(*operands)
         wanted = wanted_implementation(self.name, target)
-        if wanted not in (None, REFERENCE) and not self.is_fusion:
-            raise ValueError(
-                f"The {wanted} implementation of {self.name} was asked for, but it cannot run here: {choice}. "
-                "Leave it out of te.implementation, which then takes the best one that can."
-            )
+        if wanted is not None and wanted != REFERENCE and not self.is_fusion:
+            raise refusal(self.name, wanted, choice)
         with label(reason=choice):
             return self.reference(*operands, **options)
 
@@ -125,6 +122,13 @@ def has_implementation(kernel: str, target: devices.Target) -> bool:
 def wanted_implementation(kernel: str, target: devices.Target) -> str | None:
     """The name that `implementation` has set for this kernel's family, if any."""
     return dict(target.implementations).get(_family(kernel))
+
+
+def refusal(kernel: str, wanted: str, reason: str) -> ValueError:
+    return ValueError(
+        f"The {wanted} implementation of {kernel} was asked for, but it cannot run here: {reason}. "
+        "Leave it out of te.implementation, which then takes the best one that can."
+    )
 
 
 def _family(kernel: str) -> str:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_te as te
+import jax_te.nnx as tenn
 from jax_te.backend import devices
 from jax_te.kernels.table import TABLE
 from tests.helpers import equations
@@ -67,6 +68,20 @@ def test_an_implementation_that_cannot_run_is_refused_with_the_reason():
             product(X, X)
         with pytest.raises(ValueError, match="narrower than 64"):
             primitives(product, X, X[:, :32])
+
+
+@pytest.mark.parametrize(("name", "primitive"), [("cudnn", "dot_product_attention_fwd"), ("reference", "dot_general")])
+def test_attention_takes_the_path_that_is_asked_for(name, primitive):
+    heads = X.reshape(128, 1, 2, 64)
+
+    def attend(heads):
+        return tenn.DotProductAttention(2, 64)(heads, heads, heads)
+
+    assert primitive in primitives(te.implementation(attention=name)(attend), heads)
+    ours = primitives(te.implementation(attention="hopper")(attend), heads)
+    assert has_kernels(ours) and "dot_product_attention_fwd" not in ours
+    with pytest.raises(ValueError, match="takes bfloat16 and float16"):
+        primitives(te.implementation(attention="hopper")(attend), heads.astype(jnp.float32))
 
 
 def test_unknown_names_are_refused():
