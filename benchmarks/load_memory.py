@@ -25,7 +25,7 @@ def write_llama(folder, gigabytes):
     import jax_te.nnx as tenn
     from torch_shim.formats import safetensors_file
     from torch_shim.formats.tensors import DTYPES, Tensor
-    from torch_shim.models.hugging_face_keys import Spelling, places
+    from torch_shim.models.families import Spelling
 
     width = 1024 if gigabytes < 2 else 2048
     layers = max(round((gigabytes * 1e9 / 2 - 2 * VOCABULARY * width) / (16 * width**2)), 1)
@@ -36,7 +36,7 @@ def write_llama(folder, gigabytes):
     def values(shape):
         return np.random.default_rng(0).integers(0x3000, 0x3C00, shape, np.uint16).view(DTYPES["bfloat16"])
 
-    layout = places(tenn.LanguageModelConfig.from_hugging_face(settings), Spelling("llama"))
+    layout = Spelling("llama").layout(tenn.LanguageModelConfig.from_hugging_face(settings))
     tensors = {
         key: Tensor.computed(place.shape, DTYPES["bfloat16"], functools.partial(values, place.shape))
         for key, place in layout.items()

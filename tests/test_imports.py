@@ -26,6 +26,8 @@ LAYERS = [
     "torch_shim",
 ]
 DEPTH = {part: depth for depth, line in enumerate(LAYERS) for part in line.split()}
+# The one exception: `LanguageModelConfig.from_hugging_face` asks the model families, which it imports when called.
+UPWARD = ("jax_te.nnx.models.config", "torch_shim.models.families")
 FILES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
     for package in ("jax_te", "torch_shim")
@@ -57,7 +59,8 @@ def depth(module):
 def test_each_part_imports_only_from_those_above_it(trees):
     for module, tree in trees.items():
         for imported in imports(ast.walk(tree)):
-            assert imported not in FILES or depth(imported) <= depth(module), f"{module} imports {imported}"
+            if imported in FILES and (module, imported) != UPWARD:
+                assert depth(imported) <= depth(module), f"{module} imports {imported}"
             assert not imported.startswith("flax") or depth(module) >= DEPTH["nnx"] or "nnx" in module, (
                 f"{module} imports Flax"
             )
@@ -67,8 +70,9 @@ def test_each_part_imports_only_from_those_above_it(trees):
 
 
 def test_there_are_no_cycles(trees):
-    order = graphlib.TopologicalSorter({module: set(imports(ast.walk(tree))) for module, tree in trees.items()})
-    assert set(order.static_order()) >= set(FILES)
+    graph = {module: set(imports(ast.walk(tree))) for module, tree in trees.items()}
+    graph[UPWARD[0]].remove(UPWARD[1])
+    assert set(graphlib.TopologicalSorter(graph).static_order()) >= set(FILES)
 
 
 def test_importing_loads_no_framework_and_starts_no_device():

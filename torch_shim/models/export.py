@@ -10,11 +10,12 @@ from flax import nnx
 from jax_te.checkpoints.stored_format import PathLike
 from jax_te.nnx.models.language_model import LanguageModel
 from torch_shim.formats.files import Saved, local_path
-from torch_shim.models import hugging_face_folder, megatron
 from torch_shim.models.assembly import ModelMismatchError, misfits
-from torch_shim.models.hugging_face_save import contents_of
+from torch_shim.models.hugging_face.contents import contents_of
+from torch_shim.models.hugging_face.folder import write_folder
+from torch_shim.models.hugging_face.tokenizer_files import tokenizer_names
 from torch_shim.models.load import read_source
-from torch_shim.models.tokenizer_files import tokenizer_names
+from torch_shim.models.megatron.read import is_run, iteration_of
 
 
 def export_model(
@@ -31,14 +32,14 @@ def export_model(
         raise ModelMismatchError(problems)
     tokenizer_folder = _tokenizer_of_run(path) if tokenizer is None else local_path(tokenizer)
     contents = contents_of(found, dtype=None, fp8=None, tokenizer=tokenizer_folder)
-    hugging_face_folder.write(contents, folder, overwrite)
+    write_folder(contents, folder, overwrite)
     parameters = sum(math.prod(weight.shape) for weight in found.weights.values())
     return dict(json.loads(contents.config), parameters=parameters)
 
 
 def _tokenizer_of_run(path: Path) -> Path | None:
     """Megatron may have saved the tokenizer's files with the iteration."""
-    if not megatron.matches(path):
+    if not is_run(path):
         return None
-    folder = megatron.iteration_of(path) / "tokenizer"
+    folder = iteration_of(path) / "tokenizer"
     return folder if tokenizer_names(folder) else None

@@ -19,8 +19,9 @@ from torch_shim.checkpoints.loading.plan import LoadPlan
 from torch_shim.errors import CheckpointError, abridged
 from torch_shim.formats.files import local_path
 from torch_shim.formats.tensors import DTYPES
-from torch_shim.models import hugging_face, megatron
 from torch_shim.models.assembly import ModelMismatchError, plan_parameters, plan_scales
+from torch_shim.models.hugging_face.read import is_folder, read_folder
+from torch_shim.models.megatron.read import is_run, read_run
 from torch_shim.models.source import ModelSource
 
 
@@ -104,10 +105,10 @@ def read_source(
             f"There is no model at {folder}. For one on the Hugging Face Hub, pass the folder that "
             "huggingface_hub.snapshot_download returns."
         )
-    if megatron.matches(folder):
-        return megatron.read(folder, ignore)
-    if hugging_face.matches(folder):
-        return hugging_face.read(folder, ignore, dtype, with_recipe)
+    if is_run(folder):
+        return read_run(folder, ignore)
+    if is_folder(folder):
+        return read_folder(folder, ignore, dtype, with_recipe)
     raise CheckpointError(
         f"{folder} does not say what model it holds: it has no config.json, and is no Megatron checkpoint. Build the "
         "model yourself, and fill it with load_checkpoint."

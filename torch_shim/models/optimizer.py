@@ -16,8 +16,10 @@ from torch_shim.checkpoints.loading.load_adam import (
 )
 from torch_shim.checkpoints.loading.plan import LoadPlan
 from torch_shim.formats.files import local_path
-from torch_shim.models import hugging_face_optimizer, megatron, megatron_optimizer
 from torch_shim.models.assembly import names_of, parameter_paths, parameter_shapes, tensor_for
+from torch_shim.models.hugging_face import optimizer as hugging_face
+from torch_shim.models.megatron import optimizer as megatron
+from torch_shim.models.megatron.read import is_run
 from torch_shim.models.source import OptimizerSource
 
 
@@ -70,9 +72,9 @@ def load_optimizer(path: PathLike, model: LanguageModel, optimizer: nnx.Optimize
 def _read(path: PathLike, model: LanguageModel) -> OptimizerSource:
     if not (folder := local_path(path)).exists():
         raise FileNotFoundError(f"There is no checkpoint at {folder}.")
-    if megatron.matches(folder):
-        return megatron_optimizer.read(folder, model.config)
-    return hugging_face_optimizer.read(folder, model)
+    if is_run(folder):
+        return megatron.read_adam(folder, model.config)
+    return hugging_face.read_adam(folder, model)
 
 
 def _misfits(source: OptimizerSource, model: LanguageModel) -> list[str]:

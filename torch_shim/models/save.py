@@ -11,15 +11,17 @@ from jax.typing import DTypeLike
 
 from jax_te.checkpoints.stored_format import PathLike
 from jax_te.nnx.arguments import check_choice
-from jax_te.nnx.models.hugging_face import family_of
 from jax_te.nnx.models.language_model import LanguageModel
 from jax_te.nnx.scaling import find_scalings
 from jax_te.products.dense import FLOAT_TYPES
 from torch_shim.errors import CheckpointError
 from torch_shim.formats.files import local_path
-from torch_shim.models import hugging_face_folder, hugging_face_optimizer, megatron_save
 from torch_shim.models.assembly import source_of
-from torch_shim.models.hugging_face_save import contents_of
+from torch_shim.models.families import family_of
+from torch_shim.models.hugging_face.contents import contents_of
+from torch_shim.models.hugging_face.folder import write_folder
+from torch_shim.models.hugging_face.optimizer import GROUPINGS, adamw_state_dict
+from torch_shim.models.megatron.write import write_run
 
 
 def save_model(
@@ -74,7 +76,7 @@ def save_model(
     if format == "megatron":
         if any(option is not None for option in (dtype, fp8 or None, tokenizer, optimizer, optimizer_settings)):
             raise ValueError('With format="megatron", save_model takes no dtype, fp8, tokenizer or optimizer.')
-        megatron_save.write(source_of(model), folder, overwrite)
+        write_run(source_of(model), folder, overwrite)
         return
     if dtype is not None and jnp.dtype(dtype) not in FLOAT_TYPES:
         raise TypeError(f"dtype must be float32, bfloat16 or float16; got {jnp.dtype(dtype)}. For FP8, pass fp8=True.")
@@ -86,10 +88,10 @@ def save_model(
         tokenizer=None if tokenizer is None else local_path(tokenizer),
     )
     if optimizer is not None:
-        family = family_of(json.loads(contents.config))
-        state = hugging_face_optimizer.state_dict(model, optimizer, optimizer_settings, optimizer_groups, family)
+        family = family_of(json.loads(contents.config)).model_type
+        state = adamw_state_dict(model, optimizer, optimizer_settings, optimizer_groups, family)
         contents = dataclasses.replace(contents, optimizer=state)
-    hugging_face_folder.write(contents, folder, overwrite)
+    write_folder(contents, folder, overwrite)
 
 
 def _check_arguments(model: object, format: str, optimizer: object, optimizer_groups: str) -> None:
@@ -101,6 +103,6 @@ def _check_arguments(model: object, format: str, optimizer: object, optimizer_gr
     if not isinstance(optimizer, nnx.Optimizer | None):
         raise TypeError(f"optimizer must be an nnx.Optimizer, not {type(optimizer).__name__}.")
     check_choice("format", format, ("hugging-face", "megatron"))
-    check_choice("optimizer_groups", optimizer_groups, hugging_face_optimizer.GROUPINGS)
+    check_choice("optimizer_groups", optimizer_groups, GROUPINGS)
     if any(scaling.adapter for _, scaling in find_scalings(model)):
         raise CheckpointError("The model has LoRA adapters, which the folder has no place for. Call tenn.merge_lora.")

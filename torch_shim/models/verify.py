@@ -3,25 +3,28 @@
 import dataclasses
 import importlib.util
 import pydoc_data.topics
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from types import EllipsisType
 
 import jax
 import numpy as np
 import optax
+from jax.typing import DTypeLike
 
 import jax_te as te
 import jax_te.nnx as tenn
 from jax_te.checkpoints.stored_format import PathLike
 from jax_te.nnx.scaling import find_scalings
+from torch_shim.checkpoints import converted
 from torch_shim.formats.files import local_path
-from torch_shim.formats.weights import Fp8Weight
 from torch_shim.models.assembly import parameter_shapes
-from torch_shim.models.hugging_face import folder_of
-from torch_shim.models.hugging_face_origin import FolderOrigin
+from torch_shim.models.hugging_face.origin import FolderOrigin
+from torch_shim.models.hugging_face.read import folder_of
 from torch_shim.models.load import load_model
 
-_BATCH, _LENGTH = 2, 128
+_BATCH = 2
+_LENGTH = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,28 +61,40 @@ class Verification:
         return "\n".join(f"{name + ':':14}{value}" for name, value in rows.items())
 
 
-def verify(path: PathLike, *, recipe: Any = ..., dtype: Any = "float32", ignore: Any = ()) -> Verification:
+def verify(
+    path: PathLike,
+    *,
+    recipe: te.Recipe | EllipsisType | None = ...,
+    dtype: DTypeLike = "float32",
+    ignore: Collection[str] = (),
+) -> Verification:
     """The recipe defaults to the checkpoint's own, or else to current scaling. `dtype` is the type to compute in."""
     model = load_model(path, recipe=recipe, dtype=dtype, ignore=ignore)
-    folder = folder_of(local_path(path)) if isinstance(model.origin, FolderOrigin) else None
+    folder = folder_of(local_path(path))
     tokens, text = _tokens(model.config, folder)
+    inputs = tokens[:, :-1]
+    labels = tokens[:, 1:]
     with te.autocast(enabled=False), jax.default_matmul_precision("highest"):
-        plain = np.asarray(model(tokens[:, :-1]), np.float32)
-    described, fp8 = "none", None
+        plain = np.asarray(model(inputs), np.float32)
+    recipe_text = "none"
+    fp8 = None
     if recipe is not None:
-        described = _switch_fp8_on(model)
-        fp8 = _distance(np.asarray(model(tokens[:, :-1]), np.float32), plain, tokens[:, 1:])
+        recipe_text = _switch_fp8_on(model)
+        fp8 = _distance(np.asarray(model(inputs), np.float32), plain, labels)
+    theirs = _obstacle(model.origin, folder) or _distance(_their_logits(folder, model.dtype, inputs), plain, labels)
+    return Verification(_description(model), text, _loss(plain, labels), recipe_text, fp8, theirs)
+
+
+def _description(model: tenn.LanguageModel) -> str:
     count = sum(np.prod(shape) for shape in parameter_shapes(model).values())
-    name = model.origin.spelling.family if folder else "Megatron's GPT"
-    about = f"{name}, {model.config.num_layers} layers, {count:,} parameters, computed in {model.dtype}"
-    theirs = _obstacle(model.origin) or _distance(_their_logits(folder, model.dtype, tokens), plain, tokens[:, 1:])
-    return Verification(about, text, _loss(plain, tokens[:, 1:]), described, fp8, theirs)
+    name = model.origin.spelling.family if isinstance(model.origin, FolderOrigin) else "Megatron's GPT"
+    return f"{name}, {model.config.num_layers} layers, {count:,} parameters, computed in {model.dtype}"
 
 
-def _tokens(config: tenn.LanguageModelConfig, folder: Path | None) -> tuple[np.ndarray, str]:
+def _tokens(config: tenn.LanguageModelConfig, folder: Path) -> tuple[np.ndarray, str]:
     """English prose if the model's tokenizer can be run, since FP8 matters most on text that a model predicts well."""
     length = min(_LENGTH, config.max_positions or _LENGTH) + 1
-    if folder and (folder / "tokenizer.json").is_file() and importlib.util.find_spec("tokenizers"):
+    if (folder / "tokenizer.json").is_file() and importlib.util.find_spec("tokenizers"):
         tokenizer = importlib.import_module("tokenizers").Tokenizer.from_file(str(folder / "tokenizer.json"))
         ids = np.array(tokenizer.encode(" ".join(pydoc_data.topics.topics["objects"].split())).ids[: _BATCH * length])
         if len(ids) == _BATCH * length and ids.max() < config.vocab_size:
@@ -91,28 +106,32 @@ def _tokens(config: tenn.LanguageModelConfig, folder: Path | None) -> tuple[np.n
 def _switch_fp8_on(model: tenn.LanguageModel) -> str:
     recipe = next((scaling.recipe for _, scaling in find_scalings(model) if scaling.recipe is not None), None)
     if recipe is None:
-        tenn.set_recipe(model, recipe := te.Float8CurrentScaling())
+        recipe = te.Float8CurrentScaling()
+        tenn.set_recipe(model, recipe)
         return f"{recipe}, since the checkpoint has none"
     return str(recipe)
 
 
-def _obstacle(origin: Any) -> str | None:
+def _obstacle(origin: object, folder: Path) -> str | None:
+    """Why transformers cannot give logits to compare with."""
     if not isinstance(origin, FolderOrigin):
         return "not compared, because it does not read Megatron's checkpoints"
+    if converted.matches(folder):
+        return "not compared, because it does not read converted checkpoints"
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         return "not compared; install torch and transformers for that"
-    if any(isinstance(form, Fp8Weight) for form in origin.forms.values()):
+    if origin.has_fp8_weights:
         return "not compared, because it rounds the activations of a model with FP8 weights"
     return None
 
 
-def _their_logits(folder: Path | None, dtype: np.dtype, tokens: np.ndarray) -> np.ndarray:
+def _their_logits(folder: Path, dtype: np.dtype, inputs: np.ndarray) -> np.ndarray:
     torch, transformers = map(importlib.import_module, ("torch", "transformers"))
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, local_files_only=True, dtype=getattr(torch, dtype.name)
     )
     with torch.no_grad():
-        return model(torch.from_numpy(tokens[:, :-1]).long()).logits.float().numpy()
+        return model(torch.from_numpy(inputs).long()).logits.float().numpy()
 
 
 def _loss(logits: np.ndarray, labels: np.ndarray) -> float:
@@ -120,6 +139,11 @@ def _loss(logits: np.ndarray, labels: np.ndarray) -> float:
 
 
 def _distance(logits: np.ndarray, plain: np.ndarray, labels: np.ndarray) -> Distance:
-    loss, error = _loss(logits, labels), logits - plain
-    relative, same = np.linalg.norm(error) / np.linalg.norm(plain), np.mean(logits.argmax(-1) == plain.argmax(-1))
-    return Distance(loss, loss / _loss(plain, labels) - 1, float(np.abs(error).max()), float(relative), float(same))
+    loss = _loss(logits, labels)
+    return Distance(
+        loss=loss,
+        loss_change=loss / _loss(plain, labels) - 1,
+        largest=float(np.abs(logits - plain).max()),
+        relative=float(np.linalg.norm(logits - plain) / np.linalg.norm(plain)),
+        same_choice=float(np.mean(logits.argmax(-1) == plain.argmax(-1))),
+    )

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from jax_te.functional.dropout import check_rate
 from jax_te.kernels.steps import ACTIVATIONS
 from jax_te.nnx.arguments import check_choice, check_eps, check_sizes
-from jax_te.nnx.models.hugging_face import read_settings
 from jax_te.nnx.models.rope_scaling import Rope, RopeScaling
 
 EXACT_ACTIVATIONS = {"exact_gelu": "gelu", "exact_geglu": "geglu"}  # each with its tanh form
@@ -197,7 +196,9 @@ class LanguageModelConfig:
     @classmethod
     def from_hugging_face(cls, mapping: Mapping[str, Any]) -> "LanguageModelConfig":
         """The config that a config.json describes. What would change the result and cannot be honoured raises."""
-        return cls(**read_settings(mapping))
+        from torch_shim.models.families import config_of  # not at the top, because the families import this module
+
+        return cls(**vars(config_of(mapping)))
 
     @property
     def head_size(self) -> int:

@@ -12,10 +12,10 @@ from flax import nnx
 import jax_te as te
 import jax_te.nnx as tenn
 import torch_shim
+from jax_te.nnx.models.config import computation
 from tests.helpers import assert_close, exhaustive
 from tests.nnx.models.tiny import tiny
 from tests.torch_shim.models.folders import assert_same_tensors, tensors_in
-from torch_shim.models.hugging_face_config import computation
 from torch_shim.models.verify import verify
 
 pytestmark = pytest.mark.torch

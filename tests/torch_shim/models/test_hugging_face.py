@@ -22,7 +22,7 @@ from torch_shim.checkpoints.loading import fill
 from torch_shim.formats import safetensors_file
 from torch_shim.formats.spans import Span
 from torch_shim.formats.tensors import Tensor
-from torch_shim.models import hugging_face_folder
+from torch_shim.models.hugging_face import folder as hugging_face_folder
 
 TRACE = recording("hf_llama")[1]
 WIDE = dict(hidden_size=256, ffn_hidden_size=128)

@@ -18,9 +18,9 @@ from tests.torch_shim.models.recordings import RUNS, arrays, copied, run, trace
 from torch_shim import cli
 from torch_shim.formats import detect, distributed, megatron
 from torch_shim.formats.spans import Span, unchecked_parts
-from torch_shim.models import megatron_settings
 from torch_shim.models.assembly import named_parameters, named_states
 from torch_shim.models.load import read_source
+from torch_shim.models.megatron import settings as megatron_settings
 
 SIZES = {"num_layers": 4, "hidden_size": 32, "num_attention_heads": 4, "position_embedding_type": "rope"}
 

@@ -13,8 +13,9 @@ import torch_shim
 from tests.helpers import assert_same_bits
 from tests.torch_shim.models.recordings import RUNS, arrays, copied, megatrons_optimizer, run, trace
 from torch_shim.formats.tensors import Tensor
-from torch_shim.models import megatron_optimizer, megatron_shards
 from torch_shim.models.load import read_source
+from torch_shim.models.megatron import optimizer as megatron_optimizer
+from torch_shim.models.megatron import shards as megatron_shards
 
 SMALL = "cpu_0.13_tp2_dp2"
 BOUND = 0.1**2 / 0.05 * sum((0.9**2 / 0.95) ** age for age in range(3))  # of mu^2 / nu, by Cauchy and Schwarz
@@ -43,7 +44,7 @@ def test_training_goes_on_as_in_megatron(name):
 @pytest.mark.parametrize("name", RUNS)
 def test_each_form_puts_every_value_in_its_place(name):
     source = read_source(run(name))
-    adam = megatron_optimizer.read(run(name), source.config)
+    adam = megatron_optimizer.read_adam(run(name), source.config)
     assert adam.step == 3 and adam.masters.keys() == adam.mu.keys() == adam.nu.keys() == source.weights.keys()
     for key, weight in source.weights.items():
         if "fp8_params" in name and key.startswith("layers.1.") and key.endswith("kernel"):
@@ -107,7 +108,7 @@ def test_schedules_and_masks_under_a_mesh():
     nu = adam_of(optimizer).nu["stacks"][0]["layernorm_mlp"]["fc1"]["kernel"]
     assert nu.sharding.spec == kernel.sharding.spec == jax.P(None, ("model", "data"), None)
     assert state.acc_grads["stacks"][0]["layernorm_mlp"]["fc1"]["kernel"].dtype == jnp.float32
-    expected = megatron_optimizer.read(run(SMALL), model.config).nu["layers.1.layernorm_mlp.fc1.kernel"]
+    expected = megatron_optimizer.read_adam(run(SMALL), model.config).nu["layers.1.layernorm_mlp.fc1.kernel"]
     assert_same_bits(np.asarray(nu[...])[1], expected.read())
 
 

@@ -15,7 +15,7 @@ import torch_shim
 from tests.nnx.models.tiny import tiny
 from torch_shim import save_model
 from torch_shim.formats import safetensors_file
-from torch_shim.models import hugging_face_folder
+from torch_shim.models.hugging_face import folder as hugging_face_folder
 
 WRITERS = {
     "hugging-face": save_model,

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from torch_shim.models.megatron_settings import Settings
+from torch_shim.models.megatron.settings import Settings
 
 # The arguments that Megatron does not restore, with their defaults.
 _NOT_RESTORED = {

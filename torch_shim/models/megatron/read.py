@@ -20,8 +20,8 @@ from torch_shim.formats.files import EXTRA_STATE, Contents, Saved
 from torch_shim.formats.spans import unchecked_parts
 from torch_shim.formats.tensors import Box, Tensor
 from torch_shim.formats.weights import LazyWeight, plain
-from torch_shim.models import megatron_names, megatron_settings
 from torch_shim.models.assembly import HEAD_PRODUCT
+from torch_shim.models.megatron import names, settings
 from torch_shim.models.source import ModelOrigin, ModelSource
 from torch_shim.te import extra_state, recipes
 
@@ -47,7 +47,7 @@ class Run:
     sources: list[dict[str, Saved]]
 
 
-def matches(path: Path) -> bool:
+def is_run(path: Path) -> bool:
     folder = _folder(path)
     if (folder / megatron.TRACKER).exists() or megatron_ranks.rank_folders(folder):
         return True
@@ -72,30 +72,30 @@ def open_run(path: Path) -> Run:
     assert contents is not None  # only a converted checkpoint has none
     folder = iteration_of(path)
     with parsing(folder):
-        sources = megatron_settings.run_settings(megatron.saved_args(contents.tree), megatron.run_configuration(folder))
+        sources = settings.run_settings(megatron.saved_args(contents.tree), megatron.run_configuration(folder))
     return Run(contents, checkpoint, sources)
 
 
-def read(path: Path, ignore: Collection[str] = ()) -> ModelSource:
+def read_run(path: Path, ignore: Collection[str] = ()) -> ModelSource:
     """`ignore` names settings to go on without."""
     run = open_run(path)
     stored = run.checkpoint.weights
     if not set(ignore) & set(megatron.INTERLEAVING_SETTINGS):
         megatron.refuse_assumed_gates(run.checkpoint.notes, "name that setting in ignore= (--ignore)")
-    if megatron_names.EMBEDDING not in stored:
+    if names.EMBEDDING not in stored:
         raise CheckpointError(
-            f"{path} is not a GPT of Megatron-Core: it has no {megatron_names.EMBEDDING}, but {abridged(stored)}. "
+            f"{path} is not a GPT of Megatron-Core: it has no {names.EMBEDDING}, but {abridged(stored)}. "
             "Build the model yourself and use load_checkpoint."
         )
-    embedding = stored[megatron_names.EMBEDDING]
+    embedding = stored[names.EMBEDDING]
     with parsing(path):
-        config = megatron_settings.agreed_config(run.sources, embedding.shape[0], ignore)
+        config = settings.agreed_config(run.sources, embedding.shape[0], ignore)
         config = dataclasses.replace(config, router_bias=any(key.endswith("router.bias") for key in stored))
-        recipe = megatron_settings.recipe_of(run.sources[0], ignore)
+        recipe = settings.recipe_of(run.sources[0], ignore)
         weights = {key: values_of(weight) for key, weight in stored.items()}
         if run.sources[0].get("fp8_param_gather"):  # shards with scales of their own were joined in float32
             weights = {key: weight.astype(embedding.dtype) for key, weight in weights.items()}
-        weights = megatron_names.to_ours(weights, config)
+        weights = names.to_ours(weights, config)
         saved_args = megatron.saved_args(run.contents.tree)
         arguments = {name: value for name, value in saved_args.items() if _is_plain(value) and name not in ignore}
         origin = MegatronOrigin(json.dumps(arguments), {name: weight.dtype for name, weight in weights.items()})
@@ -121,9 +121,9 @@ def _is_plain(value: Saved) -> bool:
 
 
 def _states(checkpoint: Checkpoint, config: LanguageModelConfig, recipe: Recipe | None) -> dict[str, ScalingState]:
-    modules = megatron_names.modules(config)
+    modules = names.modules(config)
     states = {}
-    for key, state in megatron_names.gathered(checkpoint.states, config, extra_state.stacked).items():
+    for key, state in names.gathered(checkpoint.states, config, extra_state.stacked).items():
         module, weight = modules.get(key.removesuffix(EXTRA_STATE), ("", ""))
         is_product = weight == "kernel" or module == HEAD_PRODUCT  # attention has an entry too, but is not in FP8 here
         if state.scale is None or not is_product:

@@ -17,21 +17,21 @@ from torch_shim.checkpoints.sources import read_optimizer
 from torch_shim.errors import CheckpointError, abridged
 from torch_shim.formats.tensors import DTYPES, FLOAT32, Tensor
 from torch_shim.models.assembly import named_parameters
-from torch_shim.models.hugging_face import folder_of
-from torch_shim.models.hugging_face_folder import OPTIMIZER
-from torch_shim.models.hugging_face_keys import Place, Spelling, places, to_ours, to_theirs
-from torch_shim.models.hugging_face_origin import FolderOrigin
+from torch_shim.models.families import Spelling
+from torch_shim.models.families.common.keys import Layout, to_ours, to_theirs
+from torch_shim.models.hugging_face.folder import OPTIMIZER
+from torch_shim.models.hugging_face.origin import FolderOrigin
+from torch_shim.models.hugging_face.read import folder_of
 from torch_shim.models.source import OptimizerSource
 
 GROUPINGS = ("one", "trainer")
 _OPTAX_DEFAULTS = {"b1": 0.9, "b2": 0.999, "eps": 1e-8, "weight_decay": 1e-4}
 _FLAGS = {"amsgrad": False, "maximize": False, "foreach": None, "capturable": False, "differentiable": False}
 
-Layout = Mapping[str, Place]
 Named = dict[str, Tensor]
 
 
-def read(path: Path, model: LanguageModel) -> OptimizerSource:
+def read_adam(path: Path, model: LanguageModel) -> OptimizerSource:
     """Adam's state, with the names and layouts of the model's parameters."""
     file = folder_of(path) / OPTIMIZER
     if not file.is_file() or not isinstance(model.origin, FolderOrigin):
@@ -42,7 +42,7 @@ def read(path: Path, model: LanguageModel) -> OptimizerSource:
     if problems := adam.differences_from_adamw():
         raise OptimizerMismatchError(problems)
     for fused_experts in (True, False):
-        layout = places(model.config, Spelling(model.origin.spelling.family, fused_experts=fused_experts))
+        layout = Spelling(model.origin.spelling.family, fused_experts=fused_experts).layout(model.config)
         for ids in _namings(adam, layout):
             entries = {key: adam.state.get(index, {}) for key, index in ids.items()}
             if _fit(entries, layout):
@@ -55,7 +55,7 @@ def read(path: Path, model: LanguageModel) -> OptimizerSource:
     )
 
 
-def state_dict(
+def adamw_state_dict(
     model: LanguageModel,
     optimizer: nnx.Optimizer,
     settings: Mapping[str, optax.ScalarOrSchedule] | None,
@@ -63,7 +63,7 @@ def state_dict(
     family: str,
 ) -> dict[str, object]:
     """For the parameters of a module of transformers 5, whose experts are one tensor."""
-    layout = places(model.config, Spelling(family, fused_experts=True))
+    layout = Spelling(family, fused_experts=True).layout(model.config)
     adam = _only_adam(optimizer)
     complete_settings = _with_defaults(settings or {})
     step = int(jax.tree.leaves(adam.count)[0])

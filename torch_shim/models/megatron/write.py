@@ -20,8 +20,11 @@ from torch_shim.formats.files import EXTRA_STATE, Saved
 from torch_shim.formats.megatron import Args
 from torch_shim.formats.pickles import Global, Reduce
 from torch_shim.formats.tensors import Shape, Tensor, stack
-from torch_shim.models import assembly, fp8_weights, megatron_flags, megatron_names, megatron_settings
-from torch_shim.models.megatron import MegatronOrigin
+from torch_shim.models import assembly, fp8_weights
+from torch_shim.models.megatron.flags import flags_for
+from torch_shim.models.megatron.names import modules, to_megatron
+from torch_shim.models.megatron.read import MegatronOrigin
+from torch_shim.models.megatron.settings import arguments_of
 from torch_shim.models.source import ModelSource
 from torch_shim.te import extra_state, recipes, trainers
 from torch_shim.te.extra_state import ExtraState
@@ -40,13 +43,13 @@ class _Place(NamedTuple):
     counts: Shape
 
 
-def write(source: ModelSource, path: Path, overwrite: bool = False) -> None:
+def write_run(source: ModelSource, path: Path, overwrite: bool = False) -> None:
     """Every process calls this. The first one writes, and prints the flags to start Megatron with."""
     args = _arguments(source)
     weights = source.weights
     if source.origin is not None:
         weights = fp8_weights.in_stored_types(weights, source.origin.dtypes)
-    weights = megatron_names.to_megatron(weights, source.config)
+    weights = to_megatron(weights, source.config)
     tensors = _tensors(weights, source.config, args)
     states = dict(_extra_states(weights, source.states, source.config, args))
     if jax.process_index() == 0:
@@ -56,7 +59,7 @@ def write(source: ModelSource, path: Path, overwrite: bool = False) -> None:
     if jax.process_index() == 0:
         with output.new_folder(path, overwrite, _earlier_release) as staged:
             _write_release(tensors, states, args, staged)
-        flags = shlex.join(["--load", str(path), *megatron_flags.flags_for(args, source.dtype)])
+        flags = shlex.join(["--load", str(path), *flags_for(args, source.dtype)])
         print(f"Start Megatron-LM with these flags, and with those of your tokenizer, data and training:\n{flags}")
     else:  # the others only take part in gathering the weights
         for cut in tensors.values():
@@ -100,12 +103,12 @@ def _arguments(source: ModelSource) -> dict[str, Saved]:
         "global_batch_size": None,
     }
     at_the_start = {"consumed_train_samples": 0, "skipped_train_samples": 0, "consumed_valid_samples": 0}
-    args = megatron_settings.arguments_of(config, defaults | carried | at_the_start)
+    args = arguments_of(config, defaults | carried | at_the_start)
     return args | trainers.to_megatron(source.recipe)
 
 
 def _earlier_release(folder: Path, present: set[str]) -> set[str]:
-    """All the files in the folder, if `write` made them."""
+    """All the files in the folder, if `write_run` made them."""
     names = (distributed_writer.DATA, distributed.METADATA, "common.pt", "metadata.json")
     written = {megatron.TRACKER, *(f"{_RELEASE}/{name}" for name in names)}
     common = f"{_RELEASE}/common.pt"
@@ -147,7 +150,7 @@ def _extra_states(
     weights: Mapping[str, Tensor], states: Mapping[str, te.ScalingState], config: LanguageModelConfig, args: Args
 ) -> Iterator[tuple[str, list[Tensor]]]:
     """Megatron asks for an entry of each of Transformer Engine's modules, even if that is empty."""
-    for start, (module, _) in megatron_names.modules(config).items():
+    for start, (module, _) in modules(config).items():
         if f"{start}weight" not in weights or start.endswith(_WITHOUT_STATE):
             continue
         places = _places(start + EXTRA_STATE, config, args)

@@ -18,8 +18,9 @@ from torch_shim.formats import torch_save
 from torch_shim.formats.files import Saved, find_all, open_file
 from torch_shim.formats.megatron import interleaved_weights
 from torch_shim.formats.tensors import Box, Shape, Tensor, Tile, box_at, stack, tiled
-from torch_shim.models import megatron, megatron_names
-from torch_shim.models.megatron_shards import Shard, Sharding
+from torch_shim.models.megatron import names
+from torch_shim.models.megatron.read import Run, open_run, values_of
+from torch_shim.models.megatron.shards import Shard, Sharding
 from torch_shim.models.source import OptimizerSource
 
 _MASTER = "master_param"
@@ -52,15 +53,15 @@ class _Buffer:
     is_joined: bool = False
 
 
-def read(path: Path, config: LanguageModelConfig) -> OptimizerSource:
-    run = megatron.open_run(path)
+def read_adam(path: Path, config: LanguageModelConfig) -> OptimizerSource:
+    run = open_run(path)
     settings = run.sources[0]
     adam = run.checkpoint.optimizer
-    stored = {key: megatron.values_of(weight) for key, weight in run.checkpoint.weights.items()}
+    stored = {key: values_of(weight) for key, weight in run.checkpoint.weights.items()}
     with parsing(path):
         if str(settings.get("optimizer") or "adam").lower() not in ("adam", "adamw"):
             raise CheckpointError(f"Megatron ran with optimizer={settings['optimizer']}, whose state is not Adam's.")
-        weights = megatron_names.gathered(stored, config, stack)
+        weights = names.gathered(stored, config, stack)
         if run.contents.unnamed_optimizer:
             if interleaved := interleaved_weights(run.checkpoint.weights, settings):
                 raise CheckpointError(f"{next(iter(interleaved.values()))} reordered the optimizer's state. {_ADVICE}")
@@ -79,17 +80,17 @@ def read(path: Path, config: LanguageModelConfig) -> OptimizerSource:
         if unplaced := state.get(_MASTER, {}).keys() - masters.keys():
             raise CheckpointError(f"the master weights {abridged(sorted(unplaced))} fit none of the model's weights.")
         tensors = (state["exp_avg"], state["exp_avg_sq"], masters)
-        return OptimizerSource(step, *(megatron_names.to_ours(each, config) for each in tensors))
+        return OptimizerSource(step, *(names.to_ours(each, config) for each in tensors))
 
 
 def _named(adam: AdamState, config: LanguageModelConfig) -> dict[str, dict[str, Tensor]]:
     if other := adam.other_algorithm():
         raise CheckpointError(f"the optimizer's state is that of {other}, not Adam's.")
     found = {
-        name: {str(key): megatron.values_of(entry[name]) for key, entry in adam.state.items() if name in entry}
+        name: {str(key): values_of(entry[name]) for key, entry in adam.state.items() if name in entry}
         for name in (*MOMENTS, _MASTER)
     }
-    return {name: megatron_names.gathered(tensors, config, stack) for name, tensors in found.items()}
+    return {name: names.gathered(tensors, config, stack) for name, tensors in found.items()}
 
 
 def _master(weight: Tensor, master: Tensor, is_precision_aware: bool) -> Tensor:
@@ -121,7 +122,7 @@ def _checked(key: str, master: Tensor, weight: Tensor) -> Tensor:
 
 
 def _unnamed(
-    run: megatron.Run, config: LanguageModelConfig, weights: Mapping[str, Tensor]
+    run: Run, config: LanguageModelConfig, weights: Mapping[str, Tensor]
 ) -> tuple[int, dict[str, dict[str, Tensor]]]:
     """The step, and each kind of Adam's tensors under the keys of the weights."""
     sharding = Sharding(run.sources[0], config, {key: weight.shape for key, weight in weights.items()})
@@ -135,7 +136,7 @@ def _unnamed(
     for each in placed:
         by_key[each.shard.key].append(each)
 
-    keys = [key for key in sharding.keys if not (config.tie_embeddings and key == megatron_names.OUTPUT_LAYER)]
+    keys = [key for key in sharding.keys if not (config.tie_embeddings and key == names.OUTPUT_LAYER)]
     with_masters = [key for key, parts in by_key.items() if any(_MASTER in part.state for part in parts)]
     found = {name: {key: _whole(name, key, weights[key].shape, by_key[key]) for key in keys} for name in MOMENTS}
     found[_MASTER] = {key: _whole(_MASTER, key, weights[key].shape, by_key[key]) for key in with_masters}
@@ -152,10 +153,10 @@ def _whole(name: str, key: str, shape: Shape, parts: Sequence[Placed]) -> Tensor
             tiles.setdefault(offsets, Tile(offsets, shard.sizes, opened))
     if sum(math.prod(tile.sizes) for tile in tiles.values()) != math.prod(shape):
         raise CheckpointError(f"the optimizer's {name} does not cover {key}. A rank's part may be missing.")
-    return megatron.values_of(tiled(shape, parts[0].state[name].dtype, list(tiles.values())))
+    return values_of(tiled(shape, parts[0].state[name].dtype, list(tiles.values())))
 
 
-def _step(run: megatron.Run, placed: Sequence[Placed]) -> int:
+def _step(run: Run, placed: Sequence[Placed]) -> int:
     """FusedAdam counts in its groups, and torch's Adam in each parameter's state. The iteration is the last resort."""
     groups = _groups(list(run.contents.unnamed_optimizer.values()))
     steps = [group["step"] for group in groups if group.get("step") is not None]

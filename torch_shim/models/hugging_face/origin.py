@@ -11,7 +11,7 @@ import numpy as np
 from jax_te.scaling.state import ScalingState
 from torch_shim.formats.tensors import Shape, Tensor, raw_bytes
 from torch_shim.formats.weights import Fp8Weight, LazyWeight
-from torch_shim.models.hugging_face_keys import Spelling
+from torch_shim.models.families import Spelling
 from torch_shim.models.source import ModelOrigin
 
 
@@ -36,6 +36,10 @@ class FolderOrigin(ModelOrigin):
     copies: Mapping[str, str]
     extras: Mapping[str, Tensor]
     states: Mapping[str, ScalingState]
+
+    @property
+    def has_fp8_weights(self) -> bool:
+        return any(isinstance(form, Fp8Weight) for form in self.forms.values())
 
     @functools.cached_property
     def _digest(self) -> bytes:

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_te.nnx.models.config import LanguageModelConfig
-from jax_te.nnx.models.hugging_face import UnsupportedSetting, family_of
 from jax_te.recipes import DelayedScaling, Recipe
 from jax_te.scaling.state import ScalingState
 from torch_shim.checkpoints import converted, gpt2, published
@@ -22,11 +21,13 @@ from torch_shim.formats.files import EXTRA_STATE, Saved, flattened, read_json
 from torch_shim.formats.tensors import DTYPES, Tensor, same_bits
 from torch_shim.formats.weights import LazyWeight, plain
 from torch_shim.models.assembly import HEAD_PRODUCT, ModelMismatchError
-from torch_shim.models.hugging_face_folder import CONFIG, as_json
-from torch_shim.models.hugging_face_keys import HEAD, Place, Spelling, keys_by_name, places, to_ours
-from torch_shim.models.hugging_face_origin import FolderOrigin, form_of, in_memory
+from torch_shim.models.families import Spelling, config_of, family_of
+from torch_shim.models.families.common.keys import HEAD, Layout, keys_by_name, to_ours
+from torch_shim.models.families.common.settings import UnsupportedSetting
+from torch_shim.models.hugging_face.folder import CONFIG, as_json
+from torch_shim.models.hugging_face.origin import FolderOrigin, form_of, in_memory
+from torch_shim.models.hugging_face.tokenizer_files import read_companions
 from torch_shim.models.source import ModelSource
-from torch_shim.models.tokenizer_files import read_companions
 from torch_shim.te import extra_state, recipes
 from torch_shim.te.extra_state import ExtraState
 
@@ -37,27 +38,27 @@ def folder_of(path: Path) -> Path:
     return path if path.is_dir() else path.parent
 
 
-def matches(path: Path) -> bool:
+def is_folder(path: Path) -> bool:
     if converted.matches(path):
         return bool(converted.read(path).config.keys() & {"model_type", "architectures"})
     return (folder_of(path) / CONFIG).is_file()
 
 
-def read(
+def read_folder(
     path: Path, ignore: Collection[str] = (), dtype: np.dtype = DTYPES["bfloat16"], with_recipe: bool = True
 ) -> ModelSource:
     """`path` is the folder, or its weights' file. FP8 weights give values of at least `dtype`."""
     folder = folder_of(path)
     stated, config_text = _config_json(folder)
-    settings = _with_rope_base(_without(stated, ignore), stated, ignore)
-    config = _config_of(settings, folder / CONFIG)
+    settings = _without(stated, ignore)
+    config = _checked_config(settings, folder / CONFIG)
     settings.pop("transformers_weights", None)  # a save gives the weights their usual names
 
     checkpoint = read_checkpoint(folder if path.name == CONFIG else path)
     stored = {key: gpt2.as_stored(weight) for key, weight in checkpoint.weights.items()}
     spelling = Spelling.of(family_of(settings), stored)
     config, copies = _with_ties(config, spelling, stored)
-    layout = places(config, spelling)
+    layout = spelling.layout(config)
     _check_fit(layout, stored, copies)
     weights = to_ours(layout, {key: plain(stored[key], jnp.promote_types(stored[key].dtype, dtype)) for key in layout})
 
@@ -81,7 +82,7 @@ def read(
     return ModelSource(config, recipe, weights, stored[next(iter(layout))].dtype, states, origin)
 
 
-def state_keys(layout: Mapping[str, Place]) -> dict[str, list[list[str]]]:
+def state_keys(layout: Layout) -> dict[str, list[list[str]]]:
     """For each of our products, the keys of the FP8 state of the layers that it stands for, as in `keys_by_name`."""
     weight_keys = {HEAD_PRODUCT: [[HEAD]]}
     for name, experts in keys_by_name(layout).items():
@@ -108,23 +109,22 @@ def _without(settings: Mapping[str, Saved], ignore: Collection[str]) -> dict[str
         inner = [name.removeprefix(f"{key}.") for name in ignore if name.startswith(f"{key}.")]
         if key not in ignore:
             kept[key] = _without(value, inner) if isinstance(value, dict) else value
+        elif bases := _rope_bases(value):
+            kept[key] = bases
     return kept
 
 
-def _with_rope_base(
-    settings: dict[str, Saved], stated: Mapping[str, Saved], ignore: Collection[str]
-) -> dict[str, Saved]:
-    """transformers 5 keeps RoPE's base in one section with its scaling. Ignoring that section keeps the base."""
-    for name in ("rope_parameters", "rope_scaling"):
-        section = stated.get(name)
-        if name in ignore and isinstance(section, dict) and section.get("rope_theta") is not None:
-            settings = settings | {"rope_theta": section["rope_theta"]}
-    return settings
+def _rope_bases(section: Saved) -> dict[str, Saved]:
+    """transformers 5 keeps RoPE's base in one section with its scaling. To ignore that section keeps the base."""
+    if not isinstance(section, dict):
+        return {}
+    inner = {key: value if key == "rope_theta" else _rope_bases(value) for key, value in section.items()}
+    return {key: value for key, value in inner.items() if value}
 
 
-def _config_of(settings: Mapping[str, Saved], file: Path) -> LanguageModelConfig:
+def _checked_config(settings: Mapping[str, Saved], file: Path) -> LanguageModelConfig:
     try:
-        return LanguageModelConfig.from_hugging_face(settings)
+        return config_of(settings)
     except (ValueError, TypeError, NotImplementedError) as error:
         advice = ""
         if isinstance(error, UnsupportedSetting) and error.dispensable:
@@ -138,7 +138,7 @@ def _with_ties(
     """The config, and the keys that repeat another's tensor. A file may hold a tied weight under either key or both."""
     if not config.tie_embeddings or HEAD not in stored:
         return config, {}
-    embedding = next(iter(places(config, spelling)))
+    embedding = next(iter(spelling.layout(config)))
     if _are_equal(stored.setdefault(embedding, stored[HEAD]), stored[HEAD]):
         return config, {HEAD: embedding}
     warnings.warn(
@@ -160,7 +160,7 @@ def _are_equal(a: LazyWeight, b: LazyWeight) -> bool:
     return True
 
 
-def _check_fit(layout: Mapping[str, Place], stored: Mapping[str, LazyWeight], copies: Collection[str]) -> None:
+def _check_fit(layout: Layout, stored: Mapping[str, LazyWeight], copies: Collection[str]) -> None:
     unused = {*copies, *published.inference_scales(stored, lambda key: key), *gpt2.causal_masks(stored)}
     unused |= {key for key in stored if key.endswith("rotary_emb.inv_freq")}  # transformers computes it anew too
     problems = [f"missing: {key}" for key in layout if key not in stored]
@@ -188,7 +188,7 @@ def _extras(checkpoint: Checkpoint, parameters: set[str]) -> dict[str, Tensor]:
     return {key: in_memory(tensor) for key, tensor in extras.items()}
 
 
-def _merged_states(layout: Mapping[str, Place], stored: Mapping[str, ExtraState]) -> dict[str, ExtraState]:
+def _merged_states(layout: Layout, stored: Mapping[str, ExtraState]) -> dict[str, ExtraState]:
     """Where one of our products stands for several of TE's, it takes their largest amax and their smallest scale."""
     unused = dict(stored)
     merged = {}

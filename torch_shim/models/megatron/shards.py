@@ -10,8 +10,8 @@ from jax_te.nnx.models.config import LanguageModelConfig, layer_kind
 from torch_shim.errors import CheckpointError
 from torch_shim.formats.megatron_ranks import Rank, group_sizes
 from torch_shim.formats.tensors import Shape
-from torch_shim.models.megatron_names import EMBEDDING, OUTPUT_LAYER, parameter_names
-from torch_shim.models.megatron_settings import Settings
+from torch_shim.models.megatron.names import EMBEDDING, OUTPUT_LAYER, parameter_names
+from torch_shim.models.megatron.settings import Settings
 
 _SPLIT_BY_OUTPUT = re.compile(r"(linear_qkv|linear_fc1|word_embeddings|output_layer)\.(weight|bias)$")
 _SPLIT_BY_INPUT = re.compile(r"(linear_proj|linear_fc2)\.weight$")

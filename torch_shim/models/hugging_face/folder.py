@@ -19,7 +19,7 @@ from torch_shim.formats import output, safetensors_file, torch_save
 from torch_shim.formats.files import open_file, read_json
 from torch_shim.formats.tensors import Tensor
 from torch_shim.models.assembly import wait_for_all
-from torch_shim.models.tokenizer_files import MODELS_OWN, Files, tokenizer_names
+from torch_shim.models.hugging_face.tokenizer_files import MODELS_OWN, Files, tokenizer_names
 
 CONFIG = "config.json"
 OPTIMIZER = "optimizer.pt"
@@ -54,7 +54,7 @@ class _Update:
     record: dict[str, str]
 
 
-def write(contents: FolderContents, folder: Path, overwrite: bool) -> None:
+def write_folder(contents: FolderContents, folder: Path, overwrite: bool) -> None:
     """Every process calls this, and checks the folder. The first one writes."""
 
     def find_replaced(folder: Path, present: set[str]) -> set[str]:

@@ -1,0 +1,1 @@
+"""Megatron's runs as `LanguageModel`s, and back. `formats/` reads their containers."""
