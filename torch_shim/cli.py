@@ -91,7 +91,7 @@ def _run(command: str, as_json: bool, options: dict[str, Any]) -> list[str]:
         quiet = options.pop("quiet")
         if command == "convert":
             options["recipe"] = torch_shim.recipe_from_te(options["recipe"])
-        run: Any = torch_shim.convert_checkpoint if command == "convert" else torch_shim.export_checkpoint
+        run = torch_shim.convert_checkpoint if command == "convert" else torch_shim.export_checkpoint
         description = run(**options, progress=not quiet)
         lines = [] if quiet else [*inspection.summary_lines(description), f"Wrote {options['destination']}"]
     return [json.dumps(description, indent=1)] if as_json else lines
@@ -114,7 +114,9 @@ def _export_model(
 
     written = export_model(source, destination, tokenizer, ignore, overwrite)
     summary = f"Wrote {destination}: {written['model_type']}, {written['parameters']:,} parameters"
-    return [json.dumps(written, indent=1)] if as_json else [] if quiet else [summary]
+    if as_json:
+        return [json.dumps(written, indent=1)]
+    return [] if quiet else [summary]
 
 
 def _verify(as_json: bool, source: str, recipe: str | None, dtype: str, ignore: list[str]) -> list[str]:
@@ -132,7 +134,7 @@ def _doctor(as_json: bool) -> int:
     return 1 if any(path["status"] == "failed" for path in findings["paths"].values()) else 0
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"jax-te: warning: {message}", file=sys.stderr)
 
 

@@ -14,7 +14,8 @@ MAX_EXTRA_STATE_BYTES = 64 * 2**20
 MAX_CONFIG_BYTES = 2**20
 MAX_OBJECTS = 20_000_000  # in one pickle, counting an object once for each place that refers to it
 MAX_NESTING = 64
-_SHOWN_KEYS, _SHOWN_PROBLEMS = 4, 10
+_SHOWN_KEYS = 4
+_SHOWN_PROBLEMS = 10
 
 # What parsing raises when the bytes are not what their format promises.
 _DAMAGE = (

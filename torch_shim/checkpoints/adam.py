@@ -113,7 +113,6 @@ def is_optimizer(value: Saved) -> bool:
 
 def find_optimizer(tree: Saved) -> tuple[list[DictPath], AdamState | None, list[str]]:
     """Where a trainer's dictionary has optimizers, their state if it is one Adam's, and otherwise why not."""
-
     found = dict(find_all(tree, is_optimizer))
     with parsing("the optimizer's state"):
         adams = [adam for saved in found.values() if (adam := AdamState.of(saved))]
@@ -227,36 +226,44 @@ def naming_of(
 
 
 def _by_order(adam: AdamState, shapes: Shapes, ordered: bool, stated: str | None) -> Naming:
+    """The naming by one of the usual `ORDERS`: the stated one, or the only one that the shapes allow."""
     orders = {"state_dict": shapes} if ordered else {}
     orders["sorted"] = dict(sorted(shapes.items()))
-    fits = {name: keys for name, order in orders.items() if (keys := _matched(adam, order)) is not None}
-    keeping = {name: keys for name, keys in fits.items() if _keeps_order(adam, keys, orders[name])}
+    fitting = {name: keys for name, order in orders.items() if (keys := _matched(adam, order)) is not None}
+    if not fitting:
+        raise _uncertain(ordered, fits_sorted=False)
+    any_fit = next(iter(fitting.values()))
     counts = collections.Counter(shapes.values())
-    alike = [key for key in next(iter(fits.values()), {}).values() if counts[shapes[key]] > 1]
-    if fits and not alike:
-        return Naming(next(iter(fits.values())))
-    if stated in fits:
-        return Naming(fits[stated])
-    if stated is None and ordered and len(adam.groups) == 1 and "state_dict" in keeping:
-        return Naming(fits["state_dict"])  # as from `AdamW(model.parameters())`
-    is_undecided = len(keeping) > 1 and keeping["state_dict"] != keeping["sorted"]
-    if stated is None and is_undecided:
+    alike = [key for key in any_fit.values() if counts[shapes[key]] > 1]
+    if not alike:  # the shapes alone settle it
+        return Naming(any_fit)
+    if stated in fitting:
+        return Naming(fitting[stated])
+
+    plausible = {name: keys for name, keys in fitting.items() if _keeps_order(adam, keys, orders[name])}
+    if stated is not None or not ordered or not plausible:
+        raise _uncertain(ordered, fits_sorted="sorted" in fitting)
+    if len(adam.groups) == 1 and "state_dict" in plausible:
+        return Naming(plausible["state_dict"])  # as from `AdamW(model.parameters())`
+    if len(plausible) > 1 and plausible["state_dict"] != plausible["sorted"]:
         raise CheckpointError(
             "The optimizer's state has no names, and it fits both the state dict's order and that of sorted names, "
             f"which give {abridged(alike)} different moments. Say how the groups were built: "
             f'optimizer_names="state_dict", optimizer_names="sorted", or {_AS_A_LIST}.'
         )
-    if stated is None and ordered and keeping:  # groups that keep neither order were built in some other way
-        assumed = next(iter(keeping))
-        return Naming(
-            fits[assumed],
-            "The optimizer's state has no names, and parameters of one shape could come in any order within a group "
-            f"({abridged(alike)}). They were taken to be in {ORDERS[assumed]}; the report's optimizer_names lists "
-            f'them. State the order with optimizer_names="state_dict", optimizer_names="sorted", or {_AS_A_LIST}.',
-        )
+    assumed = next(iter(plausible))
+    return Naming(
+        plausible[assumed],
+        "The optimizer's state has no names, and parameters of one shape could come in any order within a group "
+        f"({abridged(alike)}). They were taken to be in {ORDERS[assumed]}; the report's optimizer_names lists "
+        f'them. State the order with optimizer_names="state_dict", optimizer_names="sorted", or {_AS_A_LIST}.',
+    )
+
+
+def _uncertain(ordered: bool, fits_sorted: bool) -> CheckpointError:
     reason = "" if ordered else " This container does not keep the order of the model's parameters."
-    other = ', or optimizer_names="sorted" if each group was built from sorted names' if "sorted" in fits else ""
-    raise CheckpointError(
+    other = ', or optimizer_names="sorted" if each group was built from sorted names' if fits_sorted else ""
+    return CheckpointError(
         f"The optimizer's state has no names, and it is not certain which parameters it belongs to.{reason} "
         f"Pass optimizer_names=, {_AS_A_LIST}{other}."
     )
@@ -269,7 +276,8 @@ def _matched(adam: AdamState, order: Shapes) -> dict[ParameterId, str] | None:
         keys = dict(zip(ids, order, strict=True))
         if all(entry["exp_avg"].shape == order[keys[i]] for i, entry in adam.state.items()):
             return keys
-    candidates, members = collections.defaultdict(list), collections.defaultdict(list)
+    candidates = collections.defaultdict(list)  # by shape, the keys
+    members = collections.defaultdict(list)  # by shape, the optimizer's parameters with their groups
     for key, shape in order.items():
         candidates[shape].append(key)
     for number, group in enumerate(adam.groups):

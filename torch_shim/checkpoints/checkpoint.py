@@ -4,13 +4,13 @@ import collections
 import dataclasses
 import re
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import TypeVar
 
 from torch_shim.checkpoints import gpt2, published
 from torch_shim.checkpoints.adam import AdamState, find_optimizer, is_optimizer, with_nested_optimizers
 from torch_shim.errors import CheckpointError, abridged
 from torch_shim.formats.config import as_flag, literal
-from torch_shim.formats.files import EXTRA_STATE, Contents, DictPath, flattened
+from torch_shim.formats.files import EXTRA_STATE, Contents, DictPath, Saved, flattened
 from torch_shim.formats.quantized import FP8_TYPES, with_torchao_keys_renamed
 from torch_shim.formats.standins import Record, Unlisted, listed, unlisted_in
 from torch_shim.formats.tensors import Tensor
@@ -22,8 +22,10 @@ from torch_shim.te.recipes import Fields
 
 _MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module")
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_fpw_module)\.")
+_DEEPER_ATTENTION = re.compile(r"fused_attention\.(?=_extra_state$)")  # where TE 1.6 and 1.7 kept attention's state
 _PARAMETER = re.compile(r"(weight|bias)\d*$|_extra_state$")
 
+Value = TypeVar("Value")
 Entry = LazyWeight | ExtraState
 KeyFilter = Callable[[str], bool]
 
@@ -47,13 +49,13 @@ class Checkpoint:
     entries: dict[str, Entry]
     versions: Versions = dataclasses.field(default_factory=Versions)
     optimizer: AdamState | None = None
-    megatron_args: dict[str, Any] = dataclasses.field(default_factory=dict)
+    megatron_args: dict[str, int | float | str] = dataclasses.field(default_factory=dict)
     stated_recipe: Fields | None = None
     ordered: bool = False
     ties_embeddings: bool = False
     skipped: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
-    config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    config: dict[str, Saved] = dataclasses.field(default_factory=dict)
     contents: Contents | None = None
 
     @property
@@ -80,66 +82,87 @@ def from_contents(contents: Contents, stated: Versions, model_key: str | None, w
     """
     tree = with_nested_optimizers(contents.tree)
     model_path = _find_model(tree) if model_key is None else _place(tree, model_key)
-    optimizer_paths, optimizer, notes = find_optimizer(tree)
-    notes = [*contents.notes, *notes]
+    optimizer_paths, optimizer, optimizer_notes = find_optimizer(tree)
+    ties = contents.config.get("tie_word_embeddings", gpt2.is_described_by(contents.config))
+    checkpoint = Checkpoint(
+        contents.container,
+        entries={},
+        optimizer=optimizer,
+        megatron_args=_megatron_args(_children(tree).get("args")),
+        ordered=contents.ordered,
+        ties_embeddings=as_flag(literal(ties)) is True,
+        skipped=list(_unused_entries(tree, [model_path, *(optimizer_paths if optimizer else [])])),
+        notes=[*contents.notes, *optimizer_notes],
+        config=contents.config,
+        contents=contents,
+    )
     model = _branch(tree, model_path)
-    inside = [path for path in optimizer_paths if path[: len(model_path)] == model_path and path != model_path]
-    for path in inside:  # some trainers put the model's keys at the top, beside the optimizer
-        model = _without(model, path[len(model_path) :])
+    for path in optimizer_paths:
+        if path[: len(model_path)] == model_path and path != model_path:  # the model's keys lie beside the optimizer
+            model = _without(model, path[len(model_path) :])
+            if not optimizer:
+                checkpoint.skipped.append("/".join(map(str, path)))
     flat = with_torchao_keys_renamed(without_wrappers(flattened(model)))
-    skipped = list(_unused_entries(tree, [model_path, *(optimizer_paths if optimizer else [])]))
-    skipped += [] if optimizer else ["/".join(map(str, path)) for path in inside]
+
     unwanted = [key for key in flat if not wanted(key)]
     for key in unwanted:
         if not isinstance(flat[key], LazyWeight) or key.endswith(EXTRA_STATE):
             del flat[key]
+    weights = _read_weights(checkpoint, flat, unwanted)
+    states = _read_states(checkpoint, flat, weights, stated)
+    for key in flat:
+        if key in weights or key in states:
+            moved = _DEEPER_ATTENTION.sub("", key)
+            checkpoint.entries[key if moved in flat else moved] = weights.get(key) or states[key]
+    return checkpoint
 
-    weights, blobs = {}, {}
+
+def _read_weights(checkpoint: Checkpoint, flat: dict[str, Saved], unwanted: list[str]) -> dict[str, LazyWeight]:
+    """The state dict's weights, paired with their scales and as `[out, in]`. `checkpoint` lists what is left out."""
+    stored = {}
     for key, value in flat.items():
-        if key.rpartition(".")[2] == EXTRA_STATE:
-            blobs[key] = value
-        elif value is None or (isinstance(value, Tensor) and value.shape == (0,) and re.search(r"bias\d*$", key)):
-            continue  # how some releases spell "no bias"
-        elif isinstance(listed(value, key), LazyWeight):
-            weights[key] = value
+        if _is_state(key) or _is_absent_bias(key, value):
+            continue
+        if isinstance(listed(value, key), LazyWeight):
+            stored[key] = value
         else:
-            skipped.append(_described(key, value))
+            checkpoint.skipped.append(_described(key, value))
     left_out = set(unwanted)
     for key in unwanted:  # scales go with their weight
-        if key in weights and weights[key].dtype in FP8_TYPES:
-            scales = [scale for scale in (f"{key}_scale_inv", f"{key}_scale") if weights.pop(scale, None)]
-            skipped += [scale for scale in scales if scale not in left_out]
-    stored, weights = weights, published.pair_with_scales(weights, contents.config, notes)
-    skipped += [key for key in unwanted if key in weights or key not in stored]
-    weights = gpt2.with_usual_layout(weights, contents.config, notes)
+        if key in stored and stored[key].dtype in FP8_TYPES:
+            scales = [scale for scale in (f"{key}_scale_inv", f"{key}_scale") if stored.pop(scale, None)]
+            checkpoint.skipped += [scale for scale in scales if scale not in left_out]
+    weights = published.pair_with_scales(stored, checkpoint.config, checkpoint.notes)
+    checkpoint.skipped += [key for key in unwanted if key in weights or key not in stored]
+    return gpt2.with_usual_layout(weights, checkpoint.config, checkpoint.notes)
+
+
+def _read_states(
+    checkpoint: Checkpoint, flat: dict[str, Saved], weights: dict[str, LazyWeight], stated: Versions
+) -> dict[str, ExtraState]:
+    """The state dict's FP8 state, decoded. `checkpoint` gets the releases of TE that can have written it."""
+    encoded = {key: value for key, value in flat.items() if _is_state(key)}
     owners = {key.rpartition(".")[0] for key in weights}
-    kinds = {key: _kind(key.removesuffix(EXTRA_STATE), weights, owners) for key in blobs}
-    states, versions = extra_state.decode_all(blobs, kinds, stated)
-    entries: dict[str, Entry] = {}
-    for key in flat:
-        if key in weights or key in states:  # TE 1.6 and 1.7 kept attention's state one level further down
-            moved = re.sub(r"fused_attention\.(?=_extra_state$)", "", key)
-            entries[key if moved in flat else moved] = weights.get(key) or states[key]
-
-    ties = contents.config.get("tie_word_embeddings", gpt2.is_described_by(contents.config))
-    if versions and versions.last < (2, 0) and any(state.recipe for state in states.values()):
-        notes.append("TE before 2.0 stores no recipe. Its margin and amax algorithm are taken to be the defaults.")
-    return Checkpoint(
-        contents.container,
-        entries,
-        versions,
-        optimizer,
-        megatron_args=_megatron_args(_children(tree).get("args")),
-        ordered=contents.ordered,
-        ties_embeddings=as_flag(literal(ties)) is True,
-        skipped=skipped,
-        notes=notes,
-        config=contents.config,
-        contents=contents,
-    )
+    kinds = {key: _kind(key.removesuffix(EXTRA_STATE), weights, owners) for key in encoded}
+    states, checkpoint.versions = extra_state.decode_all(encoded, kinds, stated)
+    if checkpoint.versions and checkpoint.versions.last < (2, 0) and any(state.recipe for state in states.values()):
+        checkpoint.notes.append(
+            "TE before 2.0 stores no recipe. Its margin and amax algorithm are taken to be the defaults."
+        )
+    return states
 
 
-def _megatron_args(args: Any) -> dict[str, Any]:
+def _is_state(key: str) -> bool:
+    return key.rpartition(".")[2] == EXTRA_STATE
+
+
+def _is_absent_bias(key: str, value: Saved) -> bool:
+    """Some releases spell "no bias" as None, and some as an empty tensor."""
+    is_empty = isinstance(value, Tensor) and value.shape == (0,)
+    return value is None or (is_empty and bool(re.search(r"bias\d*$", key)))
+
+
+def _megatron_args(args: Saved) -> dict[str, int | float | str]:
     """Megatron-LM's simple arguments. An object stays as its name, so that it is not taken as unset."""
     if not isinstance(args, Record) or "tensor_model_parallel_size" not in args.fields:
         return {}
@@ -147,7 +170,7 @@ def _megatron_args(args: Any) -> dict[str, Any]:
     return {key: value for key, value in named.items() if isinstance(value, int | float | str)}
 
 
-def without_wrappers(flat: dict[str, Any]) -> dict[str, Any]:
+def without_wrappers(flat: dict[str, Value]) -> dict[str, Value]:
     """The keys without the names that DDP, FSDP, activation checkpointing and torch.compile add."""
     keys = [_WRAPPERS.sub("", key) for key in flat]
     while keys and all(key.startswith("module.") for key in keys):
@@ -159,13 +182,16 @@ def without_wrappers(flat: dict[str, Any]) -> dict[str, Any]:
     return dict(zip(keys, flat.values(), strict=True))
 
 
-def _children(tree: Any) -> dict[Any, Any]:
-    return tree if isinstance(tree, dict) else dict(enumerate(tree)) if isinstance(tree, list | tuple) else {}
+def _children(tree: Saved) -> dict[Saved, Saved]:
+    if isinstance(tree, list | tuple):
+        return dict(enumerate(tree))
+    return tree if isinstance(tree, dict) else {}
 
 
-def _place(tree: Any, model_key: str) -> DictPath:
+def _place(tree: Saved, model_key: str) -> DictPath:
     """The path that `model_key` spells. A name on it may be a number, or have a slash of its own."""
-    path, rest = [], model_key
+    path = []
+    rest = model_key
     while rest.strip("/"):
         children = _children(tree)
         starts = [name for name in children if f"{rest}/".startswith(f"{name}/")]
@@ -175,17 +201,18 @@ def _place(tree: Any, model_key: str) -> DictPath:
             rest = rest[1:]
             continue
         path.append(max(starts, key=lambda name: len(str(name))))
-        tree, rest = children[path[-1]], rest[len(str(path[-1])) + 1 :]
+        tree = children[path[-1]]
+        rest = rest[len(str(path[-1])) + 1 :]
     return tuple(path)
 
 
-def _without(tree: Any, path: DictPath) -> dict[Any, Any]:
+def _without(tree: Saved, path: DictPath) -> dict[Saved, Saved]:
     rest = dict(_children(tree))
     below = rest.pop(path[0])
     return rest | {path[0]: _without(below, path[1:])} if len(path) > 1 else rest
 
 
-def _branch(tree: Any, path: DictPath) -> dict[Any, Any]:
+def _branch(tree: Saved, path: DictPath) -> dict[Saved, Saved]:
     for name in path:
         tree = tree[name]
     place = "/".join(map(str, path)) or "The file"
@@ -196,13 +223,13 @@ def _branch(tree: Any, path: DictPath) -> dict[Any, Any]:
     return tree
 
 
-def _has_parameters(value: Any) -> bool:
+def _has_parameters(value: Saved) -> bool:
     if not isinstance(value, dict) or is_optimizer(value):
         return False
     return any(_has_parameters(v) if isinstance(v, dict) else _PARAMETER.search(str(k)) for k, v in value.items())
 
 
-def _find_model(tree: Any, path: DictPath = ()) -> DictPath:
+def _find_model(tree: Saved, path: DictPath = ()) -> DictPath:
     branch = _branch(tree, path)
     found = [key for key in _MODEL_KEYS if isinstance(branch.get(key), dict)]
     if not found:
@@ -225,7 +252,7 @@ def _find_model(tree: Any, path: DictPath = ()) -> DictPath:
     )
 
 
-def _unused_entries(tree: Any, used: list[DictPath], path: DictPath = ()) -> Iterator[str]:
+def _unused_entries(tree: Saved, used: list[DictPath], path: DictPath = ()) -> Iterator[str]:
     if path in used:
         return
     if not any(place[: len(path)] == path for place in used):
@@ -235,7 +262,7 @@ def _unused_entries(tree: Any, used: list[DictPath], path: DictPath = ()) -> Ite
         yield from _unused_entries(value, used, (*path, key))
 
 
-def _described(key: str, value: Any) -> str:
+def _described(key: str, value: Saved) -> str:
     names = sorted(set(unlisted_in(value)))
     return f"{key} (holds {abridged(names, 10)}; not loaded)" if names else key
 

@@ -6,7 +6,6 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import tqdm
 
@@ -14,11 +13,11 @@ from jax_te.checkpoints.stored_format import PathLike
 from jax_te.recipes import Recipe, check_recipe
 from torch_shim.checkpoints import converted, gpt2, published
 from torch_shim.checkpoints.checkpoint import Checkpoint, Entry
-from torch_shim.checkpoints.inspection import description_of
+from torch_shim.checkpoints.inspection import Description, description_of
 from torch_shim.checkpoints.sources import Source, read_checkpoint
 from torch_shim.errors import CheckpointError, abridged, compiled
 from torch_shim.formats import quantized, safetensors_file, torch_save
-from torch_shim.formats.files import Progress, local_path, opened_files
+from torch_shim.formats.files import Progress, Saved, local_path, opened_files
 from torch_shim.formats.output import new_file
 from torch_shim.formats.tensors import Tensor
 from torch_shim.formats.weights import Fp8Weight, plain
@@ -38,7 +37,7 @@ def convert_checkpoint(
     model_key: str | None = None,
     overwrite: bool = False,
     progress: bool = False,
-) -> dict[str, Any]:
+) -> Description:
     """Convert a PyTorch checkpoint to an Orbax folder that `load_checkpoint` and Orbax itself restore.
 
     Weights, FP8 state and Adam's state are all kept bit for bit.
@@ -85,7 +84,7 @@ def export_checkpoint(
     model_key: str | None = None,
     overwrite: bool = False,
     progress: bool = False,
-) -> dict[str, Any]:
+) -> Description:
     """Write a converted checkpoint, or any other, as one `.pt` or `.safetensors` file that today's TE loads.
 
     Args:
@@ -159,7 +158,8 @@ def _progress(checkpoint: Checkpoint, shown: bool) -> Iterator[Progress]:
 
 def write_file(checkpoint: Checkpoint, path: Path, keep_fp8: bool | None, overwrite: bool, progress: bool) -> None:
     """Write the state dict; or, if the checkpoint has an optimizer, a dictionary of the two."""
-    entries, adam = checkpoint.entries, checkpoint.optimizer
+    entries = checkpoint.entries
+    adam = checkpoint.optimizer
     is_torch = path.suffix.lower() in _TORCH_SUFFIXES
     if not is_torch and path.suffix.lower() != ".safetensors":
         raise ValueError(f"{path} must end in .safetensors or in one of {', '.join(_TORCH_SUFFIXES)}.")
@@ -185,10 +185,10 @@ def write_file(checkpoint: Checkpoint, path: Path, keep_fp8: bool | None, overwr
 
 def encoded(
     entries: Mapping[str, Entry], keep_fp8: bool | None, is_torch: bool
-) -> tuple[dict[str, Any], dict[str, Any]]:
+) -> tuple[dict[str, Saved], dict[str, Saved]]:
     """The state dict, and what a reader cannot tell from it about its layouts."""
-    state: dict[str, Any] = {}
-    layouts: dict[str, Any] = {}
+    state: dict[str, Saved] = {}
+    layouts: dict[str, Saved] = {}
     holds_objects = is_torch and keep_fp8 is not False
     as_stored = functools.cache(gpt2.as_stored)  # tied weights stay one
     for key, entry in entries.items():

@@ -32,30 +32,39 @@ _ARRAY_FILE = re.compile(r"\.zarray|\d+(\.\d+)*")
 
 
 def _module_path(key: str, sequences: set[str]) -> TreePath:
-    """The path in a `tenn` model of the module that owns a key."""
-    names, path = re.sub(r"basic_ops\.\d+\.", "", key).split(".")[:-1], ["model"]
+    """The path in a `tenn` model of the module that owns a key. `sequences` are the keys of TE's `ops.Sequential`s."""
+    names = re.sub(r"basic_ops\.\d+\.", "", key).split(".")[:-1]
+    path = ["model"]
     for depth, name in enumerate(names):
-        path += ["layers", name] if name.isdecimal() and ".".join(names[:depth]) in sequences else [name]
+        if name.isdecimal() and ".".join(names[:depth]) in sequences:
+            path.append("layers")
+        path.append(name)
     return tuple(path)
 
 
 def _add_weight(tree: OrbaxTree, module: TreePath, key: str, weight: LazyWeight, fp8_layer: bool) -> dict[str, Saved]:
+    """Give a weight the name and the layout that it has in Flax. Returns its record in the manifest."""
     name = key.rpartition(".")[2]
     named = re.fullmatch(r"(?:(layer_norm|fc1|fc2)_|(query|key|value)_)?(weight|bias)(\d*)", name)
     child, part, kind, expert = named.groups("") if named else ("", "", name, "")
-    is_matrix = len(weight.shape) == 2 and kind == "weight"
-    is_embedding = is_matrix and not fp8_layer and re.search(r"embed|wte|wpe", "".join(module[-1:]))
-    if kind == "weight":
-        kind = "embedding" if is_embedding else "kernel" if is_matrix else "scale" if len(weight.shape) == 1 else kind
+    if kind == "weight" and len(weight.shape) == 2:
+        kind = "embedding" if not fp8_layer and re.search(r"embed|wte|wpe", module[-1]) else "kernel"
+    elif kind == "weight" and len(weight.shape) == 1:
+        kind = "scale"
+    transposed = named is not None and kind == "kernel"
     if not part and not child and module[-1] in ("qkv", "layernorm_qkv", "key_value"):
         kind = f"fused_{kind}"  # whether its rows are interleaved is for the model to say
-    path, transposed = (*module, *filter(None, [child])), is_matrix and not is_embedding
+    path = (*module, child) if child else module
     if isinstance(weight, Tensor):
         is_piece = bool((part or expert) and weight.shape)
         return tree.add((*path, kind), weight, transposed, experts=bool(expert), piece=is_piece)
     path = (*path, f"{part}{kind}{expert}")
-    data, scales = (tree.add((*path, name), getattr(weight, name), transposed) for name in ("data", "scale_inv"))
-    return {"data": data, "scale_inv": scales, "block": weight.block, "dtype": weight.dtype.name}
+    return {
+        "data": tree.add((*path, "data"), weight.data, transposed),
+        "scale_inv": tree.add((*path, "scale_inv"), weight.scale_inv, transposed),
+        "block": weight.block,
+        "dtype": weight.dtype.name,
+    }
 
 
 def _add_state(tree: OrbaxTree, module: TreePath, state: ExtraState) -> dict[str, Saved]:
@@ -80,28 +89,38 @@ def _add_state(tree: OrbaxTree, module: TreePath, state: ExtraState) -> dict[str
 def _piece_order(key: str) -> int:
     """Containers may sort their keys, but query, key and value, and the experts, must be stored in their order."""
     found = re.search(r"(?:(query|key|value)_)?(?:weight|bias)(\d*)$", key)
-    return 0 if not found else ("query", "key", "value").index(found[1]) if found[1] else int(found[2] or 0)
+    if not found:
+        return 0
+    return ("query", "key", "value").index(found[1]) if found[1] else int(found[2] or 0)
 
 
-def write_folder(checkpoint: Checkpoint, path: Path, overwrite: bool, advance: Progress) -> None:
-    states, tree = checkpoint.states, OrbaxTree()
+def _add_entries(tree: OrbaxTree, checkpoint: Checkpoint) -> dict[str, Saved]:
+    """Returns the record of each entry, in the checkpoint's order."""
+    states = checkpoint.states
     operations = [key for key, state in states.items() if state.kind == "operation" or "basic_ops" in key]
     numbered = (re.fullmatch(rf"(?:(.*)\.)??\d+\.(basic_ops\.\d+\.)?{EXTRA_STATE}", key) for key in operations)
     sequences = {found[1] or "" for found in numbered if found}
-    entries: dict[str, Saved] = dict.fromkeys(checkpoint.entries)
-    for key in sorted(entries, key=_piece_order):
-        entry, module = checkpoint.entries[key], _module_path(key, sequences)
+    records: dict[str, Saved] = dict.fromkeys(checkpoint.entries)
+    for key in sorted(records, key=_piece_order):
+        entry = checkpoint.entries[key]
+        module = _module_path(key, sequences)
         if isinstance(entry, ExtraState):
-            entries[key] = _add_state(tree, module, entry)
-        else:
-            place = _add_weight(tree, module, key, entry, re.sub(r"[^.]*$", EXTRA_STATE, key, count=1) in states)
-            entries[key] = place | {"origin": entry.origin} if entry.origin else place
+            records[key] = _add_state(tree, module, entry)
+            continue
+        has_state = re.sub(r"[^.]*$", EXTRA_STATE, key, count=1) in states
+        record = _add_weight(tree, module, key, entry, has_state)
+        records[key] = record | {"origin": entry.origin} if entry.origin else record
+    return records
+
+
+def write_folder(checkpoint: Checkpoint, path: Path, overwrite: bool, advance: Progress) -> None:
+    tree = OrbaxTree()
     manifest = {
         "format_version": stored_format.FORMAT_VERSION,
         "te_versions": [checkpoint.versions.first, checkpoint.versions.last],
         **{name: getattr(checkpoint, name) for name in _COPIED},
         "config": json.dumps(checkpoint.config),  # as text, so that nothing in it is taken for a tensor's place
-        "entries": entries,
+        "entries": _add_entries(tree, checkpoint),
     }
     if adam := checkpoint.optimizer:
         state = [

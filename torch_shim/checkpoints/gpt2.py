@@ -4,9 +4,9 @@ import dataclasses
 import functools
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from torch_shim.errors import abridged
+from torch_shim.formats.files import Saved
 from torch_shim.formats.tensors import Origin
 from torch_shim.formats.weights import LazyWeight
 
@@ -16,19 +16,20 @@ _MATRIX = re.compile(r"(^|\.)(c_attn|q_attn|c_fc|c_proj)\.weight$")
 _MASK = re.compile(r"(^|\.)(attn|crossattention)\.(masked_)?bias$")
 
 
-def is_described_by(config: Mapping[str, Any]) -> bool:
+def is_described_by(config: Mapping[str, Saved]) -> bool:
     parts = [config, *(part for part in config.values() if isinstance(part, Mapping))]
     return any(part.get("model_type") in _MODEL_TYPES for part in parts)
 
 
 def with_usual_layout(
-    weights: dict[str, LazyWeight], config: Mapping[str, Any], notes: list[str]
+    weights: dict[str, LazyWeight], config: Mapping[str, Saved], notes: list[str]
 ) -> dict[str, LazyWeight]:
     """All matrices as `[out, in]`. Other models use the same names for ordinary layers, so this needs evidence."""
     keys = [key for key, weight in weights.items() if _MATRIX.search(key) and len(weight.shape) == 2]
     output_axes = set()
     for key in keys:  # a bias is as long as the outputs
-        shape, bias = weights[key].shape, weights.get(key.removesuffix("weight") + "bias")
+        shape = weights[key].shape
+        bias = weights.get(key.removesuffix("weight") + "bias")
         if bias is not None and shape[0] != shape[1]:
             output_axes |= {axis for axis in (0, 1) if bias.shape == (shape[axis],)}
     if TRANSPOSED in config:

@@ -13,13 +13,13 @@ from torch_shim.te import recipes, trainers
 from torch_shim.te.columns import ROLES
 from torch_shim.te.extra_state import ExtraState
 
+Description = dict[str, Any]  # nested data that JSON can hold
+
 _SHOWN_ROLES = ("input", "weight", "grad_output")
 _SHOWN_SKIPPED = 20
 
 
-def inspect_checkpoint(
-    source: Source, *, te_version: str | None = None, model_key: str | None = None
-) -> dict[str, Any]:
+def inspect_checkpoint(source: Source, *, te_version: str | None = None, model_key: str | None = None) -> Description:
     """Describe a checkpoint, without reading its weights and without importing JAX.
 
     Args:
@@ -42,8 +42,8 @@ def inspect_checkpoint(
     return description_of(read_checkpoint(source, te_version, model_key))
 
 
-def description_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    layers: dict[str, dict[str, Any]] = {}
+def description_of(checkpoint: Checkpoint) -> Description:
+    layers: dict[str, Description] = {}
     for key, entry in checkpoint.entries.items():
         module, _, name = key.rpartition(".")
         layer = layers.setdefault(module, {"name": module, "tensors": {}, "fp8_state": None})
@@ -52,7 +52,8 @@ def description_of(checkpoint: Checkpoint) -> dict[str, Any]:
         else:
             layer["tensors"][name] = _tensor(entry)
     found, problems = _recipes(checkpoint)
-    weights, adam = set(checkpoint.weights.values()), checkpoint.optimizer
+    weights = set(checkpoint.weights.values())
+    adam = checkpoint.optimizer
     return {
         "container": checkpoint.container,
         "te_version": str(checkpoint.versions),
@@ -66,22 +67,23 @@ def description_of(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def _tensor(weight: LazyWeight) -> dict[str, Any]:
+def _tensor(weight: LazyWeight) -> Description:
     if isinstance(weight, Fp8Weight):
         return _tensor(weight.data) | {"block": weight.block and list(weight.block)}
     return {"shape": list(weight.shape), "dtype": weight.dtype.name}
 
 
-def _state(state: ExtraState) -> dict[str, Any] | None:
+def _state(state: ExtraState) -> Description | None:
     if state.scale is None:
         return None
     scales = [dict(zip(ROLES, map(float, row), strict=True)) for row in state.scale]
     return {"kind": state.kind, "history_length": state.history.shape[1], "used": state.touched, "scales": scales}
 
 
-def _recipes(checkpoint: Checkpoint) -> tuple[list[dict[str, Any]], list[str]]:
+def _recipes(checkpoint: Checkpoint) -> tuple[list[Description], list[str]]:
     """The recipes' fields, and what stands in the way of honouring them."""
-    found, problems = checkpoint.recipes(), []
+    found = checkpoint.recipes()
+    problems = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
@@ -98,8 +100,8 @@ def _recipes(checkpoint: Checkpoint) -> tuple[list[dict[str, Any]], list[str]]:
 
 
 def _warnings(checkpoint: Checkpoint, has_recipe: bool) -> list[str]:
-    states, found = checkpoint.states, []
-    scaled = {key: state for key, state in states.items() if state.scale is not None}
+    found = []
+    scaled = {key: state for key, state in checkpoint.states.items() if state.scale is not None}
     if not has_recipe and not scaled:
         found.append(
             "No FP8 state or recipe is stored: the last forward pass ran with FP8 off, or under a recipe without "
@@ -123,8 +125,8 @@ def _warnings(checkpoint: Checkpoint, has_recipe: bool) -> list[str]:
     return found
 
 
-def summary_lines(description: dict[str, Any]) -> list[str]:
-    def line(fields: dict[str, Any]) -> str:
+def summary_lines(description: Description) -> list[str]:
+    def line(fields: Description) -> str:
         settings = {k: next(iter(v.values()), None) if isinstance(v, dict) else v for k, v in fields.items()}
         return f"{settings.pop('class')}({', '.join(f'{key}={value}' for key, value in settings.items())})"
 
@@ -142,11 +144,12 @@ def summary_lines(description: dict[str, Any]) -> list[str]:
     return lines + [f"Warning:     {warning}" for warning in description["warnings"]]
 
 
-def table_lines(description: dict[str, Any]) -> list[str]:
+def table_lines(description: Description) -> list[str]:
     """A row for each tensor. A layer's scales stand beside its matrices, in order."""
     rows = [["Tensor", "Shape", "Type", "History", "Input scale", "Weight scale", "Gradient scale"]]
     for layer in description["layers"]:
-        state, prefix = layer["fp8_state"] or {}, f"{layer['name']}." if layer["name"] else ""
+        state = layer["fp8_state"] or {}
+        prefix = f"{layer['name']}." if layer["name"] else ""
         numbers = ([f"{product[role]:.4g}" for role in _SHOWN_ROLES] for product in state.get("scales", []))
         scales = [[str(state["history_length"]), *row] for row in numbers]
         for name, tensor in layer["tensors"].items():

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -11,8 +10,9 @@ from torch_shim.checkpoints import renaming
 from torch_shim.checkpoints.renaming import KeyMap
 from torch_shim.errors import CheckpointError, abridged, parsing, shortened
 from torch_shim.formats.config import as_integer, literal
+from torch_shim.formats.files import Saved
 from torch_shim.formats.quantized import FP8_TYPES, float32_scales
-from torch_shim.formats.tensors import DTYPES, Origin, Tensor
+from torch_shim.formats.tensors import DTYPES, Origin, Shape, Tensor
 from torch_shim.formats.weights import Block, Fp8Weight, LazyWeight, plain, scale_shape
 
 BLOCKS = "fp8_blocks"  # in a configuration: the block of each key, where the file itself states it
@@ -24,7 +24,7 @@ _CACHE_SCALE = re.compile(r"(^|\.)((q|k|v|kv|prob)_(scale|zero_point)|[kv]_proj\
 
 
 def pair_with_scales(
-    weights: Mapping[str, LazyWeight], config: Mapping[str, Any], notes: list[str], name_of: KeyMap = lambda key: key
+    weights: Mapping[str, LazyWeight], config: Mapping[str, Saved], notes: list[str], name_of: KeyMap = lambda key: key
 ) -> dict[str, LazyWeight]:
     """Join each FP8 tensor with the key that is named as its `_scale_inv` or `_scale`.
 
@@ -33,7 +33,7 @@ def pair_with_scales(
       notes: Hears of block sizes that had to be assumed.
       name_of: The name by which a key is matched, or None to leave it alone.
     """
-    paired, assumed = dict(weights), []
+    paired = dict(weights)
     bare = {key: data for key, data in weights.items() if isinstance(data, Tensor) and data.dtype in FP8_TYPES}
     if not bare:
         return paired
@@ -41,40 +41,53 @@ def pair_with_scales(
     keys = {name: key for key, name in names.items()}
     stated = list(dict.fromkeys(_stated_blocks(config)))
     dtype = DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), DTYPES["bfloat16"])
+    assumed = []
     for key in (key for key in bare if key in names):
-        (name, part), data = names[key], bare[key]
-        suffix = next((end for end in _SCALE_SUFFIXES if keys.get((name + end, part)) in paired), None)
+        name, marks = names[key]
+        suffix = next((end for end in _SCALE_SUFFIXES if keys.get((name + end, marks)) in paired), None)
         if suffix is None:
             continue
         with parsing(key):
-            stored = plain(paired.pop(keys[name + suffix, part]))
-            if data.origin.get("transposed") and len(stored.shape) == 2:
-                stored = stored.mT
-            own = (config.get(BLOCKS) or {}).get(key)
-            scales, block = arranged(data.shape, stored, [_checked_block(own, "the block")] if own else stated)
-        origin = data.origin | Origin(scale_suffix=suffix, scale_shape=stored.shape, scale_dtype=stored.dtype.name)
-        paired[key] = Fp8Weight(data, scales, block, dtype, origin)
-        is_partial = block and any(n > side and n % side for n, side in zip(data.shape[-2:], block, strict=True))
-        if block and is_partial and not own and block not in stated:
-            assumed.append(f"{key} ({block[0]}x{block[1]})")
+            recorded = (config.get(BLOCKS) or {}).get(key)
+            blocks = [_checked_block(recorded, "the block")] if recorded else stated
+            weight = _paired(bare[key], plain(paired.pop(keys[name + suffix, marks])), suffix, blocks, dtype)
+        paired[key] = weight
+        if weight.block and weight.block not in blocks and _has_partial_blocks(weight.shape, weight.block):
+            assumed.append(f"{key} ({weight.block[0]}x{weight.block[1]})")
     if assumed:
         notes.append(f"No config.json states the size of the FP8 blocks, so it was assumed: {abridged(assumed)}.")
     return paired
 
 
-def arranged(shape: tuple[int, ...], stored: Tensor, stated: list[Block]) -> tuple[Tensor, Block | None]:
+def _paired(data: Tensor, stored: Tensor, suffix: str, blocks: list[Block], dtype: np.dtype) -> Fp8Weight:
+    """The weight, which remembers how its scales were `stored`."""
+    if data.origin.get("transposed") and len(stored.shape) == 2:
+        stored = stored.mT
+    scales, block = arranged(data.shape, stored, blocks)
+    origin = data.origin | Origin(scale_suffix=suffix, scale_shape=stored.shape, scale_dtype=stored.dtype.name)
+    return Fp8Weight(data, scales, block, dtype, origin)
+
+
+def _has_partial_blocks(shape: Shape, block: Block) -> bool:
+    return any(size > side and size % side for size, side in zip(shape[-2:], block, strict=True))
+
+
+def arranged(shape: Shape, stored: Tensor, stated: list[Block]) -> tuple[Tensor, Block | None]:
     """The float32 scales of a weight of this shape as `Fp8Weight` holds them, and their block."""
     if len(shape) < 2:
         raise CheckpointError(f"it has FP8 scales, but its shape {shape} is not a matrix's.")
     if stored.dtype != np.uint8 and "float" not in stored.dtype.name:
         raise CheckpointError(f"its scales are {stored.dtype}. Floats, and E8M0 exponents as uint8, are supported.")
-    scales, given, leading = float32_scales(stored), stored.shape, shape[:-2]
+    scales = float32_scales(stored)
+    given = stored.shape
+    leading = shape[:-2]
     if len(given) == len(shape) + 2 and given[-3] == given[-1] == 1:  # ModelOpt keeps each block's own two axes
         given = (*given[:-3], given[-2])
     elif given == shape[:-1] and math.prod(given) > 1:
         given = (*given, 1)
-    lines = [(1, max(shape[-1], 1)), (max(shape[-2], 1), 1)]
-    blocks = [*stated, *lines] if stated else [lines[0], *_USUAL_BLOCKS, lines[1]]
+    row = (1, max(shape[-1], 1))
+    column = (max(shape[-2], 1), 1)
+    blocks = [*stated, row, column] if stated else [row, *_USUAL_BLOCKS, column]
     block = next((block for block in blocks if scale_shape(shape, block) == given), None)
     if block and (math.prod(given[-2:]) > 1 or block in stated or max(shape[-2:]) <= _SIDES[0]):
         return scales.derive(lambda values: values.reshape(given), given), block
@@ -89,7 +102,7 @@ def arranged(shape: tuple[int, ...], stored: Tensor, stated: list[Block]) -> tup
     )
 
 
-def _stated_blocks(config: Any) -> Iterator[Block]:
+def _stated_blocks(config: Saved) -> Iterator[Block]:
     """The blocks in the configurations of transformers, compressed-tensors and ModelOpt."""
     for section in (config, _section(config, "text_config")):
         settings = _section(section, "quantization_config") or _section(section, "compression_config")
@@ -104,11 +117,11 @@ def _stated_blocks(config: Any) -> Iterator[Block]:
                 yield _checked_block([1, size], "[1, group_size] in config.json")
 
 
-def _section(config: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+def _section(config: Mapping[str, Saved], name: str) -> Mapping[str, Saved]:
     return config[name] if isinstance(config.get(name), Mapping) else {}
 
 
-def _checked_block(stated: Any, name: str) -> Block:
+def _checked_block(stated: Saved, name: str) -> Block:
     match [as_integer(size) for size in literal(stated)] if isinstance(stated, list) else None:
         case [int() as rows, int() as columns] if 0 < rows < 2**63 and 0 < columns < 2**63:
             return rows, columns
@@ -134,7 +147,7 @@ def inference_scales(weights: Mapping[str, LazyWeight], name_of: KeyMap) -> list
 def is_evident(weight: Fp8Weight) -> bool:
     """Whether the shape of its scales is enough for `arranged` to find the values that each one covers."""
 
-    def covered(block: Block | None) -> tuple[int, ...]:
+    def covered(block: Block | None) -> Shape:
         return tuple(map(min, block or weight.shape[-2:], weight.shape[-2:]))
 
     try:
@@ -145,10 +158,12 @@ def is_evident(weight: Fp8Weight) -> bool:
 
 def as_tensors(key: str, weight: Fp8Weight) -> dict[str, Tensor]:
     """The weight and its scales under the key, the shape and the type that they were read with."""
-    scales, origin = weight.scale_inv, weight.origin
+    scales = weight.scale_inv
+    origin = weight.origin
     if "scale_suffix" not in origin:
         return {key: weight.data, f"{key}_scale_inv": scales}
-    shape, dtype = tuple(origin["scale_shape"]), DTYPES[origin["scale_dtype"]]
+    shape = tuple(origin["scale_shape"])
+    dtype = DTYPES[origin["scale_dtype"]]
     number = DTYPES["float8_e8m0fnu"] if dtype == np.uint8 else dtype
 
     def as_read(values: np.ndarray) -> np.ndarray:

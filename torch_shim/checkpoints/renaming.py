@@ -2,19 +2,25 @@
 
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 from torch_shim.errors import CheckpointError, MismatchError, abridged, compiled
-from torch_shim.formats.weights import join_weights, stack_weights, with_row_scales
+from torch_shim.formats.weights import LazyWeight, join_weights, stack_weights, with_row_scales
 from torch_shim.te import extra_state
 from torch_shim.te.extra_state import ExtraState
 
 KeyMap = Callable[[str], str | None]
 Rename = Mapping[str, str | None] | KeyMap | None
-JOIN, STACK, TRANSPOSE = "#", "@", "^T"
+Entry = TypeVar("Entry", bound=LazyWeight | ExtraState)
+
+JOIN = "#"
+STACK = "@"
+TRANSPOSE = "^T"
 _MARKS = re.compile(rf"[{JOIN}{STACK}]\d+|{re.escape(TRANSPOSE)}")
-_ANY, _RULES = "any character", "rules"
+# Two keys of a node in the trie of rules, beside those that are single characters.
+_ANY = "any character"
+_RULES = "rules"
 _PLAIN_START = re.compile(r"\^?((?:(?:[\w./-]|\\\W)(?![*+?{]))*)")
 
 
@@ -49,43 +55,43 @@ def part_of(key: str) -> tuple[str, tuple[str, ...]]:
     return unmarked(key), tuple(mark for mark in _MARKS.findall(key) if mark != TRANSPOSE)
 
 
-def oriented(key: str, value: Any) -> tuple[str, Any]:
+def oriented(key: str, value: Entry) -> tuple[str, Entry]:
     """Carry out the mark that transposes a matrix."""
     if TRANSPOSE not in key:
         return key, value
     if isinstance(value, ExtraState) or len(value.shape) < 2:
         raise CheckpointError(f"{key} is not a matrix, so {TRANSPOSE} cannot transpose it. Check rename=.")
-    return key.replace(TRANSPOSE, ""), value.mT
+    return key.replace(TRANSPOSE, ""), cast(Entry, value.mT)
 
 
-def renamed(entries: Mapping[str, Any], rename: KeyMap) -> tuple[dict[str, Any], dict[str, list[str]]]:
+def renamed(entries: Mapping[str, Entry], rename: KeyMap) -> tuple[dict[str, Entry], dict[str, list[str]]]:
     """The entries under their new keys, and for each new key the old ones behind it.
 
     Keys that end in `#0`, `#1`, ... are joined row after row. Those that end in `@0`, `@1`, ... are stacked. `^T`
     transposes an entry before either.
     """
     problems = []
-    result: dict[str, Any] = {}
+    result: dict[str, Entry] = {}
     origins: dict[str, list[str]] = {}
     for old, value in entries.items():
-        if (new := rename(old)) is None:
+        new = rename(old)
+        if new is None:
             continue
         new, value = oriented(new, value)
         if new in result:
             problems.append(f"{origins[new][0]} and {old} are both renamed to {new}")
-        result[new], origins[new] = value, [old]
+        result[new] = value
+        origins[new] = [old]
     for mark in (JOIN, STACK):
-        groups: dict[str, dict[int, str]] = {}
-        for key in result:
-            if part := re.search(rf"{mark}(\d+)(?=([{JOIN}{STACK}]\d+)?$)", key):
-                groups.setdefault(key[: part.start()] + key[part.end() :], {})[int(part[1])] = key
-        for whole, parts in groups.items():
+        for whole, parts in _marked_parts(result, mark).items():
             keys = [parts[number] for number in sorted(parts)]
-            values, sources = [result.pop(key) for key in keys], [old for key in keys for old in origins.pop(key)]
+            values = [result.pop(key) for key in keys]
+            sources = [old for key in keys for old in origins.pop(key)]
             try:
                 if whole in result or sorted(parts) != list(range(len(parts))):
                     raise CheckpointError(f"its parts must be numbered from 0 with no gap, and are {abridged(keys)}.")
-                result[whole], origins[whole] = _merged(values, mark), sources
+                result[whole] = cast(Entry, _merged(values, mark))
+                origins[whole] = sources
             except CheckpointError as error:
                 problems.append(f"{whole}: {error}")
     if problems:
@@ -93,12 +99,23 @@ def renamed(entries: Mapping[str, Any], rename: KeyMap) -> tuple[dict[str, Any],
     return result, origins
 
 
-def _merged(values: Sequence[Any], mark: str) -> Any:
-    if len({isinstance(value, ExtraState) for value in values}) > 1:
+def _marked_parts(keys: Iterable[str], mark: str) -> dict[str, dict[int, str]]:
+    """The keys that have this mark, by the key without it and then by their numbers."""
+    wholes: dict[str, dict[int, str]] = {}
+    for key in keys:
+        if part := re.search(rf"{mark}(\d+)(?=([{JOIN}{STACK}]\d+)?$)", key):
+            wholes.setdefault(key[: part.start()] + key[part.end() :], {})[int(part[1])] = key
+    return wholes
+
+
+def _merged(values: Sequence[LazyWeight | ExtraState], mark: str) -> LazyWeight | ExtraState:
+    states = [value for value in values if isinstance(value, ExtraState)]
+    weights = [value for value in values if not isinstance(value, ExtraState)]
+    if states and weights:
         raise CheckpointError("weights and FP8 state cannot be parts of one entry.")
-    if isinstance(values[0], ExtraState):
-        return (extra_state.combined if mark == JOIN else extra_state.stacked)(values)
-    return join_weights(with_row_scales(values)) if mark == JOIN else stack_weights(values)
+    if states:
+        return extra_state.combined(states) if mark == JOIN else extra_state.stacked(states)
+    return join_weights(with_row_scales(weights)) if mark == JOIN else stack_weights(weights)
 
 
 class Rules:
@@ -126,7 +143,8 @@ class Rules:
                 if pattern.search(key):
                     return None
             elif (new := _replaced(pattern, replacement, key)) != key:
-                key, waiting = new, self._candidates(new, after=number)
+                key = new
+                waiting = self._candidates(key, after=number)
         return key
 
     def _candidates(self, key: str, after: int) -> list[int]:

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 from flax import nnx
 
@@ -24,7 +25,7 @@ from torch_shim.formats.tensors import Tensor
 from torch_shim.formats.weights import Fp8Weight, LazyWeight
 from torch_shim.te import recipes
 from torch_shim.te.extra_state import ExtraState
-from torch_shim.te.layouts import CARRIED, Slot, StateSlot, places
+from torch_shim.te.layouts import CARRIED, Constant, Place, Slot, StateSlot, places
 
 
 def to_state_dict(model: nnx.Module, *, rename: renaming.Rename = None) -> dict[str, Any]:
@@ -79,37 +80,16 @@ def save_checkpoint(
 
 
 def _entries(model: nnx.Module, rename: renaming.Rename) -> dict[str, Entry]:
-    found: list[tuple[str, Entry]] = []
-    tied: dict[int, LazyWeight] = {}
     targets = places(model)
     if any(scaling.adapter for _, scaling in find_scalings(model)):
         raise CheckpointError("This model has LoRA adapters, which TE's layers lack. Call tenn.merge_lora on it first.")
-    for place in targets:
-        if isinstance(place, Slot):
-            weight = tied.setdefault(id(place.variable), _weight(place))
-            for mark, index in _layers(place.stack):
-                one = weight if index is None else weight.at(index)
-                found += [(key + mark, part) for key, part in _parts(place, one)]
-        elif not isinstance(place, StateSlot):
-            found.append((place.key, Tensor.of(place.value)))
-        elif place.kind != "absent":
-            found += [(place.key + mark, _state(place, index or 0)) for mark, index in _layers(place.stack)]
-    function, entries = renaming.as_function(rename), {}
-    for old, entry in found:
-        if (key := function(old)) is None:
+    key_map = renaming.as_function(rename)
+    entries = {}
+    for own_key, entry in _own_entries(targets):
+        key = key_map(own_key)
+        if key is None:
             continue
-        if renaming.STACK in key:
-            stack = re.escape(key.partition(".")[0] + ".") if "." in key else ""
-            rule = rf'r"^({stack})(.*)@(\d+)": r"\g<1>\3.\2"'
-            raise CheckpointError(
-                f"{key} belongs to stacked layers, which PyTorch keeps apart. Say where the layer's number goes, "
-                f"as in rename={{{rule}}}."
-            )
-        if re.search(rf"{renaming.JOIN}\d", key):
-            raise CheckpointError(
-                f"{old} is renamed to {key}, but {renaming.JOIN} only joins keys in a load. Leave the mark out "
-                "to write the tensor whole."
-            )
+        _refuse_marks(own_key, key)
         key, entry = renaming.oriented(key, entry)
         if key in entries:
             raise CheckpointError(f"Two of the model's entries would both be saved as {key}. Check rename=.")
@@ -117,20 +97,52 @@ def _entries(model: nnx.Module, rename: renaming.Rename) -> dict[str, Entry]:
     return entries
 
 
+def _own_entries(targets: list[Place]) -> Iterator[tuple[str, Entry]]:
+    """Under TE's keys, which for stacked layers end in the layer's number."""
+    weights: dict[int, LazyWeight] = {}  # by variable, so that tied weights stay one
+    for place in targets:
+        if isinstance(place, Slot):
+            weight = weights.setdefault(id(place.variable), _weight(place))
+            for mark, index in _layers(place.stack):
+                of_layer = weight if index is None else weight.at(index)
+                yield from ((key + mark, part) for key, part in _parts(place, of_layer))
+        elif isinstance(place, Constant):
+            yield place.key, Tensor.of(place.value)
+        elif place.kind != "absent":
+            yield from ((place.key + mark, _state(place, index or 0)) for mark, index in _layers(place.stack))
+
+
+def _refuse_marks(own_key: str, key: str) -> None:
+    if renaming.STACK in key:
+        stack = re.escape(key.partition(".")[0] + ".") if "." in key else ""
+        rule = rf'r"^({stack})(.*)@(\d+)": r"\g<1>\3.\2"'
+        raise CheckpointError(
+            f"{key} belongs to stacked layers, which PyTorch keeps apart. Say where the layer's number goes, "
+            f"as in rename={{{rule}}}."
+        )
+    if re.search(rf"{renaming.JOIN}\d", key):
+        raise CheckpointError(
+            f"{own_key} is renamed to {key}, but {renaming.JOIN} only joins keys in a load. Leave the mark out "
+            "to write the tensor whole."
+        )
+
+
 def _layers(stack: tuple[int, ...]) -> list[tuple[str, int | None]]:
     return [(f"{renaming.STACK}{i}", i) for i in range(math.prod(stack))] if stack else [("", None)]
 
 
 def _weight(slot: Slot) -> LazyWeight:
-    value, shape = slot.variable.get_value(), slot.layers + slot.shape
+    value = slot.variable.get_value()
     if not isinstance(value, QuantizedTensor):
         return slot.to_torch(Tensor.of(value))
-    scales, block = np.asarray(value.scale_inv), value.block and (value.block[1], value.block[0])
+    block = value.block and (value.block[1], value.block[0])
+    scales = np.asarray(value.scale_inv)
     scales = scales.reshape(slot.layers + scales.shape[len(slot.stack) :])
     if block:
         scales = scales.swapaxes(-1, -2)
     else:  # one scale may cover several matrices
-        scales = np.broadcast_to(scales.reshape(scales.shape + (1,) * (len(shape) - 2 - scales.ndim)), shape[:-2])
+        matrices = (slot.layers + slot.shape)[:-2]
+        scales = np.broadcast_to(scales.reshape(scales.shape + (1,) * (len(matrices) - scales.ndim)), matrices)
     dtype = np.dtype(getattr(slot.owner, "param_dtype", np.float32))
     return Fp8Weight(slot.to_torch(Tensor.of(value.data)), Tensor.of(scales), block, dtype)
 
@@ -151,7 +163,7 @@ def _parts(slot: Slot, weight: LazyWeight) -> Iterator[tuple[str, LazyWeight]]:
 
 
 def _state(slot: StateSlot, layer: int) -> ExtraState:
-    def of_layer(array: Any, rank: int) -> np.ndarray:
+    def of_layer(array: jax.Array, rank: int) -> np.ndarray:
         return np.asarray(array).reshape(math.prod(slot.stack), -1, *array.shape[-rank:])[layer]
 
     if slot.kind == "attention":
@@ -171,7 +183,7 @@ def _state(slot: StateSlot, layer: int) -> ExtraState:
     return ExtraState(slot.kind, fields, scale, history, slot.widths)
 
 
-def _attention_state(slot: StateSlot, of_layer: Callable[[Any, int], np.ndarray]) -> ExtraState:
+def _attention_state(slot: StateSlot, of_layer: Callable[[jax.Array, int], np.ndarray]) -> ExtraState:
     """What TE's attention saves: the state that it came with, or else, under delayed scaling, an untouched one."""
     recipe = slot.neighbour and slot.neighbour.recipe
     if hasattr(slot.owner, CARRIED[0]):
@@ -179,7 +191,8 @@ def _attention_state(slot: StateSlot, of_layer: Callable[[Any, int], np.ndarray]
         recipe = recipe if isinstance(recipe, te.DelayedScaling) else te.DelayedScaling()
         recipe = dataclasses.replace(recipe, amax_history_len=history.shape[1])
     elif isinstance(recipe, te.DelayedScaling):
-        scale, history = np.ones((3, COLUMNS), np.float32), np.zeros((3, recipe.amax_history_len, COLUMNS), np.float32)
+        scale = np.ones((3, COLUMNS), np.float32)
+        history = np.zeros((3, recipe.amax_history_len, COLUMNS), np.float32)
     else:
         return ExtraState(slot.kind)
     return ExtraState(slot.kind, recipes.to_fields(recipe)[0], scale, history)

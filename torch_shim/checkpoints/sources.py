@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
 
 from jax_te.checkpoints.stored_format import PathLike
 from torch_shim.checkpoints import converted
@@ -10,10 +9,10 @@ from torch_shim.checkpoints.adam import AdamState, find_optimizer, with_nested_o
 from torch_shim.checkpoints.checkpoint import Checkpoint, KeyFilter, from_contents
 from torch_shim.errors import parsing
 from torch_shim.formats import detect, memory
-from torch_shim.formats.files import Contents, local_path
+from torch_shim.formats.files import Contents, Saved, local_path
 from torch_shim.te.columns import Versions
 
-Source = PathLike | Mapping[str, Any]
+Source = PathLike | Mapping[str, Saved]
 
 
 def _opened(source: Source) -> Checkpoint | Contents:

@@ -58,11 +58,12 @@ def read_distributed(folder: Path, entries: dict[str, Saved]) -> Contents:
     common = entries.pop(COMMON_STATE, None) or [torch_save.read(open_file(folder / "common.pt"))]
     with parsing(folder):
         tree = dict(common[0])
-        args, model = saved_args(tree), {}
-        moments: dict[str, dict[str, Saved]] = {}
+        args = saved_args(tree)
         unnamed = {key: entries.pop(key) for key in list(entries) if _UNNAMED_STATE.match(key)}
-        tree |= {key.partition(".")[0] + " shards": None for key in unnamed}
+        tree |= {key.partition(".")[0] + " shards": None for key in unnamed}  # so that the report lists them
         layout = args or (run_configuration(folder) if any(map(EXPERT.search, entries)) else {})
+        model = {}
+        moments: dict[str, dict[str, Saved]] = {}
         for key, value in _unstacked(_unflattened(entries), layout).items():
             if state := _NAMED_STATE.fullmatch(key):
                 name = "master_param" if state[1] in ("fp32_param", "param") else state[1]
@@ -75,18 +76,23 @@ def read_distributed(folder: Path, entries: dict[str, Saved]) -> Contents:
         if moments and str(args.get("optimizer", "adam")).lower() not in ("adam", "adamw"):
             notes.append(f"Megatron-LM ran with optimizer={args['optimizer']}, whose state is not read.")
         elif moments:
-            saved = tree.get("optimizer") or {}
-            settings = flattened(dict(enumerate(saved)) if isinstance(saved, list) else saved)  # it may be a chain
-            groups = [g for key, value in settings.items() if key.endswith("param_groups") for g in value] or [{}]
-            if all(group.get("step") is None for group in groups):
-                groups = [group | {"step": tree.get("iteration")} for group in groups]
-            tree["optimizer"] = {"state": moments, "param_groups": groups}
+            tree["optimizer"] = {"state": moments, "param_groups": _parameter_groups(tree)}
         elif any(re.fullmatch(r"(chained_\d+|optimizer) shards", str(key)) for key in tree):
             notes.append(
                 "The distributed optimizer's state is in flat buckets, and is not read. load_optimizer reads it, and "
                 "Megatron-LM saves it by name under --dist-ckpt-optim-fully-reshardable."
             )
-    return Contents("Megatron-LM torch_dist", tree | {"model": model}, tying(args), notes, False, unnamed)
+    return Contents("Megatron-LM torch_dist", tree | {"model": model}, tying(args), notes, unnamed_optimizer=unnamed)
+
+
+def _parameter_groups(tree: dict[str, Saved]) -> list[dict[str, Saved]]:
+    """Those of the optimizer, or of a chain of optimizers. If they count no steps, the iteration does."""
+    saved = tree.get("optimizer") or {}
+    settings = flattened(dict(enumerate(saved)) if isinstance(saved, list) else saved)
+    groups = [group for key, value in settings.items() if key.endswith("param_groups") for group in value] or [{}]
+    if all(group.get("step") is None for group in groups):
+        return [group | {"step": tree.get("iteration")} for group in groups]
+    return groups
 
 
 def _unflattened(entries: dict[str, Saved]) -> dict[str, Saved]:
@@ -118,7 +124,9 @@ def _unstacked(entries: dict[str, Saved], args: Args) -> dict[str, Saved]:
     experts: dict[str, dict[int, Saved]] = {}
     for key, value in entries.items():
         if shard := re.fullmatch(rf"(.*{EXTRA_STATE})/shard_([\d.]+)_([\d.]+)", key):
-            key, offsets, (blob,) = shard[1], list(map(int, shard[2].split("."))), value
+            key = shard[1]
+            offsets = [int(offset) for offset in shard[2].split(".")]
+            (blob,) = value
             if _STACKED_LAYERS.search(key):
                 key = _STACKED_LAYERS.sub(f"layers.{offsets[0]}.", key, count=1)
             if _STACKED_EXPERTS in key:
@@ -171,9 +179,11 @@ def _interleaving(key: str, args: Args) -> str | None:
     if not found or not is_gated or args.get("gated_linear_unit") is False:
         return None
     if found[1] == "experts":
-        setting, applies = "moe_mlp_glu_interleave_size", args.get("moe_grouped_gemm", True)
+        setting = "moe_mlp_glu_interleave_size"
+        applies = args.get("moe_grouped_gemm", True)
     else:
-        setting, applies = "moe_shared_expert_glu_interleave_size", args.get("use_grouped_gemm_for_shared_expert")
+        setting = "moe_shared_expert_glu_interleave_size"
+        applies = args.get("use_grouped_gemm_for_shared_expert")
     return setting if applies and args.get(setting) else None
 
 
@@ -189,10 +199,13 @@ def undo_interleaving(model: dict[str, Saved], moments: dict[str, dict[str, Save
     The optimizer's tensors are saved as they are trained. So were the model's, until Megatron-LM began to reorder them.
     Nothing records which it did, but a master weight shows it.
     """
-    settings, assumed = interleaved_weights(model, args), []
+    settings = interleaved_weights(model, args)
+    assumed = []
     for key, setting in settings.items():
-        axis, state = -2 if "weight" in key.rpartition(".")[2] else -1, moments.get(key, {})
-        shape, size = model[key].shape, args[setting]
+        axis = -2 if "weight" in key.rpartition(".")[2] else -1
+        state = moments.get(key, {})
+        shape = model[key].shape
+        size = args[setting]
         ranks = ranks_of(key, args, args.get("tensor_model_parallel_size") or 1)
         if shape[axis] % (2 * size * ranks):
             raise CheckpointError(f"{key} of shape {shape} cannot have been trained with {setting}={size}.")

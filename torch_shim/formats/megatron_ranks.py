@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -82,8 +82,8 @@ def read_ranks(folder: Path) -> Contents:
         experts = f", {sizes.expert} expert-parallel ranks" if sizes.expert > 1 else ""
         notes.append(f"Merged {sizes.tensor} tensor-parallel ranks{experts} and {sizes.stage} pipeline stages.")
     stored = (value for c in chunks for rank, part in parts[c].items() if not rank.tensor for value in part.values())
-    if sum(isinstance(v, Fp8Weight) for v in stored) > sum(isinstance(v, Fp8Weight) for v in model.values()):
-        notes += ["FP8 weights whose shards have scales that cannot be joined were dequantized."] * (sizes.tensor > 1)
+    if sizes.tensor > 1 and _count_fp8(stored) > _count_fp8(model.values()):
+        notes.append("FP8 weights whose shards have scales that cannot be joined were dequantized.")
     is_split = len(files) > 1 or any(folder.glob(f"mp_rank_*/{DISTRIBUTED_OPTIMIZER}"))
     if is_split and contents.tree.pop("optimizer", None):
         notes.append("The optimizer state is split over ranks without names, and is not read. load_optimizer reads it.")
@@ -91,6 +91,10 @@ def read_ranks(folder: Path) -> Contents:
         setting = abridged(dict.fromkeys(settings.values()))
         notes.append(f"The optimizer state is interleaved by {setting} and has no names, so it is not read.")
     return contents
+
+
+def _count_fp8(entries: Iterable[Saved]) -> int:
+    return sum(isinstance(entry, Fp8Weight) for entry in entries)
 
 
 def _join_stage(

@@ -4,24 +4,28 @@ import argparse
 import io
 import sys
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from torch_shim.errors import MAX_NESTING, CheckpointError, import_extra
 from torch_shim.formats import torch_save
+from torch_shim.formats.files import Saved
 from torch_shim.formats.spans import Span
 from torch_shim.formats.standins import Record, Unlisted
 from torch_shim.formats.tensors import DTYPES, Tensor, raw_bytes
 
+TorchTensor = Any  # torch is imported only when it is needed
 
-def read(source: Mapping[Any, Any]) -> dict[Any, Any]:
+
+def read(source: Mapping[str, object]) -> dict[str, Saved]:
     """`source` with the stand-ins that reading it from a file would give."""
-    tensors: dict[Any, Any] = {}
+    tensors: dict[object, Tensor | Unlisted] = {}  # by their memory, so that tied weights become one
     # A caller who has JAX's arrays has imported JAX.
     arrays = (np.ndarray, np.generic, getattr(sys.modules.get("jax"), "Array", np.ndarray))
 
-    def convert(value: Any, depth: int) -> Any:
+    def convert(value: Saved, depth: int) -> Saved:
         if depth > MAX_NESTING:
             raise CheckpointError(f"The state dict is nested deeper than the limit of {MAX_NESTING} levels.")
         match value:
@@ -50,11 +54,11 @@ def read(source: Mapping[Any, Any]) -> dict[Any, Any]:
     return convert(source, 0)
 
 
-def _torch() -> Any:
+def _torch() -> ModuleType:
     return import_extra("torch", "torch", "A state dict of torch tensors")
 
 
-def _tensor(tensor: Any) -> Tensor | Unlisted:
+def _tensor(tensor: TorchTensor) -> Tensor | Unlisted:
     dtype = DTYPES.get(str(tensor.dtype).removeprefix("torch."))
     if dtype is None or tensor.is_meta:
         return Unlisted(f"a {tensor.dtype} tensor on {tensor.device}")
@@ -67,16 +71,17 @@ def _tensor(tensor: Any) -> Tensor | Unlisted:
     return Tensor.computed(tensor.shape, dtype, values)
 
 
-def _quantized(tensor: Any) -> Any:
+def _quantized(tensor: TorchTensor) -> Saved:
     """A library's own pickle is the one description of its tensors that does not reach into their attributes."""
     saved = io.BytesIO()
     _torch().save(tensor, saved)
     return torch_save.read(Span.of(saved.getvalue()))
 
 
-def to_torch(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+def to_torch(tensors: Mapping[str, Tensor]) -> dict[str, TorchTensor]:
     """CPU tensors that own their memory. Tied weights stay one tensor."""
-    torch, made = _torch(), {}
+    torch = _torch()
+    made = {}
     for tensor in dict.fromkeys(tensors.values()):
         dtype = getattr(torch, tensor.dtype.name)
         data = bytearray(raw_bytes(tensor.read()))

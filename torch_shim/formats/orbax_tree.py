@@ -39,7 +39,8 @@ class _Leaf:
         if not self.experts and len(self.tensors) > 1:
             chunk[0] = sum(tensor.shape[0] for tensor in self.tensors)
         shape = chunk[::-1] if self.transposed else chunk
-        chunks, dtype = [max(size, 1) for size in shape], first.dtype
+        chunks = [max(size, 1) for size in shape]
+        dtype = first.dtype
         description = {
             "zarr_format": 2,
             "shape": [len(self.tensors), *shape] if self.experts else shape,
@@ -78,7 +79,8 @@ class OrbaxTree:
         if tensor in self.located and not piece:  # a tied weight is stored once
             return self.located[tensor]
         path = tuple(re.sub(r"[^\w-]", "_", name, flags=re.ASCII) or "_" for name in path)
-        leaf, axis = self.leaves.get(path), 0 if experts else 1  # only the rows of pieces may differ
+        leaf = self.leaves.get(path)
+        axis = 0 if experts else 1  # only the rows of pieces may differ
         first = leaf.tensors[0] if leaf and piece else None
         if first is None or (first.dtype, first.shape[axis:]) != (tensor.dtype, tensor.shape[axis:]):
             clashes = path in self.branches or any(path[:n] in self.leaves for n in range(1, len(path) + 1))

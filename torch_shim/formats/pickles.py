@@ -58,9 +58,11 @@ def parse(stream: io.BytesIO) -> Any:
     for count, (opcode, arg, position) in enumerate(pickletools.genops(stream)):
         if count > MAX_OBJECTS or (position or 0) - start > MAX_METADATA_BYTES:
             raise CheckpointError(f"a pickle is over the limit of {MAX_OBJECTS} objects or {MAX_METADATA_BYTES} bytes.")
-        name, marked = opcode.name, []
+        name = opcode.name
+        marked = []
         if pickletools.markobject in opcode.stack_before:
-            marked, stack = stack, below_marks.pop()
+            marked = stack
+            stack = below_marks.pop()
         if name in _LITERALS:
             stack.append(bytes(arg) if isinstance(arg, bytearray) else arg)
         elif name in _CONSTANTS:

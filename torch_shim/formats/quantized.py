@@ -87,7 +87,8 @@ def float32_scales(scales: Tensor) -> Tensor:
 
 def _torchao_tensor(name: str, args: tuple[Saved, ...], state: Saved) -> Saved:
     """What an instance of the class `name` stands for. `args` start with that class and the nominal dtype."""
-    kind, fields = name.rpartition(".")[2], state if isinstance(state, dict) else {}
+    kind = name.rpartition(".")[2]
+    fields = state if isinstance(state, dict) else {}
     dtype = _nominal(args[1] if len(args) > 1 else None)
     if _TORCHAO_WRAPPERS.get(kind) in fields:
         return fields[_TORCHAO_WRAPPERS[kind]]
@@ -139,7 +140,8 @@ def te_object(weight: Fp8Weight, pickled: Callable[[Tensor], Reduce]) -> Reduce:
     """The call that makes TE's quantized tensor. `pickled` gives the call that makes a plain tensor."""
     data = weight.data.map(lambda values: values.view(np.uint8), np.uint8)
     te_dtype = Reduce(Global(f"{_TE}.constants.DType"), (7 if weight.data.dtype == _E4M3 else 8,))
-    dtype, shape = Global(f"torch.{weight.dtype.name}"), Reduce(Global("torch.Size"), (weight.shape,))
+    dtype = Global(f"torch.{weight.dtype.name}")
+    shape = Reduce(Global("torch.Size"), (weight.shape,))
     if weight.block is None:
         scale = weight.scale_inv.derive(np.atleast_1d, (1,))
         return Reduce(Global(_MAKE_PER_TENSOR), (pickled(data), te_dtype, pickled(scale), dtype, shape))
@@ -170,7 +172,8 @@ def with_torchao_keys_renamed(flat: dict[str, Saved]) -> dict[str, Saved]:
     names: dict[str, str] = {}
     for key, value in flat.items():
         if isinstance(value, Tensor) and value.dtype in FP8_TYPES and (found := _TORCHAO_KEY.fullmatch(key)):
-            weight, scale = found[1] + (found[2] or found[3]), key.removesuffix("qdata") + "scale"
+            weight = found[1] + (found[2] or found[3])
+            scale = key.removesuffix("qdata") + "scale"
             if scale in flat and weight not in flat and f"{weight}_scale" not in flat:
                 names |= {key: weight, scale: f"{weight}_scale"}
     return {names.get(key, key): value for key, value in flat.items()}

@@ -2,9 +2,9 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 from torch_shim.errors import MAX_NESTING, MAX_OBJECTS, CheckpointError
+from torch_shim.formats.files import Saved
 from torch_shim.formats.pickles import Global, Persistent, Reduce
 from torch_shim.formats.tensors import DTYPES
 
@@ -28,7 +28,7 @@ _RECORDS = {
 _TORCH_DTYPES = {f"torch.{name}": dtype for name, dtype in DTYPES.items()}
 _DICTIONARIES = {"builtins.dict", "collections.OrderedDict", "collections.defaultdict"}
 
-Builder = Callable[..., Any]
+Builder = Callable[..., Saved]
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -36,11 +36,11 @@ class Record:
     """An instance of a listed class, as its class's short name, its constructor's arguments and its state."""
 
     name: str
-    args: tuple[Any, ...]
-    state: Any
+    args: tuple[Saved, ...]
+    state: Saved
 
     @property
-    def fields(self) -> dict[str, Any]:
+    def fields(self) -> dict[str, Saved]:
         return self.state if isinstance(self.state, dict) else {}
 
     def __repr__(self) -> str:
@@ -54,7 +54,7 @@ class Unlisted:
     name: str
 
 
-def listed(value: Any, place: object) -> Any:
+def listed(value: Saved, place: object) -> Saved:
     """`value`, unless the allow-list lacks it."""
     if isinstance(value, Unlisted):
         raise CheckpointError(
@@ -64,7 +64,7 @@ def listed(value: Any, place: object) -> Any:
     return value
 
 
-def resolve(parsed: Any, builders: Mapping[str, Builder], storage: Builder | None = None) -> Any:
+def resolve(parsed: object, builders: Mapping[str, Builder], storage: Builder | None = None) -> Saved:
     """Turn a parsed pickle into data, within the limits on size and nesting.
 
     Args:
@@ -74,7 +74,7 @@ def resolve(parsed: Any, builders: Mapping[str, Builder], storage: Builder | Non
     return _Resolver(builders, storage).visit(parsed, 0)
 
 
-def unlisted_in(value: Any) -> Iterator[str]:
+def unlisted_in(value: object) -> Iterator[str]:
     """The names of the unlisted objects anywhere in resolved data."""
     if isinstance(value, Unlisted):
         yield value.name
@@ -87,11 +87,13 @@ def unlisted_in(value: Any) -> Iterator[str]:
 
 class _Resolver:
     def __init__(self, builders: Mapping[str, Builder], storage: Builder | None) -> None:
-        self.builders, self.storage = builders, storage
-        self.done: dict[int, tuple[Any, int, int]] = {}  # by id: the result, its expanded size and its height
-        self.objects = self.deepest = 0
+        self.builders = builders
+        self.storage = storage
+        self.done: dict[int, tuple[Saved, int, int]] = {}  # by id: the result, its expanded size and its height
+        self.objects = 0  # so far, counting one for each reference
+        self.deepest = 0  # the deepest level within the node that is being built
 
-    def visit(self, node: Any, depth: int) -> Any:
+    def visit(self, node: object, depth: int) -> Saved:
         if not isinstance(node, tuple | list | Reduce | Persistent):
             self.objects += 1
             return _TORCH_DTYPES.get(node.name, Unlisted(node.name)) if isinstance(node, Global) else node
@@ -100,11 +102,14 @@ class _Resolver:
             result, size, height = self.done[id(node)]
             self.objects += size
         else:
-            objects, deepest, self.deepest = self.objects, self.deepest, depth
+            objects_before = self.objects
+            deepest_outside = self.deepest
             self.objects += 1
+            self.deepest = depth
             result = self.build(node, depth + 1)
-            height, self.deepest = self.deepest - depth, deepest
-            self.done[id(node)] = result, self.objects - objects, height
+            height = self.deepest - depth
+            self.deepest = deepest_outside
+            self.done[id(node)] = result, self.objects - objects_before, height
         self.deepest = max(self.deepest, depth + height)
         self.check(depth + height)
         return result
@@ -115,7 +120,7 @@ class _Resolver:
         if self.objects > MAX_OBJECTS:
             raise CheckpointError(f"a pickle expands to more than the limit of {MAX_OBJECTS} objects.")
 
-    def build(self, node: tuple[Any, ...] | list[Any] | Reduce | Persistent, depth: int) -> Any:
+    def build(self, node: tuple[Saved, ...] | list[Saved] | Reduce | Persistent, depth: int) -> Saved:
         if isinstance(node, tuple | list):
             return type(node)(self.visit(item, depth) for item in node)
         if isinstance(node, Persistent):
@@ -149,7 +154,7 @@ class _Resolver:
         return Unlisted(name)
 
 
-def _dotted_name(function: Any) -> str:
+def _dotted_name(function: object) -> str:
     match function:
         case Global():
             return function.name

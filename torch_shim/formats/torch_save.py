@@ -192,7 +192,8 @@ class _Window(io.RawIOBase):
     """A `Span` as a file, for zipfile."""
 
     def __init__(self, span: Span) -> None:
-        self.span, self.position = span, 0
+        self.span = span
+        self.position = 0
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         position = offset + (0, self.position, self.span.size)[whence]

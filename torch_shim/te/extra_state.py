@@ -4,14 +4,13 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 import jax_te as te
 from torch_shim.errors import MAX_EXTRA_STATE_BYTES, CheckpointError, parsing
 from torch_shim.formats import pickles, torch_save
-from torch_shim.formats.files import ExpertSlices, Replicas
+from torch_shim.formats.files import ExpertSlices, Replicas, Saved
 from torch_shim.formats.spans import Span
 from torch_shim.formats.standins import Record, listed
 from torch_shim.formats.tensors import Tensor
@@ -37,8 +36,8 @@ class ExtraState:
 
     kind: str = "linear"
     recipe: recipes.Fields | None = None
-    scale: Any = None
-    history: Any = None
+    scale: Saved = None
+    history: Saved = None
     widths: tuple[int, int] = (2, 1)
     pending: bool = False
 
@@ -56,6 +55,11 @@ class _RawState:
     arrays: tuple[np.ndarray, ...] = ()
     operation: bool = False
     pending: bool = False
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """How many forward and backward columns it has."""
+        return len(self.arrays[0]), len(self.arrays[2])
 
     def joined(self) -> tuple[np.ndarray, np.ndarray]:
         return np.concatenate(self.arrays[::2]), np.concatenate(self.arrays[1::2], axis=1)
@@ -86,15 +90,17 @@ def stacked(states: Sequence[ExtraState]) -> ExtraState:
         raise CheckpointError("its parts have FP8 histories of different lengths.")
     fresh = dataclasses.replace(first, scale=np.ones_like(first.scale), history=np.zeros_like(first.history))
     parts = [fresh if state.scale is None else state for state in states]
-    scale, history = np.concatenate([p.scale for p in parts]), np.concatenate([p.history for p in parts])
+    scale = np.concatenate([part.scale for part in parts])
+    history = np.concatenate([part.history for part in parts])
     return dataclasses.replace(first, scale=scale, history=history)
 
 
 def decode_all(
-    entries: Mapping[str, Any], kinds: Mapping[str, str], stated: Versions
+    entries: Mapping[str, Saved], kinds: Mapping[str, str], stated: Versions
 ) -> tuple[dict[str, ExtraState], Versions]:
     """Decode a checkpoint's entries together, since one may reveal the version of TE that another needs."""
-    stored, evidence = {}, Versions()
+    stored = {}
+    evidence = Versions()
     for key, entry in entries.items():
         with parsing(key):
             stored[key] = _unpack(entry)
@@ -109,7 +115,7 @@ def decode_all(
     return states, evidence if stated == Versions() else stated
 
 
-def _unpack(entry: Any) -> list[_RawState]:
+def _unpack(entry: Saved) -> list[_RawState]:
     if not isinstance(entry, Replicas | ExpertSlices):
         return [_read(entry)]
     parts = [_read(part) for part in entry.entries]
@@ -125,7 +131,7 @@ def _unpack(entry: Any) -> list[_RawState]:
     return modules
 
 
-def _read(entry: Any) -> _RawState:
+def _read(entry: Saved) -> _RawState:
     versions = Versions()
     if isinstance(entry, Tensor):
         if entry.nbytes == 0:
@@ -143,7 +149,8 @@ def _read(entry: Any) -> _RawState:
     if listed(entry, "it") is None:
         return _RawState(versions)
     if isinstance(entry, list) and len(entry) == 10:
-        entry, versions = dict(zip(_ARRAYS, entry, strict=False)) | {"global_fp8_buffer": None}, Versions(last=(0, 2))
+        entry = dict(zip(_ARRAYS, entry, strict=False)) | {"global_fp8_buffer": None}
+        versions = Versions(last=(0, 2))
     if isinstance(entry, dict) and entry.keys() <= _OPERATION_PARTS.keys():
         return _read_operation(entry)
     if not isinstance(entry, dict) or not entry.keys() & {"recipe", *_ARRAYS}:
@@ -157,7 +164,7 @@ def _read(entry: Any) -> _RawState:
     return _RawState(versions, _assumed_recipe(arrays, entry), arrays, pending=pending)
 
 
-def _read_operation(entry: dict[str, Any]) -> _RawState:
+def _read_operation(entry: dict[str, Saved]) -> _RawState:
     parts = {name: listed(entry[name], "it") for name in _OPERATION_PARTS if entry.get(name) is not None}
     arrays: tuple[np.ndarray, ...] = ()
     # TE 1.13 keeps the input's and the weight's columns in separate parts.
@@ -180,7 +187,7 @@ def _check_size(size: int) -> None:
         raise CheckpointError(f"it has {size} bytes; the limit for FP8 state is {MAX_EXTRA_STATE_BYTES}.")
 
 
-def _array(tensor: Any) -> np.ndarray:
+def _array(tensor: Saved) -> np.ndarray:
     if not isinstance(listed(tensor, "it"), Tensor) or tensor.dtype != np.float32:
         raise TypeError("a scale or history is not a float32 tensor")
     _check_size(tensor.nbytes)
@@ -197,7 +204,7 @@ def _checked(arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
     return tuple(arrays)
 
 
-def _recipe(recipe: Any) -> tuple[recipes.Fields, Versions]:
+def _recipe(recipe: Saved) -> tuple[recipes.Fields, Versions]:
     if not isinstance(listed(recipe, "its recipe"), Record):
         raise TypeError("its recipe is not an object")
     fields = recipes.fields_of(recipe)
@@ -210,7 +217,7 @@ def _recipe(recipe: Any) -> tuple[recipes.Fields, Versions]:
     return fields, Versions(first=(2, 0) if fields["class"] == "MXFP8BlockScaling" else (2, 2))
 
 
-def _assumed_recipe(arrays: Sequence[np.ndarray], entry: dict[str, Any]) -> recipes.Fields:
+def _assumed_recipe(arrays: Sequence[np.ndarray], entry: dict[str, Saved]) -> recipes.Fields:
     """What can be told of a recipe that was not stored. The rest takes TE's defaults."""
     narrow = (entry.get("extra_fp8_variables") or {}).get("fp8_max_bwd") == recipes.FORMAT_LIMITS["E4M3"][1]
     recipe = te.DelayedScaling(amax_history_len=len(arrays[1]), fp8_format=te.Format["E4M3" if narrow else "HYBRID"])
@@ -220,7 +227,7 @@ def _assumed_recipe(arrays: Sequence[np.ndarray], entry: dict[str, Any]) -> reci
 def _likeliest(stored: _RawState, kind: str, versions: Versions) -> list[columns.ColumnOrder]:
     if not stored.arrays or stored.operation:
         return []
-    forward, backward = len(stored.arrays[0]), len(stored.arrays[2])
+    forward, backward = stored.widths
     if backward and forward == 2 * backward:
         return [columns.WITHOUT_OUTPUTS]
     if not forward or forward % 3 or 2 * forward != 3 * backward or (kind == "mlp" and forward != 6):
@@ -234,7 +241,7 @@ def _arrange(stored: _RawState, kind: str, stated: Versions, evidence: Versions)
     if not stored.arrays:
         return ExtraState(kind, stored.recipe)
     scale, history = stored.joined()
-    widths = len(stored.arrays[0]), len(stored.arrays[2])
+    widths = stored.widths
     if stored.operation:
         indices = columns.of_operation(*widths)
     else:
@@ -246,7 +253,8 @@ def _arrange(stored: _RawState, kind: str, stated: Versions, evidence: Versions)
                 'and the checkpoint does not tell which wrote it. Pass te_version="X.Y" (--te-version).'
             )
         indices = layouts[0].indices(widths[1] if layouts[0] is columns.WITHOUT_OUTPUTS else widths[0] // 3)
-    scale, history = np.append(scale, np.float32(1)), np.pad(history, ((0, 0), (0, 1)))  # what ABSENT picks
+    scale = np.append(scale, np.float32(1))  # a last, unused column is what ABSENT picks
+    history = np.pad(history, ((0, 0), (0, 1)))
     recipe = stored.recipe
     if recipe and "amax_history_len" in recipe:
         recipe = recipe | {"amax_history_len": len(history)}
@@ -264,26 +272,42 @@ def as_tensor(state: ExtraState) -> Tensor:
             warnings.warn("A CustomRecipe refers to code and is not written. Set it again in TE.", stacklevel=2)
         state = dataclasses.replace(state, recipe=_assumed_recipe((state.scale, state.history[0]), {}))
     assert state.recipe is not None
-    recipe, products = recipes.pickled(state.recipe), {"mlp": 2, "attention": 3}.get(state.kind, 1)
-    forward: dict[str, Any] = {}
-    backward: dict[str, Any] = {}
-    widths = state.widths
-    if state.scale is not None:
-        products = len(state.scale)
-        widths = widths if state.kind == "operation" else (3 * products, 2 * products)
-        indices = columns.of_operation(*widths) if state.kind == "operation" else columns.CURRENT.indices(products)
-        order = np.argsort(indices, axis=None)[-sum(widths) :]
-        scale, history = state.scale.reshape(-1), state.history.swapaxes(0, 1).reshape(-1, 5 * products)
-        for part, side, chosen in ((forward, "fwd", order[: widths[0]]), (backward, "bwd", order[widths[0] :])):
-            part[f"scale_{side}"] = torch_save.inline_tensor(scale[chosen])
-            part[f"amax_history_{side}"] = torch_save.inline_tensor(history[:, chosen])
-    if state.kind == "operation":
-        sides = zip(("forward", "backward"), (forward, backward), widths, strict=True)
-        entry: dict[str, Any] = {
-            mode: {"recipe": recipe, **part, "extra_fp8_variables": {}} for mode, part, width in sides if width
-        }
-    else:
-        limits = recipes.FORMAT_LIMITS[state.recipe["fp8_format"]]
-        extras = {"fp8_checkpoint": True, "num_gemms": products, "fp8_max_fwd": limits[0], "fp8_max_bwd": limits[1]}
-        entry = {"recipe": recipe, **forward, **backward, "extra_fp8_variables": extras}
+    entry = _operation_entry(state, state.recipe) if state.kind == "operation" else _module_entry(state, state.recipe)
     return Tensor.of(np.frombuffer(pickles.serialize(entry, protocol=3), np.uint8))
+
+
+def _module_entry(state: ExtraState, fields: recipes.Fields) -> dict[str, object]:
+    entry: dict[str, object] = {"recipe": recipes.pickled(fields)}
+    if state.scale is None:
+        products = {"mlp": 2, "attention": 3}.get(state.kind, 1)
+    else:
+        products = len(state.scale)
+        for side in _sides(state, columns.CURRENT.indices(products), (3 * products, 2 * products)):
+            entry |= side
+    limits = recipes.FORMAT_LIMITS[fields["fp8_format"]]
+    extras = {"fp8_checkpoint": True, "num_gemms": products, "fp8_max_fwd": limits[0], "fp8_max_bwd": limits[1]}
+    return entry | {"extra_fp8_variables": extras}
+
+
+def _operation_entry(state: ExtraState, fields: recipes.Fields) -> dict[str, object]:
+    recipe = recipes.pickled(fields)
+    sides = _sides(state, columns.of_operation(*state.widths), state.widths)
+    return {
+        mode: {"recipe": recipe, **side, "extra_fp8_variables": {}}
+        for mode, side, width in zip(("forward", "backward"), sides, state.widths, strict=True)
+        if width
+    }
+
+
+def _sides(state: ExtraState, indices: np.ndarray, widths: tuple[int, int]) -> list[dict[str, pickles.Reduce]]:
+    """The forward and the backward scales and history in TE's order. `indices` has TE's column for each of ours."""
+    order = np.argsort(indices, axis=None)[-sum(widths) :]  # the columns that TE lacks sort first
+    scale = state.scale.reshape(-1)
+    history = state.history.swapaxes(0, 1).reshape(-1, scale.size)
+    return [
+        {
+            f"scale_{side}": torch_save.inline_tensor(scale[chosen]),
+            f"amax_history_{side}": torch_save.inline_tensor(history[:, chosen]),
+        }
+        for side, chosen in (("fwd", order[: widths[0]]), ("bwd", order[widths[0] :]))
+    ]

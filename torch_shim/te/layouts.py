@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,16 @@ import jax_te.nnx as tenn
 from jax_te.nnx.models.block import DecoderBlock
 from jax_te.nnx.scaling import Scaling, scaling_of, stack_shape
 from torch_shim.formats.files import EXTRA_STATE
-from torch_shim.formats.tensors import Tensor
+from torch_shim.formats.tensors import Shape, Tensor
 
 CARRIED = ("carried_scale", "carried_amax_history")  # where attention keeps the FP8 state that it was loaded with
+# The layers of attention that make its queries, keys and values, and which of those each makes.
+PROJECTIONS = {
+    "qkv": ("query", "key", "value"),
+    "layernorm_qkv": ("query", "key", "value"),
+    "key_value": ("key", "value"),
+    "layernorm_query": ("query",),
+}
 _TORCH_NAMES = {"kernel": "weight", "scale": "weight", "embedding": "weight"}
 _STATISTICS = {"mean": "running_mean", "var": "running_var"}
 _TRANSIENT = (tenn.Fp8State, nnx.RngState, nnx.Cache, nnx.Intermediate, nnx.Perturbation)
@@ -114,7 +121,7 @@ def places(model: object) -> list[Place]:
     return list(_visit(model, (), "", ()))
 
 
-def _visit(node: Any, path: tuple[str, ...], prefix: str, above: tuple[Any, ...]) -> Iterator[Place]:
+def _visit(node: object, path: tuple[str, ...], prefix: str, above: tuple[object, ...]) -> Iterator[Place]:
     if isinstance(node, Scaling | nnx.Rngs) or any(node is ancestor for ancestor in above):
         return
     children = _children(node)
@@ -142,9 +149,9 @@ def _visit(node: Any, path: tuple[str, ...], prefix: str, above: tuple[Any, ...]
         yield from descend()
 
 
-def _children(node: Any) -> dict[str, Any]:
+def _children(node: object) -> dict[str, object]:
     if isinstance(node, list | tuple | nnx.List):
-        items: Any = enumerate(node)
+        items: Iterable[tuple[object, object]] = enumerate(node)
     elif isinstance(node, dict | nnx.Dict):
         items = node.items()
     else:
@@ -174,7 +181,7 @@ def variable_slots(module: nnx.Module, path: tuple[str, ...], prefix: str, own: 
         yield Slot(module, (*path, name), tuple(dict.fromkeys(keys)), *_geometry(module, name))
 
 
-def _geometry(module: Any, name: str) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
+def _geometry(module: nnx.Module, name: str) -> tuple[Shape, tuple[int, ...], Shape]:
     """A variable's `stack`, `axes` and `shape`."""
     shape = tuple(getattr(module, name).get_value().shape)
     is_product = isinstance(module, (*_FLAX_PRODUCTS, tenn.Linear, tenn.GroupedLinear))
@@ -200,7 +207,7 @@ def _geometry(module: Any, name: str) -> tuple[tuple[int, ...], tuple[int, ...],
     return stack, tuple(axes), tuple(shape[axis] for axis in axes)
 
 
-def _roles(layer: Any, axes: list[int]) -> tuple[list[int], list[int], list[int]]:
+def _roles(layer: nnx.Module, axes: list[int]) -> tuple[list[int], list[int], list[int]]:
     """A kernel's batch, output and input axes."""
     if isinstance(layer, nnx.Einsum):
         operands, result = layer.einsum_str.replace(" ", "").split("->")
@@ -210,13 +217,14 @@ def _roles(layer: Any, axes: list[int]) -> tuple[list[int], list[int], list[int]
         outputs = sorted(set(axes) - {*batch, *inputs}, key=lambda axis: result.find(kernel[axis]))
         return batch, outputs, sorted(inputs, key=lambda axis: x.find(kernel[axis]))
     if isinstance(layer, nnx.LinearGeneral):
-        first, last = len(layer.batch_axis), len(axes) - len(layer.out_features)
+        first = len(layer.batch_axis)
+        last = len(axes) - len(layer.out_features)
         return axes[:first], axes[last:], axes[first:last]
     return axes[:-2], axes[-1:], axes[-2:-1]
 
 
 def _linear(
-    layer: Any, path: tuple[str, ...], prefix: str, attention: Any = None, bias_prefix: str | None = None
+    layer: Any, path: tuple[str, ...], prefix: str, attention: object = None, bias_prefix: str | None = None
 ) -> Iterator[Place]:
     if isinstance(layer, tenn.LayerNormLinear):
         yield from variable_slots(layer.layer_norm, (*path, "layer_norm"), prefix, "layer_norm_")
@@ -240,21 +248,23 @@ def _linear(
         yield StateSlot(layer, bias_prefix + EXTRA_STATE, "operation", stack=_stack(layer))
 
 
-def _with_parts(slot: Slot, prefix: str, name: str, attention: Any) -> Slot:
+def _with_parts(slot: Slot, prefix: str, name: str, attention: object) -> Slot:
     """Add how a projection is split into named parameters, and how attention interleaves them when it is not."""
-    sizes = dict(getattr(slot.owner, "parameters_split", None) or ())
-    split, interleaving = bool(sizes), None
-    role = slot.path[-2] if isinstance(attention, tenn.MultiheadAttention) else None
-    if role in ("qkv", "layernorm_qkv", "key_value", "layernorm_query"):
-        groups, width = attention.num_gqa_groups, attention.kv_channels
-        heads = {"query": attention.num_attention_heads, "key": groups, "value": groups}
-        wanted = {"key_value": ("key", "value"), "layernorm_query": ("query",)}.get(role, tuple(heads))
-        sizes, split = {part: heads[part] * width for part in wanted}, not attention.fuse_qkv_params
-        if len(sizes) > 1:
-            interleaving = interleaved_rows(list(sizes.values()), groups)
-    parts = tuple((f"{prefix}{part.rstrip('_')}_{name}", size) for part, size in sizes.items())
-    interleaved = interleaving is not None and attention.qkv_weight_interleaved
-    return dataclasses.replace(slot, parts=parts, split=split, interleaving=interleaving, interleaved=interleaved)
+
+    def parts(sizes: dict[str, int]) -> tuple[tuple[str, int], ...]:
+        return tuple((f"{prefix}{part.rstrip('_')}_{name}", size) for part, size in sizes.items())
+
+    if not isinstance(attention, tenn.MultiheadAttention) or slot.path[-2] not in PROJECTIONS:
+        sizes = dict(getattr(slot.owner, "parameters_split", None) or ())
+        return dataclasses.replace(slot, parts=parts(sizes), split=bool(sizes))
+    groups = attention.num_gqa_groups
+    heads = {"query": attention.num_attention_heads, "key": groups, "value": groups}
+    sizes = {part: heads[part] * attention.kv_channels for part in PROJECTIONS[slot.path[-2]]}
+    slot = dataclasses.replace(slot, parts=parts(sizes), split=not attention.fuse_qkv_params)
+    if len(sizes) == 1:
+        return slot
+    interleaving = interleaved_rows(list(sizes.values()), groups)
+    return dataclasses.replace(slot, interleaving=interleaving, interleaved=attention.qkv_weight_interleaved)
 
 
 def interleaved_rows(sizes: list[int], groups: int) -> np.ndarray:
@@ -263,7 +273,7 @@ def interleaved_rows(sizes: list[int], groups: int) -> np.ndarray:
     return np.concatenate([part.reshape(groups, -1) for part in rows], axis=1).reshape(-1)
 
 
-def _mlp(layer: Any, path: tuple[str, ...], prefix: str) -> Iterator[Place]:
+def _mlp(layer: tenn.LayerNormMLP, path: tuple[str, ...], prefix: str) -> Iterator[Place]:
     for name in ("layer_norm", "fc1", "fc2"):
         yield from variable_slots(getattr(layer, name), (*path, name), prefix, f"{name}_")
     scalings = {f"{prefix}{name}.{EXTRA_STATE}": getattr(layer, name).scaling for name in ("fc1", "fc2")}
@@ -271,7 +281,8 @@ def _mlp(layer: Any, path: tuple[str, ...], prefix: str) -> Iterator[Place]:
 
 
 def _state_of_other(module: Any, prefix: str, parent: Any) -> Iterator[StateSlot]:
-    key, scaling = prefix + EXTRA_STATE, scaling_of(module)
+    key = prefix + EXTRA_STATE
+    scaling = scaling_of(module)
     inside_attention = isinstance(parent, tenn.MultiheadAttention)
     stack = _stack(parent.proj) if inside_attention else ()
     if isinstance(module, tenn.ops.Quantize):

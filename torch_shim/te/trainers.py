@@ -57,7 +57,8 @@ def from_megatron(settings: Mapping[str, Any], ignore: Collection[str] = ()) -> 
             fields[key] = value
         elif value != default:
             _warn(f"fp8_{key}={value!r} has no effect on the {kind} recipe, here or in Megatron-LM.")
-    wgrad, no_wgrad = as_flag(given.pop("fp8_wgrad", True)), given.pop("no_fp8_wgrad", False)
+    wgrad = as_flag(given.pop("fp8_wgrad", True))
+    no_wgrad = given.pop("no_fp8_wgrad", False)
     if wgrad is False or no_wgrad:
         _warn("fp8_wgrad=False keeps the weight gradient in high precision here. TE 2 ignores it.")
         fields["override_linear_precision"] = (False, False, True)

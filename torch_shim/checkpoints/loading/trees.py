@@ -18,18 +18,12 @@ from torch_shim.checkpoints.loading.names import RenamedWeights
 from torch_shim.errors import MismatchError
 from torch_shim.formats.files import EXTRA_STATE
 from torch_shim.formats.tensors import Shape
-from torch_shim.te.layouts import Place, Slot, StateSlot, interleaved_rows, variable_slots
+from torch_shim.te.layouts import PROJECTIONS, Place, Slot, StateSlot, interleaved_rows, variable_slots
 
 Tree = MutableMapping[Any, Any] | list[Any]  # nested, with arrays and boxes of arrays as leaves
 Path = tuple[str, ...]
 _STATES = (LayerState, ScalingState)
 _COLLECTIONS = ("params", "batch_stats", COLLECTION, OVERWRITTEN)
-_PROJECTIONS = {
-    "qkv": ("query", "key", "value"),
-    "layernorm_qkv": ("query", "key", "value"),
-    "key_value": ("key", "value"),
-    "layernorm_query": ("query",),
-}
 
 
 def is_tree(target: object) -> TypeGuard[Tree]:
@@ -76,7 +70,8 @@ class TreeTarget:
         leaves = list(self.leaves)
         for number, stand_in in self.stand_ins.items():
             if isinstance(stand_in, Scaling):
-                state, old = stand_in.read(), leaves[number]
+                state = stand_in.read()
+                old = leaves[number]
                 leaves[number] = old.holding(state) if isinstance(old, LayerState) else state
             else:
                 leaves[number] = jax.tree.unflatten(jax.tree.structure(leaves[number]), [stand_in.get_value()])
@@ -105,12 +100,13 @@ class TreeTarget:
         return path[-1] == "layer_norm" and hasattr(self.branches.get(path[:-1]), "kernel")
 
     def _is_projection(self, path: Path) -> bool:
-        return bool(path) and path[-1] in _PROJECTIONS and (*path[:-1], "proj") in self.branches
+        return bool(path) and path[-1] in PROJECTIONS and (*path[:-1], "proj") in self.branches
 
     def _product(self, path: Path, slots: list[Slot], stored: Mapping[str, Shape]) -> list[Slot]:
         """A kernel of more than two axes is a stack, or a convolution's, or has several input or output axes."""
         by_name = {slot.path[-1]: slot for slot in slots}
-        kernel, bias = by_name["kernel"], by_name.get("bias")
+        kernel = by_name["kernel"]
+        bias = by_name.get("bias")
         shape = kernel.variable.get_value().shape
         if len(shape) <= 2:
             return slots
@@ -139,10 +135,11 @@ class TreeTarget:
 
     def _projection(self, slot: Slot, source: RenamedWeights, kv_channels: int | None) -> Slot:
         """TE's attention stores query, key and value apart, or fused with the heads of each group together."""
-        path, key = slot.path[:-1], slot.keys[0]
+        path = slot.path[:-1]
+        key = slot.keys[0]
         rows = slot.variable.get_value().shape[-1]
         queries = vars(self.branches[*path[:-1], "proj"])["kernel"].get_value().shape[-2]
-        names = _PROJECTIONS[path[-1]]
+        names = PROJECTIONS[path[-1]]
         others = (rows - queries * ("query" in names)) // 2
         sizes = {name: queries if name == "query" else others for name in names}
         head, _, tail = key.rpartition(".")
@@ -176,7 +173,8 @@ class TreeTarget:
             kernel = getattr(self.branches.get(product), "kernel", None)
             stack = np.shape(kernel.get_value())[: -self.kernel_ranks.get(product, 2)] if kernel is not None else ()
             scales = [scaling.read().scale for scaling in scalings.values() if scaling.scale is not None]
-            key, kind = _prefix(path, starts) + EXTRA_STATE, "linear" if scalings else "absent"
+            key = _prefix(path, starts) + EXTRA_STATE
+            kind = "linear" if scalings else "absent"
             yield StateSlot(nnx.Module(), key, kind, scalings, np.shape(scales[0])[:-1] if scales else stack)
 
 
@@ -194,7 +192,8 @@ def _layouts(shape: Shape, depth: int) -> list[tuple[Shape, Shape, Shape]]:
 
     The last one is that of experts.
     """
-    stack, own = shape[:depth], shape[depth:]
+    stack = shape[:depth]
+    own = shape[depth:]
     axes = tuple(range(len(own)))
     found = [(stack, (*axes[i:], *axes[:i]), (math.prod(own[i:]), math.prod(own[:i]))) for i in axes[1:]]
     orders = [(*axes[:-3:-1], *axes[:-2])] * (len(own) > 2) + [(*axes[:-2], *axes[:-3:-1])]
@@ -210,7 +209,8 @@ def _order(stack: Shape, axes: Shape, shape: Shape) -> Shape:
     return tuple(axis for axis in (*range(len(stack)), *(len(stack) + a for a in axes)) if shape[axis] > 1)
 
 
-def _assign(old: Any, new: Any) -> None:
+def _assign(old: Tree, new: Tree) -> None:
+    """Put the leaves of `new` into the containers of `old`."""
     for key in list(old) if isinstance(old, Mapping) else range(len(old)):
         if isinstance(old[key], MutableMapping | list):
             _assign(old[key], new[key])

@@ -4,17 +4,17 @@ import dataclasses
 import re
 import warnings
 from collections.abc import Collection, Mapping
-from typing import Any
 
 from jax_te.nnx.models.config import LanguageModelConfig
 from jax_te.nnx.models.rope_scaling import RopeScaling, yarn_growth
 from jax_te.recipes import Recipe
 from torch_shim.errors import CheckpointError, abridged, shortened
+from torch_shim.formats.files import Saved
 from torch_shim.formats.megatron import RUN_CONFIG
 from torch_shim.formats.standins import Unlisted
 from torch_shim.te import trainers
 
-Settings = Mapping[str, Any]  # under the names of Megatron-LM's arguments
+Settings = Mapping[str, Saved]  # under the names of Megatron-LM's arguments
 
 # The arguments' names for what run_config.yaml, or an older release, calls otherwise.
 _SPELLINGS = {
@@ -31,7 +31,7 @@ _SPELLINGS = {
     "apply_layernorm_1p": "layernorm_zero_centered_gamma",
 }
 # Our fields that Megatron has too, with its name and its default.
-_FIELDS: dict[str, tuple[str, Any]] = {
+_FIELDS: dict[str, tuple[str, object]] = {
     "num_layers": ("num_layers", None),
     "hidden_size": ("hidden_size", None),
     "num_attention_heads": ("num_attention_heads", None),
@@ -53,7 +53,7 @@ _FIELDS: dict[str, tuple[str, Any]] = {
     "attention_dropout": ("attention_dropout", 0.1),
     "init_std": ("init_method_std", 0.02),
 }
-_EXPERT_FIELDS: dict[str, tuple[str, Any]] = {
+_EXPERT_FIELDS: dict[str, tuple[str, object]] = {
     "num_experts": ("num_experts", 0),
     "top_k": ("moe_router_topk", 2),
     "router_score": ("moe_router_score_function", "softmax"),
@@ -102,9 +102,10 @@ _NOT_OF_THE_RECIPE = (
 )
 
 
-def run_settings(args: Settings, run_config: Settings) -> list[dict[str, Any]]:
+def run_settings(args: Settings, run_config: Settings) -> list[dict[str, Saved]]:
     """The run's settings according to each source that it has. The saved arguments come first."""
-    own, written = _respelled(args), _respelled(run_config)
+    own = _respelled(args)
+    written = _respelled(run_config)
     if own.get("group_query_attention") is False:
         own["num_query_groups"] = own.get("num_attention_heads")
     if own:
@@ -120,7 +121,7 @@ def run_settings(args: Settings, run_config: Settings) -> list[dict[str, Any]]:
     return [written | own, own | written] if own and written else [own or written]
 
 
-def _respelled(settings: Settings) -> dict[str, Any]:
+def _respelled(settings: Settings) -> dict[str, Saved]:
     renamed = {new: settings[old] for old, new in _SPELLINGS.items() if settings.get(old) is not None}
     return {name: value for name, value in settings.items() if name not in _SPELLINGS} | renamed
 
@@ -135,7 +136,7 @@ def _activation(written: Settings) -> str:
     return _ACTIVATIONS[name][bool(written.get("gated_linear_unit"))]
 
 
-def agreed_config(sources: list[dict[str, Any]], vocab_size: int, ignore: Collection[str]) -> LanguageModelConfig:
+def agreed_config(sources: list[dict[str, Saved]], vocab_size: int, ignore: Collection[str]) -> LanguageModelConfig:
     first, *others = (_config({k: v for k, v in s.items() if k not in ignore}, vocab_size) for s in sources)
     for other in others:
         if differing := [name for name, value in vars(first).items() if value != getattr(other, name)]:
@@ -147,7 +148,7 @@ def agreed_config(sources: list[dict[str, Any]], vocab_size: int, ignore: Collec
     return first
 
 
-def _get(settings: Settings, name: str, default: Any = None) -> Any:
+def _get(settings: Settings, name: str, default: Saved = None) -> Saved:
     return default if settings.get(name) is None else settings[name]
 
 
@@ -170,7 +171,7 @@ def _config(settings: Settings, vocab_size: int) -> LanguageModelConfig:
         refused.append("_target_")
     _refuse(settings, refused)
     fields = {ours: _get(settings, *theirs) for ours, theirs in _FIELDS.items()}
-    positions = _get(settings, "position_embedding_type", "learned_absolute")
+    positions: str = _get(settings, "position_embedding_type", "learned_absolute")
     in_bf16 = bool(settings.get("first_last_layers_bf16"))
     try:
         return LanguageModelConfig(
@@ -199,7 +200,8 @@ def _windows(settings: Settings) -> tuple[int | None, ...] | int | None:
         return None
     left, right = settings["window_size"]
     _refuse(settings, ["window_size"] if right > 0 else [])
-    window, skip = None if left < 0 else left + 1, settings.get("window_attn_skip_freq")
+    window = None if left < 0 else left + 1
+    skip = settings.get("window_attn_skip_freq")
     if skip is None:
         return window
     flags = [(i + 1) % skip for i in range(settings["num_layers"])] if isinstance(skip, int) else skip
@@ -207,10 +209,10 @@ def _windows(settings: Settings) -> tuple[int | None, ...] | int | None:
 
 
 def _rope_scaling(settings: Settings, positions: str) -> RopeScaling | None:
-    linear, llama = "rotary_seq_len_interpolation_factor", "use_rope_scaling"
+    linear = "rotary_seq_len_interpolation_factor"
     if positions != "rope":
         return None
-    if not settings.get(llama):
+    if not settings.get("use_rope_scaling"):
         return RopeScaling("linear", settings[linear]) if settings.get(linear) else None
     _refuse(settings, [linear] if settings.get(linear) not in (None, 1) else [])
     names = {"rope_scaling_factor": 8.0, "old_context_len": 8192, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -232,10 +234,11 @@ def _yarn(settings: Settings) -> RopeScaling:
     )
 
 
-def _experts(settings: Settings) -> dict[str, Any]:
+def _experts(settings: Settings) -> dict[str, Saved]:
     fields = {ours: _get(settings, *theirs) for ours, theirs in _EXPERT_FIELDS.items()}
     _refuse(settings, [] if fields["router_score"] in ("softmax", "sigmoid") else ["moe_router_score_function"])
-    kinds, weights = settings.get("moe_router_load_balancing_type", "aux_loss"), settings.get("moe_aux_loss_coeff")
+    kinds = settings.get("moe_router_load_balancing_type", "aux_loss")
+    weights = settings.get("moe_aux_loss_coeff")
     kinds = kinds if isinstance(kinds, list) else [kinds]
     weights = weights if isinstance(weights, list) else [weights] * len(kinds)
     # A loss with no weight does nothing, but Sinkhorn's and other ways of balancing need none.
@@ -265,12 +268,13 @@ def recipe_of(settings: Settings, ignore: Collection[str]) -> Recipe | None:
         raise CheckpointError(str(error).replace(" to recipe_from_te", "")) from error
 
 
-def arguments_of(config: LanguageModelConfig, carried: Settings) -> dict[str, Any]:
+def arguments_of(config: LanguageModelConfig, carried: Settings) -> dict[str, Saved]:
     """Megatron-LM's arguments for this model, over those of the run that it came from."""
     fields = _FIELDS | (_EXPERT_FIELDS if config.num_experts else {})
     args = dict(carried) | {name: getattr(config, ours) for ours, (name, _) in fields.items()}
     args |= {flag: config.activation == activation for flag, activation in _ACTIVATION_FLAGS.items()}
-    scaling, windows = config.rope_scaling, set(config.windows) - {None}
+    scaling = config.rope_scaling
+    windows = set(config.windows) - {None}
     kind = scaling.kind if scaling else None
     args |= {
         "padded_vocab_size": config.vocab_size,
@@ -322,7 +326,7 @@ def arguments_of(config: LanguageModelConfig, carried: Settings) -> dict[str, An
 
 
 def _check_expressed(config: LanguageModelConfig, back: LanguageModelConfig) -> None:
-    def forward_pass(of: LanguageModelConfig) -> dict[str, Any]:
+    def forward_pass(of: LanguageModelConfig) -> dict[str, Saved]:
         scaling = of.rope_scaling
         if scaling and scaling.kind == "yarn":
             scaling = dataclasses.replace(scaling, attention_factor=round(scaling.magnitude, 9))

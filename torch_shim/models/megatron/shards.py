@@ -46,7 +46,9 @@ class Sharding:
     """How a run spread its weights over its ranks. `shapes` are those of the whole weights, with experts stacked."""
 
     def __init__(self, settings: Settings, config: LanguageModelConfig, shapes: Mapping[str, Shape]) -> None:
-        self.settings, self.config, self.shapes = settings, config, shapes
+        self.settings = settings
+        self.config = config
+        self.shapes = shapes
         self.sizes = group_sizes(settings)
         self.expert_cuts = settings.get("expert_tensor_parallel_size") or self.sizes.tensor
         self.keys = [key for key in parameter_names(config) if key in shapes]
@@ -59,7 +61,8 @@ class Sharding:
     def chunks(self, rank: Rank) -> list[list[Shard]]:
         """For each of the rank's virtual stages, its parameters in the order of `named_parameters`."""
         counts = _layer_counts(self.settings, self.sizes.stage)
-        starts, chunks = [0, *itertools.accumulate(counts)], []
+        starts = [0, *itertools.accumulate(counts)]
+        chunks = []
         for position in range(rank.stage, len(counts), self.sizes.stage):
             layers = range(starts[position], starts[position + 1])
             shards = self._under("embedding.", rank) if position == 0 else []
@@ -89,10 +92,12 @@ class Sharding:
 
     def _shard(self, key: str, rank: Rank, expert: int | None = None) -> Shard:
         leading = () if expert is None else (expert,)
-        sizes, cuts = list(self.shapes[key][len(leading) :]), self.expert_cuts if leading else self.sizes.tensor
+        sizes = list(self.shapes[key][len(leading) :])
+        cuts = self.expert_cuts if leading else self.sizes.tensor
         offsets = [[0] * len(sizes)]
         if (by_output := _SPLIT_BY_OUTPUT.search(key)) or _SPLIT_BY_INPUT.search(key):
-            axis, halves = 0 if by_output else 1, 2 if "linear_fc1" in key and "glu" in self.config.activation else 1
+            axis = 0 if by_output else 1
+            halves = 2 if "linear_fc1" in key and "glu" in self.config.activation else 1
             sizes[axis] //= cuts * halves
             starts = [(half * cuts + rank.tensor % cuts) * sizes[axis] for half in range(halves)]
             offsets = [[start * (i == axis) for i in range(len(sizes))] for start in starts]
