@@ -19,6 +19,6 @@ def drawn_in_float32(initializer: nnx.Initializer) -> nnx.Initializer:
         drawn = initializer(key, shape, jnp.promote_types(dtype, jnp.float32))
         if isinstance(drawn, nnx.VariableMetadata):  # from `nnx.with_partitioning`
             return dataclasses.replace(drawn, raw_value=drawn.raw_value.astype(dtype))
-        return drawn.astype(dtype)
+        return jax.tree.map(lambda array: array.astype(dtype), drawn)  # Linen's annotation is a tree around it
 
     return draw  # type: ignore[return-value]
