@@ -14,7 +14,7 @@ import jax
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 API = types.SimpleNamespace(**runpy.run_path(str(ROOT / "docs" / "make_api.py")))
 NAMES = {name: value for path in API.MODULES for name, value in API.exported(path).items()} | API.received()
