@@ -7,7 +7,7 @@ tokenizer = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
 tokens = np.array([tokenizer.encode("FP8 is a number format with eight bits, and JAX can train in it.").ids])
 @nnx.jit(donate_argnums=(0, 1))
 def step(model, optimizer, tokens):
-    loss, grads = tenn.value_and_grad(lambda model: model.loss(tokens[:, :-1], tokens[:, 1:]))(model)
+    loss, grads = tenn.value_and_grad(lambda model: model.loss(tokens))(model)
     optimizer.update(model, grads)
     return loss
 print([float(step(model, optimizer, tokens)) for _ in range(5)])

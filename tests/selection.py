@@ -25,6 +25,7 @@ ON_EVERY_JAX = (
     "tests/scaling/test_transforms.py",
     "tests/test_docs.py::test_the_code_runs[README]",
     "tests/test_docs.py::test_the_code_runs[migration]",
+    "tests/test_docs.py::test_the_code_runs[move-a-run]",
 )
 
 MARKED = {"exhaustive": EXHAUSTIVE, "every_jax": ON_EVERY_JAX}
