@@ -1,23 +1,21 @@
 """A decoder-only language model."""
 
-import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.typing import ArrayLike
 
 from jax_te.attention.tokens import checked_segment_ids, longest_sequence
-from jax_te.backend import explicit_axes
 from jax_te.functional.indices import as_array, as_int32, is_within, known_or_traced, known_values
 from jax_te.functional.sampling import Sampling
 from jax_te.nnx.arguments import check_eps, check_sizes
 from jax_te.nnx.models import generation, objective
+from jax_te.nnx.models.compiled import call_compiled
 from jax_te.nnx.models.decoder import Decoder
 from jax_te.nnx.models.sharding import batch_spec
-from jax_te.nnx.models.stacks import changed_state, own_copy
+from jax_te.nnx.models.stacks import own_copy
 from jax_te.training.targets import IGNORED, counted_targets
 
 Integers = jax.Array | np.ndarray
@@ -72,7 +70,7 @@ class LanguageModel(Decoder):
         tokens = _checked_integers("tokens", tokens)
         ids = self._checked_segment_ids(segment_ids, tokens.shape)
         self._check_vocabulary("tokens", tokens, mask=ids)
-        return _call_compiled(_logits, batch_spec(len(tokens)), self, as_int32(tokens), ids)
+        return call_compiled(_logits, batch_spec(len(tokens)), self, as_int32(tokens), ids)
 
     def loss(
         self,
@@ -103,7 +101,7 @@ class LanguageModel(Decoder):
         weights = None if weights is None else as_array(weights)
         self._check_what_counts(tokens, labels, weights, ids)
         arrays = as_int32(tokens), None if labels is None else as_int32(labels), weights, ids
-        return _call_compiled(objective.loss, jax.P(), self, *arrays, z_loss=z_loss, chunks=chunks)
+        return call_compiled(objective.loss, jax.P(), self, *arrays, z_loss=z_loss, chunks=chunks)
 
     def generate(
         self,
@@ -154,7 +152,7 @@ class LanguageModel(Decoder):
             "stop_tokens": stop_tokens,
             "pad_token": int(pad_token),
         }
-        return _call_compiled(generation.generate, jax.P(), model, *arrays, **settings)
+        return call_compiled(generation.generate, jax.P(), model, *arrays, **settings)
 
     def _checked_segment_ids(self, segment_ids: ArrayLike | None, shape: tuple[int, ...]) -> Integers | None:
         batch, length = shape
@@ -193,11 +191,9 @@ class LanguageModel(Decoder):
                 return
             known = np.zeros(tokens.shape, np.int32)  # the labels can still be checked
         size = self.config.vocab_size
-        has_sound_labels = labels is None or np.all(
-            is_within(np.asarray(labels), size) | (np.asarray(labels) == IGNORED)
-        )
-        if has_sound_labels and is_within(known, size).all():
-            return
+        not_ignored = np.setdiff1d([] if labels is None else labels, [IGNORED])
+        if is_within(not_ignored, size).all() and is_within(known, size).all():
+            return  # the usual case, in which it does not matter what counts
         with jax.ensure_compile_time_eval():
             given = None if labels is None else as_int32(labels)
             targets = counted_targets(as_int32(known), given, weights, segment_ids)
@@ -211,30 +207,6 @@ class LanguageModel(Decoder):
 
 def _logits(model: Decoder, tokens: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
     return model.run_head(model.run_layers(tokens, segment_ids).x)
-
-
-def _call_compiled(
-    fn: Callable[..., jax.Array], out_spec: jax.P, model: Decoder, *arrays: Integers | None, **settings: Hashable
-) -> jax.Array:
-    """`fn(model, *arrays, **settings)` as one program, so that a call outside `jit` does not compile its loops anew."""
-    result, changes = _compiled(fn, out_spec, tuple(settings.items()), model, arrays)
-    nnx.update(model, changes)
-    return result
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
-def _compiled(
-    fn: Callable[..., jax.Array],
-    out_spec: jax.P,
-    settings: tuple[tuple[str, Hashable], ...],
-    model: Decoder,
-    arrays: Sequence[jax.Array | None],
-) -> tuple[jax.Array, nnx.State]:
-    def with_changes(model: Decoder, arrays: Sequence[jax.Array | None]) -> tuple[jax.Array, nnx.State]:
-        result = fn(model, *arrays, **dict(settings))
-        return result, changed_state(model)
-
-    return explicit_axes.run_automatically(with_changes, (out_spec, jax.P()), model, arrays)
 
 
 def _checked_integers(name: str, given: ArrayLike) -> Integers:
