@@ -11,26 +11,21 @@ import operator
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
 
 from jax_te.backend import packing
+from jax_te.backend.nnx_internals import is_object, same_named_subclass
 from jax_te.backend.nnx_packs import METADATA_SLOT, VALUE_SLOT, Pack, PackableVariable
 from jax_te.backend.packing import Group
 from jax_te.backend.tracing import is_tracing
 
-_OBJECT_TYPES = (nnx.Pytree, nnx.Variable)
 _metadata = operator.methodcaller("get_metadata") if METADATA_SLOT is None else METADATA_SLOT.__get__
 
 
-def is_object(node: Any) -> bool:
-    # isinstance is slow with Flax's metaclasses, and most nodes are arrays.
-    return issubclass(type(node), _OBJECT_TYPES)
-
-
-def _is_variable(node: Any) -> bool:
+def _is_variable(node: object) -> bool:
     return isinstance(node, nnx.Variable)
 
 
@@ -72,27 +67,21 @@ class Structure:
             for leaf in leaves
         ]
 
-    def run(
-        self, fn: Callable[[list[Any]], Any], values: Sequence[Any], is_donated: Sequence[bool], groups: Sequence[Group]
-    ) -> Any:
+    def run(self, fn: Callable[[list[Any]], object], values: Sequence[Any], groups: Sequence[Group]) -> "Outcome":
         """Inside a trace: call `fn` on new objects that hold `values`. Returns a pytree for `Binding.write`."""
         values = packing.unstack(values, groups)
         leaves = [jax.tree.unflatten(shell, [value]) for shell, value in zip(self._shells, values, strict=True)]
         with nnx.update_context(self):
             with nnx.merge_context(self, True) as merging:
                 objects = merging.merge(self.graphdef, nnx.from_flat_state(zip(self.paths, leaves, strict=True)))
-            graphdef, _, leaves = _flatten(objects)
-            before, nodes = [jax.tree.flatten(value) for value in values], _nodes(objects)
+            before = _Graph.of(objects)
+            old_values = [jax.tree.flatten(value) for value in values]
             result = fn(objects)
 
             result_leaves, result_tree = jax.tree.flatten(result, is_object)
-            returned = [leaf for leaf in result_leaves if is_object(leaf)]
-            graphdef_after, _, leaves_after = _flatten(objects)
-            intact = graphdef_after == graphdef and _same(leaves_after + _nodes(objects), leaves + nodes)
-            known = set(map(id, nodes))
-            stands_alone = all(_is_variable(leaf) and id(leaf) not in known for leaf in returned)
-            if intact and stands_alone and all(map(_is_variable, itertools.compress(leaves, is_donated))):
-                new = packing.restack(_new_values(leaves, before, is_donated), values, groups)
+            returned = list(filter(is_object, result_leaves))
+            if before.is_like(_Graph.of(objects)) and before.is_apart_from(returned):
+                new = packing.restack(_new_values(before.leaves, old_values), values, groups)
                 return _NewValues(list(new.values()), result, tuple(new))
             if groups:
                 raise packing.CannotPackError
@@ -101,21 +90,48 @@ class Structure:
         return _NewGraph(state, [None if is_object(leaf) else leaf for leaf in result_leaves], graphdef, result_tree)
 
 
-def _nodes(objects: list[Any]) -> list[Any]:
-    return [node for _, node in nnx.iter_graph(objects, graph=True) if is_object(node)]
+Outcome = _NewValues | _NewGraph
+
+
+def replaced_inputs(outcome: Outcome) -> set[int] | None:
+    """The positions of the values that a call gives anew; None for all. A pack counts as its first member."""
+    if isinstance(outcome, _NewGraph):
+        return None
+    return {index[0] if isinstance(index, tuple) else index for index in outcome.indices}
+
+
+class _Graph(NamedTuple):
+    """The structure of some objects, the leaves of their state, and every object and variable in them."""
+
+    graphdef: nnx.GraphDef
+    leaves: list[Any]
+    nodes: list[object]
+
+    @classmethod
+    def of(cls, objects: list[Any]) -> "_Graph":
+        graphdef, _, leaves = _flatten(objects)
+        return cls(graphdef, leaves, [node for _, node in nnx.iter_graph(objects, graph=True) if is_object(node)])
+
+    def is_like(self, other: "_Graph") -> bool:
+        return self.graphdef == other.graphdef and _same(self.leaves + self.nodes, other.leaves + other.nodes)
+
+    def is_apart_from(self, returned: Sequence[object]) -> bool:
+        """Whether these are all new variables, which can be returned as plain pytrees."""
+        known = set(map(id, self.nodes))
+        return all(_is_variable(node) and id(node) not in known for node in returned)
 
 
 def _same(these: Sequence[Any], those: Sequence[Any]) -> bool:
     return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
-def _new_values(leaves: list[Any], before: list[Any], is_donated: Sequence[bool]) -> dict[int, Any]:
-    """The values that changed, and those that were donated, which the caller no longer has."""
+def _new_values(leaves: list[Any], before: list[tuple[list[Any], jax.tree_util.PyTreeDef]]) -> dict[int, Any]:
+    """The values that changed, by their position."""
     values = {}
     for index, (leaf, (old_arrays, old_tree)) in enumerate(zip(leaves, before, strict=True)):
         value = leaf.get_raw_value() if _is_variable(leaf) else leaf
         arrays, tree = jax.tree.flatten(value)
-        if is_donated[index] or tree != old_tree or not _same(arrays, old_arrays):
+        if tree != old_tree or not _same(arrays, old_arrays):
             values[index] = value
     return values
 
@@ -158,11 +174,16 @@ class Binding:
         self._metadata = [variable.get_metadata() for variable in self._variables]
         seen: set[int] = set()
         self._containers = [container for root in objects for container in _containers(root, seen)]
+        self._lengths = list(map(len, self._containers))
         self._contents = list(itertools.chain.from_iterable(self._containers))
 
     def is_current(self) -> bool:
-        contents = list(itertools.chain.from_iterable(self._containers))
-        return _same(contents, self._contents) and list(map(_metadata, self._variables)) == self._metadata
+        """Whether the objects hold what they held, apart from their variables' values. Every call asks this."""
+        return (
+            list(map(len, self._containers)) == self._lengths
+            and all(map(operator.is_, itertools.chain.from_iterable(self._containers), self._contents))
+            and list(map(_metadata, self._variables)) == self._metadata
+        )
 
     def read(self) -> list[Any]:
         return list(map(operator.call, self._readers))
@@ -186,7 +207,7 @@ class Binding:
         self._packed_readers = [types.NoneType if i in members else read for i, read in enumerate(self._readers)]
         return packing.packed(inputs, {group: pack.stack.array for group, pack in self._packs.items()})
 
-    def write(self, objects: Sequence[Any], outcome: Any) -> Any:
+    def write(self, objects: Sequence[Any], outcome: Outcome) -> object:
         if isinstance(outcome, _NewValues):
             traced = is_tracing()
             for index, value in zip(outcome.indices, outcome.values, strict=True):
@@ -203,7 +224,7 @@ class Binding:
         return outcome.result_tree.unflatten(next(returned) if leaf is None else leaf for leaf in outcome.result)
 
 
-def _containers(node: Any, seen: set[int]) -> Iterator[Collection[Any]]:
+def _containers(node: object, seen: set[int]) -> Iterator[Collection[Any]]:
     """Live views of everything under `node` in which an entry can be replaced."""
     if id(node) in seen or _is_variable(node):
         return
@@ -216,7 +237,7 @@ def _containers(node: Any, seen: set[int]) -> Iterator[Collection[Any]]:
         children = getattr(node, "__dict__", {}).values()
     else:
         return
-    if children or not isinstance(node, tuple):
+    if not isinstance(node, tuple):
         yield children
     for child in children:
         yield from _containers(child, seen)
@@ -249,9 +270,6 @@ class Binder:
 
     def captured_module(self, module: Any, methods: dict[str, Any]) -> Any:
         """An instance of a subclass that shares the module's `__dict__`, and so its variables and their paths."""
-        base, is_pytree = type(module), not jax.tree_util.all_leaves([module])
-        methods = {**methods, "__module__": base.__module__}
-        cls = types.new_class(base.__name__, (base,), {"pytree": is_pytree}, lambda body: body.update(methods))
-        view: Any = object.__new__(cls)
+        view: Any = object.__new__(same_named_subclass(type(module), methods))
         object.__setattr__(view, "__dict__", vars(module))
         return view

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ from jax_te.capture.programs import CacheInfo, Programs
 from jax_te.recipes import Recipe
 from jax_te.scaling.scope import Scope, autocast, current_scope
 
+Tree = TypeVar("Tree")
+
 _MEMORY = "XLA plans the memory of each program; see donate_argnums."
 _HOOKS = "Run your code before or after the capture."
 _PIPELINES = "A captured callable may be called in any order."
@@ -23,7 +25,7 @@ _REDUCTION = "Amax values are reduced over the mesh."
 
 _ALWAYS_GRANTED = ("allow_unused_input", "retain_graph_in_backward")  # TE's permissions that JAX has no need of
 # TE's other arguments: their default, which asks for nothing and so is accepted, and what to do instead.
-_UNSUPPORTED: dict[str, tuple[Any, str]] = {
+_UNSUPPORTED: dict[str, tuple[object, str]] = {
     "amax_reduction_group": (None, _REDUCTION),
     "cache_quantized_params": (False, _WEIGHT_CACHE),
     "pool": (None, _MEMORY),
@@ -117,7 +119,8 @@ def make_graphed_callables(
 
     results = []
     for index, fn in enumerate(callables):
-        parser, name = CallParser(static[index], donated[index]), getattr(fn, "__name__", type(fn).__name__)
+        parser = CallParser(static[index], donated[index])
+        name = getattr(fn, "__name__", type(fn).__name__)
         bound, call = unbind(fn, parser.is_object)
         capture = Capture(Programs(call, name, compiler_options), parser, Scope(flags[index], recipe, calibrating))
         if is_module := parser.is_object(fn):
@@ -132,40 +135,50 @@ class Capture:
     """The programs of one callable, and the scope in which they run."""
 
     def __init__(self, programs: Programs, parser: CallParser, scope: Scope) -> None:
-        self.programs, self.parser, self._own = programs, parser, scope
+        self.programs = programs
+        self.parser = parser
+        self._own = scope
 
     def _scope(self) -> contextlib.AbstractContextManager[None]:
         own, outer = self._own, current_scope()
         scope = Scope(own.enabled and outer.enabled, outer.recipe or own.recipe, own.calibrating or outer.calibrating)
         return contextlib.nullcontext() if scope == outer else autocast(**vars(scope))
 
-    def run(self, bound: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def run(self, bound: Sequence[object], args: Sequence[object], kwargs: dict[str, object]) -> Any:
         call = self.parser(bound, args, kwargs)
         with self._scope():
             return call.finish(self.programs.run(call))
 
-    def lower(self, bound: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> jax.stages.Lowered:
+    def lower(self, bound: Sequence[object], args: Sequence[object], kwargs: dict[str, object]) -> jax.stages.Lowered:
         with self._scope():
             return self.programs.lower(self.parser(bound, args, kwargs))
 
-    def prepare(self, bound: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any], iterations: int) -> None:
+    def prepare(
+        self, bound: Sequence[object], args: Sequence[object], kwargs: dict[str, object], iterations: int
+    ) -> None:
         """Compile and warm up. The copies' state carries over, in case a step changes its types or shardings."""
-        leaves, tree = jax.tree.flatten((bound, args, kwargs), is_object := self.parser.is_object)
-        objects = list(filter(is_object, leaves))
-        clones = iter(objects and self.parser.objects.clone(objects))
-        sample = jax.tree.unflatten(tree, [next(clones) if is_object(x) else _concrete(x) for x in leaves])
+        sample = self._copy((bound, args, kwargs))
         with self._scope():
             self.programs.find(self.parser(*sample))
             for iteration in range(iterations):
                 call = self.parser(*sample)
-                first_array = len(call.inputs) - call.form.array_count
+                donated = self.programs.find(call).donation.flags
                 # After one run, the donated values of objects are that run's own results.
+                first_shared = call.form.value_count if iteration else 0
                 inputs = [
-                    _expendable(value, call.form.is_donated[index] and (iteration == 0 or index >= first_array))
+                    _expendable(value, donated[index] and index >= first_shared)
                     for index, value in enumerate(call.inputs)
                 ]
                 call.finish(jax.block_until_ready(self.programs.run(call._replace(inputs=inputs))))
         self.programs.hits = self.programs.misses = 0
+
+    def _copy(self, sample: Tree) -> Tree:
+        """The sample with new objects around the same arrays, and with zeros in the place of shapes."""
+        is_object = self.parser.is_object
+        leaves, tree = jax.tree.flatten(sample, is_object)
+        objects = list(filter(is_object, leaves))
+        clones = iter(self.parser.objects.clone(objects) if objects else ())
+        return jax.tree.unflatten(tree, [next(clones) if is_object(leaf) else _concrete(leaf) for leaf in leaves])
 
 
 class CapturedFunction:
@@ -186,7 +199,8 @@ class CapturedFunction:
 
     def __init__(self, fn: Callable[..., Any], capture: Capture, bound: Sequence[Any]) -> None:
         functools.update_wrapper(self, fn, updated=())
-        self._capture, self._bound = capture, bound
+        self._capture = capture
+        self._bound = bound
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._capture.run(self._bound, args, kwargs)
@@ -213,14 +227,14 @@ def _as_module(module: Any, capture: Capture) -> Any:
     return capture.parser.objects.captured_module(module, methods)
 
 
-def _concrete(leaf: Any) -> Any:
+def _concrete(leaf: object) -> object:
     return jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
 
 
-def _expendable(value: Any, donated: bool) -> Any:
+def _expendable(value: object, donated: bool) -> object:
     """`value`, with a copy of whatever a run would consume or write to."""
 
-    def copy(leaf: Any) -> Any:
+    def copy(leaf: object) -> object:
         if isinstance(leaf, jax.Ref):
             return jax.new_ref(leaf[...])
         return jax.device_put(leaf, may_alias=False) if donated and isinstance(leaf, jax.Array) else _concrete(leaf)
@@ -228,11 +242,11 @@ def _expendable(value: Any, donated: bool) -> Any:
     return jax.tree.map(copy, value)
 
 
-def _is_sequence(value: Any) -> bool:
+def _is_sequence(value: object) -> bool:
     return isinstance(value, tuple | list)
 
 
-def _check_sample(fn: Any, args: Any, kwargs: Any) -> None:
+def _check_sample(fn: object, args: object, kwargs: object) -> None:
     if not callable(fn) or isinstance(fn, type):
         raise TypeError(f"make_graphed_callables takes functions or module instances; got {fn!r}.")
     if not _is_sequence(args):
@@ -243,7 +257,7 @@ def _check_sample(fn: Any, args: Any, kwargs: Any) -> None:
         raise TypeError(f"A callable's sample_kwargs must be a mapping; got {type(kwargs).__name__}.")
 
 
-def _refuse(arguments: Mapping[str, Any]) -> None:
+def _refuse(arguments: Mapping[str, object]) -> None:
     for name, value in arguments.items():
         if name in _ALWAYS_GRANTED:
             continue

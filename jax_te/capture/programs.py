@@ -2,19 +2,16 @@
 
 import contextlib
 import dataclasses
-import functools
-import operator
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
-import jax.extend.core
+from jax.sharding import Sharding
 
 from jax_te.backend import packing, tracing
+from jax_te.backend.array_types import types_and_shardings
 from jax_te.backend.packing import Group
-from jax_te.capture.arguments import Form, ParsedCall
-
-_aval_and_sharding = operator.attrgetter("aval", "sharding")
+from jax_te.capture.arguments import Donation, Form, ParsedCall
 
 
 class CacheInfo(NamedTuple):
@@ -52,25 +49,59 @@ class RecompilationError(RuntimeError):
     """
 
 
+class _Lowering(NamedTuple):
+    lowered: jax.stages.Lowered
+    donation: Donation
+    stacks: dict[Group, jax.ShapeDtypeStruct]  # the type of each pack
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Program:
+    """A compiled program, and what a call must have to use it.
+
+    Attributes:
+      settings: The scopes and options of its trace.
+      types: For each input, a text for each of its arrays.
+      packs: The sharding of each group of inputs that it takes as one array.
+    """
+
     form: Form
     settings: Hashable
-    types: list[Any]
+    types: list[object]
     compiled: jax.stages.Compiled
-    packs: dict[Group, Any]  # the sharding of each
+    donation: Donation
+    packs: dict[Group, Sharding]
 
-    def misplaced(self, inputs: Sequence[Any]) -> list[int]:
+    def __call__(self, call: ParsedCall) -> object:
+        return self.compiled(*self.donation.split(call.inputs_for(self.packs)))
+
+    def misplaced(self, inputs: Sequence[object]) -> list[int]:
         """The inputs that are committed to other devices than this program takes them from."""
 
-        def fits(leaf: Any, wanted: Any) -> bool:
-            movable = wanted is None or not isinstance(leaf, jax.Array) or not leaf.committed
-            return movable or leaf.sharding.is_equivalent_to(wanted, leaf.ndim)
+        def fits(leaf: object, wanted: Sharding | None) -> bool:
+            if wanted is None or not isinstance(leaf, jax.Array) or not leaf.committed:
+                return True
+            return leaf.sharding.is_equivalent_to(wanted, leaf.ndim)
 
         of_rows = {index: sharding for group, sharding in self.packs.items() for index in group}
-        shardings = [of_rows.get(i, each) for i, each in enumerate(self.form.join(*self.compiled.input_shardings[0]))]
+        taken = self.donation.join(*self.compiled.input_shardings[0])
+        shardings = [of_rows.get(index, sharding) for index, sharding in enumerate(taken)]
         pairs = zip(inputs, shardings, strict=True)
         return [index for index, pair in enumerate(pairs) if not jax.tree.all(jax.tree.map(fits, *pair))]
+
+
+class _Signature(NamedTuple):
+    """A quick description of a call. It tells apart more than a program does."""
+
+    groups: tuple[Group, ...]
+    form: Form
+    arrays: list[Hashable]
+    tree: jax.tree_util.PyTreeDef
+
+    @classmethod
+    def of(cls, call: ParsedCall) -> "_Signature":
+        leaves, tree = jax.tree.flatten(call.inputs)
+        return cls(call.groups, call.form, types_and_shardings(leaves), tree)
 
 
 class Programs:
@@ -80,17 +111,25 @@ class Programs:
     reader has committed to the very same device.
     """
 
-    def __init__(self, fn: Callable[..., Any], name: str, compiler_options: Mapping[str, Any] | None) -> None:
-        def program(form: Form, groups: tuple[Group, ...], donated: list[Any], kept: list[Any]) -> Any:
-            return form.run(fn, groups, donated, kept)
+    def __init__(self, fn: Callable[..., object], name: str, compiler_options: Mapping[str, object] | None) -> None:
+        def body(form: Form, groups: tuple[Group, ...], inputs: list[object]) -> object:
+            return form.run(fn, groups, inputs)
 
-        program.__name__ = self._name = name
-        jit = functools.partial(jax.jit, program, static_argnums=(0, 1))
-        # A donated buffer that is only overwritten is kept too: new addresses make XLA record its CUDA graphs again.
-        self._standalone = jit(donate_argnums=2, keep_unused=True, compiler_options=dict(compiler_options or {}))
-        self._nested = jit()
+        def program(form: Form, groups: tuple[Group, ...], donation: Donation, *inputs: list[object]) -> object:
+            return self._body(form, groups, donation.join(*inputs))
+
+        self._name = body.__name__ = program.__name__ = name
+        # Two jits, because what to donate is known only after a trace. The outer one reuses the inner one's trace.
+        self._body = jax.jit(body, static_argnums=(0, 1))
+        self._standalone = jax.jit(
+            program,
+            static_argnums=(0, 1, 2),
+            donate_argnums=3,
+            keep_unused=True,  # a buffer that is only overwritten: new addresses make XLA record its CUDA graphs again
+            compiler_options=dict(compiler_options or {}),
+        )
         self._programs: list[_Program] = []
-        self._recent: list[tuple[Any, _Program]] = []  # the signatures of the latest calls, newest first
+        self._recent: list[tuple[_Signature, _Program]] = []  # of the latest calls, newest first
         self.hits = self.misses = 0
         self.may_compile = True
 
@@ -98,24 +137,29 @@ class Programs:
         return CacheInfo(self.hits, self.misses, len(self._programs))
 
     def lower(self, call: ParsedCall) -> jax.stages.Lowered:
-        return self._lower(call.unpacked(), may_pack=True)[0]
+        return self._lower(call.unpacked()).lowered
 
-    def _lower(self, call: ParsedCall, may_pack: bool) -> tuple[jax.stages.Lowered, dict[Group, Any]]:
-        form, inputs = call.form, call.inputs
-        if may_pack and call.binding and (stacks := packing.plan(call.binding.packable, inputs, form.is_donated)):
+    def _lower(self, call: ParsedCall) -> _Lowering:
+        if call.binding and (stacks := packing.plan(call.binding.packable, call.inputs, call.form.may_donate)):
             with contextlib.suppress(packing.CannotPackError):
-                return self._standalone.lower(form, tuple(stacks), *form.split(packing.packed(inputs, stacks))), stacks
-        return self._standalone.lower(form, (), *form.split(inputs)), {}
+                return self._lower_with(call, stacks)
+        return self._lower_with(call, {})
 
-    def run(self, call: ParsedCall) -> Any:
+    def _lower_with(self, call: ParsedCall, stacks: dict[Group, jax.ShapeDtypeStruct]) -> _Lowering:
+        inputs = packing.packed(call.inputs, stacks)
+        donation = call.form.donation(self._body.eval_shape(call.form, tuple(stacks), inputs))
+        lowered = self._standalone.lower(call.form, tuple(stacks), donation, *donation.split(inputs))
+        return _Lowering(lowered, donation, stacks)
+
+    def run(self, call: ParsedCall) -> object:
         if tracing.is_tracing() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             self._check_shapes(call)
-            return self._nested(call.form, (), *call.form.split(call.unpacked().inputs))
-        program = self.find(call)
-        return program.compiled(*call.form.split(call.inputs_for(program.packs)))
+            return self._body(call.form, (), call.unpacked().inputs)
+        return self.find(call)(call)
 
     def find(self, call: ParsedCall) -> _Program:
-        signature, settings = _signature(call), tracing.settings()
+        signature = _Signature.of(call)
+        settings = tracing.settings()
         # Searched, not hashed: entries that are the very same objects compare quickest.
         program = next((p for known, p in self._recent if p.settings == settings and known == signature), None)
         if program is None:  # packing decides neither hits nor messages
@@ -125,7 +169,7 @@ class Programs:
             program = self._compile(call)
         else:
             self.hits += 1
-        others = [(known, p) for known, p in self._recent if p is not program or known[0] != signature[0]]
+        others = [(known, p) for known, p in self._recent if p is not program or known.groups != signature.groups]
         self._recent = [(signature, program), *others]
         return program
 
@@ -133,23 +177,25 @@ class Programs:
         self.misses += 1
         if not self.may_compile:
             raise self._refusal(min((_differences(program, call) for program in self._programs), key=len))
-        lowered, stacks = self._lower(call, may_pack=True)
-        compiled = lowered.compile()
-        if (packs := _pack_shardings(call.form, compiled, stacks)) is None:
-            compiled, packs = self._lower(call, may_pack=False)[0].compile(), {}
+        lowering = self._lower(call)
+        compiled = lowering.lowered.compile()
+        packs = _pack_shardings(lowering, compiled)
+        if packs is None:
+            packs = {}
+            lowering = self._lower_with(call, {})
+            compiled = lowering.lowered.compile()
         for group, sharding in packs.items():
-            packing.stacker(len(group), stacks[group].shape[1:], sharding)  # compiles now, not in the first call
-        # The settings come last, because a module that the trace imports may add to them.
-        self._programs.append(_Program(call.form, tracing.settings(), _types(call.inputs), compiled, packs))
+            packing.stacker(len(group), lowering.stacks[group].shape[1:], sharding)  # compiles now, not in a call
+        settings = tracing.settings()  # only now, because a module that the trace imports may add to them
+        self._programs.append(_Program(call.form, settings, _types(call.inputs), compiled, lowering.donation, packs))
         return self._programs[-1]
 
     def _check_shapes(self, call: ParsedCall) -> None:
         """A transformation adds to the objects' state, so only the other arguments can be compared."""
         if self.may_compile:
             return
-        start = len(call.inputs) - call.form.array_count
-        found = _types(call.inputs[start:])
-        captured = [p.types[len(p.types) - p.form.array_count :] for p in self._programs]
+        found = _types(call.inputs[call.form.value_count :])
+        captured = [program.types[program.form.value_count :] for program in self._programs]
         if found not in captured:
             raise self._refusal([f"the arguments are {found}, not {captured[0]}"])
 
@@ -161,27 +207,19 @@ class Programs:
         )
 
 
-def _pack_shardings(form: Form, compiled: Any, groups: Collection[Group]) -> dict[Group, Any] | None:
+def _pack_shardings(lowering: _Lowering, compiled: jax.stages.Compiled) -> dict[Group, Sharding] | None:
     """Where the program takes its packs from, or None if XLA has chosen to split one."""
-    if not groups:
+    if not lowering.stacks:
         return {}
-    taken, given = form.join(*compiled.input_shardings[0]), compiled.output_shardings
-    packs = {group: packing.replicated(taken[group[0]]) for group in groups}
+    taken = lowering.donation.join(*compiled.input_shardings[0])
+    given = compiled.output_shardings
+    packs = {group: packing.replicated(taken[group[0]]) for group in lowering.stacks}
     returned = [packing.replicated(s) for place, s in zip(given.indices, given.values, strict=True) if place in packs]
     return None if None in (*packs.values(), *returned) else packs
 
 
-def _signature(call: ParsedCall) -> Any:
-    """A quick description of the inputs. It tells apart more than a program does."""
-    leaves, tree = jax.tree.flatten(call.inputs)
-    try:
-        return call.groups, call.form, list(map(_aval_and_sharding, leaves)), tree
-    except AttributeError:  # NumPy's arrays and Python's numbers
-        return call.groups, call.form, [(jax.typeof(leaf), getattr(leaf, "sharding", None)) for leaf in leaves], tree
-
-
-def _types(inputs: Sequence[Any]) -> list[Any]:
-    def describe(leaf: Any) -> str:
+def _types(inputs: Sequence[object]) -> list[object]:
+    def describe(leaf: object) -> str:
         aval = jax.typeof(leaf)
         text = f"{'weak ' if aval.weak_type else ''}{aval.dtype}{list(aval.shape)}"
         return text + (f" split as {aval.sharding.spec}" if any(aval.sharding.spec) else "")

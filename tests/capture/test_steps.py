@@ -77,6 +77,22 @@ def test_capture_changes_nothing_and_calls_donate():
     assert not any(leaf.is_deleted() for leaf in jax.tree.leaves(nnx.state((model, optimizer))))
 
 
+def test_a_value_that_a_call_leaves_alone_is_neither_donated_nor_returned():
+    counter = Counter()
+    counter.constant = nnx.Variable(jnp.ones(3))
+    traces = []
+
+    def step(counter):
+        traces.append(None)
+        return counter.bump(counter.constant[...].sum())
+
+    captured = te.make_graphed_callables(step, (counter,), donate_argnums=0)
+    constant, count = counter.constant.get_value(), counter.first.get_value()
+    assert captured(counter) == 3 and count.is_deleted()
+    assert counter.constant.get_value() is constant and not constant.is_deleted()
+    assert len(jax.tree.leaves(captured.lower(counter).out_info)) == 2 and len(traces) == 1
+
+
 @pytest.mark.parametrize("when", ["trace", "warm-up"])
 def test_a_failed_capture_leaves_no_trace(when):
     (model, optimizer), x, failing = with_optimizer(with_dropout()), batch(0), [True]
