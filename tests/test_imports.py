@@ -61,11 +61,14 @@ def test_each_part_imports_only_from_those_above_it(trees):
         for imported in imports(ast.walk(tree)):
             if imported in FILES and (module, imported) != UPWARD:
                 assert depth(imported) <= depth(module), f"{module} imports {imported}"
-            assert not imported.startswith("flax") or depth(module) >= DEPTH["nnx"] or "nnx" in module, (
-                f"{module} imports Flax"
-            )
+            assert (
+                not imported.startswith("flax") or depth(module) >= DEPTH["nnx"] or "nnx" in module or "linen" in module
+            ), f"{module} imports Flax"
             assert not imported.startswith("jax._src") or module.startswith("jax_te.backend"), (
                 f"{module} imports JAX's private API"
+            )
+            assert imported.count(".") < 2 or not imported.startswith("flax.") or "backend" in module, (
+                f"{module} imports Flax's private API"
             )
 
 

@@ -3,12 +3,17 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
+import numpy as np
 from jax.extend import core, source_info_util
 
-Equation = Any
+Equation = core.JaxprEqn
+Jaxpr = core.Jaxpr
+Primitive = core.Primitive
+Program = core.Jaxpr | core.ClosedJaxpr
+Atom = core.Var | core.Literal  # an operand or a result of an equation
 CALLS = ("jit", "closed_call", "remat2", "shard_map", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
 KERNELS = ("pallas_call", "core_map", "mpmd_map", "ffi_call", "custom_partitioning")
 
@@ -16,21 +21,39 @@ KERNELS = ("pallas_call", "core_map", "mpmd_map", "ffi_call", "custom_partitioni
 class Body(NamedTuple):
     """A program inside an equation. `operands` has each input's position among the equation's; None if it changes."""
 
-    program: Any
+    program: Program
     operands: Sequence[int | None]
 
 
-RunBody = Callable[[Body, Sequence[Any]], list[Any]]
+RunBody = Callable[[Body, Sequence[jax.Array]], list[jax.Array]]
 
 
-def opened(program: Any) -> tuple[Any, dict[Any, Any]]:
+def opened(program: Program) -> tuple[Jaxpr, dict[Atom, jax.Array]]:
     """A program's jaxpr, and the values of its constants."""
-    jaxpr = getattr(program, "jaxpr", program)
+    jaxpr: Any = getattr(program, "jaxpr", program)  # later releases of JAX have one class for both kinds
     return jaxpr, dict(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=False))
 
 
-def is_literal(atom: Any) -> bool:
+def is_literal(atom: Atom) -> TypeGuard[core.Literal]:
     return isinstance(atom, core.Literal)
+
+
+def shape_of(atom: Atom) -> tuple[int, ...]:
+    return tuple(getattr(atom.aval, "shape", ()))
+
+
+def size_of(atom: Atom) -> int:
+    return math.prod(shape_of(atom))
+
+
+def dtype_of(atom: Atom) -> np.dtype:
+    return type_of(atom).dtype
+
+
+def type_of(atom: Atom) -> jax.core.ShapedArray:
+    """The shape, type and sharding of an atom that is an array."""
+    assert isinstance(atom.aval, jax.core.ShapedArray)
+    return atom.aval
 
 
 def bodies(equation: Equation) -> list[Body]:
@@ -54,7 +77,7 @@ def bodies(equation: Equation) -> list[Body]:
     return []
 
 
-def _kept(program: Any, start: int, end: int) -> list[int | None]:
+def _kept(program: Program, start: int, end: int) -> list[int | None]:
     """The positions of the carries that a loop hands on unchanged."""
     jaxpr = opened(program)[0]
     return [index if jaxpr.outvars[index - start] is jaxpr.invars[index] else None for index in range(start, end)]
@@ -64,7 +87,7 @@ def scan_carries(equation: Equation) -> tuple[int, int]:
     """Where the carries lie among a scan's operands: after the constants, and before what it slices."""
     jaxpr = opened(equation.params["jaxpr"])[0]
     end, count = (
-        len([a for a, b in zip(outer, inner, strict=True) if a.aval.ndim == b.aval.ndim])
+        len([a for a, b in zip(outer, inner, strict=True) if len(shape_of(a)) == len(shape_of(b))])
         for outer, inner in ((equation.invars, jaxpr.invars), (equation.outvars, jaxpr.outvars))
     )
     return end - count, end
@@ -101,12 +124,12 @@ def in_place_of(equation: Equation) -> Iterator[None]:
         yield
 
 
-def bind(equation: Equation, values: Sequence[Any]) -> list[Any]:
+def bind(equation: Equation, values: Sequence[jax.Array]) -> list[jax.Array]:
     made = equation.primitive.bind(*values, **equation.primitive.get_bind_params(equation.params))
     return list(made) if equation.primitive.multiple_results else [made]
 
 
-def with_bodies(equation: Equation, values: Sequence[Any], run: RunBody) -> list[Any]:
+def with_bodies(equation: Equation, values: Sequence[jax.Array], run: RunBody) -> list[jax.Array]:
     """Run a `jit`, `shard_map`, `cond` or `while`, with `run` in the place of each body."""
     kind, params = equation.primitive.name, equation.params
     functions = [lambda *inputs, body=body: tuple(run(body, inputs)) for body in bodies(equation)]
@@ -133,7 +156,7 @@ def with_bodies(equation: Equation, values: Sequence[Any], run: RunBody) -> list
     return list(made)
 
 
-def _constrained(values: Sequence[Any], shardings: Sequence[Any] | None) -> Any:
+def _constrained(values: Sequence[jax.Array], shardings: Sequence[Any] | None) -> Any:
     """A jitted function's shardings, on the arguments or results of its inlined body."""
     return [
         jax.jit(lambda x: x, out_shardings=sharding)(value) if isinstance(sharding, jax.sharding.Sharding) else value

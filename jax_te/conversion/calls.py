@@ -3,14 +3,18 @@
 import dataclasses
 import sys
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 
-from jax_te.conversion.origins import Data, Origin, Weight
+from jax_te.backend.equations import Program
+from jax_te.conversion.origins import Argument, Data, Origin, Weight, is_matrix
 
-_TRACED = object()
+if TYPE_CHECKING:
+    from jax_te.backend.nnx_calls import Changes, Objects
+
+_TRACED = object()  # holds the place of a result that the program computes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,79 +28,133 @@ class TracedCall:
       finish: From the program's results to the call's. It also updates the NNX objects among the arguments.
     """
 
-    program: Any
-    inputs: Sequence[Any]
+    program: Program
+    inputs: Sequence[jax.Array]
     origins: Sequence[Origin]
-    finish: Callable[[Sequence[Any]], Any]
+    finish: Callable[[Sequence[jax.Array]], Any]
 
     @property
-    def weights(self) -> dict[str, Any]:
+    def weights(self) -> dict[str, jax.Array]:
         pairs = zip(self.origins, self.inputs, strict=True)
         return {origin.paths[0]: array for origin, array in pairs if isinstance(origin, Weight)}
 
 
 def trace(
-    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], weights: Container[str] | None = None
+    fn: Callable[..., object],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    weights: Container[str] | None = None,
+    *,
+    follows_matrices: bool = False,
 ) -> TracedCall:
-    """Trace `fn(*args, **kwargs)`, over all `weights` or those of these paths. Shapes may stand for arrays."""
-    is_object: Callable[[Any], bool] = lambda node: False  # noqa: E731
-    if "flax.nnx" in sys.modules:  # otherwise there can be none of its objects, and Flax need not be imported
-        from jax_te.backend.nnx_calls import Objects, is_object
+    """Trace `fn(*args, **kwargs)`. Shapes may stand for arrays.
 
-    nodes, structure = jax.tree.flatten((tuple(args), dict(kwargs)), is_leaf=is_object)
-    paths = _paths(args[0], is_object) if args else []
-    paths += [None] * (len(nodes) - len(paths))
-    found = {index: node for index, node in enumerate(nodes) if is_object(node)}
-    objects, leaves = Objects(found) if found else None, list(nodes)
-    for position, keys, leaf in objects.leaves() if objects else ():
-        prefix = paths[position]
-        paths.append(None if prefix is None else ".".join(filter(None, (prefix, *map(str, keys)))))
-        leaves.append(leaf)
+    Args:
+      fn, args, kwargs: The call.
+      weights: The paths of the weights to follow, if not all.
+      follows_matrices: Also follow the matrices in the other arguments, which may be weights in the wrong place.
+    """
+    call = _Call(fn, args, kwargs)
     origins: dict[int, Origin] = {}
-    for index, (path, leaf) in enumerate(zip(paths, leaves, strict=True)):
-        if path is not None and index not in found and _may_be_weight(leaf) and (weights is None or path in weights):
-            origins[index] = Weight((path,))
-        elif isinstance(leaf, jax.ShapeDtypeStruct):
+    for index, leaf in enumerate(call.leaves):
+        if leaf.is_in_first and _may_be_weight(leaf.value) and (weights is None or leaf.path in weights):
+            origins[index] = Weight((leaf.path,))
+        elif follows_matrices and _may_be_weight(leaf.value) and _is_float_matrix(leaf.value):
+            origins[index] = Argument(leaf.path)
+        elif isinstance(leaf.value, jax.ShapeDtypeStruct):
             origins[index] = Data.INPUT
-    outcome: dict[str, Any] = {}
 
-    def flat(*inputs: Any) -> list[Any]:
-        traced = dict(zip(origins, inputs, strict=True))
-        values = [traced.get(index, leaf) for index, leaf in enumerate(leaves)]
-        held = values[len(nodes) :]
-        copies = objects.copies(held) if objects else {}
-        args, kwargs = jax.tree.unflatten(structure, [copies.get(i, values[i]) for i in range(len(nodes))])
-        result = fn(*args, **kwargs)
-        outcome["changed"], entries = objects.changes(copies, held) if objects else ([], [])
-        outcome["leaves"], outcome["structure"] = jax.tree.flatten((result, entries))
-        results = [leaf for leaf in outcome["leaves"] if isinstance(leaf, jax.core.Tracer)]
-        outcome["leaves"] = [_TRACED if isinstance(leaf, jax.core.Tracer) else leaf for leaf in outcome["leaves"]]
-        return results
+    def run(*inputs: jax.Array) -> list[jax.Array]:
+        return call.run(dict(zip(origins, inputs, strict=True)))
 
-    def finish(results: Sequence[Any]) -> Any:
-        arrays = map(jnp.asarray, results)
-        made = [next(arrays) if leaf is _TRACED else leaf for leaf in outcome["leaves"]]
-        result, entries = jax.tree.unflatten(outcome["structure"], made)
-        if objects:
-            objects.update(outcome["changed"], entries)
+    inputs = [call.leaves[index].value for index in origins]
+    return TracedCall(jax.make_jaxpr(run)(*inputs), inputs, list(origins.values()), call.finish)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Leaf:
+    """A value among the arguments, with its dotted path: in the first argument, or else from the argument's place."""
+
+    value: Any
+    path: str
+    is_in_first: bool
+
+
+class _Call:
+    """A call whose arguments are taken apart into `leaves`: those of pytrees, and then those in NNX objects."""
+
+    def __init__(self, fn: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+        self._fn = fn
+        nodes, self._structure = jax.tree.flatten((tuple(args), dict(kwargs)), is_leaf=_is_object)
+        first = _paths(args[0]) if args else []
+        others = [path for n, arg in enumerate(args) if n for path in _paths({f"args[{n}]": arg})]
+        others += _paths(dict(kwargs))
+        named = enumerate(zip(nodes, (*first, *others), strict=True))
+        outer = [_Leaf(node, path, index < len(first)) for index, (node, path) in named]
+        self._objects = _objects_among(nodes)
+        self._outer_count = len(outer)
+        self.leaves = list(outer)
+        for position, keys, value in self._objects.leaves() if self._objects else ():
+            owner = outer[position]
+            path = ".".join(filter(None, (owner.path, *map(str, keys))))
+            self.leaves.append(_Leaf(value, path, owner.is_in_first))
+
+    def run(self, tracers: Mapping[int, jax.Array]) -> list[jax.Array]:
+        """Make the call with these leaves replaced, and on copies of the objects. Returns its traced results."""
+        values = [tracers.get(index, leaf.value) for index, leaf in enumerate(self.leaves)]
+        outer, held = values[: self._outer_count], values[self._outer_count :]
+        copies = self._objects.copies(held) if self._objects else {}
+        args, kwargs = jax.tree.unflatten(self._structure, [copies.get(i, value) for i, value in enumerate(outer)])
+        result = self._fn(*args, **kwargs)
+        changes = self._objects.changes() if self._objects else None
+        leaves, self._result_structure = jax.tree.flatten((result, changes))
+        self._results = [_TRACED if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves]
+        return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
+
+    def finish(self, arrays: Sequence[jax.Array]) -> object:
+        """The call's result, given the values of what `run` returned. The objects get their copies' changes."""
+        remaining = map(jnp.asarray, arrays)
+        leaves = [next(remaining) if leaf is _TRACED else leaf for leaf in self._results]
+        changes: Changes
+        result, changes = jax.tree.unflatten(self._result_structure, leaves)
+        if self._objects:
+            self._objects.update(changes)
         return result
 
-    inputs = [leaves[index] for index in origins]
-    return TracedCall(jax.make_jaxpr(flat)(*inputs), inputs, list(origins.values()), finish)
+
+def _is_object(node: object) -> bool:
+    if "flax.nnx" not in sys.modules:  # then there can be none of its objects, and Flax need not be imported
+        return False
+    from jax_te.backend.nnx_internals import is_object
+
+    return is_object(node)
 
 
-def _paths(tree: Any, is_object: Callable[[Any], bool]) -> list[str | None]:
+def _objects_among(nodes: Sequence[object]) -> "Objects | None":
+    found = {index: node for index, node in enumerate(nodes) if _is_object(node)}
+    if not found:
+        return None
+    from jax_te.backend.nnx_calls import Objects
+
+    return Objects(found)
+
+
+def _paths(tree: object) -> list[str]:
     """The dotted path of each leaf or NNX object. Linen's boxes for sharding add nothing to it."""
-    keyed = jax.tree.leaves_with_path(tree, is_leaf=lambda node: is_object(node) or hasattr(type(node), "unbox"))
+    keyed = jax.tree.leaves_with_path(tree, is_leaf=lambda node: _is_object(node) or hasattr(type(node), "unbox"))
     return [
         jax.tree_util.keystr(keys, simple=True, separator=".")
         for keys, node in keyed
-        for _ in jax.tree.leaves(node, is_leaf=is_object)
+        for _ in jax.tree.leaves(node, is_leaf=_is_object)
     ]
 
 
-def _may_be_weight(leaf: Any) -> bool:
+def _may_be_weight(leaf: object) -> bool:
     """Integer matrices may be quantized weights. Other integers may steer Python, and are left concrete."""
-    if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")) or isinstance(leaf, type):
+    if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")) or isinstance(leaf, type) or _is_object(leaf):
         return False
-    return jnp.issubdtype(leaf.dtype, jnp.inexact) or (jnp.issubdtype(leaf.dtype, jnp.integer) and leaf.ndim > 1)
+    return jnp.issubdtype(leaf.dtype, jnp.inexact) or (jnp.issubdtype(leaf.dtype, jnp.integer) and len(leaf.shape) > 1)
+
+
+def _is_float_matrix(array: jax.Array) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.floating) and is_matrix(array.shape)

@@ -1,18 +1,34 @@
 """The loops and calls that a conversion has to build anew in a way of its own."""
 
+import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_te.backend import equations, manual_axes
-from jax_te.backend.equations import Equation, RunBody
-from jax_te.conversion.origins import Level, Origin, Weight, is_matrix, shape_of
+from jax_te.backend.equations import Equation, Primitive, Program, RunBody, shape_of
+from jax_te.conversion.origins import Level, Origin, Weight, is_matrix
 from jax_te.conversion.survey import Site, origins_inside
 
-RunProgram = Callable[[Any, Sequence[Any], Sequence[Origin]], list[Any]]
+Arrays = list[jax.Array]
+RunProgram = Callable[[Program, Sequence[jax.Array], Sequence[Origin]], Arrays]
+
+
+class Ends(NamedTuple):
+    """How many layers at the start and at the end of a scanned stack stay in high precision."""
+
+    first: int = 0
+    last: int = 0
+
+    @classmethod
+    def checked(cls, keep_first: int, keep_last: int) -> "Ends":
+        if min(operator.index(keep_first), operator.index(keep_last)) < 0:
+            raise ValueError(f"keep_first and keep_last count layers, from 0; got {keep_first} and {keep_last}.")
+        return cls(keep_first, keep_last)
 
 
 def scans_layers(site: Site) -> bool:
@@ -22,59 +38,65 @@ def scans_layers(site: Site) -> bool:
     return any(isinstance(origin, Weight) and is_matrix(shape_of(atom)[1:]) for atom, origin in sliced)
 
 
-def split_turns(equation: Equation, first: int, last: int) -> list[tuple[range, bool]]:
+def split_turns(equation: Equation, ends: Ends) -> list[tuple[range, bool]]:
     """A scan's turns in up to three runs, in the order of their running, each with whether it is one of the ends."""
     options = equations.scan_options(equation)
-    length, step = options["length"], -1 if options["reverse"] else 1
-    low, high = (first, last)[::step]
-    start = min(low, length)
-    stop = max(length - high, start)
+    length = options["length"]
+    direction = -1 if options["reverse"] else 1
+    at_low_indices, at_high_indices = ends[::direction]
+    start = min(at_low_indices, length)
+    stop = max(length - at_high_indices, start)
     parts = [(range(start), True), (range(start, stop), False), (range(stop, length), True)]
-    return [part for part in parts[::step] if part[0]]
+    return [(turns, is_end) for turns, is_end in parts[::direction] if turns]
 
 
-def scan(site: Site, arrays: Sequence[Any], parts: Sequence[tuple[range, RunProgram]]) -> list[Any]:
+def scan(site: Site, arrays: Sequence[jax.Array], parts: Sequence[tuple[range, RunProgram]]) -> Arrays:
     """Run a scan in `parts`. Its weights learn the number of the turn, by which a product finds its layer's state."""
-    (body,), (start, end) = equations.bodies(site.equation), equations.scan_carries(site.equation)
-    options, origins = equations.scan_options(site.equation), origins_inside(body, site.origins)
-    length, carry, stacked = options.pop("length"), list(arrays[start:end]), {}
+    (body,) = equations.bodies(site.equation)
+    start, end = equations.scan_carries(site.equation)
+    options = equations.scan_options(site.equation)
+    length = options.pop("length")
+    origins = origins_inside(body, site.origins)
+
+    def turn(run: RunProgram, carry: Arrays, inputs: tuple[jax.Array, Arrays]) -> tuple[Arrays, Arrays]:
+        number, slices = inputs
+        layer = [each.at(Level(length, number)) if isinstance(each, Weight) else each for each in origins[end:]]
+        made = run(body.program, [*arrays[:start], *carry, *slices], [*origins[:end], *layer])
+        return made[: len(carry)], made[len(carry) :]
+
+    carry = list(arrays[start:end])
+    outputs: dict[int, Arrays] = {}  # of each part, by its lowest index
     for turns, run in parts:
-
-        def turn(carry: list[Any], inputs: Any, run: RunProgram = run) -> tuple[list[Any], list[Any]]:
-            number, slices = inputs
-            layer = [each.at(Level(length, number)) if isinstance(each, Weight) else each for each in origins[end:]]
-            made = run(body.program, [*arrays[:start], *carry, *slices], [*origins[:end], *layer])
-            return made[: end - start], made[end - start :]
-
-        xs = [x if len(parts) == 1 else jax.lax.slice_in_dim(x, turns.start, turns.stop) for x in arrays[end:]]
+        stacks = [x if len(parts) == 1 else jax.lax.slice_in_dim(x, turns.start, turns.stop) for x in arrays[end:]]
         numbers = jnp.arange(turns.start, turns.stop, dtype=jnp.int32)
-        carry, stacked[turns.start] = jax.lax.scan(turn, carry, (numbers, xs), **options)
-    pieces = zip(*(stacked[key] for key in sorted(stacked)), strict=True)
-    return [*carry, *(jnp.concatenate(piece) if piece[1:] else piece[0] for piece in pieces)]
+        carry, outputs[turns.start] = jax.lax.scan(functools.partial(turn, run), carry, (numbers, stacks), **options)
+    joined = zip(*(outputs[index] for index in sorted(outputs)), strict=True)
+    return [*carry, *(jnp.concatenate(pieces) if len(parts) > 1 else pieces[0] for pieces in joined)]
 
 
-def checkpoint(equation: Equation, arrays: Sequence[Any], run: RunBody, named: Mapping[str, Equation]) -> list[Any]:
+def checkpoint(equation: Equation, arrays: Sequence[jax.Array], run: RunBody, named: Mapping[str, Equation]) -> Arrays:
     """Run a checkpoint. Its policy treats each FP8 product as it would have treated the one that was replaced."""
-    (body,), options = equations.bodies(equation), equations.checkpoint_options(equation)
+    (body,) = equations.bodies(equation)
+    options = equations.checkpoint_options(equation)
     own = options.pop("policy")
 
-    def policy(primitive: Any, *operands: Any, **params: Any) -> Any:
+    def policy(primitive: Primitive, *operands: object, **params: str) -> bool:
         replaced = named.get(params["name"]) if primitive.name == "name" else None
         return own(primitive, *operands, **params) if replaced is None else equations.ask_policy(own, replaced)
 
     return jax.checkpoint(lambda *inputs: run(body, inputs), policy=own and policy, **options)(*arrays)
 
 
-def with_own_derivative(equation: Equation, arrays: Sequence[Any], run: RunBody) -> list[Any]:
+def with_own_derivative(equation: Equation, arrays: Sequence[jax.Array], run: RunBody) -> Arrays:
     """Run a `custom_jvp`: its values come from FP8 products, and its derivative from its own rule, as written."""
 
-    def zeros(like: Sequence[Any]) -> list[Any]:
+    def zeros(like: Sequence[jax.Array]) -> Arrays:
         return [manual_axes.vary(jnp.zeros_like(y), manual_axes.varying(y)) for y in like]
 
-    def original(*inputs: Any) -> list[Any]:
+    def original(*inputs: jax.Array) -> Arrays:
         return equations.bind(equation, inputs)
 
-    def rule(primals: Any, tangents: Any) -> Any:
+    def rule(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[Arrays, Arrays]:
         results, derivatives = jax.jvp(original, primals, tangents)
         return zeros(results), derivatives
 

@@ -4,13 +4,14 @@ import dataclasses
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping
+from typing import NamedTuple
 
 from jax_te.backend import equations
-from jax_te.backend.labels import read_label
+from jax_te.backend.equations import Atom, size_of
 from jax_te.conversion.calls import TracedCall
-from jax_te.conversion.origins import size_of
-from jax_te.conversion.survey import Site, survey
+from jax_te.conversion.origins import Argument
+from jax_te.conversion.survey import Site, WeightProduct, foreign_weight_products, sites_of
 
 _MOST_LISTED = 20
 
@@ -79,43 +80,68 @@ def listed(names: Iterable[str], most: int = 10) -> str:
     return ", ".join(every[:most]) + (f" and {len(every) - most} more" if every[most:] else "")
 
 
-def tally(products: Iterable[tuple[str, str | None, int]]) -> Coverage:
-    """The coverage of products that are given by their weight's path, their reason or None, and their operations."""
+class Count(NamedTuple):
+    """A weight product: its weight's path, why it is not FP8 or None, and its multiplications."""
+
+    path: str
+    reason: str | None
+    operations: int
+
+
+def tally(products: Iterable[Count]) -> Coverage:
     operations: Counter[tuple[str, str | None]] = Counter()
-    for path, reason, count in products:
-        operations[path, reason] += count
+    for product in products:
+        operations[product.path, product.reason] += product.operations
     total = operations.total() or 1
+    in_fp8 = sum(count for (_, reason), count in operations.items() if not reason)
     left = [WeightInfo(path, count / total, reason) for (path, reason), count in operations.most_common() if reason]
-    return Coverage(sum(count for (_, reason), count in operations.items() if not reason) / total, tuple(left))
+    return Coverage(in_fp8 / total, tuple(left))
 
 
 def coverage_of(call: TracedCall) -> Coverage:
     """That of any traced call: converted or not, with or without its gradient."""
-    sites: list[Site] = []
-    survey(call.program, call.origins, sites)
-    plain = [site for site in sites if not site.is_ours]
-    forward = {_signature(site, site.equation.invars[site.position]): site for site in plain if site.weight}
-    return tally(filter(None, (_counted(site, forward) for site in sites)))
+    sites = sites_of(call.program, call.origins)
+    forward = {_signature(each.site, each.weight_atom): each for each in foreign_weight_products(sites)}
+    counts = (_count_ours(site) if site.is_ours else _count_foreign(site, forward) for site in sites)
+    return tally(filter(None, counts))
 
 
-def _signature(site: Site, weight: object) -> Sequence[object]:
+def _signature(site: Site, weight: Atom) -> Hashable:
     """What a weight product has in common with the product that gives its weight's gradient."""
-    return equations.line_of(site.equation), site._replace(repeats=1).operations(), size_of(weight)
+    return equations.line_of(site.equation), site.operations_of_one_turn(), size_of(weight)
 
 
-def _counted(site: Site, forward: dict[Sequence[object], Site]) -> tuple[str, str | None, int] | None:
-    fields = read_label(site.scope)
-    if "operands" in fields:
-        return "", None, math.prod(map(int, fields["shape"].split("x"))) * site.repeats
-    if site.is_ours:
-        if fields["kind"] != "product":
-            return None
-        path = site.weight.paths[0] if site.weight else fields["role"]
-        return fields.get("weight", path), f"its recipe keeps {fields['role']} out of FP8", site.operations()
-    source: Site | None = site
-    if not site.weight and "transpose(" in site.scope:
-        source = forward.get(_signature(site, site.equation.outvars[0]))
-    if source is None or not source.weight:  # a label also covers the other products of a custom_vjp
-        is_labelled = "weight" in fields and "left" in fields
-        return (fields["weight"], fields["left"], site.operations()) if is_labelled else None
-    return fields.get("weight", source.weight.paths[0]), fields.get("left", "it is not converted"), site.operations()
+def _count_ours(site: Site) -> Count | None:
+    """None for a kernel that is no product."""
+    labels = site.labels
+    if "operands" in labels:
+        return Count("", None, math.prod(map(int, labels["shape"].split("x"))) * site.place.repeats)
+    if labels["kind"] != "product":
+        return None
+    found = site.with_weight()
+    path = labels.get("weight", found.path if found else labels["role"])
+    return Count(path, f"its recipe keeps {labels['role']} out of FP8", site.operations())
+
+
+def _count_foreign(site: Site, forward: Mapping[Hashable, WeightProduct]) -> Count | None:
+    """None for a product of activations, unless it gives the gradient of one of the `forward` products' weights."""
+    labels = site.labels
+    found = site.with_weight()
+    if found is None and site.is_in_backward_pass:
+        found = forward.get(_signature(site, site.equation.outvars[0]))
+    if found is not None:
+        return Count(labels.get("weight", found.path), labels.get("left", "it is not converted"), site.operations())
+    if "weight" in labels and "left" in labels:  # a label also covers the other products of a custom_vjp
+        return Count(labels["weight"], labels["left"], site.operations())
+    if path := _misplaced_weight(site):
+        return Count(path, "it is not in the first argument", site.operations())
+    return None
+
+
+def _misplaced_weight(site: Site) -> str | None:
+    """The path of a matrix from another argument by which the site multiplies rows, as a layer does by its weight."""
+    if site.kind != "dot_general":
+        return None
+    rows, matrix = site.origins
+    has_batch = any(site.equation.params["dimension_numbers"][1])
+    return matrix.path if isinstance(matrix, Argument) and matrix != rows and not has_batch else None

@@ -2,30 +2,30 @@
 
 import functools
 import inspect
-import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 
-from jax_te.conversion import calls
+from jax_te.conversion import calls, delicate, run
+from jax_te.conversion.control_flow import Ends
 from jax_te.conversion.coverage import Coverage, coverage_of, tally
-from jax_te.conversion.methods import check_ends, warn_of_leftovers
 from jax_te.conversion.origins import is_matrix
-from jax_te.conversion.rewriter import Rewriter
 from jax_te.conversion.states import EXCLUDED, WeightStates
 from jax_te.conversion.survey import HARMLESS
 from jax_te.recipes import DelayedScaling, Recipe, check_recipe
-from jax_te.scaling.scope import autocast
 from jax_te.scaling.state import ScalingState
+
+Where = Callable[[str, jax.ShapeDtypeStruct], bool]
+_STATE = "fp8_state"  # the name of the argument that `DelayedScaling` adds
 
 
 def convert(
     fn: Callable[..., Any],
     recipe: Recipe | None,
     *,
-    where: Callable[[str, Any], bool] | None = None,
+    where: Where | None = None,
     keep_first: int = 0,
     keep_last: int = 0,
 ) -> "ConvertedFunction":
@@ -38,7 +38,8 @@ def convert(
       fn: A model or a loss. The weights are the arrays in its first argument.
       recipe: How to scale.
       where: Takes a weight's dotted path, such as "blocks.0.up", and its `jax.ShapeDtypeStruct`; returns whether to
-        convert its products.
+        convert its products. By default all are converted but routers, sums of fewer than four terms, and products
+        that ask for the highest precision.
       keep_first, keep_last: How many layers at the start and at the end of a scanned stack stay in high precision.
 
     Returns:
@@ -61,13 +62,7 @@ def convert(
             "`lambda model, x: model(x)`, or use the convert of jax_te.nnx or jax_te.linen."
         )
     check_recipe(recipe)
-    return ConvertedFunction(fn, recipe, where, checked_ends(keep_first, keep_last))
-
-
-def checked_ends(keep_first: int, keep_last: int) -> tuple[int, int]:
-    if min(operator.index(keep_first), operator.index(keep_last)) < 0:
-        raise ValueError(f"keep_first and keep_last count layers, from 0; got {keep_first} and {keep_last}.")
-    return keep_first, keep_last
+    return ConvertedFunction(fn, recipe, where, Ends.checked(keep_first, keep_last))
 
 
 class ConvertedFunction:
@@ -89,46 +84,55 @@ class ConvertedFunction:
       224.0
     """
 
-    def __init__(self, fn: Callable[..., Any], recipe: Recipe | None, where: Any, ends: tuple[int, int]) -> None:
+    def __init__(self, fn: Callable[..., Any], recipe: Recipe | None, where: Where | None, ends: Ends) -> None:
         functools.update_wrapper(self, fn, updated=())
-        self._fn, self._recipe, self._where, self._ends = fn, recipe, where, ends
+        self._fn = fn
+        self._recipe = recipe
+        self._where = where
+        self._ends = ends
         if isinstance(recipe, DelayedScaling):  # jit finds static arguments by the signature
             self.__signature__ = _with_state(inspect.signature(fn))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(self._recipe, DelayedScaling):
-            return self._run(None, args, kwargs)
-        state = args[1] if args[1:] else None
-        if not isinstance(state, Mapping) or not all(isinstance(each, ScalingState) for each in state.values()):
-            raise TypeError(
-                "Under DelayedScaling a converted function takes its FP8 state in second place. Make the state with "
-                "`state = converted.init(params, ...)`, and train with te.value_and_grad(converted)(params, state, "
-                "...). Float8CurrentScaling needs no state."
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        state = None
+        if isinstance(self._recipe, DelayedScaling):
+            state, args = _take_state(args, kwargs)
+        call = self._trace(args, kwargs)
+        states = self._states(call, state)
+        outcome = self._run(call, states)
+        name = getattr(self._fn, "__name__", "The function")
+        products = outcome.log.products.values()
+        if all(product.reason in (*HARMLESS, *delicate.REASONS, EXCLUDED) for product in products):
+            warnings.warn(
+                f"{name} has no product of an activation with a weight to convert. The weights, and nothing else, "
+                f"belong in its first argument, and where= selects among them. {tally(products)}",
+                stacklevel=2,
             )
-        return self._run(state, (args[0], *args[2:]), kwargs)
+        else:
+            run.warn_of_leftovers(outcome.log, states, name)
+        return outcome.result
 
-    def init(self, *args: Any, **kwargs: Any) -> dict[str, ScalingState]:
+    def init(self, /, *args: Any, **kwargs: Any) -> dict[str, ScalingState]:
         """Fresh state for each converted weight, by its path. It takes the original's arguments, or their shapes."""
         call = self._trace(args, kwargs)
-        states = WeightStates(dict.fromkeys(self._selected(call), ScalingState(None)))
-        with autocast(enabled=False):
-            jax.eval_shape(lambda inputs: Rewriter(states).run(call.program, inputs, call.origins), call.inputs)
-        return {path: ScalingState.create(self._recipe, shape) for path, shape in states.shapes.items()}
+        shapes = run.state_shapes(call, self._selected(call))
+        return {path: ScalingState.create(self._recipe, shape) for path, shape in shapes.items()}
 
-    def coverage(self, *args: Any, **kwargs: Any) -> Coverage:
+    def coverage(self, /, *args: Any, **kwargs: Any) -> Coverage:
         """Its `fp8_share`, and what stays in high precision. It takes the original's arguments, or their shapes."""
+        fn, positional, keywords = _with_weights_first(self._fn, args, kwargs)
 
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            return self._run(None, args, kwargs, warns=False)
+        def converted(*args: object, **kwargs: object) -> object:
+            call = calls.trace(fn, args, kwargs)
+            return self._run(call, self._states(call, None)).result
 
-        return coverage_of(calls.trace(forward, args, kwargs))
+        return coverage_of(calls.trace(converted, positional, keywords, follows_matrices=True))
 
-    def _trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> calls.TracedCall:
-        if not args:
-            raise TypeError("A converted function takes its weights as its first argument, by position.")
-        return calls.trace(self._fn, args, kwargs)
+    def _trace(self, args: Sequence[object], kwargs: Mapping[str, object]) -> calls.TracedCall:
+        return calls.trace(*_with_weights_first(self._fn, args, kwargs))
 
     def _selected(self, call: calls.TracedCall) -> list[str]:
+        """The paths of the weights that `where` accepts. It is asked only about matrices."""
         return [
             path
             for path, weight in call.weights.items()
@@ -137,27 +141,47 @@ class ConvertedFunction:
             or self._where(path, jax.ShapeDtypeStruct(weight.shape, weight.dtype))
         ]
 
-    def _run(self, state: Any, args: Sequence[Any], kwargs: Mapping[str, Any], warns: bool = True) -> Any:
-        call = self._trace(args, kwargs)
-        fresh = ScalingState.create(self._recipe) if state is None else None
-        states = WeightStates({path: fresh or state.get(path) for path in self._selected(call)})
-        rewriter = Rewriter(states, self._ends)
-        results = rewriter.run(call.program, call.inputs, call.origins)
-        name, products = getattr(self._fn, "__name__", "The function"), rewriter.log.products.values()
-        check_ends(rewriter, "this function")
-        if warns and all(reason in (*HARMLESS, EXCLUDED) for _, reason, _ in products):
-            warnings.warn(
-                f"{name} has no product of an activation with a weight to convert. The weights, and nothing else, "
-                f"belong in its first argument. {tally(products)}",
-                stacklevel=3,
-            )
-        elif warns:
-            warn_of_leftovers(rewriter, name)
-        return call.finish(results)
+    def _states(self, call: calls.TracedCall, given: Mapping[str, ScalingState] | None) -> WeightStates:
+        paths = self._selected(call)
+        states = dict.fromkeys(paths, ScalingState.create(self._recipe)) if given is None else given
+        return WeightStates({path: states.get(path) for path in paths}, forced=set(paths) if self._where else ())
+
+    def _run(self, call: calls.TracedCall, states: WeightStates) -> run.Outcome:
+        outcome = run.run(call, states, self._ends)
+        run.check_ends(outcome.log, self._ends, "this function")
+        return outcome
+
+
+def _take_state(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Mapping[str, ScalingState], tuple[Any, ...]]:
+    """The state, which is the second argument or is taken out of `kwargs`, and the other positional arguments."""
+    state = args[1] if len(args) > 1 else kwargs.pop(_STATE, None)
+    if not isinstance(state, Mapping) or not all(isinstance(each, ScalingState) for each in state.values()):
+        raise TypeError(
+            "Under DelayedScaling a converted function takes its FP8 state in second place. Make the state with "
+            "`state = converted.init(params, ...)`, and train with te.value_and_grad(converted)(params, state, "
+            "...). Float8CurrentScaling needs no state."
+        )
+    return state, (*args[:1], *args[2:])
+
+
+def _with_weights_first(
+    fn: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+) -> tuple[Callable[..., object], Sequence[object], Mapping[str, object]]:
+    """The same call with the weights by position, if they came by the name of the first parameter."""
+    if args:
+        return fn, args, kwargs
+    name = next(iter(inspect.signature(fn).parameters), "")
+    if name not in kwargs:
+        raise TypeError(f"A converted function takes its weights as its first argument, {name!r}, which is missing.")
+
+    def by_position(weights: object, /, **others: object) -> object:
+        return fn(**{name: weights}, **others)
+
+    return by_position, [kwargs[name]], {key: value for key, value in kwargs.items() if key != name}
 
 
 def _with_state(signature: inspect.Signature) -> inspect.Signature:
     first, *rest = signature.parameters.values()
     if first.kind is first.VAR_POSITIONAL:
         return signature
-    return signature.replace(parameters=[first, first.replace(name="fp8_state"), *rest])
+    return signature.replace(parameters=[first, first.replace(name=_STATE), *rest])

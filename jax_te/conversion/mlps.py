@@ -3,14 +3,15 @@
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_te.backend import equations
-from jax_te.backend.equations import Equation
+from jax_te.backend.equations import Atom, Equation, Program, dtype_of
+from jax_te.conversion.dataflow import Dataflow
 from jax_te.products.dense import FLOAT_TYPES
 
 _ARITHMETIC = ("mul", "add", "logistic", "tanh", "integer_pow")
@@ -33,15 +34,26 @@ class Mlp(NamedTuple):
     last: Equation
 
 
-def find(results: Sequence[Any], readers: Mapping[Any, Sequence[Equation | None]], makers: Any) -> Mlp | None:
-    """The MLP that starts with these products' `results`, if nothing else reads them or what lies inside it.
+def find(results: Sequence[Atom], dataflow: Dataflow) -> Mlp | None:
+    """The MLP that starts with these products' `results`, if nothing else reads them or what lies inside it."""
+    if len(results) > 2 or not (enclosed := _up_to_one_product(results, dataflow)):
+        return None
+    between, last = enclosed
+    for order in itertools.permutations(range(len(results))):
+        leaves = {results[index]: name for name, index in zip("ab", order, strict=False)}
+        activation = _known_formulas().get(_formula(last.invars[0], dataflow.makers, leaves))
+        if activation and activation.endswith("glu") == (len(results) == 2):
+            return Mlp(order, activation, between, last)
+    return None
 
-    A reader of None stands for the program's end.
-    """
+
+def _up_to_one_product(results: Sequence[Atom], dataflow: Dataflow) -> tuple[list[Equation], Equation] | None:
+    """The arithmetic that reads `results`, and the one product in which all of it ends; None if there is more."""
     between: dict[int, Equation] = {}
-    last, unvisited = None, list(results)
+    last = None
+    unvisited = list(results)
     while unvisited:
-        for reader in readers[unvisited.pop()]:
+        for reader in dataflow.readers[unvisited.pop()]:
             if reader is None or reader.effects or len(between) > _MOST_EQUATIONS:
                 return None
             if reader.primitive.name == "dot_general" and (last is None or last is reader):
@@ -51,49 +63,51 @@ def find(results: Sequence[Any], readers: Mapping[Any, Sequence[Equation | None]
             elif id(reader) not in between:
                 between[id(reader)] = reader
                 unvisited += reader.outvars
-    if last is None or len(results) > 2:
-        return None
-    for order in itertools.permutations(range(len(results))):
-        formula = _formula(last.invars[0], makers, {results[index]: "ab"[n] for n, index in enumerate(order)})
-        name = _formulas().get(formula)
-        if name and name.endswith("glu") == (len(results) == 2):
-            return Mlp(order, name, list(between.values()), last)
-    return None
+    return None if last is None else (list(between.values()), last)
 
 
 @functools.cache
-def _formulas() -> dict[Hashable, str]:
+def _known_formulas() -> dict[Hashable, str]:
     value = jax.ShapeDtypeStruct((2,), jnp.float32)
     return {_of_program(jax.make_jaxpr(fn)(value, value), "ab", 0): name for name, fn in _KNOWN.items()}
 
 
-def _of_program(program: Any, inputs: Sequence[Hashable], output: int) -> Hashable:
+def _of_program(program: Program, inputs: Sequence[Hashable], output: int) -> Hashable:
+    """The formula of one of a program's outputs, given those of its inputs."""
     jaxpr = equations.opened(program)[0]
-    makers = {variable: equation for equation in jaxpr.eqns for variable in equation.outvars}
     if len(jaxpr.eqns) > _MOST_EQUATIONS:
         return None
-    return _formula(jaxpr.outvars[output], makers, dict(zip(jaxpr.invars, inputs, strict=True)))
+    return _formula(jaxpr.outvars[output], Dataflow(jaxpr).makers, dict(zip(jaxpr.invars, inputs, strict=True)))
 
 
-def _formula(atom: Any, makers: Mapping[Any, Equation], leaves: Mapping[Any, Hashable], depth: int = 0) -> Hashable:
+def _formula(atom: Atom, makers: Mapping[Atom, Equation], leaves: Mapping[Atom, Hashable], depth: int = 0) -> Hashable:
     """Equal for equal arithmetic, whatever its precision and the order of its terms. What is unknown is None."""
     if equations.is_literal(atom):
         return float(np.asarray(atom.val).astype(jnp.bfloat16)) if np.ndim(atom.val) == 0 else None
     if atom in leaves:
         return leaves[atom]
     maker = makers.get(atom)
-    if maker is None or atom.aval.dtype not in FLOAT_TYPES or depth > _MOST_EQUATIONS // 2:
+    if maker is None or dtype_of(atom) not in FLOAT_TYPES or depth > _MOST_EQUATIONS // 2:
         return None
-    if (kind := maker.primitive.name) not in (*_ARITHMETIC, *_PASSED_THROUGH):
+    kind = maker.primitive.name
+    if kind not in (*_ARITHMETIC, *_PASSED_THROUGH):
         return None
-    terms: list[Any] = [_formula(operand, makers, leaves, depth + 1) for operand in maker.invars]
+    terms = [_formula(operand, makers, leaves, depth + 1) for operand in maker.invars]
     if kind == "jit":
-        return _of_program(equations.bodies(maker)[0].program, terms, maker.outvars.index(atom))
+        output = next(position for position, variable in enumerate(maker.outvars) if variable is atom)
+        return _of_program(equations.bodies(maker)[0].program, terms, output)
     if kind in _PASSED_THROUGH:
         return terms[0]
-    if kind in ("mul", "add"):
-        is_nested = [isinstance(term, tuple) and term[0] == kind for term in terms]
-        terms = [
-            part for term, nested in zip(terms, is_nested, strict=True) for part in (term[2:] if nested else [term])
-        ]
-    return kind, maker.params.get("y"), *sorted(terms, key=repr)
+    if kind in ("mul", "add"):  # (a * b) * c is a * b * c
+        terms = [part for term in terms for part in _terms_of(term, kind)]
+    return _Operation(kind, maker.params.get("y"), tuple(sorted(terms, key=repr)))
+
+
+class _Operation(NamedTuple):
+    kind: str
+    exponent: int | None
+    terms: tuple[Hashable, ...]
+
+
+def _terms_of(formula: Hashable, kind: str) -> Sequence[Hashable]:
+    return formula.terms if isinstance(formula, _Operation) and formula.kind == kind else [formula]

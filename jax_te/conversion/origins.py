@@ -2,11 +2,12 @@
 
 import dataclasses
 import enum
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jax_te.backend.equations import Equation
+from jax.typing import ArrayLike
+
+from jax_te.backend.equations import Atom, Equation, shape_of, size_of
 
 PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 LAYOUT_CHANGES = (
@@ -24,11 +25,17 @@ class Data(enum.Enum):
     ACTIVATION = enum.auto()
 
 
+class Argument(NamedTuple):
+    """The origin of a matrix from an argument other than the first. Only a report of coverage follows those."""
+
+    path: str
+
+
 class Level(NamedTuple):
-    """One layer was taken from a stack of `size`. The `index` may be traced."""
+    """One layer was taken from a stack of `size`. The `position` may be traced."""
 
     size: int
-    index: Any
+    position: ArrayLike
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,16 +55,11 @@ class Weight:
     def at(self, *levels: Level) -> "Weight":
         return dataclasses.replace(self, levels=(*self.levels, *levels))
 
-
-Origin = Weight | Data
-
-
-def shape_of(atom: Any) -> tuple[int, ...]:
-    return tuple(getattr(atom.aval, "shape", ()))
+    def derived(self) -> "Weight":
+        return dataclasses.replace(self, is_derived=True)
 
 
-def size_of(atom: Any) -> int:
-    return math.prod(shape_of(atom))
+Origin = Weight | Argument | Data
 
 
 def is_matrix(shape: Sequence[int]) -> bool:
@@ -69,57 +71,84 @@ def weight_position(equation: Equation, origins: Sequence[Origin]) -> int | None
     claims = {
         index: (is_matrix(shape_of(atom)), not origin.is_derived, index)
         for index, (atom, origin) in enumerate(zip(equation.invars, origins, strict=True))
-        if isinstance(origin, Weight) and not (origin.is_derived and not is_matrix(shape_of(atom)))
+        if isinstance(origin, Weight) and (is_matrix(shape_of(atom)) or not origin.is_derived)
     }
     return max(claims, key=claims.__getitem__, default=None)
 
 
 def has_two_weights(equation: Equation, origins: Sequence[Origin]) -> bool:
+    """Whether both operands of a product have the same claim to be its weight, as the factors of an adapter do."""
     first, second = origins[:2]
     if not (isinstance(first, Weight) and isinstance(second, Weight)):
         return False
     return first.is_derived == second.is_derived and all(is_matrix(shape_of(atom)) for atom in equation.invars[:2])
 
 
-def follow(equation: Equation, origins: Sequence[Origin], values: Sequence[Any] | None = None) -> list[Origin]:
+def follow(equation: Equation, origins: Sequence[Origin], values: Sequence[ArrayLike] | None = None) -> list[Origin]:
     """The origins of the results of an equation without bodies. With its operands' `values`, traced indices count."""
+    count = len(equation.outvars)
+    if equation.primitive.name == "unstack" and isinstance(whole := origins[0], Weight):
+        return [whole.at(Level(count, index)) for index in range(count)]
+    if _passes_each_operand(equation):
+        return list(origins)
+    return [_origin(equation, origins, values)] * count if count else []
+
+
+def _passes_each_operand(equation: Equation) -> bool:
+    """Whether it has one result for each of several operands, as `device_put` and `optimization_barrier` have."""
+    shapes = list(map(shape_of, equation.invars))
+    return len(shapes) > 1 and shapes == list(map(shape_of, equation.outvars)) and equation.primitive.name != "sort"
+
+
+def _origin(equation: Equation, origins: Sequence[Origin], values: Sequence[ArrayLike] | None) -> Origin:
     kind = equation.primitive.name
-    if kind == "unstack" and isinstance(whole := origins[0], Weight):
-        return [whole.at(Level(len(equation.outvars), index)) for index in range(len(equation.outvars))]
-    return [_origin(equation, origins, values)] * len(equation.outvars) if equation.outvars else []
-
-
-def _origin(equation: Equation, origins: Sequence[Origin], values: Sequence[Any] | None) -> Origin:
-    kind, atoms = equation.primitive.name, equation.invars
-    weights = [(atom, origin) for atom, origin in zip(atoms, origins, strict=True) if isinstance(origin, Weight)]
     if kind == "eq" or (kind in LAYOUT_CHANGES and origins[0] is Data.ONE_HOT):
         return Data.ONE_HOT
+    weights = [(a, origin) for a, origin in zip(equation.invars, origins, strict=True) if isinstance(origin, Weight)]
     if not weights:
+        if kind in LAYOUT_CHANGES and isinstance(origins[0], Argument):
+            return origins[0]
         return Data.ACTIVATION if Data.ACTIVATION in origins else Data.INPUT
     atom, weight = max(weights, key=lambda pair: (size_of(pair[0]), not pair[1].is_derived))
-    derived = dataclasses.replace(weight, is_derived=True)
     if kind in PRODUCTS:
-        return derived if has_two_weights(equation, origins) else Data.ACTIVATION
-    if kind in ("gather", "dynamic_slice"):  # rows are embeddings; matrices are experts or layers
-        if origins[0] is not weight or not is_matrix(equation.params["slice_sizes"]):
-            return Data.ACTIVATION
-        if kind == "gather":
-            return derived
-        return weight if values is None else weight.at(*_levels(equation, values[1:]))
+        return weight.derived() if has_two_weights(equation, origins) else Data.ACTIVATION
+    if kind in ("gather", "dynamic_slice", "slice"):
+        return _part_of(weight, equation, values) if origins[0] is weight else Data.ACTIVATION
+    return _computed_from(weight, atom, equation, origins)
+
+
+def _part_of(weight: Weight, equation: Equation, values: Sequence[ArrayLike] | None) -> Origin:
+    """The origin of a slice of a weight. Rows that data chooses are embeddings; matrices are experts or layers."""
+    kind = equation.primitive.name
     if kind == "slice":
         return weight.at(*_levels(equation, equation.params["start_indices"]))
-    grows = size_of(equation.outvars[0]) > size_of(atom)
-    data = {o for a, o in zip(atoms, origins, strict=True) if not isinstance(o, Weight) and size_of(a) > 1}
-    if data:  # a mask or noise leaves a weight; a norm's scale or a bias does not
-        return derived if kind in _MIXING and not grows and Data.ACTIVATION not in data else Data.ACTIVATION
-    if kind == "broadcast_in_dim" and grows:
-        return derived if is_matrix(shape_of(atom)) else Data.INPUT
-    if kind in ("concatenate", "stack"):
-        paths = dict.fromkeys(path for each in (weight, *(origin for _, origin in weights)) for path in each.paths)
-        return dataclasses.replace(weight, paths=tuple(paths))
-    return weight
+    if not is_matrix(equation.params["slice_sizes"]):
+        return Data.ACTIVATION
+    if kind == "gather":
+        return weight.derived()
+    return weight if values is None else weight.at(*_levels(equation, values[1:]))
 
 
-def _levels(equation: Equation, starts: Sequence[Any]) -> list[Level]:
+def _levels(equation: Equation, starts: Sequence[ArrayLike]) -> list[Level]:
+    """The axes of which a slice takes one entry."""
     sizes = zip(shape_of(equation.invars[0]), shape_of(equation.outvars[0]), starts, strict=True)
     return [Level(whole, start) for whole, part, start in sizes if whole > 1 and part == 1]
+
+
+def _computed_from(weight: Weight, atom: Atom, equation: Equation, origins: Sequence[Origin]) -> Origin:
+    """The origin of any other result, where `weight`, in the operand `atom`, is the largest weight that goes in."""
+    kind = equation.primitive.name
+    grows = size_of(equation.outvars[0]) > size_of(atom)
+    operands = zip(equation.invars, origins, strict=True)
+    data = {origin for operand, origin in operands if not isinstance(origin, Weight) and size_of(operand) > 1}
+    if data:  # a mask or noise leaves a weight; a norm's scale or a bias does not
+        is_masked = kind in _MIXING and not grows and Data.ACTIVATION not in data
+        return weight.derived() if is_masked else Data.ACTIVATION
+    if kind == "broadcast_in_dim":
+        if is_matrix(shape_of(atom)):  # as learned queries are repeated for a batch, even one of a single example
+            return weight.derived()
+        return Data.INPUT if grows else weight
+    if kind in ("concatenate", "stack"):
+        joined = (weight, *(origin for origin in origins if isinstance(origin, Weight)))
+        return dataclasses.replace(weight, paths=tuple(dict.fromkeys(path for each in joined for path in each.paths)))
+    return weight

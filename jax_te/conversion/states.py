@@ -1,11 +1,13 @@
 """Which weights of a converted call are FP8, and where each product finds its state."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Container, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jax_te.backend import manual_axes
 from jax_te.conversion.origins import Weight
@@ -14,7 +16,22 @@ from jax_te.scaling.scope import current_scope
 from jax_te.scaling.state import ScalingState
 
 Shape = tuple[int, ...]
+Record = Callable[[ScalingState], None]
 EXCLUDED = "`where` leaves it out"
+
+
+class _Selection(NamedTuple):
+    """How a product's state is taken from that of its weight.
+
+    Attributes:
+      layer: Its position along the state's first axes.
+      surplus: Further axes of the state, of which the product knows nothing. Their entries are joined into one.
+      repeats: The product's groups, if the state has no axis for them. They then share one entry.
+    """
+
+    layer: tuple[ArrayLike, ...]
+    surplus: Shape
+    repeats: Shape
 
 
 class WeightStates:
@@ -22,75 +39,96 @@ class WeightStates:
 
     Attributes:
       shapes: For each weight that a product has asked for, the leading axes that suit all of its products.
+      forced: The weights that `where` has selected, whose products are FP8 even if they are delicate.
     """
 
-    def __init__(self, states: Mapping[str, Any], records: bool = False, is_guess: bool = False) -> None:
+    def __init__(
+        self, states: Mapping[str, ScalingState | str | None], forced: Container[str] = (), *, of_a_model: bool = False
+    ) -> None:
         """A state of None is missing, and a text is the reason why that weight has none.
 
-        With `records`, forward-only calibrations are kept, for `recorded`. With `is_guess`, the states were made
-        before any call was seen, so they may have leading axes that the products know nothing of.
+        The states `of_a_model` differ in two ways. They may have been made before any call was seen, and so have more
+        leading axes than their products. And the model can store a forward-only calibration, which `recorded` gives.
         """
-        self._states, self._is_guess, self.shapes = states, is_guess, dict[str, Shape]()
-        stateful = {path: s for path, s in states.items() if records and getattr(s, "scale", None) is not None}
+        self._reasons = {path: state for path, state in states.items() if isinstance(state, str)}
+        self._states = {path: state for path, state in states.items() if not isinstance(state, str)}
+        self._allows_surplus = of_a_model
+        self.shapes: dict[str, Shape] = {}
+        self.forced = forced
         # References, because a product may lie inside a loop or a branch, which returns nothing of ours.
-        self._refs = {path: (jax.new_ref(s.scale), jax.new_ref(s.amax_history)) for path, s in stateful.items()}
+        self._refs = {
+            path: (jax.new_ref(state.scale), jax.new_ref(state.amax_history))
+            for path, state in self._states.items()
+            if of_a_model and current_scope().calibrating and state is not None and state.scale is not None
+        }
 
     @property
     def reasons(self) -> set[str]:
-        return {EXCLUDED, *(state for state in self._states.values() if isinstance(state, str))}
+        """Every answer that `obstacle` can give."""
+        return {EXCLUDED, *self._reasons.values()}
 
     def obstacle(self, weight: Weight) -> str | None:
-        states = (self._states.get(path, EXCLUDED) for path in weight.paths)
-        return next((state for state in states if isinstance(state, str)), None)
+        """Why the weight, or one that was concatenated to it, is not selected."""
+        left_out = (self._reasons.get(path, EXCLUDED) for path in weight.paths if path not in self._states)
+        return next(left_out, None)
 
-    def take(self, weight: Weight, groups: Shape = ()) -> tuple[ScalingState, Callable[[ScalingState], None] | None]:
+    def take(self, weight: Weight, groups: Shape = ()) -> tuple[ScalingState, Record | None]:
         """The state of one product, with an axis for its `groups`, and the function that stores a calibration."""
-        path, state = weight.paths[0], self._states[weight.paths[0]]
-        if state is None:
-            raise ValueError(f"The FP8 state has no entry for the weight {path!r}. Make it anew for this model.")
+        path = weight.paths[0]
+        state = self._latest(path)
+        levels = tuple(level.size for level in weight.levels)
         # The number of experts on one device depends on the mesh, and a stored state must not.
-        sizes = (*(level.size for level in weight.levels), *(() if manual_axes.enclosing() else groups))
-        self.shapes[path] = _common_start(self.shapes.get(path, sizes), sizes)
+        wanted = levels if manual_axes.enclosing() else (*levels, *groups)
+        self.shapes[path] = _common_start(self.shapes.get(path, wanted), wanted)
         if state.scale is None and state.probe is None:
             return state, None
         leading = state.probe.statistics.shape[:-2] if state.scale is None else state.scale.shape[:-1]
-        stack = _common_start(leading, sizes)
-        surplus = len(leading) - len(stack)
-        if surplus and not self._is_guess:
+        depth = len(_common_start(leading, wanted))
+        if depth < len(leading) and not self._allows_surplus:
             raise ValueError(
                 f"The FP8 state of {path!r} is for a stack of shape {leading}, but a product takes that "
-                f"weight from one of shape {sizes}. Make the state anew for this model."
+                f"weight from one of shape {wanted}. Make the state anew for this model."
             )
-        index = tuple(level.index for level in weight.levels[: len(stack)])
-        is_shared = bool(groups) and len(stack) == len(index)
-        if path in self._refs:
-            state = dataclasses.replace(state, **_arrays(jax.tree.map(lambda ref: ref[...], self._refs[path])))
-        if surplus:
-            state = collapsed(state, tuple(range(len(stack), len(stack) + surplus)))
-
-        if weight.levels[len(stack) :] and _may_measure(state):
+        if depth < len(levels) and _may_measure(state):
             state = state.without_scales()  # no one scale suits all layers of a stack, so each measures its tensors
-
-        def of_product(array: jax.Array) -> jax.Array:
-            array = _at(array, index)
-            return jnp.broadcast_to(array, (*groups, *array.shape)) if is_shared else array
-
-        def record(new: ScalingState) -> None:
-            new = collapsed(new, (0,)) if is_shared else new
-            for ref, array in zip(self._refs[path], (new.scale, new.amax_history), strict=True):
-                spread = jnp.expand_dims(
-                    array, tuple(range(len(stack) - len(index), len(stack) - len(index) + surplus))
-                )
-                ref[(*index, ...)] = jnp.broadcast_to(spread, ref.shape[len(index) :])
-
-        return jax.tree.map(of_product, state), record if path in self._refs else None
+        selection = _Selection(
+            layer=tuple(level.position for level in weight.levels[:depth]),
+            surplus=tuple(range(depth, len(leading))),
+            repeats=groups if depth <= len(levels) else (),
+        )
+        record = functools.partial(self._record, path, selection) if path in self._refs else None
+        return _selected(state, selection), record
 
     def recorded(self) -> dict[str, ScalingState]:
         """The states after the call's calibrations."""
-        return {
-            path: dataclasses.replace(self._states[path], **_arrays([jax.freeze(ref) for ref in refs]))
-            for path, refs in self._refs.items()
-        }
+        return {path: self._latest(path) for path in self._refs}
+
+    def _latest(self, path: str) -> ScalingState:
+        state = self._states[path]
+        if state is None:
+            raise ValueError(f"The FP8 state has no entry for the weight {path!r}. Make it anew for this model.")
+        if path not in self._refs:
+            return state
+        scale, history = self._refs[path]
+        return dataclasses.replace(state, scale=scale[...], amax_history=history[...])
+
+    def _record(self, path: str, selection: _Selection, state: ScalingState) -> None:
+        """The inverse of `_selected`, into the weight's references."""
+        if selection.repeats:
+            state = collapsed(state, (0,))
+        depth = len(selection.layer)
+        for ref, array in zip(self._refs[path], (state.scale, state.amax_history), strict=True):
+            spread = jnp.expand_dims(array, tuple(axis - depth for axis in selection.surplus))
+            ref[(*selection.layer, ...)] = jnp.broadcast_to(spread, ref.shape[depth:])
+
+
+def _selected(state: ScalingState, selection: _Selection) -> ScalingState:
+    def select(array: jax.Array) -> jax.Array:
+        for position in selection.layer:
+            array = jax.lax.dynamic_index_in_dim(array, position, keepdims=False)
+        return jnp.broadcast_to(array, (*selection.repeats, *array.shape))
+
+    return jax.tree.map(select, collapsed(state, selection.surplus) if selection.surplus else state)
 
 
 def _may_measure(state: ScalingState) -> bool:
@@ -98,12 +136,6 @@ def _may_measure(state: ScalingState) -> bool:
     scope = current_scope()
     recipe = scope.recipe_for(state.recipe)
     return state.scale is not None and isinstance(recipe, DelayedScaling) and not (recipe.match_te or scope.calibrating)
-
-
-def _at(array: jax.Array, index: tuple[Any, ...]) -> jax.Array:
-    for position in index:
-        array = jax.lax.dynamic_index_in_dim(array, position, keepdims=False)
-    return array
 
 
 def collapsed(state: ScalingState, axes: Shape) -> ScalingState:
@@ -114,10 +146,6 @@ def collapsed(state: ScalingState, axes: Shape) -> ScalingState:
     smallest = jnp.where(state.is_set(), state.scale, jnp.inf).min(axes)
     scale = jnp.where(jnp.isinf(smallest), state.scale.min(axes), smallest)  # what is unset in all stays unset
     return ScalingState(state.recipe, scale, state.amax_history.max(axes), probe)
-
-
-def _arrays(arrays: Any) -> dict[str, Any]:
-    return dict(zip(("scale", "amax_history"), arrays, strict=True))
 
 
 def _common_start(a: Shape, b: Shape) -> Shape:

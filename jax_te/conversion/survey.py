@@ -1,12 +1,11 @@
 """Finding the products of a traced program, at any depth, without running it."""
 
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import jax.numpy as jnp
+from typing import NamedTuple
 
 from jax_te.backend import equations
-from jax_te.backend.equations import Body, Equation
+from jax_te.backend.equations import Atom, Body, Equation, Program, dtype_of, shape_of, size_of
 from jax_te.backend.labels import read_label
 from jax_te.conversion.origins import (
     PRODUCTS,
@@ -16,90 +15,148 @@ from jax_te.conversion.origins import (
     follow,
     has_two_weights,
     is_matrix,
-    shape_of,
-    size_of,
     weight_position,
 )
 from jax_te.products.dense import FLOAT_TYPES
 
-VECTOR, LOOKUP, TWO_WEIGHTS = "its weight is a vector", "it looks up rows", "it multiplies two weights"
+VECTOR = "its weight is a vector"
+LOOKUP = "it looks up rows"
+TWO_WEIGHTS = "it multiplies two weights"
 HARMLESS = (VECTOR, LOOKUP, TWO_WEIGHTS)  # FP8 would gain nothing
+CONVOLUTION = "it is a convolution"
 CLOSED_CALLS = {"custom_vjp_call": "it is inside a custom_vjp", "custom_vmap_call": "it is inside a custom_vmap"}
 _IN_GRADIENT = "it is in a gradient that the function takes itself; convert the loss, then differentiate"
 _MULTIPLYING = (*PRODUCTS, *equations.KERNELS)
-_ROWS_BY_GROUP = ((((1,), (1,)), ((), ())), (0,), (0,))
+_ROWS_BY_GROUP = ((((1,), (1,)), ((), ())), (0,), (0,))  # the dimension numbers of `jax.lax.ragged_dot`
 
 
-class Site(NamedTuple):
-    """A product or a kernel, with the scopes around it, how often it runs, and the call that shuts it in, if any."""
+class Place(NamedTuple):
+    """Where an equation stands.
 
-    equation: Equation
-    origins: Sequence[Origin]
+    Attributes:
+      scope: The named scopes and transformations around it.
+      repeats: How often it runs.
+      enclosure: Why nothing here can be replaced, if a call shuts it in.
+    """
+
     scope: str = ""
     repeats: int = 1
     enclosure: str | None = None
 
-    @property
-    def position(self) -> int | None:
-        """Which operand is the weight."""
-        position = weight_position(self.equation, self.origins)
-        if position is None or self.equation.primitive.name in PRODUCTS:
-            return position
-        return position if is_matrix(shape_of(self.equation.invars[position])) else None
+    def of(self, equation: Equation) -> "Place":
+        """The place of an equation of the program that stands here."""
+        return self._replace(scope=f"{self.scope}/{equations.scope_of(equation)}")
+
+    def repeated(self, times: int) -> "Place":
+        return self._replace(repeats=self.repeats * times)
+
+
+OUTERMOST = Place()
+
+
+class Site(NamedTuple):
+    """A product, a kernel or a call, with the origins of its operands."""
+
+    equation: Equation
+    origins: Sequence[Origin]
+    place: Place
 
     @property
-    def weight(self) -> Weight | None:
-        origin = None if self.position is None else self.origins[self.position]
-        return origin if isinstance(origin, Weight) else None
+    def kind(self) -> str:
+        return self.equation.primitive.name
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return read_label(self.place.scope)
 
     @property
     def is_ours(self) -> bool:
         """Whether it belongs to one of this library's own products or kernels."""
-        return "kind" in read_label(self.scope)
+        return "kind" in self.labels
 
-    def obstacle(self) -> str | None:
-        """Why this weight product cannot run in FP8."""
-        equation, kind, position = self.equation, self.equation.primitive.name, self.position
-        assert position is not None
-        if kind not in PRODUCTS:
-            return f"it is inside a {kind}"
-        if has_two_weights(equation, self.origins):
-            return TWO_WEIGHTS
-        if kind == "conv_general_dilated":
-            return "it is a convolution"
-        if kind == "dot_general":
-            contracted, batch = (axes[position] for axes in equation.params["dimension_numbers"])
-            shape = shape_of(equation.invars[position])
-            groups = contracted, [axis for axis in range(len(shape)) if axis not in (*contracted, *batch)]
-            if not all(shape) or not all(any(shape[axis] > 1 for axis in axes) for axes in groups):
-                return VECTOR
-            if self.origins[1 - position] is Data.ONE_HOT:
-                return LOOKUP
-        if "transpose(" in self.scope or "rematted_computation" in self.scope:
-            return _IN_GRADIENT
-        if kind == "ragged_dot_general" and not (position == 1 and _is_plain_ragged(equation)):
-            return "its ragged_dot is not of the form [rows, in] by [groups, in, out]"
-        for atom in (*equation.invars[:2], *equation.outvars):
-            if atom.aval.dtype not in FLOAT_TYPES:
-                return f"it multiplies in {jnp.dtype(atom.aval.dtype).name}"
-        return self.enclosure
+    @property
+    def is_in_backward_pass(self) -> bool:
+        return "transpose(" in self.place.scope
+
+    def with_weight(self) -> "WeightProduct | None":
+        """None unless one of its operands is a weight. For a kernel, that has to be a matrix."""
+        position = weight_position(self.equation, self.origins)
+        if position is None or not (self.kind in PRODUCTS or is_matrix(shape_of(self.equation.invars[position]))):
+            return None
+        weight = self.origins[position]
+        assert isinstance(weight, Weight)
+        return WeightProduct(self, position, weight)
 
     def operations(self) -> int:
-        """Its multiplications, each turn counted. A kernel is taken to be one product of its largest input."""
-        kind, params, operands = self.equation.primitive.name, self.equation.params, self.equation.invars
+        """Its multiplications, each turn counted."""
+        return self.operations_of_one_turn() * self.place.repeats
+
+    def operations_of_one_turn(self) -> int:
+        """A kernel is taken to be one product of its largest input."""
+        params, operands = self.equation.params, self.equation.invars
         result = max(self.equation.outvars, key=size_of)
-        if kind == "dot_general":
-            once = size_of(result)
-            for axis in params["dimension_numbers"][0][0]:
-                once *= shape_of(operands[0])[axis]
-        elif kind == "conv_general_dilated":
+        if self.kind == "dot_general":
+            contracted = params["dimension_numbers"][0][0]
+            return size_of(result) * math.prod(shape_of(operands[0])[axis] for axis in contracted)
+        if self.kind == "conv_general_dilated":
             features = shape_of(operands[1])[params["dimension_numbers"].rhs_spec[0]]
-            once = size_of(result) * size_of(operands[1]) // max(features, 1)
-        else:
-            inputs = [atom for atom, o in zip(operands, self.origins, strict=True) if not isinstance(o, Weight)]
-            first = operands[0] if kind in PRODUCTS else max(inputs or operands, key=size_of)
-            once = size_of(first) * (shape_of(result) or (1,))[-1]
-        return once * self.repeats
+            return size_of(result) * size_of(operands[1]) // max(features, 1)
+        inputs = [atom for atom, origin in zip(operands, self.origins, strict=True) if not isinstance(origin, Weight)]
+        rows = operands[0] if self.kind in PRODUCTS else max(inputs or operands, key=size_of)
+        return size_of(rows) * (shape_of(result) or (1,))[-1]
+
+
+class WeightProduct(NamedTuple):
+    """A site whose operand at `position` is `weight`."""
+
+    site: Site
+    position: int
+    weight: Weight
+
+    @property
+    def equation(self) -> Equation:
+        return self.site.equation
+
+    @property
+    def path(self) -> str:
+        return self.weight.paths[0]
+
+    @property
+    def input_atom(self) -> Atom:
+        return self.equation.invars[1 - self.position]
+
+    @property
+    def weight_atom(self) -> Atom:
+        return self.equation.invars[self.position]
+
+    def obstacle(self) -> str | None:
+        """Why it cannot run in FP8."""
+        site = self.site
+        if site.kind not in PRODUCTS:
+            return f"it is inside a {site.kind}"
+        if has_two_weights(site.equation, site.origins):
+            return TWO_WEIGHTS
+        if site.kind == "conv_general_dilated":
+            return CONVOLUTION
+        if site.kind == "dot_general" and self._weight_is_a_vector():
+            return VECTOR
+        if site.kind == "dot_general" and site.origins[1 - self.position] is Data.ONE_HOT:
+            return LOOKUP
+        if site.is_in_backward_pass or "rematted_computation" in site.place.scope:
+            return _IN_GRADIENT
+        if site.kind == "ragged_dot_general" and not (self.position == 1 and _is_plain_ragged(site.equation)):
+            return "its ragged_dot is not of the form [rows, in] by [groups, in, out]"
+        for atom in (*site.equation.invars[:2], *site.equation.outvars):
+            if dtype_of(atom) not in FLOAT_TYPES:
+                return f"it multiplies in {dtype_of(atom).name}"
+        return site.place.enclosure
+
+    def _weight_is_a_vector(self) -> bool:
+        contracted, batch = (axes[self.position] for axes in self.equation.params["dimension_numbers"])
+        shape = shape_of(self.weight_atom)
+        rows = math.prod(shape[axis] for axis in contracted)
+        columns = math.prod(size for axis, size in enumerate(shape) if axis not in (*contracted, *batch))
+        return 0 in shape or 1 in (rows, columns)
 
 
 def _is_plain_ragged(equation: Equation) -> bool:
@@ -109,20 +166,32 @@ def _is_plain_ragged(equation: Equation) -> bool:
     return _as_tuples(form) == _ROWS_BY_GROUP and ranks == [2, 3, 1] and equation.params["group_offset"] is None
 
 
-def _as_tuples(nest: Any) -> Any:
+def _as_tuples(nest: object) -> object:
     return tuple(map(_as_tuples, nest)) if isinstance(nest, Sequence) else nest
+
+
+def foreign_weight_products(sites: Sequence[Site]) -> list[WeightProduct]:
+    """The sites that take a weight, and are not this library's already."""
+    return [product for site in sites if (product := site.with_weight()) and not site.is_ours]
 
 
 def origins_inside(body: Body, origins: Sequence[Origin]) -> list[Origin]:
     return [Data.ACTIVATION if position is None else origins[position] for position in body.operands]
 
 
-def survey(program: Any, origins: Sequence[Origin], sites: list[Site], around: Site | None = None) -> list[Origin]:
+def sites_of(program: Program, origins: Sequence[Origin]) -> list[Site]:
+    """The products and kernels of a program whose inputs have these origins."""
+    sites: list[Site] = []
+    _survey(program, origins, sites, OUTERMOST)
+    return sites
+
+
+def _survey(program: Program, origins: Sequence[Origin], sites: list[Site], around: Place) -> list[Origin]:
     """The origins of a program's results. Its products are added to `sites`."""
     jaxpr = equations.opened(program)[0]
-    known = dict(zip(jaxpr.invars, origins, strict=True))
+    known: dict[Atom, Origin] = dict(zip(jaxpr.invars, origins, strict=True))
 
-    def read(atoms: Sequence[Any]) -> list[Origin]:
+    def read(atoms: Sequence[Atom]) -> list[Origin]:
         return [Data.INPUT if equations.is_literal(atom) else known.get(atom, Data.INPUT) for atom in atoms]
 
     for equation in jaxpr.eqns:
@@ -131,28 +200,28 @@ def survey(program: Any, origins: Sequence[Origin], sites: list[Site], around: S
     return read(jaxpr.outvars)
 
 
-def survey_equation(
-    equation: Equation, origins: Sequence[Origin], sites: list[Site], around: Site | None = None
-) -> list[Origin]:
+def survey_equation(equation: Equation, origins: Sequence[Origin], sites: list[Site], around: Place) -> list[Origin]:
     """The origins of an equation's results. It, or the products inside it, are added to `sites`."""
-    bodies, kind = equations.bodies(equation), equation.primitive.name
+    bodies = equations.bodies(equation)
     if not bodies and not equations.contains(equation, _MULTIPLYING):
         return follow(equation, origins)
-    around = around or Site(None, ())
-    site = around._replace(equation=equation, origins=origins, scope=f"{around.scope}/{equations.scope_of(equation)}")
-    if not bodies or "operands" in read_label(site.scope):  # an FP8 product of ours counts once, whatever is inside
+    site = Site(equation, origins, around.of(equation))
+    if not bodies or "operands" in site.labels:  # an FP8 product of ours counts once, whatever is inside
         if equations.contains(equation, _MULTIPLYING):
             sites.append(site)
-        return follow(equation, origins) if kind in PRODUCTS else [Data.ACTIVATION] * len(equation.outvars)
-    enclosure = around.enclosure or CLOSED_CALLS.get(kind)
-    site = site._replace(repeats=around.repeats * equations.repeats(equation), enclosure=enclosure)
-    results = [survey(body.program, origins_inside(body, origins), sites, site) for body in bodies]
-    if kind == "cond":
+        if site.kind in PRODUCTS and not site.is_ours:
+            return follow(equation, origins)
+        return [Data.ACTIVATION] * len(equation.outvars)
+    inside = site.place.repeated(equations.repeats(equation))
+    inside = inside._replace(enclosure=around.enclosure or CLOSED_CALLS.get(site.kind))
+    results = [_survey(body.program, origins_inside(body, origins), sites, inside) for body in bodies]
+    if site.kind == "cond":
         return [_either(choices) for choices in zip(*results, strict=True)]
     return results[-1]
 
 
 def _either(choices: Sequence[Origin]) -> Origin:
+    """The origin of a value that one of several branches makes."""
     weights = [origin for origin in choices if isinstance(origin, Weight)]
     if len(weights) == len(choices):
         return Weight(tuple(dict.fromkeys(path for weight in weights for path in weight.paths)))

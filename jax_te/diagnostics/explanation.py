@@ -15,6 +15,7 @@ from jax_te.backend.labels import read_label
 from jax_te.conversion import calls
 from jax_te.conversion.coverage import Coverage, WeightInfo, coverage_of
 
+Labels = dict[str, str]  # what `read_label` finds in an instruction's name
 _FP8_BACKENDS = ("cuBLASLt", "Mosaic GPU", "Triton", "cuDNN")
 _COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce", "all-to-all", "ragged-all-to-all", "collective-permute")
 
@@ -196,40 +197,73 @@ def _compiled_text(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
 
 def explain_text(text: str) -> Explanation:
     """The explanation of a compiled program's text."""
-    products: list[ProductInfo] = []
-    seen: dict[tuple[str, ...], dict[str, str]] = {}
-    found: set[tuple[str, ...]] = set()
+    instructions = list(hlo.instructions(text))
+    labelled = [(each, _labels(each)) for each in instructions if _collective_kind(each) is None]
+    return Explanation(_products(labelled), _kernels(labelled), collectives=_collectives(instructions))
+
+
+def _labels(instruction: hlo.Instruction) -> Labels:
+    return read_label(instruction.op_name or (instruction.fusion.op_name if instruction.fusion else ""))
+
+
+def _identity(labels: Labels) -> tuple[str, ...]:
+    """Equal for the instructions of one product or pass, and for those of its like in other layers."""
+    return tuple(labels.get(key, "") for key in ("kind", "role", "shape", "steps", "path"))
+
+
+def _is_mosaic(instruction: hlo.Instruction) -> bool:
+    return instruction.target.startswith("mosaic_gpu")
+
+
+def _products(labelled: Sequence[tuple[hlo.Instruction, Labels]]) -> tuple[ProductInfo, ...]:
+    products = []
+    ours: dict[tuple[str, ...], Labels] = {}
+    on_a_matrix_unit = set()
+    for instruction, labels in labelled:
+        is_ours = labels.get("kind") == "product"
+        if is_ours:
+            ours.setdefault(_identity(labels), {}).update(labels)
+        if backend := _product_backend(instruction, is_ours and _is_mosaic(instruction)):
+            on_a_matrix_unit.add(_identity(labels))
+            products.append(_describe(instruction, backend, labels))
+    for identity, labels in ours.items():  # XLA turns some small products into a multiplication and a sum
+        if identity not in on_a_matrix_unit and "operands" in labels:
+            reason = labels.get("reason", "too small for a matrix unit")
+            products.append(ProductInfo(labels["role"], _shape(labels), ("float32",) * 2, "emulation", True, reason))
+    return tuple(products)
+
+
+def _kernels(labelled: Sequence[tuple[hlo.Instruction, Labels]]) -> tuple[KernelInfo, ...]:
     kernels: dict[tuple[str, ...], KernelInfo] = {}
-    exchanges: Counter[tuple[str, str, tuple[int, ...]]] = Counter()
-    for instruction in hlo.instructions(text):
-        if (kind := instruction.opcode.removesuffix("-start")) in _COLLECTIVES:
-            for array in instruction.exchanged():
-                exchanges[kind, *array] += instruction.repeats
-            continue
-        fields = read_label(instruction.op_name or (instruction.fusion.op_name if instruction.fusion else ""))
-        identity = tuple(fields.get(key, "") for key in ("kind", "role", "shape", "steps", "path"))
-        is_mosaic, reason = instruction.target.startswith("mosaic_gpu"), fields.get("reason", "")
-        if fields.get("kind") == "product":
-            seen.setdefault(identity, {}).update(fields)
-        elif fields.get("kind") == "attention":
-            kernels[*identity, reason] = KernelInfo("attention", fields["path"], reason)
-        elif "kind" in fields and (is_mosaic or "reason" in fields):
-            name = " ".join(filter(None, (fields["kind"], fields.get("role"))))
-            name += f" ({fields['steps']})" if "steps" in fields else ""
-            kernel = KernelInfo(name, "Mosaic GPU" if is_mosaic else "XLA", reason)
-            kernels[dataclasses.astuple(kernel)] = kernel
-        if backend := _product_backend(instruction, is_mosaic and fields.get("kind") == "product"):
-            found.add(identity)
-            products.append(_describe(instruction, backend, fields))
-    for identity, fields in seen.items():  # XLA turns some small products into a multiplication and a sum
-        if identity not in found and "operands" in fields:
-            reason = fields.get("reason", "too small for a matrix unit")
-            products.append(ProductInfo(fields["role"], _shape(fields), ("float32",) * 2, "emulation", True, reason))
+    for instruction, labels in labelled:
+        kind = labels.get("kind")
+        reason = labels.get("reason", "")
+        if kind == "attention":
+            kernels[*_identity(labels), reason] = KernelInfo("attention", labels["path"], reason)
+        elif kind not in (None, "product") and (_is_mosaic(instruction) or "reason" in labels):
+            steps = f"({labels['steps']})" if "steps" in labels else None
+            name = " ".join(filter(None, (kind, labels.get("role"), steps)))
+            backend = "Mosaic GPU" if _is_mosaic(instruction) else "XLA"
+            kernels[name, backend, reason] = KernelInfo(name, backend, reason)
+    return tuple(kernels.values())
+
+
+def _collective_kind(instruction: hlo.Instruction) -> str | None:
+    kind = instruction.opcode.removesuffix("-start")
+    return kind if kind in _COLLECTIVES else None
+
+
+def _collectives(instructions: Sequence[hlo.Instruction]) -> tuple[CollectiveInfo, ...]:
+    counts: Counter[tuple[str, str, tuple[int, ...]]] = Counter()
+    for instruction in instructions:
+        if kind := _collective_kind(instruction):
+            for dtype, shape in instruction.exchanged():
+                counts[kind, dtype, shape] += instruction.repeats
     collectives = [
-        CollectiveInfo(*key, math.prod(key[2]) * np.dtype(key[1]).itemsize, n) for key, n in exchanges.items()
+        CollectiveInfo(kind, dtype, shape, math.prod(shape) * np.dtype(dtype).itemsize, count)
+        for (kind, dtype, shape), count in counts.items()
     ]
-    collectives.sort(key=lambda each: -each.bytes * each.count)
-    return Explanation(tuple(products), tuple(kernels.values()), collectives=tuple(collectives))
+    return tuple(sorted(collectives, key=lambda each: -each.bytes * each.count))
 
 
 def _product_backend(instruction: hlo.Instruction, is_our_kernel: bool) -> str | None:
@@ -243,18 +277,18 @@ def _product_backend(instruction: hlo.Instruction, is_our_kernel: bool) -> str |
     return "Triton" if "__triton" in fusion else "cuDNN" if "__cudnn" in fusion else "XLA"
 
 
-def _shape(fields: dict[str, str]) -> tuple[int, ...]:
-    return tuple(map(int, fields["shape"].split("x")))
+def _shape(labels: Labels) -> tuple[int, ...]:
+    return tuple(map(int, labels["shape"].split("x")))
 
 
-def _describe(instruction: hlo.Instruction, backend: str, fields: dict[str, str]) -> ProductInfo:
-    role = {"product": fields.get("role"), "attention": "attention"}.get(fields.get("kind", "")) or "other"
+def _describe(instruction: hlo.Instruction, backend: str, labels: Labels) -> ProductInfo:
+    role = {"product": labels.get("role"), "attention": "attention"}.get(labels.get("kind", "")) or "other"
     if backend == "Mosaic GPU":
-        shape = _shape(fields)
+        shape = _shape(labels)
         operands = tuple(operand.dtype for operand in instruction.operands if operand.dtype.startswith("float8"))[:2]
     else:
         shape, operands = instruction.product_shape(), tuple(operand.dtype for operand in instruction.operands[:2])
-    product = ProductInfo(role, shape, operands, backend, "operands" in fields, fields.get("reason", ""))
+    product = ProductInfo(role, shape, operands, backend, "operands" in labels, labels.get("reason", ""))
     return dataclasses.replace(product, backend="emulation") if product.wants_fp8 and not product.is_fp8 else product
 
 

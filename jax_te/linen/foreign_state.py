@@ -22,6 +22,7 @@ from jax_te.scaling.state import COLUMNS, GRAD_OUTPUT, INPUT, WEIGHT, ScalingSta
 _FLAX = {"input": INPUT, "kernel": WEIGHT, "output_grad": GRAD_OUTPUT}
 _TE = {"x": INPUT, "kernel": WEIGHT, "grad": GRAD_OUTPUT}
 _NAME = re.compile(r"(?:(input|kernel|output_grad|x|grad)(?:_([01]))?_)?(scale|amax_history)")
+Arrays = dict[tuple[str | None, str], np.ndarray]  # of one product, by operand and kind; ours name no operand
 _MLP_PRODUCTS = {None: (), "0": ("fc1",), "1": ("fc2",)}
 
 
@@ -80,9 +81,9 @@ def load_fp8_state(
     return with_states(variables, states | loaded)
 
 
-def _stored_products(stored: Mapping[str, Any]) -> dict[Path, dict[tuple[str | None, str], Any]]:
+def _stored_products(stored: Mapping[str, Any]) -> dict[Path, Arrays]:
     """The arrays of each product, by their operand and kind."""
-    products: dict[Path, dict[tuple[str | None, str], Any]] = defaultdict(dict)
+    products: dict[Path, Arrays] = defaultdict(dict)
     for collection in (OVERWRITTEN, "fp8_metas", COLLECTION):
         plain = serialization.to_state_dict(nn.meta.unbox(stored.get(collection, {})))
         for (*path, name), value in traverse_util.flatten_dict(plain).items():
@@ -105,18 +106,19 @@ def _renamed(path: Path, rename: Mapping[str, str]) -> Path:
     return path
 
 
-def _places(path: Path, ours: Mapping[Path, Any], arrays: Mapping[Any, Any]) -> Iterable[Path]:
+def _places(path: Path, ours: Mapping[Path, LayerState], arrays: Arrays) -> Iterable[Path]:
+    """Where a stored state may belong: at its own path, at its parent's, or at the one traced weight of either."""
     for layer in (path,) if (None, "scale") in arrays else (path, path[:-1]):
         yield layer
-        weights = [place for place, state in ours.items() if place[:-1] == layer and state.stack is not None]
+        weights = [place for place, state in ours.items() if place[:-1] == layer and state.is_traced]
         if len(weights) == 1:
             yield weights[0]
 
 
-def _converted(arrays: Mapping[Any, Any], target: LayerState, stack: Stack, source: Path) -> ScalingState:
+def _converted(arrays: Arrays, target: LayerState, stack: Stack, source: Path) -> ScalingState:
     recipe = target.recipe
     assert isinstance(recipe, DelayedScaling)
-    operands: Mapping[Any, int] = {None: 0} if (None, "scale") in arrays else _TE if ("x", "scale") in arrays else _FLAX
+    operands = _operands_of(arrays)
     if missing := [
         (name, kind) for name in operands for kind in ("scale", "amax_history") if (name, kind) not in arrays
     ]:
@@ -139,6 +141,13 @@ def _converted(arrays: Mapping[Any, Any], target: LayerState, stack: Stack, sour
     else:
         state = stored_scales.under_recipe(recipe, jnp.asarray(scale), jnp.asarray(history), {})
     return jax.tree.map(jnp.asarray, stack.from_front(state))
+
+
+def _operands_of(arrays: Arrays) -> Mapping[Any, int]:
+    """The column of each operand's name, for the library that wrote these arrays."""
+    if (None, "scale") in arrays:
+        return {None: 0}
+    return _TE if ("x", "scale") in arrays else _FLAX
 
 
 def _from_flax(recipe: DelayedScaling, history: np.ndarray) -> ScalingState:

@@ -4,9 +4,10 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 from flax.core import copy
 
-from jax_te.linen.state import COLLECTION, find_states, stacks_of, with_states
+from jax_te.linen.state import COLLECTION, States, Variables, find_states, stacks_of, with_states
 from jax_te.scaling import grad
 from jax_te.scaling.stacks import Stack
 from jax_te.scaling.state import ScalingState
@@ -49,34 +50,36 @@ def value_and_grad(
     shifted = tuple(position + 1 if position > 0 else position for position in positions)  # the state takes position 1
 
     @functools.wraps(fn)
-    def wrapped(variables: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def wrapped(variables: Variables, /, *args: object, **kwargs: object) -> tuple[Any, ...]:
         stored = find_states(variables)
         if wrt not in variables:
             raise ValueError(f"wrt={wrt!r} is not among the collections {list(variables)}.")
+        if statistics and not stored:
+            raise ValueError(f"Statistics need the {COLLECTION!r} collection that `init` returns, under any recipe.")
+        stacks = stacks_of(variables, stored)
+        paths = list(stored)
 
-        def holding(states: dict[str, ScalingState]) -> Any:
-            return with_states(variables, {path: old.holding(states["/".join(path)]) for path, old in stored.items()})
+        def describe(keys: jax.tree_util.KeyPath, _: ScalingState) -> tuple[str, Stack]:
+            path = paths[keys[0].idx]
+            return "/".join(path[:-1]) or "model", stacks.get(path, Stack())
 
-        def call(params: Any, states: dict[str, ScalingState], *args: Any) -> Any:
+        def holding(states: list[ScalingState]) -> Variables:
+            return with_states(variables, {path: stored[path].holding(states[n]) for n, path in enumerate(paths)})
+
+        def call(params: object, states: list[ScalingState], *args: object) -> object:
             return fn(copy(holding(states), {wrt: params}), *args, **kwargs)
 
-        states = {"/".join(path): old.read() for path, old in stored.items()} or {"": ScalingState(None)}
-        stacks = stacks_of(variables, stored)
-        layers = {"/".join(path): ("/".join(path[:-1]) or "model", stacks.get(path, Stack())) for path in stored}
-        gradient = grad.differentiate(
-            call, has_aux, shifted, statistics, lambda path, _: layers.get(path[0].key, ("", Stack()))
-        )
+        states = [state.read() for state in stored.values()] or [ScalingState(None)]  # the driver asks for one
+        gradient = grad.differentiate(call, has_aux, shifted, statistics, describe)
         value, grads, states, *figures = gradient(variables[wrt], states, *args)
-        if not stored and statistics:
-            raise ValueError(f"Statistics need the {COLLECTION!r} collection that `init` returns, under any recipe.")
         return value, grads[0] if isinstance(argnums, int) else grads, holding(states), *figures
 
     return wrapped
 
 
 def calibrate(
-    fn: Callable[..., Any], variables: Mapping[str, Any], *args: Any, has_aux: bool = False, wrt: str = "params"
-) -> Any:
+    fn: Callable[..., Any], variables: Mapping[str, Any], *args: object, has_aux: bool = False, wrt: str = "params"
+) -> Variables:
     """Set delayed scales before training. Only `DelayedScaling(match_te=True)` needs this. See `te.calibrate`.
 
     Args:
@@ -99,7 +102,7 @@ def calibrate(
     if not find_states(variables):
         return variables
 
-    def advanced(*args: Any) -> Any:
+    def advanced(*args: object) -> States:
         return find_states(value_and_grad(fn, has_aux, wrt=wrt)(*args)[2])
 
     return with_states(variables, grad.calibration(advanced, variables, *args))

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import inspect
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,21 @@ from flax import linen as nn
 from flax import nnx
 
 from jax_te import nnx as tenn
-from jax_te.linen.state import Path, get_nested, layer_state, precision_for, put_nested, recipe_of_conversion
+from jax_te.linen.context import recipe_for
+from jax_te.linen.state import Path, get_nested, layer_state, precision_for, put_nested
 from jax_te.nnx.arguments import UNSUPPORTED
-from jax_te.nnx.scaling import ProbeVariable, find_scalings, scaling_of, single_shape, stacks_of
+from jax_te.nnx.scaling import ProbeVariable, Scaling, find_scalings, scaling_of, single_shape, stacks_of
+from jax_te.scaling.state import ScalingState
+
+Place = tuple[str, Path]  # of a Linen variable: its collection and its path
+
+
+class _Lent(NamedTuple):
+    """A Linen state that an NNX layer holds for one call, and the function that stores its calibration."""
+
+    scaling: Scaling
+    state: ScalingState
+    record: Callable[[ScalingState], None]
 
 
 class _Layer(nn.Module):
@@ -42,40 +55,49 @@ class _Layer(nn.Module):
         """Takes the arguments of the NNX layer's call."""
         build = functools.partial(self._build, args[0] if args else kwargs.get("x"))
         layer = nnx.eval_shape(lambda: build(jax.random.key(0)))
-        initializing = self.is_initializing()
-        if initializing and not all(get_nested(self, *place) is not None for place in _variables(layer)):
+        variables = _variables(layer)
+        if self.is_initializing() and any(get_nested(self, *place) is None for place in variables):
             for place, variable in _variables(build(self.make_rng("params"))).items():
                 put_nested(self, *place, variable.get_value())
-        variables = _variables(layer)
         values = {place: self._stored(*place, variable) for place, variable in variables.items()}
         for place, variable in variables.items():
             variable.set_raw_value(values[place])
+        lent_states = self._lend_states(layer)
+        self._set_modes(layer)
 
-        calibrations, stacks = [], stacks_of(layer)
-        kernels = {id(scaling_of(part)): single_shape(part) for _, part in nnx.iter_modules(layer)}
+        with precision_for(self):
+            output = layer(*args, **kwargs)  # type: ignore[operator]
+
+        for lent in lent_states:
+            if (after := lent.scaling.read()).scale is not lent.state.scale:
+                lent.record(after)
+        for place, variable in variables.items():
+            if variable.get_raw_value() is not values[place] and not self.is_initializing():
+                put_nested(self, *place, variable.get_raw_value())
+        return output
+
+    @nn.nowrap
+    def _lend_states(self, layer: nnx.Module) -> list[_Lent]:
+        stacks = stacks_of(layer)
+        kernel_shapes = {id(scaling_of(part)): single_shape(part) for _, part in nnx.iter_modules(layer)}
+        lent = []
         for path, scaling in find_scalings(layer):
+            recipe = scaling.recipe or recipe_for(self, *_names(path[:-1]))
             experts = stacks[id(scaling)].shape
-            recipe = scaling.recipe or recipe_of_conversion.get()(self, _names(path[:-1]))
-            state, record = layer_state(self, _names(path), recipe, kernels[id(scaling)], experts)
+            state, record = layer_state(self, _names(path), recipe, kernel_shapes[id(scaling)], experts)
             scaling.write(state)
             scaling.probe = nnx.data(None if state.probe is None else ProbeVariable(state.probe))
-            calibrations.append((scaling, state, record))
+            lent.append(_Lent(scaling, state, record))
+        return lent
+
+    @nn.nowrap
+    def _set_modes(self, layer: nnx.Module) -> None:
         for _, part in nnx.iter_modules(layer):
             if isinstance(part, tenn.ops.Dropout):
                 part.deterministic = getattr(self, "deterministic", False)
                 part.rngs = nnx.static(lambda: self.make_rng("dropout"))  # type: ignore[assignment]
-            elif isinstance(part, tenn.GroupBatchNorm) and initializing:
+            elif isinstance(part, tenn.GroupBatchNorm) and self.is_initializing():
                 part.use_running_average = True  # `init` needs no mesh, and leaves the statistics at their start
-
-        with precision_for(self):
-            output = layer(*args, **kwargs)  # type: ignore[operator]
-        for scaling, state, record in calibrations:
-            if (after := scaling.read()).scale is not state.scale:
-                record(after)
-        for place, variable in variables.items():
-            if variable.get_raw_value() is not values[place] and not initializing:
-                put_nested(self, *place, variable.get_raw_value())
-        return output
 
     @nn.nowrap
     def _build(self, x: Any, key: jax.Array) -> nnx.Module:
@@ -98,11 +120,11 @@ class _Layer(nn.Module):
         return jnp.asarray(value)
 
 
-def _names(path: tuple[Any, ...]) -> Path:
+def _names(path: tuple[object, ...]) -> Path:
     return tuple(map(str, path))
 
 
-def _variables(layer: nnx.Module) -> dict[tuple[str, Path], nnx.Variable]:
+def _variables(layer: nnx.Module) -> dict[Place, nnx.Variable]:
     """The layer's parameters and statistics, by Linen collection and path."""
     return {
         ("params" if isinstance(node, nnx.Param) else "batch_stats", _names(path)): node

@@ -1,7 +1,6 @@
 """FP8 state as Linen variables."""
 
 import contextlib
-import contextvars
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import jax
 from flax import linen as nn
 from flax import serialization, struct, traverse_util
-from flax.core import copy, pop
+from flax.core import copy
 
 from jax_te.conversion.coverage import listed
 from jax_te.recipes import DelayedScaling, Recipe, check_recipe
@@ -19,14 +18,12 @@ from jax_te.scaling.state import ScalingState
 
 COLLECTION = "fp8"
 OVERWRITTEN = "_overwrite_with_gradient"  # `TrainState` replaces this collection by its gradient
+STATE_NAME = "scaling"  # of each product's variable
 Path = tuple[str, ...]
+Variables = Any  # a dict or a `FrozenDict` of collections, whose own types Flax does not state
 
 # True inside the `init` or `apply` of a converted model, which moves state into and out of "params".
 may_borrow_params = jax.make_user_context(False)
-# From a layer of ours that has no recipe to the one that a converted model around it gives it, or None.
-recipe_of_conversion: contextvars.ContextVar[Callable[[nn.Module, Path], Recipe | None]] = contextvars.ContextVar(
-    "recipe_of_conversion", default=lambda module, path: None
-)
 
 
 @struct.dataclass
@@ -35,9 +32,9 @@ class LayerState:
 
     Attributes:
       initial_recipe: The module's recipe at `init`, to tell a call of `set_recipe` from a change of the module.
-      kernel_ndim, kernel_shape: Those of one layer's kernel, as far as known. Any more axes belong to a stack.
       with_params: The layer is inside a transform, such as `nn.scan`, that lifts "params" but not our collection. For
         the time of a call its state lies among the parameters.
+      kernel_shape: That of one layer's kernel, with None for sizes that are not known. More axes belong to a stack.
       stack: Only for a weight by which a module multiplies in code of its own: the state's leading axes.
     """
 
@@ -46,10 +43,17 @@ class LayerState:
     probe: Any
     recipe: Recipe | None = struct.field(pytree_node=False)
     initial_recipe: Recipe | None = struct.field(pytree_node=False)
-    kernel_ndim: int = struct.field(pytree_node=False)
     with_params: bool = struct.field(pytree_node=False)
-    kernel_shape: tuple[int | None, ...] | None = struct.field(pytree_node=False, default=None)
+    kernel_shape: tuple[int | None, ...] = struct.field(pytree_node=False)
     stack: tuple[int, ...] | None = struct.field(pytree_node=False, default=None)
+
+    @property
+    def is_traced(self) -> bool:
+        return self.stack is not None
+
+    @property
+    def kernel_ndim(self) -> int:
+        return len(self.kernel_shape)
 
     def read(self) -> ScalingState:
         return ScalingState(self.recipe, self.scale, self.amax_history, self.probe)
@@ -58,16 +62,19 @@ class LayerState:
         return self.replace(**vars(state))  # type: ignore[attr-defined]
 
 
+States = dict[Path, LayerState]
+
+
 class StatesWithOwnProducts(dict[str, Any]):
     """The collection of a model with traced weights. `flax.serialization` can fill it from a run that had none."""
 
 
 def _restore(target: StatesWithOwnProducts, stored: dict[str, Any]) -> StatesWithOwnProducts:
-    found = traverse_util.flatten_dict(stored, is_leaf=lambda path, _: path[-1:] == ("scaling",))
+    found = traverse_util.flatten_dict(stored, is_leaf=lambda path, _: path[-1:] == (STATE_NAME,))
     fresh = {
         path: serialization.to_state_dict(state)
         for path, state in traverse_util.flatten_dict(target).items()
-        if getattr(state, "stack", None) is not None and path not in found
+        if getattr(state, "is_traced", False) and path not in found
     }
     if fresh:
         warnings.warn(
@@ -120,9 +127,7 @@ def layer_state(
                 f"variable_axes={{'params': 0, {COLLECTION!r}: 0}}."
             )
         fresh = ScalingState.create(recipe, shape)
-        stored = LayerState(
-            fresh.scale, fresh.amax_history, None, recipe, recipe, len(kernel_shape), borrows, kernel_shape
-        )
+        stored = LayerState(fresh.scale, fresh.amax_history, None, recipe, recipe, borrows, kernel_shape)
         if creates:
             put_nested(module, "params" if borrows else COLLECTION, path, stored)
     check_restored(stored, where)
@@ -135,10 +140,14 @@ def layer_state(
     def record(state: ScalingState) -> None:
         collection = "params" if stored.with_params else COLLECTION
         if not module.is_mutable_collection(collection):
-            raise ValueError(f"Calibration updates the FP8 state: call apply(..., mutable={COLLECTION!r}).")
+            raise not_mutable_error()
         put_nested(module, collection, path, stored.holding(state))
 
     return stored.read(), record
+
+
+def not_mutable_error() -> ValueError:
+    return ValueError(f"Calibration updates the FP8 state: call apply(..., mutable={COLLECTION!r}).")
 
 
 def needs_stored_state(recipe: Recipe | None) -> bool:
@@ -151,7 +160,7 @@ def precision_for(module: nn.Module) -> contextlib.AbstractContextManager[None]:
     return autocast(enabled=False) if module.is_initializing() else contextlib.nullcontext()
 
 
-def check_restored(stored: Any, where: str) -> None:
+def check_restored(stored: object, where: str) -> None:
     if not isinstance(stored, LayerState):
         raise TypeError(
             f"The FP8 state at {where} is a {type(stored).__name__}, which has lost its recipe. Restore a checkpoint "
@@ -159,7 +168,7 @@ def check_restored(stored: Any, where: str) -> None:
         )
 
 
-def find_states(variables: Any) -> dict[Path, LayerState]:
+def find_states(variables: Variables) -> States:
     """The states in the variables of a model, by path."""
     if not isinstance(variables, Mapping) or not {"params", COLLECTION} & set(variables):
         raise TypeError(
@@ -172,41 +181,40 @@ def find_states(variables: Any) -> dict[Path, LayerState]:
     return states
 
 
-def collection_of(variables: Any) -> str:
+def collection_of(variables: Variables) -> str:
     """The name under which these variables hold their FP8 state."""
     overwritten = traverse_util.flatten_dict(variables.get(OVERWRITTEN, {})).values()
     is_ours = COLLECTION not in variables and any(isinstance(each, LayerState) for each in overwritten)
     return OVERWRITTEN if is_ours else COLLECTION
 
 
-def with_states(variables: Any, states: Mapping[Path, LayerState], like: Any = None) -> Any:
-    """A copy of `variables` that holds these states, in a collection of the same type as before, or as `like`."""
+def with_states(variables: Variables, states: States) -> Variables:
+    """A copy of `variables` that holds these states, in the place of its own."""
     name = collection_of(variables)
-    is_special = isinstance(variables.get(name) if like is None else like, StatesWithOwnProducts)
-    collection = (StatesWithOwnProducts if is_special else dict)(traverse_util.unflatten_dict(states))
-    return copy(variables, {name: collection} if states else {})
+    return copy(variables, {name: as_collection(states, like=variables.get(name))} if states else {})
 
 
-def renamed(variables: Any, old: str, new: str) -> Any:
-    if old == new or old not in variables:
-        return variables
-    rest, collection = pop(variables, old)
-    return copy(rest, {new: collection})
+def as_collection(states: States, like: object = None) -> dict[str, object]:
+    """The states as a nested dict. It has the type of the collection that it replaces, so that a loop's carry fits."""
+    has_traced = any(state.is_traced for state in states.values())
+    is_special = has_traced if like is None else isinstance(like, StatesWithOwnProducts)
+    return (StatesWithOwnProducts if is_special else dict)(traverse_util.unflatten_dict(states))
 
 
-def stacks_of(variables: Any, states: Mapping[Path, LayerState]) -> dict[Path, Stack]:
+def stacks_of(variables: Variables, states: States) -> dict[Path, Stack]:
     """The stack of each state that has arrays, or a kernel among the parameters, to show it."""
     params = traverse_util.flatten_dict(nn.meta.unbox(variables.get("params", {})))
-    own = {path: Stack(s.stack, (0,) * len(s.stack)) for path, s in states.items() if s.stack is not None}
-    return own | {
-        path: Stack.of(state.read(), shape, state.kernel_shape or (None,) * state.kernel_ndim)
-        for path, state in states.items()
-        if path not in own
-        if (shape := getattr(params.get((*path[:-1], "kernel")), "shape", None)) or state.scale is not None
-    }
+    stacks = {}
+    for path, state in states.items():
+        kernel_shape = getattr(params.get((*path[:-1], "kernel")), "shape", None)
+        if state.stack is not None:
+            stacks[path] = Stack(state.stack, (0,) * len(state.stack))
+        elif kernel_shape or state.scale is not None:
+            stacks[path] = Stack.of(state.read(), kernel_shape, state.kernel_shape)
+    return stacks
 
 
-def set_recipe(variables: Mapping[str, Any], recipe: Recipe | None) -> Any:
+def set_recipe(variables: Mapping[str, Any], recipe: Recipe | None) -> Variables:
     """Give every FP8 layer another recipe. Call it outside `jit`; steps retrace by themselves.
 
     From one `DelayedScaling` to another, the scales follow the new format, and the history keeps its newest

@@ -1,75 +1,32 @@
 """Turning an ordinary NNX model into an FP8 one."""
 
+import dataclasses
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
 
-import jax
-import jax.numpy as jnp
 from flax import nnx
-from flax.nnx.nn.dtypes import promote_dtype
 
-from jax_te.backend.tabulation import own_call
+from jax_te.conversion.control_flow import Ends
 from jax_te.conversion.coverage import without_indices
-from jax_te.conversion.function import checked_ends
-from jax_te.nnx.layers.linear import DEFAULT_RECIPE, compute_dtype
+from jax_te.nnx import hooks
+from jax_te.nnx.layers.linear import DEFAULT_RECIPE
 from jax_te.nnx.models.config import LanguageModelConfig, layer_kind, stacked_layers
-from jax_te.nnx.own_products import multiplies_in_hook_alone, trace_methods
-from jax_te.nnx.scaling import Scaling, WeightScaling, dotted, scaling_of, stack_of, stacks_of, weight_scalings
-from jax_te.nnx.weight_search import CONTAINERS, WITH_HOOKS, Path, is_ours, obstacle_of, own_matrices, stack_axes
-from jax_te.products.dot import einsum_product, general_product
+from jax_te.nnx.own_products import trace_methods
+from jax_te.nnx.scaling import Path, Scaling, WeightScaling, dotted, scaling_of, stacks_of, weight_scalings
+from jax_te.nnx.weight_search import CONTAINERS, is_ours, obstacle_of, own_matrices, stack_axes
 from jax_te.recipes import Recipe, check_recipe
 
 Model = TypeVar("Model", bound=nnx.Module)
-FLAX_CALLS = tuple(cls.__call__ for cls in (*WITH_HOOKS, nnx.LoRALinear))
-
-
-class DotGeneral(Scaling):
-    """Stands in for a Flax layer's `dot_general`."""
-
-    def __call__(
-        self,
-        lhs: jax.Array,
-        rhs: Any,
-        dimension_numbers: jax.lax.DotDimensionNumbers,
-        precision: Any = None,
-        preferred_element_type: Any = None,
-        out_sharding: Any = None,
-    ) -> jax.Array:
-        dtype = preferred_element_type or lhs.dtype
-        y = general_product(lhs, self.product(rhs, precision), dimension_numbers, dtype, out_sharding)
-        return self.adapter.after_dot_general(lhs, y, dimension_numbers) if self.adapter else y
-
-
-class Einsum(Scaling):
-    """Stands in for a Flax layer's `einsum_op`."""
-
-    def __call__(
-        self,
-        subscripts: str,
-        lhs: jax.Array,
-        rhs: Any,
-        precision: Any = None,
-        preferred_element_type: Any = None,
-        out_sharding: Any = None,
-    ) -> jax.Array:
-        dtype = preferred_element_type or lhs.dtype
-        y = einsum_product(subscripts, lhs, self.product(rhs, precision), dtype, out_sharding)
-        return self.adapter.after_einsum(lhs, y, subscripts, rhs.shape) if self.adapter else y
-
-
-def promote_all_but_kernel(args: tuple[Any, Any, Any], /, *, dtype: Any = None) -> tuple[Any, Any, Any]:
-    """Flax's promotion, less the copy of the kernel, which is quantized straight from its own type."""
-    x, kernel, bias = args
-    dtype = compute_dtype(dtype, jnp.asarray(x), kernel, bias)
-    return jnp.asarray(x, dtype), kernel, None if bias is None else bias.astype(dtype)
+Where = Callable[[str, nnx.Module], bool]
+_EXCLUDED = "excluded by `where`"
 
 
 def convert(
     model: Model,
     recipe: Recipe | None = DEFAULT_RECIPE,
-    where: Callable[[str, nnx.Module], bool] | None = None,
+    where: Where | None = None,
     *,
     verbose: bool = True,
     keep_first: int = 0,
@@ -86,6 +43,8 @@ def convert(
       model: Any NNX module, stacked layers included.
       recipe: How to scale.
       where: Takes a layer's dotted path, such as "blocks.0.mlp.up", and the layer; returns whether to convert it.
+        By default all are converted but routers, sums of fewer than four terms, and products that ask for the highest
+        precision.
       verbose: Print what was converted, and which other layers with weight matrices stay in high precision.
       keep_first, keep_last: How many layers at the start and at the end of a stack that the model scans stay in high
         precision.
@@ -104,93 +63,137 @@ def convert(
     if not isinstance(model, nnx.Module):
         raise TypeError(f"tenn.convert takes an NNX module, not {type(model).__name__}. For Linen, see jax_te.linen.")
     check_recipe(recipe)
-    ends, modules = checked_ends(keep_first, keep_last), dict(nnx.iter_modules(model))
-    chosen, left = _choose(modules, where)
-    idle = _choose_idle(modules, where, left)
+    ends = Ends.checked(keep_first, keep_last)
+    modules = dict(nnx.iter_modules(model))
     if any(ends) and (ours := [path for path, layer in modules.items() if is_ours(layer) and scaling_of(layer)]):
         raise ValueError(
             f"keep_first and keep_last cannot reach jax_te's own layers, such as {dotted(ours[0])}. Build the first "
             "and last layers outside the stack, and leave them out with where=."
         )
-    hooked, traced = [], []
+    conversion = _Conversion(modules, recipe, where)
+    # Every choice comes first, so that an error in `where` leaves the model as it was.
+    layers = conversion.choose_layers()
+    idle = conversion.choose_products_without_recipe()
     stacks = stacks_of(model)
     for name, scaling in idle.items():
-        hooked.append(name)
         scaling.write(stacks[id(scaling)].with_recipe(scaling.read(), recipe))
-    for path, layer in chosen.items():
-        weights = own_matrices(layer)
-        if isinstance(layer, WITH_HOOKS) and not hasattr(layer, "qwix_path"):  # Qwix must still see the product
-            hooked.append(dotted(path) or type(layer).__name__)
-            _hook(layer, recipe, is_stock := own_call(type(layer)) in FLAX_CALLS or multiplies_in_hook_alone(layer))
-            if not is_stock:
-                trace_methods(layer, (0, 0))
-            weights.pop(("kernel",), None)
-        around = [modules[path[:length]] for length in range(len(path) + 1) if path[:length] in modules]
-        for name, weight in weights.items():
-            traced.append(dotted((*path, *name)))
-            scaling = WeightScaling(name, weight.ndim, stack_axes(around, weight))
-            scaling.write(scaling.stack_in(layer).with_recipe(scaling.read(), recipe))
-            setattr(layer, "_".join(map(str, (*name, "scaling"))), nnx.data(scaling))
-        for module in around if weights else ():
-            if not isinstance(module, CONTAINERS) and not is_ours(module):
-                trace_methods(module, (0, 0))
+        conversion.converted.append(name)
+    for path in layers:
+        conversion.convert_layer(path)
     if any(ends):
         trace_methods(model, ends)
-    if not chosen and not idle:
+    if not conversion.converted and not conversion.traced:
         warnings.warn("tenn.convert found no layer with a weight matrix left to convert.", stacklevel=2)
     if verbose:
-        if hooked or not traced:
-            print(f"Converted to {recipe} ({len(hooked)}): {_summary(hooked)}")
-        if traced:
-            print(f"Converted to {recipe} wherever a method multiplies by them ({len(traced)}): {_summary(traced)}")
-        for reason, paths in left.items():
-            print(f"Not converted, {reason} ({len(paths)}): {_summary(paths)}")
+        print(conversion.report())
     return model
 
 
-def _choose(modules: dict[Path, Any], where: Any) -> tuple[dict[Path, Any], dict[str, list[str]]]:
-    """The modules to convert, and by the reason those with weight matrices that are left."""
-    chosen, left = {}, defaultdict(list)
-    for path, layer in modules.items():
-        name = dotted(path) or type(layer).__name__
-        if not (isinstance(layer, WITH_HOOKS) or own_matrices(layer)) or _scalings_without_recipe(layer):
-            continue
-        if where is not None and not where(dotted(path), layer):
-            left["excluded by `where`"].append(name)
-        elif scaling_of(layer) is not None or weight_scalings(layer):
-            left["already an FP8 layer; set_recipe changes its recipe"].append(name)
-        elif path and is_ours(modules.get(path[:-1])) and (path[-1] == "router" or isinstance(layer, nnx.Embed)):
-            left["jax_te's layers keep routers and embeddings in high precision"].append(name)
-        elif reason := obstacle_of(layer):
-            left[reason].append(name)
-            if isinstance(layer, WITH_HOOKS):
-                warnings.warn(f"{name} stays in high precision: {reason}.", stacklevel=3)
-        else:
-            chosen[path] = layer
-    return chosen, left
+@dataclasses.dataclass
+class _Conversion:
+    """One call of `convert`, and the names that it reports.
 
+    Attributes:
+      modules: All modules of the model, by path.
+      converted: The layers whose product is now FP8.
+      traced: The weights whose products are found by tracing.
+      left: By the reason, the layers with weight matrices that stay in high precision.
+    """
 
-def _choose_idle(modules: dict[Path, Any], where: Any, left: dict[str, list[str]]) -> dict[str, Scaling]:
-    """The products that have a place for a recipe but none yet, by name. Those that stay so are added to `left`."""
-    chosen = {}
-    in_bf16 = _stacks_in_bf16(modules)
-    for path, layer in modules.items():
-        for attribute, scaling in _scalings_without_recipe(layer).items():
-            is_head = attribute == "head_scaling"
-            own_path = dotted((*path, "head") if is_head else path)
-            name = own_path or type(layer).__name__
-            if any(path[: len(stack)] == stack for stack in in_bf16):
-                left["the config keeps the first or last layers in high precision"].append(name)
-            elif where is not None and not where(own_path, layer):
-                left["excluded by `where`"].append(name)
+    modules: Mapping[Path, nnx.Module]
+    recipe: Recipe | None
+    where: Where | None
+    converted: list[str] = dataclasses.field(default_factory=list)
+    traced: list[str] = dataclasses.field(default_factory=list)
+    left: dict[str, list[str]] = dataclasses.field(default_factory=lambda: defaultdict(list))
+
+    def choose_layers(self) -> list[Path]:
+        """The modules with weight matrices that are to get a state."""
+        chosen = []
+        for path, layer in self.modules.items():
+            has_weights = isinstance(layer, hooks.FlaxLinear) or own_matrices(layer)
+            if not has_weights or _scalings_without_recipe(layer):
+                continue
+            if reason := self._reason_to_leave(path, layer):
+                self.left[reason].append(_name(path, layer))
             else:
-                chosen[".".join(filter(None, (name, *map(str, getattr(scaling, "weight", ())))))] = scaling
-    return chosen
+                chosen.append(path)
+        return chosen
+
+    def _reason_to_leave(self, path: Path, layer: nnx.Module) -> str | None:
+        if self._excludes(path, layer):
+            return _EXCLUDED
+        if scaling_of(layer) is not None or weight_scalings(layer):
+            return "already an FP8 layer; set_recipe changes its recipe"
+        if path and is_ours(self.modules.get(path[:-1])) and (path[-1] == "router" or isinstance(layer, nnx.Embed)):
+            return "jax_te's layers keep routers and embeddings in high precision"
+        obstacle = obstacle_of(layer)
+        if obstacle and isinstance(layer, hooks.FlaxLinear):
+            warnings.warn(f"{_name(path, layer)} stays in high precision: {obstacle}.", stacklevel=4)
+        return obstacle
+
+    def choose_products_without_recipe(self) -> dict[str, Scaling]:
+        """The products that have a state but no recipe, and are to get one, by name."""
+        chosen = {}
+        in_bf16 = _stacks_in_bf16(self.modules)
+        for path, layer in self.modules.items():
+            for attribute, scaling in _scalings_without_recipe(layer).items():
+                own_path = (*path, "head") if attribute == "head_scaling" else path
+                if any(path[: len(stack)] == stack for stack in in_bf16):
+                    self.left["the config keeps the first or last layers in high precision"].append(dotted(path))
+                elif self._excludes(own_path, layer):
+                    self.left[_EXCLUDED].append(_name(own_path, layer))
+                else:
+                    weight = scaling.weight if isinstance(scaling, WeightScaling) else ()
+                    chosen[_name((*own_path, *weight), layer)] = scaling
+        return chosen
+
+    def _excludes(self, path: Path, layer: nnx.Module) -> bool:
+        return self.where is not None and not self.where(dotted(path), layer)
+
+    def convert_layer(self, path: Path) -> None:
+        layer = self.modules[path]
+        weights = own_matrices(layer)
+        if isinstance(layer, hooks.FlaxLinear) and not hasattr(layer, "qwix_path"):  # Qwix must still see the product
+            self._hook(path, layer)
+            weights.pop(("kernel",), None)
+        if not weights:
+            return
+        around = [self.modules[path[:length]] for length in range(len(path) + 1) if path[:length] in self.modules]
+        for name, weight in weights.items():
+            scaling = WeightScaling(name, weight.ndim, stack_axes(around, weight), self.where is not None)
+            scaling.write(scaling.stack_in(layer).with_recipe(scaling.read(), self.recipe))
+            setattr(layer, "_".join(map(str, (*name, "scaling"))), nnx.data(scaling))
+            self.traced.append(dotted((*path, *name)))
+        for module in around:
+            if not isinstance(module, CONTAINERS) and not is_ours(module):
+                trace_methods(module, Ends())
+
+    def _hook(self, path: Path, layer: hooks.FlaxLinear) -> None:
+        is_selected = self.where is not None
+        reason = None if is_selected else hooks.why_delicate(dotted(path[-1:]), layer)
+        (self.left[reason] if reason else self.converted).append(_name(path, layer))
+        if hooks.multiplies_in_hook_alone(layer):
+            hooks.leave_kernel_uncast(layer)
+        else:
+            trace_methods(layer, Ends())
+        hooks.install(layer, self.recipe, is_selected=is_selected, is_spared=reason is not None)
+
+    def report(self) -> str:
+        groups = {f"Converted to {self.recipe}": self.converted} if self.converted or not self.traced else {}
+        if self.traced:
+            groups[f"Converted to {self.recipe} wherever a method multiplies by them"] = self.traced
+        groups |= {f"Not converted, {reason}": names for reason, names in self.left.items()}
+        return "\n".join(f"{title} ({len(names)}): {_summary(names)}" for title, names in groups.items())
 
 
-def _stacks_in_bf16(modules: dict[Path, Any]) -> list[Path]:
+def _name(path: Path, layer: nnx.Module) -> str:
+    return dotted(path) or type(layer).__name__
+
+
+def _stacks_in_bf16(modules: Mapping[Path, nnx.Module]) -> list[Path]:
     """The stacks that `first_layers_in_bf16` and `last_layers_in_bf16` cover, in any language model."""
-    stacks = []
+    stacks: list[Path] = []
     for path, module in modules.items():
         config = getattr(module, "config", None)
         if isinstance(config, LanguageModelConfig):
@@ -202,14 +205,6 @@ def _stacks_in_bf16(modules: dict[Path, Any]) -> list[Path]:
 def _scalings_without_recipe(layer: nnx.Module) -> dict[str, Scaling]:
     """The states of the layer's own products that could be FP8, and are not, by their attribute."""
     return {name: child for name, child in vars(layer).items() if isinstance(child, Scaling) and child.recipe is None}
-
-
-def _hook(layer: Any, recipe: Recipe | None, is_stock: bool) -> None:
-    name, hook = ("einsum_op", Einsum(None)) if isinstance(layer, nnx.Einsum) else ("dot_general", DotGeneral(None))
-    hook.write(stack_of(layer).with_recipe(hook.read(), recipe))
-    setattr(layer, name, nnx.data(hook))
-    if is_stock and layer.promote_dtype is promote_dtype:
-        layer.promote_dtype = promote_all_but_kernel
 
 
 def _summary(paths: Iterable[str]) -> str:

@@ -49,19 +49,19 @@ def value_and_grad(
         raise TypeError(f"argnums must be non-negative integers; got {argnums!r}. Choose variables with wrt=.")
     variables = nnx.All(wrt, nnx.Not(Fp8State))
 
-    def selected(args: Sequence[Any]) -> Any:
+    def selected(args: Sequence[object]) -> object:
         return args[positions[0]] if len(positions) == 1 else [args[position] for position in positions]
 
-    def with_probes(attached: list[probes.Probe], kwargs: dict[str, Any], *args: Any) -> Any:
+    def with_probes(attached: list[probes.Probe], kwargs: dict[str, object], *args: object) -> object:
         with probing(selected(args), attached, statistics):
             return fn(*args, **kwargs)
 
     @functools.wraps(fn)
-    def wrapped(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def wrapped(*args: object, **kwargs: object) -> tuple[Any, ...]:
         if max(positions) >= len(args):
             raise TypeError(f"argnums={argnums} needs {max(positions) + 1} positional arguments; got {len(args)}.")
 
-        def run(attached: list[probes.Probe]) -> Any:
+        def run(attached: list[probes.Probe]) -> tuple[probes.Result, list[probes.Probe]]:
             targets: tuple[Any, ...] = (0, *(nnx.DiffState(position + 2, variables) for position in positions))
             gradient = nnx.value_and_grad(with_probes, argnums=targets, has_aux=has_aux, graph=True, graph_updates=True)
             value, (reports, *grads) = gradient(attached, kwargs, *args)
@@ -96,17 +96,19 @@ def calibrate(
         raise TypeError(f"calibrate takes (loss function, model, *batch), but the model is a {type(model).__name__}.")
     graph, state = nnx.split(model)
 
-    def advanced(state: nnx.State, *args: Any) -> nnx.State:
-        value_and_grad(fn, has_aux, wrt=wrt)(copy := nnx.merge(graph, state, copy=True), *args)
+    def advanced(state: nnx.State, *args: object) -> nnx.State:
+        copy = nnx.merge(graph, state, copy=True)
+        value_and_grad(fn, has_aux, wrt=wrt)(copy, *args)
         return nnx.state(copy, Fp8State)
 
     if _tracked(model, statistics=False):
         nnx.update(model, calibration(advanced, state, *args))
 
 
-def track(differentiate: Callable[..., Any], models: Any, statistics: bool) -> tuple[Any, ...]:
+def track(differentiate: probes.Differentiate, models: object, statistics: bool) -> tuple[Any, ...]:
     """`probes.track` for the layers of `models`, in place. The statistics, if wanted, follow the results."""
-    scalings, stacks = _tracked(models, statistics), stacks_of(models)
+    scalings = _tracked(models, statistics)
+    stacks = stacks_of(models)
     if any(scaling.probe is not None for scaling in scalings.values()):
         raise ValueError(
             "tenn.value_and_grad and tenn.microbatch_value_and_grad cannot be nested for one model. One takes the "
@@ -120,7 +122,7 @@ def track(differentiate: Callable[..., Any], models: Any, statistics: bool) -> t
 
 
 @contextlib.contextmanager
-def probing(models: Any, attached: Sequence[probes.Probe], statistics: bool) -> Iterator[None]:
+def probing(models: object, attached: Sequence[probes.Probe], statistics: bool) -> Iterator[None]:
     """Give the layers of `models` the probes that `track` made for them."""
     scalings = _tracked(models, statistics).values()
     for scaling, probe in zip(scalings, attached, strict=True):
@@ -132,6 +134,7 @@ def probing(models: Any, attached: Sequence[probes.Probe], statistics: bool) -> 
             scaling.probe = nnx.data(None)
 
 
-def _tracked(models: Any, statistics: bool) -> dict[str, Scaling]:
+def _tracked(models: object, statistics: bool) -> dict[str, Scaling]:
+    """The states that need a probe, by the name of their layer or weight."""
     found = ((path, scaling) for path, scaling in find_scalings(models) if statistics or scaling.scale is not None)
     return {dotted((*path[:-1], *getattr(scaling, "weight", ()))) or "model": scaling for path, scaling in found}

@@ -6,7 +6,7 @@ checkpoint can come between a copy and its use.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,8 @@ from jax_te.nnx.grad import probing, track
 from jax_te.nnx.scaling import Fp8State
 from jax_te.nnx.weight_cache import CacheVariable, attach_caches
 from jax_te.scaling import probes
+
+Microbatch = tuple[object, ...]  # the arguments after the model
 
 
 def microbatch_value_and_grad(
@@ -50,43 +52,75 @@ def microbatch_value_and_grad(
     variables = nnx.All(wrt, nnx.Not(Fp8State))
 
     @functools.wraps(fn)
-    def wrapped(model: nnx.Module, /, *microbatches: Any, **shared: Any) -> tuple[Any, Any]:
+    def wrapped(model: nnx.Module, /, *microbatches: object, **shared: object) -> tuple[Any, Any]:
         count = _count(microbatches)
         if not isinstance(model, nnx.Pytree):
             raise TypeError(f"The first argument must be the NNX model, not {type(model).__name__}.")
 
-        def run(attached: list[probes.Probe]) -> Any:
+        def loss_and_aux(model: nnx.Module, microbatch: Microbatch) -> tuple[jax.Array, object]:
+            output = fn(model, *microbatch, **shared)
+            return output if has_aux else (output, None)
+
+        def run(attached: list[probes.Probe]) -> tuple[probes.Result, list[probes.Probe]]:
             working = nnx.clone(model, graph=True)
             if cache_weights:
-                one = jax.tree.map(lambda x: x[0], microbatches)
-                attach_caches(working, lambda copy: fn(copy, *one, **shared))
-            graphdef, params, caches, rest = nnx.split(working, variables, CacheVariable, ..., graph=True)  # type: ignore[misc]
-
-            def share_of_loss(params: nnx.State, attached: list[probes.Probe], rest: nnx.State, microbatch: Any) -> Any:
-                copy = nnx.merge(graphdef, params, caches, rest, copy=True)
-                with probing(copy, attached, statistics=False):
-                    output = fn(copy, *microbatch, **shared)
-                loss, aux = output if has_aux else (output, None)
-                return loss / count, (loss, aux, nnx.split(copy, (variables, CacheVariable), ..., graph=True)[-1])
-
-            def accumulate(carry: Any, microbatch: Any) -> Any:
-                total, rest = carry
-                gradient = jax.grad(share_of_loss, (0, 1), has_aux=True)
-                (grads, reports), (loss, aux, rest) = gradient(params, attached, rest, microbatch)
-                return (jax.tree.map(jnp.add, total, grads), rest), (loss, aux, reports)
-
-            zeros = jax.tree.map(lambda p: jnp.zeros_like(p, jnp.promote_types(p.dtype, jnp.float32)), params)
-            (total, rest), (losses, aux, reports) = jax.lax.scan(accumulate, (zeros, rest), microbatches)
-            nnx.update(model, rest)
-            grads = jax.tree.map(lambda grad, param: grad.astype(param.dtype), total, params)
-            return ((losses.mean(), aux) if has_aux else losses.mean(), grads), reports
+                first = jax.tree.map(lambda x: x[0], microbatches)
+                attach_caches(working, lambda copy: loss_and_aux(copy, first))
+            total = _accumulate(loss_and_aux, working, variables, attached, microbatches, count)
+            nnx.update(model, total.rest)
+            return ((total.loss, total.aux) if has_aux else total.loss, total.grads), total.reports
 
         return track(run, model, statistics=False)
 
     return wrapped
 
 
-def _count(microbatches: Any) -> int:
+class _Total(NamedTuple):
+    """What a loop over microbatches gives.
+
+    Attributes:
+      loss, grads: Their means.
+      aux, reports: Those of each microbatch, stacked. The reports are the probes' cotangents.
+      rest: The variables that were not differentiated, such as random streams, after the last microbatch.
+    """
+
+    loss: jax.Array
+    grads: nnx.State
+    aux: object
+    reports: list[probes.Probe]
+    rest: nnx.State
+
+
+def _accumulate(
+    loss_and_aux: Callable[[nnx.Module, Microbatch], tuple[jax.Array, object]],
+    model: nnx.Module,
+    variables: nnx.filterlib.Filter,
+    attached: list[probes.Probe],
+    microbatches: Microbatch,
+    count: int,
+) -> _Total:
+    graphdef, params, caches, rest = nnx.split(model, variables, CacheVariable, ..., graph=True)  # type: ignore[misc]
+
+    def share_of_loss(params: nnx.State, attached: list[probes.Probe], rest: nnx.State, microbatch: Microbatch) -> Any:
+        copy = nnx.merge(graphdef, params, caches, rest, copy=True)
+        with probing(copy, attached, statistics=False):
+            loss, aux = loss_and_aux(copy, microbatch)
+        new_rest = nnx.split(copy, (variables, CacheVariable), ..., graph=True)[-1]
+        return loss / count, (loss, aux, new_rest)
+
+    def turn(carry: tuple[nnx.State, nnx.State], microbatch: Microbatch) -> Any:
+        total, rest = carry
+        gradient = jax.grad(share_of_loss, (0, 1), has_aux=True)
+        (grads, reports), (loss, aux, rest) = gradient(params, attached, rest, microbatch)
+        return (jax.tree.map(jnp.add, total, grads), rest), (loss, aux, reports)
+
+    zeros = jax.tree.map(lambda param: jnp.zeros_like(param, jnp.promote_types(param.dtype, jnp.float32)), params)
+    (total, rest), (losses, aux, reports) = jax.lax.scan(turn, (zeros, rest), microbatches)
+    grads = jax.tree.map(lambda grad, param: grad.astype(param.dtype), total, params)
+    return _Total(losses.mean(), grads, aux, reports, rest)
+
+
+def _count(microbatches: Microbatch) -> int:
     shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(microbatches)]
     if len({shape[:1] for shape in shapes}) != 1 or shapes[0][:1] in ((), (0,)):
         raise ValueError(

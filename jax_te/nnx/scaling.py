@@ -3,12 +3,13 @@
 import dataclasses
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
 
 from jax_te.backend.nnx_packs import PackableVariable
 from jax_te.backend.tabulation import untabulated
@@ -16,6 +17,15 @@ from jax_te.products.product import Product, Weight
 from jax_te.recipes import Recipe, check_recipe
 from jax_te.scaling.stacks import Stack
 from jax_te.scaling.state import ScalingState
+
+Path = tuple[Any, ...]  # NNX's keys, which are attributes' names and positions
+
+
+class KernelLayer(Protocol):
+    """One of our linear layers, or a converted Flax one."""
+
+    kernel: nnx.Variable
+    param_dtype: DTypeLike
 
 
 class Fp8State(PackableVariable):
@@ -94,11 +104,15 @@ class WeightScaling(Scaling):
     Attributes:
       weight: Its path in that module.
       rank, axes: Its rank at the conversion, and the axes along which it was then taken to be a stack of layers.
+      is_selected: Whether `where` has selected the module.
     """
 
-    def __init__(self, weight: tuple[Any, ...], rank: int, axes: tuple[int, ...]) -> None:
+    def __init__(self, weight: Path, rank: int, axes: tuple[int, ...], is_selected: bool) -> None:
         super().__init__(None)
-        self.weight, self.rank, self.axes = weight, rank, axes
+        self.weight = weight
+        self.rank = rank
+        self.axes = axes
+        self.is_selected = is_selected
 
     @untabulated
     def stack_in(self, owner: nnx.Module) -> Stack:
@@ -109,7 +123,7 @@ class WeightScaling(Scaling):
         return guess if self.scale is None or not added else Stack.of(self.read())
 
 
-def follow(node: Any, path: tuple[Any, ...]) -> Any:
+def follow(node: Any, path: Path) -> Any:
     for key in path:
         node = node[key] if isinstance(node, Mapping | Sequence) else getattr(node, key)
     return node
@@ -124,19 +138,23 @@ def _value(variable: nnx.Variable | None) -> Any:
     return None if variable is None else variable.get_value()
 
 
-def scaling_of(layer: nnx.Module) -> Scaling | None:
+def scaling_of(layer: nnx.Module | KernelLayer) -> Scaling | None:
     """The `Scaling` of one of our linear layers, or of a converted Flax one."""
     found = (getattr(layer, name, None) for name in ("scaling", "dot_general", "einsum_op"))
     return next((child for child in found if isinstance(child, Scaling)), None)
 
 
-def find_scalings(tree: Any) -> Iterator[tuple[tuple[Any, ...], Scaling]]:
+def find_scalings(tree: object) -> Iterator[tuple[Path, Scaling]]:
     """Each `Scaling` under `tree`, once, with its path."""
     return ((path, node) for path, node in nnx.iter_graph(tree) if isinstance(node, Scaling))
 
 
-def dotted(path: tuple[Any, ...]) -> str:
+def dotted(path: Path) -> str:
     return ".".join(map(str, path))
+
+
+def kernel_of(layer: nnx.Module | KernelLayer) -> nnx.Variable:
+    return layer.kernel  # type: ignore[union-attr]
 
 
 def annotation_of(kernel: nnx.Variable) -> tuple[Any, ...]:
@@ -145,7 +163,7 @@ def annotation_of(kernel: nnx.Variable) -> tuple[Any, ...]:
     return tuple(getattr(sharding, "spec", sharding) or ())
 
 
-def single_shape(layer: Any) -> tuple[int | None, ...]:
+def single_shape(layer: nnx.Module | KernelLayer) -> tuple[int | None, ...]:
     """The shape of the kernel of one layer, or of one expert."""
     if isinstance(layer, nnx.LinearGeneral):
         return *layer.batch_axis.values(), *layer.in_features, *layer.out_features
@@ -154,7 +172,7 @@ def single_shape(layer: Any) -> tuple[int | None, ...]:
     return getattr(layer, "in_features", None), getattr(layer, "out_features", None)
 
 
-def kernel_axes(layer: Any) -> Sequence[Sequence[int]] | None:
+def kernel_axes(layer: nnx.Module | KernelLayer) -> Sequence[Sequence[int]] | None:
     """The batch, contracted and free axes of one layer's kernel; None if only a call can tell."""
     if isinstance(layer, nnx.LinearGeneral):
         first_in = len(layer.batch_axis)
@@ -170,13 +188,13 @@ def kernel_axes(layer: Any) -> Sequence[Sequence[int]] | None:
     return batch, contracted, [axis for axis, name in enumerate(right) if name not in left]
 
 
-def stack_of(layer: Any) -> Stack:
+def stack_of(layer: nnx.Module | KernelLayer) -> Stack:
     """The stack that `nnx.vmap` made of a layer with a kernel."""
     state = scaling.read() if (scaling := scaling_of(layer)) is not None else ScalingState(None)
-    return Stack.of(state, layer.kernel.get_value().shape, single_shape(layer))
+    return Stack.of(state, kernel_of(layer).get_value().shape, single_shape(layer))
 
 
-def stack_shape(layer: Any) -> tuple[int, ...]:
+def stack_shape(layer: nnx.Module | KernelLayer) -> tuple[int, ...]:
     """The leading axes of a layer's kernel that belong to a stack, for code that takes no other stacks."""
     if not (stack := stack_of(layer)).is_leading:
         raise ValueError(
@@ -186,7 +204,7 @@ def stack_shape(layer: Any) -> tuple[int, ...]:
     return stack.shape
 
 
-def stacks_of(tree: Any) -> dict[int, Stack]:
+def stacks_of(tree: object) -> dict[int, Stack]:
     """The stack of each `Scaling` under `tree`, by its `id`."""
     nodes = [node for _, node in nnx.iter_graph(tree) if isinstance(node, nnx.Module)]
     layers = [node for node in nodes if isinstance(getattr(node, "kernel", None), nnx.Variable)]

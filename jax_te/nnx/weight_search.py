@@ -1,17 +1,15 @@
 """Finding the weight matrices of an NNX model, and the stacks that they form, from its variables alone."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from jax_te.conversion.origins import is_matrix
-from jax_te.nnx.scaling import Scaling, scaling_of, stack_of
+from jax_te.nnx.hooks import FlaxLinear
+from jax_te.nnx.scaling import Path, Scaling, scaling_of, stack_of
 
-Path = tuple[Any, ...]
-WITH_HOOKS = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum)
 CONTAINERS = (nnx.List, nnx.Dict)
 _NORMS = (nnx.LayerNorm, nnx.RMSNorm, nnx.BatchNorm, nnx.GroupNorm, nnx.InstanceNorm)  # vectors, even when stacked
 _MOST_LAYERS = 256  # a longer axis is taken for one of features
@@ -21,22 +19,25 @@ def own_matrices(module: nnx.Module) -> dict[Path, nnx.Param]:
     """The parameters of the module itself, or in its lists and dicts, that may be a product's weight."""
     if isinstance(module, (*_NORMS, *CONTAINERS)):
         return {}
-    is_known = isinstance(module, (*WITH_HOOKS, nnx.Conv, nnx.ConvTranspose)) or is_ours(module)
-    return {
-        path: param
-        for name, value in vars(module).items()
-        for path, param in _params((name,), value)
-        if isinstance(module, nnx.LoRA) or not isinstance(param, nnx.LoRAParam)
-        if name == "kernel" or not (is_ours(module) or name == "bias")
-        if (is_known and name == "kernel") or is_matrix(getattr(param.get_value(), "shape", ()))
-    }
+    params = (found for name, value in vars(module).items() for found in _params((name,), value))
+    return {path: param for path, param in params if _may_be_weight(module, path[0], param)}
+
+
+def _may_be_weight(module: nnx.Module, attribute: object, param: nnx.Param) -> bool:
+    if isinstance(param, nnx.LoRAParam) and not isinstance(module, nnx.LoRA):
+        return False
+    if is_ours(module):
+        return attribute == "kernel"
+    if attribute == "kernel" and isinstance(module, FlaxLinear | nnx.Conv | nnx.ConvTranspose):
+        return True
+    return attribute != "bias" and is_matrix(getattr(param.get_value(), "shape", ()))
 
 
 def is_ours(module: object) -> bool:
     return type(module).__module__.startswith("jax_te.")
 
 
-def _params(path: Path, node: Any) -> Iterator[tuple[Path, nnx.Param]]:
+def _params(path: Path, node: object) -> Iterator[tuple[Path, nnx.Param]]:
     if isinstance(node, nnx.Param):
         yield path, node
     elif isinstance(node, Mapping | list | tuple | nnx.List):
@@ -44,13 +45,13 @@ def _params(path: Path, node: Any) -> Iterator[tuple[Path, nnx.Param]]:
             yield from _params((*path, key), child)
 
 
-def obstacle_of(module: Any) -> str | None:
+def obstacle_of(module: nnx.Module) -> str | None:
     """Why none of a module's weights is converted."""
     if isinstance(module, nnx.Conv | nnx.ConvTranspose):
         return "it is a convolution"
     if isinstance(module, nnx.LoRA):
         return "it is a LoRA adapter"
-    if not isinstance(module, WITH_HOOKS) or scaling_of(module) is not None:
+    if not isinstance(module, FlaxLinear) or scaling_of(module) is not None:
         return None
     hook = module.einsum_op if isinstance(module, nnx.Einsum) else module.dot_general
     if hook not in (None, jax.lax.dot_general, jnp.einsum) or getattr(module, "dot_general_cls", None) is not None:
@@ -80,7 +81,7 @@ def stack_axes(modules: list[nnx.Module], weight: nnx.Param) -> tuple[int, ...]:
 
 def _shows_its_stack(layer: nnx.Module) -> bool:
     has_kernel = isinstance(getattr(layer, "kernel", None), nnx.Variable)
-    return has_kernel and (isinstance(layer, WITH_HOOKS) or isinstance(getattr(layer, "scaling", None), Scaling))
+    return has_kernel and (isinstance(layer, FlaxLinear) or isinstance(getattr(layer, "scaling", None), Scaling))
 
 
 def _agree(shapes: list[tuple[int, ...]], axis: int) -> bool:

@@ -3,26 +3,18 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
 
-from jax_te.nnx.scaling import Scaling, dotted, scaling_of, stack_shape
+from jax_te.nnx.scaling import KernelLayer, Scaling, dotted, scaling_of, stack_shape
 from jax_te.quantization.formats import NumberFormat, format_of
 from jax_te.quantization.quantizer import quantize
 from jax_te.quantization.tensor import QuantizedTensor
 
 Where = Callable[[str, nnx.Module], bool]  # from a layer's dotted path and the layer to whether it is selected
-
-
-class KernelLayer(Protocol):
-    """One of our linear layers, or a converted Flax one."""
-
-    kernel: nnx.Variable
-    param_dtype: DTypeLike
 
 
 class FrozenWeight(nnx.Variable):

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import jax
 
@@ -13,8 +13,10 @@ from jax_te.scaling.scope import autocast, current_scope
 from jax_te.scaling.stacks import Stack
 from jax_te.scaling.state import ScalingState
 
+State = TypeVar("State")
 
-def _is_state(node: Any) -> bool:
+
+def _is_state(node: object) -> TypeGuard[ScalingState]:
     return isinstance(node, ScalingState)
 
 
@@ -49,7 +51,7 @@ def value_and_grad(
     )
 
 
-def calibrate(fn: Callable[..., Any], params: Any, state: Any, *args: Any, has_aux: bool = False) -> Any:
+def calibrate(fn: Callable[..., Any], params: object, state: State, *args: object, has_aux: bool = False) -> State:
     """Set delayed scales from one forward and backward pass in high precision, which forms no weight's gradient.
 
     Only `DelayedScaling(match_te=True)` needs this: its scales start at 1, at which small gradients round to zero.
@@ -76,7 +78,7 @@ def calibrate(fn: Callable[..., Any], params: Any, state: Any, *args: Any, has_a
     return calibration(lambda *args: value_and_grad(fn, has_aux)(*args)[2], params, state, *args)
 
 
-def calibration(advanced: Callable[..., Any], *args: Any) -> Any:
+def calibration(advanced: Callable[..., State], *args: object) -> State:
     """Compile and run, in a calibrating scope, a function that returns the state after a gradient."""
     # It runs once, so tuning its products would take longer than it saves. Only an outermost `jit` takes options.
     options = None if is_tracing() else {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
@@ -97,36 +99,40 @@ def differentiate(
         raise ValueError(f"argnums must be non-negative and leave out 1, which is the FP8 state; got {argnums}.")
 
     @functools.wraps(fn)
-    def wrapped(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        paths_and_nodes, structure = jax.tree.flatten_with_path(args[1] if args[1:] else (), is_leaf=_is_state)
-        nodes = [node for _, node in paths_and_nodes]
-        misplaced = any(_is_state(n) and n.scale is not None for n in jax.tree.leaves(args[:1], is_leaf=_is_state))
-        if misplaced or not any(map(_is_state, nodes)):
-            raise TypeError(
-                "te.value_and_grad calls fn(params, state, ...): the ScalingStates belong in the second argument, and "
-                "none in the first. For a Flax model use the value_and_grad of jax_te.nnx or jax_te.linen."
-            )
-        layers = {
-            index: probes.Tracked(name, node, stack)
-            for index, (path, node) in enumerate(paths_and_nodes)
-            if _is_state(node) and (statistics or node.scale is not None)
-            for name, stack in [describe(path, node)]
-        }
+    def wrapped(*args: object, **kwargs: object) -> tuple[Any, ...]:
+        _check_places(args)
+        params, state, *rest = args
+        nodes, structure = jax.tree.flatten_with_path(state, is_leaf=_is_state)
+        layers = {}  # by their position among the nodes
+        for index, (path, node) in enumerate(nodes):
+            if _is_state(node) and (statistics or node.scale is not None):
+                name, stack = describe(path, node)
+                layers[index] = probes.Tracked(name, node, stack)
 
-        def holding(states: Iterable[ScalingState]) -> Any:
+        def holding(states: Iterable[ScalingState]) -> object:
             new = dict(zip(layers, states, strict=True))
-            return jax.tree.unflatten(structure, [new.get(index, node) for index, node in enumerate(nodes)])
+            return jax.tree.unflatten(structure, [new.get(index, node) for index, (_, node) in enumerate(nodes)])
 
-        def with_probes(params: Any, attached: list[probes.Probe], *rest: Any) -> Any:
+        def with_probes(params: object, attached: list[probes.Probe], *rest: object) -> object:
             pairs = zip(layers.values(), attached, strict=True)
-            return fn(params, holding(dataclasses.replace(layer.state, probe=p) for layer, p in pairs), *rest, **kwargs)
+            probed = holding(dataclasses.replace(layer.state, probe=probe) for layer, probe in pairs)
+            return fn(params, probed, *rest, **kwargs)
 
-        def run(attached: list[probes.Probe]) -> Any:
+        def run(attached: list[probes.Probe]) -> tuple[probes.Result, list[probes.Probe]]:
             gradient = jax.value_and_grad(with_probes, (1, *positions), has_aux)
-            value, (reports, *grads) = gradient(args[0], attached, *args[2:])
+            value, (reports, *grads) = gradient(params, attached, *rest)
             return (value, grads[0] if isinstance(argnums, int) else tuple(grads)), reports
 
         results, updated, figures = probes.track(run, list(layers.values()), statistics)
         return (*results, holding(updated), figures) if statistics else (*results, holding(updated))
 
     return wrapped
+
+
+def _check_places(args: Sequence[object]) -> None:
+    in_first, in_second = (filter(_is_state, jax.tree.leaves(args[n : n + 1], is_leaf=_is_state)) for n in (0, 1))
+    if any(state.scale is not None for state in in_first) or not list(in_second):
+        raise TypeError(
+            "te.value_and_grad calls fn(params, state, ...): the ScalingStates belong in the second argument, and "
+            "none in the first. For a Flax model use the value_and_grad of jax_te.nnx or jax_te.linen."
+        )

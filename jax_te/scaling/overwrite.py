@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,29 +19,44 @@ from jax_te.scaling.state import OPERAND_COLUMNS, OUTPUT, ScalingState, StaleSca
 _ROUNDING = 1e-3  # relative; what a loop's sums and divisions may do to a scale
 
 
-def with_probes(params: Any, layers: Sequence[probes.Tracked]) -> tuple[Any, list[ScalingState]]:
+class _Place(NamedTuple):
+    """What is static of a `probes.Tracked`."""
+
+    name: str
+    stack: Stack
+
+
+Places = tuple[_Place, ...]
+Params = TypeVar("Params")
+Floats = dict[int, jax.Array]  # the floating-point parameters, by their position among all
+States = list[ScalingState]
+
+
+def with_probes(params: Params, layers: Sequence[probes.Tracked]) -> tuple[Params, States]:
     """`params`, and the layers' states with probes. The gradient of the old states is the states after the step.
 
     The parameters pass through only so that the backward rule runs even if no product uses a state.
     """
     leaves, structure = jax.tree.flatten(params)
     floating = {i: x for i, x in enumerate(leaves) if jnp.issubdtype(getattr(x, "dtype", int), jnp.floating)}
-    places = tuple((layer.name, layer.stack) for layer in layers)
+    places = tuple(_Place(layer.name, layer.stack) for layer in layers)
     floating, states = _attach(places, floating, [layer.state for layer in layers])
     return jax.tree.unflatten(structure, [floating.get(i, leaf) for i, leaf in enumerate(leaves)]), states
 
 
-def _layers(places: Sequence[tuple[str, Stack]], states: Sequence[ScalingState]) -> list[probes.Tracked]:
-    pairs = zip(places, states, strict=True)
-    return [probes.Tracked(name, stack.from_front(_normal(stack.to_front(s))), stack) for (name, stack), s in pairs]
+def _layers(places: Places, states: States) -> list[probes.Tracked]:
+    return [
+        probes.Tracked(name, stack.from_front(_without_factor(stack.to_front(state))), stack)
+        for (name, stack), state in zip(places, states, strict=True)
+    ]
 
 
 def for_products(state: ScalingState, stack: Stack) -> ScalingState:
     """A state that a loop has overwritten with a gradient, as products may use it."""
-    return stack.from_front(_without_mixed_scales(_normal(stack.to_front(state))))
+    return stack.from_front(_without_mixed_scales(_without_factor(stack.to_front(state))))
 
 
-def _normal(state: ScalingState) -> ScalingState:
+def _without_factor(state: ScalingState) -> ScalingState:
     """Undo what a loop does to all gradients: sum microbatches, clip, or divide by a loss scale.
 
     The output's scale is never set, so it is 1 times that factor. A factor of 0 leaves nothing, and starts afresh.
@@ -74,7 +89,7 @@ def _without_mixed_scales(state: ScalingState) -> ScalingState:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attach(places: Any, params: Any, states: list[ScalingState]) -> Any:
+def _attach(places: Places, params: Floats, states: States) -> tuple[Floats, States]:
     attached = probes.make_probes(_layers(places, states), measure=False)
     return params, [
         dataclasses.replace(for_products(state, stack), probe=probe)
@@ -82,7 +97,7 @@ def _attach(places: Any, params: Any, states: list[ScalingState]) -> Any:
     ]
 
 
-def _forward(places: Any, params: Any, states: Any) -> Any:
+def _forward(places: Places, params: Floats, states: States) -> tuple[tuple[Floats, States], States]:
     is_updated = all(leaf.perturbed for leaf in jax.tree.leaves(states))
     params, states = custom_vjp_primal_tree_values((params, states))
     if not is_updated:
@@ -94,7 +109,7 @@ def _never_updated(state: ScalingState) -> ScalingState:
     """The state for a loop that does not differentiate by it, and so cannot overwrite it."""
     assert isinstance(state.recipe, DelayedScaling)
     if not state.recipe.match_te:
-        return jax.tree.map(jnp.zeros_like, state)  # `_normal` starts that afresh, so every cast measures its tensor
+        return jax.tree.map(jnp.zeros_like, state)  # a factor of 0, so every cast measures its tensor
     warnings.warn(
         "This gradient is not taken of the FP8 state, so under match_te=True it runs at stale scales. Differentiate "
         "by all variables, '_overwrite_with_gradient' among them, and replace that collection by its gradient.",
@@ -104,20 +119,20 @@ def _never_updated(state: ScalingState) -> ScalingState:
     return state
 
 
-def _backward(places: Any, states: list[ScalingState], cotangents: Any) -> Any:
+def _backward(places: Places, states: States, cotangents: tuple[Floats, States]) -> tuple[object, States]:
+    """The parameters' gradients as they came, and the next states in the place of the old states' gradients."""
     gradients, with_reports = cotangents
     layers = _layers(places, states)
 
-    def instantiated(cotangent: Any, zeros: jax.Array) -> jax.Array:
+    def instantiated(cotangent: jax.Array | SymbolicZero, zeros: jax.Array) -> jax.Array:
         return zeros if isinstance(cotangent, SymbolicZero) else cotangent
 
     reports = [
         layer.stack.to_front(jax.tree.map(instantiated, state.probe, probe))
         for layer, state, probe in zip(layers, with_reports, probes.make_probes(layers, measure=False), strict=True)
     ]
-    return {i: None if isinstance(g, SymbolicZero) else g for i, g in gradients.items()}, probes.after_step(
-        layers, reports
-    )
+    passed_on = {index: None if isinstance(each, SymbolicZero) else each for index, each in gradients.items()}
+    return passed_on, probes.after_step(layers, reports)
 
 
 _attach.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -14,13 +14,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
+from jax.sharding import AbstractMesh
 
-from jax_te.backend import manual_axes
 from jax_te.backend.primitives import warn_if_dropped
 from jax_te.quantization import floats
 from jax_te.recipes import DelayedScaling
-from jax_te.scaling import amax_encoding, statistics
+from jax_te.scaling import across_devices, amax_encoding, statistics
 from jax_te.scaling.stacks import Stack
 from jax_te.scaling.state import (
     OPERAND_COLUMNS,
@@ -34,7 +33,7 @@ from jax_te.scaling.state import (
     spread_to_columns,
 )
 
-Result = tuple[Any, Any]
+Result = tuple[Any, Any]  # a function's value and its gradients
 
 
 class TracedPasses:
@@ -62,15 +61,17 @@ class Probe:
     closed by the time of the update, so the product works out the next scales itself. Their bits are inverted: of
     several proposals the smallest wins. Both are None for a state without a history. `statistics` is there on request.
 
-    With a `mesh`, the cotangent counts as replicated, but each device writes what it saw itself. So no amax crosses
-    between devices until the update, where all do at once.
+    With a `mesh`, each device writes what it saw itself: see `across_devices`.
     """
 
     amax: Any
     scale: Any
     passes: TracedPasses = dataclasses.field(metadata={"static": True})
     statistics: Any = None
-    mesh: Any = dataclasses.field(default=None, metadata={"static": True})
+    mesh: AbstractMesh | None = dataclasses.field(default=None, metadata={"static": True})
+
+
+Differentiate = Callable[[list[Probe]], tuple[Result, Sequence[Probe]]]
 
 
 class Tracked(NamedTuple):
@@ -82,7 +83,7 @@ class Tracked(NamedTuple):
 
 
 def track(
-    differentiate: Callable[[list[Probe]], tuple[Result, Sequence[Probe]]], layers: Sequence[Tracked], measure: bool
+    differentiate: Differentiate, layers: Sequence[Tracked], measure: bool
 ) -> tuple[Result, list[ScalingState], dict[str, statistics.Statistics]]:
     """One step of any gradient function.
 
@@ -101,9 +102,8 @@ def track(
     updated = after_step(layers, reports)
     if any(probe.passes.saw_backward for probe in attached):  # otherwise no state moved, and none can be lost
         updated, grads = warn_if_dropped(updated, grads, _warn_of_dropped_state)
-    axes = manual_axes.untracked()
     figures = {
-        layer.name: statistics.summarize(jax.lax.psum(report.statistics, axes))
+        layer.name: statistics.summarize(across_devices.sum_where_untracked(report.statistics))
         for layer, report in zip(layers, reports, strict=True)
         if measure
     }
@@ -133,43 +133,47 @@ def _in_front(layer: Tracked, probe: Probe, report: Probe) -> Probe:
 def _make_probe(state: ScalingState, layer: Tracked, measure: bool) -> Probe:
     state.check()
     shape = (*layer.stack.shape, len(OPERAND_COLUMNS))
-    # A cotangent is summed over the axes along which its probe is replicated, so that varies wherever its state does.
-    axes = manual_axes.varying(state) if getattr(state.recipe, "reduce_amax", True) else manual_axes.enclosing()
 
-    def zeros(width: int, wanted: bool) -> jax.Array | None:
-        return manual_axes.vary(jnp.zeros((*shape, width), jnp.float32), axes) if wanted else None
+    def zeros(width: int) -> jax.Array:
+        return across_devices.as_probe_of(state, jnp.zeros((*shape, width), jnp.float32))
 
-    codes = zeros(amax_encoding.SLOTS, state.scale is not None)
-    mesh = jax.sharding.get_abstract_mesh()
-    is_sharded = mesh.size > 1 and not mesh.manual_axes
-    probe = Probe(codes, codes, TracedPasses(), zeros(statistics.WIDTH, measure), mesh if is_sharded else None)
-    return layer.stack.from_front(probe)
+    codes = None if state.scale is None else zeros(amax_encoding.SLOTS)
+    figures = zeros(statistics.WIDTH) if measure else None
+    return layer.stack.from_front(Probe(codes, codes, TracedPasses(), figures, across_devices.mesh_of_probes()))
 
 
 def report(recipe: DelayedScaling, state: ScalingState, amaxes: Sequence[jax.Array | None]) -> Probe:
     """The cotangent of `state.probe` for a product that ran under `recipe` and saw three `Operand.amax`es."""
     state.probe.passes.note_backward()
+    bits = _largest_bits(amaxes)
+    proposal = jnp.full_like(bits, UNSEEN) if recipe == state.recipe else _proposed_scales(recipe, state, bits)
+    codes = across_devices.varying_like([amax_encoding.encode(bits), amax_encoding.encode(proposal)], state.probe)
+    return Probe(codes[0], codes[1], state.probe.passes, mesh=state.probe.mesh)
+
+
+def _largest_bits(amaxes: Sequence[jax.Array | None]) -> jax.Array:
+    """The bits of each operand's amax, from those of its tiles. `UNSEEN` stands for None."""
     parts = [jnp.full(1, UNSEEN, jnp.int32) if amax is None else floats.to_bits(amax).ravel() for amax in amaxes]
     length = max(map(len, parts))  # padded to one length, the three reduce in one kernel
-    bits = jnp.stack([jnp.pad(part, (0, length - len(part)), constant_values=UNSEEN) for part in parts]).max(axis=1)
-    proposal = jnp.full_like(bits, UNSEEN)
-    if recipe != state.recipe:
-        assert state.recipe is not None
-        borrowed = ScalingState(recipe, scales_under(state, recipe), state.amax_history)
-        scale = rescaled(advance(borrowed, spread_to_columns(bits)), format_ratio(recipe, state.recipe))
-        proposal = floats.MAGNITUDE_MASK - floats.to_bits(jnp.stack([scale[column] for column in OPERAND_COLUMNS]))
-    amax, scale = (
-        manual_axes.vary(amax_encoding.encode(b), manual_axes.varying(state.probe)) for b in (bits, proposal)
-    )
-    return Probe(amax, scale, state.probe.passes, mesh=state.probe.mesh)
+    return jnp.stack([jnp.pad(part, (0, length - len(part)), constant_values=UNSEEN) for part in parts]).max(axis=1)
 
 
-def watched(state: ScalingState) -> ScalingState:
-    """`state`, noting its backward pass. A jitted product that is traced once for many states cannot do that."""
-    if state.probe is None or state.probe.amax is None:
+def _proposed_scales(recipe: DelayedScaling, state: ScalingState, bits: jax.Array) -> jax.Array:
+    """The inverted bits of each operand's next scale under `recipe`, in terms of the state's own FP8 types."""
+    assert state.recipe is not None
+    borrowed = ScalingState(recipe, scales_under(state, recipe), state.amax_history)
+    scale = rescaled(advance(borrowed, spread_to_columns(bits)), format_ratio(recipe, state.recipe))
+    return floats.MAGNITUDE_MASK - floats.to_bits(jnp.stack([scale[column] for column in OPERAND_COLUMNS]))
+
+
+def for_shared_trace(state: ScalingState) -> ScalingState:
+    """`state`, for a jitted product that is traced once for many states, and so cannot note their backward passes."""
+    if state.probe is None:
         return state
-    probe = dataclasses.replace(state.probe, amax=_noting_backward(state.probe.passes.note_backward, state.probe.amax))
-    return dataclasses.replace(state, probe=probe)
+    amax = state.probe.amax
+    if amax is not None:
+        amax = _noting_backward(state.probe.passes.note_backward, amax)
+    return dataclasses.replace(state, probe=dataclasses.replace(state.probe, amax=amax, passes=TracedPasses()))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -177,42 +181,36 @@ def _noting_backward(note: Callable[[], None], amax: jax.Array) -> jax.Array:
     return amax
 
 
-_noting_backward.defvjp(lambda note, amax: (amax, None), lambda note, _, cotangent: (note(), cotangent)[1:])
+def _note_and_pass_on(note: Callable[[], None], _: None, cotangent: jax.Array) -> tuple[jax.Array]:
+    note()
+    return (cotangent,)
+
+
+_noting_backward.defvjp(lambda note, amax: (amax, None), _note_and_pass_on)
 
 
 def _apply_reports(states: Sequence[ScalingState], reports: Sequence[Probe]) -> list[ScalingState]:
     """Advance each state by its probe's cotangent. States of one kind are stacked, which keeps the kernels few."""
-    groups = defaultdict(list)
+    kinds = defaultdict(list)
     for index, state in enumerate(states):
         if state.scale is not None:
-            groups[state.recipe, state.scale.shape, manual_axes.varying(state)].append(index)
-    updated, stacks, seen = list(states), [], []
-    for indices in groups.values():
-        members = [
-            (ScalingState(states[i].recipe, states[i].scale, states[i].amax_history), reports[i]) for i in indices
-        ]
-        state, probe = jax.tree.map(lambda *leaves: jnp.stack(leaves), *members)
-        stacks.append(state)
+            kinds[state.recipe, state.scale.shape, across_devices.placement_of(state)].append(index)
+    stacks = []
+    seen = []  # for each stack, the bits of its amax values and of its proposed scales
+    for indices in kinds.values():
+        members = [(dataclasses.replace(states[index], probe=None), reports[index]) for index in indices]
+        stack, probe = jax.tree.map(lambda *leaves: jnp.stack(leaves), *members)
+        stacks.append(stack)
         seen.append((amax_encoding.decode(probe.amax), amax_encoding.decode(probe.scale)))
     if seen and reports[0].mesh is not None:
-        seen = _of_all_devices(reports[0].mesh, seen)
-    for indices, state, bits in zip(groups.values(), stacks, seen, strict=True):
+        seen = across_devices.largest_on_mesh(reports[0].mesh, seen)
+    updated = list(states)
+    for indices, stack, bits in zip(kinds.values(), stacks, seen, strict=True):
         # Behind the barrier XLA no longer reads the single states, so it can overwrite donated ones without a copy.
-        stacked = _apply(jax.lax.optimization_barrier(state), *bits)
-        for index, *arrays in zip(indices, _unstack(stacked.scale), _unstack(stacked.amax_history), strict=True):
-            updated[index] = ScalingState(stacked.recipe, *arrays)
+        stack = _apply(jax.lax.optimization_barrier(stack), *bits)
+        for index, scale, history in zip(indices, _unstack(stack.scale), _unstack(stack.amax_history), strict=True):
+            updated[index] = ScalingState(stack.recipe, scale, history)
     return updated
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _of_all_devices(mesh: Any, bits: Any) -> Any:
-    """The largest of the devices' values, by one collective."""
-
-    def largest(bits: Any) -> Any:
-        joined, unravel = ravel_pytree(bits)
-        return unravel(jax.lax.pmax(joined, mesh.axis_names))
-
-    return jax.shard_map(largest, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)(bits)
 
 
 def _unstack(values: jax.Array) -> list[jax.Array]:
@@ -222,8 +220,8 @@ def _unstack(values: jax.Array) -> list[jax.Array]:
 
 def _apply(state: ScalingState, amax: jax.Array, proposal: jax.Array) -> ScalingState:
     assert isinstance(state.recipe, DelayedScaling)
-    if state.recipe.reduce_amax and (axes := manual_axes.untracked()):
-        amax, proposal = jax.lax.pmax((amax, proposal), axes)
+    if state.recipe.reduce_amax:
+        amax, proposal = across_devices.largest_where_untracked((amax, proposal))
     state = advance(state, spread_to_columns(jnp.minimum(amax, floats.INFINITY_BITS)))
     proposal = spread_to_columns(proposal)
     scale = jnp.where(proposal == UNSEEN, state.scale, floats.from_bits(floats.MAGNITUDE_MASK - proposal))

@@ -3,12 +3,13 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_te.recipes import Recipe
 from jax_te.scaling.state import COLUMNS, ScalingState
 
 Tree = TypeVar("Tree")
@@ -34,30 +35,22 @@ class Stack:
           kernel: The shape of the stacked kernel, which shows the stack of a state without arrays, and settles a tie.
           single: The shape of one layer's kernel, with None for sizes that are not known.
         """
-
-        def fits_kernel(axes: Shape) -> bool:
-            sizes = _front_shape(kernel, axes)[len(axes) :] if kernel else ()
-            return len(sizes) == len(single) and all(a in (None, b) for a, b in zip(single, sizes, strict=True))
-
         if state.scale is None:
             depth = max(len(kernel or ()) - len(single), 0)
-            return cls._first(_candidates(depth, fits_kernel), kernel or (), depth)
-        scale, history, depth = np.shape(state.scale), np.shape(state.amax_history), np.ndim(state.scale) - 1
-        rows = getattr(state.recipe, "amax_history_len", None)
-
-        def fits_state(axes: Shape) -> bool:
-            *stack, columns = _front_shape(scale, axes)
-            return columns == COLUMNS and _front_shape(history, axes) == (*stack, rows, COLUMNS)
-
-        found = _candidates(depth, fits_state) if len(history) == len(scale) + 1 > 1 else []
+            found = _candidates(depth, lambda axes: _fits_kernel(axes, kernel, single))
+            return cls._first(found, kernel or (), depth)
+        scale = np.shape(state.scale)
+        history = np.shape(state.amax_history)
+        depth = max(len(scale) - 1, 0)
+        found = _candidates(depth, lambda axes: _fits_state(axes, state))
         if len(found) > 1 and any(found[0]):
-            found = [axes for axes in found if fits_kernel(axes)] or found
+            found = [axes for axes in found if _fits_kernel(axes, kernel, single)] or found
             if len({_order(len(history), axes) for axes in found}) > 1:
                 raise ValueError(
                     f"FP8 state of shapes {scale} and {history} may be stacked along axis 1 or along the last axis. "
                     "Stack these layers along axis 0."
                 )
-        return cls._first(found, scale, max(depth, 0))
+        return cls._first(found, scale, depth)
 
     @classmethod
     def _first(cls, candidates: Sequence[Shape], shape: Shape, depth: int) -> "Stack":
@@ -84,7 +77,7 @@ class Stack:
 
         return tree if self.is_leading else jax.tree.map(restore, tree)
 
-    def with_recipe(self, state: ScalingState, recipe: Any) -> ScalingState:
+    def with_recipe(self, state: ScalingState, recipe: Recipe | None) -> ScalingState:
         """`ScalingState.with_recipe`, for a state that is, or becomes, that of this stack."""
         return self.from_front(self.to_front(state).with_recipe(recipe, self.shape))
 
@@ -93,7 +86,23 @@ def _candidates(depth: int, fits: Callable[[Shape], bool]) -> list[Shape]:
     return [axes for axes in itertools.product(_AXES, repeat=depth) if fits(axes)]
 
 
+def _fits_kernel(axes: Shape, kernel: Shape | None, single: Sequence[int | None]) -> bool:
+    """Whether taking these axes off the stacked kernel leaves one layer's."""
+    sizes = _front_shape(kernel, axes)[len(axes) :] if kernel else ()
+    return len(sizes) == len(single) and all(known in (None, size) for known, size in zip(single, sizes, strict=True))
+
+
+def _fits_state(axes: Shape, state: ScalingState) -> bool:
+    """Whether taking these axes off the state's arrays leaves one layer's scales and history."""
+    if not np.ndim(state.amax_history) == np.ndim(state.scale) + 1 > 1:
+        return False
+    *stack, columns = _front_shape(np.shape(state.scale), axes)
+    rows = getattr(state.recipe, "amax_history_len", None)
+    return columns == COLUMNS and _front_shape(np.shape(state.amax_history), axes) == (*stack, rows, COLUMNS)
+
+
 def _order(rank: int, axes: Shape) -> Shape:
+    """The permutation that brings the levels of a stack to the front."""
     rest = list(range(rank))
     return *[rest.pop(axis) for axis in axes], *rest
 

@@ -5,11 +5,23 @@ import pickle
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import linen as nn
 from flax import nnx
+from flax.core import DenyList
 from jax.ad_checkpoint import checkpoint_name
 
 import jax_te as te
-from jax_te.backend import cudnn, jaxprs, nnx_packs, primitives, tabulation, tracing
+from jax_te.backend import (
+    array_types,
+    cudnn,
+    jaxprs,
+    linen_internals,
+    nnx_internals,
+    nnx_packs,
+    primitives,
+    tabulation,
+    tracing,
+)
 
 
 def test_cudnns_functions_take_our_arguments():
@@ -123,3 +135,38 @@ def test_tabulate_replaces_methods_in_the_way_that_we_undo():
     original = Model.__call__
     nnx.tabulate(Model(), jnp.ones(1))
     assert seen and all(call is original for call, _ in seen)
+
+
+@pytest.mark.parametrize("is_pytree", [False, True])
+def test_a_subclass_is_a_pytree_if_its_base_is(is_pytree):
+    """`nnx.Pytree._pytree__is_pytree`, and the prefix of the attributes that Flax keeps on each object."""
+
+    class Base(nnx.Module, pytree=is_pytree):
+        pass
+
+    module = nnx_internals.same_named_subclass(Base, {"answer": 42})()
+    assert (type(module).__name__, module.answer) == ("Base", 42)
+    assert jax.tree_util.all_leaves([module]) != is_pytree
+    assert all(name.startswith("_pytree__") for name in vars(module))
+
+
+def test_the_default_promotions_are_those_of_flaxs_layers():
+    """`flax.nnx.nn.dtypes.promote_dtype` and `flax.linen.dtypes.promote_dtype`."""
+    assert nnx.eval_shape(lambda: nnx.Linear(2, 2, rngs=nnx.Rngs(0))).promote_dtype is nnx_internals.default_promotion
+    assert nn.Dense(2).promote_dtype is linen_internals.default_promotion
+
+
+def test_linens_filters_of_collections():
+    """`flax.core.scope.in_filter` and `union_filters`."""
+    for mutable in (False, "cache", ["cache"], DenyList(["fp8", "params"])):
+        wider = linen_internals.union_filters(mutable, ["fp8"])
+        assert linen_internals.in_filter(wider, "fp8") and not linen_internals.in_filter(mutable, "fp8")
+        assert linen_internals.in_filter(wider, "cache") == bool(mutable)
+        assert not linen_internals.in_filter(wider, "params")
+
+
+def test_an_array_keeps_its_sharding_in_an_attribute():
+    """`jax.Array._sharding`. Without it capture still works, but more slowly."""
+    x = jnp.ones(2)
+    assert x._sharding is x.sharding
+    assert array_types.types_and_shardings([x, 1.0]) == [(x.aval, x.sharding), (jax.typeof(1.0), None)]

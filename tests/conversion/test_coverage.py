@@ -53,6 +53,13 @@ def test_our_layers_and_experts_count_too():
     assert explanation.fp8_share == 1 / 4
 
 
+def test_weights_in_another_argument_count():
+    converted = te.convert(lambda params, frozen, x: x @ frozen["w"].T @ params["w"], CURRENT)
+    coverage = converted.coverage({"w": X}, {"w": X}, X)
+    assert coverage.fp8_share == 0.5
+    assert [(w.path, w.reason) for w in coverage.high_precision] == [("args[1].w", "it is not in the first argument")]
+
+
 @jax.custom_vjp
 def closed(w, x):
     return x @ w

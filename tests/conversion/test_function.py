@@ -248,6 +248,17 @@ def test_other_arguments_and_results_pass_through():
     assert jax.jit(delayed, static_argnames="flag")(W, delayed.init(W, X, True), X, True).shape == X.shape
 
 
+def test_the_weights_and_the_state_may_come_by_keyword():
+    def model(weights, x):
+        return x @ weights
+
+    delayed = te.convert(model, DELAYED)
+    state = delayed.init(x=X, weights=W)
+    assert_close(jax.jit(lambda: delayed(x=X, weights=W, fp8_state=state))(), fp8(X, W), 1e-6)
+    with pytest.raises(TypeError, match="'weights', which is missing"):
+        te.convert(model, CURRENT)(x=X)
+
+
 def test_nnx_objects_are_updated_as_by_the_original():
     from flax import nnx
 

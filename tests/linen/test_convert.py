@@ -205,6 +205,22 @@ def test_mistakes():
         tel.convert(nn.Dense)
 
 
+def test_a_decorated_constructor_still_runs():
+    class Net(nn.Module):
+        width: int
+
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(self.settings["width"])(x)
+
+    def remembering(self, construct=Net.__init__, **settings):
+        object.__setattr__(self, "settings", settings)
+        construct(self, **settings)
+
+    Net.__init__ = remembering
+    assert set(states(jax.eval_shape(tel.convert(Net(width=8)).init, KEY, batch(0)))) == {"Dense_0/scaling"}
+
+
 def test_our_layers_without_a_recipe_get_it():
     layers = [tel.LayerNormMLP(16, 16, recipe=None), tel.Linear(16, recipe=CURRENT)]
     model = tel.convert(nn.Sequential(layers), RECIPE, where=lambda path, layer: path != "layers_0.fc2")

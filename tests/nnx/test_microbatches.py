@@ -17,6 +17,8 @@ from tests.helpers import assert_close, assert_same_bits
 
 pytestmark = pytest.mark.filterwarnings("error::jax_te.StaleScalesWarning")
 MICROBATCHES = 3
+# Its first scales are the same for all microbatches. By default each would measure its own.
+FROM_ONE = te.DelayedScaling(amax_history_len=4, match_te=True)
 whole_batch = nnx.jit(tenn.value_and_grad(loss))
 
 
@@ -103,7 +105,8 @@ def test_the_casts_leave_the_loop_and_no_result_changes(build, recipe):
 
 
 def test_microbatches_equal_one_large_batch():
-    ours, theirs, split = linear(), linear(), nnx.jit(tenn.microbatch_value_and_grad(loss))
+    ours, theirs = linear(recipe=FROM_ONE), linear(recipe=FROM_ONE)
+    split = nnx.jit(tenn.microbatch_value_and_grad(loss))
     for seed in range(3):
         xs = batch(seed, 4, 4, 16)
         assert_close(split(ours, xs), whole_batch(theirs, xs), 1e-3)
@@ -150,7 +153,7 @@ def test_a_copy_is_not_used_for_another_product(build, call):
 @pytest.mark.devices(2)
 def test_under_shard_map():
     mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:2])
-    ours, theirs, xs = linear(), linear(), batch(0, 4, 4, 16)
+    ours, theirs, xs = linear(recipe=FROM_ONE), linear(recipe=FROM_ONE), batch(0, 4, 4, 16)
     local = tenn.microbatch_value_and_grad(lambda model, x: jax.lax.pmean(loss(model, x), "data"))
     sharded = nnx.jit(nnx.shard_map(local, mesh=mesh, in_specs=(P(), P(None, "data")), out_specs=P()))
     assert_close(sharded(ours, xs), whole_batch(theirs, xs), 1e-3)

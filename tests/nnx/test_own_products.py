@@ -140,6 +140,19 @@ def test_a_method_without_products_of_its_own_runs_as_written():
     assert model.calls == 1
 
 
+def test_a_traced_method_keeps_what_it_assigns():
+    class Counting(Heads):
+        calls = 0
+
+        def __call__(self, x):
+            self.calls += 1
+            return super().__call__(x)
+
+    model = tenn.convert(Counting(), CURRENT, verbose=False)
+    nnx.jit(lambda model: (model(X), model(X)))(model)
+    assert model.calls == 2
+
+
 def test_a_method_that_cannot_be_traced_still_runs_and_says_so():
     model = tenn.convert(Decoder(), CURRENT, verbose=False)
     model.eval()

@@ -26,7 +26,7 @@ def normal(*shape):
 def as_variables(model):
     """What `init` of the same layer in Linen returns."""
     states = {
-        tuple(map(str, path)): LayerState(s.scale, s.amax_history, None, s.recipe, s.recipe, 2, False)
+        tuple(map(str, path)): LayerState(s.scale, s.amax_history, None, s.recipe, s.recipe, False, (None, None))
         for path, scaling in find_scalings(model)
         for s in [scaling.read()]
     }

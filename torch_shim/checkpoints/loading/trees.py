@@ -9,7 +9,7 @@ from typing import Any, TypeGuard
 import jax
 import numpy as np
 from flax import nnx
-from flax.core.meta import AxisMetadata
+from flax.core import AxisMetadata
 
 from jax_te.linen.state import COLLECTION, OVERWRITTEN, LayerState
 from jax_te.nnx.scaling import Scaling

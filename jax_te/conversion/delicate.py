@@ -1,0 +1,83 @@
+"""The weight products that FP8 would harm. They stay in high precision unless `where` selects them."""
+
+import math
+from collections.abc import Container, Sequence
+
+import jax
+
+from jax_te.backend import equations
+from jax_te.backend.equations import Atom, Program, shape_of, size_of
+from jax_te.conversion.survey import WeightProduct
+
+ROUTER = "it is a router"
+FEW_TERMS = "it adds up too few terms to average out their rounding"
+PRECISE = "its author asked for a higher precision"
+REASONS = (ROUTER, FEW_TERMS, PRECISE)
+_FEWEST_TERMS = 4  # coordinates have fewer
+_MOST_EXPERTS = 1024  # a top-k of more scores is taken for one over a vocabulary
+_CHOICES = ("top_k", "approx_top_k")
+
+
+def reason(is_router: bool, terms: int, precision: jax.lax.PrecisionLike) -> str | None:
+    """Why a product whose results are sums of so many `terms` is delicate, if it is."""
+    if is_router:
+        return ROUTER
+    if terms < _FEWEST_TERMS:
+        return FEW_TERMS
+    if _is_highest(precision) and not _is_highest(jax.config.jax_default_matmul_precision):  # type: ignore[attr-defined]
+        return PRECISE
+    return None
+
+
+def _is_highest(precision: object) -> bool:
+    if isinstance(precision, tuple):
+        return any(map(_is_highest, precision))
+    return str(getattr(precision, "name", precision)).lower() in ("highest", "float32", "f32_f32_f32")
+
+
+def reason_of_traced(product: WeightProduct, routers: Container[int]) -> str | None:
+    """`reason`, for a product of a program whose `routers` are known."""
+    equation = product.equation
+    if product.site.kind == "dot_general":
+        contracted = equation.params["dimension_numbers"][0][product.position]
+    else:
+        contracted = (1,)
+    terms = math.prod(shape_of(product.weight_atom)[axis] for axis in contracted)
+    return reason(id(equation) in routers, terms, equation.params["precision"])
+
+
+def routers_of(program: Program) -> frozenset[int]:
+    """The `id` of each product whose result a top-k ranks, as it is or after a softmax, a bias or the like."""
+    routers: set[int] = set()
+    _ranked_inputs(program, (), routers)
+    return frozenset(routers)
+
+
+def _ranked_inputs(program: Program, ranked_results: Sequence[int], routers: set[int]) -> list[int]:
+    """Follow ranked values backward, to the positions of the program's inputs. The products on the way are routers."""
+    jaxpr = equations.opened(program)[0]
+    ranked: set[Atom] = set()
+
+    def rank(atom: Atom) -> None:
+        if not equations.is_literal(atom):
+            ranked.add(atom)
+
+    for position in ranked_results:
+        rank(jaxpr.outvars[position])
+    for equation in reversed(jaxpr.eqns):
+        kind = equation.primitive.name
+        results = [position for position, variable in enumerate(equation.outvars) if variable in ranked]
+        if kind in _CHOICES and shape_of(equation.invars[0])[-1] <= _MOST_EXPERTS:
+            rank(equation.invars[0])
+        elif bodies := equations.bodies(equation):
+            for body in bodies:
+                for position in _ranked_inputs(body.program, () if kind == "while" else results, routers):
+                    if (operand := body.operands[position]) is not None:
+                        rank(equation.invars[operand])
+        elif results and kind == "dot_general":
+            routers.add(id(equation))
+        elif results:
+            for atom in equation.invars:
+                if size_of(atom) == size_of(equation.outvars[results[0]]):
+                    rank(atom)
+    return [position for position, variable in enumerate(jaxpr.invars) if variable in ranked]

@@ -1,0 +1,93 @@
+"""Converting one call. `te.convert`, and the `convert` of NNX and of Linen, all come here."""
+
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jax_te.conversion import delicate
+from jax_te.conversion.calls import TracedCall
+from jax_te.conversion.control_flow import Ends
+from jax_te.conversion.coverage import tally
+from jax_te.conversion.rewriter import KEPT, SWITCHED_OFF, Log, Rewriter
+from jax_te.conversion.states import Shape, WeightStates
+from jax_te.conversion.survey import HARMLESS, WeightProduct, foreign_weight_products, sites_of
+from jax_te.scaling.scope import autocast
+from jax_te.scaling.state import ScalingState
+
+
+class Outcome(NamedTuple):
+    """The result of a converted call; what became of its products; and the states that a calibration has changed."""
+
+    result: Any
+    log: Log
+    calibrated: dict[str, ScalingState]
+
+
+def run(call: TracedCall, states: WeightStates, ends: Ends) -> Outcome:
+    rewriter = Rewriter(states, ends, delicate.routers_of(call.program))
+    results = rewriter.run(call.program, call.inputs, call.origins)
+    return Outcome(call.finish(results), rewriter.log, states.recorded())
+
+
+def state_shapes(call: TracedCall, paths: Collection[str]) -> dict[str, Shape]:
+    """The leading axes of the state of each of these weights that the call multiplies by.
+
+    Delicate products count too, so that a stored state fits the model whether or not they run in FP8.
+    """
+    states = WeightStates(dict.fromkeys(paths, ScalingState(None)), forced=paths)
+    with autocast(enabled=False):
+        jax.eval_shape(lambda inputs: Rewriter(states, Ends()).run(call.program, inputs, call.origins), call.inputs)
+    return states.shapes
+
+
+def weight_products(call: TracedCall) -> list[WeightProduct]:
+    """Those that are not this library's already, and for which FP8 might gain something."""
+    found = foreign_weight_products(sites_of(call.program, call.origins))
+    return [product for product in found if product.obstacle() not in HARMLESS]
+
+
+def run_method(
+    name: str,
+    trace: Callable[[], TracedCall],
+    states_for: Callable[[Sequence[WeightProduct]], WeightStates],
+    ends: Ends,
+    as_written: Callable[[], object],
+) -> Outcome:
+    """`run`, for a module's method. One that has no product to convert, or cannot be traced, runs `as_written`."""
+    try:
+        call = trace()
+    except Exception as error:  # Python reads its arrays; or else it is wrong, and raises again below
+        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        call = None
+    if call is None:
+        result = as_written()
+        warnings.warn(
+            f"{name} cannot be traced, so any product with a weight that it writes itself stays in high precision. "
+            f"Move such products into a method that jax.jit can trace. {cause}",
+            stacklevel=4,
+        )
+        return Outcome(result, Log(), {})
+    products = weight_products(call)
+    states = states_for(products)
+    if all(states.obstacle(product.weight) for product in products):
+        return Outcome(as_written(), Log(), {})
+    outcome = run(call, states, ends)
+    warn_of_leftovers(outcome.log, states, name)
+    return outcome
+
+
+def warn_of_leftovers(log: Log, states: WeightStates, name: str) -> None:
+    """Warn unless what stayed in high precision was meant to, or would gain nothing."""
+    expected = {None, KEPT, SWITCHED_OFF, *states.reasons, *HARMLESS, *delicate.REASONS}
+    if any(count.reason not in expected for count in log.products.values()):
+        warnings.warn(f"Not all of {name} is FP8: {tally(log.products.values())}", stacklevel=3)
+
+
+def check_ends(log: Log, ends: Ends, name: str) -> None:
+    if any(ends) and log.products and not log.split_a_stack:
+        raise ValueError(
+            f"keep_first and keep_last apply to a scan over stacked weights, and {name} has none. Leave single layers "
+            "out with where=."
+        )

@@ -1,0 +1,116 @@
+"""Conversion takes the weight products that gain from FP8, and nothing that only looks like one."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import linen as nn
+from flax import nnx
+
+import jax_te as te
+import jax_te.linen as tel
+import jax_te.nnx as tenn
+from jax_te.conversion import calls, delicate
+from jax_te.conversion.coverage import coverage_of
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+CURRENT, DELAYED = te.Float8CurrentScaling(), te.DelayedScaling(amax_history_len=2)
+X = jnp.ones((4, 16))
+PARAMS = {"a": jnp.ones((16, 16)), "b": jnp.ones((16, 16))}
+
+
+def reasons(coverage):
+    return {weight.path: weight.reason for weight in coverage.high_precision}
+
+
+def share(fn, *args):
+    return coverage_of(calls.trace(fn, args, {})).fp8_share
+
+
+def everything(path, layer):
+    return True
+
+
+@pytest.mark.parametrize("move", [jax.device_put, jax.lax.optimization_barrier])
+def test_each_result_of_a_move_has_the_origin_of_its_own_operand(move):
+    def model(params, x):
+        a, b = move((params["a"], params["b"]))
+        b, x = move((b, x @ a))
+        return x @ b
+
+    converted = te.convert(model, DELAYED, where=lambda path, _: path == "b")
+    assert sorted(te.convert(model, DELAYED).init(PARAMS, X)) == ["a", "b"]
+    assert list(reasons(converted.coverage(PARAMS, X))) == ["a"]
+
+
+class Resampler(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        latents = self.param("latents", nn.initializers.ones, (8, 16))
+        queries = nn.Dense(16, use_bias=False)(jnp.broadcast_to(latents, (len(x), 8, 16)))
+        return jnp.einsum("bqd,bkd->bqk", queries, x)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_the_scores_of_learned_queries_are_no_weight_product(batch):
+    x = jnp.ones((batch, 4, 16))
+    variables = jax.eval_shape(tel.convert(Resampler(), DELAYED).init, jax.random.key(0), x)
+    assert list(variables["fp8"]) == ["Dense_0"]
+    converted = te.convert(Resampler().apply, DELAYED)
+    params = {"params": variables["params"]}
+    assert list(converted.init(params, x)) == ["params.Dense_0.kernel"]
+    assert converted.coverage(params, x).high_precision == ()
+
+
+def routed(w, x):
+    return jax.jit(lambda logits: jax.lax.top_k(jax.nn.softmax(logits + 1), 2)[0])(x @ w)
+
+
+DELICATE = {
+    delicate.ROUTER: routed,
+    delicate.FEW_TERMS: lambda w, x: jnp.sin(x[:, :2] @ w[:2]),
+    delicate.PRECISE: lambda w, x: jnp.dot(x, w, precision="highest"),
+}
+
+
+@pytest.mark.parametrize("reason", DELICATE)
+def test_a_delicate_product_is_spared_unless_where_selects_it(reason):
+    def model(params, x):
+        return DELICATE[reason](params["b"], x @ params["a"])
+
+    converted = te.convert(model, DELAYED)
+    assert reasons(converted.coverage(PARAMS, X)) == {"b": reason}
+    state = converted.init(PARAMS, X)
+    assert sorted(state) == ["a", "b"]  # as in a run that had `where`
+    jax.eval_shape(converted, PARAMS, state, X)
+    assert te.convert(model, CURRENT, where=everything).coverage(PARAMS, X).fp8_share == 1
+
+
+def test_the_default_precision_spares_nothing():
+    with jax.default_matmul_precision("highest"):
+        assert te.convert(lambda w, x: x @ w, CURRENT).coverage(PARAMS["a"], X).fp8_share == 1
+
+
+class NnxLayers(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.plain, self.router = nnx.Linear(16, 16, rngs=rngs), nnx.Linear(16, 16, rngs=rngs)
+        self.precise, self.phases = nnx.Linear(16, 16, precision="highest", rngs=rngs), nnx.Linear(2, 128, rngs=rngs)
+        self.gate = nnx.Param(jnp.ones((16, 16)))
+
+    def __call__(self, x):
+        return self.plain(x), self.router(x), self.precise(x), self.phases(x[:, :2]), routed(self.gate[...], x)
+
+
+class LinenLayers(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        dense = nn.Dense(16)(x), nn.Dense(16, name="router")(x), nn.Dense(16, precision="highest")(x)
+        return *dense, nn.Dense(128)(x[:, :2]), routed(self.param("gate", nn.initializers.ones, (16, 16)), x)
+
+
+@pytest.mark.parametrize(("where", "expected"), [(None, 1 / 5), (everything, 1)])
+def test_flax_models_spare_the_same_products(where, expected):
+    model = tenn.convert(nnx.eval_shape(NnxLayers), CURRENT, where, verbose=False)
+    assert share(lambda model: model(X), model) == pytest.approx(expected)
+    linen = tel.convert(LinenLayers(), CURRENT, where)
+    assert share(linen.apply, jax.eval_shape(linen.init, jax.random.key(0), X), X) == pytest.approx(expected)
