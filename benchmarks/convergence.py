@@ -123,6 +123,8 @@ def run(name, size, corpus, corpus_is_ready, gpu, folder):
         fp8_products=Counter(product.backend for product in products if product.wants_fp8),
         seeds=[],
     )
+    file = folder / f"{name}.json"
+    record["seeds"] = finished_seeds(file, record)
     print(f"{name}: ready after {time.perf_counter() - start:.0f} s, FP8 by {dict(record['fp8_products'])}", flush=True)
 
     def train_one(seed):
@@ -135,13 +137,20 @@ def run(name, size, corpus, corpus_is_ready, gpu, folder):
             curve["held_out_loss"].append(float(held_out_loss))
         return curve | dict(without_fp8=float(without_fp8(state[0], held_out)))
 
-    for seed in range(seeds):
+    for seed in range(len(record["seeds"]), seeds):
         with gpu:  # side by side, the runs would take longer in all
             record["seeds"].append(train_one(seed))
-        (folder / f"{name}.partial").write_text(json.dumps(record, indent=1) + "\n")
-        (folder / f"{name}.partial").replace(folder / f"{name}.json")
+        file.with_suffix(".partial").write_text(json.dumps(record, indent=1) + "\n")
+        file.with_suffix(".partial").replace(file)
         loss = record["seeds"][-1]["held_out_loss"][-1]
         print(f"{name}, seed {seed}: held-out loss {loss:.4f} after {time.perf_counter() - start:.0f} s", flush=True)
+
+
+def finished_seeds(file, record):
+    """The curves of an earlier run with the same setup, from which this one goes on."""
+    earlier = json.loads(file.read_text()) if file.exists() else record
+    is_same = all(earlier[key] == record[key] for key in ("size", "settings", "device", "jax", "corpus_tokens"))
+    return earlier["seeds"] if is_same else []
 
 
 def train(folder, size, names):

@@ -7,6 +7,7 @@ import argparse
 import itertools
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from benchmarks.turns import start_workers, take_turns
 from benchmarks.workloads import MODELS, Contender, clock
 
 
-def compiled_step(shape, match_te):
+def lowered_step(shape, match_te):
     """A step on a flat list of arrays, which is the same under both recipes, and the function that makes that list."""
     import jax
 
@@ -31,16 +32,20 @@ def compiled_step(shape, match_te):
         state, loss = decoder.train_step(jax.tree.unflatten(structure, arrays), tokens)
         return jax.tree.leaves(state), loss
 
-    compiled = jax.jit(step, donate_argnums=0).lower(arrays, shape.batches()[0]).compile(OPTIONS)
-    return compiled, partial(jax.jit(lambda key: jax.tree.leaves(create(key))), key)
+    lowered = jax.jit(step, donate_argnums=0).lower(arrays, shape.batches()[0])
+    return lowered, partial(jax.jit(lambda key: jax.tree.leaves(create(key))).lower(key).compile(), key)
 
 
 def prepare(model, lock):
     import jax.numpy as jnp
 
     shape = MODELS[model]
-    default, create = compiled_step(shape, match_te=False)
-    as_te, _ = compiled_step(shape, match_te=True)
+    with ThreadPoolExecutor() as pool:  # the first compiles while the second is traced
+        lowered, create = lowered_step(shape, match_te=False)
+        compiling = pool.submit(lowered.compile, OPTIONS)
+        lowered, _ = lowered_step(shape, match_te=True)
+        as_te = lowered.compile(OPTIONS)
+        default = compiling.result()
 
     def measure():
         arrays = create()

@@ -1,6 +1,7 @@
 """Plain attention in the place of cuDNN's two kernels, so that a CPU runs all that leads up to them."""
 
 import contextlib
+import dataclasses
 from unittest import mock
 
 import jax
@@ -10,6 +11,7 @@ from jax_te.attention import core, vjp
 from jax_te.backend import cudnn
 from jax_te.kernels import attention
 
+CHOOSE = core._choose
 SHAPES = []  # of the operands of each call, as one device gets them
 
 
@@ -51,8 +53,12 @@ def in_use(capability=(9, 0)):
     SHAPES.clear()
     vjp._sharded.clear_cache()  # so that every call is traced, and noted
     kernels = (_forward, _backward) if jax.default_backend() == "cpu" else map(_noting, (cudnn.forward, cudnn.backward))
+
+    def choose(q, v, mask, scoring, target):
+        return CHOOSE(q, v, mask, scoring, dataclasses.replace(target, compute_capability=capability))
+
     with (
-        mock.patch.object(core, "compute_capability", lambda: capability),
+        mock.patch.object(core, "_choose", choose),
         mock.patch.multiple(cudnn, **dict(zip(("forward", "backward"), kernels, strict=True))),
     ):
         yield

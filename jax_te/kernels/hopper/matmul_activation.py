@@ -32,8 +32,7 @@ _RECAST = "recast_"  # starts the names of the arrays of the second cast in the 
 @functools.partial(jax.jit, static_argnames="request")
 def forward(steps: Steps, product: PendingMatmul, scales: jax.Array, request: Request) -> tuple[jax.Array, Operand]:
     """The product, which the backward pass needs, and its activation as FP8."""
-    with product.label():
-        outs = _with_trial(functools.partial(_forward, steps[0].step, product), scales, request)
+    outs = _with_trial(product, functools.partial(_forward, steps[0].step, product), scales, request)
     return outs["y"], as_operand(outs)
 
 
@@ -49,26 +48,30 @@ def backward(
     if recast and recast.request.measures_unset:
         scale = cast.scale_of_output(steps, x, recast.scales, recast.request)
         recast = Recast(scale[None], dataclasses.replace(recast.request, column=0))
-    with product.label():
-        outs = _with_trial(functools.partial(_backward, steps[0].step, x, product, recast), scales, request)
+    outs = _with_trial(product, functools.partial(_backward, steps[0].step, x, product, recast), scales, request)
     return as_operand(outs), steps, as_operand(outs, _RECAST) if recast else None
 
 
-def _with_trial(run: Callable[[Arrays, Request, int | None], Arrays], scales: jax.Array, request: Request) -> Arrays:
+def _with_trial(
+    product: PendingMatmul, run: Callable[[Arrays, Request, int | None], Arrays], scales: jax.Array, request: Request
+) -> Arrays:
     """The outputs of a kernel. If its scale is unset, a trial run finds the amax first.
 
     Both runs are the same kernel, which is therefore compiled once. It works only if the entry of its input "unless"
     that it is told to test is `UNSET`.
     """
     if not request.measures_unset:
-        return run({"scales": scales}, request, None)
+        with product.label():
+            return run({"scales": scales}, request, None)
     assert request.amax
     with_one_scale = dataclasses.replace(request, column=0)
-    with label(kind="trial"):
+    with label(kind="trial", role=product.role):
         trial = run({"scales": jnp.ones(1, jnp.float32), "unless": scales}, with_one_scale, request.column)
     amax = floats.largest_across(floats.amax(trial["amax"]), request.across())
     scale = delayed_or_measured(request.format, scales[request.column], amax)
-    return run({"scales": scale[None], "unless": jnp.full_like(scales, UNSET)}, with_one_scale, request.column)
+    own_scales = {"scales": scale[None], "unless": jnp.full_like(scales, UNSET)}
+    with product.label():  # around the kernel alone, or `explain` takes the arithmetic above for another product
+        return run(own_scales, with_one_scale, request.column)
 
 
 def _is_wanted(tested: int | None) -> Callable[[Refs], jax.Array] | None:
