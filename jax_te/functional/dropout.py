@@ -27,7 +27,7 @@ def key_of_shard(key: jax.Array, operands: Sequence[jax.Array]) -> jax.Array:
     differing = manual_axes.varying(operands)
     cutting_tokens = set(manual_axes.untracked()) & set(axes_for("replica", "fsdp", "expert", "context"))
     for axis in manual_axes.enclosing():
-        if axis in differing or axis in cutting_tokens:
+        if (axis in differing or axis in cutting_tokens) and jax.lax.axis_size(axis) > 1:
             key = jax.random.fold_in(key, jax.lax.axis_index(axis))
     return key
 

@@ -11,9 +11,10 @@ from flax import nnx
 
 import jax_te as te
 import jax_te.nnx as tenn
+from jax_te.attention import core
 from jax_te.backend import devices
 from jax_te.functional.dropout import dropout, dropout_step
-from jax_te.fuser import execution
+from jax_te.fuser import nodes
 from jax_te.kernels import cast, matmul, matmul_output
 from jax_te.kernels.heads import Heads
 from jax_te.kernels.steps import BoundStep, Norm
@@ -125,10 +126,10 @@ def test_a_layer_computes_the_same_with_and_without_these_epilogues(name, monkey
     # Without a GPU, the program takes each kernel's reference when it is lowered.
     with devices.compiling_for(devices.Target(devices.HOPPER, 132, is_certain=False)):
         if jax.default_backend() == "cpu":
-            monkeypatch.setattr("jax_te.attention.core._choose", lambda *_: ("math", ""))
+            monkeypatch.setattr(core, "_choose", lambda *_: core._Choice("math", ""))
         fused = run()
         assert {type(step).__name__ for step in taken} == {"Heads", "Dropout"}
-        monkeypatch.setattr(execution, "takes_output_step", lambda *_, **__: False)
+        monkeypatch.setattr(nodes, "takes_output_step", lambda *_, **__: False)
         apart = run()
     assert_close(fused[0], apart[0], 0.01)
     assert_close(fused[1:], apart[1:], 0.12)  # one rounding less moves some values to the next E5M2 one

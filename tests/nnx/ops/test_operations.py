@@ -147,6 +147,17 @@ def test_a_tensor_parallel_mlp_equals_the_whole_one(sequence_parallel):
     assert_close(actual[3], expected[3], 0.25)  # the devices' amax values are joined into a bound
 
 
+@pytest.mark.parametrize(("rows", "is_shared"), [(P("data"), False), (P(), True)], ids=["shards", "copies"])
+def test_under_shard_map_dropout_gives_each_shard_its_own_mask_and_copies_the_same(rows, is_shared):
+    def local(dropout, x):
+        return nnx.clone(dropout)(x)[None]
+
+    mesh = Mesh(np.array(jax.devices("cpu")[:2]), ("data",))
+    mapped = jax.shard_map(local, mesh=mesh, in_specs=(P(), rows), out_specs=P("data"))
+    first, second = np.asarray(jax.jit(mapped)(jax.device_get(ops.Dropout(0.5, rngs=nnx.Rngs(0))), np.ones((2, 64))))
+    assert np.array_equal(first, second) == is_shared
+
+
 def test_misuse_raises():
     with pytest.raises(ValueError, match=r"inside a jax\.shard_map"):
         ops.AllReduce("model")(X)
