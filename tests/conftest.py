@@ -40,6 +40,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         for name in {"torch", "interpreted"} & set(item.fixturenames):
             item.add_marker(name)
+        if {"run_kernel", "require_hopper"} & set(item.function.__code__.co_names):
+            item.add_marker("lowered")
         for name, starts in selection.MARKED.items():
             if item.nodeid.startswith(starts):
                 item.add_marker(name)

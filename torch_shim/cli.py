@@ -70,9 +70,9 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("--recipe", metavar="FILE", help="a configuration with the recipe to try in place of its own")
     verify.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32", help="the type to compute in")
     verify.add_argument("--json", action="store_true", help="report in JSON")
-    for command in (export, verify):
+    for command, whose in ((convert, "--recipe"), (export, "the model"), (verify, "the model or --recipe")):
         command.add_argument(
-            "--ignore", metavar="SETTING", action="append", default=[], help="go on without this setting of the model"
+            "--ignore", metavar="SETTING", action="append", default=[], help=f"go on without this setting of {whose}"
         )
     return parser
 
@@ -90,7 +90,7 @@ def _run(command: str, as_json: bool, options: dict[str, Any]) -> list[str]:
     else:
         quiet = options.pop("quiet")
         if command == "convert":
-            options["recipe"] = torch_shim.recipe_from_te(options["recipe"])
+            options["recipe"] = torch_shim.recipe_from_te(options["recipe"], ignore=options.pop("ignore"))
         run = torch_shim.convert_checkpoint if command == "convert" else torch_shim.export_checkpoint
         description = run(**options, progress=not quiet)
         lines = [] if quiet else [*inspection.summary_lines(description), f"Wrote {options['destination']}"]
@@ -122,7 +122,8 @@ def _export_model(
 def _verify(as_json: bool, source: str, recipe: str | None, dtype: str, ignore: list[str]) -> list[str]:
     from torch_shim.models.verify import verify
 
-    found = verify(source, recipe=torch_shim.recipe_from_te(recipe) if recipe else ..., dtype=dtype, ignore=ignore)
+    to_try = torch_shim.recipe_from_te(recipe, ignore=ignore) if recipe else ...
+    found = verify(source, recipe=to_try, dtype=dtype, ignore=ignore)
     return [json.dumps(dataclasses.asdict(found), indent=1) if as_json else str(found)]
 
 

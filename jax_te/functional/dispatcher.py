@@ -125,7 +125,7 @@ class ShardedDispatcher(Dispatcher):
         mode = mode_of_groups(product, dtype)
         encoding = None
         # An encoding has to foresee the experts' scales. Without a probe, those depend on whether a gradient is taken.
-        if all(map(mode.in_fp8, PRODUCTS)) and not mode.measures_gradients_afresh:
+        if all(map(mode.in_fp8, PRODUCTS)) and not mode.distrusts_scales:
             request = mode.request(role, Needs(True, True), dtype)
             # Each device measures an unset delayed scale from the rows that reach it.
             across = self.layout.expert if mode.is_delayed else self.layout.axes

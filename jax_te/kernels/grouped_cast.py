@@ -42,7 +42,7 @@ def _fp8_forms(
     blocks: jax.Array, groups: Groups, scales: jax.Array | None, amax: jax.Array, request: Request
 ) -> Operand:
     # Each block gets its scale from here, so it has nothing left to measure.
-    number_format = dataclasses.replace(request.format, measures_unset=False)
+    number_format = dataclasses.replace(request.format, measures_unset=False, measures_stale=False)
     of_a_block = Request(number_format, request.rowwise, request.columnwise)
     if number_format.is_per_tensor:
         block_scales = group_scales.of_tensors(request, groups, scales, amax)

@@ -43,8 +43,8 @@ def is_fused(steps: Steps, product: PendingMatmul, request: Request) -> bool:
 
 def _gains_by_fusing(steps: Steps, request: Request) -> bool:
     """To measure an unset scale, a fused kernel multiplies twice. That pays only if a reported amax then sets it."""
-    stays_unset = request.measures_unset and not request.amax
-    return len(steps) == 1 and request.quantizes and not stays_unset
+    always_measures = request.measures_stale or (request.measures_unset and not request.amax)
+    return len(steps) == 1 and request.quantizes and not always_measures
 
 
 def _forward_apart(

@@ -171,8 +171,11 @@ class Mode:
         return self.is_delayed and not self.reports
 
     @property
-    def measures_gradients_afresh(self) -> bool:
-        """Whether a gradient ignores the scales that would go stale, and measures its tensors instead."""
+    def distrusts_scales(self) -> bool:
+        """Whether the casts measure their tensors, because nothing keeps the delayed scales up to date.
+
+        A gradient then ignores those scales. A forward pass keeps each one that still fits, as a checkpoint's do.
+        """
         return self.goes_stale and not self.matches_te
 
     @property
@@ -186,7 +189,7 @@ class Mode:
 
     def number_format(self, role: Role) -> NumberFormat:
         assert self.recipe is not None
-        return format_of(self.recipe, role)
+        return dataclasses.replace(format_of(self.recipe, role), measures_stale=self.distrusts_scales)
 
     def request(self, role: Role, needs: Needs, dtype: DTypeLike) -> Request:
         """The forms of an operand that the forward product and the needed gradients take."""
@@ -304,9 +307,8 @@ def quantize_weight(
     mode = Mode.of(Product(weight, state))
     if mode.recipe is None or mode.calibrating:
         return None
-    request = Request(
-        mode.number_format("weight"), rowwise=True, columnwise=True, amax=mode.is_delayed, column=WEIGHT, shared=shared
-    )
+    number_format = format_of(mode.recipe, "weight")  # the uses will update its scale, so it is not stale
+    request = Request(number_format, rowwise=True, columnwise=True, amax=mode.is_delayed, column=WEIGHT, shared=shared)
     weight, scales = jax.lax.stop_gradient((weight, mode.scales(state)))
     with label(kind="quantize", role="weight"):
         return CachedWeight(cast.forward((), weight, scales, request), mode.recipe)

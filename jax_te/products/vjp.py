@@ -159,7 +159,7 @@ def _to_keep(mode: Mode, needs: Needs) -> Needs:
 
 def _for_training(mode: Mode, state: ScalingState) -> ScalingState:
     """Training changes the tensors. If it cannot change their scales too, the casts measure the tensors instead."""
-    return state.without_scales() if mode.measures_gradients_afresh else state
+    return state.without_scales() if mode.distrusts_scales else state
 
 
 def _backward(

@@ -31,12 +31,14 @@ class NumberFormat:
       block: The rows and columns that share a scale, or None for the whole tensor. A product contracts the columns.
       scale_type: The values that a scale can take.
       measures_unset: Whether a delayed scale may be unset, and is then measured from the tensor.
+      measures_stale: Whether so is a delayed scale that is set, and no longer fits the tensor.
     """
 
     dtype: jnp.dtype
     block: Block | None = None
     scale_type: ScaleType = ScaleType.FLOAT32
     measures_unset: bool = False
+    measures_stale: bool = False
 
     @property
     def largest(self) -> float:

@@ -62,6 +62,10 @@ class Request:
     def measures_unset(self) -> bool:
         return self.number_format is not None and self.number_format.measures_unset
 
+    @property
+    def measures_stale(self) -> bool:
+        return self.number_format is not None and self.number_format.measures_stale
+
     def across(self, form: Form = "rowwise") -> Axes:
         """The mesh axes that one scale of this form spans."""
         of_rows, of_columns = self.shared

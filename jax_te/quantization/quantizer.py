@@ -11,6 +11,10 @@ from jax_te.quantization.formats import NumberFormat, ScaleType
 from jax_te.quantization.tensor import QuantizedTensor
 
 UNSET = 0.0  # in place of a delayed scale that has to be measured from its tensor
+# A delayed scale fits a tensor whose amax it takes to between these multiples of the format's largest value. Above
+# them, clipping costs more than one step of E4M3's rounding. Below them, typical values lose precision as subnormals.
+_LEAST_FIT = 2.0**-8
+_MOST_FIT = 1.125
 
 
 def quantize(
@@ -49,11 +53,15 @@ def _per_tensor(x: jax.Array, number_format: NumberFormat, scale: jax.Array | No
 
 
 def delayed_or_measured(number_format: NumberFormat, delayed: jax.Array | None, amax: jax.Array) -> jax.Array:
-    """The `delayed` scale where there is one and it is set, and otherwise the scale for `amax`."""
+    """The `delayed` scale where there is one and it is usable, and otherwise the scale for `amax`."""
     measured = scale_for(number_format, amax)
     if delayed is None:
         return measured
-    return jnp.where(delayed == UNSET, measured, delayed)
+    is_unusable = delayed == UNSET
+    if number_format.measures_stale:
+        fit = amax * delayed / number_format.largest
+        is_unusable |= floats.is_positive_and_finite(amax) & ((fit < _LEAST_FIT) | (fit > _MOST_FIT))
+    return jnp.where(is_unusable, measured, delayed)
 
 
 def scale_for(number_format: NumberFormat, amax: jax.Array, source_dtype: DTypeLike = jnp.float32) -> jax.Array:

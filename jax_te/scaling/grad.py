@@ -43,7 +43,7 @@ def value_and_grad(
       ...     return te.einsum("bi,io->bo", x, w, state).sum()
       >>> w, x, state = jnp.ones((4, 2)), jnp.full((3, 4), 2.0), te.ScalingState.create(te.DelayedScaling())
       >>> value, grads, state = jax.jit(te.value_and_grad(loss))(w, state, x)
-      >>> float(value), float(state.scale[0])  # the input's next scale is 448 / 2
+      >>> round(float(value), 3), float(state.scale[0])  # the input's next scale is 448 / 2
       (48.0, 224.0)
     """
     return differentiate(

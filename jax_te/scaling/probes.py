@@ -34,6 +34,7 @@ from jax_te.scaling.state import (
 )
 
 Result = tuple[Any, Any]  # a function's value and its gradients
+_Seen = tuple[jax.Array, jax.Array]  # the bits of a stack's amax values, and those of its proposed scales
 
 
 class TracedPasses:
@@ -196,7 +197,7 @@ def _apply_reports(states: Sequence[ScalingState], reports: Sequence[Probe]) -> 
         if state.scale is not None:
             kinds[state.recipe, state.scale.shape, across_devices.placement_of(state)].append(index)
     stacks = []
-    seen = []  # for each stack, the bits of its amax values and of its proposed scales
+    seen: list[_Seen] = []
     for indices in kinds.values():
         members = [(dataclasses.replace(states[index], probe=None), reports[index]) for index in indices]
         stack, probe = jax.tree.map(lambda *leaves: jnp.stack(leaves), *members)
@@ -204,10 +205,12 @@ def _apply_reports(states: Sequence[ScalingState], reports: Sequence[Probe]) -> 
         seen.append((amax_encoding.decode(probe.amax), amax_encoding.decode(probe.scale)))
     if seen and reports[0].mesh is not None:
         seen = across_devices.largest_on_mesh(reports[0].mesh, seen)
+    # Behind the barrier XLA no longer reads the single states, so it can overwrite donated ones without a copy.
+    stacks = [jax.lax.optimization_barrier(stack) for stack in stacks]
+    seen = _unless_spoiled(stacks, list(map(_agreed, stacks, seen)))
     updated = list(states)
     for indices, stack, bits in zip(kinds.values(), stacks, seen, strict=True):
-        # Behind the barrier XLA no longer reads the single states, so it can overwrite donated ones without a copy.
-        stack = _apply(jax.lax.optimization_barrier(stack), *bits)
+        stack = _apply(stack, *bits)
         for index, scale, history in zip(indices, _unstack(stack.scale), _unstack(stack.amax_history), strict=True):
             updated[index] = ScalingState(stack.recipe, scale, history)
     return updated
@@ -218,10 +221,34 @@ def _unstack(values: jax.Array) -> list[jax.Array]:
     return [floats.from_bits(bits) for bits in jnp.unstack(jax.lax.optimization_barrier(floats.to_bits(values)))]
 
 
-def _apply(state: ScalingState, amax: jax.Array, proposal: jax.Array) -> ScalingState:
+def _agreed(state: ScalingState, seen: _Seen) -> _Seen:
     assert isinstance(state.recipe, DelayedScaling)
-    if state.recipe.reduce_amax:
-        amax, proposal = across_devices.largest_where_untracked((amax, proposal))
+    return across_devices.largest_where_untracked(seen) if state.recipe.reduce_amax else seen
+
+
+def _unless_spoiled(stacks: Sequence[ScalingState], seen: Sequence[_Seen]) -> list[_Seen]:
+    """Nothing counts of a step in which an unset scale met an infinity.
+
+    Such a tensor is cast at a scale of 1, so the infinity may reach later layers as a finite value far above the rest.
+    """
+    kept = list(seen)
+    alike = defaultdict(list)  # states that each device keeps to itself must not decide for shared ones
+    for index, stack in enumerate(stacks):
+        if isinstance(stack.recipe, DelayedScaling) and not stack.recipe.match_te:
+            alike[stack.recipe.reduce_amax, across_devices.placement_of(stack)].append(index)
+    for indices in alike.values():
+        is_spoiled = jnp.stack([_unset_met_infinity(stacks[index], seen[index][0]) for index in indices]).any()
+        for index in indices:
+            amax, proposal = seen[index]
+            kept[index] = jnp.where(is_spoiled, UNSEEN, amax), jnp.where(is_spoiled, UNSEEN, proposal)
+    return kept
+
+
+def _unset_met_infinity(state: ScalingState, amax: jax.Array) -> jax.Array:
+    return jnp.any((spread_to_columns(amax) >= floats.INFINITY_BITS) & ~state.is_set())
+
+
+def _apply(state: ScalingState, amax: jax.Array, proposal: jax.Array) -> ScalingState:
     state = advance(state, spread_to_columns(jnp.minimum(amax, floats.INFINITY_BITS)))
     proposal = spread_to_columns(proposal)
     scale = jnp.where(proposal == UNSEEN, state.scale, floats.from_bits(floats.MAGNITUDE_MASK - proposal))

@@ -132,6 +132,7 @@ def exact(a, b):
     return (a.data.astype(np.float64) * a.scale_inv) @ (b.data.astype(np.float64) * b.scale_inv).T
 
 
+@pytest.mark.lowered
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
 @pytest.mark.parametrize("shape", [(256, 128, 384), (1032, 3136, 256), (5, 19, 33)], ids=str)
 def test_the_product_with_bias_and_addend(shape, dtype):

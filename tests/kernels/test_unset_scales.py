@@ -75,6 +75,24 @@ def test_on_a_gpu(name, rows):
     check(CASTS[name], x, run_kernel)
 
 
+@pytest.mark.parametrize("name", ["cast", "norm", "activation_in_product", "groups"])
+def test_a_stale_scale_is_measured_and_one_that_fits_is_kept(name):
+    def in_groups(x, scales, request):
+        return grouped_cast.quantize(x, Groups.of(jnp.array([len(x)]), len(x)), scales[None], request)
+
+    kernel = in_groups if name == "groups" else CASTS[name]
+    distrusting = dataclasses.replace(BOTH.number_format, measures_unset=True, measures_stale=True)
+    ours = jax.jit(lambda x, scales: kernel(x, scales, dataclasses.replace(BOTH, number_format=distrusting)))
+    x = normal(0, (256, 256))
+    measured = run_kernel(ours, x, UNSET_SCALES)
+    exact = scale_for(distrusting, measured.amax.max())
+    for factor, kept in {4.0: 1.0, 1e-3: 1.0, 0.25: 0.25}.items():
+        found = ours(x, np.full(5, factor * exact))
+        np.testing.assert_allclose(found.rowwise.scale_inv.ravel()[0] * exact * kept, 1, rtol=1e-6)
+        if kept == 1:
+            assert_same_bits(settled(found), settled(measured))
+
+
 @pytest.mark.gpu
 def test_awkward_values_and_vmap():
     def quantize(x, scales):

@@ -28,6 +28,7 @@ def two_steps():
     return lambda: jax.lax.scan(step, state, length=2)
 
 
+@pytest.mark.lowered
 def test_the_step_is_the_same_bit_for_bit(monkeypatch):
     monkeypatch.setattr(recompute, "LARGEST_KEPT", 0)
     again = jax.jit(two_steps())()

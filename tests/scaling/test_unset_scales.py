@@ -64,6 +64,36 @@ def test_a_plain_gradient_measures_even_scales_that_are_set(name):
     assert_close(jax.jit(jax.value_and_grad(loss, (0, 2)))(W, outgrown, X), under_current_scaling(loss), 1e-6)
 
 
+@pytest.mark.parametrize("drift", [2, 1e-3])
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_an_evaluation_measures_the_scales_that_no_longer_fit(name, drift):
+    """As in a moving average of a model, which gets new parameters and keeps its old state."""
+    loss, shape = PRODUCTS[name]
+    state = jax.jit(te.value_and_grad(loss))(W / drift, te.ScalingState.create(DELAYED, shape), X / drift)[2]
+    assert_close(jax.jit(loss)(W, state, X), under_current_scaling(loss)[0], 1e-6)
+
+
+@pytest.mark.parametrize("drift", [1.1, 0.01])
+def test_an_evaluation_keeps_the_scales_that_fit(drift):
+    def evaluated(recipe):
+        state = te.ScalingState.create(recipe).update(np.abs(X).max() / drift, np.abs(W).max() / drift)
+        return te.einsum("bi,io->bo", X, W, state)
+
+    assert_same_bits(evaluated(DELAYED), evaluated(AS_TE))
+
+
+def test_an_infinity_in_the_first_step_leaves_no_trace_in_later_layers():
+    def two_layers(w, states, x):
+        hidden = te.einsum("bi,io->bo", x, w, states[0])
+        return jax.vmap(lambda state: dense(w, state, hidden))(states[1]).sum()
+
+    step = jax.jit(te.value_and_grad(two_layers))
+    fresh = te.ScalingState.create(DELAYED), te.ScalingState.create(DELAYED, (2,))
+    small = jnp.asarray(1e-7 * X)
+    assert_same_bits(step(W, fresh, small.at[0, 0].set(jnp.inf))[2], fresh)
+    assert step(W, fresh, small)[2][1].is_set()[:, 0].all()
+
+
 def test_each_scale_is_measured_only_until_it_is_set():
     def trained(recipe, *amaxes):
         return step(W, te.ScalingState.create(recipe).update(*amaxes), X)[:2]
@@ -79,7 +109,8 @@ def test_each_scale_is_measured_only_until_it_is_set():
 def test_a_scale_that_comes_out_as_one_is_set():
     state = te.ScalingState.create(DELAYED).update(448.0, 1.0)
     assert state.scale[0] == 1
-    assert te.einsum("bi,io->bo", jnp.full((1, 1), 1000.0), jnp.ones((1, 1)), state) == pytest.approx(448)
+    step = te.value_and_grad(lambda w, state: te.einsum("bi,io->bo", jnp.full((1, 1), 1000.0), w, state).sum())
+    assert step(jnp.ones((1, 1)), state)[0] == pytest.approx(448)
 
 
 def test_a_weight_that_starts_at_zero_is_measured_once_it_has_moved():

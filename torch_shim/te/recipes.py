@@ -1,6 +1,7 @@
 """TE's recipes and ours, both ways. In between they are plain fields: `{"class": "DelayedScaling", "margin": 0}`."""
 
 import dataclasses
+import difflib
 import enum
 import re
 import warnings
@@ -97,15 +98,25 @@ def from_fields(fields: Mapping[str, Any], ignore: Collection[str] = ()) -> te.R
             refused[key] = value
         else:
             arguments[key] = _typed(value, defaults[key])
-    refuse_settings(cls.__name__, refused)
+    refuse_settings(cls.__name__, refused, known=defaults.keys() - refused.keys())
     return cls(**arguments)
 
 
-def refuse_settings(owner: str, fields: Mapping[str, Any]) -> None:
-    if fields:
-        listed = ", ".join(f"{key}={value!r}" for key, value in fields.items())
-        advice = f"To go on without them, pass ignore={list(fields)} to recipe_from_te."
-        raise ValueError(f"These settings of {owner} cannot be honoured: {listed}. {advice}")
+def refuse_settings(owner: str, fields: Mapping[str, Any], known: Collection[str] = ()) -> None:
+    """Raise if there are any `fields`. One that resembles a `known` setting is probably a misspelling of it."""
+    if not fields:
+        return
+    listed = ", ".join(f"{key}={value!r}" for key, value in fields.items())
+    sentences = [f"These settings of {owner} cannot be honoured: {listed}."]
+    for key in fields:
+        sentences += [f"Did you mean {name}?" for name in difflib.get_close_matches(key, known, n=1, cutoff=0.9)]
+    if "first_last_layers_bf16" in fields:
+        sentences.append(
+            "A recipe cannot say which layers stay in BF16: give the model first_layers_in_bf16= and "
+            "last_layers_in_bf16=, or give convert keep_first= and keep_last=."
+        )
+    sentences.append(f"To go on without them, pass ignore={list(fields)} to recipe_from_te, or --ignore to jax-te.")
+    raise ValueError(" ".join(sentences))
 
 
 def _take_quantizers(given: Fields, defaults: Fields) -> Fields:

@@ -65,7 +65,8 @@ def from_megatron(settings: Mapping[str, Any], ignore: Collection[str] = ()) -> 
     for key in ("fp8_param", "fp8_params", "fp8_param_gather", "reuse_grad_buf_for_mxfp8_param_ag"):
         if given.pop(key, None):
             _warn(f"{key} is about how Megatron-LM stores weights. Trainable weights are in high precision here.")
-    refuse_settings("Megatron-LM", {key: value for key, value in given.items() if value})
+    known = [f"fp8_{key}" for key in (*_MEGATRON_DELAYED, "format", "recipe", "wgrad")]
+    refuse_settings("Megatron-LM", {key: value for key, value in given.items() if value}, known)
     return from_fields(fields, ignore)
 
 

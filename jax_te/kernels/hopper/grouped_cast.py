@@ -47,10 +47,10 @@ def quantize(x: jax.Array, groups: Groups, scales: jax.Array | None, request: Re
 
 
 def _tensor_scales(run: Run, groups: Groups, scales: jax.Array | None, request: Request) -> jax.Array:
-    """The scale of each block. A first pass measures the groups whose scale is not delayed, or is unset."""
+    """The scale of each block. A first pass measures the groups whose scale may have to come from them."""
     amax = None
     if scales is None or request.measures_unset:
-        delayed = None if scales is None else scales[groups.owner, request.column]
+        delayed = None if scales is None or request.measures_stale else scales[groups.owner, request.column]
         amax = _amax_of_groups(run(Request(), measure=["rowwise"], unless=delayed), groups)
     return group_scales.of_tensors(request, groups, scales, amax)
 

@@ -19,18 +19,20 @@ from jax_te.kernels.hopper.mosaic import Allocation, Arrays, Refs, Shapes
 from jax_te.quantization import floats
 from jax_te.quantization.formats import NumberFormat
 from jax_te.quantization.operand import Request
-from jax_te.quantization.quantizer import UNSET, scale_for
+from jax_te.quantization.quantizer import UNSET, delayed_or_measured
 
 Cast = Callable[[Arrays, Request], Arrays]  # from a kernel's inputs about its scale, and a request, to its outputs
 
 
 def with_a_scale(cast: Cast, scales: jax.Array | None, request: Request) -> Arrays:
-    """The outputs of `cast`, under the delayed `scales` where they are given and set."""
+    """The outputs of `cast`, under the delayed `scales` where they are given and usable."""
     if not request.quantizes:
         return cast({}, request)
-    if scales is None:
+    if scales is None or request.measures_stale:
         amax = floats.largest_across(floats.amax(cast({}, Request(amax=True))["amax"]), request.across())
-        return cast({"scales": scale_for(request.format, amax)[None]}, dataclasses.replace(request, column=0))
+        delayed = None if scales is None else scales[request.column]
+        scale = delayed_or_measured(request.format, delayed, amax)
+        return cast({"scales": scale[None]}, dataclasses.replace(request, column=0))
     if not request.measures_unset:
         return cast({"scales": scales}, request)
     amaxes = measure_if_unset(cast, scales, request)

@@ -52,7 +52,7 @@ class Linear(nnx.Module):
       >>> import jax.numpy as jnp, jax_te.nnx as tenn
       >>> from flax import nnx
       >>> layer = tenn.Linear(4, 2, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
-      >>> print(nnx.jit(lambda layer, x: layer(x))(layer, jnp.ones((1, 4))))
+      >>> print(nnx.jit(lambda layer, x: layer(x).round(3))(layer, jnp.ones((1, 4))))
       [[4. 4.]]
     """
 

@@ -145,6 +145,14 @@ def test_options_and_progress(tmp_path, capsys):
     assert capsys.readouterr() == ("", "") and contents(tmp_path / "a.pt")["weight"].dtype == np.float32
 
 
+def test_a_setting_of_the_recipe_can_be_ignored(tmp_path, capsys):
+    (tmp_path / "train.sh").write_text("train --fp8-format hybrid --fp8-recipe tensorwise --first-last-layers-bf16\n")
+    command = "convert", recorded_file("linear_current"), tmp_path / "converted", "--recipe", tmp_path / "train.sh"
+    assert run(*command) == 2 and "first_layers_in_bf16=" in capsys.readouterr().err
+    assert run(*command, "--ignore", "first_last_layers_bf16") == 0
+    assert torch_shim.recipe_from_te(tmp_path / "converted") == te.Float8CurrentScaling()
+
+
 def test_exit_codes(tmp_path, capsys):
     source, damaged = recorded_file("linear_delayed"), tmp_path / "damaged.pt"
     damaged.write_bytes(source.read_bytes()[:999])

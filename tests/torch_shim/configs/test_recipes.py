@@ -138,6 +138,7 @@ def test_settings_that_act_differently_here_are_named(source, named):
         ({"class": "NVFP4BlockScaling"}, "NVFP4BlockScaling"),
         ({"margin": 1}, "dialect="),
         ("--fp8-format hybrid --first-last-layers-bf16", "first_last_layers_bf16"),
+        ({"fp8": "hybrid", "fp8_amax_history_length": 16}, r"Did you mean fp8_amax_history_len\?"),
         ("--fp8-format hybrid --fp8-recipe custom", "custom"),
         ("--fp8-format hybrid --fp8-margin $MARGIN", "margin"),
         ("--fp4-format e2m1", "fp4_format"),

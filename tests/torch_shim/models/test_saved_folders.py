@@ -78,9 +78,23 @@ def test_an_address_does_not_become_a_local_folder(address, model, tmp_path, mon
     assert not os.listdir(tmp_path)
 
 
-@pytest.mark.parametrize("writer", ["hugging-face", "megatron"])
+OWN_FILES = ["tokenizer_train.py", "model_best.safetensors", "release/notes", "vocab.csv", "README.md", ".git/HEAD"]
+
+
+def test_files_that_no_load_reads_stay_beside_a_new_save(model, tmp_path):
+    save_model(model, tmp_path)
+    filled(tmp_path, dict.fromkeys(OWN_FILES, "mine"))
+    save_model(tiny(num_layers=2), tmp_path, overwrite=True)
+    assert {name: snapshot(tmp_path)[name] for name in OWN_FILES} == dict.fromkeys(OWN_FILES, b"mine")
+    assert torch_shim.load_model(tmp_path).config.num_layers == 2
+
+
 @pytest.mark.parametrize(
-    "name", ["tokenizer_train.py", "model_best.safetensors", "optimizer.pt", "release/notes", "vocab.csv"]
+    ("writer", "name"),
+    [
+        *(("megatron", name) for name in OWN_FILES),
+        *(("hugging-face", name) for name in ("optimizer.pt", "adapter_config.json", "model.safetensors.index.json")),
+    ],
 )
 def test_a_file_of_the_users_is_never_removed(writer, name, model, tmp_path):
     WRITERS[writer](model, tmp_path)

@@ -26,6 +26,7 @@ OPTIMIZER = "optimizer.pt"
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _RECORD = ".jax-te-files.json"
+_READ_WITH_THE_MODEL = {CONFIG, OPTIMIZER, _WEIGHTS, _INDEX, _RECORD, "adapter_config.json", "hf_quant_config.json"}
 _SHARD_BYTES = 5 * 10**9
 
 
@@ -126,7 +127,7 @@ def _index_of(shards: Mapping[str, Mapping[str, Tensor]]) -> dict[str, object]:
 
 
 def _plan_update(folder: Path, present: set[str], companions: Files) -> _Update:
-    """Raises if the folder holds anything but an earlier save and companions that agree with the new ones."""
+    """Raises if the folder holds a file of someone else's that would be replaced, or be read with the new model."""
     regular = {name for name in present if not (folder / name).is_symlink()}
     model_files = _saved_model_files(folder, regular)
     old_tokenizer = set(tokenizer_names(folder))
@@ -143,7 +144,10 @@ def _plan_update(folder: Path, present: set[str], companions: Files) -> _Update:
     in_the_way = (theirs & companions.keys()) - unchanged
     if new_tokenizer - unchanged:  # files of two tokenizers must not mix
         in_the_way |= (theirs & old_tokenizer) - unchanged
-    output.refuse_foreign(folder, in_the_way | (present - model_files - old_companions), "a model from save_model")
+    others = present - model_files - old_companions
+    if model_files:  # without an earlier save, the folder may be the wrong one
+        others &= _READ_WITH_THE_MODEL | companions.keys()
+    output.refuse_foreign(folder, in_the_way | others, "a model from save_model")
 
     kept = set() if new_tokenizer else old_tokenizer
     copied = {name: data for name, data in companions.items() if name not in theirs}
