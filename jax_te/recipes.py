@@ -278,6 +278,20 @@ class MXFP8BlockScaling(Recipe):
 RECIPES = (DelayedScaling, Float8CurrentScaling, Float8BlockScaling, Float8RowScaling, MXFP8BlockScaling)
 
 
+def measuring_rows(recipe: Recipe | None) -> Recipe | None:
+    """The nearest recipe under which no two rows of an input share a scale that is measured from them.
+
+    Delayed scaling measures a whole tensor wherever a scale is unset, which a trace cannot know. So it is replaced too,
+    except under `match_te`, which never measures.
+    """
+    if isinstance(recipe, Float8BlockScaling):
+        return dataclasses.replace(recipe, x_block_scaling_dim=1)
+    if not isinstance(recipe, DelayedScaling | Float8CurrentScaling) or getattr(recipe, "match_te", False):
+        return recipe
+    shared = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(Recipe)}
+    return Float8RowScaling(**shared, use_power_2_scales=getattr(recipe, "use_power_2_scales", False))
+
+
 def check_recipe(recipe: Any) -> None:
     """Raise unless `recipe` is one of our recipes or None."""
     if recipe is None or isinstance(recipe, RECIPES):

@@ -23,6 +23,13 @@ class Softmax:
             return logits
         return self.softcap * tanh(logits * (1 / self.softcap))
 
+    def tempered(self, logits: jax.Array, inverse_temperatures: jax.Array) -> jax.Array:
+        """Float32 logits after the cap, and after each row's temperature."""
+        return self.capped(logits.astype(jnp.float32)) * inverse_temperatures[:, None]
+
+    def without_cap(self) -> "Softmax":
+        return Softmax(self.width)
+
 
 @dataclasses.dataclass(frozen=True)
 class SoftmaxGradient(Step):
@@ -45,3 +52,19 @@ class SoftmaxGradient(Step):
     def __call__(self, x: jax.Array, *params: jax.Array) -> jax.Array:
         columns = jax.lax.broadcasted_iota(jnp.int32, x.shape, 1)
         return self.elementwise(x, *(param[:, None] for param in params), columns)
+
+
+@dataclasses.dataclass(frozen=True)
+class TemperedSoftmaxGradient(Step):
+    """`SoftmaxGradient` for logits that are divided by a temperature after their cap.
+
+    Parameters: each row's inverse temperature, and then those of `SoftmaxGradient`.
+    """
+
+    softmax: Softmax
+
+    def __call__(self, x: jax.Array, *params: jax.Array) -> jax.Array:
+        inverse_temperatures, *others = params
+        tempered, pull_back = jax.vjp(lambda logits: self.softmax.tempered(logits, inverse_temperatures), x)
+        (gradient,) = pull_back(SoftmaxGradient(self.softmax.without_cap())(tempered, *others))
+        return gradient

@@ -3,6 +3,7 @@
 from jax_te.nnx import ops
 from jax_te.nnx.checkpoints import latest_step, restore, save
 from jax_te.nnx.convert import convert
+from jax_te.nnx.decay import decay_mask
 from jax_te.nnx.grad import calibrate, value_and_grad
 from jax_te.nnx.layers.batch_norm import GroupBatchNorm
 from jax_te.nnx.layers.cache import KeyValueCache
@@ -45,6 +46,7 @@ __all__ = [
     "add_lora",
     "calibrate",
     "convert",
+    "decay_mask",
     "freeze_weights",
     "latest_step",
     "merge_lora",

@@ -22,9 +22,9 @@ from jax_te.quantization import floats
 from jax_te.quantization.formats import NumberFormat, Role, format_of
 from jax_te.quantization.operand import Form, Operand, Request
 from jax_te.quantization.tensor import QuantizedTensor
-from jax_te.recipes import DelayedScaling, Recipe
+from jax_te.recipes import DelayedScaling, Recipe, measuring_rows
 from jax_te.scaling import statistics
-from jax_te.scaling.scope import current_scope, keeps_casts
+from jax_te.scaling.scope import current_scope, keeps_casts, rows_are_independent
 from jax_te.scaling.state import GRAD_OUTPUT, INPUT, UNSEEN, WEIGHT, ScalingState, StaleScalesWarning, scales_for_casts
 
 Weight = jax.Array | QuantizedTensor
@@ -133,6 +133,8 @@ class Mode:
             raise TypeError(f"state must be a ScalingState, not {state!r}. Make one with ScalingState.create(recipe).")
         scope = current_scope()
         recipe = scope.recipe_for(state.recipe)
+        if rows_are_independent() and not scope.calibrating:
+            recipe = measuring_rows(recipe)
         if isinstance(recipe, DelayedScaling):
             _check_fit(state, recipe)
         probe = state.probe

@@ -1,4 +1,4 @@
-"""The scopes that set how products run: `autocast` and `keep_casts`."""
+"""The scopes that set how products run: `autocast`, `keep_casts` and `independent_rows`."""
 
 import contextlib
 import dataclasses
@@ -24,6 +24,7 @@ class Scope:
 
 _scope = jax.make_user_context(Scope())  # part of jit's cache key, unlike a ContextVar
 _keeps_casts = jax.make_user_context(False)
+_rows_are_independent = jax.make_user_context(False)
 _numbered: list[Scope] = []  # a label holds only text, so it names a scope by its place here
 
 
@@ -103,3 +104,12 @@ def keep_casts(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
 
 def keeps_casts() -> bool:
     return _keeps_casts.value
+
+
+def independent_rows() -> ScopeSetting:
+    """Inside, a row of a product's result depends on no other row of its input, whatever `autocast` says."""
+    return ScopeSetting(_rows_are_independent, True)
+
+
+def rows_are_independent() -> bool:
+    return _rows_are_independent.value

@@ -17,6 +17,7 @@ from jax_te.backend import devices, explicit_axes
 from jax_te.backend.labels import label
 from jax_te.backend.layout import Layout
 from jax_te.functional.indices import as_array, as_int32, is_within, known_values
+from jax_te.functional.sampling import check_temperature
 from jax_te.kernels import cast
 from jax_te.kernels.groups import BLOCK
 from jax_te.kernels.softmax_steps import Softmax
@@ -56,6 +57,7 @@ def linear_cross_entropy(
     weights: ArrayLike | None = None,
     z_loss: float = 0.0,
     softcap: float = 0.0,
+    temperature: ArrayLike | None = None,
     chunks: int | None = None,
 ) -> jax.Array:
     """The softmax cross-entropy of the logits `x @ kernel`, which never exist for all tokens at once.
@@ -75,6 +77,8 @@ def linear_cross_entropy(
         magnitudes. A weight of 0 masks its token as `ignore_index` does, whatever its label and its features.
       z_loss: Adds this times the square of each token's `logsumexp`.
       softcap: If not 0, the logits become `softcap * tanh(logits / softcap)`.
+      temperature: A number above 0 that divides the logits after that, in float32. It may be traced, and then gives NaN
+        unless it is above 0. It gets no gradient.
       chunks: Into how many parts the tokens are cut. More need less memory and more time. The default is from 2
         to 8, or as many as keep a chunk within 2^30 logits.
 
@@ -116,6 +120,8 @@ def linear_cross_entropy(
         return rule(operands, [state]) / divisor
 
     operands = _Operands(x, as_int32(labels), jnp.asarray(weights, jnp.float32), weight, bias)
+    if temperature is not None:
+        operands = operands._replace(inverse_temperature=_inverse(temperature))
     if mode.is_plain and mode.calibrating:
         calibrate(product, mode, _without_masked(operands, vocabulary, ignore_index).x)
     if _runs_hopper_kernels(x, weight, layout):
@@ -136,6 +142,7 @@ class _Operands(NamedTuple):
     factors: jax.Array
     weight: Weight
     bias: jax.Array | None
+    inverse_temperature: jax.Array | None = None
 
     def only(self, counts: jax.Array) -> "_Operands":
         """With zeros for the other tokens. Whatever they held, such as NaN, then reaches no gradient and no scale."""
@@ -144,6 +151,12 @@ class _Operands(NamedTuple):
             labels=jnp.where(counts, self.labels, 0),
             factors=jnp.where(counts, self.factors, 0),
         )
+
+
+def _inverse(temperature: ArrayLike) -> jax.Array:
+    check_temperature(temperature, may_be_zero=False)
+    temperature = jax.lax.stop_gradient(jnp.asarray(temperature, jnp.float32))
+    return jnp.where(temperature > 0, 1 / temperature, jnp.nan)
 
 
 def _without_masked(operands: _Operands, vocabulary: int, ignore_index: int) -> _Operands:
@@ -290,7 +303,10 @@ class _LossRule(Rule):
     def _pass(self, operands: _Operands, state: ScalingState, cotangents: jax.Array | None) -> _Results:
         """All chunks. Without the `cotangents` of the tokens' losses, it makes no gradients."""
         (mode,) = self.modes
-        tokens = Tokens(operands.x, operands.labels, cotangents)
+        inverse_temperatures = None
+        if operands.inverse_temperature is not None:
+            inverse_temperatures = jnp.broadcast_to(operands.inverse_temperature, operands.labels.shape)
+        tokens = Tokens(operands.x, operands.labels, cotangents, inverse_temperatures)
         has_gradients = cotangents is not None
         needs = Needs(has_gradients, has_gradients and not isinstance(operands.weight, QuantizedTensor))
         with label(kind="quantize", role="weight"):

@@ -17,7 +17,7 @@ from jax_te.backend.layout import Axes, Layout
 from jax_te.functional.indices import is_within
 from jax_te.kernels import cast, softmax
 from jax_te.kernels.matmul import evaluate
-from jax_te.kernels.softmax_steps import Softmax, SoftmaxGradient
+from jax_te.kernels.softmax_steps import Softmax, SoftmaxGradient, TemperedSoftmaxGradient
 from jax_te.kernels.steps import BoundStep, Steps, run_in_float32
 from jax_te.products.product import Mode, Needs, Observation
 from jax_te.products.sharded.per_device import DeviceMode, reported, spec_along
@@ -30,11 +30,12 @@ _MOST_UNROLLED = 4  # chunks; a loop would have to clear the kernel's gradient f
 
 
 class Tokens(NamedTuple):
-    """`x` and, with its leading axes, the `labels` and the `cotangents` of the losses, if gradients are wanted."""
+    """`x`, and arrays with its leading axes. The `cotangents` of the losses are there if gradients are wanted."""
 
     x: jax.Array
     labels: jax.Array
     cotangents: jax.Array | None
+    inverse_temperatures: jax.Array | None
 
 
 class PerToken(NamedTuple):
@@ -117,7 +118,7 @@ class Pass:
 
         x, seen_x = quantized("input", (), chunk.x, column_sum=False)
         logits = evaluate(mode.multiply("fprop", x, weight, dtype, bias))
-        losses, to_gradient = self._losses(logits, chunk.labels, chunk.cotangents)
+        losses, to_gradient = self._losses(logits, chunk)
         if to_gradient is None:
             return sums, (PerToken(losses, None), Seen(seen_x, Observation()))
 
@@ -132,10 +133,9 @@ class Pass:
         of_x = evaluate(mode.multiply("dgrad", gradient, weight, dtype))
         return Sums(of_table, of_bias), (PerToken(losses, of_x), Seen(seen_x, seen_gradient))
 
-    def _losses(
-        self, logits: jax.Array, labels: jax.Array, cotangent: jax.Array | None
-    ) -> tuple[jax.Array, Steps | None]:
-        """The tokens' losses and, given their `cotangent`, the steps from the logits to their gradient."""
+    def _losses(self, logits: jax.Array, chunk: Tokens) -> tuple[jax.Array, Steps | None]:
+        """The tokens' losses and, given their cotangents, the steps from the logits to their gradient."""
+        _, labels, cotangent, inverse_temperatures = chunk
         vocabulary = self.over.width
         own_labels = labels  # as columns of this device's logits
         if self.shared:
@@ -143,7 +143,7 @@ class Pass:
             own_labels = labels - self.over.width * jax.lax.axis_index(self.shared)
         one_or_nan = jnp.where(is_within(labels, vocabulary), 1, jnp.nan)
 
-        logsumexp, label_logit = self._logsumexp_and_label(logits, own_labels)
+        logsumexp, label_logit = self._logsumexp_and_label(logits, own_labels, inverse_temperatures)
         losses = logsumexp - label_logit
         if self.z_loss:
             losses += self.z_loss * logsumexp * logsumexp
@@ -155,12 +155,20 @@ class Pass:
         if self.z_loss:
             of_logsumexp *= 1 + 2 * self.z_loss * logsumexp
         params = (logsumexp, of_logsumexp, -cotangent, own_labels)
-        return losses, (BoundStep(SoftmaxGradient(self.over), params),)
+        if inverse_temperatures is None:
+            return losses, (BoundStep(SoftmaxGradient(self.over), params),)
+        return losses, (BoundStep(TemperedSoftmaxGradient(self.over), (inverse_temperatures, *params)),)
 
-    def _logsumexp_and_label(self, logits: jax.Array, own_labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _logsumexp_and_label(
+        self, logits: jax.Array, own_labels: jax.Array, inverse_temperatures: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array]:
         """Each token's `logsumexp` over the whole vocabulary, and the logit of its label."""
+        over = self.over
         with label(kind="softmax"):
-            logsumexp, label_logit = softmax.logsumexp_and_label(self.over, logits, own_labels)
+            if inverse_temperatures is not None:
+                logits = over.tempered(logits, inverse_temperatures)
+                over = over.without_cap()
+            logsumexp, label_logit = softmax.logsumexp_and_label(over, logits, own_labels)
         if not self.shared:
             return logsumexp, label_logit
         label_logit = jnp.where(is_within(own_labels, self.over.width), label_logit, 0)

@@ -20,6 +20,10 @@ class Targets(NamedTuple):
             return self.labels != IGNORED
         return (self.labels != IGNORED) & (self.weights != 0)
 
+    def total_weight(self) -> jax.Array:
+        """What a mean over these labels divides by."""
+        return jnp.where(self.that_count(), 1.0 if self.weights is None else jnp.abs(self.weights), 0).sum()
+
     def depend_on(self) -> jax.Array:
         """The tokens that a causal model can read for a label that counts."""
         return jax.lax.cummax(self.that_count().astype(jnp.int32), axis=1, reverse=True) > 0
@@ -38,6 +42,19 @@ def counted_targets(
     if segment_ids is None:
         return targets
     return _within_sequences(tokens, targets, jnp.asarray(segment_ids))
+
+
+def at_predicted_tokens(values: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
+    """Move each value from the token that makes a prediction to the token that is predicted. The others get 0.
+
+    `values` must be 0 where a label does not count, as at the end of a sequence.
+    """
+    if segment_ids is None:
+        return _preceding(values, 0)
+    length = values.shape[1]
+    real = segment_ids != 0
+    previous_real = _preceding(jax.lax.cummax(jnp.where(real, jnp.arange(length)[None], -1), axis=1), -1)
+    return _at(values, jnp.where(real & (previous_real >= 0), previous_real, length))
 
 
 def _within_sequences(tokens: jax.Array, targets: Targets, segment_ids: jax.Array) -> Targets:
@@ -63,6 +80,10 @@ def _within_sequences(tokens: jax.Array, targets: Targets, segment_ids: jax.Arra
 
 def _following(values: jax.Array, last: int) -> jax.Array:
     return jnp.pad(values[:, 1:], ((0, 0), (0, 1)), constant_values=last)
+
+
+def _preceding(values: jax.Array, first: int) -> jax.Array:
+    return jnp.pad(values[:, :-1], ((0, 0), (1, 0)), constant_values=first)
 
 
 def _at(values: jax.Array, columns: jax.Array) -> jax.Array:

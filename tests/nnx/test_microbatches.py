@@ -104,6 +104,23 @@ def test_the_casts_leave_the_loop_and_no_result_changes(build, recipe):
     assert_same_bits(results[True], results[False])
 
 
+def test_weighed_microbatches_equal_one_large_batch_even_if_one_is_empty():
+    def masked_mean(model, x, mask):
+        return (jnp.square(model(x)).mean(-1) * mask).sum() / mask.sum()  # NaN for the empty one
+
+    xs, masks = batch(0, MICROBATCHES, 4, 16), np.float32([[1, 1, 1, 1], [0, 0, 0, 0], [0, 1, 0, 0]])
+    expected = nnx.jit(tenn.value_and_grad(masked_mean))(linear(recipe=None), xs.reshape(12, 16), masks.ravel())
+    step = nnx.jit(tenn.microbatch_value_and_grad(masked_mean, weigh=lambda x, mask: mask.sum()))
+    assert_close(step(linear(recipe=None), xs, masks), expected, 1e-5)
+
+    model = linear(recipe=RECIPE)
+    assert not any(np.asarray(leaf).any() for leaf in jax.tree.leaves(step(model, xs, 0 * masks)))
+    step(model, xs, masks)
+    assert np.asarray(model.scaling.read().is_set())[[0, 1, 3]].all()
+    with pytest.raises(ValueError, match="one number"):
+        tenn.microbatch_value_and_grad(masked_mean, weigh=lambda x, mask: mask)(model, xs, masks)
+
+
 def test_microbatches_equal_one_large_batch():
     ours, theirs = linear(recipe=FROM_ONE), linear(recipe=FROM_ONE)
     split = nnx.jit(tenn.microbatch_value_and_grad(loss))

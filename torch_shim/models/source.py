@@ -6,19 +6,24 @@ from collections.abc import Mapping
 import numpy as np
 
 from jax_te.nnx.models.config import LanguageModelConfig
+from jax_te.nnx.models.generation import Ending
 from jax_te.recipes import Recipe
 from jax_te.scaling.state import ScalingState
 from torch_shim.formats.tensors import Tensor
 
 
 class ModelOrigin:
-    """What saving needs to know of the folder that a model came from. It is static under `jit`, so it is hashable.
+    """What a model remembers of the folder that it came from. It is static under `jit`, so it is hashable.
 
     Attributes:
       dtypes: The stored type of each parameter.
     """
 
     dtypes: Mapping[str, np.dtype]
+
+    def ending(self) -> Ending:
+        """How `generate` ends a row by default."""
+        return Ending.of(())
 
 
 @dataclasses.dataclass(frozen=True)

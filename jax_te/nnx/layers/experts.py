@@ -23,6 +23,7 @@ from jax_te.nnx.ops.operation import Operation
 from jax_te.products.grouped import mode_of_groups
 from jax_te.products.product import Product
 from jax_te.recipes import Recipe
+from jax_te.scaling.scope import rows_are_independent
 
 
 class Router(nnx.Linear):
@@ -144,7 +145,8 @@ class MixtureOfExperts(nnx.Module):
         has_adapter = self.fc1.scaling.adapter or self.fc2.scaling.adapter
         if mode.measures or has_adapter or (mode.calibrating and mode.is_plain):
             return None
-        return ShardedDispatcher.of(x.shape, self.fc1.num_gemms, self.top_k, self.capacity_factor)
+        capacity_factor = None if rows_are_independent() else self.capacity_factor  # or other rows decide who drops
+        return ShardedDispatcher.of(x.shape, self.fc1.num_gemms, self.top_k, capacity_factor)
 
 
 @functools.partial(jax.checkpoint, prevent_cse=False)  # the backward pass then keeps no float32 values

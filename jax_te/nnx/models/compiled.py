@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -12,15 +13,16 @@ from jax_te.nnx.models.decoder import Decoder
 from jax_te.nnx.models.stacks import changed_state
 
 Arrays = Sequence[jax.Array | np.ndarray | None]
+Result = TypeVar("Result")
 
 
 def call_compiled(
-    fn: Callable[..., jax.Array],
+    fn: Callable[..., Result],
     out_spec: jax.P,
     model: Decoder,
     *arrays: jax.Array | np.ndarray | None,
     **settings: Hashable,
-) -> jax.Array:
+) -> Result:
     """`fn(model, *arrays, **settings)`. What it writes to the model's variables, such as dropout's counts, is kept.
 
     Under a mesh of explicit axes, XLA chooses the shardings inside, and the result gets `out_spec`.

@@ -1,9 +1,11 @@
 """The loop that continues prompts."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_te.functional.collectives import replicated
 from jax_te.functional.sampling import Sampling
@@ -11,8 +13,24 @@ from jax_te.nnx.layers.cache import KeyValueCache
 from jax_te.nnx.models.config import stacked_layers
 from jax_te.nnx.models.decoder import Decoder
 from jax_te.nnx.models.stacks import own_copy
+from jax_te.scaling.scope import independent_rows
 
 NO_TOKEN = -1  # stands for a choice among logits that are NaN
+
+
+class Ending(NamedTuple):
+    """The tokens that end a row, and the token that fills it afterwards."""
+
+    stop_tokens: tuple[int, ...]
+    pad_token: int
+
+    @classmethod
+    def of(cls, stop_tokens: int | Sequence[int], pad_token: int | None = None) -> "Ending":
+        """The padding defaults to the first of the `stop_tokens`."""
+        stops = tuple(np.ravel(stop_tokens).tolist())
+        if pad_token is None:
+            pad_token = stops[0] if stops else 0
+        return cls(stops, int(pad_token))
 
 
 class _Progress(NamedTuple):
@@ -20,30 +38,39 @@ class _Progress(NamedTuple):
 
     done: jax.Array
     new: jax.Array
+    log_probs: jax.Array
     has_stopped: jax.Array
     caches: list[KeyValueCache]
 
 
+@independent_rows()
 def generate(
     model: Decoder,
     prompts: jax.Array,
     real: jax.Array,
+    temperature: jax.Array,
     key: jax.Array | None,
     *,
     count: int,
     sampling: Sampling,
-    stop_tokens: tuple[int, ...],
-    pad_token: int,
-) -> jax.Array:
+    ending: Ending,
+    return_log_probs: bool,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
     """The prompts, each with `count` more tokens. The loop ends early once every row has stopped."""
     batch, length = prompts.shape
+    stop_tokens, pad_token = ending
 
     def choose(x: jax.Array, progress: _Progress) -> _Progress:
         """Adds each row's next token, given the last layer's output for its latest one."""
         logits = own_copy(model).run_head(x)
-        tokens = sampling.choose(logits, None if key is None else jax.random.fold_in(key, progress.done))
+        logits = jnp.where(temperature >= 0, logits, jnp.nan)  # a traced temperature could not be checked
+        own_key = None if key is None else jax.random.fold_in(key, progress.done)
+        tokens, log_probs = sampling.choose(logits, temperature, own_key)
         tokens = jnp.where(jnp.isnan(logits).any(axis=1), NO_TOKEN, tokens)
         tokens = jnp.where(progress.has_stopped, pad_token, tokens)
+        if return_log_probs:
+            log_probs = jnp.where(progress.has_stopped, 0, log_probs)
+            progress = progress._replace(log_probs=progress.log_probs.at[:, progress.done].set(log_probs))
         return progress._replace(
             done=progress.done + 1,
             new=progress.new.at[:, progress.done].set(tokens),
@@ -66,11 +93,15 @@ def generate(
     start = _Progress(
         done=jnp.int32(0),
         new=jnp.full((batch, count), pad_token, jnp.int32),
+        log_probs=jnp.zeros((batch, count), jnp.float32),
         has_stopped=jnp.zeros(batch, bool),
         caches=last_layer.caches,
     )
     end = jax.lax.while_loop(goes_on, step, choose(x, start))
-    return replicated(jnp.concatenate([prompts, end.new], axis=1))  # so that every process can read it
+    tokens = replicated(jnp.concatenate([prompts, end.new], axis=1))  # so that every process can read it
+    if not return_log_probs:
+        return tokens
+    return tokens, replicated(jnp.pad(end.log_probs, ((0, 0), (length, 0))))
 
 
 def _empty_caches(model: Decoder, batch: int, length: int) -> list[KeyValueCache]:

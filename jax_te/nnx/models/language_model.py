@@ -1,6 +1,7 @@
 """A decoder-only language model."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +10,15 @@ from jax.typing import ArrayLike
 
 from jax_te.attention.tokens import checked_segment_ids, longest_sequence
 from jax_te.functional.indices import as_array, as_int32, is_within, known_or_traced, known_values
-from jax_te.functional.sampling import Sampling
-from jax_te.nnx.arguments import check_eps, check_sizes
+from jax_te.functional.sampling import Sampling, check_temperature
+from jax_te.nnx.arguments import check_choice, check_sizes
 from jax_te.nnx.models import generation, objective
 from jax_te.nnx.models.compiled import call_compiled
 from jax_te.nnx.models.decoder import Decoder
+from jax_te.nnx.models.generation import Ending
 from jax_te.nnx.models.sharding import batch_spec
 from jax_te.nnx.models.stacks import own_copy
+from jax_te.nnx.ops.norms import recomputed_norm
 from jax_te.training.targets import IGNORED, counted_targets
 
 Integers = jax.Array | np.ndarray
@@ -67,10 +70,40 @@ class LanguageModel(Decoder):
           segment_ids: Like `tokens`. The tokens with one id are a sequence, with positions from 0. The id 0 is padding,
             which may lie anywhere and hold any token. A tokenizer's `attention_mask` is of this form.
         """
-        tokens = _checked_integers("tokens", tokens)
-        ids = self._checked_segment_ids(segment_ids, tokens.shape)
-        self._check_vocabulary("tokens", tokens, mask=ids)
-        return call_compiled(_logits, batch_spec(len(tokens)), self, as_int32(tokens), ids)
+        tokens, ids = self._checked_inputs(tokens, segment_ids)
+        return call_compiled(_logits, batch_spec(len(tokens)), self, tokens, ids)
+
+    def features(self, tokens: ArrayLike, *, segment_ids: ArrayLike | None = None) -> jax.Array:
+        """The hidden states after the last norm, `[batch, length, hidden_size]`, for a head of your own.
+
+        Args:
+          tokens, segment_ids: As for the call. The features of padding mean nothing.
+        """
+        tokens, ids = self._checked_inputs(tokens, segment_ids)
+        return call_compiled(_features, batch_spec(len(tokens)), self, tokens, ids)
+
+    def log_probs(
+        self,
+        tokens: ArrayLike,
+        *,
+        segment_ids: ArrayLike | None = None,
+        temperature: ArrayLike = 1.0,
+        chunks: int | None = None,
+    ) -> jax.Array:
+        """The float32 log-probability of each token given those before it, `[batch, length]`. It keeps no logits.
+
+        A sequence's first token and padding get 0. No value depends on another sequence or on a later token: as in
+        `generate`, delayed and current scaling give way to row scaling, and delayed scales stay as they are.
+
+        Args:
+          tokens, segment_ids: As for the call.
+          temperature: Divides the logits, as in `generate`. It must be above 0. A new one compiles nothing.
+          chunks: As for `te.linear_cross_entropy`.
+        """
+        tokens, ids = self._checked_inputs(tokens, segment_ids)
+        check_temperature(temperature, may_be_zero=False)
+        arrays = tokens, ids, _as_float32(temperature)
+        return call_compiled(objective.log_probs, batch_spec(len(tokens)), self, *arrays, chunks=chunks)
 
     def loss(
         self,
@@ -79,10 +112,11 @@ class LanguageModel(Decoder):
         *,
         segment_ids: ArrayLike | None = None,
         weights: ArrayLike | None = None,
+        reduction: str = "mean",
         z_loss: float = 0.0,
         chunks: int | None = None,
     ) -> jax.Array:
-        """The mean cross-entropy, and the routers' balancing loss if the config has one. It keeps no logits.
+        """The cross-entropy, and the routers' balancing loss if the config has one. It keeps no logits.
 
         Args:
           tokens, segment_ids: As for the call.
@@ -90,8 +124,11 @@ class LanguageModel(Decoder):
             The label -100 does not count, nor does one that `segment_ids` show to be padding or to begin another
             sequence. They end before the last column's label, so for padded or packed rows, leave `labels` out.
           weights: A factor for each label or, without labels, for each predicted token. 0 masks it.
+          reduction: "mean"; "sum", which is the mean times the labels' total weight; or "none". That gives each loss in
+            the place that its weight has, and leaves the balancing loss out.
           z_loss, chunks: As for `te.linear_cross_entropy`.
         """
+        check_choice("reduction", reduction, ("mean", "sum", "none"))
         tokens = _checked_integers("tokens", tokens)
         ids = self._checked_segment_ids(segment_ids, tokens.shape)
         if labels is not None:
@@ -101,7 +138,8 @@ class LanguageModel(Decoder):
         weights = None if weights is None else as_array(weights)
         self._check_what_counts(tokens, labels, weights, ids)
         arrays = as_int32(tokens), None if labels is None else as_int32(labels), weights, ids
-        return call_compiled(objective.loss, jax.P(), self, *arrays, z_loss=z_loss, chunks=chunks)
+        spec = batch_spec(len(tokens)) if reduction == "none" else jax.P()
+        return call_compiled(objective.loss, spec, self, *arrays, reduction=reduction, z_loss=z_loss, chunks=chunks)
 
     def generate(
         self,
@@ -109,50 +147,67 @@ class LanguageModel(Decoder):
         max_new_tokens: int,
         *,
         prompt_mask: ArrayLike | None = None,
-        temperature: float = 0.0,
+        temperature: ArrayLike = 0.0,
         top_k: int | None = None,
         top_p: float = 1.0,
         key: jax.Array | None = None,
         stop_token: int | Sequence[int] | None = None,
         pad_token: int | None = None,
-    ) -> jax.Array:
+        return_log_probs: bool = False,
+    ) -> Any:
         """The prompts and their continuations, `[batch, length + max_new_tokens]`, from one compiled loop.
 
-        Where a row's logits are NaN, as after a traced token outside the vocabulary, its new tokens are -1.
+        No row depends on another: delayed and current scaling give way to row scaling, as in `log_probs`. Where a row's
+        logits are NaN, as after a traced token outside the vocabulary, its new tokens are -1.
 
         Args:
           tokens: The prompts, `[batch, length]`.
           max_new_tokens: How many tokens follow each.
           prompt_mask: Like `tokens`, and 0 on padding, which may lie anywhere. A tokenizer's `attention_mask`.
-          temperature: 0 takes the likeliest token. Above 0, tokens are drawn with `key`, a `jax.random.key`.
+          temperature: 0 takes the likeliest token. Above 0, tokens are drawn with `key`, a `jax.random.key`. A new
+            temperature compiles nothing, and it may be traced.
           top_k, top_p: Draw from that many of the likeliest tokens, and from the fewest with that probability.
-          stop_token: A token that ends a row, or several.
-          pad_token: What fills a row after its end; by default the first `stop_token`.
+          stop_token: A token that ends a row, or several. The default is the end tokens of the folder that the model
+            was loaded from. With `()`, no row ends early.
+          pad_token: What fills a row after its end. The default is the first `stop_token` or, without that argument,
+            the folder's padding token.
+          return_log_probs: Return `(tokens, log_probs)`, of one shape. Each new token has the float32 log-probability
+            that it was drawn with, after `temperature`, `top_k` and `top_p`; at a temperature of 0, the model's own.
+            Prompts and padding have 0.
         """
         tokens = _checked_integers("tokens", tokens)
         real = _checked_prompt_mask(prompt_mask, tokens.shape)
         self._check_vocabulary("tokens", tokens, mask=real)
         sampling = _checked_sampling(temperature, top_k, top_p, key)
         if max_new_tokens == 0:
-            return as_int32(tokens)
+            return (as_int32(tokens), jnp.zeros(tokens.shape, jnp.float32)) if return_log_probs else as_int32(tokens)
         check_sizes(max_new_tokens=max_new_tokens)
         known_real = known_values(real)
         longest_prompt = 1 if known_real is None else int(known_real.sum(axis=1).max())
         self._check_length(longest_prompt + max_new_tokens - 1)
-        stop_tokens = () if stop_token is None else tuple(np.ravel(stop_token).tolist())
-        if pad_token is None:
-            pad_token = stop_tokens[0] if stop_tokens else 0
 
         model = own_copy(self)  # generating changes nothing, so a closure may hold the model
         model.eval()
-        arrays = as_int32(tokens), real, key
+        arrays = as_int32(tokens), real, _as_float32(temperature), key
         settings = {
             "count": max_new_tokens,
             "sampling": sampling,
-            "stop_tokens": stop_tokens,
-            "pad_token": int(pad_token),
+            "ending": self._ending(stop_token, pad_token),
+            "return_log_probs": bool(return_log_probs),
         }
         return call_compiled(generation.generate, jax.P(), model, *arrays, **settings)
+
+    def _ending(self, stop_token: int | Sequence[int] | None, pad_token: int | None) -> Ending:
+        if stop_token is not None:
+            return Ending.of(stop_token, pad_token)
+        own = Ending.of(()) if self.origin is None else self.origin.ending()
+        return own if pad_token is None else Ending.of(own.stop_tokens, pad_token)
+
+    def _checked_inputs(self, tokens: ArrayLike, segment_ids: ArrayLike | None) -> tuple[jax.Array, Integers | None]:
+        tokens = _checked_integers("tokens", tokens)
+        ids = self._checked_segment_ids(segment_ids, tokens.shape)
+        self._check_vocabulary("tokens", tokens, mask=ids)
+        return as_int32(tokens), ids
 
     def _checked_segment_ids(self, segment_ids: ArrayLike | None, shape: tuple[int, ...]) -> Integers | None:
         batch, length = shape
@@ -209,6 +264,15 @@ def _logits(model: Decoder, tokens: jax.Array, segment_ids: jax.Array | None) ->
     return model.run_head(model.run_layers(tokens, segment_ids).x)
 
 
+def _features(model: Decoder, tokens: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
+    return recomputed_norm(model.final_norm, model.run_layers(tokens, segment_ids).x)
+
+
+def _as_float32(number: ArrayLike) -> jax.Array | np.ndarray:
+    """One type for every kind of number, so that all share a compiled program."""
+    return known_or_traced(number).astype(np.float32)
+
+
 def _checked_integers(name: str, given: ArrayLike) -> Integers:
     ids = as_array(given)
     if ids.ndim != 2 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
@@ -226,14 +290,15 @@ def _checked_prompt_mask(prompt_mask: ArrayLike | None, shape: tuple[int, ...]) 
     return real
 
 
-def _checked_sampling(temperature: float, top_k: int | None, top_p: float, key: jax.Array | None) -> Sampling:
+def _checked_sampling(temperature: ArrayLike, top_k: int | None, top_p: float, key: jax.Array | None) -> Sampling:
     if top_k is not None:
         check_sizes(top_k=top_k)
     if not 0 < top_p <= 1:
         raise ValueError(f"top_p must be above 0 and at most 1; got {top_p!r}.")
-    if not check_eps("temperature", temperature):
+    check_temperature(temperature, may_be_zero=True)
+    if known_values(temperature) == 0:
         if key is not None or top_k is not None or top_p != 1:
             raise ValueError("key, top_k and top_p are for sampling, which needs a temperature above 0.")
     elif key is None:
         raise ValueError("Sampling needs random numbers; pass key=jax.random.key(seed).")
-    return Sampling(temperature, top_k, top_p)
+    return Sampling(top_k, top_p)

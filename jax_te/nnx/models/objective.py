@@ -10,9 +10,9 @@ from jax_te.functional.indices import is_within
 from jax_te.functional.routing import Load
 from jax_te.nnx.models.config import LanguageModelConfig
 from jax_te.nnx.models.decoder import Decoder
-from jax_te.scaling.scope import autocast
+from jax_te.scaling.scope import autocast, independent_rows
 from jax_te.training.loss import linear_cross_entropy
-from jax_te.training.targets import counted_targets
+from jax_te.training.targets import at_predicted_tokens, counted_targets
 
 
 def loss(
@@ -21,7 +21,9 @@ def loss(
     labels: jax.Array | None,
     weights: jax.Array | None,
     segment_ids: jax.Array | None,
+    temperature: jax.Array | None = None,
     *,
+    reduction: str,
     z_loss: float,
     chunks: int | None,
 ) -> jax.Array:
@@ -40,17 +42,30 @@ def loss(
             targets.labels,
             weights=targets.weights,
             state=state,
-            reduction="mean",
+            reduction=reduction,
             softcap=config.logit_softcap,
+            temperature=temperature,
             z_loss=z_loss,
             chunks=chunks,
         )
+    if reduction == "none":
+        return at_predicted_tokens(cross_entropy, segment_ids) if labels is None else cross_entropy
     if not last_layer.loads or not config.balancing_loss_weight:
         return cross_entropy
     penalty = config.balancing_loss_weight * _imbalance(config, last_layer.loads)
     if not config.report_balancing_loss:
         penalty -= jax.lax.stop_gradient(penalty)
+    if reduction == "sum":
+        penalty *= targets.total_weight()
     return cross_entropy + penalty
+
+
+def log_probs(
+    model: Decoder, tokens: jax.Array, segment_ids: jax.Array | None, temperature: jax.Array, *, chunks: int | None
+) -> jax.Array:
+    with independent_rows():
+        losses = loss(model, tokens, None, None, segment_ids, temperature, reduction="none", z_loss=0.0, chunks=chunks)
+    return 0 - losses  # a negation would leave -0 on padding
 
 
 def _imbalance(config: LanguageModelConfig, loads: Sequence[Load]) -> jax.Array:

@@ -46,11 +46,21 @@ def test_generation_follows_the_logits_with_padding_on_either_side_and_stops(mod
     np.testing.assert_array_equal(found, np.hstack([prompts, text[:, 3:]]))
 
 
-def test_sampling_draws_from_the_likeliest_tokens():
-    logits = np.tile(np.log([0.1, 0.5, 0.15, 0.25]), (4000, 1))
-    cases = {(0.5, None, 1): [0.029, 0.725, 0.065, 0.181], (1, 3, 0.8): [0, 2 / 3, 0, 1 / 3]}
-    drawn = jax.jit(lambda key: [Sampling(*case).choose(logits, key) for case in cases])(jax.random.key(0))
-    np.testing.assert_allclose([np.bincount(each, minlength=4) / 4000 for each in drawn], [*cases.values()], atol=0.025)
+def test_sampling_draws_from_the_likeliest_tokens_and_tells_their_probabilities():
+    own = [0.1, 0.5, 0.15, 0.25]
+    logits = np.tile(np.log(own), (4000, 1))
+    cases = {(0.5, None, 1): np.square(own) / 0.345, (1, 3, 0.8): np.array([0, 2 / 3, 0, 1 / 3])}
+
+    @jax.jit
+    def choose(key):
+        drawn = [Sampling(top_k, top_p).choose(logits, temperature, key) for temperature, top_k, top_p in cases]
+        return drawn, Sampling(2, 1).choose(logits, jnp.float32(0), key)
+
+    drawn, greedy = jax.device_get(choose(jax.random.key(0)))
+    for (tokens, log_probs), expected in zip(drawn, cases.values(), strict=True):
+        np.testing.assert_allclose(np.bincount(tokens, minlength=4) / 4000, expected, atol=0.025)
+        np.testing.assert_allclose(np.exp(log_probs), expected[tokens], rtol=1e-5)
+    assert (greedy.tokens == 1).all() and np.allclose(np.exp(greedy.log_probs), 0.5)
 
 
 def test_a_step_advances_the_scales_of_all_fp8_layers_and_dropouts_stream():

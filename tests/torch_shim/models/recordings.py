@@ -8,6 +8,7 @@ import optax
 from flax import nnx
 from safetensors.numpy import load_file
 
+import jax_te.nnx as tenn
 from tests.helpers import RECORDINGS
 
 MEGATRON = RECORDINGS.with_name("megatron-reference")
@@ -28,12 +29,8 @@ def copied(name, folder):
 
 
 def megatrons_optimizer(model, adamw=optax.adamw, **options):
-    def decays(params):
-        return jax.tree.map_with_path(
-            lambda path, _: not {"scale", "bias"} & {getattr(k, "key", k) for k in path}, params
-        )
-
-    chain = optax.chain(optax.clip_by_global_norm(1.0), adamw(3e-3, b2=0.95, weight_decay=0.1, mask=decays, **options))
+    update = adamw(3e-3, b2=0.95, weight_decay=0.1, mask=tenn.decay_mask, **options)
+    chain = optax.chain(optax.clip_by_global_norm(1.0), update)
     return nnx.Optimizer(model, chain, wrt=nnx.Param)
 
 

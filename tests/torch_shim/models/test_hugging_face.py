@@ -285,6 +285,24 @@ def test_the_weights_are_those_that_transformers_would_take(folder):
         loaded_norm()
 
 
+def test_generate_ends_rows_as_the_folder_says(folder):
+    def ending():
+        return torch_shim.load_model(folder).origin.ending()
+
+    generation = folder / "generation_config.json"
+    assert ending() == ((), 0)
+    edit_settings(folder, eos_token_id=5, pad_token_id=-1)
+    assert ending() == ((5,), 5)
+    generation.write_text(json.dumps({"eos_token_id": list(range(32)), "pad_token_id": 40}))
+    model = torch_shim.load_model(folder)
+    assert model.generate([[1, 2]], 3)[0, 3:].tolist() == [40, 40]
+    assert model._ending(None, -1) == (tuple(range(32)), -1)
+    assert model._ending(7, None) == ((7,), 7) and model._ending((), None) == ((), 0)
+    generation.write_text(json.dumps({"eos_token_id": "</s>"}))
+    with pytest.raises(torch_shim.CheckpointError, match=r"generation_config\.json.*Pass stop_token="):
+        torch_shim.load_model(folder).generate([[1, 2]], 3)
+
+
 def test_an_adapter_beside_the_weights_is_not_passed_over(folder):
     (folder / "adapter_config.json").write_text("{}")
     for read in (torch_shim.load_model, torch_shim.inspect_checkpoint):

@@ -3,15 +3,20 @@
 import dataclasses
 import functools
 import hashlib
+import json
+import operator
 import zlib
 from collections.abc import Mapping
 
 import numpy as np
 
+from jax_te.nnx.models.generation import Ending
 from jax_te.scaling.state import ScalingState
+from torch_shim.errors import CheckpointError
 from torch_shim.formats.tensors import Shape, Tensor, raw_bytes
 from torch_shim.formats.weights import Fp8Weight, LazyWeight
 from torch_shim.models.families import Spelling
+from torch_shim.models.hugging_face.tokenizer_files import GENERATION_CONFIG
 from torch_shim.models.source import ModelOrigin
 
 
@@ -40,6 +45,21 @@ class FolderOrigin(ModelOrigin):
     @property
     def has_fp8_weights(self) -> bool:
         return any(isinstance(form, Fp8Weight) for form in self.forms.values())
+
+    def ending(self) -> Ending:
+        """As in transformers, config.json counts only for a folder that has no generation_config.json."""
+        try:
+            settings = json.loads(self.companions.get(GENERATION_CONFIG, self.config_text))
+            end_tokens = settings.get("eos_token_id")
+            stop_tokens = [] if end_tokens is None else list(map(operator.index, np.ravel(end_tokens)))
+            pad_token = settings.get("pad_token_id")
+            is_token = pad_token is not None and pad_token >= 0  # early Llamas say -1 for none
+            return Ending.of(stop_tokens, pad_token if is_token else None)
+        except (AttributeError, TypeError, ValueError) as error:
+            name = GENERATION_CONFIG if GENERATION_CONFIG in self.companions else "config.json"
+            raise CheckpointError(
+                f"The model's {name} has no readable eos_token_id and pad_token_id ({error}). Pass stop_token=."
+            ) from error
 
     @functools.cached_property
     def _digest(self) -> bytes:
