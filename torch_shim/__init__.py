@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from torch_shim.errors import CheckpointError, MismatchError
     from torch_shim.models.load import load_model
     from torch_shim.models.optimizer import load_optimizer
+    from torch_shim.models.peft.load import load_adapter
+    from torch_shim.models.peft.save import save_adapter
     from torch_shim.models.save import save_model
     from torch_shim.te.recipes import recipe_to_te
 
@@ -23,6 +25,7 @@ __all__ = [
     "convert_checkpoint",
     "export_checkpoint",
     "inspect_checkpoint",
+    "load_adapter",
     "load_checkpoint",
     "load_model",
     "load_optimizer",
@@ -30,6 +33,7 @@ __all__ = [
     "module_from_te",
     "recipe_from_te",
     "recipe_to_te",
+    "save_adapter",
     "save_checkpoint",
     "save_model",
     "to_state_dict",
@@ -43,6 +47,8 @@ _WITH_JAX = (
     "models.load",
     "models.save",
     "models.optimizer",
+    "models.peft.load",
+    "models.peft.save",
 )
 
 

@@ -15,7 +15,7 @@ from jax_te.nnx.layers.linear import Linear
 from jax_te.nnx.layers.multihead_attention import MultiheadAttention
 from jax_te.nnx.layers.rope import RotaryPositionEmbedding
 from jax_te.nnx.layers.transformer import TransformerLayer
-from jax_te.nnx.lora import add_lora, merge_lora
+from jax_te.nnx.lora import add_lora, disable_lora, merge_lora
 from jax_te.nnx.microbatches import microbatch_value_and_grad
 from jax_te.nnx.models.config import LanguageModelConfig
 from jax_te.nnx.models.language_model import LanguageModel
@@ -47,6 +47,7 @@ __all__ = [
     "calibrate",
     "convert",
     "decay_mask",
+    "disable_lora",
     "freeze_weights",
     "latest_step",
     "merge_lora",

@@ -10,13 +10,13 @@ from collections.abc import Mapping
 from flax import nnx
 
 from jax_te.nnx import ops
+from jax_te.nnx.adapter import Adapter
 from jax_te.nnx.layers.batch_norm import GroupBatchNorm
 from jax_te.nnx.layers.dot_product_attention import DotProductAttention
 from jax_te.nnx.layers.experts import MixtureOfExperts
 from jax_te.nnx.layers.multihead_attention import MultiheadAttention
 from jax_te.nnx.layers.rope import RotaryPositionEmbedding
 from jax_te.nnx.layers.transformer import TransformerLayer
-from jax_te.nnx.lora import Adapter
 from jax_te.nnx.models.config import computation
 from jax_te.nnx.models.decoder import Decoder
 from jax_te.nnx.ops.activations import ActivationOperation
@@ -81,7 +81,23 @@ def _own_settings(module: nnx.Module) -> Settings:
         settings["activation"] = module._name
         settings["glu_interleave_size"] = module.glu_interleave_size
     if isinstance(module, Adapter):
-        settings["alpha"] = module.gain * module.lora_a.shape[-1]
+        settings |= _adapter_settings(module)
+    return settings
+
+
+def _adapter_settings(adapter: Adapter) -> Settings:
+    """`alpha` is that of plain LoRA at the adapter's rank. Where parts or layers differ, each has an entry."""
+    parts = adapter.parts
+    layers = range(len(parts[0].ranks))
+    settings: Settings = {"targets": None, "ranks": None}
+    if adapter.gain is None:
+        settings["alpha"] = [[part.gain_in(layer) * part.rank_in(layer) for layer in layers] for part in parts]
+    else:
+        settings["alpha"] = adapter.gain * adapter.rank
+    if not adapter.covers_the_kernel:
+        settings["targets"] = [[part.start, part.stop] for part in parts]
+    if any(rank != adapter.rank for part in parts for rank in part.ranks):
+        settings["ranks"] = [part.ranks for part in parts]
     return settings
 
 

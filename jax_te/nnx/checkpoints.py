@@ -119,15 +119,16 @@ def restore(
     _check_architecture(stored, nodes, changed_settings)
     states = _states({name: _with_bases_as_stored(name, node, stored.types) for name, node in nodes.items()})
     targets = arrays_of(states)
-    wanted = {path: store.stored_type(target) for path, target in targets.items()}
     found = {path: kind for path, kind in stored.types.items() if path[0] in nodes}
+    for path in _shared_first_factors(model, targets, found):
+        targets[path] = _in_shape(targets[path], found[path].shape)
+    wanted = {path: store.stored_type(target) for path, target in targets.items()}
 
     traced = _traced_weights(nodes)
     fresh = {path for path in wanted if path not in found and path[:-1] in traced}
     adapted = _check_fit(stored, {path: wanted[path] for path in wanted.keys() - fresh}, found, adapt_fp8_state)
     for path in adapted & found.keys() & targets.keys():  # read in its stored shape, and resized afterwards
-        sharding = getattr(targets[path], "sharding", None)
-        targets[path] = jax.ShapeDtypeStruct(found[path].shape, targets[path].dtype, sharding=sharding)  # type: ignore[assignment]
+        targets[path] = _in_shape(targets[path], found[path].shape)
     values = stored.read({path: target for path, target in targets.items() if path in found})
     values |= _scales_under_recipes(nodes, values, targets, stored)
 
@@ -214,6 +215,31 @@ def _with_bases_as_stored(name: str, node: nnx.Pytree, stored: Types) -> nnx.Pyt
         if is_plain_base and (*kernel, "data") in stored and own_scaling(layer).recipe is not None:
             layer.kernel.set_value(abstract_in_fp8(layer, keep_transposed=(*kernel, "transposed_data") in stored))
     return copy
+
+
+def _shared_first_factors(model: nnx.Module, targets: Arrays, found: Types) -> list[TreePath]:
+    """Where the run has one `lora_a` for all projections of a kernel: its path, and those of the optimizer's moments.
+
+    They are restored in that shape, so the run goes on exactly as it was.
+    """
+    adapters = {
+        f".{dotted((*path, 'adapter', 'lora_a'))}.": scaling.adapter
+        for path, scaling in find_scalings(model)
+        if scaling.adapter and scaling.adapter.may_share_lora_a and len(scaling.adapter.parts) > 1
+    }
+    paths = []
+    for path in (path for path in targets.keys() & found.keys() if "lora_a" in path):
+        shape = jnp.shape(targets[path])
+        for name, adapter in adapters.items():
+            is_factor = name in f"{dotted(path)}." and shape[-1:] == adapter.lora_a.shape[-1:]
+            if is_factor and tuple(found[path].shape) == (*shape[:-1], adapter.rank):
+                paths.append(path)
+    return paths
+
+
+def _in_shape(target: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """An abstract target with the type and the sharding of this one."""
+    return jax.ShapeDtypeStruct(shape, target.dtype, sharding=getattr(target, "sharding", None))  # type: ignore[return-value]
 
 
 def _check_fit(stored: "Stored", wanted: Types, found: Types, adapt_fp8_state: bool) -> set[TreePath]:

@@ -55,7 +55,7 @@ class DotGeneral(Hook):
         dtype = preferred_element_type or lhs.dtype
         with self._scope():
             y = general_product(lhs, self.product(rhs, precision), dimension_numbers, dtype, out_sharding)
-        return self.adapter.after_dot_general(lhs, y, dimension_numbers) if self.adapter else y
+        return self.adapter.after_dot_general(lhs, y, dimension_numbers) if self.active_adapter else y
 
 
 class Einsum(Hook):
@@ -71,7 +71,7 @@ class Einsum(Hook):
         dtype = preferred_element_type or lhs.dtype
         with self._scope():
             y = einsum_product(subscripts, lhs, self.product(rhs, precision), dtype, out_sharding)
-        return self.adapter.after_einsum(lhs, y, subscripts, rhs.shape) if self.adapter else y
+        return self.adapter.after_einsum(lhs, y, subscripts, rhs.shape) if self.active_adapter else y
 
 
 def install(layer: FlaxLinear, recipe: Recipe | None, *, is_selected: bool, is_spared: bool) -> None:

@@ -1,23 +1,25 @@
 """Low-rank adapters over FP8 layers."""
 
+import contextlib
 import functools
 import math
+import numbers
 import operator
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import ArrayLike, DTypeLike
-from opt_einsum.parser import parse_einsum_input
+from jax.typing import DTypeLike
 
 from jax_te.backend import explicit_axes
-from jax_te.backend.labels import label
-from jax_te.backend.tabulation import untabulated
+from jax_te.backend.tracing import ScopeSetting
 from jax_te.conversion.coverage import listed
+from jax_te.nnx.adapter import Adapter, Part
 from jax_te.nnx.own_products import is_traced
-from jax_te.nnx.scaling import dotted, kernel_axes, stack_shape, weight_scalings
+from jax_te.nnx.projections import ByLayer, is_named, projections_in
+from jax_te.nnx.scaling import adapters_are_on, dotted, kernel_axes, weight_scalings
 from jax_te.nnx.weights import (
     FrozenWeight,
     KernelLayer,
@@ -29,111 +31,17 @@ from jax_te.nnx.weights import (
     selected_layers,
     with_metadata_of,
 )
-from jax_te.products.product import Weight, in_high_precision
+from jax_te.products.product import Weight
 from jax_te.quantization.tensor import QuantizedTensor
-
-Labels = Sequence[Hashable]  # one for each axis of an array, as in an einsum
-_RANK = -1  # the label of the axis between the two factors
-
-
-class Adapter(nnx.Module):
-    """`gain * lora_a @ lora_b`, as an addition to a kernel.
-
-    `axes` has the kernel's batch, input and output axes. After the axes of a stack, `lora_a` is
-    `[*batch, *inputs, rank]` and `lora_b` is `[*batch, rank, *outputs]`.
-    """
-
-    def __init__(self, layer: KernelLayer, rank: int, gain: float, dtype: DTypeLike, key: jax.Array) -> None:
-        self.axes = tuple(map(tuple, kernel_axes(layer) or ()))
-        self.gain = gain
-        shape = layer.kernel.get_value().shape
-        stack = stack_shape(layer)[: len(shape) - self._kernel_rank]
-        batch, inputs, outputs = ([shape[len(stack) + axis] for axis in group] for group in self.axes)
-        bound = 1 / math.sqrt(max(math.prod(inputs), 1))
-        self.lora_a = nnx.LoRAParam(jax.random.uniform(key, (*stack, *batch, *inputs, rank), dtype, -bound, bound))
-        self.lora_b = nnx.LoRAParam(jnp.zeros((*stack, *batch, rank, *outputs), dtype))
-
-    @untabulated
-    def after_matmul(self, x: jax.Array, y: jax.Array) -> jax.Array:
-        return self.after_dot_general(x, y, (((x.ndim - 1,), (0,)), ((), ())))
-
-    @untabulated
-    def after_dot_general(
-        self, x: jax.Array, y: jax.Array, dimension_numbers: jax.lax.DotDimensionNumbers
-    ) -> jax.Array:
-        (x_contracted, kernel_contracted), (x_batch, kernel_batch) = dimension_numbers
-        shared = dict(zip((*kernel_contracted, *kernel_batch), (*x_contracted, *x_batch), strict=True))
-        of_kernel = [shared.get(axis, x.ndim + axis) for axis in range(self._kernel_rank)]
-        free = [name for name in (*range(x.ndim), *of_kernel) if name not in shared.values()]
-        return self._added(x, y, range(x.ndim), of_kernel, [*x_batch, *free])
-
-    @untabulated
-    def after_einsum(self, x: jax.Array, y: jax.Array, subscripts: str, kernel_shape: Sequence[int]) -> jax.Array:
-        inputs, output, _ = parse_einsum_input((subscripts, x.shape, kernel_shape), shapes=True)
-        of_x, of_kernel = inputs.split(",")
-        return self._added(x, y, of_x, of_kernel, list(output))
-
-    @untabulated
-    def after_ragged_dot(self, x: jax.Array, y: jax.Array, sizes: ArrayLike | Sequence[int]) -> jax.Array:
-        sizes = jnp.asarray(sizes, jnp.int32)
-        with label(left="it is a LoRA adapter"):
-            hidden = jax.lax.ragged_dot(x.astype(y.dtype), self.lora_a[...].astype(y.dtype), sizes)
-            return y + jax.lax.ragged_dot(self.gain * hidden, self.lora_b[...].astype(y.dtype), sizes)
-
-    @untabulated
-    def merged_into(self, kernel: Weight, dtype: DTypeLike) -> jax.Array:
-        """The kernel plus the adapter, rounded once. A stack goes a layer at a time, so no float32 copy is whole."""
-        if kernel.ndim > self._kernel_rank:
-            return jax.lax.map(lambda layer: layer[0].merged_into(layer[1], dtype), (self, kernel))
-        of_kernel = range(self._kernel_rank)
-        of_a, of_b = self._factor_labels(of_kernel)
-        a = self.lora_a[...].astype(jnp.float32)
-        b = self.lora_b[...].astype(jnp.float32)
-        addition = self.gain * _einsum(a, of_a, b, of_b, of_kernel, precision="highest")
-        base = in_high_precision(kernel, jnp.promote_types(dtype, jnp.float32))
-        return jnp.where(addition == 0, base, base + addition).astype(dtype)  # a sum would turn -0 into 0
-
-    @property
-    def _kernel_rank(self) -> int:
-        return sum(map(len, self.axes))
-
-    def _factor_labels(self, of_kernel: Labels) -> tuple[Labels, Labels]:
-        batch, inputs, outputs = ([of_kernel[axis] for axis in group] for group in self.axes)
-        return [*batch, *inputs, _RANK], [*batch, _RANK, *outputs]
-
-    def _added(self, x: jax.Array, y: jax.Array, of_x: Labels, of_kernel: Labels, of_y: Labels) -> jax.Array:
-        """`y`, which is the product of `x` and the kernel, plus that of `x` and the adapter."""
-        of_a, of_b = self._factor_labels(of_kernel)
-        of_hidden = [name for name in dict.fromkeys([*of_x, *of_a]) if name in (*of_b, *of_y)]
-
-        def run(x: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-            hidden = _einsum(x.astype(y.dtype), of_x, a.astype(y.dtype), of_a, of_hidden)
-            return _einsum(self.gain * hidden, of_hidden, b.astype(y.dtype), of_b, of_y)
-
-        arrays = x, self.lora_a[...], self.lora_b[...]
-        with label(left="it is a LoRA adapter"):
-            if explicit_axes.in_use():
-                return y + explicit_axes.run_automatically(run, explicit_axes.spec_of(y), *arrays)
-            return y + run(*arrays)
-
-
-def _einsum(
-    a: jax.Array, of_a: Labels, b: jax.Array, of_b: Labels, of_result: Labels, precision: str | None = None
-) -> jax.Array:
-    """`jnp.einsum` with labels of any type."""
-    numbers = {name: number for number, name in enumerate(dict.fromkeys([*of_a, *of_b]))}
-
-    def numbered(labels: Labels) -> list[int]:
-        return [numbers[name] for name in labels]
-
-    return jnp.einsum(a, numbered(of_a), b, numbered(of_b), numbered(of_result), precision=precision)
 
 
 def add_lora(
     model: nnx.Module,
     rank: int,
+    targets: str | Collection[str] | None = None,
     *,
     alpha: float | None = None,
+    use_rslora: bool = False,
     where: Where | None = None,
     freeze_weights: bool = True,
     param_dtype: DTypeLike = jnp.float32,
@@ -141,14 +49,19 @@ def add_lora(
 ) -> None:
     """Give FP8 layers low-rank adapters, in place, and freeze their kernels as they are.
 
-    Train with `wrt=nnx.LoRAParam`. An adapter adds `alpha / rank * x @ lora_a @ lora_b` to its layer's product, in high
-    precision. `lora_b` starts at zero. A selected module that writes its own products gets no adapter, and a warning.
+    Train with `wrt=nnx.LoRAParam`. An adapter adds `alpha / rank * x @ A @ B` to its projection, in high precision, and
+    `B` starts at zero. Q, K and V each get their own, as do gate and up, though they share a kernel. A selected module
+    that writes its own products gets no adapter, and a warning.
 
     Args:
       model: A module that holds FP8 layers, ours or converted ones. Stacks must lie along axis 0.
       rank: The width between the two factors.
+      targets: The projections to adapt, as in PEFT's `target_modules`: names, or their ends after a dot. Our attention
+        has "q_proj", "k_proj", "v_proj" and "o_proj", and our MLPs "gate_proj", "up_proj" and "down_proj". A model from
+        `load_model` has the names of its family. Any layer also goes by its path. None or "all-linear" takes all.
       alpha: The default is `rank`.
-      where: Takes a layer's dotted path and the layer; returns whether it gets an adapter. The default is all.
+      use_rslora: Divide `alpha` by the root of the rank instead.
+      where: Takes a layer's dotted path and the layer; returns whether it may get an adapter. The default is all.
       freeze_weights: Make those layers' kernels `FrozenWeight`s, which get no gradient. With False they stay
         parameters. Their values stay either way.
       param_dtype: The adapters' type.
@@ -164,16 +77,61 @@ def add_lora(
     """
     if operator.index(rank) < 1:
         raise ValueError(f"rank must be at least 1; got {rank}.")
+    if alpha is None:
+        alpha = rank
+    if not isinstance(alpha, numbers.Real) or not math.isfinite(alpha):
+        raise ValueError(f"alpha must be a finite number; got {alpha!r}.")
     layers = selected_layers(model, where)
+    projections = {path: by_layer for path, by_layer in projections_in(model).items() if path in layers}
+    names = _checked_targets(targets, projections)
+    parts = {
+        path: _parts(by_layer, None if names is None or is_named(path, names) else names, rank, alpha, use_rslora)
+        for path, by_layer in projections.items()
+    }
+    layers = {path: layer for path, layer in layers.items() if parts[path]}
     _check_adaptable(layers)
     check_ties(model, layers)
-    _warn_of_own_products(model, where)
-    gain = 1.0 if alpha is None else alpha / rank
-    adapters = {id(layer.kernel): Adapter(layer, rank, gain, param_dtype, rngs.params()) for layer in layers.values()}
+    if names is None:
+        _warn_of_own_products(model, where)
+    adapters = {path: Adapter(layer, parts[path], param_dtype, rngs.params()) for path, layer in layers.items()}
+    attach_adapters(layers, adapters, freeze_weights)
+
+
+def attach_adapters(layers: Mapping[str, KernelLayer], adapters: Mapping[str, Adapter], freeze_weights: bool) -> None:
+    """Both mappings go by the layers' paths. Layers with a tied kernel get one adapter between them."""
+    by_kernel = {id(layer.kernel): adapters[path] for path, layer in layers.items()}
     for layer in layers.values():
-        own_scaling(layer).adapter = nnx.data(adapters[id(layer.kernel)])
+        own_scaling(layer).adapter = nnx.data(by_kernel[id(layer.kernel)])
     if freeze_weights:
         replace_kernels(layers.values(), _frozen_kernel)
+
+
+def _checked_targets(
+    targets: str | Collection[str] | None, projections: Mapping[str, ByLayer]
+) -> Collection[str] | None:
+    """The targets as names, each of which selects something. None stands for all projections."""
+    if targets is None or targets == "all-linear" or not projections:
+        return None
+    targets = [targets] if isinstance(targets, str) else list(targets)
+    names = [each.name for by_layer in projections.values() for in_layer in by_layer for each in in_layer]
+    unknown = [target for target in targets if not any(is_named(name, [target]) for name in (*names, *projections))]
+    if unknown or not targets:
+        choices = sorted({name.rpartition(".")[2] for name in names})
+        raise ValueError(
+            f"targets must name projections of the selected FP8 layers, and {unknown} does not. Choose among "
+            f"{choices}. A longer name, such as {names[0]!r}, selects fewer."
+        )
+    return targets
+
+
+def _parts(by_layer: ByLayer, targets: Collection[str] | None, rank: int, alpha: float, use_rslora: bool) -> list[Part]:
+    """One for each of a kernel's projections that is a target in some layer."""
+    parts = []
+    for in_layers in zip(*by_layer, strict=True):
+        ranks = tuple(int(rank) if targets is None or is_named(each.name, targets) else 0 for each in in_layers)
+        if any(ranks):
+            parts.append(Part(in_layers[0].start, in_layers[0].stop, ranks, (float(alpha),), bool(use_rslora)))
+    return parts
 
 
 def _check_adaptable(layers: Mapping[str, KernelLayer]) -> None:
@@ -211,6 +169,28 @@ def _frozen_kernel(layer: KernelLayer) -> nnx.Variable:
     if isinstance(weight, QuantizedTensor):  # training reads it in both of Hopper's layouts
         weight = in_both_layouts(layer, weight)
     return with_metadata_of(layer, FrozenWeight(weight))
+
+
+def disable_lora() -> contextlib.AbstractContextManager[None]:
+    """Turn the adapters of `add_lora` off for the layers that are called inside a `with` block.
+
+    The model then computes what its base does, and can serve as DPO's or RL's reference with no second copy. A jitted
+    function is traced again under this scope.
+
+    Returns:
+      A context manager, which also works as a decorator.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_te.nnx as tenn
+      >>> from flax import nnx
+      >>> model = tenn.Linear(4, 1, kernel_init=nnx.initializers.ones, recipe=None, rngs=nnx.Rngs(0))
+      >>> tenn.add_lora(model, 2, rngs=nnx.Rngs(1))
+      >>> model.scaling.adapter.lora_b.set_value(jnp.ones((2, 1)))  # as if it had been trained
+      >>> with tenn.disable_lora():
+      ...     print(model(jnp.ones(4)))
+      [4.]
+    """
+    return ScopeSetting(adapters_are_on, False)
 
 
 def merge_lora(model: nnx.Module) -> None:

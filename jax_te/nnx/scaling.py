@@ -19,6 +19,7 @@ from jax_te.scaling.stacks import Stack
 from jax_te.scaling.state import ScalingState
 
 Path = tuple[Any, ...]  # NNX's keys, which are attributes' names and positions
+adapters_are_on = jax.make_user_context(True)  # `disable_lora` sets it, and it is part of jit's cache key
 
 
 class KernelLayer(Protocol):
@@ -66,6 +67,11 @@ class Scaling(nnx.Module):
         self.probe: Any = nnx.data(None)
         self.cached: Any = nnx.data(None)
         self.write(ScalingState.create(recipe, shape))
+
+    @property
+    def active_adapter(self) -> Any:
+        """The adapter that a call has to apply, or None."""
+        return self.adapter if adapters_are_on.value else None
 
     @untabulated
     def read(self) -> ScalingState:

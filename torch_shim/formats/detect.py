@@ -13,9 +13,10 @@ from torch_shim.formats.spans import Span
 from torch_shim.formats.tensors import Tensor, same_bits
 from torch_shim.formats.weights import LazyWeight
 
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in the order in which PEFT looks for them
 # In the order in which transformers looks for them.
 _USUAL_FILES = [name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")]
-_ADAPTER_CONFIG = "adapter_config.json"
 _OTHER_FILES = ("*.index.json", "*.safetensors", "*.pt", "*.pth", "*.bin", "*.ckpt")
 
 
@@ -58,6 +59,12 @@ def _read_distributed(folder: Path) -> Contents:
         return Contents("torch.distributed.checkpoint", distributed.nest(entries, paths), ordered=ordered)
 
 
+def base_weights_file(folder: Path) -> Path | None:
+    """The file that transformers reads a model's weights from, or their index, if the folder has one."""
+    usual = (folder / name for name in _USUAL_FILES if (folder / name).is_file())
+    return _named_weights(folder) or next(usual, None)
+
+
 def _weights_file(path: Path) -> Path:
     """The one file in a folder that holds its weights, or their index."""
     if named := _named_weights(path):
@@ -96,9 +103,9 @@ def _named_weights(folder: Path) -> Path | None:
 
 
 def _refuse_adapter(weights: Path) -> None:
-    if weights.with_name(_ADAPTER_CONFIG).exists():
+    if weights.with_name(ADAPTER_CONFIG).exists():
         raise CheckpointError(
-            f"{weights.parent} holds a PEFT adapter beside its weights, and transformers would apply it. Merge it "
+            f"{weights.parent} holds a PEFT adapter beside its weights, and only load_model applies it. Merge it "
             f"with PEFT's merge_and_unload, or name {weights} to read the weights without it."
         )
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection
+from pathlib import Path
 from types import EllipsisType
 
 import jax
@@ -17,11 +18,14 @@ from jax_te.products.dense import FLOAT_TYPES
 from jax_te.recipes import Recipe, check_recipe
 from torch_shim.checkpoints.loading.plan import LoadPlan
 from torch_shim.errors import CheckpointError, abridged
+from torch_shim.formats.detect import ADAPTER_CONFIG, base_weights_file
 from torch_shim.formats.files import local_path
 from torch_shim.formats.tensors import DTYPES
 from torch_shim.models.assembly import ModelMismatchError, plan_parameters, plan_scales
+from torch_shim.models.hugging_face.folder import CONFIG
 from torch_shim.models.hugging_face.read import is_folder, read_folder
 from torch_shim.models.megatron.read import is_run, read_run
+from torch_shim.models.peft.load import StoredAdapter, apply_adapter, read_adapter
 from torch_shim.models.source import ModelSource
 
 
@@ -37,7 +41,8 @@ def load_model(
     """The `tenn.LanguageModel` that a Hugging Face folder or a Megatron checkpoint describes, with its FP8 scales.
 
     Weights go to the devices one matrix at a time. Under `jax.set_mesh` the model is sharded, and each process reads
-    only its own shards. Dropout is off until `model.train()`.
+    only its own shards. Dropout is off until `model.train()`. A PEFT adapter beside the weights is applied as by
+    `load_adapter`; to do without it, pass the weights' file.
 
     Args:
       path: A folder with a config.json, or what `convert_checkpoint` made of one, or a Megatron run or one of its
@@ -70,7 +75,8 @@ def load_model(
     if unknown := set(changes) - {field.name for field in dataclasses.fields(LanguageModelConfig)}:
         raise TypeError(f"load_model takes no argument {abridged(sorted(unknown))}, nor does LanguageModelConfig.")
     param_dtype = _float_type("param_dtype", param_dtype or jnp.float32)
-    source = read_source(path, ignore, dtype=param_dtype, with_recipe=recipe is ...)
+    base, adapter = _base_and_adapter(local_path(path), ignore)
+    source = read_source(base, ignore, dtype=param_dtype, with_recipe=recipe is ...)
     config = dataclasses.replace(source.config, **changes)  # type: ignore[arg-type]
     chosen_recipe = source.recipe if recipe is ... else recipe
     compute_dtype = _compute_dtype(source, dtype)
@@ -88,8 +94,24 @@ def load_model(
     if jax.tree.leaves(nnx.state(model, nnx.RngState)):  # dropout's streams are all that no checkpoint fills
         nnx.update(model, jax.jit(lambda: nnx.state(build(), nnx.RngState))())
     model.origin = source.origin
+    if adapter is not None:
+        apply_adapter(model, adapter)
     model.eval()
     return model
+
+
+def _base_and_adapter(path: Path, ignore: Collection[str]) -> tuple[Path, StoredAdapter | None]:
+    """Where to read the model from, and the adapter that lies beside its weights."""
+    folder = path.parent if path.name == CONFIG else path
+    if not (folder / ADAPTER_CONFIG).is_file():
+        return path, None
+    weights = base_weights_file(folder)
+    if weights is None:
+        raise CheckpointError(
+            f"{folder} holds a PEFT adapter without its base. Load the base that its {ADAPTER_CONFIG} names, and then "
+            "call torch_shim.load_adapter(model, folder)."
+        )
+    return weights, read_adapter(folder, ignore)
 
 
 def read_source(

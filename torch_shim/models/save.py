@@ -105,4 +105,7 @@ def _check_arguments(model: object, format: str, optimizer: object, optimizer_gr
     check_choice("format", format, ("hugging-face", "megatron"))
     check_choice("optimizer_groups", optimizer_groups, GROUPINGS)
     if any(scaling.adapter for _, scaling in find_scalings(model)):
-        raise CheckpointError("The model has LoRA adapters, which the folder has no place for. Call tenn.merge_lora.")
+        raise CheckpointError(
+            "The model has LoRA adapters, which the folder has no place for. Call tenn.merge_lora first, or write the "
+            "adapters alone with save_adapter."
+        )

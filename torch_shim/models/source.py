@@ -7,6 +7,7 @@ import numpy as np
 
 from jax_te.nnx.models.config import LanguageModelConfig
 from jax_te.nnx.models.generation import Ending
+from jax_te.nnx.projections import Projection
 from jax_te.recipes import Recipe
 from jax_te.scaling.state import ScalingState
 from torch_shim.formats.tensors import Tensor
@@ -24,6 +25,10 @@ class ModelOrigin:
     def ending(self) -> Ending:
         """How `generate` ends a row by default."""
         return Ending.of(())
+
+    def projections(self, config: LanguageModelConfig) -> Mapping[str, list[Projection]]:
+        """The names that `add_lora` knows each product's projections by, where the folder has its own."""
+        return {}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -142,7 +142,7 @@ class MixtureOfExperts(nnx.Module):
     def _on_devices(self, x: jax.Array, product: Product) -> Dispatcher | None:
         """Statistics, adapters and a calibration without a gradient all take one order of the rows of all devices."""
         mode = mode_of_groups(product)
-        has_adapter = self.fc1.scaling.adapter or self.fc2.scaling.adapter
+        has_adapter = self.fc1.scaling.active_adapter or self.fc2.scaling.active_adapter
         if mode.measures or has_adapter or (mode.calibrating and mode.is_plain):
             return None
         capacity_factor = None if rows_are_independent() else self.capacity_factor  # or other rows decide who drops

@@ -91,7 +91,7 @@ class GroupedLinear(nnx.Module):
         bias = None if self.bias is None else self.bias[...]
         product = self.scaling.product(self.kernel[...])
         y = ragged_product(rows, product, None if self.return_bias else bias, m_splits, dtype)
-        if self.scaling.adapter:
+        if self.scaling.active_adapter:
             y = self.scaling.adapter.after_ragged_dot(rows, y, m_splits)
         y = y.reshape(*x.shape[:-1], y.shape[-1])
         if not self.return_bias:

@@ -90,7 +90,7 @@ class Linear(nnx.Module):
     @untabulated
     def links(self) -> list[BoundStep | Product]:
         """The product and the bias, in the form that the fuser takes."""
-        adapter = self.scaling.adapter and self.scaling.adapter.after_matmul
+        adapter = self.scaling.active_adapter and self.scaling.adapter.after_matmul
         product = dataclasses.replace(
             self.scaling.product(self.kernel[...]),
             is_parameter=True,

@@ -60,9 +60,7 @@ def write_folder(contents: FolderContents, folder: Path, overwrite: bool) -> Non
     def find_replaced(folder: Path, present: set[str]) -> set[str]:
         return _plan_update(folder, present, contents.companions).replaced
 
-    if jax.process_index() == 0:
-        output.clear_abandoned(folder)
-    output.replaced_files(folder, overwrite, find_replaced)
+    _check_folder(folder, overwrite, find_replaced)
     update = _plan_update(folder, output.files_in(folder), contents.companions)
     shards = _shards(contents.tensors)
     small_files = {CONFIG: contents.config} | update.copied
@@ -70,16 +68,34 @@ def write_folder(contents: FolderContents, folder: Path, overwrite: bool) -> Non
         small_files[_RECORD] = as_json(update.record)
     if len(shards) > 1:
         small_files[_INDEX] = as_json(_index_of(shards))
+    write_files(folder, small_files, shards, overwrite, find_replaced, contents.optimizer)
 
+
+def write_files(
+    folder: Path,
+    small_files: Files,
+    shards: Mapping[str, Mapping[str, Tensor]],
+    overwrite: bool,
+    find_replaced: output.FindReplaced,
+    optimizer: Mapping[str, object] | None = None,
+) -> None:
+    """Write these files together. `shards` has the tensors of each safetensors file. Every process calls this."""
+    _check_folder(folder, overwrite, find_replaced)
     wait_for_all()
     with _staged(folder, overwrite, find_replaced) as staged:
         for name, data in small_files.items():
             _place(staged, name).write_bytes(data)
         for name, shard in shards.items():
             safetensors_file.write(shard, _place(staged, name))
-        if contents.optimizer is not None:
-            torch_save.write(contents.optimizer, _place(staged, OPTIMIZER))
+        if optimizer is not None:
+            torch_save.write(optimizer, _place(staged, OPTIMIZER))
     wait_for_all()
+
+
+def _check_folder(folder: Path, overwrite: bool, find_replaced: output.FindReplaced) -> None:
+    if jax.process_index() == 0:
+        output.clear_abandoned(folder)
+    output.replaced_files(folder, overwrite, find_replaced)
 
 
 def as_json(value: object) -> bytes:
@@ -175,11 +191,11 @@ def _checksum(data: bytes) -> str:
 def _saved_model_files(folder: Path, regular: set[str]) -> set[str]:
     """The weights, their config.json and their optimizer.pt, as far as a save of ours wrote them."""
     found: set[str] = set()
-    if _WEIGHTS in regular and _is_our_file(folder / _WEIGHTS):
+    if _WEIGHTS in regular and is_our_file(folder / _WEIGHTS):
         found.add(_WEIGHTS)
     if _INDEX in regular:
         shards = _indexed_files(folder / _INDEX) & regular
-        if any(_is_our_file(folder / name) for name in sorted(shards)):
+        if any(is_our_file(folder / name) for name in sorted(shards)):
             found |= {_INDEX, *shards}
     if found:
         found |= regular & {CONFIG, _RECORD}
@@ -195,7 +211,7 @@ def _indexed_files(index: Path) -> set[str]:
         return set()
 
 
-def _is_our_file(file: Path) -> bool:
+def is_our_file(file: Path) -> bool:
     try:
         return safetensors_file.is_from_our_writer(open_file(file))
     except CheckpointError:

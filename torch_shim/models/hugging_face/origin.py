@@ -10,13 +10,16 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from jax_te.nnx.models.config import LanguageModelConfig
 from jax_te.nnx.models.generation import Ending
+from jax_te.nnx.projections import Projection
 from jax_te.scaling.state import ScalingState
 from torch_shim.errors import CheckpointError
 from torch_shim.formats.tensors import Shape, Tensor, raw_bytes
 from torch_shim.formats.weights import Fp8Weight, LazyWeight
 from torch_shim.models.families import Spelling
 from torch_shim.models.hugging_face.tokenizer_files import GENERATION_CONFIG
+from torch_shim.models.peft.modules import projections_of
 from torch_shim.models.source import ModelOrigin
 
 
@@ -60,6 +63,9 @@ class FolderOrigin(ModelOrigin):
             raise CheckpointError(
                 f"The model's {name} has no readable eos_token_id and pad_token_id ({error}). Pass stop_token=."
             ) from error
+
+    def projections(self, config: LanguageModelConfig) -> Mapping[str, list[Projection]]:
+        return projections_of(self.spelling.family, config)
 
     @functools.cached_property
     def _digest(self) -> bytes:
