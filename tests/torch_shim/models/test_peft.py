@@ -14,6 +14,8 @@ from tests.nnx.models.tiny import tiny
 from tests.torch_shim.models.folders import assert_same_tensors, tensors_in
 from torch_shim.formats import safetensors_file
 from torch_shim.formats.tensors import Tensor
+from torch_shim.models.peft.modules import Module
+from torch_shim.models.peft.settings import Size, settings_for
 
 TOKENS = np.random.default_rng(0).integers(32, size=(2, 7))
 SIZES = dict(vocab_size=32, hidden_size=16, num_hidden_layers=2, num_attention_heads=4)
@@ -207,6 +209,12 @@ def test_a_save_replaces_only_an_earlier_one_and_may_lie_beside_its_base(adapter
     (both / WEIGHTS).unlink()
     with pytest.raises(torch_shim.CheckpointError, match=r"no adapter_model\.safetensors"):
         torch_shim.load_model(both)
+
+
+def test_the_targets_of_a_text_model_inside_a_larger_one_keep_their_whole_names():
+    name = "model.language_model.layers.0.self_attn.q_proj"
+    module = Module("layers.0.self_attention.layernorm_qkv", 16, 0, 16, None, None, False)
+    assert settings_for({name: Size(2, 2.0)}, {name: module}, False, None)["target_modules"] == [name]
 
 
 def test_mistakes(tmp_path):

@@ -162,6 +162,8 @@ def settings_for(
 
 def _shortened(values: Mapping[str, Saved], modules: Collection[str]) -> dict[str, Saved]:
     """The same mapping, with one short name, such as "q_proj", where all modules of that name have one value."""
+    if not all(name.split(".")[2].isdigit() for name in modules):
+        return dict(values)  # the layers lie inside a larger model, whose vision tower may have the same short names
     by_short_name = collections.defaultdict(set)
     for name in modules:
         by_short_name[name.rpartition(".")[2]].add(values.get(name))
