@@ -3,6 +3,7 @@
 from jax_te.nnx import ops
 from jax_te.nnx.checkpoints import latest_step, restore, save
 from jax_te.nnx.convert import convert
+from jax_te.nnx.decay import decay_mask
 from jax_te.nnx.grad import calibrate, value_and_grad
 from jax_te.nnx.layers.batch_norm import GroupBatchNorm
 from jax_te.nnx.layers.cache import KeyValueCache
@@ -14,7 +15,7 @@ from jax_te.nnx.layers.linear import Linear
 from jax_te.nnx.layers.multihead_attention import MultiheadAttention
 from jax_te.nnx.layers.rope import RotaryPositionEmbedding
 from jax_te.nnx.layers.transformer import TransformerLayer
-from jax_te.nnx.lora import add_lora, merge_lora
+from jax_te.nnx.lora import add_lora, disable_lora, merge_lora
 from jax_te.nnx.microbatches import microbatch_value_and_grad
 from jax_te.nnx.models.config import LanguageModelConfig
 from jax_te.nnx.models.language_model import LanguageModel
@@ -45,6 +46,8 @@ __all__ = [
     "add_lora",
     "calibrate",
     "convert",
+    "decay_mask",
+    "disable_lora",
     "freeze_weights",
     "latest_step",
     "merge_lora",

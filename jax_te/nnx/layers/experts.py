@@ -23,6 +23,7 @@ from jax_te.nnx.ops.operation import Operation
 from jax_te.products.grouped import mode_of_groups
 from jax_te.products.product import Product
 from jax_te.recipes import Recipe
+from jax_te.scaling.scope import rows_are_independent
 
 
 class Router(nnx.Linear):
@@ -141,10 +142,11 @@ class MixtureOfExperts(nnx.Module):
     def _on_devices(self, x: jax.Array, product: Product) -> Dispatcher | None:
         """Statistics, adapters and a calibration without a gradient all take one order of the rows of all devices."""
         mode = mode_of_groups(product)
-        has_adapter = self.fc1.scaling.adapter or self.fc2.scaling.adapter
+        has_adapter = self.fc1.scaling.active_adapter or self.fc2.scaling.active_adapter
         if mode.measures or has_adapter or (mode.calibrating and mode.is_plain):
             return None
-        return ShardedDispatcher.of(x.shape, self.fc1.num_gemms, self.top_k, self.capacity_factor)
+        capacity_factor = None if rows_are_independent() else self.capacity_factor  # or other rows decide who drops
+        return ShardedDispatcher.of(x.shape, self.fc1.num_gemms, self.top_k, capacity_factor)
 
 
 @functools.partial(jax.checkpoint, prevent_cse=False)  # the backward pass then keeps no float32 values
