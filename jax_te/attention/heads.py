@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_te.attention.formats import batch_and_length, from_batch_first, to_batch_first
 from jax_te.fuser.basic_operations import UnitLength
@@ -27,7 +28,10 @@ class Side(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class HeadSplit:
-    """Makes queries, keys and values, `[..., heads, channels]`, with the leading axes of `qkv_format`."""
+    """Makes queries, keys and values, `[..., heads, channels]`, with the leading axes of `qkv_format`.
+
+    `magnitude` is a factor on the channels that RoPE turns.
+    """
 
     queries: Side
     keys: Side
@@ -35,6 +39,7 @@ class HeadSplit:
     interleaved: bool
     norm_first: bool
     qkv_format: str
+    magnitude: float = 1.0
 
     def node(self) -> Unfused:
         """Follows a projection to `[all Q | all K | all V]`, and on Hopper runs in that product's epilogue."""
@@ -62,8 +67,14 @@ class HeadSplit:
 
     def _turned_and_normalized(self, x: jax.Array, side: Side) -> jax.Array:
         if self.norm_first:
-            return rotate(_normalized(x, side.norm), side.angles, self.interleaved)
-        return _normalized(rotate(x, side.angles, self.interleaved), side.norm)
+            return self._turned(_normalized(x, side.norm), side.angles)
+        return _normalized(self._turned(x, side.angles), side.norm)
+
+    def _turned(self, x: jax.Array, angles: jax.Array | None) -> jax.Array:
+        if angles is None or self.magnitude == 1:
+            return rotate(x, angles, self.interleaved)
+        factors = np.where(np.arange(self.channels) < angles.shape[-1], self.magnitude, 1).astype(np.float32)
+        return rotate(x * jnp.broadcast_to(factors, x.shape), angles, self.interleaved).astype(x.dtype)
 
     def _step_for(self, epilogue: Epilogue) -> BoundStep | None:
         """The same work as one step, if a kernel can do it: that treats queries and keys alike."""
@@ -77,7 +88,7 @@ class HeadSplit:
             norm = q_norm.step
             norm_params = [jnp.stack(pair) for pair in zip(q_norm.params, k_norm.params, strict=True)]
         rotated = _rotated_channels(self.queries)
-        if rotated != _rotated_channels(self.keys) or rotated == 0:
+        if rotated != _rotated_channels(self.keys) or rotated == 0 or self.magnitude != 1:
             return None
         step = Heads(self.queries.heads, self.keys.heads, self.channels, self.interleaved, norm, self.norm_first)  # type: ignore[arg-type]
         if not epilogue.takes(step, has_kernel=not limits.head_size(self.channels, rotated, epilogue.dtype)):

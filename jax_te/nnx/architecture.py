@@ -26,7 +26,7 @@ Settings = dict[str, object]  # by name, with values that JSON can hold
 
 _ATTRIBUTES: dict[type, tuple[str, ...]] = {
     DotProductAttention: ("num_attention_heads", "num_gqa_groups", "softmax_scale", "softmax_type", "softcap"),
-    MultiheadAttention: ("rotary_pos_interleaved",),
+    MultiheadAttention: ("rotary_pos_interleaved", "rotary_magnitude"),
     TransformerLayer: ("apply_residual_connection_post_layernorm", "parallel_attention_mlp"),
     RotaryPositionEmbedding: (
         *("dim", "rotary_percent", "rotary_base", "interleaved"),
@@ -61,8 +61,15 @@ def differences(ours: Mapping[str, object], stored: Mapping[str, object]) -> dic
     return {
         name: f"is {value!r}, but was {stored[name]!r}"
         for name, value in ours.items()
-        if name in stored and value != stored[name]
+        if name in stored and _differs(value, stored[name])
     }
+
+
+def _differs(ours: object, stored: object) -> bool:
+    """A setting with fields, such as a `RopeScaling`, may have gained some since it was stored."""
+    if isinstance(ours, dict) and isinstance(stored, dict):
+        return bool(differences(ours, stored))
+    return ours != stored
 
 
 def _own_settings(module: nnx.Module) -> Settings:

@@ -17,15 +17,16 @@ from jax_te.attention.rope import angles_for
 from jax_te.backend.layout import sequence_first
 from jax_te.backend.tabulation import untabulated
 from jax_te.fuser.nodes import Fork, Result
-from jax_te.nnx.arguments import check_choice, check_sizes, refuse
+from jax_te.nnx.arguments import check_choice, check_eps, check_sizes, refuse
 from jax_te.nnx.layers.dot_product_attention import DotProductAttention
 from jax_te.nnx.layers.layernorm_linear import LayerNormLinear, ending_in
 from jax_te.nnx.layers.linear import DEFAULT_KERNEL_INIT, DEFAULT_RECIPE, Linear
-from jax_te.nnx.ops.norms import L2Normalization, LayerNorm, RMSNorm, make_norm
+from jax_te.nnx.ops.norms import L2Normalization, LayerNorm, RMSNorm, make_norm, recomputed_norm
 from jax_te.nnx.ops.operation import run
 from jax_te.recipes import Recipe
 
 AngleTables = jax.Array | Sequence[jax.Array | None]  # one table, or a pair for the queries and the keys
+MakeNorm = Callable[[], nnx.Module]
 Options = Mapping[str, Any]  # keyword arguments of `DotProductAttention`'s call
 
 
@@ -56,9 +57,11 @@ class MultiheadAttention(nnx.Module):
       num_attention_heads, num_gqa_groups, attention_dropout, qkv_format: As for `DotProductAttention`.
       attn_mask_type, window_size, bottom_right_diagonal, softcap, softmax_type, layer_number, name: Likewise.
       normalization, zero_centered_gamma, return_bias, return_layernorm_output: As for `LayerNormLinear`.
-      softmax_scale: As for `DotProductAttention`. TE's layer lacks this argument, and the next two.
+      softmax_scale: As for `DotProductAttention`. TE's layer lacks this argument, and the next three.
       proj_bias: Whether `proj` adds a bias; by default `use_bias`.
-      make_qk_norm: Builds the norm of queries, and that of keys, in the place of `qk_norm_type`.
+      make_qk_norm: Builds the norm of queries, and that of keys, in the place of `qk_norm_type`; or a pair, one for
+        each. A `LayerNorm` or `RMSNorm` that is as wide as all heads normalizes them together.
+      rotary_magnitude: A factor on the channels of queries and keys that RoPE turns, as YaRN and LongRoPE have.
       use_bias, dtype, param_dtype, recipe, rngs, **unsupported: As for `Linear`.
 
     Example:
@@ -104,7 +107,8 @@ class MultiheadAttention(nnx.Module):
         softmax_type: str = "vanilla",
         softmax_scale: float | None = None,
         proj_bias: bool | None = None,
-        make_qk_norm: Callable[[], nnx.Module] | None = None,
+        make_qk_norm: MakeNorm | Sequence[MakeNorm] | None = None,
+        rotary_magnitude: float = 1.0,
         use_bias: bool = True,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
@@ -150,6 +154,7 @@ class MultiheadAttention(nnx.Module):
         self.return_layernorm_output = return_layernorm_output
         self.return_bias = return_bias
         self.rotary_pos_interleaved = rotary_pos_interleaved
+        self.rotary_magnitude = check_eps("rotary_magnitude", rotary_magnitude)
         self.qk_norm_before_rope = qk_norm_before_rope
         self.layer_number = layer_number
         self.name = name
@@ -191,8 +196,9 @@ class MultiheadAttention(nnx.Module):
             make_qk_norm = functools.partial(L2Normalization, eps=qk_norm_eps)
         elif qk_norm_type is not None:
             make_qk_norm = functools.partial(make_norm, qk_norm_type, channels, qk_norm_eps, **common)
-        self.q_norm = nnx.data(make_qk_norm and make_qk_norm())
-        self.k_norm = nnx.data(make_qk_norm and make_qk_norm())
+        make_q_norm, make_k_norm = make_qk_norm if isinstance(make_qk_norm, Sequence) else (make_qk_norm,) * 2
+        self.q_norm = nnx.data(make_q_norm and make_q_norm())
+        self.k_norm = nnx.data(make_k_norm and make_k_norm())
 
     def _first_name(self) -> str:
         if self.attention_type == "self":
@@ -328,6 +334,7 @@ class MultiheadAttention(nnx.Module):
             interleaved=self.rotary_pos_interleaved,
             norm_first=self.qk_norm_before_rope,
             qkv_format=self.qkv_format,
+            magnitude=self.rotary_magnitude,
         )
 
 
@@ -337,4 +344,10 @@ def _head_norm(module: Callable[[jax.Array], jax.Array] | None, channels: int) -
     if is_over_channels or type(module) is L2Normalization:
         (step,) = module.steps()  # type: ignore[union-attr]
         return step
+    if type(module) in (LayerNorm, RMSNorm) and len(module.normalized_shape) == 1:  # type: ignore[union-attr]
+        return functools.partial(_across_heads, module)  # type: ignore[arg-type]
     return module
+
+
+def _across_heads(norm: LayerNorm | RMSNorm, x: jax.Array) -> jax.Array:
+    return recomputed_norm(norm, x.reshape(*x.shape[:-2], -1)).reshape(x.shape)

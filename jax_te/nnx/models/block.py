@@ -1,7 +1,8 @@
 """One layer of a language model."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jax_te.fuser.nodes import Add, Fork
 from jax_te.nnx.layers.cache import KeyValueCache
 from jax_te.nnx.layers.experts import MixtureOfExperts
 from jax_te.nnx.layers.layernorm_linear import LayerNormMLP
+from jax_te.nnx.layers.mlp import MLP
 from jax_te.nnx.layers.multihead_attention import MultiheadAttention
 from jax_te.nnx.models.config import LanguageModelConfig, LayerKind, expert_width
 from jax_te.nnx.ops.dropout import Dropout
@@ -31,7 +33,8 @@ class DecoderBlock(nnx.Module):
     """`x + attention(norm(x))`, then `x + mlp(norm(x))`. The MLP may be a mixture of experts.
 
     Each of the two norms belongs to the layer that it leads into, because it runs in one kernel with the cast to FP8.
-    With `config.post_norms`, a second norm follows each of those layers, before the sum.
+    Without `config.pre_norms` they are left out. With `config.post_norms`, a norm follows each of those layers, and
+    `config.residual_scale` comes after that, before the sum.
 
     `run` calls a list of layers in order, and fuses them: dropout and `Add` go into the product before them. `Fork`
     sets the residual aside, so that its gradient is added in the backward pass of the norm after it.
@@ -45,6 +48,7 @@ class DecoderBlock(nnx.Module):
         self.layernorm_mlp = make_mlp(config, recipe, types, rngs)
         self.post_attention_norm = nnx.data(_post_norm(config, types))
         self.post_mlp_norm = nnx.data(_post_norm(config, types))
+        self.residual_scale = config.residual_scale
         self.dropout = Dropout(config.hidden_dropout, rngs=rngs)
 
     def __call__(
@@ -60,25 +64,34 @@ class DecoderBlock(nnx.Module):
         self, x: jax.Array, angles: jax.Array | None, segment_ids: jax.Array | None, cache: KeyValueCache | None
     ) -> jax.Array:
         heads, x = self.self_attention.attend(x, angles, {"segment_ids": segment_ids, "cache": cache}, fork=True)
-        if self.post_attention_norm is None:
+        if self.post_attention_norm is None and self.residual_scale == 1:
             return run([self.self_attention.proj, self.dropout, Add()], heads, x)
-        y = self.self_attention.proj(heads)
-        return x + self.dropout(recomputed_norm(self.post_attention_norm, y))
+        return self._joined(x, self.self_attention.proj(heads), self.post_attention_norm)
 
-    def _add_mlp(self, mlp: LayerNormMLP, x: jax.Array) -> jax.Array:
-        if self.post_mlp_norm is None:
+    def _add_mlp(self, mlp: LayerNormMLP | MLP, x: jax.Array) -> jax.Array:
+        if self.post_mlp_norm is None and self.residual_scale == 1:
             return run([Fork(), mlp, self.dropout, Add(joins=True)], x)
         y, x = run([Fork(), mlp], x)
-        return x + self.dropout(recomputed_norm(self.post_mlp_norm, y))
+        return self._joined(x, y, self.post_mlp_norm)
 
     def _add_experts(
         self, experts: MixtureOfExperts, x: jax.Array, segment_ids: jax.Array | None
     ) -> tuple[jax.Array, Load]:
         real = None if segment_ids is None else segment_ids != 0
         y, load = experts(x, real)
-        if self.post_mlp_norm is not None:
-            y = recomputed_norm(self.post_mlp_norm, y)
-        return x + self.dropout(y), load
+        return self._joined(x, y, self.post_mlp_norm), load
+
+    def _joined(self, residual: jax.Array, y: jax.Array, post_norm: LayerNorm | RMSNorm | None) -> jax.Array:
+        if post_norm is not None:
+            y = recomputed_norm(post_norm, y)
+        return residual + self.dropout(scaled(y, self.residual_scale))
+
+
+def scaled(x: jax.Array, factor: float) -> jax.Array:
+    """`x * factor`, without rounding the factor to the type of `x`."""
+    if factor == 1:
+        return x
+    return (x.astype(jnp.float32) * factor).astype(x.dtype)
 
 
 def norm_for(config: LanguageModelConfig, width: int, types: Types) -> LayerNorm | RMSNorm:
@@ -96,24 +109,38 @@ def _post_norm(config: LanguageModelConfig, types: Types) -> LayerNorm | RMSNorm
     return norm_for(config, config.hidden_size, types) if config.post_norms else None
 
 
+def _qk_norms(config: LanguageModelConfig, types: Types) -> tuple[Callable[[], nnx.Module], ...] | None:
+    """What builds the norm of queries, and that of keys."""
+    if not config.qk_norm:
+        return None
+    heads = (config.num_attention_heads, config.key_heads) if config.qk_norm_across_heads else (1, 1)
+    return tuple(functools.partial(norm_for, config, count * config.head_size, types) for count in heads)
+
+
 def _attention(
     config: LanguageModelConfig, kind: LayerKind, recipe: Recipe | None, types: Types, rngs: nnx.Rngs
 ) -> MultiheadAttention:
+    softmax_scale = config.score_scale
+    magnitude = config.rope_for(kind.window).magnitude if kind.has_rope else 1.0
+    if config.rotary_channels == config.head_size:  # a factor on all channels is free as a factor on the scores
+        softmax_scale *= magnitude**2
+        magnitude = 1.0
     return MultiheadAttention(
         config.hidden_size,
         config.num_attention_heads,
         kv_channels=config.head_size,
         num_gqa_groups=config.key_heads,
         qkv_format="bshd",
-        input_layernorm=True,
+        input_layernorm=config.pre_norms,
         normalization=config.normalization,
         layernorm_epsilon=config.layernorm_epsilon,
         zero_centered_gamma=config.zero_centered_gamma,
-        make_qk_norm=functools.partial(norm_for, config, config.head_size, types) if config.qk_norm else None,
+        make_qk_norm=_qk_norms(config, types),
         qk_norm_before_rope=True,
         rotary_pos_interleaved=config.rotary_interleaved,
+        rotary_magnitude=magnitude,
         window_size=None if kind.window is None else (kind.window - 1, 0),
-        softmax_scale=config.score_scale * config.rope_for(kind.window).magnitude ** 2,
+        softmax_scale=softmax_scale,
         softcap=config.attention_softcap,
         attention_dropout=config.attention_dropout,
         use_bias=config.qkv_bias,
@@ -127,8 +154,11 @@ def _attention(
     )
 
 
-def _dense_mlp(config: LanguageModelConfig, recipe: Recipe | None, types: Types, rngs: nnx.Rngs) -> LayerNormMLP:
+def _dense_mlp(config: LanguageModelConfig, recipe: Recipe | None, types: Types, rngs: nnx.Rngs) -> LayerNormMLP | MLP:
     kernel_init = nnx.initializers.normal(config.init_std)
+    common: dict[str, Any] = {"use_bias": config.mlp_bias, "recipe": recipe, "rngs": rngs, **types._asdict()}
+    if not config.pre_norms:
+        return MLP(config.hidden_size, config.ffn_hidden_size, config.activation, kernel_init=kernel_init, **common)
     return LayerNormMLP(
         config.hidden_size,
         config.ffn_hidden_size,
@@ -136,13 +166,9 @@ def _dense_mlp(config: LanguageModelConfig, recipe: Recipe | None, types: Types,
         eps=config.layernorm_epsilon,
         zero_centered_gamma=config.zero_centered_gamma,
         activation=config.activation,
-        use_bias=config.mlp_bias,
         init_method=kernel_init,
         output_layer_init_method=kernel_init,
-        dtype=types.dtype,
-        param_dtype=types.param_dtype,
-        recipe=recipe,
-        rngs=rngs,
+        **common,
     )
 
 

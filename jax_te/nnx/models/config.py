@@ -15,6 +15,7 @@ _ALWAYS_USED = (
     *("positions", "vocab_size", "hidden_size", "num_layers", "num_attention_heads", "tie_embeddings"),
     *("normalization", "layernorm_epsilon", "post_norms", "qk_norm", "activation", "qkv_bias", "proj_bias", "mlp_bias"),
     *("embedding_scale", "attention_softcap", "logit_softcap"),
+    *("pre_norms", "qk_norm_across_heads", "residual_scale"),
 )
 _USED_BY_EXPERTS = ("num_experts", "top_k", "normalize_top_k", "router_score", "gate_scale", "router_bias")
 
@@ -23,6 +24,7 @@ class LayerKind(NamedTuple):
     """What layers must have in common to be scanned together."""
 
     window: int | None
+    has_rope: bool
     has_experts: bool
     in_fp8: bool
 
@@ -39,17 +41,22 @@ class LanguageModelConfig:
       max_positions: The rows of a learned table of positions. With RoPE it is only passed on to a saved model.
       tie_embeddings: The head is the embedding, transposed.
       embedding_scale: A factor on the embeddings of the tokens, such as Gemma's `sqrt(hidden_size)`.
-      post_norms: Also normalize the output of attention and of the MLP, before each joins the residual.
+      residual_scale: A factor on the output of attention and of the MLP, as each joins the residual.
+      logit_scale: A factor on the logits, before their cap.
+      pre_norms: Normalize the input of attention and of the MLP. Experts need that.
+      post_norms: Normalize the output of attention and of the MLP, before each joins the residual.
       normalization, layernorm_epsilon, zero_centered_gamma: Of every norm, as for `TransformerLayer`.
       activation: One of `LayerNormMLP`'s, where "gelu" is the tanh form; or "exact_gelu" or "exact_geglu".
       qkv_bias, proj_bias, mlp_bias, router_bias: Which products add a bias.
       qk_norm: Normalize each head's queries and keys, before RoPE.
+      qk_norm_across_heads: With `qk_norm`, normalize all heads of a token's queries as one vector, and so its keys.
       softmax_scale: The factor on attention's scores; by default `1 / sqrt(kv_channels)`.
       attention_softcap, logit_softcap: If not 0, attention's scores, or the logits, become `cap * tanh(value / cap)`.
       sliding_window: How many tokens a query sees, itself included; None is all. A tuple has an entry for each layer.
       positions: "rope", "learned" or "none".
       rotary_base, rotary_percent, rotary_interleaved: As for `RotaryPositionEmbedding`.
       rope_scaling: A `RopeScaling`, or None.
+      layers_without_rope: The layers, counted from 0, that leave RoPE out.
       sliding_rotary_base, sliding_rope_scaling: If the first is given, layers with a sliding window take these two in
         the place of `rotary_base` and `rope_scaling`.
       embedding_dropout, attention_dropout, hidden_dropout: The rates while the model is in training mode.
@@ -86,7 +93,10 @@ class LanguageModelConfig:
     max_positions: int | None = None
     tie_embeddings: bool = False
     embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
 
+    pre_norms: bool = True
     post_norms: bool = False
     normalization: str = "RMSNorm"
     layernorm_epsilon: float = 1e-5
@@ -97,6 +107,7 @@ class LanguageModelConfig:
     mlp_bias: bool = False
     router_bias: bool = False
     qk_norm: bool = False
+    qk_norm_across_heads: bool = False
     softmax_scale: float | None = None
     attention_softcap: float = 0.0
     logit_softcap: float = 0.0
@@ -107,6 +118,7 @@ class LanguageModelConfig:
     rotary_percent: float = 1.0
     rotary_interleaved: bool = False
     rope_scaling: RopeScaling | None = None
+    layers_without_rope: tuple[int, ...] = ()
     sliding_rotary_base: float | None = None
     sliding_rope_scaling: RopeScaling | None = None
 
@@ -134,7 +146,7 @@ class LanguageModelConfig:
     init_std: float = 0.02
 
     def __post_init__(self) -> None:
-        for name in ("sliding_window", "dense_layers"):  # a config must be hashable
+        for name in ("sliding_window", "dense_layers", "layers_without_rope"):  # a config must be hashable
             if isinstance(value := getattr(self, name), list):
                 object.__setattr__(self, name, tuple(value))
         needed = ("vocab_size", "hidden_size", "ffn_hidden_size", "num_layers", "num_attention_heads")
@@ -145,7 +157,7 @@ class LanguageModelConfig:
         check_choice("activation", self.activation, (*ACTIVATIONS, *EXACT_ACTIVATIONS))
         check_choice("balancing_scope", self.balancing_scope, ("layer", "sequence", "model"))
         factors = ("embedding_scale", "attention_softcap", "logit_softcap", "balancing_loss_weight")
-        for name in (*factors, "layernorm_epsilon", "init_std"):
+        for name in (*factors, "residual_scale", "logit_scale", "layernorm_epsilon", "init_std"):
             check_eps(name, getattr(self, name))
         for name in ("embedding_dropout", "attention_dropout", "hidden_dropout"):
             check_rate(name, getattr(self, name))
@@ -153,6 +165,10 @@ class LanguageModelConfig:
             raise ValueError(
                 f"num_gqa_groups={self.key_heads} must divide num_attention_heads={self.num_attention_heads}."
             )
+        if self.qk_norm_across_heads and not self.qk_norm:
+            raise ValueError("qk_norm_across_heads=True needs qk_norm=True.")
+        if self.num_experts and not self.pre_norms:
+            raise NotImplementedError("pre_norms=False is not supported together with experts.")
         self._check_positions()
         self._check_layers()
 
@@ -179,8 +195,15 @@ class LanguageModelConfig:
             return
         if not isinstance(scaling, RopeScaling) or self.positions != "rope":
             raise ValueError(f'{scaling_name} takes a RopeScaling and positions="rope"; got {scaling!r}.')
-        if scaling.magnitude != 1 and self.rotary_channels != self.head_size:
-            raise NotImplementedError("YaRN's attention_factor is not supported together with rotary_percent below 1.")
+        if scaling.kind != "longrope":
+            return
+        if scaling_name != "rope_scaling":
+            raise NotImplementedError(f'"longrope" is supported as rope_scaling, and not as {scaling_name}.')
+        if 2 * len(scaling.short_factors) != self.rotary_channels:
+            raise ValueError(
+                f"RoPE turns {self.rotary_channels // 2} pairs of channels, but LongRoPE has factors for "
+                f"{len(scaling.short_factors)}."
+            )
 
     def _check_layers(self) -> None:
         if len(self.windows) != self.num_layers:
@@ -190,8 +213,9 @@ class LanguageModelConfig:
         for name in ("num_experts", "first_layers_in_bf16", "last_layers_in_bf16"):
             if type(count := getattr(self, name)) is not int or count < 0:
                 raise ValueError(f"{name} must be an integer of at least 0; got {count!r}.")
-        if not set(self.dense_layers) <= set(range(self.num_layers)):
-            raise ValueError(f"dense_layers counts from 0 to {self.num_layers - 1}; got {self.dense_layers}.")
+        for name in ("dense_layers", "layers_without_rope"):
+            if not set(layers := getattr(self, name)) <= set(range(self.num_layers)):
+                raise ValueError(f"{name} counts from 0 to {self.num_layers - 1}; got {layers}.")
 
     @classmethod
     def from_hugging_face(cls, mapping: Mapping[str, Any]) -> "LanguageModelConfig":
@@ -240,7 +264,8 @@ def expert_width(config: LanguageModelConfig) -> int:
 def layer_kind(config: LanguageModelConfig, layer: int) -> LayerKind:
     in_fp8 = config.first_layers_in_bf16 <= layer < config.num_layers - config.last_layers_in_bf16
     has_experts = config.num_experts > 0 and layer not in config.dense_layers
-    return LayerKind(config.windows[layer], has_experts, in_fp8)
+    has_rope = config.positions == "rope" and layer not in config.layers_without_rope
+    return LayerKind(config.windows[layer], has_rope, has_experts, in_fp8)
 
 
 def stacked_layers(config: LanguageModelConfig) -> list[list[int]]:
@@ -261,6 +286,7 @@ def computation(config: LanguageModelConfig) -> dict[str, object]:
     settings["kv_channels"] = config.head_size
     settings["sliding_window"] = config.windows
     settings["softmax_scale"] = round(config.score_scale, 12)
+    settings["logit_scale"] = round(config.logit_scale, 12)  # Granite's settings have its inverse
     if config.positions == "learned":
         settings["max_positions"] = config.max_positions
     if config.positions == "rope":
@@ -285,6 +311,7 @@ def _rope_settings(config: LanguageModelConfig) -> dict[str, object]:
         "rope_scaling": first.scaling,
         "sliding_rotary_base": None if last == first else last.base,
         "sliding_rope_scaling": None if last == first else last.scaling,
+        "layers_without_rope": tuple(sorted(set(config.layers_without_rope))),
         "rotary_percent": config.rotary_percent,
         "rotary_interleaved": config.rotary_interleaved,
     }

@@ -18,7 +18,7 @@ from jax_te.functional.routing import Load
 from jax_te.nnx.initializers import drawn_in_float32
 from jax_te.nnx.layers.cache import KeyValueCache
 from jax_te.nnx.layers.linear import DEFAULT_RECIPE
-from jax_te.nnx.models.block import Types, norm_for
+from jax_te.nnx.models.block import Types, norm_for, scaled
 from jax_te.nnx.models.config import LanguageModelConfig, LayerKind, layer_kind, stacked_layers
 from jax_te.nnx.models.sharding import annotate, embedded, split_by_tokens
 from jax_te.nnx.models.stacks import make_stack, run_stack
@@ -84,7 +84,6 @@ class Decoder(nnx.Module):
     ) -> LastLayer:
         """From tokens `[batch, length]` to the last layer's output. `caches` has an entry for each stack."""
         x = self.dropout(self._embed(tokens, segment_ids, caches))
-        positions = tokens.shape[1] if caches is None else caches[0].positions.shape[-1]
         new_caches = []
         loads = []
         for index, layers in enumerate(stacked_layers(self.config)):
@@ -92,7 +91,7 @@ class Decoder(nnx.Module):
             x, cache, load = run_stack(
                 self.stacks[index],
                 x,
-                self._angles(kind, positions),
+                self._angles(kind, tokens, segment_ids, caches),
                 segment_ids,
                 None if caches is None else caches[index],
                 in_fp8=kind.in_fp8,
@@ -106,9 +105,9 @@ class Decoder(nnx.Module):
 
     @untabulated
     def head_operands(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The last layer's output after the last norm, and the head's kernel, `[hidden_size, vocab_size]`."""
+        """The last norm's output times `logit_scale`, and the head's kernel, `[hidden_size, vocab_size]`."""
         table = self.embedding if self.head is None else self.head
-        return recomputed_norm(self.final_norm, x), table.embedding[...].T
+        return scaled(recomputed_norm(self.final_norm, x), self.config.logit_scale), table.embedding[...].T
 
     @untabulated
     def run_head(self, x: jax.Array) -> jax.Array:
@@ -134,11 +133,29 @@ class Decoder(nnx.Module):
             x = zeros_unless(segment_ids != 0, x)
         return split_by_tokens(x)
 
-    def _angles(self, kind: LayerKind, positions: int) -> jax.Array | None:
-        if self.config.positions != "rope":
+    def _angles(
+        self, kind: LayerKind, tokens: jax.Array, segment_ids: jax.Array | None, caches: Sequence[KeyValueCache] | None
+    ) -> jax.Array | None:
+        if not kind.has_rope:
             return None
-        frequencies = self.config.rope_for(kind.window).frequencies(self.config.rotary_channels)
-        return rotary_angles(jnp.asarray(frequencies), positions, 0, 1.0, self.config.rotary_interleaved)
+        rope = self.config.rope_for(kind.window)
+        channels = self.config.rotary_channels
+        rows = tokens.shape[1] if caches is None else caches[0].positions.shape[-1]
+        frequencies = jnp.asarray(rope.frequencies(channels))
+        if rope.short_context is not None and rows > rope.short_context:
+            is_long = _longest_sequence(tokens, segment_ids, caches) > rope.short_context
+            frequencies = jnp.where(is_long, rope.frequencies(channels, is_long=True), frequencies)
+        return rotary_angles(frequencies, rows, 0, 1.0, self.config.rotary_interleaved)
+
+
+def _longest_sequence(
+    tokens: jax.Array, segment_ids: jax.Array | None, caches: Sequence[KeyValueCache] | None
+) -> jax.Array:
+    """With the tokens in the caches, even those of a row that gets no more."""
+    last = _positions(tokens, segment_ids, caches).max()
+    if caches is not None:
+        last = jnp.maximum(last, caches[0].positions[0].max())
+    return last + 1
 
 
 def _positions(tokens: jax.Array, segment_ids: jax.Array | None, caches: Sequence[KeyValueCache] | None) -> jax.Array:

@@ -10,6 +10,7 @@ from jax_te.functional.sampling import Sampling
 from jax_te.nnx.layers.cache import KeyValueCache
 from jax_te.nnx.models.config import stacked_layers
 from jax_te.nnx.models.decoder import Decoder
+from jax_te.nnx.models.long_rope import Text, run_latest
 from jax_te.nnx.models.stacks import own_copy
 
 NO_TOKEN = -1  # stands for a choice among logits that are NaN
@@ -53,7 +54,7 @@ def generate(
     def step(progress: _Progress) -> _Progress:
         latest = progress.new[:, progress.done - 1, None]
         segment_ids = jnp.where(progress.has_stopped, 0, 1)[:, None]  # a row that has stopped is padding
-        last_layer = own_copy(model).run_layers(latest, segment_ids, progress.caches)
+        last_layer = run_latest(model, latest, segment_ids, progress.caches, Text(prompts, real, progress.new))
         return choose(last_layer.x[:, 0], progress._replace(caches=last_layer.caches))
 
     def goes_on(progress: _Progress) -> jax.Array:

@@ -31,7 +31,7 @@ def test_qwens_window_starts_at_a_layer_and_only_if_it_is_switched_on():
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gemma2"}, "gemma2"),
+        ({"model_type": "deepseek_v3"}, "deepseek_v3"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),

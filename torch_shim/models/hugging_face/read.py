@@ -23,7 +23,7 @@ from torch_shim.formats.weights import LazyWeight, plain
 from torch_shim.models.assembly import HEAD_PRODUCT, ModelMismatchError
 from torch_shim.models.families import Spelling, config_of, family_of
 from torch_shim.models.families.common.keys import HEAD, Layout, keys_by_name, to_ours
-from torch_shim.models.families.common.settings import UnsupportedSetting
+from torch_shim.models.families.common.settings import UnsupportedSetting, has_own_code
 from torch_shim.models.hugging_face.folder import CONFIG, as_json
 from torch_shim.models.hugging_face.origin import FolderOrigin, form_of, in_memory
 from torch_shim.models.hugging_face.tokenizer_files import read_companions
@@ -53,6 +53,8 @@ def read_folder(
     settings = _without(stated, ignore)
     config = _checked_config(settings, folder / CONFIG)
     settings.pop("transformers_weights", None)  # a save gives the weights their usual names
+    if has_own_code(settings):  # of a family that transformers has built in, and a save copies no code
+        del settings["auto_map"]
 
     checkpoint = read_checkpoint(folder if path.name == CONFIG else path)
     stored = {key: gpt2.as_stored(weight) for key, weight in checkpoint.weights.items()}

@@ -333,6 +333,7 @@ def _check_expressed(config: LanguageModelConfig, back: LanguageModelConfig) -> 
         names = (
             *("activation", "qkv_bias", "proj_bias", "mlp_bias", "windows", "post_norms", "embedding_scale"),
             *("attention_softcap", "logit_softcap", "sliding_rotary_base"),
+            *("pre_norms", "qk_norm_across_heads", "residual_scale", "logit_scale", "layers_without_rope"),
         )
         routing = {"normalize_top_k": of.normalize_top_k} if of.num_experts else {}
         return {name: getattr(of, name) for name in names} | routing | {"rope_scaling": scaling}

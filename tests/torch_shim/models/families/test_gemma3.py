@@ -25,11 +25,6 @@ UNUSUAL |= dict(layer_types=["full_attention", "sliding_attention", "sliding_att
 UNUSUAL |= dict(rope_parameters=dict(sliding_attention=YARN, full_attention=dict(rope_type="default", rope_theta=9.0)))
 
 
-@pytest.fixture
-def transformers(torch):
-    return pytest.importorskip("transformers")
-
-
 def written(torch, transformers, settings, folder):
     torch.manual_seed(0)
     model = transformers.Gemma3ForCausalLM(transformers.Gemma3TextConfig(**copy.deepcopy(settings))).eval()

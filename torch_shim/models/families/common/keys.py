@@ -9,6 +9,7 @@ from torch_shim.formats.tensors import Shape, Tensor, concatenate, stack
 HEAD = "lm_head.weight"
 # Our modules within a layer.
 QKV = "self_attention.layernorm_qkv"
+BARE_QKV = "self_attention.qkv"  # in a model without `pre_norms`
 ATTENTION_NORM = f"{QKV}.layer_norm"
 PROJECTION = "self_attention.proj"
 MLP_NORM = "layernorm_mlp.layer_norm"

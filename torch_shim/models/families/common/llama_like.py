@@ -13,9 +13,12 @@ DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4}
 
 def read(given: Settings) -> Fields:
     """A model with RMSNorm, a gated MLP and RoPE on all channels."""
+    return {**read_without_rope(given), **rope.read(given)}
+
+
+def read_without_rope(given: Settings) -> Fields:
     return {
         **read_sizes(given),
-        **rope.read(given),
         "layernorm_epsilon": given.number("rms_norm_eps"),
         "activation": read_activation(given, "hidden_act", gated=True),
     }
@@ -89,11 +92,12 @@ def attention(config: LanguageModelConfig) -> Places:
     query_width = config.num_attention_heads * config.head_size
     key_width = config.key_heads * config.head_size
     qkv = {"self_attn.q_proj": query_width, "self_attn.k_proj": key_width, "self_attn.v_proj": key_width}
-    yield from keys.linears(qkv, keys.QKV, config.hidden_size, config.qkv_bias)
+    yield from keys.linears(qkv, keys.QKV if config.pre_norms else keys.BARE_QKV, config.hidden_size, config.qkv_bias)
     yield from keys.linears({"self_attn.o_proj": config.hidden_size}, keys.PROJECTION, query_width, config.proj_bias)
     if config.qk_norm:
-        yield from keys.norm(config, "self_attn.q_norm", "self_attention.q_norm", config.head_size)
-        yield from keys.norm(config, "self_attn.k_norm", "self_attention.k_norm", config.head_size)
+        for name, width in (("q_norm", query_width), ("k_norm", key_width)):
+            size = width if config.qk_norm_across_heads else config.head_size
+            yield from keys.norm(config, f"self_attn.{name}", f"self_attention.{name}", size)
 
 
 def mlp(config: LanguageModelConfig, key: str = "mlp", width: int | None = None, expert: int | None = None) -> Places:

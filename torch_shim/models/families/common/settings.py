@@ -90,6 +90,11 @@ class Settings:
     def number(self, name: str, default: float | None = None) -> float:
         return self._typed(name, (int, float), "a number", default)
 
+    def positive(self, name: str) -> float:
+        if self.number(name) <= 0:
+            raise self.refusal(name, "It must be positive.", dispensable=False)
+        return self.number(name)
+
     def flag(self, name: str, default: bool = False) -> bool:
         return bool(self._typed(name, (bool, int), "true or false", default))  # a quoted "false" would count as true
 
@@ -122,6 +127,10 @@ class Settings:
         return value
 
 
+def has_own_code(settings: Mapping[str, Saved]) -> bool:
+    return "AutoModelForCausalLM" in (settings.get("auto_map") or ())
+
+
 def refuse_unhonoured(given: Settings, honoured: Collection[str]) -> None:
     """Raise if a setting would change the result and the family does not read it."""
     for name in _NOT_HONOURED:
@@ -129,7 +138,7 @@ def refuse_unhonoured(given: Settings, honoured: Collection[str]) -> None:
             raise given.refusal(name)
     if given.values.get("is_causal") is False:
         raise given.refusal("is_causal")
-    if "AutoModelForCausalLM" in given.values.get("auto_map", ()):
+    if has_own_code(given.values) and "auto_map" not in honoured:
         raise given.refusal("auto_map", "The model has code of its own, which may compute anything.")
     quantization = given.section("quantization_config").values
     if quantization and quantization.get("quant_method") not in _FP8_METHODS:
