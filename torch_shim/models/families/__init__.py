@@ -13,7 +13,7 @@ from typing import NamedTuple
 from jax_te.nnx.models.config import LanguageModelConfig
 from torch_shim.formats.files import Saved
 from torch_shim.models.families.common.family import Family
-from torch_shim.models.families.common.keys import HEAD, Layout, Place
+from torch_shim.models.families.common.keys import Layout, Place
 from torch_shim.models.families.common.settings import refusal
 
 
@@ -61,23 +61,36 @@ class Spelling(NamedTuple):
       family: Its `model_type`.
       is_bare: The keys lack the family's prefix, as those of a model without a head do.
       fused_experts: One tensor holds all experts, as in the modules of transformers 5. Files mostly have one for each.
+      is_renamed: The keys start as those of transformers' modules do, where its files start otherwise.
     """
 
     family: str
     is_bare: bool = False
     fused_experts: bool = False
+    is_renamed: bool = False
 
     @classmethod
     def of(cls, family: Family, keys: Collection[str]) -> "Spelling":
-        is_bare = not any(key.startswith(family.prefix) for key in keys)
-        return cls(family.model_type, is_bare, any(key.endswith(".experts.down_proj") for key in keys))
+        is_usual = any(key.startswith(family.prefix) for key in keys)
+        is_renamed = not is_usual and any(key.startswith(family.in_modules(family.prefix)) for key in keys)
+        fused_experts = any(key.endswith(".experts.down_proj") for key in keys)
+        return cls(family.model_type, not is_usual and not is_renamed, fused_experts, is_renamed)
+
+    @property
+    def head(self) -> str:
+        """The key of the head's weight."""
+        return self.spelt(all_families()[self.family].head)
+
+    def spelt(self, key: str) -> str:
+        """One of the family's usual keys, or the start of one, as this folder has it."""
+        return all_families()[self.family].in_modules(key) if self.is_renamed else key
 
     def layout(self, config: LanguageModelConfig) -> Layout:
         """The place of each of this model's tensors, in the order of the torch module's parameters."""
         family = all_families()[self.family]
         places = family.fused_places if self.fused_experts and family.fused_places else family.places
-        prefix = "" if self.is_bare else family.prefix
+        prefix = "" if self.is_bare else self.spelt(family.prefix)
         layout = {prefix + key: place for key, place in places(config)}
         if not config.tie_embeddings:
-            layout[HEAD] = Place("head.embedding", (config.vocab_size, config.hidden_size))
+            layout[self.head] = Place("head.embedding", (config.vocab_size, config.hidden_size))
         return layout

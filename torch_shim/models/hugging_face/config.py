@@ -6,6 +6,7 @@ from jax_te.nnx.models.config import LanguageModelConfig, computation
 from torch_shim.errors import CheckpointError, abridged
 from torch_shim.models.families import all_families, family_of
 from torch_shim.models.families.common.family import Family
+from torch_shim.models.families.common.multimodal import Multimodal
 from torch_shim.models.families.common.settings import Json
 from torch_shim.models.hugging_face.tokenizer_files import TOKEN_SETTINGS
 
@@ -14,7 +15,7 @@ _CARRIED = (*TOKEN_SETTINGS, "dtype", "torch_dtype", "quantization_config")
 
 def settings_for(config: LanguageModelConfig, earlier: Json) -> Json:
     """The config.json of this model. `earlier` is the one that it was loaded with, if any, and changes least."""
-    families = list(all_families().values())
+    families = [family for family in all_families().values() if not isinstance(family, Multimodal)]
     no_tokens = dict.fromkeys(TOKEN_SETTINGS)  # or transformers would assume those of the family's first model
     if not earlier:
         return _first_fitting(config, families) | no_tokens
@@ -32,7 +33,7 @@ def _edited(earlier: Json, family: Family, config: LanguageModelConfig) -> Json 
     """`earlier` with the settings in which the model has changed, or None if that does not describe the model."""
     old = family.settings_of(family.config_of(earlier))
     new = family.settings_of(config)
-    edited = earlier | {name: value for name, value in new.items() if value != old.get(name)}
+    edited = family.with_changes(earlier, {name: value for name, value in new.items() if value != old.get(name)})
     reached = _read_back(family, edited)
     if reached and computation(reached) == computation(config) and family.settings_of(reached) == new:
         return edited

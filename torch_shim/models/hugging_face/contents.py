@@ -1,10 +1,12 @@
 """What goes into a Hugging Face folder: its config.json, its tensors and its companions."""
 
 import json
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_te.scaling.state import COLUMNS, ScalingState
@@ -12,7 +14,7 @@ from torch_shim.checkpoints import published
 from torch_shim.errors import CheckpointError, abridged
 from torch_shim.formats.files import EXTRA_STATE, read_json
 from torch_shim.formats.tensors import Tensor
-from torch_shim.formats.weights import Fp8Weight, LazyWeight
+from torch_shim.formats.weights import Fp8Weight, LazyWeight, plain
 from torch_shim.models import fp8_weights
 from torch_shim.models.families import Spelling, family_of
 from torch_shim.models.families.common.keys import Layout, to_theirs
@@ -38,10 +40,17 @@ def contents_of(
     origin = source.origin if isinstance(source.origin, FolderOrigin) else None
     earlier = json.loads(origin.config_text) if origin else {}
     settings = settings_for(source.config, earlier)
+    alike = origin if origin and origin.spelling.family == family_of(settings).model_type else None
+    if origin and origin.other_parts and not alike:
+        warnings.warn(
+            f"With its changed settings the model is saved as {settings['model_type']}, which has no place for these "
+            f"weights of its folder: {abridged(list(origin.other_parts))}.",
+            stacklevel=3,
+        )
     if fp8:
-        tensors = _tensors_in_fp8(source, settings, dtype or source.dtype)  # engines run in the other weights' type
-    elif origin and origin.spelling.family == family_of(settings).model_type:
-        tensors = _tensors_like(origin, source, settings, dtype, allows_fp8=fp8 is None)
+        tensors = _tensors_in_fp8(alike, source, settings, dtype or source.dtype)  # engines run in that type
+    elif alike:
+        tensors = _tensors_like(alike, source, settings, dtype, allows_fp8=fp8 is None)
     else:
         tensors = _new_tensors(source, settings, dtype)
     companions = dict(origin.companions) if origin else {}
@@ -64,12 +73,16 @@ def _new_tensors(source: ModelSource, settings: Json, dtype: np.dtype | None) ->
     return _unquantized(_by_key(source, weights, layout, settings), settings, dtype)
 
 
-def _tensors_in_fp8(source: ModelSource, settings: Json, dtype: np.dtype) -> dict[str, Tensor]:
+def _tensors_in_fp8(
+    origin: FolderOrigin | None, source: ModelSource, settings: Json, dtype: np.dtype
+) -> dict[str, Tensor]:
     family = family_of(settings)
-    layout = Spelling(family.model_type).layout(source.config)
-    values = _by_key(source, source.weights, layout, settings)
+    spelling = Spelling(family.model_type, is_renamed=origin is not None and origin.spelling.is_renamed)
+    layout = spelling.layout(source.config)
+    values = _by_key(source, source.weights, layout, settings) | _other_parts(origin, source)
     others = _unquantized(values, settings, dtype)
-    quantized, settings[_QUANTIZATION] = in_fp8(source.config, family, layout, values)
+    other_parts = family.other_parts(family.given(settings))
+    quantized, settings[_QUANTIZATION] = in_fp8(source.config, family, layout, values, other_parts)
     return _with_scales({**others, **quantized})
 
 
@@ -82,8 +95,9 @@ def _tensors_like(
     is_as_stored = dtype is None and _still_fits(values, origin, allows_fp8)
     if is_as_stored:
         tensors = _with_scales({key: _stored_as(values[key], form) for key, form in origin.forms.items()})
+        tensors |= _with_scales(origin.other_parts)
     else:
-        tensors = _unquantized(values, settings, dtype)
+        tensors = _unquantized(values | _other_parts(origin, source), settings, dtype)
     tensors |= _extras(origin, with_static_scales=is_as_stored)
     tensors |= _moved_states(origin, layout, source.states)
     return tensors | {key: tensors[original] for key, original in origin.copies.items() if key not in tensors}
@@ -103,13 +117,25 @@ def _by_key(source: ModelSource, weights: Mapping[str, Tensor], layout: Layout, 
     return to_theirs(layout, {**weights, **scales})
 
 
+def _other_parts(origin: FolderOrigin | None, source: ModelSource) -> dict[str, Tensor]:
+    """Their values, for a folder whose config.json no longer describes the FP8 that they may have been stored in."""
+    return {key: plain(weight, source.dtype) for key, weight in origin.other_parts.items()} if origin else {}
+
+
 def _unquantized(values: Mapping[str, Tensor], settings: Json, dtype: np.dtype | None) -> dict[str, Tensor]:
     """In `dtype`, or else each in its own type."""
-    tensors = {key: tensor.astype(dtype or tensor.dtype) for key, tensor in values.items()}
+    tensors = {key: tensor.astype(_type_for(key, tensor, dtype)) for key, tensor in values.items()}
     names = [name for name in ("dtype", "torch_dtype") if name in settings] or ["torch_dtype"]
     settings |= dict.fromkeys(names, next(iter(tensors.values())).dtype.name)
     settings.pop(_QUANTIZATION, None)
     return tensors
+
+
+def _type_for(key: str, tensor: Tensor, dtype: np.dtype | None) -> np.dtype:
+    """Among the other parts, a buffer may hold integers."""
+    if dtype is None or not jnp.issubdtype(tensor.dtype, jnp.floating):
+        return tensor.dtype
+    return dtype
 
 
 def _with_scales(weights: Mapping[str, LazyWeight]) -> dict[str, Tensor]:
@@ -134,7 +160,7 @@ def _extras(origin: FolderOrigin, with_static_scales: bool) -> dict[str, Tensor]
     """What else the folder held. The static scales of activations mean nothing without the FP8 weights."""
     if with_static_scales or not origin.has_fp8_weights:
         return dict(origin.extras)
-    static = published.inference_scales({**origin.forms, **origin.extras}, lambda key: key)
+    static = published.inference_scales({**origin.forms, **origin.other_parts, **origin.extras}, lambda key: key)
     return {key: tensor for key, tensor in origin.extras.items() if key not in static}
 
 

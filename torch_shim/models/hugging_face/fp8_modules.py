@@ -6,7 +6,7 @@ or all experts of a layer. So one matrix with a partial block leaves its module 
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from jax_te.nnx.models.config import LanguageModelConfig, layer_kind
 from torch_shim.errors import CheckpointError, abridged
@@ -14,7 +14,7 @@ from torch_shim.formats.tensors import Tensor
 from torch_shim.formats.weights import Fp8Weight
 from torch_shim.models import fp8_weights
 from torch_shim.models.families.common.family import Family
-from torch_shim.models.families.common.keys import HEAD, Layout
+from torch_shim.models.families.common.keys import Layout
 from torch_shim.models.families.common.settings import Json
 
 _LAYER_KERNEL = re.compile(r"layers\.(\d+)\..*\.(\w+)\.kernel")
@@ -23,13 +23,18 @@ _JOINED_MODULES = {"q_proj": "qkv_proj", "gate_proj": "gate_up_proj"}
 
 
 def in_fp8(
-    config: LanguageModelConfig, family: Family, layout: Layout, values: Mapping[str, Tensor]
+    config: LanguageModelConfig,
+    family: Family,
+    layout: Layout,
+    values: Mapping[str, Tensor],
+    other_parts: Sequence[str],
 ) -> tuple[dict[str, Fp8Weight], Json]:
     """The layers' matrices in blocks, and the `quantization_config` that describes them."""
     if not family.has_fp8_form:
         raise CheckpointError(f"transformers has no FP8 form of {family.model_type}. Save it without fp8=True.")
     quantized: dict[str, Fp8Weight] = {}
-    kept = [HEAD.removesuffix(".weight")]
+    outside = [family.head.removesuffix(".weight"), *(start.removesuffix(".") for start in other_parts)]
+    kept = _in_both_spellings(family, outside)
     misfits: list[str] = []
     for keys in _modules(layout):
         layer, product = _LAYER_KERNEL.findall(layout[keys[0]].name)[0]
@@ -75,6 +80,8 @@ def _module_names(family: Family, keys: list[str]) -> list[str]:
         parent, _, first = names[0].rpartition(".")
         if len(keys) > 1:
             names.append(f"{parent}.{_JOINED_MODULES[first]}")
-    for in_files, in_modules in family.renamed_modules.items():
-        names += [name.replace(in_files, in_modules) for name in names]
-    return list(dict.fromkeys(names))
+    return _in_both_spellings(family, names)
+
+
+def _in_both_spellings(family: Family, names: list[str]) -> list[str]:
+    return list(dict.fromkeys([*names, *map(family.in_modules, names)]))

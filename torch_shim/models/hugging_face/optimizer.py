@@ -17,8 +17,9 @@ from torch_shim.checkpoints.sources import read_optimizer
 from torch_shim.errors import CheckpointError, abridged
 from torch_shim.formats.tensors import DTYPES, FLOAT32, Tensor
 from torch_shim.models.assembly import named_parameters
-from torch_shim.models.families import Spelling
+from torch_shim.models.families import Spelling, all_families
 from torch_shim.models.families.common.keys import Layout, to_ours, to_theirs
+from torch_shim.models.families.common.multimodal import Multimodal
 from torch_shim.models.hugging_face.folder import OPTIMIZER
 from torch_shim.models.hugging_face.origin import FolderOrigin
 from torch_shim.models.hugging_face.read import folder_of
@@ -63,6 +64,11 @@ def adamw_state_dict(
     family: str,
 ) -> dict[str, object]:
     """For the parameters of a module of transformers 5, whose experts are one tensor."""
+    if isinstance(all_families()[family], Multimodal):
+        raise CheckpointError(
+            f"torch's optimizer for {family} also covers the vision tower, which this one lacks. Save the model without "
+            "optimizer=, and keep the run with tenn.save."
+        )
     layout = Spelling(family, fused_experts=True).layout(model.config)
     adam = _only_adam(optimizer)
     complete_settings = _with_defaults(settings or {})

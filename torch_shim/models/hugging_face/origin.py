@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_te.scaling.state import ScalingState
 from torch_shim.formats.tensors import Shape, Tensor, raw_bytes
-from torch_shim.formats.weights import Fp8Weight, LazyWeight
+from torch_shim.formats.weights import Fp8Weight, LazyWeight, plain
 from torch_shim.models.families import Spelling
 from torch_shim.models.source import ModelOrigin
 
@@ -24,6 +24,7 @@ class FolderOrigin(ModelOrigin):
       companions: The tokenizer's files and the like.
       forms: How each parameter was stored, without its values.
       copies: Keys that repeat another key's tensor.
+      other_parts: The weights of what the model does not run, such as a vision tower.
       extras: The tensors that are no parameters: buffers, static scales and TE's state.
       states: The delayed scales of each of our products, as they were read.
     """
@@ -34,6 +35,7 @@ class FolderOrigin(ModelOrigin):
     dtypes: Mapping[str, np.dtype]
     forms: Mapping[str, LazyWeight]
     copies: Mapping[str, str]
+    other_parts: Mapping[str, LazyWeight]
     extras: Mapping[str, Tensor]
     states: Mapping[str, ScalingState]
 
@@ -47,7 +49,7 @@ class FolderOrigin(ModelOrigin):
         scales = [form.scale_inv for form in self.forms.values() if isinstance(form, Fp8Weight)]
         for data in (self.config_text, *self.companions.values()):
             digest.update(data)
-        for tensor in (*self.extras.values(), *scales):
+        for tensor in (*self.extras.values(), *scales, *map(plain, self.other_parts.values())):
             digest.update(raw_bytes(tensor.read()))
         return digest.digest()
 
@@ -73,6 +75,14 @@ def in_memory(tensor: Tensor) -> Tensor:
 
 def _unpacked(packed: bytes, dtype: np.dtype, shape: Shape) -> np.ndarray:
     return np.frombuffer(zlib.decompress(packed), dtype).reshape(shape)
+
+
+def copied(weight: LazyWeight) -> LazyWeight:
+    """In host memory. Weights would be slow to compress, and hardly shrink."""
+    if isinstance(weight, Fp8Weight):
+        data = Tensor.of(np.array(weight.data.read()))
+        return dataclasses.replace(weight, data=data, scale_inv=in_memory(weight.scale_inv))
+    return Tensor.of(np.array(weight.read()))
 
 
 def form_of(weight: LazyWeight) -> LazyWeight:

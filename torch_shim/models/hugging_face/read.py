@@ -25,7 +25,7 @@ from torch_shim.models.families import Spelling, config_of, family_of
 from torch_shim.models.families.common.keys import HEAD, Layout, keys_by_name, to_ours
 from torch_shim.models.families.common.settings import UnsupportedSetting, has_own_code
 from torch_shim.models.hugging_face.folder import CONFIG, as_json
-from torch_shim.models.hugging_face.origin import FolderOrigin, form_of, in_memory
+from torch_shim.models.hugging_face.origin import FolderOrigin, copied, form_of, in_memory
 from torch_shim.models.hugging_face.tokenizer_files import read_companions
 from torch_shim.models.source import ModelSource
 from torch_shim.te import extra_state, recipes
@@ -58,10 +58,13 @@ def read_folder(
 
     checkpoint = read_checkpoint(folder if path.name == CONFIG else path)
     stored = {key: gpt2.as_stored(weight) for key, weight in checkpoint.weights.items()}
-    spelling = Spelling.of(family_of(settings), stored)
+    family = family_of(settings)
+    spelling = Spelling.of(family, stored)
+    starts = tuple(map(spelling.spelt, family.other_parts(family.given(settings))))
+    other_parts = {key: weight for key, weight in stored.items() if key.startswith(starts)}
     config, copies = _with_ties(config, spelling, stored)
     layout = spelling.layout(config)
-    _check_fit(layout, stored, copies)
+    _check_fit(layout, stored, {*copies, *other_parts})
     weights = to_ours(layout, {key: plain(stored[key], jnp.promote_types(stored[key].dtype, dtype)) for key in layout})
 
     merged = _merged_states(layout, checkpoint.states)
@@ -77,7 +80,8 @@ def read_folder(
         dtypes={name: weight.dtype for name, weight in weights.items()},
         forms={key: form_of(stored[key]) for key in layout} if can_go_back else {},
         copies=copies,
-        extras=_extras(checkpoint, {*layout, *copies}),
+        other_parts={key: copied(weight) for key, weight in other_parts.items()},
+        extras=_extras(checkpoint, {*layout, *copies, *other_parts}),
         states=states,
     )
     recipe = _recipe(checkpoint) if with_recipe else None
@@ -138,13 +142,14 @@ def _with_ties(
     config: LanguageModelConfig, spelling: Spelling, stored: dict[str, LazyWeight]
 ) -> tuple[LanguageModelConfig, dict[str, str]]:
     """The config, and the keys that repeat another's tensor. A file may hold a tied weight under either key or both."""
-    if not config.tie_embeddings or HEAD not in stored:
+    head = spelling.head
+    if not config.tie_embeddings or head not in stored:
         return config, {}
     embedding = next(iter(spelling.layout(config)))
-    if _are_equal(stored.setdefault(embedding, stored[HEAD]), stored[HEAD]):
-        return config, {HEAD: embedding}
+    if _are_equal(stored.setdefault(embedding, stored[head]), stored[head]):
+        return config, {head: embedding}
     warnings.warn(
-        f"config.json sets tie_word_embeddings, but {HEAD} differs from {embedding}. Both are loaded, untied.",
+        f"config.json sets tie_word_embeddings, but {head} differs from {embedding}. Both are loaded, untied.",
         stacklevel=5,
     )
     return dataclasses.replace(config, tie_embeddings=False), {}
@@ -162,8 +167,8 @@ def _are_equal(a: LazyWeight, b: LazyWeight) -> bool:
     return True
 
 
-def _check_fit(layout: Layout, stored: Mapping[str, LazyWeight], copies: Collection[str]) -> None:
-    unused = {*copies, *published.inference_scales(stored, lambda key: key), *gpt2.causal_masks(stored)}
+def _check_fit(layout: Layout, stored: Mapping[str, LazyWeight], set_aside: Collection[str]) -> None:
+    unused = {*set_aside, *published.inference_scales(stored, lambda key: key), *gpt2.causal_masks(stored)}
     unused |= {key for key in stored if key.endswith("rotary_emb.inv_freq")}  # transformers computes it anew too
     problems = [f"missing: {key}" for key in layout if key not in stored]
     problems += [f"surplus: {key}" for key in stored if key not in layout and key not in unused]

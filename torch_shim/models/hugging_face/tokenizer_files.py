@@ -51,7 +51,8 @@ _LICENCES = (
     "NOTICE.txt",
     "NOTICE.md",
 )
-MODELS_OWN = (GENERATION_CONFIG, *_LICENCES)  # the companions that are no part of the tokenizer
+_PROCESSORS = ("preprocessor_config.json", "processor_config.json")  # of a multimodal model's images
+MODELS_OWN = (GENERATION_CONFIG, *_LICENCES, *_PROCESSORS)  # the companions that are no part of the tokenizer
 # What the tokenizers of Llama and GPT-2 take if their settings name no token.
 _USUAL_TOKENS = {"bos_token_id": ("<s>",), "eos_token_id": ("</s>", "<|endoftext|>")}
 
@@ -76,7 +77,7 @@ def with_tokenizer(companions: Files, folder: Path) -> dict[str, bytes]:
     """
     if not tokenizer_names(folder):
         raise FileNotFoundError(f"tokenizer= takes a folder with a tokenizer's files, and {folder} has none.")
-    new = {name: data for name, data in read_companions(folder).items() if name not in _LICENCES}
+    new = {name: data for name, data in read_companions(folder).items() if name not in (*_LICENCES, *_PROCESSORS)}
     has_vocabulary = any(name in new for name in _VOCABULARIES)
     staying = MODELS_OWN if has_vocabulary else (*MODELS_OWN, *_VOCABULARIES, *_SETTINGS)
     return {name: data for name, data in companions.items() if name in staying} | new

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from jax_te.nnx.models.config import LanguageModelConfig
 from torch_shim.formats.files import Saved
-from torch_shim.models.families.common.keys import Places
+from torch_shim.models.families.common.keys import HEAD, Places
 from torch_shim.models.families.common.settings import Fields, Json, Settings, refuse_unhonoured
 
 
@@ -23,6 +23,9 @@ class Family:
       places: The key and the place of each tensor but the head's, in the order of the torch module's parameters.
       fused_places: The same where one tensor holds all experts, for a family that has experts.
       prefix: What comes before those keys.
+      head: The key of the head's weight.
+      other_parts: The starts of the keys of what a `LanguageModel` does not run, such as a vision tower. A save
+        writes those weights back as they were.
       synonyms: Other names of settings, each with the name that `read` uses.
       honours: The settings that `read` handles, among those that other families refuse.
       obstacles: The fields of a config that transformers would refuse, though the settings can express them.
@@ -40,6 +43,8 @@ class Family:
     places: Callable[[LanguageModelConfig], Places]
     fused_places: Callable[[LanguageModelConfig], Places] | None = None
     prefix: str = "model."
+    head: str = HEAD
+    other_parts: Callable[[Settings], tuple[str, ...]] = lambda given: ()
     synonyms: Mapping[str, str] = dataclasses.field(default_factory=dict)
     honours: Collection[str] = ()
     obstacles: Callable[[LanguageModelConfig], list[str]] = lambda config: []
@@ -47,8 +52,18 @@ class Family:
     has_fp8_form: bool = True
     renamed_modules: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
+    def given(self, stated: Mapping[str, Saved]) -> Settings:
+        """The settings that `read` takes, from the contents of a config.json."""
+        return Settings({**self.defaults, **{self.synonyms.get(name, name): stated[name] for name in stated}})
+
+    def in_modules(self, key: str) -> str:
+        """A key of transformers' files, as its modules spell it."""
+        for in_files, in_modules in self.renamed_modules.items():
+            key = key.replace(in_files, in_modules)
+        return key
+
     def config_of(self, stated: Mapping[str, Saved]) -> LanguageModelConfig:
-        given = Settings({**self.defaults, **{self.synonyms.get(name, name): stated[name] for name in stated}})
+        given = self.given(stated)
         refuse_unhonoured(given, self.honours)
         return LanguageModelConfig(
             vocab_size=given.integer("vocab_size"),
@@ -64,3 +79,7 @@ class Family:
             "initializer_range": float(config.init_std),
             **self.write(config),
         }
+
+    def with_changes(self, stated: Json, changes: Json) -> Json:
+        """A config.json, with some of the settings that `settings_of` gives."""
+        return stated | changes
