@@ -45,6 +45,34 @@ class Order(NamedTuple):
     sizes: jax.Array
 
 
+class Preference(NamedTuple):
+    """What steers the choice of experts, and leaves their gates alone.
+
+    Attributes:
+      bias: `[experts]`, which is added to the scores.
+      groups, top_groups: The experts form equal groups. A token chooses within those whose two best scores sum highest.
+    """
+
+    bias: jax.Array | None = None
+    groups: int = 1
+    top_groups: int = 1
+
+    def ranking(self, logits: jax.Array, scores: jax.Array) -> jax.Array:
+        """A token chooses the experts for which this is largest."""
+        is_limited = self.top_groups < self.groups
+        if self.bias is None and not is_limited:
+            return logits  # they tie less often than the scores
+        if self.bias is not None:
+            scores += jnp.broadcast_to(self.bias, scores.shape)
+        if not is_limited:
+            return scores
+        by_group = jax.lax.stop_gradient(scores).reshape(*scores.shape[:-1], self.groups, -1)
+        two_best, _ = jax.lax.top_k(by_group, min(2, by_group.shape[-1]))
+        _, best_groups = jax.lax.top_k(two_best.sum(axis=-1), self.top_groups)
+        is_open = jax.nn.one_hot(best_groups, self.groups, dtype=bool).any(axis=-2)
+        return jnp.where(is_open[..., None], by_group, -jnp.inf).reshape(scores.shape)
+
+
 @jax.custom_jvp
 def router_logits(x: jax.Array, kernel: jax.Array) -> jax.Array:
     """`x @ kernel` in true float32. Rounded logits tie or swap, and so choose other experts."""
@@ -64,7 +92,7 @@ def _router_logits_jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Arra
 
 
 def route(
-    logits: jax.Array, real: jax.Array | None, top_k: int, score: str, normalize: bool
+    logits: jax.Array, real: jax.Array | None, top_k: int, score: str, normalize: bool, preference: Preference
 ) -> tuple[jax.Array, Order, Load]:
     """From logits `[..., length, experts]`: the gates `[top_k, tokens]`, the order of the rows, and the load."""
     experts = logits.shape[-1]
@@ -74,7 +102,7 @@ def route(
     else:
         scores = jax.nn.sigmoid(logits)
         shares = scores / (scores.sum(-1, keepdims=True) + 1e-20)
-    _, chosen = jax.lax.top_k(jax.lax.stop_gradient(logits), top_k)
+    _, chosen = jax.lax.top_k(jax.lax.stop_gradient(preference.ranking(logits, scores)), top_k)
     chosen = jnp.moveaxis(chosen, -1, 0)
     if real is not None:  # padding chooses an expert past the last
         chosen = jnp.where(real, chosen, experts)

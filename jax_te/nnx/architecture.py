@@ -34,7 +34,7 @@ _ATTRIBUTES: dict[type, tuple[str, ...]] = {
     ),
     GroupBatchNorm: ("eps",),
     ops.L2Normalization: ("eps",),
-    MixtureOfExperts: ("top_k", "router_score", "normalize_top_k", "gate_scale"),
+    MixtureOfExperts: ("top_k", "router_score", "normalize_top_k", "gate_scale", "expert_groups", "top_groups"),
     ops.LayerNorm: ("eps", "zero_centered_gamma"),
     ops.RMSNorm: ("eps", "zero_centered_gamma"),
     ops.ClampedSwiGLU: ("limit", "alpha", "glu_linear_offset"),

@@ -10,6 +10,7 @@ from flax import nnx
 from jax.experimental import multihost_utils
 from jax.sharding import Sharding
 
+from jax_te.nnx.layers.experts import ExpertBias
 from jax_te.nnx.models.config import stacked_layers
 from jax_te.nnx.models.language_model import LanguageModel
 from jax_te.nnx.scaling import Scaling, dotted, find_scalings, follow
@@ -137,7 +138,8 @@ def _is_stacked(path: VariablePath) -> bool:
 
 
 def _parameters(model: LanguageModel) -> nnx.State:
-    return nnx.state(model, nnx.Any(nnx.Param, FrozenWeight))
+    """With the routers' biases, which a checkpoint holds among its weights."""
+    return nnx.state(model, nnx.Any(nnx.Param, FrozenWeight, ExpertBias))
 
 
 def _arrays(state: nnx.State) -> dict[VariablePath, jax.Array | QuantizedTensor]:

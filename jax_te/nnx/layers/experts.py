@@ -12,11 +12,12 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_te.attention.masks import zeros_unless
 from jax_te.backend.tabulation import untabulated
 from jax_te.functional.dispatcher import Dispatcher, ShardedDispatcher
-from jax_te.functional.routing import Load, Order, route, router_logits
+from jax_te.functional.routing import Load, Order, Preference, route, router_logits
 from jax_te.nnx.arguments import check_choice, check_sizes
 from jax_te.nnx.initializers import drawn_in_float32
 from jax_te.nnx.layers.grouped_linear import GroupedLinear
 from jax_te.nnx.layers.linear import DEFAULT_KERNEL_INIT, DEFAULT_RECIPE
+from jax_te.nnx.layers.mlp import MLP
 from jax_te.nnx.ops.activations import input_width, make_activation
 from jax_te.nnx.ops.norms import make_norm, recomputed_norm
 from jax_te.nnx.ops.operation import Operation
@@ -35,6 +36,22 @@ class Router(nnx.Linear):
         return logits + jnp.broadcast_to(self.bias[...].astype(logits.dtype), logits.shape)
 
 
+class ExpertBias(nnx.Variable):
+    """A float32 addition to each expert's score, for the router's choice alone. It is state, and has no gradient."""
+
+
+class SharedExpert(nnx.Module):
+    """An `mlp` that every token goes through. With a `router`, the sigmoid of its one logit scales the result."""
+
+    def __init__(self, mlp: MLP, router: Router | None) -> None:
+        self.mlp = mlp
+        self.router = nnx.data(router)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = self.mlp(x)
+        return y if self.router is None else _scaled_by_sigmoid(y, self.router(x))
+
+
 class MixtureOfExperts(nnx.Module):
     """`layer_norm` and a `router`, then `fc1`, an activation and `fc2` of each token's `top_k` experts.
 
@@ -48,6 +65,12 @@ class MixtureOfExperts(nnx.Module):
       normalize_top_k: Scale each token's gates to a sum of 1.
       gate_scale: A further factor on all gates.
       router_bias: Whether the router adds a bias to its logits.
+      expert_bias: Keep `expert_bias`, a float32 variable that is added to the scores by which experts are chosen, and
+        not to their gates. It starts at zero. It is no parameter, and training leaves it as it is.
+      expert_groups, top_groups: The experts form that many equal groups, and a token chooses within its `top_groups`
+        best. A group counts with the sum of its two highest scores.
+      shared_ffn_hidden_size: If given, every token also goes through an MLP of this width, `shared.mlp`.
+      gate_shared: Scale that MLP's output by the sigmoid of one more logit, from `shared.router`.
       capacity_factor: Under expert parallelism, a device has room for this many times its even share of rows, and drops
         the rest. None has room for any routing, which takes up to as many times the memory as there are such devices.
       eps, normalization, zero_centered_gamma, activation, init_method: As for `LayerNormMLP`.
@@ -77,6 +100,11 @@ class MixtureOfExperts(nnx.Module):
         normalize_top_k: bool = True,
         gate_scale: float = 1.0,
         router_bias: bool = False,
+        expert_bias: bool = False,
+        expert_groups: int = 1,
+        top_groups: int = 1,
+        shared_ffn_hidden_size: int | None = None,
+        gate_shared: bool = False,
         capacity_factor: float | None = None,
         eps: float = 1e-5,
         normalization: str = "RMSNorm",
@@ -95,7 +123,11 @@ class MixtureOfExperts(nnx.Module):
             raise ValueError(f"top_k={top_k} cannot exceed num_experts={num_experts}.")
         if capacity_factor is not None and not capacity_factor > 0:
             raise ValueError(f"capacity_factor must be above 0, or None to drop nothing; got {capacity_factor!r}.")
+        check_groups(num_experts, top_k, expert_groups, top_groups)
+        check_shared_expert(shared_ffn_hidden_size, gate_shared)
         self.top_k = top_k
+        self.expert_groups = expert_groups
+        self.top_groups = top_groups
         self.router_score = router_score
         self.normalize_top_k = normalize_top_k
         self.gate_scale = gate_scale
@@ -106,12 +138,17 @@ class MixtureOfExperts(nnx.Module):
             GroupedLinear, num_experts, init_method=init, use_bias=use_bias, recipe=recipe, **common
         )
         self.layer_norm = make_norm(normalization, hidden_size, eps, zero_centered_gamma=zero_centered_gamma, **common)
-        self.router = Router(
-            hidden_size, num_experts, use_bias=router_bias, kernel_init=init, param_dtype=param_dtype, rngs=rngs
-        )
+        router = functools.partial(Router, hidden_size, kernel_init=init, param_dtype=param_dtype, rngs=rngs)
+        self.router = router(num_experts, use_bias=router_bias)
+        self.expert_bias = nnx.data(ExpertBias(jnp.zeros(num_experts, jnp.float32)) if expert_bias else None)
         self.activation = make_activation(activation, None)
         self.fc1 = experts(hidden_size, input_width(self.activation, ffn_hidden_size))
         self.fc2 = experts(ffn_hidden_size, hidden_size, return_bias=True)
+        self.shared: SharedExpert | None = nnx.data(None)
+        if shared_ffn_hidden_size is not None:
+            options = {"kernel_init": init, "use_bias": use_bias, "recipe": recipe, **common}
+            mlp = MLP(hidden_size, shared_ffn_hidden_size, activation, **options)
+            self.shared = SharedExpert(mlp, router(1, use_bias=False) if gate_shared else None)
 
     def __call__(self, x: ArrayLike, token_mask: ArrayLike | None = None) -> tuple[jax.Array, Load]:
         """`x` is `[..., length, hidden_size]`. Where `token_mask` is False, `x` may hold anything, and `y` is zero."""
@@ -130,11 +167,16 @@ class MixtureOfExperts(nnx.Module):
         rows = self.fc1(sent.rows, sent.sizes)
         # With the gates before fc2, the backward pass needs none of its wide output.
         rows, bias = self.fc2(_gated(self.activation, rows, sent.gates), sent.sizes)
-        return dispatcher.bring_back(rows, sent, bias, second), load
+        y = dispatcher.bring_back(rows, sent, bias, second)
+        if self.shared is not None:
+            y += zeros_unless(real, self.shared(x))
+        return y, load
 
     @untabulated
     def _route(self, logits: jax.Array, real: jax.Array | None) -> tuple[jax.Array, Order, Load]:
-        gates, order, load = route(logits, real, self.top_k, self.router_score, self.normalize_top_k)
+        bias = None if self.expert_bias is None else self.expert_bias[...]
+        preference = Preference(bias, self.expert_groups, self.top_groups)
+        gates, order, load = route(logits, real, self.top_k, self.router_score, self.normalize_top_k, preference)
         return gates * self.gate_scale, order, load
 
     @untabulated
@@ -145,6 +187,29 @@ class MixtureOfExperts(nnx.Module):
         if mode.measures or has_adapter or (mode.calibrating and mode.is_plain):
             return None
         return ShardedDispatcher.of(x.shape, self.fc1.num_gemms, self.top_k, self.capacity_factor)
+
+
+def check_groups(num_experts: int, top_k: int, expert_groups: int, top_groups: int) -> None:
+    check_sizes(expert_groups=expert_groups, top_groups=top_groups)
+    if num_experts % expert_groups or top_groups > expert_groups:
+        raise ValueError(
+            f"expert_groups={expert_groups} must divide num_experts={num_experts}, and be at least "
+            f"top_groups={top_groups}."
+        )
+    if top_k > (reachable := top_groups * num_experts // expert_groups):
+        raise ValueError(f"top_k={top_k} cannot exceed the {reachable} experts of top_groups={top_groups} groups.")
+
+
+def check_shared_expert(shared_ffn_hidden_size: int | None, gate_shared: bool) -> None:
+    if shared_ffn_hidden_size is not None:
+        check_sizes(shared_ffn_hidden_size=shared_ffn_hidden_size)
+    elif gate_shared:
+        raise ValueError("gate_shared=True needs a shared expert; pass shared_ffn_hidden_size.")
+
+
+@functools.partial(jax.checkpoint, prevent_cse=False)  # as for `_gated`
+def _scaled_by_sigmoid(y: jax.Array, logit: jax.Array) -> jax.Array:
+    return (y * jax.nn.sigmoid(logit)).astype(y.dtype)
 
 
 @functools.partial(jax.checkpoint, prevent_cse=False)  # the backward pass then keeps no float32 values

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from jax_te.functional.dropout import check_rate
 from jax_te.kernels.steps import ACTIVATIONS
 from jax_te.nnx.arguments import check_choice, check_eps, check_sizes
+from jax_te.nnx.layers.experts import check_groups, check_shared_expert
 from jax_te.nnx.models.rope_scaling import Rope, RopeScaling
 
 EXACT_ACTIVATIONS = {"exact_gelu": "gelu", "exact_geglu": "geglu"}  # each with its tanh form
@@ -17,7 +18,10 @@ _ALWAYS_USED = (
     *("embedding_scale", "attention_softcap", "logit_softcap"),
     *("pre_norms", "qk_norm_across_heads", "residual_scale"),
 )
-_USED_BY_EXPERTS = ("num_experts", "top_k", "normalize_top_k", "router_score", "gate_scale", "router_bias")
+_USED_BY_EXPERTS = (
+    *("num_experts", "top_k", "normalize_top_k", "router_score", "gate_scale", "router_bias"),
+    *("expert_bias", "expert_groups", "top_groups", "shared_ffn_hidden_size", "gate_shared"),
+)
 
 
 class LayerKind(NamedTuple):
@@ -62,6 +66,7 @@ class LanguageModelConfig:
       embedding_dropout, attention_dropout, hidden_dropout: The rates while the model is in training mode.
       num_experts: 0 for a dense model.
       top_k, normalize_top_k, router_score, gate_scale, capacity_factor: As for `MixtureOfExperts`.
+      expert_bias, expert_groups, top_groups, shared_ffn_hidden_size, gate_shared: Likewise.
       expert_ffn_hidden_size: The features of the activation's output in one expert; by default `ffn_hidden_size`.
       dense_layers: The layers, counted from 0, that have a dense MLP in a model with experts.
       balancing_loss_weight: The factor on the routers' balancing loss in `loss`.
@@ -132,6 +137,11 @@ class LanguageModelConfig:
     router_score: str = "softmax"
     gate_scale: float = 1.0
     capacity_factor: float | None = None
+    expert_bias: bool = False
+    expert_groups: int = 1
+    top_groups: int = 1
+    shared_ffn_hidden_size: int | None = None
+    gate_shared: bool = False
     expert_ffn_hidden_size: int | None = None
     dense_layers: tuple[int, ...] = ()
     balancing_loss_weight: float = 0.0
@@ -171,6 +181,9 @@ class LanguageModelConfig:
             raise NotImplementedError("pre_norms=False is not supported together with experts.")
         self._check_positions()
         self._check_layers()
+        check_shared_expert(self.shared_ffn_hidden_size, self.gate_shared)
+        if self.num_experts and (self.expert_groups, self.top_groups) != (1, 1):
+            check_groups(self.num_experts, self.top_k, self.expert_groups, self.top_groups)
 
     def _check_positions(self) -> None:
         check_choice("positions", self.positions, ("rope", "learned", "none"))

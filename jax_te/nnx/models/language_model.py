@@ -31,10 +31,12 @@ class LanguageModel(Decoder):
     |---|---|
     | `embedding.embedding`, `position_embedding.embedding` | `[vocab_size, H]`, `[max_positions, H]` |
     | `stacks.N.self_attention.layernorm_qkv.kernel` | `[layers, H, all Q, then all K, then all V]` |
+    | `stacks.N.self_attention.qkv.kernel` | The same in its place, without `pre_norms` |
     | `stacks.N.self_attention.proj.kernel` | `[layers, heads * head size, H]` |
     | `stacks.N.layernorm_mlp.fc1.kernel` | `[layers, H, gate, then up]`; with experts `[layers, experts, H, ...]` |
     | `stacks.N.layernorm_mlp.fc2.kernel` | `[layers, ffn_hidden_size, H]`; with experts `[layers, experts, ..., H]` |
     | `stacks.N.layernorm_mlp.router.kernel` | `[layers, H, experts]` |
+    | `stacks.N.layernorm_mlp.shared.mlp.fc1.kernel`, `...fc2.kernel` | As in a dense MLP, with a shared expert |
     | `stacks.N.post_attention_norm.scale`, `stacks.N.post_mlp_norm.scale` | `[layers, H]`, with `post_norms` |
     | `final_norm.scale`, `head.embedding` | `[H]`, and `[vocab_size, H]` unless it is tied |
 

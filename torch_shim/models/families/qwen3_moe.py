@@ -1,8 +1,6 @@
 """Qwen3 with experts, and perhaps some dense layers among them."""
 
-from collections.abc import Callable
-
-from jax_te.nnx.models.config import LanguageModelConfig, expert_width, layer_kind
+from jax_te.nnx.models.config import LanguageModelConfig, expert_width
 from torch_shim.models.families.common import experts, llama_like, windows
 from torch_shim.models.families.common.family import Family
 from torch_shim.models.families.common.keys import Places
@@ -19,15 +17,21 @@ DEFAULTS = llama_like.DEFAULTS | {
 
 
 def read(given: Settings) -> Fields:
+    return {
+        **llama_like.read(given),
+        **llama_like.read_attention_bias(given),
+        **read_experts(given),
+        "qk_norm": True,
+        "sliding_window": windows.in_all_layers(given, windows.switched_size(given)),
+    }
+
+
+def read_experts(given: Settings) -> Fields:
     layers = range(given.integer("num_hidden_layers"))
     step = given.optional_integer("decoder_sparse_step") or 1
     listed = given.sequence("mlp_only_layers")
     return {
-        **llama_like.read(given),
-        **llama_like.read_attention_bias(given),
         **experts.read(given),
-        "qk_norm": True,
-        "sliding_window": windows.in_all_layers(given, windows.switched_size(given)),
         "expert_ffn_hidden_size": given.integer("moe_intermediate_size"),
         "normalize_top_k": given.flag("norm_topk_prob"),
         "dense_layers": tuple(layer for layer in layers if layer in listed or (layer + 1) % step),
@@ -37,10 +41,16 @@ def read(given: Settings) -> Fields:
 def write(config: LanguageModelConfig) -> Json:
     return {
         **llama_like.write(config, DEFAULTS),
-        **experts.write(config),
+        **write_experts(config),
         "attention_bias": config.qkv_bias,
         "sliding_window": windows.size_of(config),
         "use_sliding_window": windows.size_of(config) is not None,
+    }
+
+
+def write_experts(config: LanguageModelConfig) -> Json:
+    return {
+        **experts.write(config),
         "num_experts": config.num_experts or 1,
         "moe_intermediate_size": expert_width(config),
         "norm_topk_prob": config.normalize_top_k,
@@ -48,18 +58,9 @@ def write(config: LanguageModelConfig) -> Json:
     }
 
 
-def _decoder(config: LanguageModelConfig, sparse: Callable[[LanguageModelConfig], Places]) -> Places:
-    def layer(index: int) -> Places:
-        has_experts = layer_kind(config, index).has_experts
-        return llama_like.layer(config, sparse(config) if has_experts else llama_like.mlp(config))
-
-    return llama_like.decoder(config, layer)
-
-
 def _experts(config: LanguageModelConfig) -> Places:
     yield from experts.router(config)
-    for expert in range(config.num_experts):
-        yield from llama_like.mlp(config, f"mlp.experts.{expert}", expert_width(config), expert)
+    yield from experts.separate(config)
 
 
 def _fused_experts(config: LanguageModelConfig) -> Places:
@@ -75,6 +76,6 @@ FAMILY = Family(
     synonyms=experts.SYNONYMS,
     read=read,
     write=write,
-    places=lambda config: _decoder(config, _experts),
-    fused_places=lambda config: _decoder(config, _fused_experts),
+    places=lambda config: experts.decoder(config, _experts),
+    fused_places=lambda config: experts.decoder(config, _fused_experts),
 )

@@ -17,7 +17,7 @@ from torch_shim.formats.tensors import Tensor
 from torch_shim.formats.weights import Fp8Weight, LazyWeight, plain
 from torch_shim.models import fp8_weights
 from torch_shim.models.families import Spelling, family_of
-from torch_shim.models.families.common.keys import Layout, to_theirs
+from torch_shim.models.families.common.keys import EXPERT_BIAS_KEY, Layout, to_theirs
 from torch_shim.models.families.common.settings import Json
 from torch_shim.models.hugging_face import tokenizer_files
 from torch_shim.models.hugging_face.config import settings_for
@@ -132,8 +132,8 @@ def _unquantized(values: Mapping[str, Tensor], settings: Json, dtype: np.dtype |
 
 
 def _type_for(key: str, tensor: Tensor, dtype: np.dtype | None) -> np.dtype:
-    """Among the other parts, a buffer may hold integers."""
-    if dtype is None or not jnp.issubdtype(tensor.dtype, jnp.floating):
+    """A router with a rounded bias would choose other experts. Among the other parts, a buffer may hold integers."""
+    if dtype is None or key.endswith(EXPERT_BIAS_KEY) or not jnp.issubdtype(tensor.dtype, jnp.floating):
         return tensor.dtype
     return dtype
 

@@ -18,7 +18,7 @@ from torch_shim.errors import CheckpointError, abridged
 from torch_shim.formats.tensors import DTYPES, FLOAT32, Tensor
 from torch_shim.models.assembly import named_parameters
 from torch_shim.models.families import Spelling, all_families
-from torch_shim.models.families.common.keys import Layout, to_ours, to_theirs
+from torch_shim.models.families.common.keys import EXPERT_BIAS_KEY, Layout, to_ours, to_theirs
 from torch_shim.models.families.common.multimodal import Multimodal
 from torch_shim.models.hugging_face.folder import OPTIMIZER
 from torch_shim.models.hugging_face.origin import FolderOrigin
@@ -43,7 +43,7 @@ def read_adam(path: Path, model: LanguageModel) -> OptimizerSource:
     if problems := adam.differences_from_adamw():
         raise OptimizerMismatchError(problems)
     for fused_experts in (True, False):
-        layout = Spelling(model.origin.spelling.family, fused_experts=fused_experts).layout(model.config)
+        layout = _parameters(Spelling(model.origin.spelling.family, fused_experts=fused_experts), model)
         for ids in _namings(adam, layout):
             entries = {key: adam.state.get(index, {}) for key, index in ids.items()}
             if _fit(entries, layout):
@@ -66,10 +66,10 @@ def adamw_state_dict(
     """For the parameters of a module of transformers 5, whose experts are one tensor."""
     if isinstance(all_families()[family], Multimodal):
         raise CheckpointError(
-            f"torch's optimizer for {family} also covers the vision tower, which this one lacks. Save the model without "
-            "optimizer=, and keep the run with tenn.save."
+            f"torch's optimizer for {family} also covers the vision tower, which this one lacks. Save the model "
+            "without optimizer=, and keep the run with tenn.save."
         )
-    layout = Spelling(family, fused_experts=True).layout(model.config)
+    layout = _parameters(Spelling(family, fused_experts=True), model)
     adam = _only_adam(optimizer)
     complete_settings = _with_defaults(settings or {})
     step = int(jax.tree.leaves(adam.count)[0])
@@ -89,6 +89,10 @@ def adamw_state_dict(
     for group in groups[1:]:
         group["weight_decay"] = 0.0
     return {"state": state, "param_groups": groups}
+
+
+def _parameters(spelling: Spelling, model: LanguageModel) -> Layout:
+    return {key: place for key, place in spelling.layout(model.config).items() if not key.endswith(EXPERT_BIAS_KEY)}
 
 
 def _grouped(layout: Layout, grouping: str) -> list[list[str]]:

@@ -335,8 +335,10 @@ def _check_expressed(config: LanguageModelConfig, back: LanguageModelConfig) -> 
             *("attention_softcap", "logit_softcap", "sliding_rotary_base"),
             *("pre_norms", "qk_norm_across_heads", "residual_scale", "logit_scale", "layers_without_rope"),
         )
-        routing = {"normalize_top_k": of.normalize_top_k} if of.num_experts else {}
-        return {name: getattr(of, name) for name in names} | routing | {"rope_scaling": scaling}
+        routing = (
+            ("normalize_top_k", "expert_bias", "expert_groups", "shared_ffn_hidden_size") if of.num_experts else ()
+        )
+        return {name: getattr(of, name) for name in (*names, *routing)} | {"rope_scaling": scaling}
 
     ours, theirs = forward_pass(config), forward_pass(back)
     if lost := [f"{name}={value}" for name, value in ours.items() if value != theirs[name]]:

@@ -1,7 +1,9 @@
 """The settings and keys that families with experts share."""
 
-from jax_te.nnx.models.config import LanguageModelConfig, expert_width
-from torch_shim.models.families.common import keys
+from collections.abc import Callable
+
+from jax_te.nnx.models.config import LanguageModelConfig, expert_width, layer_kind
+from torch_shim.models.families.common import keys, llama_like
 from torch_shim.models.families.common.keys import Place, Places
 from torch_shim.models.families.common.settings import Fields, Json, Settings
 
@@ -27,8 +29,28 @@ def write(config: LanguageModelConfig) -> Json:
     return settings
 
 
+def decoder(config: LanguageModelConfig, sparse: Callable[[LanguageModelConfig], Places]) -> Places:
+    """Llama's layers, with the places of `sparse` for the MLP of each that has experts."""
+
+    def layer(index: int) -> Places:
+        has_experts = layer_kind(config, index).has_experts
+        return llama_like.layer(config, sparse(config) if has_experts else llama_like.mlp(config))
+
+    return llama_like.decoder(config, layer)
+
+
 def router(config: LanguageModelConfig, key: str = "mlp") -> Places:
     return keys.linears({f"{key}.gate": config.num_experts}, keys.ROUTER, config.hidden_size, bias=False)
+
+
+def separate(config: LanguageModelConfig) -> Places:
+    for expert in range(config.num_experts):
+        yield from llama_like.mlp(config, f"mlp.experts.{expert}", expert_width(config), expert)
+
+
+def shared(config: LanguageModelConfig, key: str) -> Places:
+    names = f"{keys.SHARED}.mlp.fc1", f"{keys.SHARED}.mlp.fc2"
+    return llama_like.mlp(config, key, config.shared_ffn_hidden_size, names=names)
 
 
 def fused(config: LanguageModelConfig) -> Places:

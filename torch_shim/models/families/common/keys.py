@@ -7,6 +7,7 @@ from jax_te.nnx.models.config import LanguageModelConfig
 from torch_shim.formats.tensors import Shape, Tensor, concatenate, stack
 
 HEAD = "lm_head.weight"
+EXPERT_BIAS_KEY = "mlp.gate.e_score_correction_bias"  # within a layer; a buffer in float32, and no parameter
 # Our modules within a layer.
 QKV = "self_attention.layernorm_qkv"
 BARE_QKV = "self_attention.qkv"  # in a model without `pre_norms`
@@ -16,6 +17,8 @@ MLP_NORM = "layernorm_mlp.layer_norm"
 FC1 = "layernorm_mlp.fc1"
 FC2 = "layernorm_mlp.fc2"
 ROUTER = "layernorm_mlp.router"
+SHARED = "layernorm_mlp.shared"
+EXPERT_BIAS = "layernorm_mlp.expert_bias"
 
 
 class Place(NamedTuple):

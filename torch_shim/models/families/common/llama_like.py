@@ -100,10 +100,16 @@ def attention(config: LanguageModelConfig) -> Places:
             yield from keys.norm(config, f"self_attn.{name}", f"self_attention.{name}", size)
 
 
-def mlp(config: LanguageModelConfig, key: str = "mlp", width: int | None = None, expert: int | None = None) -> Places:
+def mlp(
+    config: LanguageModelConfig,
+    key: str = "mlp",
+    width: int | None = None,
+    expert: int | None = None,
+    names: tuple[str, str] = (keys.FC1, keys.FC2),
+) -> Places:
     width = width or config.ffn_hidden_size
     first = {f"{key}.up_proj": width}
     if Activation(EXACT_ACTIVATIONS.get(config.activation, config.activation)).gated:
         first = {f"{key}.gate_proj": width} | first
-    yield from keys.linears(first, keys.FC1, config.hidden_size, config.mlp_bias, expert)
-    yield from keys.linears({f"{key}.down_proj": config.hidden_size}, keys.FC2, width, config.mlp_bias, expert)
+    yield from keys.linears(first, names[0], config.hidden_size, config.mlp_bias, expert)
+    yield from keys.linears({f"{key}.down_proj": config.hidden_size}, names[1], width, config.mlp_bias, expert)
