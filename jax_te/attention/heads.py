@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_te.attention.formats import batch_and_length, from_batch_first, to_batch_first
 from jax_te.fuser.basic_operations import UnitLength
@@ -16,6 +15,16 @@ from jax_te.kernels.hopper import limits
 from jax_te.kernels.steps import BoundStep, Norm, run_in_float32
 
 HeadNorm = BoundStep | Callable[[jax.Array], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class AcrossHeads:
+    """A norm that takes all heads of a token as one vector."""
+
+    norm: Callable[[jax.Array], jax.Array]
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.norm(x.reshape(*x.shape[:-2], -1)).reshape(x.shape)
 
 
 class Side(NamedTuple):
@@ -28,10 +37,7 @@ class Side(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class HeadSplit:
-    """Makes queries, keys and values, `[..., heads, channels]`, with the leading axes of `qkv_format`.
-
-    `magnitude` is a factor on the channels that RoPE turns.
-    """
+    """Makes queries, keys and values, `[..., heads, channels]`, with the leading axes of `qkv_format`."""
 
     queries: Side
     keys: Side
@@ -39,11 +45,15 @@ class HeadSplit:
     interleaved: bool
     norm_first: bool
     qkv_format: str
-    magnitude: float = 1.0
 
-    def node(self) -> Unfused:
-        """Follows a projection to `[all Q | all K | all V]`, and on Hopper runs in that product's epilogue."""
-        return Unfused("heads", self._split_qkv, in_epilogue=self._step_for)
+    def nodes(self) -> list[Unfused]:
+        """They follow a projection to `[all Q | all K | all V]`. On Hopper the first runs in its epilogue."""
+        if not any(isinstance(side.norm, AcrossHeads) for side in (self.queries, self.keys)):
+            return [Unfused("heads", self._split_qkv, in_epilogue=self._step_for)]
+        # No epilogue sees all heads. It still does the split, by which tensor parallelism cuts the product.
+        queries, keys = (Side(side.heads, None, None) for side in (self.queries, self.keys))
+        only_split = dataclasses.replace(self, queries=queries, keys=keys)
+        return [*only_split.nodes(), Unfused("norms across heads", self._after_split)]  # type: ignore[arg-type]
 
     def split_cross(self, q: jax.Array, kv: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """For cross-attention's two projections, of which the second is `[all K | all V]`."""
@@ -53,6 +63,12 @@ class HeadSplit:
     def _split_qkv(self, qkv: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         ends = [self.queries.heads, self.queries.heads + self.keys.heads]
         q, k, v = jnp.split(self._by_head(qkv), ends, axis=2)
+        return self._finished(q, k, v)
+
+    def _after_split(self, qkv: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """An epilogue leaves the heads of each token side by side, and `_split_qkv` gives them an axis."""
+        leading = qkv[0].shape[: len(self.qkv_format) - 2]
+        q, k, v = (self._by_head(x.reshape(*leading, -1)) for x in qkv)
         return self._finished(q, k, v)
 
     def _by_head(self, projected: jax.Array) -> jax.Array:
@@ -67,14 +83,8 @@ class HeadSplit:
 
     def _turned_and_normalized(self, x: jax.Array, side: Side) -> jax.Array:
         if self.norm_first:
-            return self._turned(_normalized(x, side.norm), side.angles)
-        return _normalized(self._turned(x, side.angles), side.norm)
-
-    def _turned(self, x: jax.Array, angles: jax.Array | None) -> jax.Array:
-        if angles is None or self.magnitude == 1:
-            return rotate(x, angles, self.interleaved)
-        factors = np.where(np.arange(self.channels) < angles.shape[-1], self.magnitude, 1).astype(np.float32)
-        return rotate(x * jnp.broadcast_to(factors, x.shape), angles, self.interleaved).astype(x.dtype)
+            return rotate(_normalized(x, side.norm), side.angles, self.interleaved)
+        return _normalized(rotate(x, side.angles, self.interleaved), side.norm)
 
     def _step_for(self, epilogue: Epilogue) -> BoundStep | None:
         """The same work as one step, if a kernel can do it: that treats queries and keys alike."""
@@ -88,7 +98,7 @@ class HeadSplit:
             norm = q_norm.step
             norm_params = [jnp.stack(pair) for pair in zip(q_norm.params, k_norm.params, strict=True)]
         rotated = _rotated_channels(self.queries)
-        if rotated != _rotated_channels(self.keys) or rotated == 0 or self.magnitude != 1:
+        if rotated != _rotated_channels(self.keys) or rotated == 0:
             return None
         step = Heads(self.queries.heads, self.keys.heads, self.channels, self.interleaved, norm, self.norm_first)  # type: ignore[arg-type]
         if not epilogue.takes(step, has_kernel=not limits.head_size(self.channels, rotated, epilogue.dtype)):
@@ -106,6 +116,14 @@ class HeadSplit:
         shape = (*batch_and_length(leading, self.qkv_format), dim)
         spread = [from_batch_first(jnp.broadcast_to(angles, shape), self.qkv_format) for angles in sides]
         return jnp.stack([angles.reshape(-1, dim) for angles in spread])
+
+
+def magnified(x: jax.Array, angles: jax.Array | None, factor: float) -> jax.Array:
+    """`x`, which is `[..., heads, channels]`, with a factor on the channels that `angles` have turned."""
+    if angles is None or factor == 1:
+        return x
+    factors = jnp.where(jnp.arange(x.shape[-1]) < angles.shape[-1], jnp.float32(factor), 1)
+    return (x * jnp.broadcast_to(factors, x.shape)).astype(x.dtype)
 
 
 def _rotated_channels(side: Side) -> int | None:

@@ -42,6 +42,21 @@ def test_what_leaves_the_logits_alone_may_change_and_so_may_what_is_named(run):
     assert_same_bits(model.final_norm.scale[...], tiny(**EXPERTS).final_norm.scale[...])
 
 
+def test_a_run_from_before_longrope_opens_and_its_scaling_is_still_checked(tmp_path, monkeypatch):
+    def as_stored_then(scaling):
+        return {name: value for name, value in vars(scaling).items() if not name.endswith("_factors")}
+
+    def build(factor):
+        return tiny(num_layers=1, rope_scaling=tenn.RopeScaling("llama3", factor, 64))
+
+    with monkeypatch.context() as patch:
+        patch.setattr("jax_te.nnx.architecture._for_json", as_stored_then)
+        tenn.save(tmp_path, 1, build(8.0))
+    assert tenn.restore(tmp_path, build(8.0)) == 1
+    with pytest.raises(ValueError, match=r"model\.rope_scaling is"):
+        tenn.restore(tmp_path, build(4.0))
+
+
 def test_layers_in_a_model_of_ones_own_are_checked_too(tmp_path):
     def build(**options):
         options = dict(num_attention_heads=2, hidden_dropout=0, attention_dropout=0, recipe=None) | options

@@ -54,6 +54,7 @@ def case(kind, recipe, sizes, *marks, **options):
         case("dense", CURRENT, dict(data=4, model=2), exhaustive, length=32),
         case("dense", te.Float8RowScaling(), dict(data=4, model=2), exhaustive),
         case("dense", BLOCK, dict(data=4, model=2), exhaustive, length=256, num_gqa_groups=4),
+        case("dense", DELAYED, dict(data=4, model=2), exhaustive, pre_norms=False, qk_norm_across_heads=True),
         case("dense", None, dict(data=2, context=2, model=2), exhaustive),
         case("experts", DELAYED, dict(expert=8), exhaustive, num_experts=8),
         case("experts", DELAYED, dict(replica=2, data=4), exhaustive, mlp_bias=True),

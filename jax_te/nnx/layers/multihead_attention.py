@@ -10,7 +10,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jax_te.attention.formats import batch_and_length, from_batch_first
-from jax_te.attention.heads import HeadNorm, HeadSplit, Side
+from jax_te.attention.heads import AcrossHeads, HeadNorm, HeadSplit, Side, magnified
 from jax_te.attention.mask_arguments import AttentionMask, MaskArguments
 from jax_te.attention.masks import Mask, ScoresShape, zeros_unless
 from jax_te.attention.rope import angles_for
@@ -61,7 +61,7 @@ class MultiheadAttention(nnx.Module):
       proj_bias: Whether `proj` adds a bias; by default `use_bias`.
       make_qk_norm: Builds the norm of queries, and that of keys, in the place of `qk_norm_type`; or a pair, one for
         each. A `LayerNorm` or `RMSNorm` that is as wide as all heads normalizes them together.
-      rotary_magnitude: A factor on the channels of queries and keys that RoPE turns, as YaRN and LongRoPE have.
+      rotary_magnitude: A factor on the channels of queries and keys that RoPE turns, after any norm of theirs.
       use_bias, dtype, param_dtype, recipe, rngs, **unsupported: As for `Linear`.
 
     Example:
@@ -276,7 +276,7 @@ class MultiheadAttention(nnx.Module):
         operations = [Fork()] if fork else []
         operations.append(getattr(self, self._first_name()))
         if encoder_output is None:
-            operations.append(split.node())  # type: ignore[arg-type]
+            operations.extend(split.nodes())  # type: ignore[arg-type]
         projected = run(operations, x)
         residual = x
         if fork or self.return_layernorm_output:
@@ -286,6 +286,7 @@ class MultiheadAttention(nnx.Module):
             projected = split.split_cross(projected, self._keys_and_values(encoder_output, mask))
         q, k, v = projected
         q = q.reshape(*x.shape[:-1], self.num_attention_heads, self.kv_channels)
+        q = magnified(q, split.queries.angles, self.rotary_magnitude**2)  # the keys' factor too, which saves a pass
         k = k.reshape(*k.shape[: x.ndim - 1], self.num_gqa_groups, self.kv_channels)
         return Attended(self.core_attention(q, k, v.reshape(k.shape), **options), residual)
 
@@ -334,7 +335,6 @@ class MultiheadAttention(nnx.Module):
             interleaved=self.rotary_pos_interleaved,
             norm_first=self.qk_norm_before_rope,
             qkv_format=self.qkv_format,
-            magnitude=self.rotary_magnitude,
         )
 
 
@@ -345,9 +345,5 @@ def _head_norm(module: Callable[[jax.Array], jax.Array] | None, channels: int) -
         (step,) = module.steps()  # type: ignore[union-attr]
         return step
     if type(module) in (LayerNorm, RMSNorm) and len(module.normalized_shape) == 1:  # type: ignore[union-attr]
-        return functools.partial(_across_heads, module)  # type: ignore[arg-type]
+        return AcrossHeads(functools.partial(recomputed_norm, module))  # type: ignore[arg-type]
     return module
-
-
-def _across_heads(norm: LayerNorm | RMSNorm, x: jax.Array) -> jax.Array:
-    return recomputed_norm(norm, x.reshape(*x.shape[:-2], -1)).reshape(x.shape)

@@ -17,14 +17,19 @@ MASK = np.arange(5) < np.array([[5], [3]])
 def dense_reference(block, x, mask):
     x = block.layer_norm(x)
     scores = {"softmax": jax.nn.softmax, "sigmoid": jax.nn.sigmoid}[block.router_score](block.router(x))
-    chosen = (scores >= jnp.sort(scores)[..., -block.top_k, None]) & mask[..., None]
+    ranked = scores if block.expert_bias is None else scores + block.expert_bias[...]
+    chosen = (ranked >= jnp.sort(ranked)[..., -block.top_k, None]) & mask[..., None]
     gates = scores * chosen
     gates = gates / (gates.sum(-1, keepdims=True) + 1e-20) if block.normalize_top_k else gates
     gate, up = jnp.split(jnp.einsum("bth,ehf->btef", x, block.fc1.kernel[...]) + block.fc1.bias[...], 2, -1)
     outputs = jnp.einsum("btef,efh->bteh", jax.nn.silu(gate) * up, block.fc2.kernel[...]) + block.fc2.bias[...]
     shares = (scores / scores.sum(-1, keepdims=True) * mask[..., None]).sum((0, 1)) / mask.sum()
     imbalance = 4 * jnp.vdot(chosen.sum((0, 1)) / chosen.sum(), shares)
-    return block.gate_scale * jnp.einsum("bte,bteh->bth", gates, outputs), imbalance
+    y = block.gate_scale * jnp.einsum("bte,bteh->bth", gates, outputs)
+    if block.shared is not None:
+        gate, up = jnp.split(block.shared.mlp.fc1(x), 2, -1)
+        y += mask[..., None] * jax.nn.sigmoid(block.shared.router(x)) * block.shared.mlp.fc2(jax.nn.silu(gate) * up)
+    return y, imbalance
 
 
 def ours(block, x, mask):
@@ -40,7 +45,14 @@ def objective(forward):
     return jax.value_and_grad(loss, (0, 1), has_aux=True)
 
 
-@pytest.mark.parametrize("options", [{}, dict(router_score="sigmoid", normalize_top_k=False, gate_scale=2.5)])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        dict(router_score="sigmoid", normalize_top_k=False, gate_scale=2.5),
+        dict(expert_bias=True, shared_ffn_hidden_size=5, gate_shared=True),
+    ],
+)
 def test_the_output_the_balancing_loss_and_the_gradients(options):
     block = filled(lambda: tenn.MixtureOfExperts(8, 6, 4, 2, use_bias=True, recipe=None, rngs=nnx.Rngs(0), **options))
     found, expected = jax.jit(lambda block: [objective(each)(block, X) for each in (ours, dense_reference)])(block)

@@ -3,6 +3,7 @@
 import pytest
 
 import jax_te.nnx as tenn
+from tests.nnx.models.tiny import SIZES
 
 LLAMA = dict(model_type="llama", vocab_size=32, hidden_size=16, intermediate_size=24, num_hidden_layers=3)
 LLAMA |= dict(num_attention_heads=2)
@@ -50,3 +51,19 @@ def test_qwens_window_starts_at_a_layer_and_only_if_it_is_switched_on():
 def test_what_is_not_honoured_is_refused_by_name(changes, named):
     with pytest.raises(ValueError, match=named):
         read(**changes)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        dict(qk_norm_across_heads=True),
+        dict(layers_without_rope=(2,)),
+        dict(residual_scale=-1.0),
+        dict(gate_shared=True, num_experts=2),
+        dict(pre_norms=False, num_experts=2),
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_a_field_that_cannot_hold_is_named(fields):
+    with pytest.raises((ValueError, NotImplementedError), match=next(iter(fields))):
+        tenn.LanguageModelConfig(**SIZES | fields)

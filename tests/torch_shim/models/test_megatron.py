@@ -196,6 +196,25 @@ def test_any_model_goes_to_megatron_with_its_experts_scales(tmp_path):
         megatron_settings.arguments_of(dataclasses.replace(config, activation="reglu"), {})
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        dict(pre_norms=False),
+        dict(qk_norm_across_heads=True, qk_norm=True),
+        dict(residual_scale=0.5),
+        dict(logit_scale=0.5),
+        dict(layers_without_rope=(0,)),
+        dict(expert_bias=True, num_experts=4),
+        dict(expert_groups=2, num_experts=4),
+        dict(shared_ffn_hidden_size=8, num_experts=4),
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_what_the_arguments_would_lose_is_named(change):
+    with pytest.raises(torch_shim.CheckpointError, match=f"no arguments for a model with {next(iter(change))}="):
+        megatron_settings.arguments_of(dataclasses.replace(config_of(), **change), {})
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_torch_reads_what_goes_back(torch, tmp_path):
     torch_shim.save_model(torch_shim.load_model(run("gpt_dist")), tmp_path, format="megatron")
