@@ -18,7 +18,7 @@ def dense_reference(block, x, mask):
     x = block.layer_norm(x)
     scores = {"softmax": jax.nn.softmax, "sigmoid": jax.nn.sigmoid}[block.router_score](block.router(x))
     ranked = scores if block.expert_bias is None else scores + block.expert_bias[...]
-    chosen = (ranked >= jnp.sort(ranked)[..., -block.top_k, None]) & mask[..., None]
+    chosen = (jnp.argsort(jnp.argsort(-ranked)) < block.top_k) & mask[..., None]
     gates = scores * chosen
     gates = gates / (gates.sum(-1, keepdims=True) + 1e-20) if block.normalize_top_k else gates
     gate, up = jnp.split(jnp.einsum("bth,ehf->btef", x, block.fc1.kernel[...]) + block.fc1.bias[...], 2, -1)
