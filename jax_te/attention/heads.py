@@ -17,6 +17,16 @@ from jax_te.kernels.steps import BoundStep, Norm, run_in_float32
 HeadNorm = BoundStep | Callable[[jax.Array], jax.Array]
 
 
+@dataclasses.dataclass(frozen=True)
+class AcrossHeads:
+    """A norm that takes all heads of a token as one vector."""
+
+    norm: Callable[[jax.Array], jax.Array]
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.norm(x.reshape(*x.shape[:-2], -1)).reshape(x.shape)
+
+
 class Side(NamedTuple):
     """The queries, or the keys: how many heads they have, their angles `[batch or 1, length, dim]`, and their norm."""
 
@@ -36,9 +46,14 @@ class HeadSplit:
     norm_first: bool
     qkv_format: str
 
-    def node(self) -> Unfused:
-        """Follows a projection to `[all Q | all K | all V]`, and on Hopper runs in that product's epilogue."""
-        return Unfused("heads", self._split_qkv, in_epilogue=self._step_for)
+    def nodes(self) -> list[Unfused]:
+        """They follow a projection to `[all Q | all K | all V]`. On Hopper the first runs in its epilogue."""
+        if not any(isinstance(side.norm, AcrossHeads) for side in (self.queries, self.keys)):
+            return [Unfused("heads", self._split_qkv, in_epilogue=self._step_for)]
+        # No epilogue sees all heads. It still does the split, by which tensor parallelism cuts the product.
+        queries, keys = (Side(side.heads, None, None) for side in (self.queries, self.keys))
+        only_split = dataclasses.replace(self, queries=queries, keys=keys)
+        return [*only_split.nodes(), Unfused("norms across heads", self._after_split)]  # type: ignore[arg-type]
 
     def split_cross(self, q: jax.Array, kv: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """For cross-attention's two projections, of which the second is `[all K | all V]`."""
@@ -48,6 +63,12 @@ class HeadSplit:
     def _split_qkv(self, qkv: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         ends = [self.queries.heads, self.queries.heads + self.keys.heads]
         q, k, v = jnp.split(self._by_head(qkv), ends, axis=2)
+        return self._finished(q, k, v)
+
+    def _after_split(self, qkv: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """An epilogue leaves the heads of each token side by side, and `_split_qkv` gives them an axis."""
+        leading = qkv[0].shape[: len(self.qkv_format) - 2]
+        q, k, v = (self._by_head(x.reshape(*leading, -1)) for x in qkv)
         return self._finished(q, k, v)
 
     def _by_head(self, projected: jax.Array) -> jax.Array:
@@ -95,6 +116,14 @@ class HeadSplit:
         shape = (*batch_and_length(leading, self.qkv_format), dim)
         spread = [from_batch_first(jnp.broadcast_to(angles, shape), self.qkv_format) for angles in sides]
         return jnp.stack([angles.reshape(-1, dim) for angles in spread])
+
+
+def magnified(x: jax.Array, angles: jax.Array | None, factor: float) -> jax.Array:
+    """`x`, which is `[..., heads, channels]`, with a factor on the channels that `angles` have turned."""
+    if angles is None or factor == 1:
+        return x
+    factors = jnp.where(jnp.arange(x.shape[-1]) < angles.shape[-1], jnp.float32(factor), 1)
+    return (x * jnp.broadcast_to(factors, x.shape)).astype(x.dtype)
 
 
 def _rotated_channels(side: Side) -> int | None:

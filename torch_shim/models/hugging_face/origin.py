@@ -16,7 +16,7 @@ from jax_te.nnx.projections import Projection
 from jax_te.scaling.state import ScalingState
 from torch_shim.errors import CheckpointError
 from torch_shim.formats.tensors import Shape, Tensor, raw_bytes
-from torch_shim.formats.weights import Fp8Weight, LazyWeight
+from torch_shim.formats.weights import Fp8Weight, LazyWeight, plain
 from torch_shim.models.families import Spelling
 from torch_shim.models.hugging_face.tokenizer_files import GENERATION_CONFIG
 from torch_shim.models.peft.modules import projections_of
@@ -32,6 +32,7 @@ class FolderOrigin(ModelOrigin):
       companions: The tokenizer's files and the like.
       forms: How each parameter was stored, without its values.
       copies: Keys that repeat another key's tensor.
+      other_parts: The weights of what the model does not run, such as a vision tower.
       extras: The tensors that are no parameters: buffers, static scales and TE's state.
       states: The delayed scales of each of our products, as they were read.
     """
@@ -42,6 +43,7 @@ class FolderOrigin(ModelOrigin):
     dtypes: Mapping[str, np.dtype]
     forms: Mapping[str, LazyWeight]
     copies: Mapping[str, str]
+    other_parts: Mapping[str, LazyWeight]
     extras: Mapping[str, Tensor]
     states: Mapping[str, ScalingState]
 
@@ -73,7 +75,7 @@ class FolderOrigin(ModelOrigin):
         scales = [form.scale_inv for form in self.forms.values() if isinstance(form, Fp8Weight)]
         for data in (self.config_text, *self.companions.values()):
             digest.update(data)
-        for tensor in (*self.extras.values(), *scales):
+        for tensor in (*self.extras.values(), *scales, *map(plain, self.other_parts.values())):
             digest.update(raw_bytes(tensor.read()))
         return digest.digest()
 
@@ -99,6 +101,14 @@ def in_memory(tensor: Tensor) -> Tensor:
 
 def _unpacked(packed: bytes, dtype: np.dtype, shape: Shape) -> np.ndarray:
     return np.frombuffer(zlib.decompress(packed), dtype).reshape(shape)
+
+
+def copied(weight: LazyWeight) -> LazyWeight:
+    """In host memory. Weights would be slow to compress, and hardly shrink."""
+    if isinstance(weight, Fp8Weight):
+        data = Tensor.of(np.array(weight.data.read()))
+        return dataclasses.replace(weight, data=data, scale_inv=in_memory(weight.scale_inv))
+    return Tensor.of(np.array(weight.read()))
 
 
 def form_of(weight: LazyWeight) -> LazyWeight:
