@@ -95,7 +95,8 @@ class LanguageModel(Decoder):
         """The float32 log-probability of each token given those before it, `[batch, length]`. It keeps no logits.
 
         A sequence's first token and padding get 0. No value depends on another sequence or on a later token: as in
-        `generate`, delayed and current scaling give way to row scaling, and delayed scales stay as they are.
+        `generate`, delayed and current scaling give way to row scaling, and delayed scales stay as they are. Only
+        LongRoPE chooses its factors by the batch's longest sequence.
 
         Args:
           tokens, segment_ids: As for the call.
@@ -137,7 +138,7 @@ class LanguageModel(Decoder):
             labels = _checked_integers("labels", labels)
             if labels.shape != tokens.shape:
                 raise ValueError(f"labels must have the shape of tokens, {tokens.shape}; got {labels.shape}.")
-        weights = None if weights is None else as_array(weights)
+        weights = None if weights is None else _checked_weights(weights, tokens.shape)
         self._check_what_counts(tokens, labels, weights, ids)
         arrays = as_int32(tokens), None if labels is None else as_int32(labels), weights, ids
         spec = batch_spec(len(tokens)) if reduction == "none" else jax.P()
@@ -159,8 +160,8 @@ class LanguageModel(Decoder):
     ) -> Any:
         """The prompts and their continuations, `[batch, length + max_new_tokens]`, from one compiled loop.
 
-        No row depends on another: delayed and current scaling give way to row scaling, as in `log_probs`. Where a row's
-        logits are NaN, as after a traced token outside the vocabulary, its new tokens are -1.
+        No row depends on another, except through LongRoPE: delayed and current scaling give way to row scaling, as in
+        `log_probs`. Where a row's logits are NaN, as after a traced token out of range, its new tokens are -1.
 
         Args:
           tokens: The prompts, `[batch, length]`.
@@ -280,6 +281,14 @@ def _checked_integers(name: str, given: ArrayLike) -> Integers:
     if ids.ndim != 2 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
         raise ValueError(f"{name} must be integers of shape [batch, length]; got {ids.dtype} {ids.shape}.")
     return ids
+
+
+def _checked_weights(given: ArrayLike, shape: tuple[int, ...]) -> jax.Array | np.ndarray:
+    weights = as_array(given)
+    sizes = zip(reversed(weights.shape), reversed(shape), strict=False)
+    if weights.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
+        raise ValueError(f"weights must have the shape of tokens, {shape}, or broadcast to it; got {weights.shape}.")
+    return weights
 
 
 def _checked_prompt_mask(prompt_mask: ArrayLike | None, shape: tuple[int, ...]) -> Integers:

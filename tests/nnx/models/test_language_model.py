@@ -145,6 +145,7 @@ def test_sizes_that_the_mesh_does_not_divide(mesh, length, settings):
         (lambda model: model(np.zeros((1, 13), int)), "learned 12 positions"),
         (lambda model: model(INPUTS, segment_ids=np.tile([1, 2], (2, 4))), "must be consecutive"),
         (lambda model: model.loss(INPUTS, TOKENS), "shape of tokens"),
+        (lambda model: model.loss(INPUTS, weights=np.ones((2, 7))), "weights must have the shape"),
         (lambda model: model.generate(INPUTS, 6), "13 are needed"),
         (lambda model: model.generate(INPUTS, 1, temperature=1.0), "pass key="),
         (lambda model: model.generate(INPUTS, 1, top_k=5), "temperature above 0"),
