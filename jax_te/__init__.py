@@ -37,6 +37,7 @@ __all__ = [
     "convert_adamw_state",
     "diagnostics",
     "dot_general",
+    "dot_product_attention",
     "einsum",
     "explain",
     "implementation",

@@ -1,6 +1,7 @@
 """The package's names that need JAX. They are imported together, when one of them is first used."""
 
 import jax_te.diagnostics as diagnostics
+from jax_te.attention.function import dot_product_attention
 from jax_te.attention.precision import attention_precision
 from jax_te.capture.callables import make_graphed_callables
 from jax_te.capture.programs import RecompilationError

@@ -44,7 +44,8 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scoring: Scorin
     dropout_rate = 0.0
     if scoring.dropout_key is not None:
         dropout_rate = scoring.dropout_rate
-        operands["seeds"] = row_seeds(scoring.dropout_key, (batch, heads, q_len))
+        rows = (1, 1, q_len) if scoring.shares_dropout else (batch, heads, q_len)
+        operands["seeds"] = jnp.broadcast_to(row_seeds(scoring.dropout_key, rows), (batch, heads, q_len))
     settings = AttentionSettings(
         scoring.scale,
         causal=False,

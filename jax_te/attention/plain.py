@@ -10,26 +10,48 @@ from jax_te.attention.precision import current_precision
 from jax_te.attention.scores import Scoring
 from jax_te.functional.dropout import dropout
 
+_HIDDEN_SCORE = -0.7  # times the largest float, as in JAX: it stays finite in bfloat16
+
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scoring: Scoring) -> jax.Array:
     """Attention over `[batch, length, heads, channels]`, with the scores and the softmax in at least float32."""
     return mask.isolating(functools.partial(_attend, mask, scoring), q, k, v)
 
 
+def logsumexp(q: jax.Array, k: jax.Array, mask: Mask, scoring: Scoring) -> jax.Array:
+    """The logarithm of each softmax's denominator: `[batch, heads, q_len]`."""
+    scores = _scores(q, k, mask, scoring)
+    if (visible := mask.visible()) is not None:
+        scores = jnp.where(visible, scores, _HIDDEN_SCORE * jnp.finfo(scores.dtype).max)
+    total = jax.nn.logsumexp(scores, axis=-1)
+    if scoring.softmax_offset is None:
+        return total
+    return jnp.logaddexp(total, scoring.softmax_offset.astype(total.dtype)[None, :, None])
+
+
 def _attend(mask: Mask, scoring: Scoring, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     batch, q_len, heads, _ = q.shape
     _, kv_len, groups, _ = k.shape
-    wide = jnp.promote_types(q.dtype, jnp.float32)
-    precision = current_precision()  # it is written into each product, and the product's derivative inherits it
-
-    q = q.reshape(batch, q_len, groups, heads // groups, q.shape[-1])
-    scores = jnp.einsum("bqgrd,bkgd->bgrqk", q, k, precision=precision, preferred_element_type=wide)
-    scores = _adjust(scores.reshape(batch, heads, q_len, kv_len), mask, scoring)
-    weights = _softmax(scores, mask.visible(), scoring.softmax_offset)
-    weights = dropout(weights, scoring.dropout_rate, scoring.dropout_key).astype(v.dtype)
+    weights = _softmax(_scores(q, k, mask, scoring), mask.visible(), scoring.softmax_offset)
+    shared_axes = (0, 1) if scoring.shares_dropout else ()
+    weights = dropout(weights, scoring.dropout_rate, scoring.dropout_key, shared_axes).astype(v.dtype)
     weights = weights.reshape(batch, groups, heads // groups, q_len, kv_len)
-    out = jnp.einsum("bgrqk,bkgd->bqgrd", weights, v, precision=precision)
+    out = jnp.einsum("bgrqk,bkgd->bqgrd", weights, v, precision=_precision(scoring))
     return out.reshape(batch, q_len, heads, v.shape[-1])
+
+
+def _scores(q: jax.Array, k: jax.Array, mask: Mask, scoring: Scoring) -> jax.Array:
+    batch, q_len, heads, _ = q.shape
+    _, kv_len, groups, _ = k.shape
+    wide = jnp.promote_types(q.dtype, jnp.float32)
+    q = q.reshape(batch, q_len, groups, heads // groups, q.shape[-1])
+    scores = jnp.einsum("bqgrd,bkgd->bgrqk", q, k, precision=_precision(scoring), preferred_element_type=wide)
+    return _adjust(scores.reshape(batch, heads, q_len, kv_len), mask, scoring)
+
+
+def _precision(scoring: Scoring) -> jax.lax.PrecisionLike:
+    """It is written into each product, and the product's derivative inherits it."""
+    return current_precision() or scoring.precision
 
 
 def _adjust(scores: jax.Array, mask: Mask, scoring: Scoring) -> jax.Array:

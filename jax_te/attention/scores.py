@@ -23,6 +23,8 @@ class Scoring:
       slopes: ALiBi's slopes, `[batch or 1, heads]`.
       softmax_offset: Per head, the score of an extra key whose value is zero.
       dropout_key: None switches dropout off.
+      shares_dropout: Whether all heads and all rows of the batch drop the same weights.
+      precision: That of the math path's products, outside `attention_precision`.
     """
 
     scale: float = dataclasses.field(metadata={"static": True})
@@ -33,6 +35,8 @@ class Scoring:
     softmax_offset: jax.Array | None = None
     dropout_rate: float = dataclasses.field(default=0.0, metadata={"static": True})
     dropout_key: jax.Array | None = None
+    shares_dropout: bool = dataclasses.field(default=False, metadata={"static": True})
+    precision: jax.lax.PrecisionLike = dataclasses.field(default=None, metadata={"static": True})
 
     def __post_init__(self) -> None:
         if not isinstance(self.softcap, int | float) or not 0 <= self.softcap < math.inf:

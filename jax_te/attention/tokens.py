@@ -73,12 +73,18 @@ class Tokens:
         offsets = _checked_offsets(name, cu_seqlens, longest=length)
         if len(offsets) != batch + 1:
             raise ValueError(f"{name} must have batch + 1 = {batch + 1} entries; got {len(offsets)}.")
-        lengths = jnp.diff(offsets)[:, None]
-        index = jnp.arange(length, dtype=jnp.int32)[None]
-        real = index < lengths
+        lengths = jnp.diff(offsets)
         is_invalid = None
         if known_values(cu_seqlens) is None:
-            is_invalid = (offsets[0] != 0) | (lengths[:, 0] < 0) | (lengths[:, 0] > length)
+            is_invalid = (offsets[0] != 0) | (lengths < 0) | (lengths > length)
+        return cls.padded_at_end(lengths, length, is_invalid)
+
+    @classmethod
+    def padded_at_end(cls, lengths: jax.Array, length: int, is_invalid: jax.Array | None = None) -> "Tokens":
+        """`lengths` is int32 `[batch]`: how many tokens precede each row's padding."""
+        lengths = lengths[:, None]
+        index = jnp.arange(length, dtype=jnp.int32)[None]
+        real = index < lengths
         return cls(
             sequence=jnp.where(real, 0, PADDING),
             position=jnp.where(real, index, 0),

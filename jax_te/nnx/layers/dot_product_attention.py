@@ -128,6 +128,7 @@ class DotProductAttention(nnx.Module):
         segment_ids: ArrayLike | None = None,
         deterministic: bool | None = None,
         cache: KeyValueCache | None = None,
+        broadcast_dropout: None = None,
         **unsupported: object,
     ) -> jax.Array:
         """Attend, and join the heads into one last axis. Options that are None keep the constructor's value.
@@ -147,11 +148,17 @@ class DotProductAttention(nnx.Module):
             which only padding may interrupt. Padding has the id 0.
           deterministic: True switches dropout off for this call.
           cache: A `KeyValueCache`. The keys and values are added to it, and the queries attend to all that it holds.
+          broadcast_dropout: Refused. Flax passes it to an `attention_fn`, which must be `te.dot_product_attention`.
           qkv_format, attn_mask_type, window_size, bottom_right_diagonal, softcap: As for the constructor.
 
         Returns:
           `[..., heads * channels]`, with the leading axes of the queries and the channels of the values.
         """
+        if broadcast_dropout is not None:  # Linen passes only the arguments that the signature names
+            raise TypeError(
+                "DotProductAttention has Transformer Engine's layout and masks, so it cannot be Flax's attention_fn. "
+                "Pass attention_fn=te.dot_product_attention, which also takes broadcast_dropout."
+            )
         refuse(self, unsupported)
         qkv_format = check_format(qkv_format or self.qkv_format)
         q, k, v = self._batch_first(query_layer, key_layer, value_layer, qkv_format)
