@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from jax_te.conversion import calls, delicate, run
+from jax_te.conversion.choices import Answer, Choice
 from jax_te.conversion.control_flow import Ends
 from jax_te.conversion.coverage import Coverage, coverage_of, tally
 from jax_te.conversion.origins import is_matrix
@@ -17,7 +18,7 @@ from jax_te.conversion.survey import HARMLESS
 from jax_te.recipes import DelayedScaling, Recipe, check_recipe
 from jax_te.scaling.state import ScalingState
 
-Where = Callable[[str, jax.ShapeDtypeStruct], bool]
+Where = Callable[[str, jax.ShapeDtypeStruct], Answer]
 _STATE = "fp8_state"  # the name of the argument that `DelayedScaling` adds
 
 
@@ -38,8 +39,8 @@ def convert(
       fn: A model or a loss. The weights are the arrays in its first argument.
       recipe: How to scale.
       where: Takes a weight's dotted path, such as "blocks.0.up", and its `jax.ShapeDtypeStruct`; returns whether to
-        convert its products. By default all are converted but routers, sums of fewer than four terms, and products
-        that ask for the highest precision.
+        convert its products, or a recipe for them. Without `where`, all are converted but routers, sums of fewer than
+        four terms, and products that ask for the highest precision.
       keep_first, keep_last: How many layers at the start and at the end of a scanned stack stay in high precision.
 
     Returns:
@@ -115,8 +116,9 @@ class ConvertedFunction:
     def init(self, /, *args: Any, **kwargs: Any) -> dict[str, ScalingState]:
         """Fresh state for each converted weight, by its path. It takes the original's arguments, or their shapes."""
         call = self._trace(args, kwargs)
-        shapes = run.state_shapes(call, self._selected(call))
-        return {path: ScalingState.create(self._recipe, shape) for path, shape in shapes.items()}
+        recipes = self._recipes(call)
+        shapes = run.state_shapes(call, recipes)
+        return {path: ScalingState.create(recipes[path], shape) for path, shape in shapes.items()}
 
     def coverage(self, /, *args: Any, **kwargs: Any) -> Coverage:
         """Its `fp8_share`, and what stays in high precision. It takes the original's arguments, or their shapes."""
@@ -131,20 +133,29 @@ class ConvertedFunction:
     def _trace(self, args: Sequence[object], kwargs: Mapping[str, object]) -> calls.TracedCall:
         return calls.trace(*_with_weights_first(self._fn, args, kwargs))
 
-    def _selected(self, call: calls.TracedCall) -> list[str]:
-        """The paths of the weights that `where` accepts. It is asked only about matrices."""
-        return [
-            path
-            for path, weight in call.weights.items()
-            if self._where is None
-            or not is_matrix(weight.shape)
-            or self._where(path, jax.ShapeDtypeStruct(weight.shape, weight.dtype))
-        ]
+    def _recipes(self, call: calls.TracedCall) -> dict[str, Recipe | None]:
+        """The recipe of each weight that `where` selects, by its path. `where` is asked only about matrices."""
+        recipes = {}
+        for path, weight in call.weights.items():
+            answer: Answer = True
+            if self._where is not None and is_matrix(weight.shape):
+                answer = self._where(path, jax.ShapeDtypeStruct(weight.shape, weight.dtype))
+            choice = Choice.of(answer, self._recipe)
+            if isinstance(choice.recipe, DelayedScaling) and not isinstance(self._recipe, DelayedScaling):
+                raise ValueError(
+                    f"`where` returns DelayedScaling for {path!r}, but under {self._recipe} the function takes no FP8 "
+                    "state. Give te.convert a DelayedScaling as its recipe, and return the other recipes from `where`."
+                )
+            if choice.is_selected:
+                recipes[path] = choice.recipe
+        return recipes
 
     def _states(self, call: calls.TracedCall, given: Mapping[str, ScalingState] | None) -> WeightStates:
-        paths = self._selected(call)
-        states = dict.fromkeys(paths, ScalingState.create(self._recipe)) if given is None else given
-        return WeightStates({path: states.get(path) for path in paths}, forced=set(paths) if self._where else ())
+        recipes = self._recipes(call)
+        if given is None:
+            fresh = {recipe: ScalingState.create(recipe) for recipe in dict.fromkeys(recipes.values())}
+            given = {path: fresh[recipe] for path, recipe in recipes.items()}
+        return WeightStates({path: given.get(path) for path in recipes}, forced=recipes if self._where else ())
 
     def _run(self, call: calls.TracedCall, states: WeightStates) -> run.Outcome:
         outcome = run.run(call, states, self._ends)

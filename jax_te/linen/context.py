@@ -6,10 +6,11 @@ from collections.abc import Callable
 import jax
 from flax import linen as nn
 
+from jax_te.conversion.choices import Answer, Choice
 from jax_te.conversion.control_flow import Ends
 from jax_te.recipes import Recipe
 
-Where = Callable[[str, nn.Module], bool]
+Where = Callable[[str, nn.Module], Answer]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,9 +32,9 @@ class Conversion:
     def path_of(self, layer: nn.Module, *inside: str) -> str:
         return ".".join((*layer.path[self.depth :], *inside))
 
-    def selects(self, layer: nn.Module, *inside: str) -> bool:
-        """Whether to convert the layer, or the product at this path inside it."""
-        return self.where is None or self.where(self.path_of(layer, *inside), layer)
+    def choice(self, path: str, layer: nn.Module) -> Choice:
+        """Whether and how to convert the layer, or a product inside it, at this path."""
+        return Choice.of(self.where is None or self.where(path, layer), self.recipe)
 
 
 # The `Conversion`, or None. It is part of jit's cache key, which Linen's interceptors are not.
@@ -43,4 +44,4 @@ active = jax.make_user_context(None)
 def recipe_for(layer: nn.Module, *inside: str) -> Recipe | None:
     """The recipe that a converted model around one of our layers gives to a product that has none."""
     conversion = active.value
-    return conversion.recipe if conversion is not None and conversion.selects(layer, *inside) else None
+    return None if conversion is None else conversion.choice(conversion.path_of(layer, *inside), layer).recipe

@@ -25,6 +25,7 @@ from jax_te.linen.state import (
     needs_stored_state,
     stacks_of,
 )
+from jax_te.recipes import Recipe
 from jax_te.scaling.scope import autocast
 from jax_te.scaling.state import ScalingState
 
@@ -76,6 +77,7 @@ class TracedWeights:
         self._states = states
         self._conversion = conversion
         self._modules: dict[Path, nn.Module] = {}  # those that ran in the trace
+        self._recipes: dict[Path, Recipe | None] = {}  # those that `where` gave to the owners of weights
         params = traverse_util.flatten_dict(variables.get("params", {}))
         self._paths = {".".join(path): path for path, param in params.items() if _is_matrix(param)}
         self._needs_trace = any((*path[:-1], STATE_NAME) not in states for path in self._paths.values())
@@ -90,9 +92,9 @@ class TracedWeights:
         except Exception:  # a real call of `apply` will say so
             return {}
         selected = [name for name, reason in self._reasons(run.weight_products(call)).items() if reason is None]
-        recipe = self._conversion.recipe
         made = {}
         for name, stack in run.state_shapes(call, [name for name in selected if not self._place(name)]).items():
+            recipe = self._recipe_of(name)
             state = ScalingState.create(recipe, stack)
             made[*self._paths[name], STATE_NAME] = LayerState(
                 state.scale, state.amax_history, None, recipe, recipe, False, (None, None), stack
@@ -139,13 +141,19 @@ class TracedWeights:
 
     def _for_one_call(self, name: str) -> ScalingState:
         """A fresh state, for a weight that has none stored. Its casts measure their tensors."""
-        recipe = next((state.recipe for state in self._states.values()), self._conversion.recipe)
+        recipe = self._recipe_of(name)
+        # `set_recipe` may have changed the recipe of the other weights that started with this one.
+        recipe = next((state.recipe for state in self._states.values() if state.initial_recipe == recipe), recipe)
         if needs_stored_state(recipe):
             raise ValueError(
                 f"Under match_te=True, {name} needs its FP8 state. Give `apply` the {COLLECTION!r} collection of an "
                 "`init` that runs this product. jax_te.linen.load_fp8_state fills that from an earlier run."
             )
         return ScalingState.create(recipe)
+
+    def _recipe_of(self, name: str) -> Recipe | None:
+        """That of a weight for which `_obstacle` has found none."""
+        return self._recipes[self._paths[name][:-1]]
 
     def _reasons(self, products: Sequence[WeightProduct]) -> dict[str, str | None]:
         """For each weight that these products take, why it stays in high precision, or None."""
@@ -168,11 +176,9 @@ class TracedWeights:
             if any(self._conversion.ends):
                 raise ValueError("keep_first and keep_last cannot reach jax_te's own layers. Build the ends apart.")
             return "it is a layer of jax_te without a recipe"
-        where = self._conversion.where
         try:
-            if where is not None and not where(".".join(owner), layer):
-                return EXCLUDED
+            is_selected, self._recipes[owner] = self._conversion.choice(".".join(owner), layer)
         except AttributeError as error:  # one that expects dense layers alone
             warnings.warn(f"{'.'.join(owner)} stays in high precision, because `where` raised: {error}", stacklevel=2)
             return EXCLUDED
-        return obstacle_of(layer)
+        return obstacle_of(layer) if is_selected else EXCLUDED

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from flax import nnx
 
+from jax_te.conversion.choices import Answer, Choice
 from jax_te.conversion.control_flow import Ends
 from jax_te.conversion.coverage import without_indices
 from jax_te.nnx import hooks
@@ -19,7 +20,7 @@ from jax_te.nnx.weight_search import CONTAINERS, is_ours, obstacle_of, own_matri
 from jax_te.recipes import Recipe, check_recipe
 
 Model = TypeVar("Model", bound=nnx.Module)
-Where = Callable[[str, nnx.Module], bool]
+Where = Callable[[str, nnx.Module], Answer]
 _EXCLUDED = "excluded by `where`"
 
 
@@ -42,9 +43,9 @@ def convert(
     Args:
       model: Any NNX module, stacked layers included.
       recipe: How to scale.
-      where: Takes a layer's dotted path, such as "blocks.0.mlp.up", and the layer; returns whether to convert it.
-        By default all are converted but routers, sums of fewer than four terms, and products that ask for the highest
-        precision.
+      where: Takes a layer's dotted path, such as "blocks.0.mlp.up", and the layer; returns whether to convert it,
+        or a recipe for it. Without `where`, all are converted but routers, sums of fewer than four terms, and products
+        that ask for the highest precision.
       verbose: Print what was converted, and which other layers with weight matrices stay in high precision.
       keep_first, keep_last: How many layers at the start and at the end of a stack that the model scans stay in high
         precision.
@@ -75,11 +76,11 @@ def convert(
     layers = conversion.choose_layers()
     idle = conversion.choose_products_without_recipe()
     stacks = stacks_of(model)
-    for name, scaling in idle.items():
-        scaling.write(stacks[id(scaling)].with_recipe(scaling.read(), recipe))
-        conversion.converted.append(name)
-    for path in layers:
-        conversion.convert_layer(path)
+    for name, (scaling, own_recipe) in idle.items():
+        scaling.write(stacks[id(scaling)].with_recipe(scaling.read(), own_recipe))
+        conversion.converted[own_recipe].append(name)
+    for path, own_recipe in layers.items():
+        conversion.convert_layer(path, own_recipe)
     if any(ends):
         trace_methods(model, ends)
     if not conversion.converted and not conversion.traced:
@@ -95,34 +96,34 @@ class _Conversion:
 
     Attributes:
       modules: All modules of the model, by path.
-      converted: The layers whose product is now FP8.
-      traced: The weights whose products are found by tracing.
+      converted: By the recipe, the layers whose product is now FP8.
+      traced: By the recipe, the weights whose products are found by tracing.
       left: By the reason, the layers with weight matrices that stay in high precision.
     """
 
     modules: Mapping[Path, nnx.Module]
     recipe: Recipe | None
     where: Where | None
-    converted: list[str] = dataclasses.field(default_factory=list)
-    traced: list[str] = dataclasses.field(default_factory=list)
+    converted: dict[Recipe | None, list[str]] = dataclasses.field(default_factory=lambda: defaultdict(list))
+    traced: dict[Recipe | None, list[str]] = dataclasses.field(default_factory=lambda: defaultdict(list))
     left: dict[str, list[str]] = dataclasses.field(default_factory=lambda: defaultdict(list))
 
-    def choose_layers(self) -> list[Path]:
-        """The modules with weight matrices that are to get a state."""
-        chosen = []
+    def choose_layers(self) -> dict[Path, Recipe | None]:
+        """The modules with weight matrices that are to get a state, each with its recipe."""
+        chosen = {}
         for path, layer in self.modules.items():
             has_weights = isinstance(layer, hooks.FlaxLinear) or own_matrices(layer)
             if not has_weights or _scalings_without_recipe(layer):
                 continue
-            if reason := self._reason_to_leave(path, layer):
+            choice = self._choice(path, layer)
+            reason = self._reason_to_leave(path, layer) if choice.is_selected else _EXCLUDED
+            if reason:
                 self.left[reason].append(_name(path, layer))
             else:
-                chosen.append(path)
+                chosen[path] = choice.recipe
         return chosen
 
     def _reason_to_leave(self, path: Path, layer: nnx.Module) -> str | None:
-        if self._excludes(path, layer):
-            return _EXCLUDED
         if scaling_of(layer) is not None or weight_scalings(layer):
             return "already an FP8 layer; set_recipe changes its recipe"
         if path and is_ours(self.modules.get(path[:-1])) and (path[-1] == "router" or isinstance(layer, nnx.Embed)):
@@ -132,8 +133,8 @@ class _Conversion:
             warnings.warn(f"{_name(path, layer)} stays in high precision: {obstacle}.", stacklevel=4)
         return obstacle
 
-    def choose_products_without_recipe(self) -> dict[str, Scaling]:
-        """The products that have a state but no recipe, and are to get one, by name."""
+    def choose_products_without_recipe(self) -> dict[str, tuple[Scaling, Recipe | None]]:
+        """By name, the products that have a state but no recipe, each with the recipe that it is to get."""
         chosen = {}
         in_bf16 = _stacks_in_bf16(self.modules)
         for path, layer in self.modules.items():
@@ -141,48 +142,50 @@ class _Conversion:
                 own_path = (*path, "head") if attribute == "head_scaling" else path
                 if any(path[: len(stack)] == stack for stack in in_bf16):
                     self.left["the config keeps the first or last layers in high precision"].append(dotted(path))
-                elif self._excludes(own_path, layer):
+                elif not (choice := self._choice(own_path, layer)).is_selected:
                     self.left[_EXCLUDED].append(_name(own_path, layer))
                 else:
                     weight = scaling.weight if isinstance(scaling, WeightScaling) else ()
-                    chosen[_name((*own_path, *weight), layer)] = scaling
+                    chosen[_name((*own_path, *weight), layer)] = scaling, choice.recipe
         return chosen
 
-    def _excludes(self, path: Path, layer: nnx.Module) -> bool:
-        return self.where is not None and not self.where(dotted(path), layer)
+    def _choice(self, path: Path, layer: nnx.Module) -> Choice:
+        return Choice.of(self.where is None or self.where(dotted(path), layer), self.recipe)
 
-    def convert_layer(self, path: Path) -> None:
+    def convert_layer(self, path: Path, recipe: Recipe | None) -> None:
         layer = self.modules[path]
         weights = own_matrices(layer)
         if isinstance(layer, hooks.FlaxLinear) and not hasattr(layer, "qwix_path"):  # Qwix must still see the product
-            self._hook(path, layer)
+            self._hook(path, layer, recipe)
             weights.pop(("kernel",), None)
         if not weights:
             return
         around = [self.modules[path[:length]] for length in range(len(path) + 1) if path[:length] in self.modules]
         for name, weight in weights.items():
             scaling = WeightScaling(name, weight.ndim, stack_axes(around, weight), self.where is not None)
-            scaling.write(scaling.stack_in(layer).with_recipe(scaling.read(), self.recipe))
+            scaling.write(scaling.stack_in(layer).with_recipe(scaling.read(), recipe))
             setattr(layer, "_".join(map(str, (*name, "scaling"))), nnx.data(scaling))
-            self.traced.append(dotted((*path, *name)))
+            self.traced[recipe].append(dotted((*path, *name)))
         for module in around:
             if not isinstance(module, CONTAINERS) and not is_ours(module):
                 trace_methods(module, Ends())
 
-    def _hook(self, path: Path, layer: hooks.FlaxLinear) -> None:
+    def _hook(self, path: Path, layer: hooks.FlaxLinear, recipe: Recipe | None) -> None:
         is_selected = self.where is not None
         reason = None if is_selected else hooks.why_delicate(dotted(path[-1:]), layer)
-        (self.left[reason] if reason else self.converted).append(_name(path, layer))
+        (self.left[reason] if reason else self.converted[recipe]).append(_name(path, layer))
         if hooks.multiplies_in_hook_alone(layer):
             hooks.leave_kernel_uncast(layer)
         else:
             trace_methods(layer, Ends())
-        hooks.install(layer, self.recipe, is_selected=is_selected, is_spared=reason is not None)
+        hooks.install(layer, recipe, is_selected=is_selected, is_spared=reason is not None)
 
     def report(self) -> str:
-        groups = {f"Converted to {self.recipe}": self.converted} if self.converted or not self.traced else {}
-        if self.traced:
-            groups[f"Converted to {self.recipe} wherever a method multiplies by them"] = self.traced
+        groups = {f"Converted to {recipe}": names for recipe, names in self.converted.items()}
+        for recipe, names in self.traced.items():
+            groups[f"Converted to {recipe} wherever a method multiplies by them"] = names
+        if not groups:
+            groups[f"Converted to {self.recipe}"] = []
         groups |= {f"Not converted, {reason}": names for reason, names in self.left.items()}
         return "\n".join(f"{title} ({len(names)}): {_summary(names)}" for title, names in groups.items())
 
