@@ -1,5 +1,6 @@
-"""Tracing one call of a function over the weights in its first argument."""
+"""Tracing one call of a function over the weights among its arguments."""
 
+import contextlib
 import dataclasses
 import sys
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -9,7 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_te.backend.equations import Program
+from jax_te.conversion.holders import FIRST, Holders, Place
 from jax_te.conversion.origins import Argument, Data, Origin, Weight, is_matrix
+from jax_te.training import loss_calls
 
 if TYPE_CHECKING:
     from jax_te.backend.nnx_calls import Changes, Objects
@@ -45,22 +48,25 @@ def trace(
     kwargs: Mapping[str, object],
     weights: Container[str] | None = None,
     *,
-    follows_matrices: bool = False,
+    holders: Holders = FIRST,
+    for_coverage: bool = False,
 ) -> TracedCall:
     """Trace `fn(*args, **kwargs)`. Shapes may stand for arrays.
 
     Args:
       fn, args, kwargs: The call.
       weights: The paths of the weights to follow, if not all.
-      follows_matrices: Also follow the matrices in the other arguments, which may be weights in the wrong place.
+      holders: The arguments that hold them.
+      for_coverage: The program is only read, not converted. So the matrices in the other arguments are followed too,
+        which may be weights in the wrong place.
     """
-    call = _Call(fn, args, kwargs)
+    call = _Call(fn, args, kwargs, holders)
     origins: dict[int, Origin] = {}
     for index, leaf in enumerate(call.leaves):
-        if leaf.is_in_first and _may_be_weight(leaf.value) and (weights is None or leaf.path in weights):
+        if leaf.is_in_holder and _may_be_weight(leaf.value) and (weights is None or leaf.path in weights):
             origins[index] = Weight((leaf.path,))
-        elif follows_matrices and _may_be_weight(leaf.value) and _is_float_matrix(leaf.value):
-            origins[index] = Argument(leaf.path)
+        elif for_coverage and _may_be_weight(leaf.value) and _is_float_matrix(leaf.value):
+            origins[index] = Argument(leaf.path, holders.reason_for_others())
         elif isinstance(leaf.value, jax.ShapeDtypeStruct):
             origins[index] = Data.INPUT
 
@@ -68,36 +74,39 @@ def trace(
         return call.run(dict(zip(origins, inputs, strict=True)))
 
     inputs = [call.leaves[index].value for index in origins]
-    return TracedCall(jax.make_jaxpr(run)(*inputs), inputs, list(origins.values()), call.finish)
+    with contextlib.nullcontext() if for_coverage else loss_calls.marking():
+        program = jax.make_jaxpr(run)(*inputs)
+    return TracedCall(program, inputs, list(origins.values()), call.finish)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Leaf:
-    """A value among the arguments, with its dotted path: in the first argument, or else from the argument's place."""
+    """A value among the arguments, with its dotted path. Outside the holders of weights, that starts with its place."""
 
     value: Any
     path: str
-    is_in_first: bool
+    is_in_holder: bool
 
 
 class _Call:
     """A call whose arguments are taken apart into `leaves`: those of pytrees, and then those in NNX objects."""
 
-    def __init__(self, fn: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+    def __init__(
+        self, fn: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object], holders: Holders
+    ) -> None:
         self._fn = fn
         nodes, self._structure = jax.tree.flatten((tuple(args), dict(kwargs)), is_leaf=_is_object)
-        first = _paths(args[0]) if args else []
-        others = [path for n, arg in enumerate(args) if n for path in _paths({f"args[{n}]": arg})]
-        others += _paths(dict(kwargs))
-        named = enumerate(zip(nodes, (*first, *others), strict=True))
-        outer = [_Leaf(node, path, index < len(first)) for index, (node, path) in named]
+        arguments: list[tuple[Place, object]] = [*enumerate(args), *sorted(kwargs.items())]
+        paths = _paths_by_place(dict(arguments), holders)
+        placed = [(path, place in holders.prefixes) for place, _ in arguments for path in paths[place]]
+        outer = [_Leaf(node, *path_and_flag) for node, path_and_flag in zip(nodes, placed, strict=True)]
         self._objects = _objects_among(nodes)
         self._outer_count = len(outer)
         self.leaves = list(outer)
         for position, keys, value in self._objects.leaves() if self._objects else ():
             owner = outer[position]
             path = ".".join(filter(None, (owner.path, *map(str, keys))))
-            self.leaves.append(_Leaf(value, path, owner.is_in_first))
+            self.leaves.append(_Leaf(value, path, owner.is_in_holder))
 
     def run(self, tracers: Mapping[int, jax.Array]) -> list[jax.Array]:
         """Make the call with these leaves replaced, and on copies of the objects. Returns its traced results."""
@@ -137,6 +146,20 @@ def _objects_among(nodes: Sequence[object]) -> "Objects | None":
     from jax_te.backend.nnx_calls import Objects
 
     return Objects(found)
+
+
+def _paths_by_place(arguments: Mapping[Place, object], holders: Holders) -> dict[Place, list[str]]:
+    paths = {}
+    for place, argument in arguments.items():
+        prefix = holders.prefixes.get(place, place if isinstance(place, str) else f"args[{place}]")
+        paths[place] = _paths({prefix: argument} if prefix else argument)
+    if holders.names is None:
+        return paths
+    count = sum(len(paths[place]) for place in holders.prefixes)
+    if count != len(holders.names):
+        raise ValueError(f"names= has {len(holders.names)} names, but the weights are {count} arrays. Name each one.")
+    names = iter(holders.names)
+    return paths | {place: [next(names) for _ in paths[place]] for place in holders.prefixes}
 
 
 def _paths(tree: object) -> list[str]:

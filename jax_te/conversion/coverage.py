@@ -10,8 +10,9 @@ from typing import NamedTuple
 from jax_te.backend import equations
 from jax_te.backend.equations import Atom, size_of
 from jax_te.conversion.calls import TracedCall
-from jax_te.conversion.origins import Argument
-from jax_te.conversion.survey import Site, WeightProduct, foreign_weight_products, sites_of
+from jax_te.conversion.origins import PRODUCTS, Argument, Data
+from jax_te.conversion.survey import Place, Site, WeightProduct, foreign_weight_products, sites_of
+from jax_te.training import loss_calls
 
 _MOST_LISTED = 20
 
@@ -21,7 +22,7 @@ class WeightInfo:
     """A weight with products in high precision.
 
     Attributes:
-      path: Its dotted path in the function's first argument.
+      path: Its dotted path among the function's arguments.
       share: Those products' part, from 0 to 1, in the operations of all weight products.
       reason: Why they are not FP8.
 
@@ -100,7 +101,7 @@ def tally(products: Iterable[Count]) -> Coverage:
 
 def coverage_of(call: TracedCall) -> Coverage:
     """That of any traced call: converted or not, with or without its gradient."""
-    sites = sites_of(call.program, call.origins)
+    sites = [site for site in sites_of(call.program, call.origins, Place(follows_constants=True)) if not site.is_loss]
     forward = {_signature(each.site, each.weight_atom): each for each in foreign_weight_products(sites)}
     counts = (_count_ours(site) if site.is_ours else _count_foreign(site, forward) for site in sites)
     return tally(filter(None, counts))
@@ -120,7 +121,11 @@ def _count_ours(site: Site) -> Count | None:
         return None
     found = site.with_weight()
     path = labels.get("weight", found.path if found else labels["role"])
-    return Count(path, f"its recipe keeps {labels['role']} out of FP8", site.operations())
+    if loss_calls.LABEL in labels and "weight" not in labels:
+        reason = "its kernel is not among the weights"
+    else:
+        reason = labels.get("left", f"its recipe keeps {labels['role']} out of FP8")
+    return Count(path, reason, site.operations())
 
 
 def _count_foreign(site: Site, forward: Mapping[Hashable, WeightProduct]) -> Count | None:
@@ -133,15 +138,22 @@ def _count_foreign(site: Site, forward: Mapping[Hashable, WeightProduct]) -> Cou
         return Count(labels.get("weight", found.path), labels.get("left", "it is not converted"), site.operations())
     if "weight" in labels and "left" in labels:  # a label also covers the other products of a custom_vjp
         return Count(labels["weight"], labels["left"], site.operations())
-    if path := _misplaced_weight(site):
-        return Count(path, "it is not in the first argument", site.operations())
+    if matrix := _misplaced_weight(site):
+        return Count(matrix.path, matrix.reason, site.operations())
     return None
 
 
-def _misplaced_weight(site: Site) -> str | None:
-    """The path of a matrix from another argument by which the site multiplies rows, as a layer does by its weight."""
-    if site.kind != "dot_general":
+def _misplaced_weight(site: Site) -> Argument | None:
+    """The matrix from outside the weights that a product uses as a layer uses its weight, if there is one."""
+    if site.kind not in PRODUCTS:
         return None
-    rows, matrix = site.origins
-    has_batch = any(site.equation.params["dimension_numbers"][1])
-    return matrix.path if isinstance(matrix, Argument) and matrix != rows and not has_batch else None
+    left, right = site.origins[:2]
+    if left == right:  # the scores of an input with itself
+        return None
+    if site.kind == "dot_general" and any(site.equation.params["dimension_numbers"][1]):
+        # Experts have a batch axis, and so has attention over an input. Only experts tend to lie inside a tree.
+        return right if isinstance(right, Argument) and "." in right.path else None
+    if isinstance(right, Argument):
+        return right
+    is_weight_first = site.kind == "dot_general" and right is Data.ACTIVATION and not site.is_in_backward_pass
+    return left if is_weight_first and isinstance(left, Argument) else None

@@ -40,10 +40,12 @@ def reason_of_traced(product: WeightProduct, routers: Container[int]) -> str | N
     equation = product.equation
     if product.site.kind == "dot_general":
         contracted = equation.params["dimension_numbers"][0][product.position]
+    elif product.site.is_loss:
+        contracted = (0,)
     else:
         contracted = (1,)
     terms = math.prod(shape_of(product.weight_atom)[axis] for axis in contracted)
-    return reason(id(equation) in routers, terms, equation.params["precision"])
+    return reason(id(equation) in routers, terms, product.precision)
 
 
 def routers_of(program: Program) -> frozenset[int]:

@@ -8,10 +8,11 @@ from typing import Any
 
 import jax
 
-from jax_te.conversion import calls, delicate, run
+from jax_te.conversion import calls, delicate, holders, run
 from jax_te.conversion.choices import Answer, Choice
 from jax_te.conversion.control_flow import Ends
 from jax_te.conversion.coverage import Coverage, coverage_of, tally
+from jax_te.conversion.holders import Holders, Place
 from jax_te.conversion.origins import is_matrix
 from jax_te.conversion.states import EXCLUDED, WeightStates
 from jax_te.conversion.survey import HARMLESS
@@ -29,6 +30,8 @@ def convert(
     where: Where | None = None,
     keep_first: int = 0,
     keep_last: int = 0,
+    weights: Place | Sequence[Place] = 0,
+    names: Sequence[str] | None = None,
 ) -> "ConvertedFunction":
     """Make any function multiply by its weights in FP8, forward and backward, whichever library it is written in.
 
@@ -36,12 +39,16 @@ def convert(
     product that cannot be replaced gives a warning, with the weight's path and the reason.
 
     Args:
-      fn: A model or a loss. The weights are the arrays in its first argument.
+      fn: A model or a loss.
       recipe: How to scale.
       where: Takes a weight's dotted path, such as "blocks.0.up", and its `jax.ShapeDtypeStruct`; returns whether to
         convert its products, or a recipe for them. Without `where`, all are converted but routers, sums of fewer than
         four terms, and products that ask for the highest precision.
       keep_first, keep_last: How many layers at the start and at the end of a scanned stack stay in high precision.
+      weights: The position or name of the argument whose arrays are the weights, or several, such as `(0, "frozen")`.
+        With several, each path starts with the name of its argument. A call may pass them by keyword.
+      names: A path for each of those arrays, in the order of `jax.tree.leaves`, where they have none worth the name.
+        For Keras, pass `[variable.path for variable in model.trainable_variables]`.
 
     Returns:
       A `ConvertedFunction`. It takes the arguments of `fn`; under `DelayedScaling`, with the state in second place.
@@ -63,14 +70,15 @@ def convert(
             "`lambda model, x: model(x)`, or use the convert of jax_te.nnx or jax_te.linen."
         )
     check_recipe(recipe)
-    return ConvertedFunction(fn, recipe, where, Ends.checked(keep_first, keep_last))
+    ends = Ends.checked(keep_first, keep_last)
+    return ConvertedFunction(fn, recipe, where, ends, holders.checked_places(weights), holders.checked_names(names))
 
 
 class ConvertedFunction:
     """What `convert` returns. Call it like the original, or as `converted(params, state, ...)` under `DelayedScaling`.
 
     Args:
-      fn, recipe, where: As for `convert`.
+      fn, recipe, where, weights, names: As for `convert`.
       ends: Its `keep_first` and `keep_last`.
 
     Returns:
@@ -85,12 +93,22 @@ class ConvertedFunction:
       224.0
     """
 
-    def __init__(self, fn: Callable[..., Any], recipe: Recipe | None, where: Where | None, ends: Ends) -> None:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        recipe: Recipe | None,
+        where: Where | None,
+        ends: Ends,
+        weights: Sequence[Place],
+        names: Sequence[str] | None,
+    ) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn = fn
         self._recipe = recipe
         self._where = where
         self._ends = ends
+        self._places = weights
+        self._names = names
         if isinstance(recipe, DelayedScaling):  # jit finds static arguments by the signature
             self.__signature__ = _with_state(inspect.signature(fn))
 
@@ -106,7 +124,8 @@ class ConvertedFunction:
         if all(product.reason in (*HARMLESS, *delicate.REASONS, EXCLUDED) for product in products):
             warnings.warn(
                 f"{name} has no product of an activation with a weight to convert. The weights, and nothing else, "
-                f"belong in its first argument, and where= selects among them. {tally(products)}",
+                f"belong in its first argument or in those that weights= names, and where= selects among them. "
+                f"{tally(products)}",
                 stacklevel=2,
             )
         else:
@@ -122,16 +141,18 @@ class ConvertedFunction:
 
     def coverage(self, /, *args: Any, **kwargs: Any) -> Coverage:
         """Its `fp8_share`, and what stays in high precision. It takes the original's arguments, or their shapes."""
-        fn, positional, keywords = _with_weights_first(self._fn, args, kwargs)
 
         def converted(*args: object, **kwargs: object) -> object:
-            call = calls.trace(fn, args, kwargs)
+            call = self._trace(args, kwargs)
             return self._run(call, self._states(call, None)).result
 
-        return coverage_of(calls.trace(converted, positional, keywords, follows_matrices=True))
+        return coverage_of(calls.trace(converted, args, kwargs, holders=self._holders(args, kwargs), for_coverage=True))
 
     def _trace(self, args: Sequence[object], kwargs: Mapping[str, object]) -> calls.TracedCall:
-        return calls.trace(*_with_weights_first(self._fn, args, kwargs))
+        return calls.trace(self._fn, args, kwargs, holders=self._holders(args, kwargs))
+
+    def _holders(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Holders:
+        return Holders(holders.find(self._fn, self._places, len(args), kwargs), self._names)
 
     def _recipes(self, call: calls.TracedCall) -> dict[str, Recipe | None]:
         """The recipe of each weight that `where` selects, by its path. `where` is asked only about matrices."""
@@ -173,22 +194,6 @@ def _take_state(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Mapping[
             "...). Float8CurrentScaling needs no state."
         )
     return state, (*args[:1], *args[2:])
-
-
-def _with_weights_first(
-    fn: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
-) -> tuple[Callable[..., object], Sequence[object], Mapping[str, object]]:
-    """The same call with the weights by position, if they came by the name of the first parameter."""
-    if args:
-        return fn, args, kwargs
-    name = next(iter(inspect.signature(fn).parameters), "")
-    if name not in kwargs:
-        raise TypeError(f"A converted function takes its weights as its first argument, {name!r}, which is missing.")
-
-    def by_position(weights: object, /, **others: object) -> object:
-        return fn(**{name: weights}, **others)
-
-    return by_position, [kwargs[name]], {key: value for key, value in kwargs.items() if key != name}
 
 
 def _with_state(signature: inspect.Signature) -> inspect.Signature:

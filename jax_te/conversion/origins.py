@@ -5,9 +5,10 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_te.backend.equations import Atom, Equation, shape_of, size_of
+from jax_te.backend.equations import Atom, Equation, dtype_of, shape_of, size_of
 
 PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 LAYOUT_CHANGES = (
@@ -26,9 +27,10 @@ class Data(enum.Enum):
 
 
 class Argument(NamedTuple):
-    """The origin of a matrix from an argument other than the first. Only a report of coverage follows those."""
+    """The origin of a matrix that is not among the weights, and why. Only a report of coverage follows those."""
 
     path: str
+    reason: str
 
 
 class Level(NamedTuple):
@@ -66,6 +68,13 @@ def is_matrix(shape: Sequence[int]) -> bool:
     return len([size for size in shape if size > 1]) > 1
 
 
+def of_constant(atom: Atom) -> Origin:
+    """For a report of coverage, the origin of a value that a function closes over."""
+    if is_matrix(shape_of(atom)) and jnp.issubdtype(dtype_of(atom), jnp.floating):
+        return Argument(f"constant{list(shape_of(atom))}", "the function closes over it")
+    return Data.INPUT
+
+
 def weight_position(equation: Equation, origins: Sequence[Origin]) -> int | None:
     """The operand with the best claim to be the weight of a product or kernel; None if no weight goes into it."""
     claims = {
@@ -89,6 +98,8 @@ def follow(equation: Equation, origins: Sequence[Origin], values: Sequence[Array
     count = len(equation.outvars)
     if equation.primitive.name == "unstack" and isinstance(whole := origins[0], Weight):
         return [whole.at(Level(count, index)) for index in range(count)]
+    if equation.primitive.name == "sort" and count > 1:
+        return _sorted_together(origins)
     if _passes_each_operand(equation):
         return list(origins)
     return [_origin(equation, origins, values)] * count if count else []
@@ -97,7 +108,14 @@ def follow(equation: Equation, origins: Sequence[Origin], values: Sequence[Array
 def _passes_each_operand(equation: Equation) -> bool:
     """Whether it has one result for each of several operands, as `device_put` and `optimization_barrier` have."""
     shapes = list(map(shape_of, equation.invars))
-    return len(shapes) > 1 and shapes == list(map(shape_of, equation.outvars)) and equation.primitive.name != "sort"
+    return len(shapes) > 1 and shapes == list(map(shape_of, equation.outvars))
+
+
+def _sorted_together(origins: Sequence[Origin]) -> list[Origin]:
+    """Each result has the values of its own operand, in an order that the other operands have had a part in."""
+    is_computed = any(origin is Data.ACTIVATION or isinstance(origin, Weight) for origin in origins)
+    of_data = Data.ACTIVATION if is_computed else Data.INPUT
+    return [origin.derived() if isinstance(origin, Weight) else of_data for origin in origins]
 
 
 def _origin(equation: Equation, origins: Sequence[Origin], values: Sequence[ArrayLike] | None) -> Origin:

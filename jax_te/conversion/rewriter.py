@@ -31,6 +31,7 @@ from jax_te.products.dense import FLOAT_TYPES
 from jax_te.products.grouped import calibrate_groups, mode_of_groups, ragged_product
 from jax_te.products.product import Mode, Product, calibrate
 from jax_te.scaling.scope import labelled_scope
+from jax_te.training import loss_calls
 
 KEPT = "it is among the first or last layers"
 SWITCHED_OFF = "FP8 is off"
@@ -203,13 +204,14 @@ class _Pass:
             return equations.bind(equation, self.arrays(equation.invars))
 
     def ready(self, found: WeightProduct) -> _Ready:
-        is_dense = found.site.kind == "dot_general"
+        is_dense = found.site.kind != "ragged_dot_general"
         groups = () if is_dense else shape_of(found.weight_atom)[:1]
         state, record = self.rewriter.states.take(found.weight, groups)
         weight = self.read(found.weight_atom)
         array = weight.array if weight.uncast is None else weight.uncast
-        product = Product(array, state, None, record, found.equation.params["precision"])
-        types = dtype_of(found.input_atom), _result_type(found)
+        product = Product(array, state, None, record, found.precision)
+        input_type = dtype_of(found.input_atom)
+        types = input_type, input_type if found.site.is_loss else _result_type(found)
         mode = Mode.of(product, *types) if is_dense else mode_of_groups(product, *types)
         return _Ready(found, array, product, mode)
 
@@ -225,7 +227,9 @@ class _Pass:
         """Run a convertible product, and with it those that gain from running together."""
         first = self.ready(found)
         x = self.read(found.input_atom).array
-        if first.mode.is_plain:
+        if call := loss_calls.call_of(found.equation):
+            self.run_loss(call, first)
+        elif first.mode.is_plain:
             self.run_in_high_precision(x, first)
         elif found.site.kind != "dot_general":
             sizes = self.read(found.equation.invars[2]).array
@@ -237,6 +241,15 @@ class _Pass:
                 results = products.multiply(x, [each.factor() for each in group], first.mode)
             for each, y in zip(group, results, strict=True):
                 self.write_product(each.found, y)
+
+    def run_loss(self, call: loss_calls.LossCall, ready: _Ready) -> None:
+        """Compute a `linear_cross_entropy` anew, with its kernel's state."""
+        equation = ready.found.equation
+        reason = SWITCHED_OFF if ready.mode.is_plain else None
+        with equations.in_place_of(equation), label(weight=ready.found.path, left=reason):
+            loss = call.run(ready.product, self.arrays(equation.invars))
+        self.rewriter.note(ready.found, reason)
+        self.write(equation, [_Value(loss, Data.ACTIVATION)])
 
     def run_in_high_precision(self, x: jax.Array, ready: _Ready) -> None:
         equation = ready.found.equation

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
+
 from jax_te.backend import equations
 from jax_te.backend.equations import Atom, Body, Equation, Program, dtype_of, shape_of, size_of
 from jax_te.backend.labels import read_label
@@ -15,9 +17,11 @@ from jax_te.conversion.origins import (
     follow,
     has_two_weights,
     is_matrix,
+    of_constant,
     weight_position,
 )
 from jax_te.products.dense import FLOAT_TYPES
+from jax_te.training import loss_calls
 
 VECTOR = "its weight is a vector"
 LOOKUP = "it looks up rows"
@@ -26,6 +30,7 @@ HARMLESS = (VECTOR, LOOKUP, TWO_WEIGHTS)  # FP8 would gain nothing
 CONVOLUTION = "it is a convolution"
 CLOSED_CALLS = {"custom_vjp_call": "it is inside a custom_vjp", "custom_vmap_call": "it is inside a custom_vmap"}
 _IN_GRADIENT = "it is in a gradient that the function takes itself; convert the loss, then differentiate"
+_TRANSFORMED_LOSS = "its linear_cross_entropy is under a vmap or a gradient; call that on the whole batch, in the loss"
 _MULTIPLYING = (*PRODUCTS, *equations.KERNELS)
 _ROWS_BY_GROUP = ((((1,), (1,)), ((), ())), (0,), (0,))  # the dimension numbers of `jax.lax.ragged_dot`
 
@@ -37,11 +42,13 @@ class Place(NamedTuple):
       scope: The named scopes and transformations around it.
       repeats: How often it runs.
       enclosure: Why nothing here can be replaced, if a call shuts it in.
+      follows_constants: Whether matrices that a program closes over count as weights in the wrong place.
     """
 
     scope: str = ""
     repeats: int = 1
     enclosure: str | None = None
+    follows_constants: bool = False
 
     def of(self, equation: Equation) -> "Place":
         """The place of an equation of the program that stands here."""
@@ -75,11 +82,19 @@ class Site(NamedTuple):
         return "kind" in self.labels
 
     @property
+    def is_loss(self) -> bool:
+        """Whether it is a whole `linear_cross_entropy` that has no state. The products inside it are sites too."""
+        return loss_calls.call_of(self.equation) is not None
+
+    @property
     def is_in_backward_pass(self) -> bool:
         return "transpose(" in self.place.scope
 
     def with_weight(self) -> "WeightProduct | None":
         """None unless one of its operands is a weight. For a kernel, that has to be a matrix."""
+        if self.is_loss:
+            kernel = self.origins[1] if len(self.origins) > 1 else None
+            return WeightProduct(self, 1, kernel) if isinstance(kernel, Weight) else None
         position = weight_position(self.equation, self.origins)
         if position is None or not (self.kind in PRODUCTS or is_matrix(shape_of(self.equation.invars[position]))):
             return None
@@ -94,6 +109,8 @@ class Site(NamedTuple):
     def operations_of_one_turn(self) -> int:
         """A kernel is taken to be one product of its largest input."""
         params, operands = self.equation.params, self.equation.invars
+        if self.is_loss:
+            return size_of(operands[0]) * (shape_of(operands[1]) or (1,))[-1]
         result = max(self.equation.outvars, key=size_of)
         if self.kind == "dot_general":
             contracted = params["dimension_numbers"][0][0]
@@ -129,9 +146,15 @@ class WeightProduct(NamedTuple):
     def weight_atom(self) -> Atom:
         return self.equation.invars[self.position]
 
+    @property
+    def precision(self) -> jax.lax.PrecisionLike:
+        return None if self.site.is_loss else self.equation.params["precision"]
+
     def obstacle(self) -> str | None:
         """Why it cannot run in FP8."""
         site = self.site
+        if call := loss_calls.call_of(site.equation):
+            return site.place.enclosure if call.fits(site.equation) else _TRANSFORMED_LOSS
         if site.kind not in PRODUCTS:
             return f"it is inside a {site.kind}"
         if has_two_weights(site.equation, site.origins):
@@ -179,17 +202,19 @@ def origins_inside(body: Body, origins: Sequence[Origin]) -> list[Origin]:
     return [Data.ACTIVATION if position is None else origins[position] for position in body.operands]
 
 
-def sites_of(program: Program, origins: Sequence[Origin]) -> list[Site]:
+def sites_of(program: Program, origins: Sequence[Origin], around: Place = OUTERMOST) -> list[Site]:
     """The products and kernels of a program whose inputs have these origins."""
     sites: list[Site] = []
-    _survey(program, origins, sites, OUTERMOST)
+    _survey(program, origins, sites, around)
     return sites
 
 
 def _survey(program: Program, origins: Sequence[Origin], sites: list[Site], around: Place) -> list[Origin]:
     """The origins of a program's results. Its products are added to `sites`."""
-    jaxpr = equations.opened(program)[0]
+    jaxpr, constants = equations.opened(program)
     known: dict[Atom, Origin] = dict(zip(jaxpr.invars, origins, strict=True))
+    if around.follows_constants:
+        known |= {atom: of_constant(atom) for atom in constants}
 
     def read(atoms: Sequence[Atom]) -> list[Origin]:
         return [Data.INPUT if equations.is_literal(atom) else known.get(atom, Data.INPUT) for atom in atoms]
@@ -212,6 +237,8 @@ def survey_equation(equation: Equation, origins: Sequence[Origin], sites: list[S
         if site.kind in PRODUCTS and not site.is_ours:
             return follow(equation, origins)
         return [Data.ACTIVATION] * len(equation.outvars)
+    if site.is_loss:
+        sites.append(site)
     inside = site.place.repeated(equations.repeats(equation))
     inside = inside._replace(enclosure=around.enclosure or CLOSED_CALLS.get(site.kind))
     results = [_survey(body.program, origins_inside(body, origins), sites, inside) for body in bodies]

@@ -176,7 +176,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """
     explanation = explain_text(_compiled_text(fn, *args, **kwargs))
     with warnings.catch_warnings(action="ignore"):  # the first trace has given them
-        coverage = coverage_of(calls.trace(fn, args, kwargs))
+        coverage = coverage_of(calls.trace(fn, args, kwargs, for_coverage=True))
     return dataclasses.replace(explanation, fp8_share=coverage.fp8_share, high_precision=coverage.high_precision)
 
 

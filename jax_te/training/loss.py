@@ -38,6 +38,7 @@ from jax_te.quantization.blocks import padded
 from jax_te.quantization.operand import Operand, Request
 from jax_te.quantization.tensor import QuantizedTensor
 from jax_te.scaling.state import ScalingState
+from jax_te.training import loss_calls
 from jax_te.training.loss_passes import Pass, Tokens, on_devices
 
 _REDUCTIONS = ("none", "sum", "mean")
@@ -69,7 +70,8 @@ def linear_cross_entropy(
       x: `[..., features]`, in float32, bfloat16 or float16.
       kernel: `[features, vocabulary]`. For tied weights, pass `embedding.T`.
       labels: Integers `[...]`. One that counts and is outside the vocabulary raises, or gives NaN if it is traced.
-      state: None is high precision. A `ScalingState` runs the products in FP8, and `value_and_grad` advances it.
+      state: A `ScalingState` runs the products in FP8, and `value_and_grad` advances it. None is high precision, unless
+        a `convert` around the call selects the kernel.
       ignore_index: Tokens with this label have a loss of 0 and no gradient.
       reduction: "none", "sum", or "mean" over the tokens that are not ignored. The mean of no tokens is 0.
       bias: `[vocabulary]`, added to the logits.
@@ -96,42 +98,72 @@ def linear_cross_entropy(
     bias = None if bias is None else jnp.asarray(bias)
     labels = as_array(labels)
     weights = as_array(1.0 if weights is None else weights)
-    state = ScalingState(None) if state is None else state
     _check_arrays(x, weight, bias, labels)
     vocabulary = weight.shape[1]
     _check_labels(labels, weights, vocabulary, ignore_index)
     _check_options(reduction, chunks, z_loss=z_loss, softcap=softcap)
 
-    product = Product(weight, state)
-    mode = Mode.of(product, x.dtype)
-    settings = Pass(mode, Softmax(vocabulary, float(softcap)), float(z_loss), chunks)
-    layout = _layout_for(mode, x.shape[:-1], vocabulary)
-
-    def run(operands: _Operands, state: ScalingState) -> jax.Array:
-        operands = _without_masked(operands, vocabulary, ignore_index)
-        divisor: ArrayLike = 1
-        if reduction == "mean":
-            total = jnp.abs(operands.factors).sum()
-            divisor = jnp.where(total == 0, 1, total)
-        if x.dtype != jnp.float16:  # dividing first saves a pass over the kernel's gradient, but float16 is too narrow
-            operands = operands._replace(factors=operands.factors / divisor)
-            divisor = 1
-        rule = _LossRule((mode,), reduction != "none", settings, layout and layout.on_current_mesh())
-        return rule(operands, [state]) / divisor
-
-    operands = _Operands(x, as_int32(labels), jnp.asarray(weights, jnp.float32), weight, bias)
+    loss = _Loss(ignore_index, reduction, float(z_loss), float(softcap), chunks)
+    inputs = _Inputs(x, as_int32(labels), jnp.asarray(weights, jnp.float32), bias)
     if temperature is not None:
-        operands = operands._replace(inverse_temperature=_inverse(temperature))
-    if mode.is_plain and mode.calibrating:
-        calibrate(product, mode, _without_masked(operands, vocabulary, ignore_index).x)
-    if _runs_hopper_kernels(x, weight, layout):
-        operands = operands._replace(weight=padded(weight, _ALIGNMENT))  # type: ignore[arg-type]
-        if bias is not None:
-            operands = operands._replace(bias=padded(bias, _ALIGNMENT))
-    if explicit_axes.in_use():
-        spec = jax.P(*explicit_axes.spec_of(x)[:-1]) if reduction == "none" else jax.P()
-        return explicit_axes.run_automatically(run, spec, operands, state)
-    return run(operands, state)
+        inputs = inputs._replace(inverse_temperature=_inverse(temperature))
+    if state is None and loss_calls.is_marking() and not isinstance(weight, QuantizedTensor):
+        return loss_calls.marked(loss, weight, inputs)
+    return loss(Product(weight, ScalingState(None) if state is None else state), inputs)
+
+
+class _Inputs(NamedTuple):
+    """The checked arrays of a call, but for the kernel."""
+
+    x: jax.Array
+    labels: jax.Array
+    factors: jax.Array
+    bias: jax.Array | None
+    inverse_temperature: jax.Array | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Loss:
+    """The checked options of a call."""
+
+    ignore_index: int
+    reduction: str
+    z_loss: float
+    softcap: float
+    chunks: int | None
+
+    def __call__(self, product: Product, inputs: _Inputs) -> jax.Array:
+        x = inputs.x
+        weight = product.weight
+        vocabulary = weight.shape[1]
+        mode = Mode.of(product, x.dtype)
+        settings = Pass(mode, Softmax(vocabulary, self.softcap), self.z_loss, self.chunks)
+        layout = _layout_for(mode, x.shape[:-1], vocabulary)
+
+        def run(operands: _Operands, state: ScalingState) -> jax.Array:
+            operands = _without_masked(operands, vocabulary, self.ignore_index)
+            divisor: ArrayLike = 1
+            if self.reduction == "mean":
+                total = jnp.abs(operands.factors).sum()
+                divisor = jnp.where(total == 0, 1, total)
+            # Dividing first saves a pass over the kernel's gradient, but float16 is too narrow for it.
+            if x.dtype != jnp.float16:
+                operands = operands._replace(factors=operands.factors / divisor)
+                divisor = 1
+            rule = _LossRule((mode,), self.reduction != "none", settings, layout and layout.on_current_mesh())
+            return rule(operands, [state]) / divisor
+
+        operands = _Operands(weight=weight, **inputs._asdict())
+        if mode.is_plain and mode.calibrating:
+            calibrate(product, mode, _without_masked(operands, vocabulary, self.ignore_index).x)
+        if _runs_hopper_kernels(x, weight, layout):
+            operands = operands._replace(weight=padded(weight, _ALIGNMENT))  # type: ignore[arg-type]
+            if inputs.bias is not None:
+                operands = operands._replace(bias=padded(inputs.bias, _ALIGNMENT))
+        if explicit_axes.in_use():
+            spec = jax.P(*explicit_axes.spec_of(x)[:-1]) if self.reduction == "none" else jax.P()
+            return explicit_axes.run_automatically(run, spec, operands, product.state)
+        return run(operands, product.state)
 
 
 class _Operands(NamedTuple):

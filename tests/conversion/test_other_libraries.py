@@ -51,6 +51,22 @@ def keras_model():
     return params, lambda params, tokens: model.stateless_call(params, others, tokens)[0]
 
 
+def test_keras_weights_are_selected_by_name(monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    keras = pytest.importorskip("keras")
+    layers = [keras.Input((16,)), keras.layers.Dense(16, name="body"), keras.layers.Dense(16, name="head")]
+    model = keras.Sequential(layers, name="net")
+    converted = te.convert(
+        lambda params, x: model.stateless_call(params, [], x)[0],
+        te.DelayedScaling(),
+        where=lambda path, _: "head" not in path,
+        names=[variable.path for variable in model.trainable_variables],
+    )
+    params, x = [variable.value for variable in model.trainable_variables], jnp.ones((4, 16))
+    assert list(converted.init(params, x)) == ["net/body/kernel"]
+    assert [weight.path for weight in converted.coverage(params, x).high_precision] == ["net/head/kernel"]
+
+
 def gemma_linen():
     gm = pytest.importorskip("gemma.gm")
     config = gm.nn.config.TransformerConfig(
