@@ -248,4 +248,4 @@ def _with_mean_for_blind_queries(out: jax.Array, v: jax.Array, mask: Mask, is_pa
     batch, _, groups, channels = v.shape
     heads = out.shape[2]
     mean = jnp.broadcast_to(v.mean(1)[:, :, None], (batch, groups, heads // groups, channels))
-    return jnp.where(is_blind[..., None], mean.reshape(batch, 1, heads, channels), out)
+    return jnp.where(is_blind[..., None], mean.reshape(batch, heads, channels)[:, None], out)

@@ -14,7 +14,10 @@ Jaxpr = core.Jaxpr
 Primitive = core.Primitive
 Program = core.Jaxpr | core.ClosedJaxpr
 Atom = core.Var | core.Literal  # an operand or a result of an equation
-CALLS = ("jit", "closed_call", "remat2", "shard_map", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
+CALLS = (
+    *("jit", "closed_call", "eval_jaxpr", "remat2", "shard_map"),
+    *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call"),
+)
 KERNELS = ("pallas_call", "core_map", "mpmd_map", "ffi_call", "custom_partitioning")
 
 

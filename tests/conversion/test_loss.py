@@ -9,6 +9,8 @@ from flax import nnx
 import jax_te as te
 import jax_te.linen as tel
 import jax_te.nnx as tenn
+from jax_te.conversion import calls
+from jax_te.conversion.coverage import coverage_of
 from tests.helpers import assert_close, exhaustive
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -44,6 +46,12 @@ def test_it_follows_where():
     assert te.convert(loss, CURRENT).coverage(PARAMS, X).fp8_share == 1
     coverage = te.convert(loss, CURRENT, where=lambda path, _: path != "table").coverage(PARAMS, X)
     assert (coverage.fp8_share, reasons(coverage)) == (0.5, {"table": "`where` leaves it out"})
+
+
+@exhaustive
+def test_all_of_a_checkpointed_loss_counts_as_fp8():
+    step = jax.grad(te.convert(jax.checkpoint(loss, policy=jax.checkpoint_policies.dots_saveable), CURRENT))
+    assert coverage_of(calls.trace(step, (PARAMS, X), {})).fp8_share == 1
 
 
 @exhaustive

@@ -22,6 +22,7 @@ def where(path, _):
     return ROWS if path.startswith("rows") else path != "plain"
 
 
+@exhaustive
 def test_products_of_one_input_each_run_their_own_recipe():
     params = dict.fromkeys(("delayed", "plain", "rows"), W)
     converted = te.convert(
