@@ -11,6 +11,7 @@ from jax_te.recipes import (
     Format,
     MMParams,
     MXFP8BlockScaling,
+    NVFP4BlockScaling,
     Recipe,
 )
 
@@ -25,6 +26,7 @@ __all__ = [
     "Format",
     "MMParams",
     "MXFP8BlockScaling",
+    "NVFP4BlockScaling",
     "Recipe",
     "RecompilationError",
     "ScalingState",

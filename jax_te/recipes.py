@@ -27,11 +27,12 @@ def _check_flags(owner: Any) -> None:
 
 
 class Format(enum.Enum):
-    """The FP8 types that a recipe uses.
+    """The types of the elements that a recipe uses.
 
     Attributes:
       E4M3: E4M3 for every tensor.
       HYBRID: E4M3 for inputs and weights, and E5M2, which has a wider range, for gradients.
+      E2M1: Four bits for every tensor. It is the `fp4_format` of `NVFP4BlockScaling`, and no `fp8_format`.
 
     Example:
       >>> import jax_te as te
@@ -41,14 +42,24 @@ class Format(enum.Enum):
 
     E4M3 = "E4M3"
     HYBRID = "HYBRID"
+    E2M1 = "E2M1"
 
     @property
     def forward_dtype(self) -> np.dtype:
-        return np.dtype(ml_dtypes.float8_e4m3fn)
+        return np.dtype(ml_dtypes.float4_e2m1fn if self is Format.E2M1 else ml_dtypes.float8_e4m3fn)
 
     @property
     def backward_dtype(self) -> np.dtype:
-        return np.dtype(ml_dtypes.float8_e5m2 if self is Format.HYBRID else ml_dtypes.float8_e4m3fn)
+        return np.dtype(ml_dtypes.float8_e5m2) if self is Format.HYBRID else self.forward_dtype
+
+
+def _set_format(recipe: "Recipe", field: str, *allowed: Format) -> None:
+    """Turn a format's name into the format, and check it."""
+    value = getattr(recipe, field)
+    if isinstance(value, str) and value.upper() in Format.__members__:
+        object.__setattr__(recipe, field, Format[value.upper()])
+    is_allowed = any(getattr(recipe, field) is each for each in allowed)
+    _check(recipe, field, is_allowed, " or ".join(map(str, allowed)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,9 +114,7 @@ class Recipe:
     def __post_init__(self) -> None:
         if type(self) is Recipe:
             raise TypeError("Recipe is only a base class; use DelayedScaling() or another of its subclasses.")
-        if isinstance(self.fp8_format, str) and self.fp8_format.upper() in Format.__members__:
-            object.__setattr__(self, "fp8_format", Format[self.fp8_format.upper()])
-        _check(self, "fp8_format", isinstance(self.fp8_format, Format), "Format.E4M3 or Format.HYBRID")
+        _set_format(self, "fp8_format", Format.E4M3, Format.HYBRID)
         for field in (f"fp8_gemm_{product}" for product in PRODUCTS):
             _check(self, field, isinstance(getattr(self, field), MMParams), "MMParams(use_split_accumulator=...)")
         flags = self.override_linear_precision
@@ -252,7 +261,7 @@ class Float8RowScaling(Recipe):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class MXFP8BlockScaling(Recipe):
-    """One power-of-two (E8M0) scale per 32 values. Hopper has no unit for this, so it is exact emulation.
+    """One power-of-two (E8M0) scale per 32 values. Its products are exact emulation in float32, on every device.
 
     Attributes:
       margin: TE declares this field and never applies it. Only 0 is accepted.
@@ -275,7 +284,51 @@ class MXFP8BlockScaling(Recipe):
         _check(self, "margin", self.margin == 0, "0, because MXFP8 scales have no margin")
 
 
-RECIPES = (DelayedScaling, Float8CurrentScaling, Float8BlockScaling, Float8RowScaling, MXFP8BlockScaling)
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class NVFP4BlockScaling(Recipe):
+    """Four-bit (E2M1) values, with an E4M3 scale per 16 of them and a float32 scale per tensor.
+
+    Its products are exact emulation in float32, on every device. It keeps no state and takes no key.
+
+    Attributes:
+      disable_rht: Leave out the Hadamard transform, which spreads outliers over 16 tokens for the weight's gradient.
+      disable_stochastic_rounding: Round gradients to the nearest value, as inputs and weights are.
+      disable_2d_quantization: Give weights blocks of 1x16, in place of 16x16.
+      row_scaled_activation: Give each row of an input its own float32 scale.
+      fp4_format: Only E2M1 is accepted.
+      fp8_format: The type of the blocks' scales. Only E4M3 is accepted.
+      fp8_gemm_fprop, fp8_gemm_dgrad, fp8_gemm_wgrad: They have no effect, because every sum is in float32.
+      override_linear_precision, fp8_dpa, fp8_mha: As for `Recipe`.
+
+    Example:
+      >>> import jax, jax.numpy as jnp, jax_te as te
+      >>> state = te.ScalingState.create(te.NVFP4BlockScaling())
+      >>> x, w = jnp.array([[6.0, 2.7]]), jnp.eye(2)
+      >>> print(jax.device_get(jax.jit(lambda x: te.einsum("bi,io->bo", x, w, state))(x)).round(3))
+      [[6. 3.]]
+    """
+
+    fp8_format: Format = Format.E4M3
+    fp4_format: Format = Format.E2M1
+    disable_rht: bool = False
+    disable_stochastic_rounding: bool = False
+    disable_2d_quantization: bool = False
+    row_scaled_activation: bool = False
+
+    def __post_init__(self) -> None:
+        _set_format(self, "fp4_format", Format.E2M1)
+        _set_format(self, "fp8_format", Format.E4M3)
+        super().__post_init__()
+
+
+RECIPES = (
+    DelayedScaling,
+    Float8CurrentScaling,
+    Float8BlockScaling,
+    Float8RowScaling,
+    MXFP8BlockScaling,
+    NVFP4BlockScaling,
+)
 
 
 def measuring_rows(recipe: Recipe | None) -> Recipe | None:
@@ -286,6 +339,8 @@ def measuring_rows(recipe: Recipe | None) -> Recipe | None:
     """
     if isinstance(recipe, Float8BlockScaling):
         return dataclasses.replace(recipe, x_block_scaling_dim=1)
+    if isinstance(recipe, NVFP4BlockScaling):
+        return dataclasses.replace(recipe, row_scaled_activation=True)
     if not isinstance(recipe, DelayedScaling | Float8CurrentScaling) or getattr(recipe, "match_te", False):
         return recipe
     shared = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(Recipe)}

@@ -9,6 +9,7 @@ _COMPUTATION = re.compile(r"(?:ENTRY )?%?([\w.\-]+) .*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.*?)\)(?:, (.*))?$")
 _ARRAY = re.compile(r"(\w+)\[([\d,]*)\]")
 _TYPE_NAMES = {
+    "f4": "float4_",
     "f8": "float8_",
     r"f(?=\d)": "float",
     "bf": "bfloat",

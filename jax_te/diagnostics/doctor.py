@@ -17,13 +17,14 @@ from jax_te.attention.scores import Scoring
 from jax_te.backend.devices import compute_capability
 from jax_te.diagnostics.explanation import aligned, explain_text
 from jax_te.products.dot import einsum
+from jax_te.quantization.formats import format_of
 from jax_te.scaling.grad import value_and_grad
 from jax_te.scaling.state import ScalingState
 
 _PACKAGES = "jax-te jax jaxlib jax-cuda12-plugin jax-cuda13-plugin flax optax orbax-checkpoint torch transformer-engine"
 _RECIPES = [kind() for kind in recipes.Recipe.__subclasses__() if kind.__module__ == recipes.__name__]
 _SIZE = 256
-_WORST_ERROR = 0.1  # rounding two operands to FP8 costs 4 to 6%
+_WORST_ERROR = {8: 0.1, 4: 0.25}  # by the elements' bits. Rounding two operands costs 4 to 6%, or 14 to 18%
 
 
 def examine() -> dict[str, Any]:
@@ -81,7 +82,8 @@ def _try_recipe(recipe: recipes.Recipe) -> tuple[str, str]:
     products = [product for product in explain_text(compiled.as_text() or "").products if product.wants_fp8]
     status = "native" if products and all(product.is_fp8 for product in products) else "emulated"
     how = dict.fromkeys(product.backend + (f" ({product.reason})" if product.reason else "") for product in products)
-    return status if error < _WORST_ERROR else "failed", f"{', '.join(how)}; error {error:.1%} against float32"
+    worst = _WORST_ERROR[jnp.finfo(format_of(recipe, "input").dtype).bits]
+    return status if error < worst else "failed", f"{', '.join(how)}; error {error:.1%} against float32"
 
 
 def _try_attention() -> tuple[str, str]:

@@ -129,7 +129,8 @@ class ShardedDispatcher(Dispatcher):
             request = mode.request(role, Needs(True, True), dtype)
             # Each device measures an unset delayed scale from the rows that reach it.
             across = self.layout.expert if mode.is_delayed else self.layout.axes
-            encoding = Encoding(request.format, request.column, across)
+            if not request.format.has_two_levels:  # NVFP4's two forms are both made from the exact rows
+                encoding = Encoding(request.format, request.column, across)
         scales = jax.lax.stop_gradient(mode.scales(product.state))
         return Exchange(self.layout.expert, self.sent, self.received, encoding), scales
 

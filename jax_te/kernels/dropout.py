@@ -5,23 +5,13 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_te.kernels.steps import Step
-
-# An odd step that visits every seed, and the multipliers of a well-studied 32-bit mixer.
-_STEP, _FIRST, _SECOND = np.array([0x9E3779B9, 0x7FEB352D, 0x846CA68B], np.uint32).view(np.int32).tolist()
+from jax_te.quantization.stochastic_rounding import random_bits
 
 
 def row_seeds(key: jax.Array, shape: Sequence[int]) -> jax.Array:
     return jax.lax.bitcast_convert_type(jax.random.bits(key, shape, jnp.uint32), jnp.int32)
-
-
-def random_bits(seeds: jax.Array, columns: jax.Array) -> jax.Array:
-    bits = seeds + columns * _STEP
-    for shift, multiplier in ((16, _FIRST), (15, _SECOND)):
-        bits = (bits ^ jax.lax.shift_right_logical(bits, np.int32(shift))) * multiplier
-    return bits
 
 
 def keeps(seeds: jax.Array, columns: jax.Array, rate: float) -> jax.Array:

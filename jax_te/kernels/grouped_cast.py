@@ -14,8 +14,10 @@ from jax_te.kernels import group_scales
 from jax_te.kernels.groups import Groups
 from jax_te.kernels.table import Kernel
 from jax_te.quantization import floats
-from jax_te.quantization.operand import Operand, Request, make_operand
+from jax_te.quantization.operand import Form, Operand, Request, make_operand
 from jax_te.quantization.quantizer import saturating_cast
+from jax_te.quantization.tensor import QuantizedTensor
+from jax_te.quantization.two_levels import quantize_in_two_levels
 
 
 def quantize(x: jax.Array, groups: Groups, scales: jax.Array | None, request: Request) -> Operand:
@@ -41,6 +43,9 @@ def reference(x: jax.Array, groups: Groups, scales: jax.Array | None, request: R
 def _fp8_forms(
     blocks: jax.Array, groups: Groups, scales: jax.Array | None, amax: jax.Array, request: Request
 ) -> Operand:
+    if request.format.has_two_levels:
+        forms = {form: _in_two_levels(blocks, groups, scales, request, form) for form in request.forms}
+        return Operand(forms.get("rowwise"), forms.get("columnwise"))
     # Each block gets its scale from here, so it has nothing left to measure.
     number_format = dataclasses.replace(request.format, measures_unset=False, measures_stale=False)
     of_a_block = Request(number_format, request.rowwise, request.columnwise)
@@ -53,6 +58,18 @@ def _fp8_forms(
     scale = group_scales.of_columns(request, groups, floats.amax(blocks, 1), blocks.dtype)
     data = saturating_cast(blocks.mT, scale[..., None], number_format.dtype)
     return dataclasses.replace(operand, columnwise=group_scales.with_row_scales(data, scale))
+
+
+def _in_two_levels(
+    blocks: jax.Array, groups: Groups, seed: jax.Array | None, request: Request, form: Form
+) -> QuantizedTensor:
+    """An outer scale spans all blocks of its group, unless it is that of one token."""
+    values = request.values_for(form, blocks)
+    is_per_row = request.format.outer_scale_per_row
+    amax = floats.amax(values, 2)[..., None] if is_per_row else floats.amax(values, (1, 2))[:, None, None]
+    if not (is_per_row and form == "rowwise"):
+        amax = floats.largest_across(groups.largest(amax), request.across(form))[groups.owner]
+    return quantize_in_two_levels(values, request.format, amax, seed)
 
 
 _CAST_GROUPS = Kernel("cast_groups", reference)

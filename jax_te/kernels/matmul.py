@@ -62,7 +62,7 @@ def reference(
     split: bool,
 ) -> jax.Array:
     """XLA's own product: cuBLASLt where there are FP8 units and the scales allow it, otherwise emulation."""
-    if a.varies_with_depth or b.varies_with_depth:
+    if a.varies_with_depth or b.varies_with_depth or a.has_four_bits or b.has_four_bits:
         y = jnp.matmul(a.dequantize(), b.dequantize().mT, precision="highest")
     elif a.block or b.block:
         y = _unscaled_product(a.data, b.data, split) * a.expanded_scale_inv() * b.expanded_scale_inv().mT

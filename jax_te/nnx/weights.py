@@ -186,8 +186,9 @@ def _quantized(layer: KernelLayer, kernel: jax.Array) -> QuantizedTensor:
     recipe = own_scaling(layer).recipe
     assert recipe is not None
     number_format = format_of(recipe, "weight")
+    # Other blocks suit only one of the weight's products, or have no FP8 elements.
     if number_format.block != (128, 128) or not _is_matrix(layer, kernel.ndim):
-        number_format = NumberFormat(number_format.dtype)  # other blocks suit only one of the weight's products
+        number_format = NumberFormat(recipe.fp8_format.forward_dtype)
     cast: Callable[[jax.Array], QuantizedTensor] = functools.partial(quantize, number_format=number_format)
     for _ in stack_shape(layer):
         cast = jax.vmap(cast)

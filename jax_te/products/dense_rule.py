@@ -219,7 +219,8 @@ class _WayBack:
         request = mode.request("grad_output", self.needs[index], self.rule.dtype)
         request = dataclasses.replace(request, column_sum=layer.bias is not None)
         with _describe(layer.after, "grad_output"):
-            gradient, self.step_gradients[index] = self._through_steps(index, mode.scales(state), request)
+            scales = mode.for_gradient(state, self.residuals[index].observations)
+            gradient, self.step_gradients[index] = self._through_steps(index, scales, request)
         self.observed[index] = mode.observe(state, "grad_output", gradient.amax, lambda: self._exact_gradient(index))
         of_input, _ = self.residuals[index].observations
         self.output_gradients[index] = mode.flag_overflow(gradient, of_input)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ClassVar, Literal, NamedTuple
 
 import jax
@@ -21,6 +21,7 @@ from jax_te.kernels.steps import Append, BoundStep, Steps
 from jax_te.quantization import floats
 from jax_te.quantization.formats import NumberFormat, Role, format_of
 from jax_te.quantization.operand import Form, Operand, Request
+from jax_te.quantization.stochastic_rounding import checksum
 from jax_te.quantization.tensor import QuantizedTensor
 from jax_te.recipes import DelayedScaling, Recipe, measuring_rows
 from jax_te.scaling import statistics
@@ -103,10 +104,11 @@ class Needs(NamedTuple):
 
 
 class Observation(NamedTuple):
-    """What a pass saw of one operand, as far as the mode asks: `Operand.amax`, and `statistics.measure`."""
+    """What a pass saw of one operand, as far as the mode asks: `Operand.amax`, `statistics.measure` and `checksum`."""
 
     amax: jax.Array | None = None
     statistics: jax.Array | None = None
+    checksum: jax.Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -189,6 +191,10 @@ class Mode:
         """How many neighbouring values share a scale, and so must stay together when an operand is cut."""
         return 1 if self.recipe is None else self.number_format("input").block_length
 
+    @property
+    def rounds_stochastically(self) -> bool:
+        return self.recipe is not None and self.number_format("grad_output").rounds_stochastically
+
     def number_format(self, role: Role) -> NumberFormat:
         assert self.recipe is not None
         return dataclasses.replace(format_of(self.recipe, role), measures_stale=self.distrusts_scales)
@@ -213,6 +219,15 @@ class Mode:
     def scales(self, state: ScalingState) -> jax.Array | None:
         return scales_for_casts(state, self.recipe) if isinstance(self.recipe, DelayedScaling) else None
 
+    def for_gradient(self, state: ScalingState, seen: Sequence[Observation]) -> jax.Array | None:
+        """What the cast of the output's gradient takes: the delayed scales, or else a seed for stochastic rounding.
+
+        The seed comes from the input and the weight that were `seen`, because two layers can get the same gradient.
+        """
+        if not self.rounds_stochastically:
+            return self.scales(state)
+        return sum((each.checksum for each in seen if each.checksum is not None), jnp.int32(0))
+
     def scale(self, state: ScalingState, role: Role) -> jax.Array | None:
         scales = self.scales(state)
         return None if scales is None else scales[..., _COLUMN[role]]
@@ -228,16 +243,19 @@ class Mode:
         """An operand's amax and, on request, what quantizing its `exact` values does or would do to them."""
         if groups is not None and role != "weight" and amax is not None:  # as in TE, an idle expert's weight counts
             amax = floats.from_bits(jnp.where((groups.size == 0)[:, None], UNSEEN, floats.to_bits(amax)))
+        seen = Observation(amax)
+        if self.rounds_stochastically and role != "grad_output":
+            seen = seen._replace(checksum=checksum(exact()))
         if not self.measures:
-            return Observation(amax)
+            return seen
         measure = functools.partial(statistics.measure, self.number_format(role))
         scale = self.scale(state, role)
         if role == "weight":  # the forward product contracts a weight's rows, so that is where its blocks run
             measure_weight = measure if groups is None else jax.vmap(measure)
-            return Observation(amax, measure_weight(exact().mT, scale))
+            return seen._replace(statistics=measure_weight(exact().mT, scale))
         if groups is None:
-            return Observation(amax, measure(exact(), scale))
-        return Observation(amax, _measure_each_group(measure, exact(), scale, groups))
+            return seen._replace(statistics=measure(exact(), scale))
+        return seen._replace(statistics=_measure_each_group(measure, exact(), scale, groups))
 
     def flag_overflow(self, gradient: Operand, of_input: Observation) -> Operand:
         """A cast saturates, which would hide a float16 overflow from loss scaling. NaN scales pass it on."""

@@ -80,5 +80,6 @@ class _RoundingRule(Rule[jax.Array, jax.Array, None]):
         observed = mode.observe(state, role, amax, lambda: x if wanted else x[:0])
         if not wanted or mode.recipe is None or mode.calibrating:
             return x, observed
-        rounded = Operand(quantize(x, mode.number_format(role), mode.scale(state, role)), amax=amax)
+        quantized = quantize(x, mode.number_format(role), mode.scale(state, role), seed=of_input.checksum)
+        rounded = Operand(quantized, amax=amax)
         return mode.flag_overflow(rounded, of_input).form("rowwise").dequantize(x.dtype), observed

@@ -20,6 +20,7 @@ class ScaleType(enum.Enum):
     FLOAT32 = enum.auto()
     POWER_OF_TWO = enum.auto()  # a float32 scale, rounded down
     E8M0 = enum.auto()  # the inverse of the scale, rounded up to a power of two, as in MXFP8
+    E4M3 = enum.auto()  # the inverse of the scale, as a multiple of an outer float32 one, as in NVFP4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +33,9 @@ class NumberFormat:
       scale_type: The values that a scale can take.
       measures_unset: Whether a delayed scale may be unset, and is then measured from the tensor.
       measures_stale: Whether so is a delayed scale that is set, and no longer fits the tensor.
+      outer_scale_per_row: Whether each row has its own scale over those of E4M3. Otherwise the tensor has one.
+      mixes_rows: Whether the Hadamard transform mixes the rows for the product that contracts them.
+      rounds_stochastically: Whether elements are rounded up or down at random, so that they are right on average.
     """
 
     dtype: jnp.dtype
@@ -39,6 +43,9 @@ class NumberFormat:
     scale_type: ScaleType = ScaleType.FLOAT32
     measures_unset: bool = False
     measures_stale: bool = False
+    outer_scale_per_row: bool = False
+    mixes_rows: bool = False
+    rounds_stochastically: bool = False
 
     @property
     def largest(self) -> float:
@@ -52,6 +59,15 @@ class NumberFormat:
     @property
     def is_per_row(self) -> bool:
         return self.block is not None and self.block[1] == WHOLE_ROW
+
+    @property
+    def has_two_levels(self) -> bool:
+        return self.scale_type is ScaleType.E4M3
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether the column-wise form is made by transposing the row-wise one."""
+        return self.block is None or (self.has_two_levels and self.block[0] == self.block[1])
 
     @property
     def block_length(self) -> int:
@@ -99,6 +115,19 @@ def _block(recipe: recipes.Float8BlockScaling, role: Role) -> NumberFormat:
 @format_of.register
 def _mxfp8(recipe: recipes.MXFP8BlockScaling, role: Role) -> NumberFormat:
     return NumberFormat(_element_type(recipe, role), (1, 32), ScaleType.E8M0)
+
+
+@format_of.register
+def _nvfp4(recipe: recipes.NVFP4BlockScaling, role: Role) -> NumberFormat:
+    is_square = role == "weight" and not recipe.disable_2d_quantization
+    return NumberFormat(
+        recipe.fp4_format.forward_dtype,
+        (16, 16) if is_square else (1, 16),
+        ScaleType.E4M3,
+        outer_scale_per_row=role == "input" and recipe.row_scaled_activation,
+        mixes_rows=role != "weight" and not recipe.disable_rht,
+        rounds_stochastically=role == "grad_output" and not recipe.disable_stochastic_rounding,
+    )
 
 
 def _element_type(recipe: recipes.Recipe, role: Role) -> jnp.dtype:

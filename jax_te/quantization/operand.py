@@ -11,6 +11,7 @@ from jax_te.quantization import floats
 from jax_te.quantization.formats import NumberFormat
 from jax_te.quantization.quantizer import quantize
 from jax_te.quantization.tensor import QuantizedTensor
+from jax_te.quantization.two_levels import hadamard_transform
 
 Form = Literal["rowwise", "columnwise"]
 FORMS: tuple[Form, ...] = ("rowwise", "columnwise")
@@ -69,11 +70,17 @@ class Request:
     def across(self, form: Form = "rowwise") -> Axes:
         """The mesh axes that one scale of this form spans."""
         of_rows, of_columns = self.shared
-        if self.format.is_per_tensor:
+        if self.format.is_per_row or self.format.outer_scale_per_row:
+            return of_columns if form == "rowwise" else of_rows
+        if self.format.is_per_tensor or self.format.has_two_levels:
             return *of_rows, *of_columns
-        if not self.format.is_per_row:
-            return ()
-        return of_columns if form == "rowwise" else of_rows
+        return ()
+
+    def values_for(self, form: Form, x: jax.Array) -> jax.Array:
+        """What this form of the matrix `x` is quantized from."""
+        if form == "rowwise":
+            return x
+        return hadamard_transform(x.mT) if self.format.mixes_rows else x.mT
 
 
 @jax.tree_util.register_dataclass
@@ -83,7 +90,8 @@ class Operand:
 
     Attributes:
       rowwise: FP8 `[..., R, C]`, for a product that contracts C.
-      columnwise: FP8 `[..., C, R]`, for a product that contracts R.
+      columnwise: FP8 `[..., C, R]`, for a product that contracts R. If its format `mixes_rows`, it suits only a
+        product with another such form.
       plain: High precision.
       amax: A vector whose maximum is the largest magnitude before quantization.
       column_sum: The float32 sum over R. That of an output's gradient is the bias's gradient.
@@ -119,15 +127,23 @@ class Recast:
 
 
 def make_operand(x: jax.Array, request: Request, scales: jax.Array | None) -> Operand:
-    """The reference for every quantizing kernel. Without delayed `scales`, it computes one from `x`."""
+    """The reference for every quantizing kernel. Without delayed `scales`, it computes one from `x`.
+
+    A format that rounds stochastically has no delayed scales, and takes its seed in their place.
+    """
     rowwise = columnwise = None
     if request.quantizes:
-        delayed = None if scales is None else scales[request.column]
-        rowwise = quantize(x, request.format, delayed, request.across("rowwise"))
-        if request.columnwise and request.format.is_per_tensor:
+        delayed = seed = None
+        if request.format.rounds_stochastically:
+            seed = scales
+        elif scales is not None:
+            delayed = scales[request.column]
+        rowwise = quantize(x, request.format, delayed, request.across("rowwise"), seed)
+        if request.columnwise and request.format.is_symmetric:
             columnwise = rowwise.transposed()
         elif request.columnwise:
-            columnwise = quantize(x.mT, request.format, across=request.across("columnwise"))
+            values = request.values_for("columnwise", x)
+            columnwise = quantize(values, request.format, across=request.across("columnwise"), seed=seed)
     return Operand(
         rowwise if request.rowwise else None,
         columnwise,

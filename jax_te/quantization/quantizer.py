@@ -9,6 +9,7 @@ from jax_te.quantization import floats
 from jax_te.quantization.blocks import block_amax, for_each_value
 from jax_te.quantization.formats import NumberFormat, ScaleType
 from jax_te.quantization.tensor import QuantizedTensor
+from jax_te.quantization.two_levels import outer_amax, quantize_in_two_levels
 
 UNSET = 0.0  # in place of a delayed scale that has to be measured from its tensor
 # A delayed scale fits a tensor whose amax it takes to between these multiples of the format's largest value. Above
@@ -18,7 +19,11 @@ _MOST_FIT = 1.125
 
 
 def quantize(
-    x: jax.Array, number_format: NumberFormat, delayed: jax.Array | None = None, across: Axes = ()
+    x: jax.Array,
+    number_format: NumberFormat,
+    delayed: jax.Array | None = None,
+    across: Axes = (),
+    seed: jax.Array | None = None,
 ) -> QuantizedTensor:
     """Quantize `x`, with blocks along its last axis.
 
@@ -27,9 +32,13 @@ def quantize(
       number_format: What it becomes.
       delayed: The tensor's one scale, if it comes from earlier steps.
       across: The mesh axes along which other devices hold more of the values that share a scale.
+      seed: What the random bits of stochastic rounding depend on, beside `x`.
     """
     if number_format.block is None:
         return _per_tensor(x, number_format, delayed, across)
+    if number_format.has_two_levels:
+        amax = floats.largest_across(outer_amax(x, number_format), across)
+        return quantize_in_two_levels(x, number_format, amax, seed)
     block = (1, max(x.shape[-1], 1)) if number_format.is_per_row else number_format.block
     amax = floats.largest_across(block_amax(x, block), across)
     if number_format.scale_type is ScaleType.E8M0:

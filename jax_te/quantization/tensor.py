@@ -46,6 +46,10 @@ class QuantizedTensor:
         return self.data.ndim
 
     @property
+    def has_four_bits(self) -> bool:
+        return self.data.dtype == jnp.float4_e2m1fn
+
+    @property
     def varies_with_depth(self) -> bool:
         """Whether the scales change along the last axis, so that a product cannot apply them after its sum."""
         return self.block is not None and self.scale_inv.shape[-1] != 1

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_te.training.stochastic_rounding import position_hashes, round_stochastically
+from jax_te.quantization.stochastic_rounding import position_hashes, round_stochastically
 
 _STATES = ("float32", "compact")
 _NARROW_TYPES = ("bfloat16", "float16")

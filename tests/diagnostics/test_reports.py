@@ -232,7 +232,7 @@ def test_the_doctor_runs_every_path(capsys):
     assert findings["versions"]["jax"] == jax.__version__ and jax.devices()[0].device_kind in findings["devices"]
     statuses = [path["status"] for path in findings["paths"].values()]
     if jax.default_backend() == "cpu":
-        assert statuses == ["emulated"] * 5 + ["unfused"]
+        assert statuses == ["emulated"] * 6 + ["unfused"]
     elif findings["compute_capability"] == "9.0":
         assert statuses[:3] == ["native"] * 3 and statuses[-1] == "native"
 
@@ -244,4 +244,4 @@ def test_the_doctor_reports_a_broken_path(capsys, monkeypatch):
     for name in ("einsum", "attend"):
         monkeypatch.setattr(doctor, name, broken)
     assert main(["doctor"]) == 1
-    assert capsys.readouterr().out.count("failed  RuntimeError: ptxas is missing") == 6
+    assert capsys.readouterr().out.count("failed  RuntimeError: ptxas is missing") == 7

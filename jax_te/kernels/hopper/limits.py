@@ -19,6 +19,7 @@ from jax_te.quantization.tensor import QuantizedTensor
 
 _TILE = 64  # the side of a cast's tile, and the narrowest N or K for which a product is worth its tiles
 _HEAD_SIZES = (64, 128, 256)  # those that a product's tiles hold whole
+_NO_FOUR_BITS = "Hopper has no unit for NVFP4, so this is exact emulation"
 
 
 def nothing(*operands: object, **options: object) -> None:
@@ -26,6 +27,8 @@ def nothing(*operands: object, **options: object) -> None:
 
 
 def number_format(wanted: NumberFormat) -> str | None:
+    if wanted.has_two_levels:
+        return _NO_FOUR_BITS
     return "no kernel for these scales" if wanted.scale_type is ScaleType.E8M0 else None
 
 
@@ -88,12 +91,16 @@ def scales_of_a_product(a: QuantizedTensor, b: QuantizedTensor) -> str | None:
     for operand in (a, b):
         if not operand.data.size:
             return "an operand is empty"
+        if operand.has_four_bits:
+            return _NO_FOUR_BITS
         if operand.block and operand.scale_inv.shape[-1] > 1 and operand.block[1] != BLOCK:
             return f"Hopper has no unit for blocks of {operand.block[1]}, so this is exact emulation"
     return None
 
 
 def _types_of_a_product(a: QuantizedTensor, b: QuantizedTensor) -> str | None:
+    if a.has_four_bits or b.has_four_bits:
+        return _NO_FOUR_BITS
     if a.data.dtype != b.data.dtype and not MOSAIC_MIXES_FP8_TYPES:
         return "a kernel for E5M2 with E4M3 needs JAX 0.11"
     return None

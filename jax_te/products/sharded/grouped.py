@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_te.backend.layout import Axes, Layout, dividing, expert_spec, named_in
-from jax_te.kernels.groups import BLOCK, Groups, running_total
+from jax_te.kernels.groups import Groups, running_total
 from jax_te.products.grouped_rule import GroupedOperands, GroupedRule, GroupedSaved
 from jax_te.products.product import FORMS_OF, CachedWeight, Mode, Needs, Observation, Pass, Weight, quantize_weight
 from jax_te.products.sharded.per_device import DeviceMode, Tree, as_own, from_own, reported
@@ -58,8 +58,7 @@ class _ExpertsMode(DeviceMode):
     @classmethod
     def on_mesh(cls, mode: Mode, weight: Weight, layout: Layout, experts: Axes) -> tuple["_ExpertsMode", jax.P]:
         """The mode, and the spec of the weights. Along `experts` the devices hold different ones."""
-        has_blocks = mode.block_length == BLOCK
-        sides = tuple(expert_spec(weight.shape, BLOCK if has_blocks else 1))[1:]
+        sides = tuple(expert_spec(weight.shape, mode.block_length))[1:]
         if isinstance(weight, QuantizedTensor):
             sides = (None, None)
         sharers = tuple(name for name in layout.axes if name not in experts)
@@ -114,7 +113,7 @@ class _Kept(NamedTuple):
     """What each device's own rule leaves for its backward pass, beside the FP8 operands."""
 
     saved: GroupedSaved
-    seen: Observation  # of the input, where a float16 overflow has to be passed on
+    seen: tuple[Observation, Observation]  # of the input and the weights, for a float16 overflow and for a seed
 
 
 _Own = tuple[Operand, Operand, _Kept]  # each device's input, its weights, and the rest
@@ -188,7 +187,9 @@ def _forward(
 
     def on_one_device(operands: GroupedOperands, scales: Tree) -> Tree:
         y, (residual,), saved = rule.local.forward(operands._replace(sizes=operands.sizes[0]), [scales], needs)
-        kept = _Kept(saved, residual.observations[0] if rule.modes[0].is_float16 else Observation())
+        of_x, of_weight = residual.observations
+        amax = of_x.amax if rule.modes[0].is_float16 else None
+        kept = _Kept(saved, (Observation(amax, checksum=of_x.checksum), Observation(checksum=of_weight.checksum)))
         reports = tuple(map(rule.of_all_experts, residual.observations))
         return y, reports, as_own((residual.x, residual.weight, kept))
 
@@ -207,7 +208,7 @@ def _backward(
         x, weight, kept = from_own(own)
         if rule.rereads_cache:
             _, weight, _ = own
-        residual = Residual(x, weight, (kept.seen, Observation()))
+        residual = Residual(x, weight, kept.seen)
         gradients, (observed,) = rule.local.backward(kept.saved, [residual], [scales], needs, dy)
         of_weight = gradients.weight
         for side, axes in enumerate(rule.local.modes[0].cuts):

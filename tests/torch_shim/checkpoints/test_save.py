@@ -60,7 +60,7 @@ RECIPES = st.sampled_from([None, te.Float8CurrentScaling()]) | st.builds(
     te.DelayedScaling,
     amax_history_len=st.integers(1, 5),
     margin=st.integers(0, 3),
-    fp8_format=st.sampled_from(te.Format),
+    fp8_format=st.sampled_from([te.Format.E4M3, te.Format.HYBRID]),
 )
 
 

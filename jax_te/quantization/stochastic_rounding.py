@@ -7,10 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_te.kernels.dropout import random_bits
+from jax_te.backend import manual_axes
 from jax_te.quantization import floats
 
 _FLOAT32 = jnp.finfo(jnp.float32)
+# An odd step that visits every seed, and the multipliers of a well-studied 32-bit mixer.
+_STEP, _FIRST, _SECOND = np.array([0x9E3779B9, 0x7FEB352D, 0x846CA68B], np.uint32).view(np.int32).tolist()
+
+
+def random_bits(seeds: jax.Array, columns: jax.Array) -> jax.Array:
+    bits = seeds + columns * _STEP
+    for shift, multiplier in ((16, _FIRST), (15, _SECOND)):
+        bits = (bits ^ jax.lax.shift_right_logical(bits, np.int32(shift))) * multiplier
+    return bits
 
 
 def position_hashes(shape: tuple[int, ...], array_number: int, step: ArrayLike) -> jax.Array:
@@ -22,6 +31,26 @@ def position_hashes(shape: tuple[int, ...], array_number: int, step: ArrayLike) 
     array_seed = random_bits(jnp.int32(1), jnp.int32(array_number))
     step_seed = random_bits(array_seed, jnp.asarray(step, jnp.int32))
     return random_bits(step_seed, positions)
+
+
+def checksum(x: jax.Array) -> jax.Array:
+    """An int32 hash of all values of `x` and their places. It is a sum of integers, so no mesh changes it."""
+    return jnp.sum(random_bits(floats.to_bits(x), position_hashes(x.shape, 0, 0)), dtype=jnp.int32)
+
+
+def hashes_of_values(x: jax.Array, seed: jax.Array | None) -> jax.Array:
+    """An int32 hash for each position of `x`. All of them change with any value of `x`, and with the `seed`.
+
+    In a `shard_map` they also differ between the devices along which `x` varies.
+    """
+    total = checksum(x)
+    if seed is not None:
+        total = random_bits(total, seed)
+    varying = manual_axes.varying(x)
+    for axis in manual_axes.enclosing():
+        if axis in varying:
+            total = random_bits(total, jax.lax.axis_index(axis))
+    return position_hashes(x.shape, 0, total)
 
 
 def round_stochastically(x: jax.Array, hashes: jax.Array, dtype: DTypeLike) -> jax.Array:
@@ -37,7 +66,9 @@ def round_stochastically(x: jax.Array, hashes: jax.Array, dtype: DTypeLike) -> j
 
 def _drop_bits(x: jax.Array, hashes: jax.Array, kept_bits: int) -> jax.Array:
     """Cuts the mantissa down to `kept_bits`, after adding noise to the bits that go."""
-    dropped = (1 << (_FLOAT32.nmant - kept_bits)) - 1
-    noise = jax.lax.shift_right_logical(hashes, np.int32(12)) & dropped  # a hash's upper bits are the better mixed
+    dropped_bits = _FLOAT32.nmant - kept_bits
+    dropped = (1 << dropped_bits) - 1
+    unused_bits = min(12, 32 - dropped_bits)  # a hash's upper bits are the better mixed
+    noise = jax.lax.shift_right_logical(hashes, np.int32(unused_bits)) & dropped
     rounded = floats.from_bits((floats.to_bits(x) + noise) & ~dropped)
     return jnp.where(jnp.isfinite(x), rounded, x)

@@ -1,0 +1,100 @@
+"""NVFP4's arithmetic: an E4M3 scale for each block under an outer float32 scale, and the Hadamard transform."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_te.quantization import floats
+from jax_te.quantization.blocks import block_amax, for_each_value, padded
+from jax_te.quantization.formats import NumberFormat
+from jax_te.quantization.stochastic_rounding import hashes_of_values, round_stochastically
+from jax_te.quantization.tensor import QuantizedTensor
+
+_BLOCK_SCALE = jnp.float8_e4m3fn
+_LARGEST_BLOCK_SCALE = float(jnp.finfo(_BLOCK_SCALE).max)
+_FLOAT32 = jnp.finfo(jnp.float32)
+_SIGNS = "+++-+------+-+--"  # Transformer Engine's "random" signs, which are the same in every run
+
+
+def _hadamard_matrix() -> np.ndarray:
+    """Sylvester's matrix, with `_SIGNS` on its rows, scaled to be orthogonal."""
+    size = len(_SIGNS)
+    signs = np.array([1 if sign == "+" else -1 for sign in _SIGNS])
+    sylvester = np.array([[(-1) ** (row & column).bit_count() for column in range(size)] for row in range(size)])
+    return (signs[:, None] * sylvester / np.sqrt(size)).astype(np.float32)
+
+
+def hadamard_transform(x: jax.Array) -> jax.Array:
+    """`x` with each 16 values of its last axis mixed, after zeros have filled that axis up to a multiple of 16.
+
+    The transform is orthogonal, so a product of two such operands is that of the originals. The result has the
+    precision of bfloat16, the one type in which Transformer Engine does this.
+    """
+    matrix = _hadamard_matrix()
+    x = padded(x.astype(jnp.float32), len(matrix))
+    runs = x.reshape(*x.shape[:-1], x.shape[-1] // len(matrix), len(matrix))
+    # A sum and no matrix product, which a GPU would round to TF32 and `explain` would list.
+    mixed = jnp.sum(runs[..., None] * jax.lax.broadcast_to_rank(matrix, runs.ndim + 1), axis=-2)
+    bfloat16 = jnp.finfo(jnp.bfloat16)
+    return jax.lax.reduce_precision(mixed.reshape(x.shape), bfloat16.nexp, bfloat16.nmant)
+
+
+def outer_amax(x: jax.Array, number_format: NumberFormat) -> jax.Array:
+    """The largest magnitude under each outer scale, with the rank of `x`."""
+    if number_format.outer_scale_per_row:
+        return floats.amax(x, axis=-1)[..., None]
+    return floats.amax(x).reshape((1,) * x.ndim)
+
+
+@functools.partial(jax.jit, static_argnames="number_format")
+def quantize_in_two_levels(
+    x: jax.Array, number_format: NumberFormat, amax: jax.Array, seed: jax.Array | None = None
+) -> QuantizedTensor:
+    """Quantize `x`, with blocks along its last axis. The result's `scale_inv` is the product of both levels.
+
+    Args:
+      x: The array.
+      number_format: What it becomes.
+      amax: The largest magnitude under each outer scale, such as `outer_amax` gives.
+      seed: What the random bits of stochastic rounding depend on, beside `x`.
+    """
+    block = number_format.block
+    assert block is not None
+    scale, scale_inv = _scales(block_amax(x, block), amax, number_format.largest)
+    scaled = floats.multiply(x, for_each_value(scale, block, x.shape))
+    scaled = jnp.clip(scaled, -number_format.largest, number_format.largest)
+    if number_format.rounds_stochastically:
+        scaled = round_stochastically(scaled, hashes_of_values(x, seed), number_format.dtype)
+    else:
+        scaled = _round_to_nearest(scaled, number_format.dtype)
+    # E2M1 has no NaN, so the block's scale carries it.
+    has_nan = block_amax(jnp.isnan(x).astype(jnp.float32), block) > 0
+    return QuantizedTensor(scaled.astype(number_format.dtype), jnp.where(has_nan, jnp.nan, scale_inv), block)
+
+
+def _round_to_nearest(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    """The nearest value of `dtype`, in float32. XLA's own conversion to E2M1 rounds twice, by way of float16."""
+    target = jnp.finfo(dtype)
+    subnormal = jnp.round(x / float(target.smallest_subnormal)) * float(target.smallest_subnormal)
+    normal = jax.lax.reduce_precision(x, _FLOAT32.nexp, target.nmant)
+    return jnp.where(jnp.abs(x) < float(target.smallest_normal), subnormal, normal)
+
+
+def _scales(of_blocks: jax.Array, amax: jax.Array, largest: float) -> tuple[jax.Array, jax.Array]:
+    """Each block's scale and its inverse, from the blocks' amaxes. The order of operations is Transformer Engine's."""
+    outer = _finite_quotient(_LARGEST_BLOCK_SCALE * largest, amax)
+    outer = jnp.where(floats.is_positive_and_finite(amax), outer, 1.0)
+    outer_inv = floats.divide(1.0, outer)
+    inner_inv = jnp.minimum(of_blocks * (outer * (1 / largest)), _LARGEST_BLOCK_SCALE).astype(_BLOCK_SCALE)
+    # Without the barrier XLA may cancel the rounding to E4M3 against this widening.
+    inner_inv = jax.lax.optimization_barrier(inner_inv).astype(jnp.float32)
+    scale_inv = floats.multiply(outer_inv, inner_inv)
+    # A block that is too small for an E4M3 scale becomes zeros.
+    is_kept = floats.is_positive_and_finite(scale_inv)
+    return jnp.where(is_kept, _finite_quotient(1.0, scale_inv), 0.0), jnp.where(is_kept, scale_inv, outer_inv)
+
+
+def _finite_quotient(numerator: float, denominator: jax.Array) -> jax.Array:
+    return jnp.minimum(floats.divide(numerator, denominator), float(_FLOAT32.max))
