@@ -5,10 +5,8 @@ import jax.numpy as jnp
 import pytest
 from flax import nnx
 
-import jax_te as te
 import jax_te.nnx as tenn
-
-RECIPES = [te.DelayedScaling, te.Float8CurrentScaling, te.Float8BlockScaling, te.Float8RowScaling, te.MXFP8BlockScaling]
+from jax_te.recipes import RECIPES
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

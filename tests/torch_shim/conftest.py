@@ -42,6 +42,7 @@ def te_recipes(install):
     class Format(enum.Enum):
         E4M3 = _FormatHelper(448, 448)
         HYBRID = _FormatHelper(448, 57344)
+        E2M1 = _FormatHelper(6, 6)
 
     @dataclasses.dataclass
     class MMParams:
@@ -51,6 +52,9 @@ def te_recipes(install):
     class QParams:
         power_2_scale: bool = False
         amax_epsilon: float = 0.0
+        random_hadamard_transform: bool = False
+        stochastic_rounding: bool = False
+        fp4_2d_quantization: bool = False
 
     @dataclasses.dataclass
     class DelayedScaling:
@@ -70,8 +74,19 @@ def te_recipes(install):
         fp8_gemm_fprop: MMParams = dataclasses.field(default_factory=lambda: MMParams(False))
         fp8_quant_fwd_inp = fp8_quant_fwd_weight = fp8_quant_bwd_grad = QParams()
 
+    @dataclasses.dataclass
     class NVFP4BlockScaling:
-        pass
+        disable_rht: bool = False
+        disable_stochastic_rounding: bool = False
+        disable_2d_quantization: bool = False
+        fp4_format: Format = Format.E2M1
+        fp8_format: Format = Format.E4M3
+
+        def __post_init__(self):
+            mixes, is_random = not self.disable_rht, not self.disable_stochastic_rounding
+            self.fp4_quant_fwd_inp = QParams(random_hadamard_transform=mixes)
+            self.fp4_quant_fwd_weight = QParams(fp4_2d_quantization=not self.disable_2d_quantization)
+            self.fp4_quant_bwd_grad = QParams(random_hadamard_transform=mixes, stochastic_rounding=is_random)
 
     return install(
         RECIPES, _FormatHelper, Format, MMParams, QParams, DelayedScaling, Float8CurrentScaling, NVFP4BlockScaling

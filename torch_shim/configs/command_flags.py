@@ -9,16 +9,26 @@ from torch_shim.configs import fp8_names
 from torch_shim.configs.shell.values import FP8_FLAG, GAP, Argument, Risk, Unknown
 from torch_shim.formats import config
 
-# TE reads the first two when it is imported, whichever trainer runs it.
+# TE reads these when it is imported, whichever trainer runs it.
 POWER_2_SCALES = "NVTE_FP8_CURRENT_SCALING_POWER_2_SCALES"
 FP32_SCALES = "NVTE_FP8_BLOCK_SCALING_FP32_SCALES"
-TRAINERS_VARIABLE = re.compile(rf"{POWER_2_SCALES}|{FP32_SCALES}|ACCELERATE_(MIXED_PRECISION|FP8_\w+)")
+# These too, as the defaults of its NVFP4 recipe's fields.
+NVFP4_VARIABLES = {
+    "NVTE_NVFP4_DISABLE_RHT": "disable_rht",
+    "NVTE_NVFP4_DISABLE_STOCHASTIC_ROUNDING": "disable_stochastic_rounding",
+    "NVTE_NVFP4_DISABLE_2D_QUANTIZATION": "disable_2d_quantization",
+    "NVTE_NVFP4_ROW_SCALED_ACTIVATION": "row_scaled_activation",
+    "NVTE_NVFP4_4OVER6": "nvfp4_4over6",
+}
+TRAINERS_VARIABLE = re.compile(
+    "|".join([POWER_2_SCALES, FP32_SCALES, *NVFP4_VARIABLES, r"ACCELERATE_(MIXED_PRECISION|FP8_\w+)"])
+)
 FILE_FLAG = re.compile(r"config(_(file|name|path))?|yaml_cfg|cn|(te_precision|kitchen)_config_file")
 
 _FLAG = re.compile(r"--(?P<name>[\w.-]+)(?:=(?P<value>.*))?", re.DOTALL)
 _OVERRIDE = re.compile(r"\+{0,2}(?P<name>[A-Za-z_][\w.]*)=(?P<value>.*)", re.DOTALL)
 _TRAINING_FLAGS = {"bf16", "fp16", "tensor_model_parallel_size", "num_layers", "micro_batch_size", "transformer_impl"}
-_SWITCH = re.compile(r"bf16|fp16|no_fp8.*|fp8_(hybrid|e4m3|param_gather|use_autocast.*)")
+_SWITCH = re.compile(r"bf16|fp16|no_fp8.*|fp4_param_gather|fp8_(hybrid|e4m3|param_gather|use_autocast.*)")
 # The flags whose names show that a value follows. After any other flag, an unknown word may be more flags.
 _TAKES_A_VALUE = re.compile(
     r"(?!(no|use|is|enable|disable|allow|auto|legacy|override|freeze|export|exit_on|biencoder)_)(\w*_)?"

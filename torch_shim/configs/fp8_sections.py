@@ -28,6 +28,7 @@ _PRESETS: dict[str | None, Section] = {
     "fp8_current_scaling": {"fp8": "hybrid", "fp8_recipe": "tensorwise", "first_last_layers_bf16": True},
     "fp8_subchannel_scaling": {"fp8": "hybrid", "fp8_recipe": "blockwise"},
     "mxfp8": {"fp8": "e4m3", "fp8_recipe": "mxfp8"},
+    "nvfp4": {"fp8": None, "fp4": "e2m1", "fp4_recipe": "nvfp4"},
 }
 
 # The keys that shape a recipe, wherever they stand.
@@ -90,7 +91,11 @@ def _without(ignore: Collection[str], place: str, section: Section) -> Section:
 
 
 def _has_switch(section: Section) -> bool:
-    return bool(section.keys() & _SWITCHES or section.get("fp4") or section.get("fp4_format"))
+    return bool(section.keys() & _SWITCHES) or _asks_for_fp4(section)
+
+
+def _asks_for_fp4(section: Section) -> bool:
+    return bool(section.get("fp4") or section.get("fp4_format"))
 
 
 def _expand_presets(sections: Sections) -> None:
@@ -109,7 +114,8 @@ def _expand_presets(sections: Sections) -> None:
 def _deciding_sections(sections: Sections) -> Sections:
     """The sections that turn FP8 on or off. If one that is applied last turns it on, the others do not count."""
     switched = {place: section for place, section in sections.items() if _has_switch(section)}
-    last = {place: section for place, section in switched.items() if _OVERRIDING.search(place) and section.get("fp8")}
+    on = {place: section for place, section in switched.items() if section.get("fp8") or _asks_for_fp4(section)}
+    last = {place: section for place, section in on.items() if _OVERRIDING.search(place)}
     return last or switched
 
 
@@ -121,10 +127,10 @@ def _recipe_of_section(
     recipe = from_megatron(section, ignore)
     if recipe is None:
         return None
-    for key in RECIPE_KEYS:
+    for key in (*RECIPE_KEYS, "fp4_recipe") if _asks_for_fp4(section) else RECIPE_KEYS:
         if joined(place, key) in sections:
             raise ValueError(f"{key} is a mapping. Write its value there as one word or number.")
-    if place.endswith("mixed_precision") and "fp8_recipe" not in section:
+    if place.endswith("mixed_precision") and "fp8_recipe" not in section and not _asks_for_fp4(section):
         raise ValueError(f"{place} has no fp8_recipe, whose default differs between releases. Add the run's.")
     if has_unseen_base:
         _check_is_whole(place, section, recipe, ignore)

@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping
 
 import jax_te as te
 from torch_shim.configs import fp8_names, fp8_sections
-from torch_shim.configs.command_flags import FILE_FLAG, FP32_SCALES, POWER_2_SCALES, Flags
+from torch_shim.configs.command_flags import FILE_FLAG, FP32_SCALES, NVFP4_VARIABLES, POWER_2_SCALES, Flags
 from torch_shim.configs.fp8_sections import Section
 from torch_shim.formats import config
-from torch_shim.te import trainers
+from torch_shim.te import recipes, trainers
 
 # `accelerate launch` sets every other variable of Accelerate anew, from its flags or their defaults.
 _KEPT_BY_THE_LAUNCHER = "ACCELERATE_FP8_USE_MXFP8_BLOCK_SCALING"
@@ -37,12 +37,24 @@ def recipe_of(
         return dataclasses.replace(recipe, use_power_2_scales=True)
     if isinstance(recipe, te.Float8BlockScaling) and environment.get(FP32_SCALES) == "1":
         return dataclasses.replace(recipe, use_f32_scales=True)
+    if isinstance(recipe, te.NVFP4BlockScaling):
+        return _nvfp4_under(environment, ignore)
     return recipe
+
+
+def _nvfp4_under(environment: Mapping[str, str], ignore: Collection[str]) -> te.Recipe:
+    """Megatron-LM has no flag for any field of this recipe, so the variables decide them all."""
+    fields: dict[str, object] = {"class": "NVFP4BlockScaling"}
+    for name, field in NVFP4_VARIABLES.items():
+        if name in environment:
+            is_flag = hasattr(te.NVFP4BlockScaling, field)
+            fields[field] = environment[name] == "1" if is_flag else environment[name]
+    return recipes.from_fields(fields, ignore)
 
 
 def depends_on_variables(recipe: te.Recipe | None, flags: Flags) -> bool:
     """Whether variables of TE or Accelerate could have made this recipe another."""
-    if isinstance(recipe, te.Float8CurrentScaling | te.Float8BlockScaling):
+    if isinstance(recipe, te.Float8CurrentScaling | te.Float8BlockScaling | te.NVFP4BlockScaling):
         return True
     names = {name for name, _ in flags.settings}
     is_megatrons = names & {"fp8_format", "fp8_hybrid", "fp8_e4m3"} and "mixed_precision" not in names

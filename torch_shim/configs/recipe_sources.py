@@ -18,7 +18,7 @@ from torch_shim.te import recipes, trainers
 from torch_shim.te.columns import Versions
 
 _DIALECTS = ("te", "megatron", "accelerate")
-_FLAG = re.compile(r"""(?<![\w-])--\w|(?<!\S)\+*[\w.]*(?i:fp8|precision)[\w.]*=|\baccelerate launch\b""")
+_FLAG = re.compile(r"""(?<![\w-])--\w|(?<!\S)\+*[\w.]*(?i:fp[48]|precision)[\w.]*=|\baccelerate launch\b""")
 _LAYER_KEYS = {"module", "recipe", "dtype", "kwargs"}
 _CONFIG_CLASSES = ("Namespace", "Config", "ConfigContainer", "Provider", "Precision", "Arguments")  # their names' ends
 _MAPPING_START = re.compile(r"""\A(\s*(#.*|---.*)\n)*\s*(\{\s*"|["']?[\w.-]+["']?[ \t]*:\s)""")

@@ -14,6 +14,7 @@ from torch_shim.errors import import_extra
 from torch_shim.formats.config import as_flag, as_integer, normalised
 from torch_shim.formats.pickles import Global, Reduce
 from torch_shim.formats.standins import TE_RECIPES, Record, Unlisted
+from torch_shim.te import nvfp4
 
 Fields = dict[str, Any]
 
@@ -21,9 +22,22 @@ _GEMMS = ("fp8_gemm_fprop", "fp8_gemm_dgrad", "fp8_gemm_wgrad")
 _QUANTIZERS = ("fp8_quant_fwd_inp", "fp8_quant_fwd_weight", "fp8_quant_bwd_grad")
 _FUNCTIONS = ("amax_compute_algo", "scaling_factor_compute_algo")
 _FUNCTION = "function "  # starts the description that stands in for one
-_CLASSES = (te.DelayedScaling, te.Float8CurrentScaling, te.Float8BlockScaling, te.MXFP8BlockScaling)
-_TE_CLASSES = (*(cls.__name__ for cls in _CLASSES), "NVFP4BlockScaling", "CustomRecipe")
-FORMAT_LIMITS = {"E4M3": (448, 448), "HYBRID": (448, 57344), "E5M2": (57344, 57344), "E2M1": (6, 6)}
+_CLASSES = (
+    te.DelayedScaling,
+    te.Float8CurrentScaling,
+    te.Float8BlockScaling,
+    te.MXFP8BlockScaling,
+    te.NVFP4BlockScaling,
+)
+_TE_CLASSES = (*(cls.__name__ for cls in _CLASSES), "CustomRecipe")
+_WITHOUT_GEMMS = (te.DelayedScaling, te.MXFP8BlockScaling, te.NVFP4BlockScaling)  # in TE, they have no such fields
+FORMAT_LIMITS = {
+    "E4M3": (448, 448),
+    "HYBRID": (448, 57344),
+    "E5M2": (57344, 57344),
+    "E2M1": (6, 6),
+    "UE5M3": (114688, 114688),
+}
 # TE's fields that ours lack, with the values at which they do nothing.
 _IDLE = {"backward_override": None, "enable_2d_quantization": False, "fp8_dpa": False, "fp8_mha": False}
 
@@ -88,7 +102,7 @@ def from_fields(fields: Mapping[str, Any], ignore: Collection[str] = ()) -> te.R
         warnings.warn(f"interval={interval!r} has no effect, here or in TE's PyTorch side.", stacklevel=2)
     if given.get("backward_override") == "high_precision":
         given |= {"backward_override": None, "override_linear_precision": (False, True, True)}
-    refused = _take_quantizers(given, defaults)
+    refused = nvfp4.take_options(given) if cls is te.NVFP4BlockScaling else _take_quantizers(given, defaults)
     arguments = {}
     for key, value in given.items():
         if key in _IDLE and as_flag(value) is _IDLE[key]:
@@ -169,7 +183,7 @@ def to_fields(recipe: te.Recipe) -> tuple[Fields | None, list[str]]:
             continue
         if key == "override_linear_precision" and value == (False, True, True) and cls is not te.DelayedScaling:
             fields["backward_override"] = "high_precision"
-        elif key == "override_linear_precision" or (key in _GEMMS and cls in (te.DelayedScaling, te.MXFP8BlockScaling)):
+        elif key == "override_linear_precision" or (key in _GEMMS and cls in _WITHOUT_GEMMS):
             if value != field.default:
                 lacking.append(key)
         elif callable(value):
@@ -177,6 +191,8 @@ def to_fields(recipe: te.Recipe) -> tuple[Fields | None, list[str]]:
             lacking.append(key)
         else:
             fields[key] = _plain(value)
+    if cls is te.NVFP4BlockScaling:
+        fields |= nvfp4.implied_fields(fields)
     return fields, lacking
 
 
@@ -205,7 +221,7 @@ def recipe_to_te(recipe: te.Recipe | None) -> Any:
     name = fields.pop("class")
     if not hasattr(module, name):
         raise ValueError(f"The installed Transformer Engine has no {name}. Upgrade it.")
-    fields["fp8_format"] = module.Format[fields["fp8_format"]]
+    fields |= {key: module.Format[value] for key, value in fields.items() if key.endswith("_format")}
     fields |= {key: module.MMParams(**fields[key]) for key in _GEMMS if key in fields}
     cls = getattr(module, name)
     made = cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls) if field.name in fields})

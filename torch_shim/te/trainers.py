@@ -16,6 +16,10 @@ _MEGATRON_CLASSES = {
     "mxfp8": "MXFP8BlockScaling",
 }
 _MEGATRON_DELAYED = {"margin": 0, "amax_history_len": 1, "amax_compute_algo": "most_recent", "interval": 1}
+_MEGATRON_STORAGE = (
+    *("fp8_param", "fp8_params", "fp8_param_gather", "reuse_grad_buf_for_mxfp8_param_ag"),
+    *("fp4_param", "fp4_param_gather"),
+)
 _HIGH_PRECISIONS = ("false", "none", "bf16", "fp16", "fp32")  # YAML reads "no" as false
 _WIZARD_SPELLINGS = {"amax_history_length": "amax_history_len", "amax_compute_algorithm": "amax_compute_algo"}
 
@@ -25,11 +29,10 @@ def _warn(message: str) -> None:
 
 
 def from_megatron(settings: Mapping[str, Any], ignore: Collection[str] = ()) -> te.Recipe | None:
-    """The recipe for Megatron-LM's flags, saved `args` or `TransformerConfig` fields. None if FP8 is off."""
+    """The recipe for Megatron-LM's flags, saved `args` or `TransformerConfig` fields. None if FP8 and FP4 are off."""
     related = re.compile(r"(?i)fp[48]|first[-_]last[-_]layers[-_]bf16|tp[-_]only[-_]amax[-_]red")
     given = normalised({key: value for key, value in settings.items() if related.search(str(key))})
     given = {key: value for key, value in given.items() if key not in ignore}
-    given.pop("fp4_recipe", None)  # has a default, and means nothing without a format
     switch = as_flag(given.pop("fp8", None))  # Megatron-LM's is a format, and NeMo 1's is True or False
     named = (switch, given.pop("fp8_format", None))
     formats = {str(value).lower() for value in named if value and value is not True}
@@ -40,6 +43,11 @@ def from_megatron(settings: Mapping[str, Any], ignore: Collection[str] = ()) -> 
         raise ValueError("FP8 is on, but no format is named. Set fp8_format to hybrid or e4m3.")
     if len(formats) > 1:
         raise ValueError(f"Megatron-LM's settings name several FP8 formats: {sorted(formats)}.")
+    if given.get("fp4") or given.get("fp4_format"):
+        if formats:
+            raise ValueError("Megatron-LM's settings turn on both FP8 and FP4, which it does not allow. Keep one.")
+        return _from_megatrons_fp4(given)
+    given.pop("fp4_recipe", None)  # has a default, and means nothing without a format
     if not formats:
         refuse_settings("Megatron-LM", {key: value for key, value in given.items() if key.startswith("fp4") and value})
         defaults = {f"fp8_{key}": value for key, value in _MEGATRON_DELAYED.items()} | {"fp8_recipe": "delayed"}
@@ -62,12 +70,28 @@ def from_megatron(settings: Mapping[str, Any], ignore: Collection[str] = ()) -> 
     if wgrad is False or no_wgrad:
         _warn("fp8_wgrad=False keeps the weight gradient in high precision here. TE 2 ignores it.")
         fields["override_linear_precision"] = (False, False, True)
-    for key in ("fp8_param", "fp8_params", "fp8_param_gather", "reuse_grad_buf_for_mxfp8_param_ag"):
-        if given.pop(key, None):
-            _warn(f"{key} is about how Megatron-LM stores weights. Trainable weights are in high precision here.")
+    _drop_storage_settings(given)
     known = [f"fp8_{key}" for key in (*_MEGATRON_DELAYED, "format", "recipe", "wgrad")]
     refuse_settings("Megatron-LM", {key: value for key, value in given.items() if value}, known)
     return from_fields(fields, ignore)
+
+
+def _from_megatrons_fp4(given: dict[str, Any]) -> te.Recipe:
+    """Megatron-LM makes TE's NVFP4 recipe with its defaults, whatever its settings for FP8 recipes say."""
+    for key, known in (("fp4", "e2m1"), ("fp4_format", "e2m1"), ("fp4_recipe", "nvfp4")):
+        value = given.pop(key, None)
+        if value and str(value).lower().rpartition(".")[2] != known:
+            raise ValueError(f"Megatron-LM's {key} {value!r} cannot be honoured; only {known} can.")
+    _drop_storage_settings(given)
+    idle = {f"fp8_{key}" for key in (*_MEGATRON_DELAYED, "recipe", "wgrad")} | {"no_fp8_wgrad"}
+    refuse_settings("Megatron-LM", {key: value for key, value in given.items() if value and key not in idle})
+    return te.NVFP4BlockScaling()
+
+
+def _drop_storage_settings(given: dict[str, Any]) -> None:
+    for key in _MEGATRON_STORAGE:
+        if given.pop(key, None):
+            _warn(f"{key} is about how Megatron-LM stores weights. Trainable weights are in high precision here.")
 
 
 def to_megatron(recipe: te.Recipe | None) -> dict[str, Any]:
@@ -76,6 +100,7 @@ def to_megatron(recipe: te.Recipe | None) -> dict[str, Any]:
     kind = next((kind for kind, name in _MEGATRON_CLASSES.items() if name == fields.get("class")), None)
     args = {f"fp8_{key}": fields.get(key, default) for key, default in _MEGATRON_DELAYED.items()}
     args |= {"fp8": kind and fields["fp8_format"].lower(), "fp8_recipe": kind or "delayed", "fp8_wgrad": True}
+    args |= {"fp4": "e2m1" if "fp4_format" in fields else None, "fp4_recipe": "nvfp4"}
     if from_megatron(args) != recipe:
         _warn(
             f"Megatron-LM has no arguments for some settings of {recipe}, so the saved ones give {from_megatron(args)}."

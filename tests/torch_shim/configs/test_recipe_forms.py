@@ -163,7 +163,7 @@ def test_scripts_with_fp8_off(script):
         ({"student": ON, "teacher": {"fp8": "e4m3"}}, "disagree"),
         ({"model": ON, "mixed_precision": {"fp8": None}}, "disagree"),
         ({"mixed_precision": {"fp8": "hybrid"}}, "no fp8_recipe"),
-        ({"mixed_precision": "bf16_with_nvfp4_mixed"}, "preset"),
+        ({"mixed_precision": "bf16_with_mxfp6_mixed"}, "preset"),
         ({"mixed_precision": "fp88"}, "must be no, fp16, bf16 or fp8"),
         ({"model": {"fp8": True}}, "no format"),
         *(({key: "base.yaml", "bf16": True}, "do not say") for key in ("_base_", "extends", "include", "includes")),

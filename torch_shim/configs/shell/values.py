@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 from torch_shim.configs.shell.syntax import Place
 
-FP8_FLAG = re.compile(r"(?i)(?<![\w-])--(?:no-)?(?:fp[48]|mixed[-_]precision)|(?<![\w/])fp8\w*=")
+FP8_FLAG = re.compile(r"(?i)(?<![\w-])--(?:no-)?(?:fp[48]|mixed[-_]precision)|(?<![\w/])fp[48]\w*=")
 GAP = "\N{HORIZONTAL ELLIPSIS}"  # stands for an `Unknown` in the text of an `Argument`
 MAX_TEXT_SIZE = 200_000  # characters in one value or command, counting every option of every choice
 _MAX_READINGS = 2_000

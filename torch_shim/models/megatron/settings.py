@@ -98,7 +98,7 @@ _BALANCING = {"aux_loss": "layer", "seq_aux_loss": "sequence"}
 _NOT_OF_THE_RECIPE = (
     *("first_last_layers_bf16", "fp8_output_proj"),  # the config has these
     *("fp8_param_gather", "reuse_grad_buf_for_mxfp8_param_ag", "keep_fp8_transpose_cache", "tp_only_amax_red"),
-    *("keep_fp8_transpose_cache_when_using_custom_fsdp", "moe_router_padding_for_fp8"),
+    *("keep_fp8_transpose_cache_when_using_custom_fsdp", "moe_router_padding_for_fp8", "fp4_param_gather"),
 )
 
 
@@ -260,8 +260,9 @@ def _experts(settings: Settings) -> dict[str, Saved]:
 
 def recipe_of(settings: Settings, ignore: Collection[str]) -> Recipe | None:
     own = {k: v.name if isinstance(v, Unlisted) else v for k, v in settings.items() if k.startswith(("fp8", "fp4"))}
-    if isinstance(member := own.get("fp8_recipe"), Mapping):  # of an enumeration
-        own["fp8_recipe"] = next(iter(member.get("_args_") or ()), member)
+    for key in ("fp8_recipe", "fp4_recipe"):
+        if isinstance(member := own.get(key), Mapping):  # of an enumeration
+            own[key] = next(iter(member.get("_args_") or ()), member)
     try:
         return trainers.from_megatron(own, [*ignore, *_NOT_OF_THE_RECIPE])
     except ValueError as error:
