@@ -19,7 +19,9 @@ BLOCKS = "fp8_blocks"  # in a configuration: the block of each key, where the fi
 _SCALE_SUFFIXES = ("_scale_inv", "_scale")
 _SIDES = (128, 32, 64, 16, 256, 512)
 _USUAL_BLOCKS = [block for side in _SIDES for block in ((side, side), (1, side), (side, 1))]
-_ACTIVATION_SCALE = re.compile(r"(.*?)(?:(?:input|output)_(?:scale|zero_point)|activation_scale|input_scale_ub)")
+_ACTIVATION_SCALE = re.compile(
+    r"(.*?)(?:(?:input|output)_(?:scale|zero_point)|activation_scale|input_(?:scale_ub|global_scale))"
+)
 _CACHE_SCALE = re.compile(r"(^|\.)((q|k|v|kv|prob)_(scale|zero_point)|[kv]_proj\.[kv]_bias)$")
 
 
@@ -40,7 +42,7 @@ def pair_with_scales(
     names = {key: renaming.part_of(name) for key in weights if (name := name_of(key)) is not None}
     keys = {name: key for key, name in names.items()}
     stated = list(dict.fromkeys(_stated_blocks(config)))
-    dtype = DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), DTYPES["bfloat16"])
+    dtype = stated_dtype(config)
     assumed = []
     for key in (key for key in bare if key in names):
         name, marks = names[key]
@@ -57,6 +59,11 @@ def pair_with_scales(
     if assumed:
         notes.append(f"No config.json states the size of the FP8 blocks, so it was assumed: {abridged(assumed)}.")
     return paired
+
+
+def stated_dtype(config: Mapping[str, Saved]) -> np.dtype:
+    """The type that quantized weights stand for, by Hugging Face's config.json."""
+    return DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), DTYPES["bfloat16"])
 
 
 def _paired(data: Tensor, stored: Tensor, suffix: str, blocks: list[Block], dtype: np.dtype) -> Fp8Weight:

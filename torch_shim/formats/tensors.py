@@ -55,6 +55,7 @@ class Origin(TypedDict, total=False):
     scale_suffix: str
     scale_shape: Sequence[int]
     scale_dtype: str
+    was_fp4: bool  # no export packs it again
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -68,6 +68,11 @@ def read_folder(
 
     # Without the settings that describe them, FP8 weights cannot go back as they came.
     can_go_back = settings.get("quantization_config") == stated.get("quantization_config")
+    extras = _extras(checkpoint, {*layout, *copies})
+    if any(weight.origin.get("was_fp4") for weight in stored.values()):  # nor can NVFP4 ones, so their scales go
+        can_go_back = False
+        kept = checkpoint.entries.keys() - published.inference_scales(stored, lambda key: key)
+        extras = {key: tensor for key, tensor in extras.items() if key in kept}
     origin = FolderOrigin(
         spelling=spelling,
         config_text=config_text if settings == stated else as_json(settings),
@@ -75,7 +80,7 @@ def read_folder(
         dtypes={name: weight.dtype for name, weight in weights.items()},
         forms={key: form_of(stored[key]) for key in layout} if can_go_back else {},
         copies=copies,
-        extras=_extras(checkpoint, {*layout, *copies}),
+        extras=extras,
         states=states,
     )
     recipe = _recipe(checkpoint) if with_recipe else None
