@@ -16,7 +16,7 @@ class QuantizedTensor:
     """An FP8 array with its scales. A kernel that `tenn.freeze_weights` has frozen holds one.
 
     Attributes:
-      data: The FP8 values.
+      data: The FP8 values. Within a product under NVFP4 they have four bits.
       scale_inv: The float32 factors that restore them. It is a scalar if `block` is None. Otherwise it has one entry
         for each block of the last two axes, partial ones included.
       block: The shape of the values that share a scale, or None for the whole tensor.

@@ -49,7 +49,7 @@ def ragged_products(recipe, x, w, dy, sizes):
     return y, *pull_back(dy)
 
 
-@pytest.mark.parametrize("name", ["outliers", "plain", "rows"])
+@pytest.mark.parametrize("name", ["outliers", *(pytest.param(name, marks=exhaustive) for name in ("plain", "rows"))])
 def test_the_recordings(name):
     recipe, operands, results = recorded(name)
     assert_close(products(recipe, *operands), results, ROUNDING)
@@ -83,7 +83,8 @@ def test_each_expert_is_a_tensor_of_its_own(name):
     assert not np.any(ours[2][1])
 
 
-@pytest.mark.parametrize(("rows", "features", "outputs"), [(21, 50, 3), pytest.param(0, 5, 17, marks=exhaustive)])
+@exhaustive
+@pytest.mark.parametrize(("rows", "features", "outputs"), [(21, 50, 3), (0, 5, 17)])
 def test_any_shape_is_as_if_zeros_filled_it_up(rows, features, outputs):
     operands = normal((rows, features), (features, outputs), (rows, outputs))
     shapes = [operand.shape for operand in recorded("outliers")[1]]
