@@ -223,8 +223,8 @@ def test_other_mistakes_are_reported_and_nothing_is_lost(folder, tmp_path):
         torch_shim.load_model("nobody/nothing")
     with pytest.raises(FileExistsError, match="overwrite=True"):
         torch_shim.save_model(model, folder)
-    (folder / "notes.txt").touch()
-    with pytest.raises(FileExistsError, match=r"notes\.txt"):
+    (folder / "optimizer.pt").touch()
+    with pytest.raises(FileExistsError, match=r"optimizer\.pt"):
         torch_shim.save_model(model, folder, overwrite=True)
     with pytest.raises(torch_shim.CheckpointError, match="llama, cannot have rotary_interleaved=True"):
         torch_shim.save_model(tiny(rotary_interleaved=True), tmp_path / "new")

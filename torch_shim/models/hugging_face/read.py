@@ -73,6 +73,11 @@ def read_folder(
 
     # Without the settings that describe them, FP8 weights cannot go back as they came.
     can_go_back = settings.get("quantization_config") == stated.get("quantization_config")
+    extras = _extras(checkpoint, {*layout, *copies, *other_parts})
+    if any(weight.origin.get("was_fp4") for weight in stored.values()):  # nor can NVFP4 ones, so their scales go
+        can_go_back = False
+        kept = checkpoint.entries.keys() - published.inference_scales(stored, lambda key: key)
+        extras = {key: tensor for key, tensor in extras.items() if key in kept}
     origin = FolderOrigin(
         spelling=spelling,
         config_text=config_text if settings == stated else as_json(settings),
@@ -81,7 +86,7 @@ def read_folder(
         forms={key: form_of(stored[key]) for key in layout} if can_go_back else {},
         copies=copies,
         other_parts={key: copied(weight) for key, weight in other_parts.items()},
-        extras=_extras(checkpoint, {*layout, *copies, *other_parts}),
+        extras=extras,
         states=states,
     )
     recipe = _recipe(checkpoint) if with_recipe else None
