@@ -106,7 +106,10 @@ class WeightStates:
     def _latest(self, path: str) -> ScalingState:
         state = self._states[path]
         if state is None:
-            raise ValueError(f"The FP8 state has no entry for the weight {path!r}. Make it anew for this model.")
+            raise ValueError(
+                f"The FP8 state has no entry for the weight {path!r}. `converted.init(params, ...) | state` adds the "
+                "entries that are missing, and keeps the others."
+            )
         if path not in self._refs:
             return state
         scale, history = self._refs[path]

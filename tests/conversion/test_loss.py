@@ -42,6 +42,16 @@ def test_it_equals_the_loss_with_a_state_by_hand():
     assert found[2]["table"].scale[3] != 1
 
 
+def test_a_stored_state_without_the_head_can_be_completed():
+    converted = te.convert(loss, DELAYED)
+    stored = {"body": te.ScalingState.create(DELAYED).update(2.0, 4.0)}
+    with pytest.raises(ValueError, match=r"init\(params, ...\) \| state"):
+        jax.eval_shape(converted, PARAMS, stored, X)
+    completed = converted.init(PARAMS, X) | stored
+    assert completed["body"] is stored["body"]
+    assert jax.jit(converted)(PARAMS, completed, X) == pytest.approx(loss(PARAMS, X), rel=0.05)
+
+
 def test_it_follows_where():
     assert te.convert(loss, CURRENT).coverage(PARAMS, X).fp8_share == 1
     coverage = te.convert(loss, CURRENT, where=lambda path, _: path != "table").coverage(PARAMS, X)
