@@ -49,7 +49,7 @@ def test_a_stored_state_without_the_head_can_be_completed():
         jax.eval_shape(converted, PARAMS, stored, X)
     completed = converted.init(PARAMS, X) | stored
     assert completed["body"] is stored["body"]
-    assert jax.jit(converted)(PARAMS, completed, X) == pytest.approx(loss(PARAMS, X), rel=0.05)
+    assert_close(jax.jit(converted)(PARAMS, completed, X), loss(PARAMS, X), 0.05)
 
 
 def test_it_follows_where():
