@@ -19,6 +19,7 @@ from jax_te.attention.scores import Scoring
 from jax_te.attention.tokens import Tokens
 from jax_te.functional.dropout import check_rate, key_of_shard
 from jax_te.functional.indices import as_array, as_int32, known_or_traced, known_values
+from jax_te.functional.shapes import broadcasts_to
 from jax_te.kernels import table
 
 Shape = tuple[int, ...]
@@ -214,9 +215,9 @@ def _checked_sinks(sinks: ArrayLike, heads: int) -> jax.Array:
 def _like_scores(name: str, array: jax.Array, leading: Shape, shape: ScoresShape) -> jax.Array:
     """`array` with four axes. One that all rows of the batch share keeps a batch of 1."""
     full = (*(leading or (1,)), *shape[1:])
-    sizes = (1,) * (len(full) - array.ndim) + array.shape
-    if len(sizes) != len(full) or any(size not in (1, whole) for size, whole in zip(sizes, full, strict=True)):
+    if not broadcasts_to(array.shape, full):
         raise ValueError(f"{name} must broadcast to [..., heads, q_len, kv_len] = {full}; got {array.shape}.")
+    sizes = (1,) * (len(full) - array.ndim) + array.shape
     if math.prod(sizes[:-3]) == 1:
         return array.reshape(1, *sizes[-3:])
     return jnp.broadcast_to(array, (*leading, *sizes[-3:])).reshape(shape.batch, *sizes[-3:])

@@ -11,6 +11,7 @@ import numpy as np
 
 from jax_te.attention.tokens import Tokens
 from jax_te.backend.primitives import finite_cotangent
+from jax_te.functional.shapes import broadcasts_to
 
 MASK_TYPES = (
     "no_mask",
@@ -195,7 +196,7 @@ def zeros_unless(real: jax.Array | None, x: jax.Array) -> jax.Array:
 
 
 def check_broadcasts(name: str, array: jax.Array, shape: ScoresShape) -> None:
-    if array.ndim != 4 or any(size not in (1, full) for size, full in zip(array.shape, shape, strict=True)):
+    if array.ndim != 4 or not broadcasts_to(array.shape, shape):
         raise ValueError(
             f"{name} must have four axes and broadcast to [batch, heads, q_len, kv_len] = {list(shape)}; "
             f"got {list(array.shape)}."

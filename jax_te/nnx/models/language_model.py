@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jax_te.attention.tokens import checked_segment_ids, longest_sequence
 from jax_te.functional.indices import as_array, as_int32, is_within, known_or_traced, known_values
 from jax_te.functional.sampling import Sampling, check_temperature
+from jax_te.functional.shapes import broadcasts_to
 from jax_te.nnx.arguments import check_choice, check_sizes
 from jax_te.nnx.models import generation, objective
 from jax_te.nnx.models.compiled import call_compiled
@@ -285,8 +286,7 @@ def _checked_integers(name: str, given: ArrayLike) -> Integers:
 
 def _checked_weights(given: ArrayLike, shape: tuple[int, ...]) -> jax.Array | np.ndarray:
     weights = as_array(given)
-    sizes = zip(reversed(weights.shape), reversed(shape), strict=False)
-    if weights.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
+    if not broadcasts_to(weights.shape, shape):
         raise ValueError(f"weights must have the shape of tokens, {shape}, or broadcast to it; got {weights.shape}.")
     return weights
 

@@ -16,6 +16,7 @@ import jax
 
 from torch_shim.errors import CheckpointError
 from torch_shim.formats import output, safetensors_file, torch_save
+from torch_shim.formats.detect import ADAPTER_CONFIG
 from torch_shim.formats.files import open_file, read_json
 from torch_shim.formats.tensors import Tensor
 from torch_shim.models.assembly import wait_for_all
@@ -26,7 +27,7 @@ OPTIMIZER = "optimizer.pt"
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _RECORD = ".jax-te-files.json"
-_READ_WITH_THE_MODEL = {CONFIG, OPTIMIZER, _WEIGHTS, _INDEX, _RECORD, "adapter_config.json", "hf_quant_config.json"}
+_READ_WITH_THE_MODEL = {CONFIG, OPTIMIZER, _WEIGHTS, _INDEX, _RECORD, ADAPTER_CONFIG, "hf_quant_config.json"}
 _SHARD_BYTES = 5 * 10**9
 
 

@@ -24,13 +24,13 @@ from torch_shim.formats.detect import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from torch_shim.formats.files import local_path
 from torch_shim.formats.tensors import Tensor
 from torch_shim.models.assembly import names_of
+from torch_shim.models.families import all_families
 from torch_shim.models.peft.modules import (
     EXPERTS_FIRST,
     EXPERTS_SECOND,
     INNER,
     KEY_PREFIX,
     Module,
-    as_module,
     modules_of,
 )
 from torch_shim.models.peft.save import family_name
@@ -148,7 +148,7 @@ def _fitted_by_product(model: LanguageModel, stored: StoredAdapter) -> dict[str,
     problems = []
     for stored_name, factors in stored.factors.items():
         name = _unwrapped(stored_name, stored)
-        module = modules.get(as_module(family, name))
+        module = modules.get(all_families()[family].in_modules(name))
         if module is None:
             problems.append(f"{name} is no projection of this model's attention or MLPs")
         elif misfits := list(_misfits(name, module, factors, stored.settings)):

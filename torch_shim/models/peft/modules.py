@@ -36,6 +36,7 @@ class Module(NamedTuple):
 
 def modules_of(family: str, config: LanguageModelConfig, fused_experts: bool) -> dict[str, Module]:
     """By name. Embeddings, the head and routers are left out: they are no FP8 layers here, so they take no adapter."""
+    in_modules = all_families()[family].in_modules
     modules = {}
     for key, place in Spelling(family, fused_experts=fused_experts).layout(config).items():
         if not place.name.endswith(".kernel") or place.name.endswith(".router.kernel"):
@@ -43,7 +44,7 @@ def modules_of(family: str, config: LanguageModelConfig, fused_experts: bool) ->
         *experts, inputs, outputs = place.shape
         if place.transposed:
             inputs, outputs = outputs, inputs
-        modules[as_module(family, key.removesuffix(".weight"))] = Module(
+        modules[in_modules(key.removesuffix(".weight"))] = Module(
             product=place.name.removesuffix(".kernel"),
             inputs=inputs,
             start=place.start,
@@ -53,13 +54,6 @@ def modules_of(family: str, config: LanguageModelConfig, fused_experts: bool) ->
             is_conv1d=not place.transposed,
         )
     return modules
-
-
-def as_module(family: str, name: str) -> str:
-    """A name from transformers' files, or from an adapter for transformers 4, as today's modules spell it."""
-    for in_files, in_modules in all_families()[family].renamed_modules.items():
-        name = name.replace(in_files, in_modules)
-    return name
 
 
 def projections_of(family: str, config: LanguageModelConfig) -> dict[str, list[Projection]]:
