@@ -22,12 +22,15 @@ def main(argv=None):
     chats.add_options(parser)
     parser.add_argument("--rank", type=common.positive, default=16, help="of each adapter")
     parser.add_argument("--targets", nargs="+", help="projections, such as q_proj v_proj; without it, all")
+    parser.add_argument("--base", choices=["fp8", "nvfp4"], default="fp8", help="how the frozen weights are stored")
     parser.add_argument("--remat", action="store_true", help="keep only each layer's input for the backward pass")
     options = parser.parse_args(argv)
     folder = common.folder_of(options.model)
     training, held_out = chats.load(options, AutoTokenizer.from_pretrained(folder))
 
-    model = torch_shim.load_model(folder, recipe=common.RECIPES[options.recipe], remat=options.remat)
+    recipe = common.RECIPES[options.recipe]
+    storage = None if recipe is None else options.base
+    model = torch_shim.load_model(folder, recipe=recipe, freeze_weights=storage, remat=options.remat)
     tenn.add_lora(model, options.rank, options.targets, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, te.adamw(options.learning_rate), wrt=nnx.LoRAParam)
     before = chats.evaluate(model, held_out, options.batch)

@@ -16,7 +16,7 @@ from jax_te.conversion.coverage import listed
 from jax_te.nnx import architecture
 from jax_te.nnx.scaling import WeightScaling, dotted, find_scalings, stacks_of
 from jax_te.nnx.stored_paths import Arrays, arrays_of, map_arrays, scaling_path
-from jax_te.nnx.weights import FrozenWeight, abstract_in_fp8, has_fp8_kernel, own_scaling, selected_layers
+from jax_te.nnx.weights import FrozenWeight, Storage, abstract_frozen, has_fp8_kernel, own_scaling, selected_layers
 from jax_te.recipes import DelayedScaling
 from jax_te.scaling.stacks import Stack
 from jax_te.scaling.state import ScalingState
@@ -120,6 +120,7 @@ def restore(
     states = _states({name: _with_bases_as_stored(name, node, stored.types) for name, node in nodes.items()})
     targets = arrays_of(states)
     found = {path: kind for path, kind in stored.types.items() if path[0] in nodes}
+    found = {path: kind for path, kind in found.items() if path in targets or not _is_second_layout(path, targets)}
     for path in _shared_first_factors(model, targets, found):
         targets[path] = _in_shape(targets[path], found[path].shape)
     wanted = {path: store.stored_type(target) for path, target in targets.items()}
@@ -205,7 +206,7 @@ def _check_architecture(stored: "Stored", nodes: Nodes, changed_settings: Collec
 
 
 def _with_bases_as_stored(name: str, node: nnx.Pytree, stored: Types) -> nnx.Pytree:
-    """`node`, or a copy with room for the kernels under adapters that the run stores as FP8."""
+    """`node`, or a copy with room for the kernels under adapters that the run stores as FP8 or NVFP4."""
     if not isinstance(node, nnx.Module) or not nnx.state(node, FrozenWeight, graph=True):
         return node
     copy = nnx.clone(node, graph=True)
@@ -213,8 +214,14 @@ def _with_bases_as_stored(name: str, node: nnx.Pytree, stored: Types) -> nnx.Pyt
         kernel = (name, *filter(None, path.split(".")), "kernel")
         is_plain_base = isinstance(layer.kernel, FrozenWeight) and not has_fp8_kernel(layer)
         if is_plain_base and (*kernel, "data") in stored and own_scaling(layer).recipe is not None:
-            layer.kernel.set_value(abstract_in_fp8(layer, keep_transposed=(*kernel, "transposed_data") in stored))
+            storage: Storage = "nvfp4" if (*kernel, "block_scales") in stored else "fp8"
+            layer.kernel.set_value(abstract_frozen(layer, storage))
     return copy
+
+
+def _is_second_layout(path: TreePath, targets: Arrays) -> bool:
+    """Whether a stored array only repeats a frozen kernel, which a model need not keep twice."""
+    return path[-1] == "transposed_data" and (*path[:-1], "data") in targets
 
 
 def _shared_first_factors(model: nnx.Module, targets: Arrays, found: Types) -> list[TreePath]:

@@ -25,7 +25,6 @@ from jax_te.nnx.weights import (
     KernelLayer,
     Where,
     check_ties,
-    in_both_layouts,
     own_scaling,
     replace_kernels,
     selected_layers,
@@ -63,7 +62,8 @@ def add_lora(
       use_rslora: Divide `alpha` by the root of the rank instead.
       where: Takes a layer's dotted path and the layer; returns whether it may get an adapter. The default is all.
       freeze_weights: Make those layers' kernels `FrozenWeight`s, which get no gradient. With False they stay
-        parameters. Their values stay either way.
+        parameters. Their values stay either way. For a base of one byte or less a weight, call
+        `tenn.freeze_weights` first, or load the model with `freeze_weights=`.
       param_dtype: The adapters' type.
       rngs: For `lora_a`.
 
@@ -165,10 +165,7 @@ def _warn_of_own_products(model: nnx.Module, where: Where | None) -> None:
 
 
 def _frozen_kernel(layer: KernelLayer) -> nnx.Variable:
-    weight = layer.kernel.get_value()
-    if isinstance(weight, QuantizedTensor):  # training reads it in both of Hopper's layouts
-        weight = in_both_layouts(layer, weight)
-    return with_metadata_of(layer, FrozenWeight(weight))
+    return with_metadata_of(layer, FrozenWeight(layer.kernel.get_value()))
 
 
 def disable_lora() -> contextlib.AbstractContextManager[None]:
@@ -196,7 +193,7 @@ def disable_lora() -> contextlib.AbstractContextManager[None]:
 def merge_lora(model: nnx.Module) -> None:
     """Add each adapter of `add_lora` to its kernel, in place. The kernel becomes a parameter again.
 
-    It keeps its type, and an FP8 kernel takes that from which it was frozen. The model can then be trained whole,
+    It keeps its type, and a rounded kernel takes that from which it was frozen. The model can then be trained whole,
     frozen anew, or exported. Build any optimizer afterwards.
 
     Args:

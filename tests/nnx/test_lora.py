@@ -117,17 +117,28 @@ def test_a_model_that_was_published_in_fp8_is_saved_unchanged_after_an_untrained
     assert_same_bits(tensors_in(tmp_path / "b"), tensors_in(tmp_path / "a"))
 
 
-def test_a_run_whose_base_is_stored_as_fp8_restores_after_add_lora_alone(tmp_path):
-    def build(in_fp8):
-        layer = tenn.Linear(16, 8, recipe=CURRENT, rngs=nnx.Rngs(int(in_fp8)))
-        if in_fp8:
-            tenn.freeze_weights(layer)
-        tenn.add_lora(layer, 2, rngs=nnx.Rngs(int(in_fp8)))
+@pytest.mark.parametrize("storage", ["fp8", "nvfp4"])
+def test_a_run_whose_base_is_stored_rounded_restores_after_add_lora_alone(storage, tmp_path):
+    def build(is_rounded):
+        layer = tenn.Linear(16, 8, recipe=CURRENT, rngs=nnx.Rngs(int(is_rounded)))
+        if is_rounded:
+            tenn.freeze_weights(layer, storage=storage)
+        tenn.add_lora(layer, 2, rngs=nnx.Rngs(int(is_rounded)))
         return layer
 
-    tenn.save(tmp_path, 1, saved := build(in_fp8=True))
-    tenn.restore(tmp_path, restored := build(in_fp8=False))
+    tenn.save(tmp_path, 1, saved := build(is_rounded=True))
+    tenn.restore(tmp_path, restored := build(is_rounded=False))
     assert_same_bits(nnx.state(restored), nnx.state(saved))
+
+
+def test_a_run_that_stores_both_layouts_restores_into_one(tmp_path):
+    saved, restored = (tenn.Linear(16, 8, recipe=CURRENT, rngs=nnx.Rngs(seed)) for seed in (0, 1))
+    tenn.freeze_weights(saved, keep_transposed=True)
+    tenn.freeze_weights(restored)
+    tenn.save(tmp_path, 1, saved)
+    tenn.restore(tmp_path, restored)
+    assert restored.kernel[...].transposed_data is None
+    assert_same_bits(restored.kernel[...].data, saved.kernel[...].data)
 
 
 @pytest.mark.parametrize("recipe", [CURRENT, te.Float8BlockScaling()], ids=repr)
@@ -149,7 +160,7 @@ def test_a_weight_that_is_kept_transposed_is_never_transposed(recipe):
 def test_adapters_on_a_sharded_kernel(axis_type):
     def build():
         layer = tenn.Linear(16, 8, recipe=CURRENT, kernel_metadata={"out_sharding": ("model", None)}, rngs=nnx.Rngs(0))
-        tenn.freeze_weights(layer)
+        tenn.freeze_weights(layer, keep_transposed=True)
         tenn.add_lora(layer, 2, rngs=nnx.Rngs(1))
         return layer
 

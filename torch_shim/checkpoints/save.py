@@ -14,6 +14,7 @@ from flax import nnx
 import jax_te as te
 from jax_te.checkpoints.stored_format import PathLike
 from jax_te.nnx.scaling import find_scalings
+from jax_te.quantization.packed import PackedTensor
 from jax_te.quantization.tensor import QuantizedTensor
 from jax_te.scaling.state import COLUMNS
 from torch_shim.checkpoints import convert, renaming
@@ -133,6 +134,9 @@ def _layers(stack: tuple[int, ...]) -> list[tuple[str, int | None]]:
 
 def _weight(slot: Slot) -> LazyWeight:
     value = slot.variable.get_value()
+    if isinstance(value, PackedTensor):  # no format here is written with four bits
+        dtype = np.dtype(getattr(slot.owner, "param_dtype", np.float32))
+        return slot.to_torch(Tensor.computed(value.shape, dtype, lambda: np.asarray(value.dequantize(dtype))))
     if not isinstance(value, QuantizedTensor):
         return slot.to_torch(Tensor.of(value))
     block = value.block and (value.block[1], value.block[0])

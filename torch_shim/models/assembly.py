@@ -14,7 +14,8 @@ from jax_te.nnx.layers.experts import ExpertBias
 from jax_te.nnx.models.config import stacked_layers
 from jax_te.nnx.models.language_model import LanguageModel
 from jax_te.nnx.scaling import Scaling, dotted, find_scalings, follow
-from jax_te.nnx.weights import FrozenWeight
+from jax_te.nnx.weights import Freezing, FrozenWeight, Storage, freezable_layers
+from jax_te.quantization.packed import PackedTensor
 from jax_te.quantization.tensor import QuantizedTensor
 from jax_te.scaling.state import ScalingState
 from torch_shim.checkpoints.loading.fill import from_devices, placed
@@ -23,6 +24,7 @@ from torch_shim.checkpoints.loading.plan import Destination, LoadPlan
 from torch_shim.errors import MismatchError
 from torch_shim.formats.tensors import Shape, Tensor, stack
 from torch_shim.formats.weights import Fp8Weight
+from torch_shim.models.frozen import plan_frozen
 from torch_shim.models.source import ModelOrigin, ModelSource
 
 HEAD_PRODUCT = "head"  # the one product outside the stacks
@@ -72,12 +74,19 @@ def misfits(model: LanguageModel, weights: Mapping[str, Tensor]) -> list[str]:
     return problems
 
 
-def plan_parameters(plan: LoadPlan, model: LanguageModel, weights: Mapping[str, Tensor]) -> None:
-    """Fill an abstract model's parameters, each sharded as its annotation says."""
+def plan_parameters(
+    plan: LoadPlan, model: LanguageModel, weights: Mapping[str, Tensor], storage: Storage | None = None
+) -> None:
+    """Fill an abstract model's parameters, each sharded as its annotation says. `storage` freezes the FP8 layers."""
     if problems := misfits(model, weights):
         plan.problems += problems
         return
+    frozen = {} if storage is None else freezable_layers(model, None, storage)
     for path in _arrays(_parameters(model)):
+        if storage is not None and path[-1] == "kernel" and (layer := frozen.get(dotted(path[:-1]))) is not None:
+            kernels = [weights[name] for name in names_of(model, path)]
+            plan_frozen(plan, layer, Freezing.of(layer, storage), kernels, _on_mesh)
+            continue
         variable = follow(model, path)
         sharding = _on_mesh(*variable.get_metadata("out_sharding", ()))
         plan.fill(Destination(variable, variable.dtype, sharding), tensor_for(model, path, weights))
@@ -108,7 +117,10 @@ def named_parameters(model: LanguageModel, tree: nnx.State | None = None) -> dic
     """The model's parameters, or a `State` of their shape such as Adam's moments. They stay on the devices."""
     named = {}
     for path, array in _arrays(_parameters(model) if tree is None else tree).items():
-        if isinstance(array, QuantizedTensor):
+        if isinstance(array, PackedTensor):
+            layers = (functools.partial(_layer_of, array, index, model.dtype) for index in range(array.shape[0]))
+            tensor = stack([Tensor.computed(array.shape[1:], model.dtype, layer) for layer in layers])
+        elif isinstance(array, QuantizedTensor):
             weight = Fp8Weight(Tensor.of(array.data), Tensor.of(array.scale_inv), array.block, model.dtype)
             tensor = weight.dequantized(model.dtype)
         else:
@@ -131,6 +143,13 @@ def wait_for_all() -> None:
     if jax.process_count() > 1:
         with jax.set_mesh(None):
             multihost_utils.sync_global_devices("save_model")
+
+
+def _layer_of(weight: PackedTensor, index: int, dtype: np.dtype) -> np.ndarray:
+    """The values of one layer, so that a stack is never widened whole."""
+    layer = jax.tree.map(lambda array: from_devices(array).at(index).read(), weight)
+    with jax.set_mesh(None):
+        return np.asarray(jax.jit(PackedTensor.dequantize, static_argnums=1)(layer, dtype))
 
 
 def _is_stacked(path: VariablePath) -> bool:

@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from jax_te.checkpoints.stored_format import PathLike
 from jax_te.nnx.models.config import LanguageModelConfig
 from jax_te.nnx.models.language_model import LanguageModel
+from jax_te.nnx.weights import Storage
 from jax_te.products.dense import FLOAT_TYPES
 from jax_te.recipes import Recipe, check_recipe
 from torch_shim.checkpoints.loading.plan import LoadPlan
@@ -35,6 +36,7 @@ def load_model(
     recipe: Recipe | EllipsisType | None = ...,
     dtype: DTypeLike | None = None,
     param_dtype: DTypeLike | None = jnp.float32,
+    freeze_weights: Storage | None = None,
     ignore: Collection[str] = (),
     **changes: object,
 ) -> LanguageModel:
@@ -51,6 +53,8 @@ def load_model(
       dtype: The type to compute in. The default is the stored one, or bfloat16 in the place of float16.
       param_dtype: The parameters' type. Only float32 keeps the small updates of every optimizer. With bfloat16, which
         halves their memory, train with `te.adamw`.
+      freeze_weights: "fp8" or "nvfp4" rounds the FP8 layers' kernels as `tenn.freeze_weights` does, one layer at a
+        time, for LoRA or inference. The devices never hold more of them in high precision.
       ignore: The names of settings in the checkpoint to go on without, which would otherwise be refused.
       **changes: Fields of `tenn.LanguageModelConfig` to set, such as `remat=True`.
 
@@ -88,7 +92,7 @@ def load_model(
 
     model = nnx.eval_shape(build)
     plan = LoadPlan(ModelMismatchError, waits_on_host=False)
-    plan_parameters(plan, model, source.weights)
+    plan_parameters(plan, model, source.weights, freeze_weights)
     plan_scales(plan, model, source.states)
     plan.commit()
     if jax.tree.leaves(nnx.state(model, nnx.RngState)):  # dropout's streams are all that no checkpoint fills
