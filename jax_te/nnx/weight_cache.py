@@ -28,6 +28,8 @@ from jax_te.nnx.scaling import (
 )
 from jax_te.products.grouped import quantize_experts
 from jax_te.products.product import CachedWeight, Weight, quantize_weight
+from jax_te.quantization.packed import PackedTensor
+from jax_te.quantization.tensor import QuantizedTensor
 from jax_te.scaling.state import ScalingState
 
 Model = TypeVar("Model")
@@ -55,6 +57,35 @@ def attach_caches(model: Model, call: Callable[[Model], object]) -> None:
         if isinstance(layer, nnx.Einsum):
             scaling = layer.einsum_op = _CachedEinsum(scaling, layer.einsum_str)
         scaling.cached = CacheVariable(cached)
+
+
+def attach_forward_copies(model: nnx.Module) -> None:
+    """Put the kernels of our own layers, which are no stacks, into the form that their forward products read.
+
+    A packed kernel stays as it is, because its FP8 form might not fit.
+    """
+    for _, layer in nnx.iter_modules(model):
+        if not isinstance(layer, Linear | GroupedLinear):
+            continue
+        kernel = layer.kernel.get_value()
+        if isinstance(kernel, PackedTensor):
+            continue
+        if isinstance(kernel, QuantizedTensor):
+            layer.kernel.set_value(dataclasses.replace(kernel, transposed_data=kernel.transposed().data))
+            continue
+        quantize = quantize_experts if isinstance(layer, GroupedLinear) else quantize_weight
+        has_copy = attach_forward_copy(layer.scaling, functools.partial(quantize, kernel))
+        if not has_copy and layer.dtype is not None:
+            layer.kernel.set_value(kernel.astype(layer.dtype))
+
+
+def attach_forward_copy(scaling: Scaling, quantize: Callable[[ScalingState], CachedWeight | None]) -> bool:
+    """Give `scaling` the one layout that a forward product reads. It returns False if that product is not FP8."""
+    cached = quantize(scaling.read())
+    if cached is None or not cached.recipe.runs_in_fp8("fprop"):
+        return False
+    scaling.cached = CacheVariable(CachedWeight(dataclasses.replace(cached.operand, rowwise=None), cached.recipe))
+    return True
 
 
 def _can_hold_a_copy(layer: nnx.Module) -> bool:

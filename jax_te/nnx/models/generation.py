@@ -12,6 +12,7 @@ from jax_te.functional.sampling import Sampling
 from jax_te.nnx.layers.cache import KeyValueCache
 from jax_te.nnx.models.config import stacked_layers
 from jax_te.nnx.models.decoder import Decoder
+from jax_te.nnx.models.decoding import for_decoding
 from jax_te.nnx.models.long_rope import Text, run_latest
 from jax_te.nnx.models.stacks import own_copy
 from jax_te.scaling.scope import independent_rows
@@ -60,6 +61,8 @@ def generate(
     """The prompts, each with `count` more tokens. The loop ends early once every row has stopped."""
     batch, length = prompts.shape
     stop_tokens, pad_token = ending
+    last_layer = model.run_layers(prompts, real.astype(jnp.int32), _empty_caches(model, batch, length + count))
+    model, caches = for_decoding(model, last_layer.caches)
 
     def choose(x: jax.Array, progress: _Progress) -> _Progress:
         """Adds each row's next token, given the last layer's output for its latest one."""
@@ -87,7 +90,6 @@ def generate(
     def goes_on(progress: _Progress) -> jax.Array:
         return (progress.done < count) & ~progress.has_stopped.all()
 
-    last_layer = model.run_layers(prompts, real.astype(jnp.int32), _empty_caches(model, batch, length + count))
     last_real = length - 1 - real[:, ::-1].argmax(axis=1)
     x = last_layer.x[jnp.arange(batch), last_real]
     x = jnp.where(real.any(axis=1, keepdims=True), x, jnp.nan)  # a traced mask may leave a row no prompt
@@ -96,7 +98,7 @@ def generate(
         new=jnp.full((batch, count), pad_token, jnp.int32),
         log_probs=jnp.zeros((batch, count), jnp.float32),
         has_stopped=jnp.zeros(batch, bool),
-        caches=last_layer.caches,
+        caches=caches,
     )
     end = jax.lax.while_loop(goes_on, step, choose(x, start))
     tokens = replicated(jnp.concatenate([prompts, end.new], axis=1))  # so that every process can read it

@@ -1,0 +1,67 @@
+"""A model and its caches in the form for many passes over one token, where every copy of a weight would count."""
+
+import contextlib
+import dataclasses
+import functools
+from typing import TypeVar
+
+import jax
+from flax import nnx
+
+from jax_te.backend import devices
+from jax_te.nnx.layers.cache import KeyValueCache
+from jax_te.nnx.models.block import DecoderBlock
+from jax_te.nnx.models.config import layer_kind, stacked_layers
+from jax_te.nnx.models.decoder import Decoder
+from jax_te.nnx.models.stacks import own_copy
+from jax_te.nnx.weight_cache import attach_forward_copies, attach_forward_copy
+from jax_te.products.product import quantize_weight
+from jax_te.scaling.scope import autocast
+
+Stack = TypeVar("Stack", DecoderBlock, KeyValueCache)
+
+
+def for_decoding(model: Decoder, caches: list[KeyValueCache]) -> tuple[Decoder, list[KeyValueCache]]:
+    """A copy of the model whose weights are already cast, and the caches to go with it.
+
+    On one GPU, each layer becomes a stack of its own. A kernel reads and writes whole arrays, so a loop over a stack
+    would copy each weight out of it, and each cache out and in again.
+    """
+    target = devices.target_of(model)
+    if target.is_left_to_xla:  # a sharded product casts its own share of the weight, and gathers that
+        return model, caches
+    model = own_copy(model)
+    if target.compute_capability is not None:
+        model.config = dataclasses.replace(model.config, scan_layers=False)
+        model.stacks = nnx.List(layer for stack in model.stacks for layer in _layers_of(stack))
+        caches = [layer for stack in caches for layer in _layers_of(stack)]
+    for index, layers in enumerate(stacked_layers(model.config)):
+        in_fp8 = layer_kind(model.config, layers[0]).in_fp8
+        with contextlib.nullcontext() if in_fp8 else autocast(enabled=False):
+            model.stacks[index] = _with_cast_weights(model.stacks[index])
+    _cast_head(model)
+    return model, caches
+
+
+def _layers_of(stack: Stack) -> list[Stack]:
+    count = len(jax.tree.leaves(stack)[0])
+    return [jax.tree.map(lambda array, i=index: array[i : i + 1], stack) for index in range(count)]
+
+
+def _with_cast_weights(stack: DecoderBlock) -> DecoderBlock:
+    def of_layer(block: DecoderBlock) -> DecoderBlock:
+        block = own_copy(block)
+        attach_forward_copies(block)
+        return block
+
+    if len(jax.tree.leaves(stack)[0]) > 1:
+        return jax.lax.map(of_layer, stack)
+    block = of_layer(jax.tree.map(lambda array: array[0], stack))
+    return jax.tree.map(lambda array: array[None], block)
+
+
+def _cast_head(model: Decoder) -> None:
+    table = (model.embedding if model.head is None else model.head).embedding
+    scaling = model.head_scaling
+    if scaling is None or not attach_forward_copy(scaling, functools.partial(quantize_weight, table[...].T)):
+        table.set_value(table[...].astype(model.dtype))
