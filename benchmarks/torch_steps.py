@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 
-def _batches(shape):
-    tokens = torch.as_tensor(shape.batches(), device="cuda").long()
+def _batches(shape, device="cuda"):
+    tokens = torch.as_tensor(shape.batches(), device=device).long()
     return itertools.cycle(zip(tokens[..., :-1].contiguous(), tokens[..., 1:].contiguous(), strict=True))
 
 
@@ -103,6 +103,42 @@ def torchao_step(shape, fp8_head):
             for layer in layers:
                 h = layer(h, cos, sin)
             loss = head(h, y)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def peft_step(shape, device):
+    """PEFT's LoRA of rank 16 on every projection, in bfloat16. On a GPU, each layer and the loss are compiled."""
+    import peft
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=shape.vocab, hidden_size=shape.hidden, intermediate_size=shape.ffn, num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads, num_key_value_heads=shape.kv_heads, head_dim=shape.head_dim,
+        tie_word_embeddings=shape.tied, use_cache=False,
+    )  # fmt: skip
+    with torch.device(device):
+        base = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules="all-linear"), autocast_adapter_dtype=False)
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-4, fused=True)
+    batches, backend = _batches(shape, device), torch.nn.attention.SDPBackend.MATH
+
+    def loss_of(h, labels):
+        return F.cross_entropy(base.lm_head(h).flatten(0, 1).float(), labels.flatten())
+
+    if device == "cuda":
+        loss_of, backend = torch.compile(loss_of), torch.nn.attention.SDPBackend.CUDNN_ATTENTION
+        for layer in base.model.layers:
+            layer.compile()
+
+    def step():
+        x, y = next(batches)
+        with torch.nn.attention.sdpa_kernel(backend):
+            loss = loss_of(base.model(x).last_hidden_state, y)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -25,7 +25,8 @@ def forward(op: BoundStep, product: PendingMatmul) -> tuple[jax.Array | None, ja
     with product.label():
         if not isinstance(op.step, Heads):
             return None, _DROPOUT(op, product)
-        saved, qkv = _HEADS(op, product)
+        # The kernel's epilogue takes no addend, such as an adapter's term.
+        saved, qkv = _HEADS(op, product) if product.addend is None else heads_apart(op, product)
     has_angles = op.params[0] is not None
     if saved is None and has_angles:
         saved = matmul.evaluate(product)[:, : op.step.width]  # XLA removes this product unless the angles are trained
@@ -45,8 +46,9 @@ def backward(
     else:
         wide, of_norm = _HEADS_GRADIENT(*operands, request=Request(plain=dy[0].dtype, column_sum=request.column_sum))
         assert wide.plain is not None
-        gradient = cast.forward((), wide.plain, scales, dataclasses.replace(request, column_sum=False))
-        gradient = dataclasses.replace(gradient, column_sum=wide.column_sum)
+        gradient = cast.forward((), wide.plain, scales, dataclasses.replace(request, plain=None, column_sum=False))
+        plain = None if request.plain is None else wide.plain.astype(request.plain)
+        gradient = dataclasses.replace(gradient, plain=plain, column_sum=wide.column_sum)
     of_angles = None
     if op.params[0] is not None:
         (of_angles, *_), _ = _heads_gradients(op, saved, dy)
@@ -72,7 +74,7 @@ def dropout_apart(op: BoundStep, product: PendingMatmul) -> jax.Array:
 def heads_apart(op: BoundStep, product: PendingMatmul) -> tuple[jax.Array | None, QKV]:
     """The input of the heads' norm, if there is one, and Q, K and V."""
     assert isinstance(op.step, Heads)
-    y = matmul.matmul(product.a, product.b, product.bias, dtype=product.dtype, split=product.split)
+    y = matmul.matmul(product.a, product.b, product.bias, product.addend, dtype=product.dtype, split=product.split)
     queries_and_keys, v = jnp.split(y, [op.step.width], axis=1)
     mapped = run_in_float32([op], queries_and_keys).astype(product.dtype)
     q, k = jnp.split(mapped, op.step.widths[:1], axis=1)

@@ -12,9 +12,9 @@ from jax.typing import ArrayLike, DTypeLike
 from opt_einsum.parser import parse_einsum_input
 
 from jax_te.backend import explicit_axes
-from jax_te.backend.labels import label
 from jax_te.backend.tabulation import untabulated
 from jax_te.nnx.scaling import KernelLayer, kernel_axes, stack_shape
+from jax_te.products.low_rank import LowRank, adapter_label
 from jax_te.products.product import Weight, in_high_precision
 
 Labels = Sequence[Hashable]  # one for each axis of an array, as in an einsum
@@ -132,29 +132,25 @@ class Adapter(nnx.Module):
         return self.lora_a.shape[-1] == self.rank
 
     @untabulated
-    def _factors(self) -> tuple[jax.Array, jax.Array]:
+    def factors(self) -> LowRank:
         """For one layer: two factors whose product is the addition to the whole kernel.
 
         The second has each part's `B` in a block of its own. That is cheaper than joining the parts' results.
         """
         b = self.lora_b[...].astype(jnp.float32)
         if self._has_one_a and self.covers_the_kernel:
-            return self.lora_a[...], self._gain_of(0) * b
+            return LowRank(self.lora_a[...], self._gain_of(0) * b)
         blocks = []
         for index, part in enumerate(self.parts):
             _, in_b = self.slices_of(index, 0)
             margins = [(0, 0)] * (b.ndim - 1) + [(part.start, self.columns - part.stop)]
             blocks.append(jnp.pad(self._gain_of(index) * b[..., in_b], margins))
-        return self.lora_a[...], jnp.concatenate(blocks, axis=-2)
+        return LowRank(self.lora_a[...], jnp.concatenate(blocks, axis=-2))
 
     @untabulated
     def _gain_of(self, index: int) -> jax.Array | float:
         gain = self.parts[index].gain
         return jax.lax.stop_gradient(self.gains[...][index]) if gain is None else gain
-
-    @untabulated
-    def after_matmul(self, x: jax.Array, y: jax.Array) -> jax.Array:
-        return self.after_dot_general(x, y, (((x.ndim - 1,), (0,)), ((), ())))
 
     @untabulated
     def after_dot_general(
@@ -175,8 +171,8 @@ class Adapter(nnx.Module):
     @untabulated
     def after_ragged_dot(self, x: jax.Array, y: jax.Array, sizes: ArrayLike | Sequence[int]) -> jax.Array:
         sizes = jnp.asarray(sizes, jnp.int32)
-        a, b = self._factors()
-        with label(left="it is a LoRA adapter"):
+        a, b = self.factors()
+        with adapter_label():
             hidden = jax.lax.ragged_dot(x.astype(y.dtype), a.astype(y.dtype), sizes)
             return y + jax.lax.ragged_dot(hidden, b.astype(y.dtype), sizes)
 
@@ -187,7 +183,7 @@ class Adapter(nnx.Module):
             return jax.lax.map(lambda layer: layer[0].merged_into(layer[1], dtype), (self, kernel))
         of_kernel = range(self._kernel_rank)
         of_a, of_b = self._factor_labels(of_kernel)
-        a, b = self._factors()
+        a, b = self.factors()
         addition = _einsum(a.astype(jnp.float32), of_a, b, of_b, of_kernel, precision="highest")
         base = in_high_precision(kernel, jnp.promote_types(dtype, jnp.float32))
         return jnp.where(addition == 0, base, base + addition).astype(dtype)  # a sum would turn -0 into 0
@@ -209,8 +205,8 @@ class Adapter(nnx.Module):
             hidden = _einsum(x.astype(y.dtype), of_x, a.astype(y.dtype), of_a, of_hidden)
             return _einsum(hidden, of_hidden, b.astype(y.dtype), of_b, of_y)
 
-        arrays = x, *self._factors()
-        with label(left="it is a LoRA adapter"):
+        arrays = x, *self.factors()
+        with adapter_label():
             if explicit_axes.in_use():
                 return y + explicit_axes.run_automatically(run, explicit_axes.spec_of(y), *arrays)
             return y + run(*arrays)

@@ -11,7 +11,9 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_te.backend import devices, explicit_axes, manual_axes
+from jax_te.backend.layout import Layout
 from jax_te.kernels import matmul_output
+from jax_te.kernels.dropout import Dropout
 from jax_te.kernels.hopper import limits
 from jax_te.kernels.steps import AddBias, BoundStep, Step, Steps, run_in_float32
 from jax_te.kernels.table import has_implementation
@@ -39,7 +41,7 @@ class _Chain(NamedTuple):
         for op in sequence:
             if isinstance(op, Product):
                 products.append(op)
-                layers.append(ProductArrays(op.weight))
+                layers.append(ProductArrays(op.weight, adapter=op.adapter))
             elif not layers:
                 first += (op,)
             elif _is_own_bias(op, products[-1], layers[-1]):
@@ -54,8 +56,10 @@ class _Chain(NamedTuple):
         return [self.first, *(layer.after for layer in self.layers)]
 
     @property
-    def has_adapters(self) -> bool:
-        return any(product.adapter for product in self.products)
+    def is_cut_at_adapters(self) -> bool:
+        """Whether it has adapters, and runs under a mesh. Only the rule for one device takes adapters in."""
+        has_adapters = any(product.adapter for product in self.products)
+        return has_adapters and (Layout.current() is not None or explicit_axes.in_use())
 
 
 def _is_own_bias(op: BoundStep, product: Product, layer: ProductArrays) -> bool:
@@ -83,7 +87,7 @@ def fused_dense(
     """
     dtype = jnp.dtype(dtype or x.dtype)
     chain = _Chain.of(sequence)
-    if chain.has_adapters:
+    if chain.is_cut_at_adapters:
         outputs = DenseOutputs(_add(_run_with_adapters(x, sequence, dtype), add), x)
     else:
         modes = tuple(Mode.of(product, x.dtype, dtype) for product in chain.products)
@@ -128,6 +132,8 @@ def _run_by_rule(
 
 def _as_addend(add: jax.Array | None, x: jax.Array, chain: _Chain, dtype: jnp.dtype) -> jax.Array | None:
     """`add`, if the last product's kernel can add it."""
+    if chain.products[-1].adapter:  # its term is the addend, and a sum with a large residual would round it away
+        return None
     last_steps = chain.steps[-1]
     ends_in_kernel = not last_steps or matmul_output.is_output_step(last_steps)
     result_shape = (*x.shape[:-1], chain.products[-1].weight.shape[-1])
@@ -169,7 +175,9 @@ def takes_output_step(
 ) -> bool:
     """Whether this step of `matmul_output` is to end the sequence: for its kernel, or to be cut with its product."""
     chain = _Chain.of(sequence)
-    if not chain.products or chain.steps[-1] or not x.size or chain.has_adapters:
+    if not chain.products or chain.steps[-1] or not x.size or chain.is_cut_at_adapters:
+        return False
+    if chain.products[-1].adapter and isinstance(step, Dropout):  # the epilogue would not drop the adapter's term
         return False
     modes = [Mode.of(product, x.dtype, dtype) for product in chain.products]
     placement = placement_for(x, [*chain.steps[:-1], (BoundStep(step),)], chain.products, modes)
@@ -181,7 +189,7 @@ def takes_output_step(
 
 
 def _run_with_adapters(x: jax.Array, sequence: Sequence[BoundStep | Product], dtype: jnp.dtype) -> jax.Array:
-    """An adapter needs its product's input and result in high precision, so nothing is fused across that product."""
+    """Each adapted product on its own, with its input and its result in high precision."""
     start = 0
     for index, op in enumerate(sequence):
         if not isinstance(op, Product) or op.adapter is None:
@@ -189,7 +197,7 @@ def _run_with_adapters(x: jax.Array, sequence: Sequence[BoundStep | Product], dt
         if index > start:
             x = fused_dense(x, sequence[start:index], dtype)
         y = fused_dense(x, [dataclasses.replace(op, adapter=None)], dtype)
-        x = op.adapter(x, y)
+        x = op.adapter.added_to(y, x)
         start = index + 1
     return fused_dense(x, sequence[start:], dtype)
 
@@ -203,7 +211,8 @@ def _run_plain(x: jax.Array, sequence: Sequence[BoundStep | Product], dtype: jnp
         check_width(x.shape, op.weight)
         calibrate(op, Mode.of(op), x)
         spec = explicit_axes.product_spec(x, op.weight)
-        x = jnp.matmul(x.astype(dtype), in_high_precision(op.weight, dtype), precision=op.precision, out_sharding=spec)
+        y = jnp.matmul(x.astype(dtype), in_high_precision(op.weight, dtype), precision=op.precision, out_sharding=spec)
+        x = y if op.adapter is None else op.adapter.added_to(y, x)
     return x.astype(dtype)
 
 

@@ -1,7 +1,8 @@
 """The two passes of a chain of dense products, and of the steps before, between and after them.
 
 Autodiff passes high-precision values between functions. Within one `custom_vjp`, the steps can instead hand the next
-product its input, and the previous product its gradient, already in FP8.
+product its input, and the previous product its gradient, already in FP8. An adapter reads a high-precision copy that
+the same cast writes, and its term is the addend of its product.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_te.backend import devices
 from jax_te.backend.labels import label
 from jax_te.kernels import cast, matmul_activation, matmul_output
 from jax_te.kernels.matmul import evaluate
@@ -20,6 +22,7 @@ from jax_te.kernels.matmul_output import QKV
 from jax_te.kernels.pending import PendingMatmul
 from jax_te.kernels.steps import Steps, run_in_float32
 from jax_te.products import recompute
+from jax_te.products.low_rank import LowRank
 from jax_te.products.product import (
     Needs,
     Observation,
@@ -57,9 +60,10 @@ class DenseOutputs(NamedTuple):
 class _SavedProduct:
     """What one product leaves for the backward pass, beside its `Residual`."""
 
-    before: jax.Array | None  # the input of the steps that lead to this product, if there are any
+    before: jax.Array | None  # the input of the steps that lead to this product, if there are any or it has an adapter
     layer: ProductArrays  # with its weight only if the backward pass quantizes that again
     recasts_input: bool = dataclasses.field(metadata={"static": True})
+    hidden: jax.Array | None = None  # the input times an adapter's first factor
 
 
 class DenseSaved(NamedTuple):
@@ -128,6 +132,8 @@ class DenseRule(Rule[DenseOperands, DenseOutputs, DenseSaved]):
         check_width(after_steps.shape, layer.weight)
 
         request = mode.request("input", needs, self.dtype)
+        if layer.adapter and steps:
+            request = dataclasses.replace(request, plain=self.dtype)
         previous = self.modes[index - 1] if index else None
         recasts_input = recompute.recasts_input(mode, steps, flow, request, previous)
         if recasts_input:
@@ -142,12 +148,19 @@ class DenseRule(Rule[DenseOperands, DenseOutputs, DenseSaved]):
         with _describe((), "weight"):
             weight = weight_operand(layer.weight, layer.cached, mode.scales(state), request)
 
-        addend = operands.addend if index == len(self.modes) - 1 else None
+        is_last = index == len(self.modes) - 1
+        addend = operands.addend if is_last else None
+        hidden = None
+        if layer.adapter:
+            assert addend is None
+            hidden, addend = layer.adapter.forward(before.astype(self.dtype) if x.plain is None else x.plain)
         flow = mode.multiply("fprop", x, weight, self.dtype, layer.bias, addend)
+        if layer.adapter and not is_last:  # an activation's epilogue takes no addend
+            flow = devices.computed_once(evaluate(flow))
         of_x = mode.observe(state, "input", x.amax, functools.partial(run_in_float32, steps, before))
         of_weight = mode.observe(state, "weight", weight.amax, functools.partial(in_high_precision, layer.weight))
         kept = layer._replace(weight=layer.weight if recasts_weight else None, cached=None)
-        saved = _SavedProduct(before if steps else None, kept, recasts_input)
+        saved = _SavedProduct(before if steps or layer.adapter else None, kept, recasts_input, hidden)
         return flow, Residual.of(mode, x, weight, (of_x, of_weight)), saved
 
     def _last_steps(self, steps: Steps, flow: Flow) -> tuple[jax.Array | None, jax.Array | QKV]:
@@ -203,6 +216,7 @@ class _WayBack:
         self.inputs = [residual.x for residual in residuals]
         self.output_gradients: dict[int, Operand] = {}
         self.step_gradients: dict[int, Steps] = {}
+        self.adapter_gradients: dict[int, LowRank] = {}
         self.observed: dict[int, Observation] = {}
         # The inputs that the forward pass did not keep, and that a wgrad needs.
         self.postponed: dict[int, Recast] = {
@@ -218,6 +232,8 @@ class _WayBack:
         layer = self.saved.products[index].layer
         request = mode.request("grad_output", self.needs[index], self.rule.dtype)
         request = dataclasses.replace(request, column_sum=layer.bias is not None)
+        if layer.adapter and layer.after:
+            request = dataclasses.replace(request, plain=self.rule.dtype)
         with _describe(layer.after, "grad_output"):
             scales = mode.for_gradient(state, self.residuals[index].observations)
             gradient, self.step_gradients[index] = self._through_steps(index, scales, request)
@@ -261,6 +277,7 @@ class _WayBack:
 
     def dgrad(self, index: int) -> None:
         """Make `flow` the gradient of a product's input."""
+        addend = self._through_adapter(index)
         if not self.needs[index].dgrad:
             self.flow = None
             return
@@ -274,7 +291,26 @@ class _WayBack:
                 recast = recompute.recast(mode, self.states[index], "weight")
                 gradient, weight = recompute.after(Operand(gradient.rowwise), recast, (), unquantized)
         dtype = self.rule.dtype if index or self.saved.first else self.rule.input_dtype
-        self.flow = mode.multiply("dgrad", gradient, weight, dtype)
+        self.flow = mode.multiply("dgrad", gradient, weight, dtype, addend=addend)
+        if addend is not None:
+            self.flow = evaluate(self.flow)
+
+    def _through_adapter(self, index: int) -> jax.Array | None:
+        """Work out the gradients of a product's adapter, and return its term in the gradient of the input."""
+        saved = self.saved.products[index]
+        adapter = saved.layer.adapter
+        if adapter is None:
+            return None
+        dy = self.output_gradients[index].plain
+        if dy is None:  # no step follows the product
+            dy = evaluate(self._matrix)
+        of_hidden, term = adapter.backward(dy)
+        assert saved.before is not None and saved.hidden is not None
+        # The input is made again. Without the barrier XLA would keep the forward pass's instead.
+        before, of_hidden = jax.lax.optimization_barrier((saved.before, of_hidden))
+        x = run_in_float32(self.saved.steps_before(index), before).astype(self.rule.dtype)
+        self.adapter_gradients[index] = adapter.gradients(x, saved.hidden, of_hidden, dy)
+        return term
 
     def run_last_dgrad(self) -> None:
         """No kernel fuses with the dgrad of the first product, so it need not be held back."""
@@ -282,12 +318,12 @@ class _WayBack:
             self.flow = evaluate(self._matrix)
 
     def parameter_gradients(self, index: int) -> ProductArrays:
-        """The gradients of a product's weight, of its bias, and of the steps after it."""
+        """The gradients of a product's weight, of its bias, of the steps after it, and of its adapter."""
         bias = self.saved.products[index].layer.bias
         column_sum = self.output_gradients[index].column_sum
         of_bias = None if bias is None or column_sum is None else column_sum.astype(bias.dtype)
         of_weight = self._wgrad(index) if self.needs[index].wgrad else None
-        return ProductArrays(of_weight, of_bias, None, self.step_gradients[index])
+        return ProductArrays(of_weight, of_bias, None, self.step_gradients[index], self.adapter_gradients.get(index))
 
     def _wgrad(self, index: int) -> jax.Array | SideBySide:
         x = self.inputs[index]

@@ -18,6 +18,7 @@ from jax_te.kernels import cast
 from jax_te.kernels.groups import Groups
 from jax_te.kernels.pending import PendingMatmul
 from jax_te.kernels.steps import Append, BoundStep, Steps
+from jax_te.products.low_rank import LowRank
 from jax_te.quantization import floats
 from jax_te.quantization.formats import NumberFormat, Role, format_of
 from jax_te.quantization.operand import Form, Operand, Request
@@ -71,7 +72,7 @@ class Product:
       record: Stores the state after a forward-only calibration, for a framework whose state is mutable.
       precision: For whatever runs in high precision.
       is_parameter: Whether `weight` stays in memory anyway, so that a backward pass can read it at no cost.
-      adapter: From the product's input and result to that result with a low-rank term added.
+      adapter: A low-rank addition to `weight`, which multiplies in high precision.
       spec: The sharding of `weight`, where an annotation gives it.
       ends_a_block: Whether, under tensor parallelism, its input's features are cut, as those of attention's heads are.
     """
@@ -82,7 +83,7 @@ class Product:
     record: Callable[[ScalingState], None] | None = None
     precision: PrecisionLike = None
     is_parameter: bool = False
-    adapter: Callable[[jax.Array, jax.Array], jax.Array] | None = None
+    adapter: LowRank | None = None
     spec: tuple[str | tuple[str, ...] | None, ...] = ()
     ends_a_block: bool = False
 
@@ -94,6 +95,7 @@ class ProductArrays(NamedTuple):
     bias: jax.Array | None = None
     cached: Operand | None = None
     after: Steps = ()
+    adapter: LowRank | None = None
 
 
 class Needs(NamedTuple):

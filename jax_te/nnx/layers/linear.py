@@ -90,16 +90,17 @@ class Linear(nnx.Module):
     @untabulated
     def links(self) -> list[BoundStep | Product]:
         """The product and the bias, in the form that the fuser takes."""
-        adapter = self.scaling.active_adapter and self.scaling.adapter.after_matmul
+        kernel = self.kernel[...]
+        if kernel.ndim != 2:
+            raise ValueError(f"This kernel, {kernel.shape}, is a stack of layers; call it under scan or vmap.")
+        adapter = self.scaling.active_adapter and self.scaling.adapter.factors()
         product = dataclasses.replace(
-            self.scaling.product(self.kernel[...]),
+            self.scaling.product(kernel),
             is_parameter=True,
             adapter=adapter,
             spec=annotation_of(self.kernel)[-2:],  # without the axis of a stack
             ends_a_block=self._ends_a_block,
         )
-        if product.weight.ndim != 2:
-            raise ValueError(f"This kernel, {product.weight.shape}, is a stack of layers; call it under scan or vmap.")
         if self.bias is None:
             return [product]
         return [product, BoundStep(AddBias(), (self.bias[...],))]

@@ -30,7 +30,7 @@ MODELS = {
 
 def equations_in_the_loop(model):
     traced = jax.make_jaxpr(lambda model: model.generate(TOKENS, 3))(model)
-    (loop,) = (each for each in traced.jaxpr.eqns if each.primitive.name == "while")
+    (loop,) = (each for each in equations(traced.jaxpr) if each.primitive.name == "while")
     return list(equations(loop.params["body_jaxpr"].jaxpr))
 
 
