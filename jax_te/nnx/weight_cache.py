@@ -26,6 +26,7 @@ from jax_te.nnx.scaling import (
     scaling_of,
     stack_of,
 )
+from jax_te.products import frozen
 from jax_te.products.grouped import quantize_experts
 from jax_te.products.product import CachedWeight, Weight, quantize_weight
 from jax_te.quantization.packed import PackedTensor
@@ -71,7 +72,7 @@ def attach_forward_copies(model: nnx.Module) -> None:
         if isinstance(kernel, PackedTensor):
             continue
         if isinstance(kernel, QuantizedTensor):
-            layer.kernel.set_value(dataclasses.replace(kernel, transposed_data=kernel.transposed().data))
+            layer.kernel.set_value(dataclasses.replace(kernel, transposed_data=frozen.transposed(kernel).data))
             continue
         quantize = quantize_experts if isinstance(layer, GroupedLinear) else quantize_weight
         has_copy = attach_forward_copy(layer.scaling, functools.partial(quantize, kernel))

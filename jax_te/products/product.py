@@ -18,6 +18,7 @@ from jax_te.kernels import cast
 from jax_te.kernels.groups import Groups
 from jax_te.kernels.pending import PendingMatmul
 from jax_te.kernels.steps import Append, BoundStep, Steps
+from jax_te.products import frozen
 from jax_te.products.low_rank import LowRank
 from jax_te.quantization import floats
 from jax_te.quantization.formats import NumberFormat, Role, format_of
@@ -341,7 +342,7 @@ def weight_operand(
 ) -> Operand:
     """The requested forms of a weight: those that a frozen or `cached` one already has, or else a fresh cast."""
     if isinstance(weight, QuantizedTensor):
-        cached = Operand(dataclasses.replace(weight, transposed_data=None), weight.transposed())
+        cached = Operand(dataclasses.replace(weight, transposed_data=None), frozen.transposed(weight))
     if isinstance(weight, SideBySide):
         return cast.forward((BoundStep(Append(), (weight.right,)),), weight.left, scales, request)
     if cached is None:

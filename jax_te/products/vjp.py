@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from jax_te.backend import devices, manual_axes
 from jax_te.backend.primitives import batched_like, first_order_only
-from jax_te.products import widening
+from jax_te.products import frozen
 from jax_te.products.product import Mode, Needs, Observation
 from jax_te.quantization import floats
 from jax_te.quantization.operand import Operand
@@ -124,7 +124,7 @@ _Kept = tuple[tuple[list[_Packed], Saved, Sequence[ScalingState]], ArrayLike]
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _run(rule: Rule[Operands, Outputs, Saved], operands: Operands, states: Sequence[ScalingState]) -> Outputs:
-    operands, _ = widening.widened(operands)
+    operands, _ = frozen.widened(operands)
     outputs, _, _ = rule.forward(operands, states, [Needs(dgrad=False, wgrad=False)] * len(states))
     return outputs
 
@@ -141,12 +141,12 @@ def _forward(
     primals = custom_vjp_primal_tree_values((operands, states))
     constants = jax.lax.stop_gradient(primals)
     operands, states = constants
-    operands, packed_weights = widening.widened(operands)
+    operands, packed_weights = frozen.widened(operands)
     states = tuple(map(_for_training, rule.modes, states))
     with devices.preferring(rule.modes[0].implementations):
         outputs, residuals, saved = rule.forward(operands, states, list(map(_to_keep, rule.modes, needs)))
     packed = list(map(_pack, rule.modes, states, residuals, needs))
-    packed = widening.narrowed(packed, packed_weights)
+    packed = frozen.narrowed(packed, packed_weights)
     # JAX makes no copy of a residual that it recognizes as an input, as it would for each turn of a scan.
     originals = dict(zip(map(id, jax.tree.leaves(constants)), jax.tree.leaves(primals), strict=True))
     kept = jax.tree.map(lambda leaf: originals.get(id(leaf), leaf), (packed, saved, states))
@@ -173,7 +173,7 @@ def _backward(
     packed, saved, states = jax.lax.stop_gradient(kept)
     given = [leaf for leaf in jax.tree.leaves(cotangents) if not isinstance(leaf, SymbolicZero)]
     cotangents = jax.tree.map(lambda c: c if isinstance(c, SymbolicZero) else jax.lax.stop_gradient(c), cotangents)
-    packed = widening.widened_again(packed, jax.lax.stop_gradient(given))
+    packed = frozen.widened_again(packed, jax.lax.stop_gradient(given))
     residuals, needs = zip(*map(_unpack, packed), strict=True)
     with devices.preferring(rule.modes[0].implementations):
         gradients, observed = rule.backward(saved, residuals, states, needs, cotangents)

@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from jax_te.quantization import floats
@@ -58,11 +59,11 @@ class PackedTensor(QuantizedTensor):
         return self.widened().transposed()
 
     def _under_block_scales(self) -> jax.Array:
-        """The float32 values without the outer factor. Repeats and arithmetic alone let XLA make this one pass."""
-        is_odd = jax.lax.broadcasted_iota(jnp.int32, self.shape, self.ndim - 2) % 2 == 1
-        pairs = jnp.repeat(self.data, 2, axis=-2)
-        values = _values_of(jnp.where(is_odd, pairs >> 4, pairs & 15))
-        return values * jnp.repeat(self.block_scales.astype(jnp.float32), BLOCK, axis=-2)
+        """The float32 values without the outer factor. Broadcasts and arithmetic alone let XLA make this one pass."""
+        shifts = jax.lax.broadcast_to_rank(np.array([[0], [4]], np.uint8), self.ndim + 1)
+        codes = (self.data[..., None, :] >> shifts) & 15
+        values = _values_of(codes).reshape(*self.block_scales.shape[:-1], BLOCK, self.shape[-1])
+        return (values * self.block_scales[..., None, :].astype(jnp.float32)).reshape(self.shape)
 
 
 def _values_of(codes: jax.Array) -> jax.Array:

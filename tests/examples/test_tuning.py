@@ -92,9 +92,10 @@ def test_lora_resumes_and_ends_in_a_folder_that_peft_loads(script, folder, tmp_p
     def run(name, steps):
         return script("lora").main([str(tmp_path / name), "--steps", str(steps), *on_chats(folder)])
 
-    assert run("parts", 5) + run("parts", 12) == run("whole", 12)
+    whole = run("whole", 12)
     before, after = held_out_losses(capsys)
     assert after < 0.7 * before
+    assert run("parts", 5) + run("parts", 12) == whole
     tokens = np.arange(12)[None]
     ours = torch_shim.load_model(folder)
     torch_shim.load_adapter(ours, tmp_path / "parts" / "adapter")

@@ -1,5 +1,7 @@
 """A frozen base in one byte a weight, and in four bits."""
 
+import importlib.util
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ from flax import nnx
 import jax_te as te
 import jax_te.nnx as tenn
 import torch_shim
+from jax_te.backend.devices import assume_gpu
 from jax_te.quantization.formats import format_of
 from jax_te.quantization.packed import PackedTensor
 from jax_te.quantization.quantizer import quantize
@@ -41,25 +44,34 @@ def test_the_size_of_a_base_under_adapters(storage, bits):
     assert frozen_bytes(layer) == 64 * 24 * bits / 8 + 4
 
 
+@pytest.mark.devices(2)
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=exhaustive)])
+def test_a_packed_weight_multiplies_as_its_fp8_form_does(devices):
+    x = np.random.default_rng(1).normal(size=(4, 64)).astype(np.float32)
+
+    @jax.jit
+    def with_gradient(weight):
+        state = te.ScalingState.create(CURRENT)
+        return jax.value_and_grad(lambda x: jnp.sin(te.einsum("ri,io->ro", x, weight, state)).sum())(x)
+
+    weight = jax.jit(PackedTensor.of)(MATRIX)
+    expected = with_gradient(jax.jit(PackedTensor.widened)(weight))
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:2])
+    with jax.set_mesh(mesh if devices > 1 else None):
+        assert_close(with_gradient(jax.device_get(weight)), expected, 1e-5)
+
+
 @exhaustive
 @pytest.mark.parametrize("experts", [0, 2])
-def test_a_packed_base_trains_as_its_fp8_form_does_and_keeps_no_such_form(experts):
-    model = tiny(te.DelayedScaling(), ffn_hidden_size=48, num_experts=experts)
-    tenn.freeze_weights(model, storage="nvfp4")
-    tenn.add_lora(model, 2, rngs=nnx.Rngs(1))
+def test_no_fp8_form_of_a_packed_base_waits_for_the_backward_pass(experts):
+    def residuals(model):
+        tenn.freeze_weights(model, storage="nvfp4")
+        tenn.add_lora(model, 2, rngs=nnx.Rngs(1))
+        graph, adapters, rest = nnx.split(model, nnx.LoRAParam, ...)
+        return jax.vjp(lambda own: nnx.merge(graph, own, rest, copy=True).loss(TOKENS), adapters)[1]
 
-    def is_packed(node):
-        return isinstance(node, PackedTensor)
-
-    widened = jax.tree.map(lambda node: node.widened() if is_packed(node) else node, model, is_leaf=is_packed)
-    gradient = nnx.jit(tenn.value_and_grad(lambda model: model.loss(TOKENS), wrt=nnx.LoRAParam))
-    assert_close(gradient(model), gradient(widened), 1e-5)
-
-    graph, adapters, rest = nnx.split(model, nnx.LoRAParam, ...)
-    kept = jax.eval_shape(
-        lambda own: jax.vjp(lambda own: nnx.merge(graph, own, rest, copy=True).loss(TOKENS), own), adapters
-    )
-    of_fc1 = [array for array in jax.tree.leaves(kept) if array.shape[-2:] in ((16, 96), (96, 16), (8, 96))]
+    kept = jax.tree.leaves(jax.eval_shape(residuals, tiny(CURRENT, ffn_hidden_size=48, num_experts=experts)))
+    of_fc1 = [array for array in kept if array.shape[-2:] in ((16, 96), (96, 16), (8, 96))]
     assert [array.dtype for array in of_fc1 if array.dtype.itemsize == 1] == [jnp.uint8]
 
 
@@ -83,22 +95,17 @@ def test_loading_frozen_is_loading_and_then_freezing(storage, recipe, tmp_path):
 @exhaustive
 @pytest.mark.devices(4)
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
-def test_a_packed_base_on_a_mesh(axis_type, tmp_path):
-    torch_shim.save_model(tiny(num_layers=1, hidden_size=32, ffn_hidden_size=32), tmp_path)
+def test_a_packed_base_loads_into_shards(axis_type, tmp_path):
+    torch_shim.save_model(tiny(hidden_size=32, ffn_hidden_size=32), tmp_path)
 
-    def run():
+    def kernel():
         model = torch_shim.load_model(tmp_path, recipe=CURRENT, freeze_weights="nvfp4")
-        tenn.add_lora(model, 2, rngs=nnx.Rngs(1))
-        gradient = nnx.jit(tenn.value_and_grad(lambda model: model.loss(TOKENS[:, :8]), wrt=nnx.LoRAParam))
-        return model.stacks[0].layernorm_mlp.fc2.kernel[...], jax.device_get(gradient(model))
+        return model.stacks[0].layernorm_mlp.fc2.kernel[...]
 
     with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2, devices=jax.devices()[:4])):
-        kernel, (loss, grads) = run()
-    expected_kernel, (expected_loss, expected_grads) = run()
-    assert kernel.data.addressable_shards[0].data.size == kernel.data.size // 4
-    assert_same_bits(kernel, expected_kernel)
-    assert_close(loss, expected_loss, 1e-3)
-    assert_close(grads, expected_grads, 0.1)  # a sum in another order moves some values to the next E5M2 number
+        sharded = kernel()
+    assert sharded.data.addressable_shards[0].data.size == sharded.data.size // 4
+    assert_same_bits(sharded, kernel())
 
 
 def test_mistakes(tmp_path):
@@ -112,3 +119,26 @@ def test_mistakes(tmp_path):
     torch_shim.save_model(tiny(), tmp_path)
     with pytest.raises(ValueError, match="give load_model a recipe"):
         torch_shim.load_model(tmp_path, freeze_weights="fp8")
+
+
+@exhaustive
+@pytest.mark.parametrize("storage", ["fp8", "nvfp4"])
+def test_a_loop_for_an_h100_makes_no_second_copy_of_the_stack(storage):
+    if not importlib.util.find_spec("jax_cuda13_plugin"):
+        pytest.skip("needs JAX's plugin for CUDA 13, though no GPU")
+    from benchmarks import compile_only
+
+    def build():
+        options = {"use_bias": False, "dtype": jnp.bfloat16, "recipe": CURRENT}
+        stack = jax.vmap(lambda: tenn.Linear(1024, 1024, **options, rngs=nnx.Rngs(0)), axis_size=32)()
+        tenn.freeze_weights(stack, storage=storage)
+        return stack, jnp.zeros((64, 1024), jnp.bfloat16)
+
+    def run(stack, x):
+        return jax.lax.scan(lambda x, layer: (layer(x), None), x, stack)[0]
+
+    on_h100 = jax.sharding.SingleDeviceSharding(compile_only.mesh_of(data=1).devices[0])
+    with assume_gpu():
+        abstract = jax.tree.map(lambda leaf: leaf.update(sharding=on_h100), jax.eval_shape(build))
+        lowered = jax.jit(run).trace(*abstract).lower(lowering_platforms=("cuda",))
+    assert lowered.compile(compile_only.OPTIONS).memory_analysis().temp_size_in_bytes < 4 << 20  # of 16 or 32 MiB

@@ -27,11 +27,11 @@ def for_decoding(model: Decoder, caches: list[KeyValueCache]) -> tuple[Decoder, 
     On one GPU, each layer becomes a stack of its own. A kernel reads and writes whole arrays, so a loop over a stack
     would copy each weight out of it, and each cache out and in again.
     """
-    target = devices.target_of(model)
-    if target.is_left_to_xla:  # a sharded product casts its own share of the weight, and gathers that
+    meshes = jax.sharding.get_abstract_mesh(), jax.typeof(model.embedding.embedding[...]).sharding.mesh
+    if any(mesh.size > 1 for mesh in meshes):  # a sharded product casts its own share of the weight, and gathers that
         return model, caches
     model = own_copy(model)
-    if target.compute_capability is not None:
+    if devices.target_of(model).compute_capability is not None:
         model.config = dataclasses.replace(model.config, scan_layers=False)
         model.stacks = nnx.List(layer for stack in model.stacks for layer in _layers_of(stack))
         caches = [layer for stack in caches for layer in _layers_of(stack)]

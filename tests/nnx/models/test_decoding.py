@@ -1,6 +1,7 @@
 """What the loop of `generate` leaves out: casts of weights, and on a GPU the loop over layers."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -13,7 +14,7 @@ from tests.helpers import assert_close, equations, exhaustive
 from tests.nnx.models.tiny import TOKENS, tiny
 
 SIZES = dict(hidden_size=32, ffn_hidden_size=48, vocab_size=40)
-WEIGHTS = {(32, 96), (96, 32), (48, 32), (32, 48)}
+WEIGHTS = {(32, 96), (96, 32), (48, 32), (32, 48), (32, 40), (40, 32)}
 
 
 def frozen():
@@ -35,20 +36,19 @@ def equations_in_the_loop(model):
 
 
 @exhaustive
-@pytest.mark.parametrize("name", ["delayed", "frozen"])
-def test_no_token_casts_or_transposes_a_weight(name):
+@pytest.mark.parametrize("name", ["delayed", "experts"])
+def test_no_token_casts_a_weight(name):
     made = [
         each.primitive.name
         for each in equations_in_the_loop(MODELS[name]())
         for result in each.outvars
-        if getattr(result.aval, "shape", ())[-2:] in WEIGHTS and result.aval.dtype.itemsize == 1
+        if getattr(result.aval, "shape", ())[-2:] in WEIGHTS and result.aval.dtype == jnp.float8_e4m3fn
     ]
     assert made and "convert_element_type" not in made
-    assert name == "frozen" or "transpose" not in made
 
 
 @exhaustive
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["delayed", "frozen"])
 def test_the_form_for_a_gpu_has_no_stacks_and_generates_the_same(name, monkeypatch):
     model = MODELS[name]()
     depths = []

@@ -1,13 +1,29 @@
-"""Each pass of a product widens a packed weight for itself, so that no FP8 copy lives from one pass to the other."""
+"""Each pass of a product makes its own form of a frozen weight, so that memory holds a model's base only once."""
 
+import dataclasses
 from typing import TypeVar
 
 import jax
+from jax.experimental.layout import Layout, with_layout_constraint
 
+from jax_te.backend import devices
 from jax_te.quantization.packed import PackedTensor
+from jax_te.quantization.tensor import QuantizedTensor
 
 Tree = TypeVar("Tree")
 Sources = dict[int, tuple[jax.Array, PackedTensor]]  # by the `id` of a widened weight's bytes: those, and their source
+
+
+def transposed(weight: QuantizedTensor) -> QuantizedTensor:
+    """The form that a forward product reads.
+
+    Unless the order of the weight's bytes is fixed, XLA transposes the whole stack that it comes from, and keeps that.
+    """
+    target = devices.target_of(weight)
+    if weight.transposed_data is None and target.compute_capability is not None and not target.is_left_to_xla:
+        row_major = Layout(major_to_minor=tuple(range(weight.ndim)))
+        weight = dataclasses.replace(weight, data=with_layout_constraint(weight.data, row_major))
+    return weight.transposed()
 
 
 def _is_packed(node: object) -> bool:
