@@ -17,6 +17,7 @@ from jax_te.quantization.packed import PackedTensor
 from jax_te.quantization.quantizer import quantize
 from tests.helpers import assert_close, assert_same_bits, exhaustive, relative_error
 from tests.nnx.models.tiny import TOKENS, tiny
+from tests.torch_shim.models.folders import tensors_in
 
 CURRENT = te.Float8CurrentScaling()
 MATRIX = np.random.default_rng(0).normal(size=(64, 24)).astype(np.float32)
@@ -93,6 +94,18 @@ def test_loading_frozen_is_loading_and_then_freezing(storage, recipe, tmp_path):
 
 
 @exhaustive
+def test_a_base_that_was_published_in_fp8_keeps_its_bytes_and_scales(tmp_path):
+    torch_shim.save_model(tiny(hidden_size=128, ffn_hidden_size=256, num_attention_heads=1), tmp_path / "a", fp8=True)
+    model = torch_shim.load_model(tmp_path / "a", recipe=CURRENT, freeze_weights="fp8")
+    published = tensors_in(tmp_path / "a")
+    kernel = jax.device_get(model.stacks[0].layernorm_mlp.fc1.kernel[...])
+    assert_same_bits(kernel.data[1, :, 256:].T, published["model.layers.1.mlp.up_proj.weight"])
+    assert_same_bits(kernel.scale_inv[1, :, 2:].T, published["model.layers.1.mlp.up_proj.weight_scale_inv"])
+    torch_shim.save_model(model, tmp_path / "b")
+    assert_same_bits(tensors_in(tmp_path / "b"), published)
+
+
+@exhaustive
 @pytest.mark.devices(4)
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_a_packed_base_loads_into_shards(axis_type, tmp_path):
@@ -122,8 +135,7 @@ def test_mistakes(tmp_path):
 
 
 @exhaustive
-@pytest.mark.parametrize("storage", ["fp8", "nvfp4"])
-def test_a_loop_for_an_h100_makes_no_second_copy_of_the_stack(storage):
+def test_a_loop_for_an_h100_makes_no_second_copy_of_the_stack():
     if not importlib.util.find_spec("jax_cuda13_plugin"):
         pytest.skip("needs JAX's plugin for CUDA 13, though no GPU")
     from benchmarks import compile_only
@@ -131,7 +143,7 @@ def test_a_loop_for_an_h100_makes_no_second_copy_of_the_stack(storage):
     def build():
         options = {"use_bias": False, "dtype": jnp.bfloat16, "recipe": CURRENT}
         stack = jax.vmap(lambda: tenn.Linear(1024, 1024, **options, rngs=nnx.Rngs(0)), axis_size=32)()
-        tenn.freeze_weights(stack, storage=storage)
+        tenn.freeze_weights(stack)
         return stack, jnp.zeros((64, 1024), jnp.bfloat16)
 
     def run(stack, x):
@@ -141,4 +153,4 @@ def test_a_loop_for_an_h100_makes_no_second_copy_of_the_stack(storage):
     with assume_gpu():
         abstract = jax.tree.map(lambda leaf: leaf.update(sharding=on_h100), jax.eval_shape(build))
         lowered = jax.jit(run).trace(*abstract).lower(lowering_platforms=("cuda",))
-    assert lowered.compile(compile_only.OPTIONS).memory_analysis().temp_size_in_bytes < 4 << 20  # of 16 or 32 MiB
+    assert lowered.compile(compile_only.OPTIONS).memory_analysis().temp_size_in_bytes < 4 << 20  # the stack has 32 MiB

@@ -14,7 +14,7 @@ from jax_te.nnx.layers.experts import ExpertBias
 from jax_te.nnx.models.config import stacked_layers
 from jax_te.nnx.models.language_model import LanguageModel
 from jax_te.nnx.scaling import Scaling, dotted, find_scalings, follow
-from jax_te.nnx.weights import Freezing, FrozenWeight, Storage, freezable_layers
+from jax_te.nnx.weights import FrozenWeight, Storage, freezable_layers
 from jax_te.quantization.packed import PackedTensor
 from jax_te.quantization.tensor import QuantizedTensor
 from jax_te.scaling.state import ScalingState
@@ -74,18 +74,16 @@ def misfits(model: LanguageModel, weights: Mapping[str, Tensor]) -> list[str]:
     return problems
 
 
-def plan_parameters(
-    plan: LoadPlan, model: LanguageModel, weights: Mapping[str, Tensor], storage: Storage | None = None
-) -> None:
+def plan_parameters(plan: LoadPlan, model: LanguageModel, source: ModelSource, storage: Storage | None) -> None:
     """Fill an abstract model's parameters, each sharded as its annotation says. `storage` freezes the FP8 layers."""
+    weights = source.weights
     if problems := misfits(model, weights):
         plan.problems += problems
         return
     frozen = {} if storage is None else freezable_layers(model, None, storage)
     for path in _arrays(_parameters(model)):
         if storage is not None and path[-1] == "kernel" and (layer := frozen.get(dotted(path[:-1]))) is not None:
-            kernels = [weights[name] for name in names_of(model, path)]
-            plan_frozen(plan, layer, Freezing.of(layer, storage), kernels, _on_mesh)
+            plan_frozen(plan, layer, storage, source, names_of(model, path), _on_mesh)
             continue
         variable = follow(model, path)
         sharding = _on_mesh(*variable.get_metadata("out_sharding", ()))

@@ -10,6 +10,7 @@ import numpy as np
 from torch_shim.errors import CheckpointError
 from torch_shim.formats.tensors import DTYPES, FLOAT32, Box, Shape, Tensor, extent, same_bits
 from torch_shim.formats.weights import Fp8Weight, LazyWeight, scale_shape
+from torch_shim.models.families.common.keys import Layout, Place, keys_by_name, to_ours
 
 BLOCK = (128, 128)
 _TYPE = DTYPES["float8_e4m3fn"]
@@ -54,6 +55,19 @@ def fits(weight: Tensor, form: LazyWeight) -> bool:
     if isinstance(form, Fp8Weight):
         return same_bits(under_scales(weight, form).dequantized(weight.dtype).read(), weight.read())
     return _fits_type(weight, form.dtype)
+
+
+def kernels_in_blocks(layout: Layout, stored: Mapping[str, LazyWeight]) -> dict[str, Fp8Weight]:
+    """Those of our kernels whose stored parts are all FP8 in blocks that line up, with those bytes and scales."""
+    parts = {key: weight for key, weight in stored.items() if isinstance(weight, Fp8Weight) and weight.block == BLOCK}
+    places: dict[str, Place] = {}
+    for experts in keys_by_name(layout).values():
+        own = {key: layout[key] for keys in experts for key in keys}
+        if all(key in parts and place.transposed and place.start % BLOCK[0] == 0 for key, place in own.items()):
+            places |= own
+    data = to_ours(places, {key: parts[key].data for key in places})
+    scales = to_ours(places, {key: parts[key].scale_inv for key in places})
+    return {name: Fp8Weight(data[name], scales[name], BLOCK, FLOAT32) for name in data}
 
 
 def in_stored_types(weights: Mapping[str, Tensor], dtypes: Mapping[str, np.dtype]) -> Mapping[str, Tensor]:

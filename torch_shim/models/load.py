@@ -54,7 +54,8 @@ def load_model(
       param_dtype: The parameters' type. Only float32 keeps the small updates of every optimizer. With bfloat16, which
         halves their memory, train with `te.adamw`.
       freeze_weights: "fp8" or "nvfp4" rounds the FP8 layers' kernels as `tenn.freeze_weights` does, one layer at a
-        time, for LoRA or inference. The devices never hold more of them in high precision.
+        time, for LoRA or inference. The devices never hold more of them in high precision. Under "fp8", a kernel that
+        is stored in blocks of 128x128 keeps its bytes and scales.
       ignore: The names of settings in the checkpoint to go on without, which would otherwise be refused.
       **changes: Fields of `tenn.LanguageModelConfig` to set, such as `remat=True`.
 
@@ -92,7 +93,7 @@ def load_model(
 
     model = nnx.eval_shape(build)
     plan = LoadPlan(ModelMismatchError, waits_on_host=False)
-    plan_parameters(plan, model, source.weights, freeze_weights)
+    plan_parameters(plan, model, source, freeze_weights)
     plan_scales(plan, model, source.states)
     plan.commit()
     if jax.tree.leaves(nnx.state(model, nnx.RngState)):  # dropout's streams are all that no checkpoint fills

@@ -11,6 +11,7 @@ from jax_te.nnx.projections import Projection
 from jax_te.recipes import Recipe
 from jax_te.scaling.state import ScalingState
 from torch_shim.formats.tensors import Tensor
+from torch_shim.formats.weights import Fp8Weight
 
 
 class ModelOrigin:
@@ -44,6 +45,7 @@ class ModelSource:
       dtype: The type that the checkpoint's model computes in.
       states: The delayed scales and histories of the products that have them, by the name of their layer, such as
         "layers.3.self_attention.proj". Those of experts have a leading axis.
+      fp8_kernels: Those of the `weights` that are stored as FP8 in blocks of 128x128, in that form.
     """
 
     config: LanguageModelConfig
@@ -52,6 +54,7 @@ class ModelSource:
     dtype: np.dtype
     states: Mapping[str, ScalingState]
     origin: ModelOrigin | None
+    fp8_kernels: Mapping[str, Fp8Weight] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)

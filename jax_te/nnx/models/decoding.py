@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import warnings
 from typing import TypeVar
 
 import jax
@@ -14,11 +15,13 @@ from jax_te.nnx.models.block import DecoderBlock
 from jax_te.nnx.models.config import layer_kind, stacked_layers
 from jax_te.nnx.models.decoder import Decoder
 from jax_te.nnx.models.stacks import own_copy
+from jax_te.nnx.scaling import find_scalings
 from jax_te.nnx.weight_cache import attach_forward_copies, attach_forward_copy
 from jax_te.products.product import quantize_weight
-from jax_te.scaling.scope import autocast
+from jax_te.scaling.scope import autocast, current_scope
 
 Stack = TypeVar("Stack", DecoderBlock, KeyValueCache)
+_USABLE = 0.9  # of a device's memory; the rest is left for activations
 
 
 def for_decoding(model: Decoder, caches: list[KeyValueCache]) -> tuple[Decoder, list[KeyValueCache]]:
@@ -29,6 +32,13 @@ def for_decoding(model: Decoder, caches: list[KeyValueCache]) -> tuple[Decoder, 
     """
     meshes = jax.sharding.get_abstract_mesh(), jax.typeof(model.embedding.embedding[...]).sharding.mesh
     if any(mesh.size > 1 for mesh in meshes):  # a sharded product casts its own share of the weight, and gathers that
+        return model, caches
+    if missing := _missing_bytes(model, caches):
+        warnings.warn(
+            f"generate lacks {missing / 2**30:.1f} GiB on this device for a copy of the weights, so it casts them for "
+            "each token, which is slower. Raise XLA_PYTHON_CLIENT_MEM_FRACTION, or free some memory.",
+            stacklevel=2,
+        )
         return model, caches
     model = own_copy(model)
     if devices.target_of(model).compute_capability is not None:
@@ -43,9 +53,30 @@ def for_decoding(model: Decoder, caches: list[KeyValueCache]) -> tuple[Decoder, 
     return model, caches
 
 
+def _missing_bytes(model: Decoder, caches: list[KeyValueCache]) -> int:
+    """By how much the copies would overfill the device, going by what it holds during this trace."""
+    memory = _memory_stats()
+    if "bytes_limit" not in memory:
+        return 0
+    needed = max(memory.get("bytes_in_use", 0), _bytes_of(model)) + 2 * _bytes_of(caches)
+    needed += _bytes_of(model.embedding, widest=model.dtype.itemsize)  # the head has this size
+    for stack in model.stacks:
+        in_fp8 = all(current_scope().recipe_for(scaling.recipe) for _, scaling in find_scalings(stack))
+        needed += _bytes_of(stack, widest=1 if in_fp8 else model.dtype.itemsize)
+    return max(needed - int(_USABLE * memory["bytes_limit"]), 0)
+
+
+def _memory_stats() -> dict[str, int]:
+    return jax.local_devices()[0].memory_stats() or {}
+
+
+def _bytes_of(tree: object, widest: int = 8) -> int:
+    return sum(array.size * min(array.dtype.itemsize, widest) for array in jax.tree.leaves(tree))
+
+
 def _layers_of(stack: Stack) -> list[Stack]:
-    count = len(jax.tree.leaves(stack)[0])
-    return [jax.tree.map(lambda array, i=index: array[i : i + 1], stack) for index in range(count)]
+    arrays, structure = jax.tree.flatten(stack)
+    return [structure.unflatten(array[index : index + 1] for array in arrays) for index in range(len(arrays[0]))]
 
 
 def _with_cast_weights(stack: DecoderBlock) -> DecoderBlock:

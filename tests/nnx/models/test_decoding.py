@@ -8,7 +8,7 @@ import pytest
 import jax_te as te
 import jax_te.nnx as tenn
 from jax_te.backend import devices
-from jax_te.nnx.models import generation
+from jax_te.nnx.models import decoding, generation
 from jax_te.nnx.models.decoding import for_decoding
 from tests.helpers import assert_close, equations, exhaustive
 from tests.nnx.models.tiny import TOKENS, tiny
@@ -63,3 +63,15 @@ def test_the_form_for_a_gpu_has_no_stacks_and_generates_the_same(name, monkeypat
     tokens, log_probs = model.generate(TOKENS[:, :3], 4, return_log_probs=True)
     assert set(depths) == {1}
     assert_close(log_probs[:, 3:], np.asarray(model.log_probs(tokens))[:, 3:], 1e-5)
+
+
+def test_a_device_without_room_for_the_copy_goes_without(monkeypatch):
+    model = tiny(te.Float8RowScaling(), **SIZES)
+    own = sum(array.nbytes for array in jax.tree.leaves(model))
+    monkeypatch.setattr(decoding, "_memory_stats", lambda: {"bytes_limit": 1.2 * own})
+    with pytest.warns(UserWarning, match="for a copy of the weights"):
+        assert for_decoding(model, [])[0] is model
+    monkeypatch.setattr(decoding, "_memory_stats", lambda: {"bytes_limit": 1.5 * own})
+    assert decoding._missing_bytes(model, []) == 0
+    with te.autocast(enabled=False):  # the copy is then as large as the model
+        assert decoding._missing_bytes(model, []) > 0

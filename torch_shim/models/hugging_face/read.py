@@ -24,6 +24,7 @@ from torch_shim.models.assembly import HEAD_PRODUCT, ModelMismatchError
 from torch_shim.models.families import Spelling, config_of, family_of
 from torch_shim.models.families.common.keys import HEAD, Layout, keys_by_name, to_ours
 from torch_shim.models.families.common.settings import UnsupportedSetting, has_own_code
+from torch_shim.models.fp8_weights import kernels_in_blocks
 from torch_shim.models.hugging_face.folder import CONFIG, as_json
 from torch_shim.models.hugging_face.origin import FolderOrigin, copied, form_of, in_memory
 from torch_shim.models.hugging_face.tokenizer_files import read_companions
@@ -90,7 +91,8 @@ def read_folder(
         states=states,
     )
     recipe = _recipe(checkpoint) if with_recipe else None
-    return ModelSource(config, recipe, weights, stored[next(iter(layout))].dtype, states, origin)
+    fp8_kernels = kernels_in_blocks(layout, stored)
+    return ModelSource(config, recipe, weights, stored[next(iter(layout))].dtype, states, origin, fp8_kernels)
 
 
 def state_keys(layout: Layout) -> dict[str, list[list[str]]]:
