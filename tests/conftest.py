@@ -81,16 +81,29 @@ def interpreted(monkeypatch):
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from jax_te.backend import devices, ptx
+    from jax_te.backend import devices, ptx, wgmma
     from jax_te.kernels.hopper import mosaic, tma
 
     def store_transposed(ref, tile):
         ref[...] = tile.T
 
-    def copy_if(*refs, predicate=None, copy=plgpu.copy_smem_to_gmem, **options):
-        pl.when(True if predicate is None else predicate)(lambda: copy(*refs, **options))
+    def product(a, b, total=None):
+        def values(x):
+            if not isinstance(x, wgmma.Shared):
+                return x
+            return x.ref[...].T if x.transposed else x.ref[...]
 
-    monkeypatch.setattr(plgpu, "copy_smem_to_gmem", copy_if)  # the interpreter's own takes no predicate
+        return jax.lax.dot(values(a), values(b), preferred_element_type="float32") + (0 if total is None else total)
+
+    def copy_if(source, target, predicate=None, reduction_op=None, copy=plgpu.copy_smem_to_gmem, **options):
+        @pl.when(True if predicate is None else predicate)
+        def _():
+            if reduction_op == "add":
+                target[...] += source[...]
+            else:
+                copy(source, target, **options)
+
+    monkeypatch.setattr(plgpu, "copy_smem_to_gmem", copy_if)  # the interpreter's own has no predicate and no sum
     # Inline PTX cannot be interpreted, so only a GPU tests it.
     monkeypatch.setattr(ptx, "store_transposed", store_transposed)
     monkeypatch.setattr(ptx, "thread_amax", lambda tile: mosaic.magnitudes(tile).reshape(-1, 128).max(0))
@@ -100,5 +113,8 @@ def interpreted(monkeypatch):
     monkeypatch.setattr(tma, "buffer_for", lambda _, *tile: mosaic.shared_tile(*tile))  # it keeps two views apart
     monkeypatch.setattr(ptx, "finished", lambda value: value)
     monkeypatch.setattr(ptx, "keep_order", lambda: None)
+    monkeypatch.setattr(ptx, "uniform", lambda value: value)
+    monkeypatch.setattr(wgmma, "start", product)
+    monkeypatch.setattr(wgmma, "finish", lambda product, later: product)
     with devices.assume_gpu(multiprocessors=2), plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()):
         yield

@@ -63,7 +63,7 @@ def attend(
 
 
 def _choose(q: jax.Array, v: jax.Array, mask: Mask, scoring: Scoring, target: Target) -> _Choice:
-    """cuDNN is the quickest, unless it needs a mask array or a row for each packed sequence."""
+    """cuDNN runs short, padded or oddly shaped attention, unless it needs a mask array or a row for each sequence."""
     against_cudnn = cudnn.obstacle(q, v, mask, scoring, target.compute_capability)
     against_ours = intervals.obstacle(q, v, mask, scoring, target.compute_capability)
     wanted = wanted_implementation("attention", target)
@@ -76,7 +76,7 @@ def _choose(q: jax.Array, v: jax.Array, mask: Mask, scoring: Scoring, target: Ta
         return _Choice("cudnn" if wanted == "cudnn" else "Mosaic GPU", "te.implementation asks for it")
     is_native = cudnn.is_native(mask, scoring)
     is_packed = mask.queries is not None and not mask.queries.is_single
-    if against_ours is None and (against_cudnn or is_packed or not is_native):
+    if against_ours is None and (against_cudnn or is_packed or not is_native or intervals.is_quickest(q, mask)):
         return _Choice("Mosaic GPU", "fused kernel")
     if against_cudnn is not None:
         return _Choice("math", f"{against_cudnn}, and {against_ours}")

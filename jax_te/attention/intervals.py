@@ -10,6 +10,8 @@ from jax_te.backend.devices import HOPPER
 from jax_te.kernels.attention_settings import WIDEST_HEAD, AttentionSettings
 from jax_te.kernels.dropout import row_seeds
 
+_SHORTEST = 512  # tokens
+
 
 def obstacle(
     q: jax.Array, v: jax.Array, mask: Mask, scoring: Scoring, capability: tuple[int, int] | None
@@ -24,6 +26,12 @@ def obstacle(
         "reads no bias or mask from an array": has_array,
     }
     return next((f"our kernel {reason}" for reason, applies in obstacles.items() if applies), None)
+
+
+def is_quickest(q: jax.Array, mask: Mask) -> bool:
+    """Whether the kernel beats cuDNN's. It does where it fills its blocks, and need not copy or check its operands."""
+    lengths_suit = all(length >= _SHORTEST and length % 8 == 0 for length in (mask.q_len, mask.kv_len))
+    return lengths_suit and q.shape[3] % 64 == 0 and mask.queries is None
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scoring: Scoring) -> jax.Array:

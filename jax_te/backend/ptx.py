@@ -120,6 +120,20 @@ def divide(numerator: float, values: jax.Array, layout: Layout) -> jax.Array:
     return exact(values)
 
 
+def uniform(value: jax.Array) -> jax.Array:
+    """An integer that all threads share. Told so, the assembler keeps what follows from it in the warp's registers."""
+    result = plgpu.ShapeDtypeStruct((), value.dtype, layout=SCALAR)
+
+    @plgpu.inline_mgpu(arg_types=(SCALAR,), return_type=result)
+    def of_first_lane(_: object, own: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        number = own.registers.item()
+        text = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
+        shared = llvm.inline_asm(number.type, [number], text, "=r,r", has_side_effects=True)
+        return mgpu.FragmentedArray.splat(cast(ir.Value, shared), (), is_signed=True)
+
+    return of_first_lane(value)
+
+
 def finished(value: jax.Array) -> jax.Array:
     """Keep the assembler from starting later work before `value` is complete, where registers are too few for both."""
     value = jax.lax.optimization_barrier(value)

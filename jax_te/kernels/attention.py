@@ -47,7 +47,10 @@ def backward(operands: Arrays, settings: AttentionSettings) -> list[jax.Array]:
         statistics = jnp.where(is_sound, operands["statistics"], jnp.nan)
         operands = operands | {"statistics": statistics} | _finite(operands, "q", "k", "v", "d_out")
     if "lower" in operands:  # XLA sums slowly if it fuses the sum with the table that our kernel reads it from
-        operands = operands | jax.lax.optimization_barrier({"mean": mean, "statistics": operands["statistics"]})
+        numbers = {"mean": mean, "statistics": operands["statistics"]}
+        if settings.isolates:
+            numbers |= _finite(numbers, "mean")
+        operands = operands | jax.lax.optimization_barrier(numbers)
     gradients = _run(_BACKWARD, cudnn.backward, operands, settings=settings)
     if "sinks" not in operands:
         return list(gradients)

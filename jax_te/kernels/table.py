@@ -58,7 +58,7 @@ TABLE: dict[str, tuple[Implementation, ...]] = {
     "matmul_by_groups": (_hopper("grouped_matmul.by_groups", hopper_limits.matmul_by_groups),),
     "softmax": (_hopper("softmax.logsumexp_and_label", hopper_limits.softmax),),
     "attention": (_hopper("attention.forward", hopper_limits.nothing),),
-    "attention_gradient": (_hopper("attention.backward", hopper_limits.nothing),),
+    "attention_gradient": (_hopper("attention_gradient.backward", hopper_limits.nothing),),
 }
 # Attention's third way, cuDNN, takes other operands than the rest, so `attention/core.py` chooses it beforehand.
 _OTHER_NAMES = {"attention": ("cudnn",)}

@@ -34,7 +34,7 @@ def test_our_kernel_matches_the_reference(name):
     case = CASES[name]
     arguments = inputs(case, 64, jnp.bfloat16)
     compiled = jax.jit(with_gradients(ours(case))).lower(*arguments).compile()
-    assert compiled.as_text().count('custom_call_target="mosaic_gpu') == 3
+    assert compiled.as_text().count('custom_call_target="mosaic_gpu') == (3 if "alibi" in name.lower() else 2)
     assert_close(compiled(*arguments), reference(case, *inputs(case, 64)), 1e-2)
 
 

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jax_te as te
 import jax_te.nnx as tenn
-from jax_te.backend import devices
+from jax_te.backend import devices, xla_flags
 from jax_te.kernels import attention, dropout
 from tests.helpers import assert_close
 from tests.kernels.test_kernels import normal, require_hopper
@@ -56,9 +57,10 @@ def on_a_cpu(fn, given):
         ((1, (777, 777), (4, 2), (256, 256)), (), 400, {"softcap": 2.0}),
         ((2, (333, 901), (3, 1), (80, 80)), SEEDS + ALIBI + SINKS, 500, {"softcap": 3.0, "dropout_rate": 0.5}),
         ((1, (600, 300), (2, 1), (192, 128)), ALIBI, 9999, {}),
+        ((6, (1100, 1100), (12, 6), (64, 64)), SEEDS, 700, {"dropout_rate": 0.1}),
         ((3, (5, 5), (2, 2), (64, 64)), SINKS, 2, {"scale": -0.1}),
     ],
-    ids=["plain", "dropout", "softcap", "everything", "narrow values", "tiny"],
+    ids=["plain", "dropout", "softcap", "everything", "narrow values", "several jobs for each worker", "tiny"],
 )
 def test_both_passes(sizes, extras, window, options):
     given = operands(*sizes, extras, window, jnp.float16 if sizes[0] == 3 else jnp.bfloat16)
@@ -89,13 +91,64 @@ def test_an_infinity_stays_in_its_own_sequence(spoilt, on_hopper):
     assert not all(np.isfinite(x[:, :70]).all() for x in jax.tree.leaves(with_infinity_at(5)) if x.ndim == 4)
 
 
-@pytest.mark.parametrize(("channels", "extras"), [(64, SEEDS + ALIBI), (192, ())], ids=["two sums", "one sum"])
-def test_in_the_interpreter(channels, extras, request):
-    given = operands(1, (256, 256), (2, 1), (channels, channels), extras, 200)
-    settings = attention.AttentionSettings(0.1, False, softcap=3.0, dropout_rate=0.25 if extras else 0.0)
+@pytest.mark.parametrize(
+    ("length", "heads", "channels", "extras", "isolates"),
+    [
+        (256, (2, 1), 64, SEEDS + ALIBI, False),
+        (256, (2, 1), 192, (), False),
+        (384, (6, 3), 64, SEEDS, False),
+        (256, (2, 1), 128, (), True),
+    ],
+    ids=["two sums", "one sum", "one pass, an odd count of blocks", "one pass, a job for each block"],
+)
+def test_in_the_interpreter(length, heads, channels, extras, isolates, request):
+    given = operands(1, (length, length), heads, (channels, channels), extras, 200)
+    options = {"softcap": 3.0, "dropout_rate": 0.25 if extras else 0.0, "isolates": isolates}
+    settings = attention.AttentionSettings(0.1, False, **options)
     expected = on_a_cpu(both_passes(settings), given)
     request.getfixturevalue("interpreted")
     assert_close(both_passes(settings)(given), expected, 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "repeats"),
+    [
+        ("", False),
+        ("--xla_gpu_deterministic_ops=false", False),
+        ("--xla_dump_to=x --xla_gpu_deterministic_ops=true", True),
+        ("--xla_gpu_deterministic_ops", True),
+        ("--xla_gpu_exclude_nondeterministic_ops=True --xla_dump_to=x", True),
+        ("--xla_gpu_deterministic_ops=true --xla_gpu_deterministic_ops=false", False),
+    ],
+)
+def test_xlas_flags_ask_for_determinism(flags, repeats, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    assert xla_flags.wants_determinism() == repeats
+
+
+@pytest.mark.parametrize("channels", [64, 128])
+def test_gradients_repeat_bit_for_bit_on_request(channels, monkeypatch):
+    monkeypatch.setattr(xla_flags, "wants_determinism", lambda: True)
+    given = operands(1, (1544, 1544), (4, 2), (channels, channels), (), 9999)  # shapes that no other test has traced
+    run = both_passes(attention.AttentionSettings(0.1, False))
+    with devices.assume_gpu():
+        assert "attention_dq" in str(jax.make_jaxpr(lambda given: run(given))(given))
+    require_hopper(run, given)
+    first = jax.jit(run)(given)
+    assert_close(first, on_a_cpu(run, given), 1e-2)
+    for _ in range(5):
+        jax.tree.map(np.testing.assert_array_equal, jax.jit(run)(given), first)
+
+
+@pytest.mark.parametrize(
+    ("length", "channels", "path"), [(512, 64, "Mosaic GPU"), (256, 64, "cudnn"), (512, 80, "cudnn"), (516, 64, "cudnn")]
+)
+def test_plain_attention_takes_our_kernel_where_it_fills_its_blocks(length, channels, path):
+    x = jax.ShapeDtypeStruct((1, length, 2, channels), jnp.bfloat16)
+    with devices.assume_gpu():
+        program = str(jax.make_jaxpr(lambda x: te.dot_product_attention(x, x, x, is_causal=True))(x))
+    assert ("dot_product_attention_fwd" in program) == (path == "cudnn")
+    assert ("wgmma" in program or "inline_mgpu" in program) == (path == "Mosaic GPU")
 
 
 def test_the_dropout_mask_is_uniform_and_without_correlations():
@@ -120,4 +173,4 @@ def test_inside_a_shard_map(axes):
         lowered = traced.lower(lowering_platforms=("cuda",)).as_text()
     # Along an automatic axis, XLA lowers the kernels only once it has chosen the shards.
     assert lowered.count("custom_call @mosaic_gpu" if "model" in axes else "custom_call @CustomSPMD") >= 2
-    assert "attention_dq" in str(traced.jaxpr)
+    assert "attention_gradient" in str(traced.jaxpr)

@@ -1,5 +1,6 @@
 """What our Mosaic GPU kernels share."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -28,11 +29,12 @@ def kernel(
     blocks: int,
     warpgroups: int = 1,
     cluster: int = 1,
+    sums: Arrays | None = None,
 ) -> Callable[[Arrays], Arrays]:
     """The kernel that runs `body(inputs, outputs, scratch)` on each of its `blocks`. Call it on the inputs.
 
     The body finds its place by the axes "block", "warpgroup" and "cluster". A kernel of several warpgroups places all
-    its barriers itself.
+    its barriers itself. `sums` are further outputs, which start with these values.
     """
     params = plgpu.CompilerParams(
         lowering_semantics=plgpu.LoweringSemantics.Lane,
@@ -45,9 +47,18 @@ def kernel(
         axes |= {"num_threads": warpgroups, "thread_name": "warpgroup"}
     if cluster > 1:
         axes |= {"cluster": (cluster,), "cluster_names": ("cluster",)}
-    return plgpu.kernel(
-        body, out_type=outputs, scratch_types=[scratch], compiler_params=params, kernel_name=name, **axes
+    launch = functools.partial(
+        plgpu.kernel, out_type=outputs, scratch_types=[scratch], compiler_params=params, kernel_name=name, **axes
     )
+    if not sums:
+        return launch(body)
+
+    def adding(inputs: Arrays) -> Arrays:
+        refs = {key: jax.new_ref(start) for key, start in sums.items()}
+        made = launch(lambda ins, outs, smem: body(ins, outs | refs, smem))(inputs)
+        return made | {key: jax.freeze(ref) for key, ref in refs.items()}
+
+    return adding
 
 
 def floats(*shape: int) -> jax.ShapeDtypeStruct:
