@@ -24,6 +24,11 @@ class Settings:
 
 
 def language_model(shape, settings, rngs, **changes):
+    if shape.like_gpt2:
+        changes |= dict(
+            normalization="LayerNorm", activation="gelu", positions="learned", max_positions=shape.seq, qkv_bias=True,
+            proj_bias=True, mlp_bias=True,
+        )  # fmt: skip
     config = tenn.LanguageModelConfig(
         vocab_size=shape.vocab, hidden_size=shape.hidden, ffn_hidden_size=shape.ffn, num_layers=shape.layers,
         num_attention_heads=shape.heads, num_gqa_groups=shape.kv_heads, kv_channels=shape.head_dim,

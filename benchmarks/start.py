@@ -1,4 +1,4 @@
-"""Seconds from a new process to its first training step, with scanned layers. Run: python -m benchmarks.start LAYERS"""
+"""Seconds from a new process to its first training step, with no XLA flag. Run: python -m benchmarks.start LAYERS"""
 
 import argparse
 import dataclasses

@@ -80,6 +80,7 @@ class ModelShape:
     tied: bool = True
     experts: int = 0
     top_k: int = 1
+    like_gpt2: bool = False  # LayerNorm, GELU, biases and learned positions
 
     def batches(self):
         """Random tokens, anew for each step. One batch is soon learnt by heart, and zeros take less power."""
@@ -88,7 +89,8 @@ class ModelShape:
     @property
     def operations(self):
         """Of one step: six for each weight and token, and those of causal attention. Nothing counts twice."""
-        layer = self.hidden * (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.ffn * self.top_k)
+        mlp = (2 if self.like_gpt2 else 3) * self.ffn * self.top_k
+        layer = self.hidden * (2 * (self.heads + self.kv_heads) * self.head_dim + mlp)
         attention = self.seq * self.heads * self.head_dim
         return 6 * self.batch * self.seq * (self.layers * (layer + attention) + self.vocab * self.hidden)
 
@@ -98,6 +100,8 @@ MODELS = {
     "qwen3-0.6b": ModelShape(1024, 3072, 28, 16, 8, 128, 151936, batch=8, seq=2048, qk_norm=True),
     "llama-8b-x6": ModelShape(4096, 14336, 6, 32, 8, 128, 128256, batch=2, seq=4096),
     "smollm2-1.7b": ModelShape(2048, 8192, 24, 32, 32, 64, 49152, batch=4, seq=2048),
+    "gpt2-small": ModelShape(768, 3072, 12, 12, 12, 64, 50304, batch=8, seq=1024, like_gpt2=True),
+    "smollm2-135m": ModelShape(576, 1536, 30, 9, 3, 64, 49152, batch=16, seq=2048),
     "llama-8b": ModelShape(4096, 14336, 32, 32, 8, 128, 128256, batch=2, seq=4096, tied=False),
     "qwen3-moe-x6": ModelShape(
         2048, 768, 6, 32, 4, 128, 151936, 4, 4096, qk_norm=True, tied=False, experts=128, top_k=8

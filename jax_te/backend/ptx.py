@@ -145,6 +145,21 @@ def keep_order() -> None:
     plgpu.inline_mgpu()(lambda _: _run("pmevent 0;"))()  # only signals profilers, but nothing is moved across it
 
 
+def pause(cycles: int) -> None:
+    text = f"""{{
+    .reg .b32 start, passed;  .reg .pred is_early;
+    mov.u32 start, %clock;
+    again: mov.u32 passed, %clock;  sub.u32 passed, passed, start;
+    setp.lt.u32 is_early, passed, {cycles};  @is_early bra again;
+    }}"""
+    plgpu.inline_mgpu()(lambda _: _run(text))()
+
+
+def cluster_barrier() -> None:
+    """Wait for all threads of the cluster. What they have written to global memory can then be read."""
+    plgpu.inline_mgpu()(lambda _: _run("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;"))()
+
+
 def column_sums(tile: jax.Array, scratch: Ref) -> jax.Array:
     """`tile.sum(0)` through this warpgroup's own `scratch`. Pallas would give all warpgroups the same one."""
     result = plgpu.ShapeDtypeStruct(tile.shape[1:], jnp.float32, layout=WGMMA.reduce(0))
@@ -165,6 +180,33 @@ def warpgroup_max(values: jax.Array, scratch: Ref) -> jax.Array:
         return own.reduce("max", (0,), memory)
 
     return largest(values, scratch)
+
+
+def in_register_order(matrix: jax.Array) -> jax.Array:
+    """Outside a kernel: the 64 x 64 tiles of a float32 matrix, `[down, across, 4096]`, for `load_in_register_order`."""
+    rows, columns = matrix.shape
+    # Of each 16 rows and 8 columns, a thread holds two neighbouring columns of rows g and g + 8.
+    tiles = matrix.reshape(rows // 64, 4, 2, 8, columns // 64, 8, 4, 2)
+    down, warp, half, lane_row, across, eight, lane_column, pair = range(8)
+    tiles = tiles.transpose(down, across, eight, warp, lane_row, lane_column, half, pair)
+    return tiles.reshape(rows // 64, columns // 64, 4096)
+
+
+def load_in_register_order(ref: Ref) -> jax.Array:
+    """One such tile, in the layout of the tensor cores. From a plain matrix, a warp would read parts of cache lines."""
+    result = plgpu.ShapeDtypeStruct((64, 64), jnp.float32, layout=WGMMA)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=result)
+    def load(_: object, memory: ir.Value) -> mgpu.FragmentedArray:
+        fours = mgpu.FragmentedArray.load_strided(memory, vec_size=4).registers.flat
+        layout = WGMMA.to_mgpu()
+        pairs = np.empty(layout.registers_shape((64, 64)), object)
+        for index, four in enumerate(fours):
+            for half in range(2):
+                pairs.flat[2 * index + half] = utils.vector_slice(four, slice(2 * half, 2 * half + 2))
+        return mgpu.FragmentedArray(_registers=pairs, _layout=layout, _is_signed=None)
+
+    return load(ref)
 
 
 def partners(chunks: Sequence[jax.Array], dim: int, interleaved: bool) -> list[jax.Array]:

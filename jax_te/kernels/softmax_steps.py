@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jax_te.kernels.steps import Step
+from jax_te.kernels.steps import BoundStep, Step
 
 Tanh = Callable[[jax.Array], jax.Array]
 
@@ -68,3 +69,20 @@ class TemperedSoftmaxGradient(Step):
         tempered, pull_back = jax.vjp(lambda logits: self.softmax.tempered(logits, inverse_temperatures), x)
         (gradient,) = pull_back(SoftmaxGradient(self.softmax.without_cap())(tempered, *others))
         return gradient
+
+
+class LossRows(NamedTuple):
+    """Each row's label, the gradients of its `logsumexp` and of its label's logit, and its inverse temperature."""
+
+    labels: jax.Array
+    of_logsumexp: jax.Array
+    of_label: jax.Array
+    inverse_temperatures: jax.Array | None
+
+    def step(self, softmax: Softmax, z_loss: float, logsumexp: jax.Array) -> BoundStep:
+        """From the logits to their gradient. The z-loss adds its part to that of the `logsumexp`."""
+        of_logsumexp = self.of_logsumexp * (1 + 2 * z_loss * logsumexp) if z_loss else self.of_logsumexp
+        params = (logsumexp, of_logsumexp, self.of_label, self.labels)
+        if self.inverse_temperatures is None:
+            return BoundStep(SoftmaxGradient(softmax), params)
+        return BoundStep(TemperedSoftmaxGradient(softmax), (self.inverse_temperatures, *params))

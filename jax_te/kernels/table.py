@@ -57,6 +57,7 @@ TABLE: dict[str, tuple[Implementation, ...]] = {
     "matmul_by_rows": (_hopper("grouped_matmul.by_rows", hopper_limits.matmul_by_rows),),
     "matmul_by_groups": (_hopper("grouped_matmul.by_groups", hopper_limits.matmul_by_groups),),
     "softmax": (_hopper("softmax.logsumexp_and_label", hopper_limits.softmax),),
+    "softmax_gradient": (_hopper("softmax_gradient.with_gradient", hopper_limits.softmax_gradient),),
     "attention": (_hopper("attention.forward", hopper_limits.nothing),),
     "attention_gradient": (_hopper("attention_gradient.backward", hopper_limits.nothing),),
 }

@@ -17,6 +17,7 @@ from jax_te.kernels.steps import AddBias, BoundStep, Step, Steps, run_in_float32
 from jax_te.kernels.table import has_implementation
 from jax_te.products.dense_rule import DenseOperands, DenseOutputs, DenseRule, check_width
 from jax_te.products.product import Mode, Product, ProductArrays, SideBySide, Weight, calibrate, in_high_precision
+from jax_te.products.recompute import LARGEST_KEPT
 from jax_te.products.sharded.dense import ShardedDenseRule
 from jax_te.products.sharded.placement import Placement, placement_for
 from jax_te.scaling.state import ScalingState
@@ -196,15 +197,38 @@ def _run_with_adapters(x: jax.Array, sequence: Sequence[BoundStep | Product], dt
 
 def _run_plain(x: jax.Array, sequence: Sequence[BoundStep | Product], dtype: jnp.dtype) -> jax.Array:
     """The sequence in high precision, for ordinary autodiff."""
+    steps: Steps = ()
     for op in sequence:
         if isinstance(op, BoundStep):
-            x = run_in_float32([op], x)
+            steps += (op,)
             continue
-        check_width(x.shape, op.weight)
-        calibrate(op, Mode.of(op), x)
-        spec = explicit_axes.product_spec(x, op.weight)
-        x = jnp.matmul(x.astype(dtype), in_high_precision(op.weight, dtype), precision=op.precision, out_sharding=spec)
-    return x.astype(dtype)
+        x = _plain_product(steps, x, op, dtype)
+        steps = ()
+    return _after(steps, x).astype(dtype)
+
+
+def _after(steps: Steps, x: jax.Array) -> jax.Array:
+    for op in steps:
+        x = run_in_float32([op], x)
+    return x
+
+
+def _plain_product(steps: Steps, x: jax.Array, product: Product, dtype: jnp.dtype) -> jax.Array:
+    """The steps and their product. Like the FP8 rule, the backward pass keeps only `x`, and runs the steps again."""
+    mode = Mode.of(product)
+
+    def multiply(steps: Steps, x: jax.Array, weight: jax.Array) -> jax.Array:
+        x = _after(steps, x)
+        check_width(x.shape, product.weight)
+        calibrate(product, mode, x)
+        spec = explicit_axes.product_spec(x, product.weight)
+        return jnp.matmul(x.astype(dtype), weight, precision=product.precision, out_sharding=spec)
+
+    weight = in_high_precision(product.weight, dtype)
+    if not steps or mode.calibrating or not mode.recasts or math.prod(x.shape) <= LARGEST_KEPT:
+        return multiply(steps, x, weight)
+    # Only `x` goes behind the barrier against sharing. There, a layer's slice of a stack of weights would be copied.
+    return jax.checkpoint(multiply, prevent_cse=(False, True, False))(steps, x, weight)
 
 
 def _add(y: jax.Array, add: jax.Array | None) -> jax.Array:

@@ -17,8 +17,8 @@ from jax_te.backend.layout import Axes, Layout
 from jax_te.functional.indices import is_within
 from jax_te.kernels import cast, softmax
 from jax_te.kernels.matmul import evaluate
-from jax_te.kernels.softmax_steps import Softmax, SoftmaxGradient, TemperedSoftmaxGradient
-from jax_te.kernels.steps import BoundStep, Steps, run_in_float32
+from jax_te.kernels.softmax_steps import LossRows, Softmax
+from jax_te.kernels.steps import Steps, run_in_float32
 from jax_te.products.product import Mode, Needs, Observation
 from jax_te.products.sharded.per_device import DeviceMode, reported, spec_along
 from jax_te.quantization.formats import Role
@@ -110,19 +110,14 @@ class Pass:
         mode = self.mode
         dtype = chunk.x.dtype
 
-        def quantized(role: Role, steps: Steps, values: jax.Array, column_sum: bool) -> tuple[Operand, Observation]:
-            request = dataclasses.replace(mode.request(role, needs, dtype), column_sum=column_sum)
-            with label(kind="quantize", role=role):
-                operand = cast.forward(steps, values, mode.scales(state), request)
-            return operand, mode.observe(state, role, operand.amax, functools.partial(run_in_float32, steps, values))
-
-        x, seen_x = quantized("input", (), chunk.x, column_sum=False)
+        x, seen_x = self._quantized("input", (), chunk.x, state, mode.request("input", needs, dtype))
         logits = evaluate(mode.multiply("fprop", x, weight, dtype, bias))
-        losses, to_gradient = self._losses(logits, chunk)
-        if to_gradient is None:
+        if chunk.cotangents is None:
+            losses = self._losses(chunk, *self._logsumexp_and_label(logits, chunk))
             return sums, (PerToken(losses, None), Seen(seen_x, Observation()))
 
-        gradient, seen_gradient = quantized("grad_output", to_gradient, logits, column_sum=bias is not None)
+        request = dataclasses.replace(mode.request("grad_output", needs, dtype), column_sum=bias is not None)
+        losses, gradient, seen_gradient = self._losses_and_gradient(logits, chunk, state, request)
         gradient = mode.flag_overflow(gradient, seen_x)
         of_table = sums.of_table
         if needs.wgrad:
@@ -133,42 +128,51 @@ class Pass:
         of_x = evaluate(mode.multiply("dgrad", gradient, weight, dtype))
         return Sums(of_table, of_bias), (PerToken(losses, of_x), Seen(seen_x, seen_gradient))
 
-    def _losses(self, logits: jax.Array, chunk: Tokens) -> tuple[jax.Array, Steps | None]:
-        """The tokens' losses and, given their cotangents, the steps from the logits to their gradient."""
-        _, labels, cotangent, inverse_temperatures = chunk
-        vocabulary = self.over.width
-        own_labels = labels  # as columns of this device's logits
-        if self.shared:
-            vocabulary *= jax.lax.axis_size(self.shared)
-            own_labels = labels - self.over.width * jax.lax.axis_index(self.shared)
-        one_or_nan = jnp.where(is_within(labels, vocabulary), 1, jnp.nan)
+    def _quantized(
+        self, role: Role, steps: Steps, values: jax.Array, state: ScalingState, request: Request
+    ) -> tuple[Operand, Observation]:
+        with label(kind="quantize", role=role):
+            operand = cast.forward(steps, values, self.mode.scales(state), request)
+        return operand, self.mode.observe(state, role, operand.amax, functools.partial(run_in_float32, steps, values))
 
-        logsumexp, label_logit = self._logsumexp_and_label(logits, own_labels, inverse_temperatures)
+    def _losses_and_gradient(
+        self, logits: jax.Array, chunk: Tokens, state: ScalingState, request: Request
+    ) -> tuple[jax.Array, Operand, Observation]:
+        """The tokens' losses, the gradient of the logits in the requested forms, and what its cast saw."""
+        assert chunk.cotangents is not None
+        of_logsumexp = chunk.cotangents * self._one_or_nan(chunk)
+        rows = LossRows(self._own_labels(chunk), of_logsumexp, -chunk.cotangents, chunk.inverse_temperatures)
+        if self.mode.recipe is None and not (request.amax or request.column_sum or self.shared):
+            with label(kind="softmax"):  # with nothing to cast or to exchange, one pass does it all
+                logsumexp, label_logit, plain = softmax.with_gradient(self.over, self.z_loss, logits, rows)
+            return self._losses(chunk, logsumexp, label_logit), Operand(plain=plain), Observation()
+        logsumexp, label_logit = self._logsumexp_and_label(logits, chunk)
+        to_gradient = (rows.step(self.over, self.z_loss, logsumexp),)
+        gradient, seen = self._quantized("grad_output", to_gradient, logits, state, request)
+        return self._losses(chunk, logsumexp, label_logit), gradient, seen
+
+    def _losses(self, chunk: Tokens, logsumexp: jax.Array, label_logit: jax.Array) -> jax.Array:
         losses = logsumexp - label_logit
         if self.z_loss:
             losses += self.z_loss * logsumexp * logsumexp
-        losses *= one_or_nan
-        if cotangent is None:
-            return losses, None
+        return losses * self._one_or_nan(chunk)
 
-        of_logsumexp = cotangent * one_or_nan
-        if self.z_loss:
-            of_logsumexp *= 1 + 2 * self.z_loss * logsumexp
-        params = (logsumexp, of_logsumexp, -cotangent, own_labels)
-        if inverse_temperatures is None:
-            return losses, (BoundStep(SoftmaxGradient(self.over), params),)
-        return losses, (BoundStep(TemperedSoftmaxGradient(self.over), (inverse_temperatures, *params)),)
+    def _one_or_nan(self, chunk: Tokens) -> jax.Array:
+        """NaN for a label outside the vocabulary, which cannot raise an error under `jit`."""
+        devices_of_a_row = jax.lax.axis_size(self.shared) if self.shared else 1
+        return jnp.where(is_within(chunk.labels, self.over.width * devices_of_a_row), 1, jnp.nan)
 
-    def _logsumexp_and_label(
-        self, logits: jax.Array, own_labels: jax.Array, inverse_temperatures: jax.Array | None
-    ) -> tuple[jax.Array, jax.Array]:
+    def _own_labels(self, chunk: Tokens) -> jax.Array:
+        """The labels as columns of this device's logits."""
+        return chunk.labels - self.over.width * jax.lax.axis_index(self.shared) if self.shared else chunk.labels
+
+    def _logsumexp_and_label(self, logits: jax.Array, chunk: Tokens) -> tuple[jax.Array, jax.Array]:
         """Each token's `logsumexp` over the whole vocabulary, and the logit of its label."""
-        over = self.over
+        own_labels = self._own_labels(chunk)
         with label(kind="softmax"):
-            if inverse_temperatures is not None:
-                logits = over.tempered(logits, inverse_temperatures)
-                over = over.without_cap()
-            logsumexp, label_logit = softmax.logsumexp_and_label(over, logits, own_labels)
+            logsumexp, label_logit = softmax.logsumexp_and_label(
+                self.over, logits, own_labels, chunk.inverse_temperatures
+            )
         if not self.shared:
             return logsumexp, label_logit
         label_logit = jnp.where(is_within(own_labels, self.over.width), label_logit, 0)

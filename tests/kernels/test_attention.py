@@ -141,7 +141,8 @@ def test_gradients_repeat_bit_for_bit_on_request(channels, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("length", "channels", "path"), [(512, 64, "Mosaic GPU"), (256, 64, "cudnn"), (512, 80, "cudnn"), (516, 64, "cudnn")]
+    ("length", "channels", "path"),
+    [(512, 64, "Mosaic GPU"), (256, 64, "cudnn"), (512, 80, "cudnn"), (516, 64, "cudnn")],
 )
 def test_plain_attention_takes_our_kernel_where_it_fills_its_blocks(length, channels, path):
     x = jax.ShapeDtypeStruct((1, length, 2, channels), jnp.bfloat16)

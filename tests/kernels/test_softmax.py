@@ -31,6 +31,26 @@ def test_logsumexp(case):
     check_logsumexp(*case, run_kernel)
 
 
+@pytest.mark.parametrize(
+    ("width", "softcap", "z_loss", "tempered"),
+    [(8192, 0.0, 0.0, False), (32008, 30.0, 0.01, True), (151936, 0.0, 0.0, False), (262144, 0.0, 0.0, True)],
+)
+def test_the_gradient_in_one_pass(width, softcap, z_loss, tempered):
+    count = 300
+    labels = np.int32([width - 1, 1500, 0, *np.random.default_rng(0).integers(width, size=count - 3)])
+    logits = 4 * normal(0, (count, width))
+    logits[1, :1024] = -np.inf
+    logits[2] -= 300
+    cotangents = normal(1, count, np.float32)
+    gains = np.linspace(0.5, 2, count, dtype=np.float32) if tempered else None
+    rows, over = softmax.LossRows(labels, cotangents, -cotangents, gains), softmax.Softmax(width, softcap)
+    run = functools.partial(softmax.with_gradient, over, z_loss)
+    *numbers, gradient = run_kernel(run, logits, rows)
+    *expected_numbers, expected = reference(lambda given: run(*given), (logits, rows))
+    np.testing.assert_allclose(numbers, expected_numbers, rtol=1e-5, atol=1e-4)
+    np.testing.assert_allclose(np.float32(gradient), np.float32(expected), rtol=2**-7, atol=1e-5)
+
+
 def test_logsumexp_interpreted(interpreted):
     check_logsumexp(72, 192, 130, 30.0, lambda fn, *args: jax.jit(fn)(*args))
 

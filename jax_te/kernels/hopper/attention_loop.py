@@ -124,7 +124,7 @@ class Pass:
 
         scratch = self._pipeline() | dict(self.scratch)
         kernel = mosaic.kernel(
-            self.name, body, outputs, scratch, blocks=schedule.workers, warpgroups=CONSUMERS + 1, sums=self.sums
+            self.name, body, outputs, scratch, blocks=schedule.workers, warpgroups=CONSUMERS + 1, in_place=self.sums
         )
         return kernel(self.held | self.streamed | {"table": self.table, "ranges": ranges})
 

@@ -14,12 +14,10 @@ from jax_te.kernels.hopper.block_cast import quantize_blocks
 from jax_te.kernels.hopper.epilogue import CastEpilogue, as_operand, tma_store
 from jax_te.kernels.hopper.mosaic import Arrays, Refs
 from jax_te.kernels.hopper.prologue import Prologue, dropped
-from jax_te.kernels.hopper.tensor_scale import measure_if_unset, over_tiles, with_a_scale
+from jax_te.kernels.hopper.tensor_scale import measure_if_unset, over_tiles, set_or_measured, with_a_scale
 from jax_te.kernels.softmax_steps import SoftmaxGradient
 from jax_te.kernels.steps import Activation, Append, Norm, Steps
-from jax_te.quantization import floats
 from jax_te.quantization.operand import Operand, Request
-from jax_te.quantization.quantizer import delayed_or_measured
 
 _TILE = (64, 64)
 
@@ -43,10 +41,9 @@ def backward(
 
 
 def scale_of_output(steps: Steps, x: jax.Array, scales: jax.Array, request: Request) -> jax.Array:
-    """The request's delayed scale or, if that is unset, the one for the output of the steps."""
+    """`[1]`: the request's delayed scale or, if that is unset, the one for the output of the steps."""
     amaxes = measure_if_unset(functools.partial(_run, _prologue(steps, x)), scales, request)
-    amax = floats.largest_across(floats.amax(amaxes), request.across())
-    return delayed_or_measured(request.format, scales[request.column], amax)
+    return set_or_measured(scales, amaxes, request)
 
 
 def _prologue(steps: Steps, x: jax.Array) -> Prologue:

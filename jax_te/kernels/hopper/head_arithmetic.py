@@ -25,7 +25,7 @@ def head_inputs(op: BoundStep, tile_rows: int) -> Arrays:
     inputs = dict(zip(NORM_PARAMS, params, strict=False))
     if angles is not None:
         within_a_turn = jnp.arctan2(jnp.sin(angles), jnp.cos(angles))  # only there is the quick sine accurate
-        inputs["angles"] = padded(within_a_turn, tile_rows, CHUNK[1])
+        inputs["angles"] = jax.vmap(ptx.in_register_order)(padded(within_a_turn, tile_rows, CHUNK[1]))
     return inputs
 
 
@@ -55,9 +55,8 @@ class Head:
         if not self.rotated_channels:
             return []
         side = self.side if self.ins["angles"].shape[0] > 1 else 0
-        table = self.ins["angles"].at[side, pl.ds(self.row, WGMMA_M)]
-        starts = range(0, self.rotated_channels, CHUNK[1])
-        return [mosaic.load(table.at[:, pl.ds(start, CHUNK[1])], mosaic.WGMMA) for start in starts]
+        tiles = self.ins["angles"].at[side, mosaic.divide(self.row, WGMMA_M)[0]]
+        return [ptx.load_in_register_order(tiles.at[chunk]) for chunk in range(tiles.shape[0])]
 
     def forward(self, x: Chunks) -> Chunks:
         angles = self.angles()

@@ -11,7 +11,7 @@ from jax_te.kernels.dropout import Dropout
 from jax_te.kernels.groups import BLOCK, Groups
 from jax_te.kernels.heads import Heads
 from jax_te.kernels.pending import PendingMatmul
-from jax_te.kernels.softmax_steps import SoftmaxGradient
+from jax_te.kernels.softmax_steps import LossRows, Softmax, SoftmaxGradient
 from jax_te.kernels.steps import Activation, Append, BoundStep, Norm, Step, Steps
 from jax_te.quantization.formats import NumberFormat, ScaleType
 from jax_te.quantization.operand import Request
@@ -19,6 +19,10 @@ from jax_te.quantization.tensor import QuantizedTensor
 
 _TILE = 64  # the side of a cast's tile, and the narrowest N or K for which a product is worth its tiles
 _HEAD_SIZES = (64, 128, 256)  # those that a product's tiles hold whole
+SOFTMAX_PIECE = 1024  # the logits that a warpgroup loads at once
+SOFTMAX_CLUSTER = 8  # the blocks that share a row of them
+_MOST_SOFTMAX_PIECES = 40  # of one block, which loads them all at once
+_MOST_SOFTMAX_ROWS = 65535  # a limit of the grid
 _NO_FOUR_BITS = "Hopper has no unit for NVFP4, so this is exact emulation"
 
 
@@ -193,4 +197,14 @@ def matmul_by_groups(a: QuantizedTensor, b: QuantizedTensor, groups: Groups, **o
 def softmax(logits: jax.Array, labels: jax.Array, **options: object) -> str | None:
     if logits.dtype.itemsize != 2 or not logits.size or logits.shape[1] % 8:
         return "the softmax kernel takes 16-bit logits, in widths that are multiples of 8"
+    return None
+
+
+def softmax_gradient(logits: jax.Array, rows: LossRows, softmax: Softmax, z_loss: float) -> str | None:
+    count, width = logits.shape
+    narrowest = SOFTMAX_PIECE * SOFTMAX_CLUSTER
+    if logits.dtype.itemsize != 2 or width % 8 or width != softmax.width:
+        return "the softmax's gradient takes 16-bit logits, in widths that are multiples of 8"
+    if not (narrowest <= width <= narrowest * _MOST_SOFTMAX_PIECES and 0 < count <= _MOST_SOFTMAX_ROWS):
+        return "no kernel for the softmax's gradient at this size"
     return None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable
 
 import jax
@@ -16,13 +17,13 @@ from jax_te.kernels.hopper.epilogue import CastEpilogue, as_operand, largest, tm
 from jax_te.kernels.hopper.main_loop import Epilogue, fp8_product
 from jax_te.kernels.hopper.mosaic import Arrays, Index, Refs
 from jax_te.kernels.hopper.scale_tables import kind_of_loop, scale_inputs
+from jax_te.kernels.hopper.tensor_scale import set_or_measured
 from jax_te.kernels.hopper.tiling import CONSUMERS, WGMMA_M, Tile, Tiling, choose_tiling
 from jax_te.kernels.pending import PendingMatmul
 from jax_te.kernels.steps import Activation, Steps
-from jax_te.quantization import floats
 from jax_te.quantization.blocks import padded
 from jax_te.quantization.operand import Operand, Recast, Request
-from jax_te.quantization.quantizer import UNSET, delayed_or_measured
+from jax_te.quantization.quantizer import UNSET
 
 _CHUNK = (WGMMA_M, 64)
 _CHUNK_BYTES = WGMMA_M * 64 * 2  # in 16 bits, or in both FP8 layouts
@@ -47,7 +48,7 @@ def backward(
     """
     if recast and recast.request.measures_unset:
         scale = cast.scale_of_output(steps, x, recast.scales, recast.request)
-        recast = Recast(scale[None], dataclasses.replace(recast.request, column=0))
+        recast = Recast(scale, dataclasses.replace(recast.request, column=0))
     outs = _with_trial(product, functools.partial(_backward, steps[0].step, x, product, recast), scales, request)
     return as_operand(outs), steps, as_operand(outs, _RECAST) if recast else None
 
@@ -67,9 +68,8 @@ def _with_trial(
     with_one_scale = dataclasses.replace(request, column=0)
     with label(kind="trial", role=product.role):
         trial = run({"scales": jnp.ones(1, jnp.float32), "unless": scales}, with_one_scale, request.column)
-    amax = floats.largest_across(floats.amax(trial["amax"]), request.across())
-    scale = delayed_or_measured(request.format, scales[request.column], amax)
-    own_scales = {"scales": scale[None], "unless": jnp.full_like(scales, UNSET)}
+    scale = set_or_measured(scales, trial["amax"], request)
+    own_scales = {"scales": scale, "unless": jnp.full_like(scales, UNSET)}
     with product.label():  # around the kernel alone, or `explain` takes the arithmetic above for another product
         return run(own_scales, with_one_scale, request.column)
 
@@ -189,7 +189,14 @@ def _backward(
         return _GradientTile(step, tiling, casting, recasting, tile, ins, outs, smem).run(product.dtype)
 
     epilogue = Epilogue(
-        write_tile, inputs, outputs, scratch, scratch_bytes, amax=request.amax, is_wanted=_is_wanted(tested)
+        write_tile,
+        inputs,
+        outputs,
+        scratch,
+        scratch_bytes,
+        amax=request.amax,
+        is_wanted=_is_wanted(tested),
+        staggers=not os.environ.get("NOSTAGGER"),
     )
     outs = fp8_product(product.a.data, product.b.data, epilogue, split=product.split, tiling=tiling)
     if request.column_sum:

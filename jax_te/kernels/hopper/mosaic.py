@@ -29,18 +29,19 @@ def kernel(
     blocks: int,
     warpgroups: int = 1,
     cluster: int = 1,
-    sums: Arrays | None = None,
+    in_place: Arrays | None = None,
+    own_barriers: bool = False,
 ) -> Callable[[Arrays], Arrays]:
     """The kernel that runs `body(inputs, outputs, scratch)` on each of its `blocks`. Call it on the inputs.
 
-    The body finds its place by the axes "block", "warpgroup" and "cluster". A kernel of several warpgroups places all
-    its barriers itself. `sums` are further outputs, which start with these values.
+    The body finds its place by the axes "block", "warpgroup" and "cluster". With `own_barriers`, or several
+    warpgroups, it places all its barriers itself. `in_place` are further outputs, which start with these values.
     """
     params = plgpu.CompilerParams(
         lowering_semantics=plgpu.LoweringSemantics.Lane,
         approx_math=True,
         reduction_scratch_bytes=2048,
-        unsafe_no_auto_barriers=warpgroups > 1,
+        unsafe_no_auto_barriers=own_barriers or warpgroups > 1,
     )
     axes: dict[str, Any] = {"grid": (blocks,), "grid_names": ("block",)}
     if warpgroups > 1:
@@ -50,15 +51,15 @@ def kernel(
     launch = functools.partial(
         plgpu.kernel, out_type=outputs, scratch_types=[scratch], compiler_params=params, kernel_name=name, **axes
     )
-    if not sums:
+    if not in_place:
         return launch(body)
 
-    def adding(inputs: Arrays) -> Arrays:
-        refs = {key: jax.new_ref(start) for key, start in sums.items()}
+    def updating(inputs: Arrays) -> Arrays:
+        refs = {key: jax.new_ref(start) for key, start in in_place.items()}
         made = launch(lambda ins, outs, smem: body(ins, outs | refs, smem))(inputs)
         return made | {key: jax.freeze(ref) for key, ref in refs.items()}
 
-    return adding
+    return updating
 
 
 def floats(*shape: int) -> jax.ShapeDtypeStruct:

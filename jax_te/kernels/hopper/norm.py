@@ -134,7 +134,7 @@ def backward(
     if slices > 1:
         gain = norm.params[0].astype(jnp.float32)[None] + float(step.zero_centered_gamma)
         inputs["numbers"] = _row_numbers(step, x.astype(jnp.float32), dy.astype(jnp.float32) * gain)
-    resident = devices.multiprocessors() * (2 if pieces.width > 2048 else 4)  # as many as the registers allow
+    resident = devices.multiprocessors() * min(max(_WIDEST // pieces.width, 2), 8)  # as many as the registers allow
     workers = min(rows, pl.cdiv(resident, slices))
 
     def body(ins: Refs, outs: Refs, smem: Refs) -> None:

@@ -6,6 +6,7 @@ for each cast would be felt.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -42,6 +43,25 @@ def with_a_scale(cast: Cast, scales: jax.Array | None, request: Request) -> Arra
 def measure_if_unset(cast: Cast, scales: jax.Array, request: Request) -> jax.Array:
     """A vector whose maximum is the tensor's amax. It is left unwritten if the scale is set."""
     return cast({"scales": scales}, Request(amax=True, column=request.column, only_if_unset=True))["amax"]
+
+
+@functools.partial(jax.jit, static_argnames="request")
+def set_or_measured(scales: jax.Array, amaxes: jax.Array, request: Request) -> jax.Array:
+    """`[1]`: the request's delayed scale or, if that is unset, the one for the largest of `amaxes`.
+
+    This is for a kernel that has no registers to spare for `read_scale`. XLA would take two kernels, and be slow to
+    compile their exact division.
+    """
+
+    def body(ins: Refs, outs: Refs, smem: Refs) -> None:
+        scale = ins["scales"][request.column]
+        count = jnp.where(scale == UNSET, ins["amaxes"].shape[0], 0)
+        amax = jax.lax.fori_loop(0, count, lambda n, amax: jnp.maximum(amax, ins["amaxes"][n]), jnp.float32(0))
+        measured = exact_scale(request.format, amax, ptx.SCALAR, jnp.float32)
+        outs["scale"][0] = jnp.where(scale == UNSET, measured, scale)
+
+    inputs = {"scales": scales, "amaxes": floats.largest_across(amaxes.ravel(), request.across())}
+    return mosaic.kernel("resolve_scale", body, {"scale": mosaic.floats(1)}, {}, blocks=1)(inputs)["scale"]
 
 
 def read_scale(ins: Refs, request: Request) -> jax.Array:

@@ -1,12 +1,15 @@
 """A stack: consecutive layers that are alike, as one `DecoderBlock` whose arrays have a leading axis of layers."""
 
 import contextlib
+import functools
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jax_te.backend import devices
 from jax_te.functional.routing import Load
 from jax_te.nnx.layers.cache import KeyValueCache
 from jax_te.nnx.models.block import DecoderBlock, Types
@@ -17,6 +20,7 @@ from jax_te.recipes import Recipe
 from jax_te.scaling.scope import autocast, current_scope
 
 Tree = TypeVar("Tree")
+_SMALLEST_SLICED = 1 << 16  # values of one layer; smaller gradients cost nothing to stack, and compile sooner so
 
 
 class _Layer(NamedTuple):
@@ -28,6 +32,12 @@ class _LayerResults(NamedTuple):
     changed_state: nnx.State
     cache: KeyValueCache | None
     load: Load | None
+
+
+class _How(NamedTuple):
+    in_fp8: bool
+    remat: bool
+    is_loop: bool
 
 
 def make_stack(
@@ -54,22 +64,53 @@ def run_stack(
 ) -> tuple[jax.Array, KeyValueCache | None, Load | None]:
     """The output, the caches as they are afterwards, and the experts' load. The last two have an axis of layers."""
 
-    def run_layer(x: jax.Array, layer: _Layer) -> tuple[jax.Array, _LayerResults]:
+    layers = _Layer(stack, caches)
+    count = len(jax.tree.leaves(stack)[0])
+    target = devices.target_of(x)
+    # A loop fills its stacks of residuals and gradients with zeros, and copies into them. On one GPU that is worth a
+    # longer compilation. On several, the loop also keeps XLA from gathering all layers' weights at once.
+    is_loop = count > 1 and (target.compute_capability is None or target.is_left_to_xla)
+    run = functools.partial(_run_layer, _How(in_fp8, remat, is_loop), angles, segment_ids)
+    x, results = jax.lax.scan(run, x, layers) if is_loop else _unrolled(run, x, layers)
+    nnx.update(stack, results.changed_state)
+    return x, results.cache, results.load
+
+
+@functools.partial(jax.jit, static_argnums=0)  # so that all layers of a kind share one trace, in any stack
+def _run_layer(
+    how: _How, angles: jax.Array | None, segment_ids: jax.Array | None, x: jax.Array, layer: _Layer
+) -> tuple[jax.Array, _LayerResults]:
+    def run(x: jax.Array, layer: _Layer) -> tuple[jax.Array, _LayerResults]:
         block, cache = own_copy(layer)
-        with contextlib.nullcontext() if in_fp8 else autocast(enabled=False):  # it holds under any later recipe
+        with contextlib.nullcontext() if how.in_fp8 else autocast(enabled=False):  # it holds under any later recipe
             x, load = block(x, angles, segment_ids, cache)
         return x, _LayerResults(changed_state(block), cache, load)
 
-    layers = _Layer(stack, caches)
-    is_loop = len(jax.tree.leaves(stack)[0]) > 1
-    body = jax.checkpoint(run_layer, prevent_cse=not is_loop) if remat else run_layer
-    if is_loop:
-        x, results = jax.lax.scan(body, x, layers)
-    else:
-        x, results = body(x, jax.tree.map(lambda array: jnp.squeeze(array, 0), layers))
-        results = jax.tree.map(lambda array: array[None], results)
-    nnx.update(stack, results.changed_state)
-    return x, results.cache, results.load
+    return jax.checkpoint(run, prevent_cse=not how.is_loop)(x, layer) if how.remat else run(x, layer)
+
+
+def _unrolled(
+    run: Callable[[jax.Array, _Layer], tuple[jax.Array, _LayerResults]], x: jax.Array, layers: _Layer
+) -> tuple[jax.Array, _LayerResults]:
+    """`jax.lax.scan` without the loop."""
+    stacks, structure = jax.tree.flatten(layers)
+    results = []
+    for arrays in zip(*map(_unstack, stacks), strict=True):
+        x, result = run(x, structure.unflatten(arrays))
+        results.append(result)
+    return x, jax.tree.map(lambda *of_layers: jnp.stack(of_layers), *results)
+
+
+def _unstack(stack: jax.Array) -> list[jax.Array]:
+    """Each layer's array, cut so that XLA never has to make the stack of their gradients.
+
+    The gradient of a slice is a padded array, which the optimizer's kernel can read in place. XLA does not manage that
+    for the concatenation that `jnp.unstack` leads to. By halves, that kernel finds a layer in few comparisons.
+    """
+    if len(stack) == 1 or stack.size < len(stack) * _SMALLEST_SLICED:
+        return list(jnp.unstack(stack))
+    middle = len(stack) // 2
+    return _unstack(jax.lax.slice_in_dim(stack, 0, middle)) + _unstack(jax.lax.slice_in_dim(stack, middle, None))
 
 
 def own_copy(modules: Tree) -> Tree:
