@@ -19,9 +19,10 @@ from benchmarks.turns import start_workers, take_turns
 from benchmarks.workloads import MODELS, Contender, clock
 
 OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}  # the card is shared while we compile
+FLOOR = "floor"
 
 
-def our_step(shape, lock, keep_casts=False, **settings):
+def our_step(shape, lock, recipe="DelayedScaling", keep_casts=False, **settings):
     """Compiles now, and returns what makes the contender."""
     import jax
     import jax.numpy as jnp
@@ -29,7 +30,7 @@ def our_step(shape, lock, keep_casts=False, **settings):
     import jax_te as te
     from benchmarks import decoder
 
-    settings = decoder.Settings(**settings)
+    settings = decoder.Settings(recipe=recipe and getattr(te, recipe)(), **settings)
     create = jax.jit(partial(decoder.create, shape, settings, te.adamw(1e-4, state=settings.state)))
     key = jax.random.key(0, impl="rbg")
     batches, sample = list(map(jnp.asarray, shape.batches())), create.eval_shape(key)
@@ -53,12 +54,12 @@ def our_step(shape, lock, keep_casts=False, **settings):
     return start
 
 
-def rival_step(name, shape, lock, fp8_head=False):
+def rival_step(name, shape, lock, fp8_head=False, **settings):
     import torch
 
     from benchmarks import torch_steps
 
-    build = partial(getattr(torch_steps, name), fp8_head=fp8_head)
+    build = partial(getattr(torch_steps, name), fp8_head=fp8_head, **settings)
     if name == "torchao_step":  # one layer is enough to compile, and leaves room for the others
         with lock:
             build(dataclasses.replace(shape, layers=1))()
@@ -81,6 +82,8 @@ def builders(model):
     compact = partial(ours, state="compact", fp8_head=True)
     if model == "llama-8b":
         return {"jax-te, compact, FP8 head": compact}
+    if MODELS[model].like_gpt2:
+        return {"jax-te": ours, "jax-te in BF16": partial(ours, recipe=None)}
     if MODELS[model].experts:
         return {"jax-te, compact, FP8 head": compact, "jax-te in BF16": partial(ours, state="compact", recipe=None)}
     found = {
@@ -93,11 +96,18 @@ def builders(model):
         "jax-te, casts kept": partial(ours, keep_casts=True),
         "jax-te, casts kept, compact, FP8 head": partial(compact, keep_casts=True),
         "jax-te in BF16": partial(ours, recipe=None),
-        "jax-te, unrolled": partial(ours, scanned=False),
+        "jax-te, no stacks": partial(ours, scanned=False),
+        "jax-te, block": partial(ours, recipe="Float8BlockScaling"),
+        "TE PyTorch, block": partial(found["TE PyTorch"], recipe="Float8BlockScaling"),
+        FLOOR: None,
     }
 
 
 def prepare(profile, model, name, lock):
+    if name == FLOOR:
+        from benchmarks.floors import floor
+
+        return partial(floor, MODELS[model])
     start, shape = builders(model)[name](lock), MODELS[model]
 
     def measure():
@@ -116,6 +126,15 @@ def prepare(profile, model, name, lock):
     return measure
 
 
+def as_text(name, result):
+    if name == FLOOR:
+        return f"{sum(result.values()):7.1f} ms: " + ", ".join(f"{part} {ms:.1f}" for part, ms in result.items())
+    figures = (
+        "{ms:7.1f} ms {tokens_per_second:8,} tokens/s {model_tflops:4} TFLOP/s {peak_gib:5.1f} GiB loss {loss:.2f}"
+    )
+    return figures.format(**result)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS), metavar="|".join(MODELS))
@@ -130,8 +149,7 @@ def main():
     report = defaultdict(dict)
     for (model, name), result in take_turns(start_workers(partial(prepare, options.profile), entries)):
         report[model][name] = result
-        figures = "{ms:7.1f} ms {tokens_per_second:8,} tokens/s {model_tflops:4} TFLOP/s {peak_gib:5.1f} GiB"
-        print(f"{model:13}{name:39}", figures.format(**result), f"loss {result['loss']:.2f}", flush=True)
+        print(f"{model:13}{name:39}", as_text(name, result), flush=True)
         if options.json:
             options.json.write_text(json.dumps(report, indent=1) + "\n")
 

@@ -11,12 +11,12 @@ def _batches(shape):
     return itertools.cycle(zip(tokens[..., :-1].contiguous(), tokens[..., 1:].contiguous(), strict=True))
 
 
-def te_step(shape, fp8_head):
+def te_step(shape, fp8_head, recipe="DelayedScaling"):
     """TE's layers, fused cross-entropy and FusedAdam. A float32 master is the bfloat16 parameter and its remainder."""
     import transformer_engine.pytorch as te
-    from transformer_engine.common.recipe import DelayedScaling
+    from transformer_engine.common import recipe as recipes
 
-    recipe, bf16 = DelayedScaling(), dict(params_dtype=torch.bfloat16)
+    recipe, bf16 = getattr(recipes, recipe)(), dict(params_dtype=torch.bfloat16)
     options = dict(
         num_gqa_groups=shape.kv_heads, kv_channels=shape.head_dim, normalization="RMSNorm", activation="swiglu",
         bias=False, hidden_dropout=0.0, attention_dropout=0.0, fuse_qkv_params=True, attn_input_format="bshd",

@@ -101,6 +101,8 @@ MODELS = {
     "llama-8b-x6": ModelShape(4096, 14336, 6, 32, 8, 128, 128256, batch=2, seq=4096),
     "smollm2-1.7b": ModelShape(2048, 8192, 24, 32, 32, 64, 49152, batch=4, seq=2048),
     "gpt2-small": ModelShape(768, 3072, 12, 12, 12, 64, 50304, batch=8, seq=1024, like_gpt2=True),
+    "gpt2-small-4x512": ModelShape(768, 3072, 12, 12, 12, 64, 50304, batch=4, seq=512, like_gpt2=True),
+    "gpt2-small-4x1024": ModelShape(768, 3072, 12, 12, 12, 64, 50304, batch=4, seq=1024, like_gpt2=True),
     "smollm2-135m": ModelShape(576, 1536, 30, 9, 3, 64, 49152, batch=16, seq=2048),
     "llama-8b": ModelShape(4096, 14336, 32, 32, 8, 128, 128256, batch=2, seq=4096, tied=False),
     "qwen3-moe-x6": ModelShape(

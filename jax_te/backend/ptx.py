@@ -145,16 +145,6 @@ def keep_order() -> None:
     plgpu.inline_mgpu()(lambda _: _run("pmevent 0;"))()  # only signals profilers, but nothing is moved across it
 
 
-def pause(cycles: int) -> None:
-    text = f"""{{
-    .reg .b32 start, passed;  .reg .pred is_early;
-    mov.u32 start, %clock;
-    again: mov.u32 passed, %clock;  sub.u32 passed, passed, start;
-    setp.lt.u32 is_early, passed, {cycles};  @is_early bra again;
-    }}"""
-    plgpu.inline_mgpu()(lambda _: _run(text))()
-
-
 def cluster_barrier() -> None:
     """Wait for all threads of the cluster. What they have written to global memory can then be read."""
     plgpu.inline_mgpu()(lambda _: _run("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;"))()

@@ -34,7 +34,8 @@ def test_our_kernel_matches_the_reference(name):
     case = CASES[name]
     arguments = inputs(case, 64, jnp.bfloat16)
     compiled = jax.jit(with_gradients(ours(case))).lower(*arguments).compile()
-    assert compiled.as_text().count('custom_call_target="mosaic_gpu') == (3 if "alibi" in name.lower() else 2)
+    has_two_passes = case.call.get("core_attention_bias_type") == "alibi" or case.init.get("softcap")
+    assert compiled.as_text().count('custom_call_target="mosaic_gpu') == (3 if has_two_passes else 2)
     assert_close(compiled(*arguments), reference(case, *inputs(case, 64)), 1e-2)
 
 

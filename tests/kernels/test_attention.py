@@ -71,10 +71,11 @@ def test_both_passes(sizes, extras, window, options):
 
 @pytest.mark.parametrize("on_hopper", [False, True], ids=["reference", "kernel"])
 @pytest.mark.parametrize("spoilt", ["q", "k", "v", "d_out"])
-def test_an_infinity_stays_in_its_own_sequence(spoilt, on_hopper):
+@pytest.mark.parametrize("softcap", [0.0, 3.0], ids=["one pass", "two passes"])
+def test_an_infinity_stays_in_its_own_sequence(spoilt, on_hopper, softcap):
     given, index = operands(1, (200, 200), (2, 1), (64, 64), SINKS, 0), np.arange(200, dtype=np.int32)[None]
     given |= {"lower": np.where(index < 70, 0, 70), "upper": np.select([index < 70, index < 190], [70, 190])}
-    run = both_passes(attention.AttentionSettings(0.1, False, softcap=3.0, isolates=True))
+    run = both_passes(attention.AttentionSettings(0.1, False, softcap=softcap, isolates=True))
     clean = on_a_cpu(run, given)
     if on_hopper:
         require_hopper(run, given)
@@ -103,7 +104,8 @@ def test_an_infinity_stays_in_its_own_sequence(spoilt, on_hopper):
 )
 def test_in_the_interpreter(length, heads, channels, extras, isolates, request):
     given = operands(1, (length, length), heads, (channels, channels), extras, 200)
-    options = {"softcap": 3.0, "dropout_rate": 0.25 if extras else 0.0, "isolates": isolates}
+    softcap = 3.0 if channels > 128 or "slopes" in extras else 0.0  # which one pass does not take
+    options = {"softcap": softcap, "dropout_rate": 0.25 if extras else 0.0, "isolates": isolates}
     settings = attention.AttentionSettings(0.1, False, **options)
     expected = on_a_cpu(both_passes(settings), given)
     request.getfixturevalue("interpreted")
@@ -174,4 +176,4 @@ def test_inside_a_shard_map(axes):
         lowered = traced.lower(lowering_platforms=("cuda",)).as_text()
     # Along an automatic axis, XLA lowers the kernels only once it has chosen the shards.
     assert lowered.count("custom_call @mosaic_gpu" if "model" in axes else "custom_call @CustomSPMD") >= 2
-    assert "attention_gradient" in str(traced.jaxpr)
+    assert "attention_dq" in str(traced.jaxpr)

@@ -1,7 +1,8 @@
 """Attention's backward pass on Hopper: the choice between its two forms, and the one in which no sum needs atomics.
 
 That one has a pass for the queries' gradient, and one for those of the keys and values. It takes seven products, where
-`attention_one_pass.py` takes five. It runs for wide heads, for ALiBi's slopes, and where results have to repeat.
+`attention_one_pass.py` takes five. It runs where results have to repeat, and where the registers are too few for one
+pass: for wide heads, ALiBi and softcaps.
 """
 
 import functools
@@ -27,7 +28,8 @@ def backward(operands: Arrays, settings: AttentionSettings) -> list[jax.Array]:
     table = Table.of(operands)
     mask = attention_scores.intervals(operands, settings)
     has_two_sums = matrices["q"].shape[3] <= attention_one_pass.WIDEST
-    if has_two_sums and "slopes" not in operands and not xla_flags.wants_determinism():
+    fits_one_pass = has_two_sums and "slopes" not in operands and not settings.softcap
+    if fits_one_pass and not xla_flags.wants_determinism():
         outs = attention_one_pass.gradients(settings, matrices, table, mask)
     else:
         outs = _query_pass(settings, matrices, table, mask).run()

@@ -24,10 +24,6 @@ from jax_te.kernels.hopper.tiling import CONSUMERS, TILE_K, WGMMA_M, BlockScales
 Carried = TypeVar("Carried")
 _SHARED_BYTES = 225 << 10
 _MOST_STAGES = 8
-_PHASES = 4  # of staggered workers
-_FEWEST_STAGGERED = 8  # tiles of a worker; the wait costs most of one tile's time
-_STEP_CYCLES = 1450  # about those of one step of the main loop
-_HEAVY_EPILOGUE_CYCLES = 8500
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +38,6 @@ class Epilogue:
       amax: Whether `run` returns a magnitude for each thread. Their maxima are then a further output, "amax".
       is_light: Whether it leaves registers for a second loop, which takes one block of rows at the matrix's edge.
       is_wanted: Takes the inputs. Where it gives False, the kernel takes no tile.
-      staggers: Whether it moves so many bytes that the workers had better not reach it all at once.
     """
 
     run: Callable[[Tile, Refs, Refs, Refs], jax.Array | None]
@@ -54,7 +49,6 @@ class Epilogue:
     amax: bool = False
     is_light: bool = False
     is_wanted: Callable[[Refs], jax.Array] | None = None
-    staggers: bool = False
 
 
 def fp8_product(
@@ -144,7 +138,6 @@ class _MainLoop:
         @pl.when(warpgroup == CONSUMERS)
         def producer() -> None:
             plgpu.set_max_registers(24 if has_column_scales else 40, action="decrease")
-            self._stagger(turns)
             loaded, _ = self._for_each_tile(turns, ins, smem, functools.partial(self._load_tile, ins, smem), None)
             # The cluster's other multiprocessor signals into this one's memory, which has to outlive that.
             pl.loop(0, jnp.minimum(loaded, self.stages))(lambda stage: plgpu.barrier_wait(smem["empty"].at[stage]))
@@ -158,14 +151,6 @@ class _MainLoop:
             else:
                 consume(False)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-
-    def _stagger(self, turns: "_Turns") -> None:
-        """Start a part of a tile's time late, so that some workers multiply while others wait for the memory."""
-        if not self.epilogue.staggers or self.scheduler.most_tiles < _FEWEST_STAGGERED * self.workers:
-            return
-        tile_cycles = self.scheduler.steps * _STEP_CYCLES + _HEAVY_EPILOGUE_CYCLES
-        phase = jnp.where(turns.count > 0, mosaic.divide(turns.worker, _PHASES)[1], 0)
-        pl.loop(0, phase)(lambda _: ptx.pause(tile_cycles // _PHASES))
 
     def _turns(self, ins: Refs) -> "_Turns":
         worker = jax.lax.axis_index("block")

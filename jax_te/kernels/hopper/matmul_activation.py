@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 from collections.abc import Callable
 
 import jax
@@ -189,14 +188,7 @@ def _backward(
         return _GradientTile(step, tiling, casting, recasting, tile, ins, outs, smem).run(product.dtype)
 
     epilogue = Epilogue(
-        write_tile,
-        inputs,
-        outputs,
-        scratch,
-        scratch_bytes,
-        amax=request.amax,
-        is_wanted=_is_wanted(tested),
-        staggers=not os.environ.get("NOSTAGGER"),
+        write_tile, inputs, outputs, scratch, scratch_bytes, amax=request.amax, is_wanted=_is_wanted(tested)
     )
     outs = fp8_product(product.a.data, product.b.data, epilogue, split=product.split, tiling=tiling)
     if request.column_sum:
