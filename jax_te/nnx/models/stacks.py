@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jax_te.backend import devices
+from jax_te.backend.unstacking import unstack
 from jax_te.functional.routing import Load
 from jax_te.nnx.layers.cache import KeyValueCache
 from jax_te.nnx.models.block import DecoderBlock, Types
@@ -20,7 +21,6 @@ from jax_te.recipes import Recipe
 from jax_te.scaling.scope import autocast, current_scope
 
 Tree = TypeVar("Tree")
-_SMALLEST_SLICED = 1 << 16  # values of one layer; smaller gradients cost nothing to stack, and compile sooner so
 
 
 class _Layer(NamedTuple):
@@ -35,6 +35,8 @@ class _LayerResults(NamedTuple):
 
 
 class _How(NamedTuple):
+    """What, beside its block, decides a layer's trace."""
+
     in_fp8: bool
     remat: bool
     is_loop: bool
@@ -63,7 +65,6 @@ def run_stack(
     remat: bool,
 ) -> tuple[jax.Array, KeyValueCache | None, Load | None]:
     """The output, the caches as they are afterwards, and the experts' load. The last two have an axis of layers."""
-
     layers = _Layer(stack, caches)
     count = len(jax.tree.leaves(stack)[0])
     target = devices.target_of(x)
@@ -95,22 +96,10 @@ def _unrolled(
     """`jax.lax.scan` without the loop."""
     stacks, structure = jax.tree.flatten(layers)
     results = []
-    for arrays in zip(*map(_unstack, stacks), strict=True):
+    for arrays in zip(*map(unstack, stacks), strict=True):
         x, result = run(x, structure.unflatten(arrays))
         results.append(result)
     return x, jax.tree.map(lambda *of_layers: jnp.stack(of_layers), *results)
-
-
-def _unstack(stack: jax.Array) -> list[jax.Array]:
-    """Each layer's array, cut so that XLA never has to make the stack of their gradients.
-
-    The gradient of a slice is a padded array, which the optimizer's kernel can read in place. XLA does not manage that
-    for the concatenation that `jnp.unstack` leads to. By halves, that kernel finds a layer in few comparisons.
-    """
-    if len(stack) == 1 or stack.size < len(stack) * _SMALLEST_SLICED:
-        return list(jnp.unstack(stack))
-    middle = len(stack) // 2
-    return _unstack(jax.lax.slice_in_dim(stack, 0, middle)) + _unstack(jax.lax.slice_in_dim(stack, middle, None))
 
 
 def own_copy(modules: Tree) -> Tree:
