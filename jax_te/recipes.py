@@ -261,7 +261,7 @@ class Float8RowScaling(Recipe):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class MXFP8BlockScaling(Recipe):
-    """One power-of-two (E8M0) scale per 32 values. Its products are exact emulation in float32, on every device.
+    """One power-of-two (E8M0) scale per 32 values. It runs on Blackwell's units, and on earlier GPUs' BF16 units.
 
     Attributes:
       margin: TE declares this field and never applies it. Only 0 is accepted.
@@ -288,7 +288,7 @@ class MXFP8BlockScaling(Recipe):
 class NVFP4BlockScaling(Recipe):
     """Four-bit (E2M1) values, with an E4M3 scale per 16 of them and a float32 scale per tensor.
 
-    Its products are exact emulation in float32, on every device. It keeps no state and takes no key.
+    It runs on Blackwell's units for that, and on the BF16 units of earlier GPUs. It keeps no state and takes no key.
 
     Attributes:
       disable_rht: Leave out the Hadamard transform, which spreads outliers over 16 tokens for the weight's gradient.

@@ -21,6 +21,8 @@ Capability = tuple[int, int]
 Choices = tuple[tuple[str, str], ...]  # families of kernels, each with the name of an implementation
 
 HOPPER = (9, 0)
+BLACKWELL = ((10, 0), (10, 3), (11, 0), (12, 0), (12, 1))
+WITH_BF16_UNITS = ((8, 0), (8, 6), (8, 7), (8, 9), HOPPER, *BLACKWELL)
 LEFT_TO_XLA = "no kernel for this under a mesh whose layout is left to XLA"
 
 

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 
+BLOCK_SCALED_DOT = "__cudnn$blockScaledDot"
 _COMPUTATION = re.compile(r"(?:ENTRY )?%?([\w.\-]+) .*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.*?)\)(?:, (.*))?$")
 _ARRAY = re.compile(r"(\w+)\[([\d,]*)\]")
@@ -69,14 +70,17 @@ class Instruction:
         return given[:1] if self.opcode.startswith("ragged") else given
 
     def product_shape(self) -> tuple[int, ...]:
-        """`(batch, M, N, K)` of a dot or a cuBLAS call, without `batch` if there is none."""
+        """`(batch, M, N, K)` of a dot or a library's call, without `batch` if there is none."""
         left, right = self.operands[0].shape, self.operands[1].shape
 
         def size(kind: str) -> int:
             axes = self.find(rf'lhs_{kind}_dim\w*"?[=:][\[{{]([^\]}}]*)')
             return math.prod(left[int(axis)] for axis in re.findall(r"\d+", axes))
 
-        batch, depth = size("batch"), size("contracting")
+        if self.target == BLOCK_SCALED_DOT:  # it names no axes
+            batch, depth = math.prod(left[:-2]), left[-1]
+        else:
+            batch, depth = size("batch"), size("contracting")
         rows, columns = (math.prod(shape) // max(batch * depth, 1) for shape in (left, right))
         return (rows, columns, depth) if batch == 1 else (batch, rows, columns, depth)
 

@@ -16,7 +16,8 @@ from jax_te.conversion import calls
 from jax_te.conversion.coverage import Coverage, WeightInfo, coverage_of
 
 Labels = dict[str, str]  # what `read_label` finds in an instruction's name
-_FP8_BACKENDS = ("cuBLASLt", "Mosaic GPU", "Triton", "cuDNN")
+_BLOCK_SCALED = "cuDNN block-scaled"
+_FP8_BACKENDS = ("cuBLASLt", "Mosaic GPU", "Triton", "cuDNN", _BLOCK_SCALED)
 _COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce", "all-to-all", "ragged-all-to-all", "collective-permute")
 
 
@@ -28,7 +29,7 @@ class ProductInfo:
       role: "fprop", "dgrad" or "wgrad" in an FP8 layer, "attention", or "other".
       shape: `(M, N, K)`, after a batch size if there is one.
       operands: The types in which the compiled program multiplies.
-      backend: What runs it. "emulation" takes FP8 values through a wider unit.
+      backend: What runs it. "emulation" takes FP8 values through a wider unit, that of `operands`.
       wants_fp8: Whether its recipe asked for FP8.
       reason: Why it is not on the tuned path, if it is not.
 
@@ -48,8 +49,8 @@ class ProductInfo:
 
     @property
     def is_fp8(self) -> bool:
-        """Whether it runs on FP8 units."""
-        return self.backend in _FP8_BACKENDS and all(dtype.startswith("float8") for dtype in self.operands)
+        """Whether it runs on FP8 units, or on those for four bits."""
+        return self.backend in _FP8_BACKENDS and all(dtype.startswith(("float8", "float4")) for dtype in self.operands)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -269,6 +270,8 @@ def _collectives(instructions: Sequence[hlo.Instruction]) -> tuple[CollectiveInf
 def _product_backend(instruction: hlo.Instruction, is_our_kernel: bool) -> str | None:
     if is_our_kernel:
         return "Mosaic GPU"
+    if instruction.target == hlo.BLOCK_SCALED_DOT:
+        return _BLOCK_SCALED
     if instruction.target.startswith(("__cublas$gemm", "__cublas$lt")):
         return "cuBLASLt" if "$lt" in instruction.target else "cuBLAS"
     if instruction.opcode not in ("dot", "ragged-dot"):

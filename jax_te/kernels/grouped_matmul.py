@@ -1,5 +1,8 @@
 """The FP8 products of groups of rows, on operands that `grouped_cast` has laid out in blocks."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 
@@ -28,25 +31,43 @@ def by_groups(
     return _BY_GROUPS(a, b, groups, dtype=dtype, split=split, block_scales=block_scales)
 
 
-def by_rows_reference(
-    a: QuantizedTensor, b: QuantizedTensor, bias: jax.Array | None, groups: Groups, *, dtype: jnp.dtype, split: bool
+def by_rows_in_turn(
+    product: Callable[..., jax.Array],
+    a: QuantizedTensor,
+    b: QuantizedTensor,
+    bias: jax.Array | None,
+    groups: Groups,
+    *,
+    dtype: jnp.dtype,
+    split: bool,
 ) -> jax.Array:
+    """`by_rows` as a loop over the blocks of rows, around a dense `product`."""
+
     def one_block(block: tuple[QuantizedTensor, jax.Array]) -> jax.Array:
         rows, owner = block
         own_b, own_bias = jax.tree.map(lambda leaf: leaf[owner], (b, bias))
-        return matmul.reference(rows, own_b, own_bias, None, dtype=dtype, split=split)
+        return product(rows, own_b, own_bias, None, dtype=dtype, split=split)
 
     return groups.join(jax.lax.map(one_block, (a, groups.owner)))
 
 
-def by_groups_reference(
-    a: QuantizedTensor, b: QuantizedTensor, groups: Groups, *, dtype: jnp.dtype, split: bool, block_scales: bool = True
+def by_groups_in_turn(
+    product: Callable[..., jax.Array],
+    a: QuantizedTensor,
+    b: QuantizedTensor,
+    groups: Groups,
+    *,
+    dtype: jnp.dtype,
+    split: bool,
+    block_scales: bool = True,
 ) -> jax.Array:
+    """`by_groups` as a loop over the blocks of rows, around a dense `product`."""
+
     def add_block(
         totals: jax.Array, block: tuple[QuantizedTensor, QuantizedTensor, jax.Array]
     ) -> tuple[jax.Array, None]:
         own_a, own_b, owner = block
-        total = matmul.reference(own_a, own_b, None, totals[owner], dtype=jnp.float32, split=split)
+        total = product(own_a, own_b, None, totals[owner], dtype=jnp.float32, split=split)
         return jax.lax.dynamic_update_index_in_dim(totals, total, owner, 0), None
 
     zeros = jnp.zeros((len(groups.size), a.shape[1], b.shape[1]), jnp.float32)
@@ -55,5 +76,7 @@ def by_groups_reference(
     return totals.astype(dtype)
 
 
+by_rows_reference = functools.partial(by_rows_in_turn, matmul.reference)
+by_groups_reference = functools.partial(by_groups_in_turn, matmul.reference)
 _BY_ROWS = Kernel("matmul_by_rows", by_rows_reference)
 _BY_GROUPS = Kernel("matmul_by_groups", by_groups_reference)

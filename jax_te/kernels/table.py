@@ -11,6 +11,9 @@ from typing import Generic, TypeVar
 
 from jax_te.backend import devices
 from jax_te.backend.labels import label
+from jax_te.kernels import scale_levels
+from jax_te.kernels.bf16 import limits as bf16_limits
+from jax_te.kernels.blackwell import limits as blackwell_limits
 from jax_te.kernels.hopper import limits as hopper_limits
 
 Result = TypeVar("Result")
@@ -23,15 +26,21 @@ class Implementation:
 
     Attributes:
       name: What `implementation` calls it.
-      capabilities: The compute capabilities of the GPUs that run it.
+      gpus: The GPUs that run it, in words.
+      capabilities: Their compute capabilities.
       function: Its path under `jax_te.kernels`. It is imported on first use, because Pallas is slow to load.
       limit: Takes the kernel's arguments, and says why the function does not cover them, or returns None.
+      is_meant_for: Takes the same, and says whether the function is better than the reference. None means always.
+      can_be_cut: Whether XLA can shard the function by itself.
     """
 
     name: str
+    gpus: str
     capabilities: tuple[devices.Capability, ...]
     function: str
     limit: Callable[..., str | None]
+    is_meant_for: Callable[..., bool] | None = None
+    can_be_cut: bool = False
 
     def __call__(self, *operands: object, **options: object) -> object:
         module, _, name = self.function.rpartition(".")
@@ -39,7 +48,29 @@ class Implementation:
 
 
 def _hopper(function: str, limit: Callable[..., str | None]) -> Implementation:
-    return Implementation("hopper", (devices.HOPPER,), f"hopper.{function}", limit)
+    return Implementation("hopper", "a Hopper GPU", (devices.HOPPER,), f"hopper.{function}", limit)
+
+
+def _block_scaled(function: str) -> tuple[Implementation, Implementation]:
+    """A product with scales along its contraction: on Blackwell's units for that, or else on BF16 units."""
+    blackwell = Implementation(
+        "blackwell",
+        "a Blackwell GPU",
+        devices.BLACKWELL,
+        f"blackwell.{function}",
+        blackwell_limits.matmul,
+        scale_levels.needs_inner_scales,
+    )
+    bf16 = Implementation(
+        "bf16",
+        "a GPU with BF16 units",
+        devices.WITH_BF16_UNITS,
+        f"bf16.{function}",
+        bf16_limits.matmul,
+        scale_levels.needs_inner_scales,
+        can_be_cut=True,
+    )
+    return blackwell, bf16
 
 
 # The first implementation that can run is taken. A kernel's family is the first word of its name.
@@ -49,13 +80,19 @@ TABLE: dict[str, tuple[Implementation, ...]] = {
     "cast_heads_gradient": (_hopper("heads.backward", hopper_limits.cast_heads_gradient),),
     "cast_groups": (_hopper("grouped_cast.quantize", hopper_limits.cast_groups),),
     "norm_gradient": (_hopper("norm.backward", hopper_limits.norm_gradient),),
-    "matmul": (_hopper("matmul.matmul", hopper_limits.matmul),),
+    "matmul": (_hopper("matmul.matmul", hopper_limits.matmul), *_block_scaled("matmul.matmul")),
     "matmul_activation": (_hopper("matmul_activation.forward", hopper_limits.matmul_activation),),
     "matmul_activation_gradient": (_hopper("matmul_activation.backward", hopper_limits.matmul_activation_gradient),),
     "matmul_dropout": (_hopper("matmul.with_dropout", hopper_limits.matmul_dropout),),
     "matmul_heads": (_hopper("heads.forward", hopper_limits.matmul_heads),),
-    "matmul_by_rows": (_hopper("grouped_matmul.by_rows", hopper_limits.matmul_by_rows),),
-    "matmul_by_groups": (_hopper("grouped_matmul.by_groups", hopper_limits.matmul_by_groups),),
+    "matmul_by_rows": (
+        _hopper("grouped_matmul.by_rows", hopper_limits.matmul_by_rows),
+        *_block_scaled("matmul.by_rows"),
+    ),
+    "matmul_by_groups": (
+        _hopper("grouped_matmul.by_groups", hopper_limits.matmul_by_groups),
+        *_block_scaled("matmul.by_groups"),
+    ),
     "softmax": (_hopper("softmax.logsumexp_and_label", hopper_limits.softmax),),
     "attention": (_hopper("attention.forward", hopper_limits.nothing),),
     "attention_gradient": (_hopper("attention.backward", hopper_limits.nothing),),
@@ -79,7 +116,8 @@ class Kernel(Generic[Result]):
         target = devices.target_of(operands)
         choice = self._choose(target, operands, options)
         if isinstance(choice, Implementation):
-            return devices.on_target(target, choice, self.reference, **options)(*operands)
+            run = devices.by_platform if choice.can_be_cut else devices.on_target
+            return run(target, choice, self.reference, **options)(*operands)
         wanted = wanted_implementation(self.name, target)
         if wanted is not None and wanted != REFERENCE and not self.is_fusion:
             raise refusal(self.name, wanted, choice)
@@ -99,13 +137,18 @@ class Kernel(Generic[Result]):
         if wanted == REFERENCE:
             return "te.implementation asks for the reference"
         candidates = [each for each in TABLE[self.name] if wanted in (None, each.name)]
-        reason = "not a " + " or ".join(each.name.capitalize() for each in candidates) + " GPU"
+        if wanted is None:
+            candidates = [
+                each for each in candidates if not each.is_meant_for or each.is_meant_for(*operands, **options)
+            ]
+        if not candidates:
+            return f"te.implementation asks for {wanted}"
+        reason = f"not {candidates[-1].gpus}"  # the last candidate runs on the most GPUs
         for candidate in candidates:
             if target.compute_capability not in candidate.capabilities:
                 continue
-            if target.is_left_to_xla:
-                return devices.LEFT_TO_XLA
-            limit = candidate.limit(*operands, **options)
+            is_uncut = target.is_left_to_xla and not candidate.can_be_cut
+            limit = devices.LEFT_TO_XLA if is_uncut else candidate.limit(*operands, **options)
             if limit is None:
                 return candidate
             reason = limit
@@ -114,9 +157,9 @@ class Kernel(Generic[Result]):
 
 def has_implementation(kernel: str, target: devices.Target) -> bool:
     """Whether this kernel has an implementation that may run on the target, for some arguments."""
-    if wanted_implementation(kernel, target) == REFERENCE or target.is_left_to_xla:
-        return False
-    return any(target.compute_capability in each.capabilities for each in TABLE[kernel])
+    wanted = wanted_implementation(kernel, target)
+    here = [each for each in TABLE[kernel] if target.compute_capability in each.capabilities]
+    return any(wanted in (None, each.name) and (each.can_be_cut or not target.is_left_to_xla) for each in here)
 
 
 def wanted_implementation(kernel: str, target: devices.Target) -> str | None:
@@ -143,7 +186,8 @@ def implementation(name: str | None = None, /, **families: str) -> contextlib.Ab
 
     Args:
       name: For all kernels: "hopper", or "reference" for plain JAX, with cuBLASLt for products.
-      **families: The same for one of "cast", "norm", "matmul", "softmax" and "attention", which also has "cudnn".
+      **families: The same for one of "cast", "norm", "matmul", "softmax" and "attention". "matmul" also has
+        "blackwell" and "bf16", and "attention" also has "cudnn".
 
     Returns:
       A context manager, which also works as a decorator.

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from jax_te.backend import devices, explicit_axes, manual_axes
 from jax_te.kernels import matmul_output
+from jax_te.kernels.heads import Heads
 from jax_te.kernels.hopper import limits
 from jax_te.kernels.steps import AddBias, BoundStep, Step, Steps, run_in_float32
 from jax_te.kernels.table import has_implementation
@@ -175,7 +176,8 @@ def takes_output_step(
     placement = placement_for(x, [*chain.steps[:-1], (BoundStep(step),)], chain.products, modes)
     if placement is not None:
         return not explicit_axes.in_use() if placement.layout.tensor else has_kernel
-    if not has_kernel or not modes[-1].in_fp8("fprop") or not has_implementation("matmul", devices.target_of(x)):
+    fusion = "matmul_heads" if isinstance(step, Heads) else "matmul_dropout"
+    if not has_kernel or not modes[-1].in_fp8("fprop") or not has_implementation(fusion, devices.target_of(x)):
         return False
     return not limits.weight(chain.products[-1].weight.shape, modes[-1].number_format("input"))
 

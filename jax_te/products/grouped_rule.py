@@ -15,7 +15,7 @@ from jax_te.backend.primitives import batched_like
 from jax_te.kernels import grouped_cast, grouped_matmul
 from jax_te.kernels.groups import BLOCK, Groups
 from jax_te.kernels.pending import product_label
-from jax_te.products.product import FORMS_OF, Needs, Observation, Pass, Weight, in_high_precision, weight_operand
+from jax_te.products.product import Needs, Observation, Pass, Weight, in_high_precision, weight_operand
 from jax_te.products.vjp import Residual, Rule, instantiated, is_perturbed
 from jax_te.quantization.operand import Operand
 from jax_te.scaling.state import ScalingState
@@ -103,9 +103,7 @@ class GroupedRule(Rule[GroupedOperands, jax.Array, GroupedSaved]):
         if mode.recipe is None or not mode.in_fp8(which):
             with label(kind="product", role=which):
                 return _multiply_plainly(which, mode.precision)(a.plain, b.plain, bias, groups).astype(dtype)
-        of_a, of_b = FORMS_OF[which]
-        left = a.form(of_a)
-        right = b.form(of_b)
+        left, right = mode.forms(which, a, b)
         split = mode.recipe.splits_accumulator(which)
         if which == "wgrad":
             has_blocks = mode.block_length == BLOCK

@@ -122,6 +122,7 @@ class Mode:
     measures: bool = False  # whether that probe also takes statistics
     rereads: bool = False  # whether a backward pass may quantize the weight itself again
     weight_is_fp8: bool = False  # whether it comes frozen or cached
+    weight_is_frozen: bool = False  # whether its scales, then, need not be those of the recipe
     is_float16: bool = False  # whether an infinity may be an overflow that loss scaling has to see
     recasts: bool = True  # whether a backward pass may make FP8 operands again, in place of keeping them
     reports_locally: bool = False  # whether the probe takes each device's own amax
@@ -151,6 +152,7 @@ class Mode:
             measures=recipe is not None and probe is not None and probe.statistics is not None,
             rereads=product.is_parameter and not is_frozen and product.cached is None,
             weight_is_fp8=is_frozen or is_cached,
+            weight_is_frozen=is_frozen,
             is_float16=jnp.float16 in [jnp.dtype(dtype) for dtype in dtypes],
             recasts=not keeps_casts(),
             reports_locally=reports and probe.mesh is not None,
@@ -190,6 +192,10 @@ class Mode:
     def block_length(self) -> int:
         """How many neighbouring values share a scale, and so must stay together when an operand is cut."""
         return 1 if self.recipe is None else self.number_format("input").block_length
+
+    @property
+    def has_two_levels(self) -> bool:
+        return self.recipe is not None and self.number_format("input").has_two_levels
 
     @property
     def rounds_stochastically(self) -> bool:
@@ -271,6 +277,16 @@ class Mode:
 
         return dataclasses.replace(gradient, rowwise=flagged(gradient.rowwise), columnwise=flagged(gradient.columnwise))
 
+    def forms(self, which: Pass, a: Operand, b: Operand) -> tuple[QuantizedTensor, QuantizedTensor]:
+        """The FP8 forms that a multiplication takes, marked with what the recipe says of their scales."""
+        left, right = map(Operand.form, (a, b), FORMS_OF[which])
+        if not self.number_format("input").has_power_of_two_blocks:
+            return left, right
+        left = dataclasses.replace(left, has_power_of_two_scales=True)
+        if self.weight_is_frozen and which != "wgrad":
+            return left, right
+        return left, dataclasses.replace(right, has_power_of_two_scales=True)
+
     def multiply(
         self,
         which: Pass,
@@ -284,7 +300,7 @@ class Mode:
         of_a, of_b = FORMS_OF[which]
         if self.recipe is not None and self.in_fp8(which):
             split = self.recipe.splits_accumulator(which)
-            return PendingMatmul(a.form(of_a), b.form(of_b), bias, addend, jnp.dtype(dtype), split, which)
+            return PendingMatmul(*self.forms(which, a, b), bias, addend, jnp.dtype(dtype), split, which)
         assert a.plain is not None and b.plain is not None
         with label(kind="product", role=which):
             left = a.plain if of_a == "rowwise" else a.plain.mT

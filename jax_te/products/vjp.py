@@ -103,6 +103,7 @@ class _PackedForm(NamedTuple):
 
     data: jax.Array
     scale_inv: jax.Array
+    outer_scale_inv: jax.Array | None  # it is there under a recipe with two levels of scales, and may be empty
     block: jax.Array
 
 
@@ -189,7 +190,10 @@ def _empty(*static: int) -> jax.Array:
 
 def _pack(mode: Mode, state: ScalingState, residual: Residual, needs: Needs) -> _Packed:
     def pack_form(form: QuantizedTensor | None, sources: object, may_be_absent: bool) -> _PackedForm:
-        arrays = (_empty(), _empty()) if form is None else (form.data, form.scale_inv)
+        outer = _empty() if mode.has_two_levels else None
+        if form is not None and form.outer_scale_inv is not None:
+            outer = form.outer_scale_inv
+        arrays = (_empty(), _empty(), outer) if form is None else (form.data, form.scale_inv, outer)
         if may_be_absent and sources:
             arrays = batched_like(arrays, (sources, state.scale))
         block = _empty(0) if form is None else _empty(*form.block or ())
@@ -217,7 +221,9 @@ def _unpack_form(packed: _PackedForm) -> QuantizedTensor | None:
         case (_,):
             return QuantizedTensor(packed.data, packed.scale_inv)
         case (_, rows, columns):
-            return QuantizedTensor(packed.data, packed.scale_inv, (rows, columns))
+            has_outer = packed.outer_scale_inv is not None and packed.outer_scale_inv.ndim == packed.data.ndim
+            outer = packed.outer_scale_inv if has_outer else None
+            return QuantizedTensor(packed.data, packed.scale_inv, (rows, columns), outer_scale_inv=outer)
     return None
 
 

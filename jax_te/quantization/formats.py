@@ -65,6 +65,11 @@ class NumberFormat:
         return self.scale_type is ScaleType.E4M3
 
     @property
+    def has_power_of_two_blocks(self) -> bool:
+        """Whether it has blocks of a fixed length, whose scales are powers of two."""
+        return self.block_length > 1 and self.scale_type in (ScaleType.POWER_OF_TWO, ScaleType.E8M0)
+
+    @property
     def is_symmetric(self) -> bool:
         """Whether the column-wise form is made by transposing the row-wise one."""
         return self.block is None or (self.has_two_levels and self.block[0] == self.block[1])

@@ -21,6 +21,8 @@ class QuantizedTensor:
         for each block of the last two axes, partial ones included.
       block: The shape of the values that share a scale, or None for the whole tensor.
       transposed_data: `data` with its last two axes swapped, if a frozen weight keeps that too.
+      outer_scale_inv: Under NVFP4, the factor of `scale_inv` that a whole matrix or row shares. The other is E4M3.
+      has_power_of_two_scales: Whether the blocks' scales are known to be powers of two. A product says so.
 
     Example:
       >>> import jax_te.nnx as tenn
@@ -36,6 +38,8 @@ class QuantizedTensor:
     scale_inv: jax.Array
     block: Block | None = dataclasses.field(default=None, metadata={"static": True})
     transposed_data: jax.Array | None = None
+    outer_scale_inv: jax.Array | None = None
+    has_power_of_two_scales: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -71,7 +75,8 @@ class QuantizedTensor:
         data = self.data.mT if self.transposed_data is None else self.transposed_data
         if self.block is None:
             return QuantizedTensor(data, self.scale_inv)
-        return QuantizedTensor(data, self.scale_inv.mT, (self.block[1], self.block[0]))
+        outer = None if self.outer_scale_inv is None else self.outer_scale_inv.mT
+        return QuantizedTensor(data, self.scale_inv.mT, (self.block[1], self.block[0]), outer_scale_inv=outer)
 
     def __getitem__(self, index: object) -> "QuantizedTensor":
         if index is not Ellipsis:  # `[...]` is how Flax reads a variable

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_te.quantization import floats
-from jax_te.quantization.blocks import block_amax, for_each_value, padded
-from jax_te.quantization.formats import NumberFormat
+from jax_te.quantization.blocks import for_each_value, padded
+from jax_te.quantization.formats import Block, NumberFormat
 from jax_te.quantization.stochastic_rounding import hashes_of_values, round_stochastically
 from jax_te.quantization.tensor import QuantizedTensor
 
@@ -29,8 +29,8 @@ def _hadamard_matrix() -> np.ndarray:
 def hadamard_transform(x: jax.Array) -> jax.Array:
     """`x` with each 16 values of its last axis mixed, after zeros have filled that axis up to a multiple of 16.
 
-    The transform is orthogonal, so a product of two such operands is that of the originals. The result has the
-    precision of bfloat16, the one type in which Transformer Engine does this.
+    The transform is orthogonal, so a product of two such operands is that of the originals. The result is
+    bfloat16, the one type in which Transformer Engine does this.
     """
     matrix = _hadamard_matrix()
     x = padded(x.astype(jnp.float32), len(matrix))
@@ -38,14 +38,28 @@ def hadamard_transform(x: jax.Array) -> jax.Array:
     # A sum and no matrix product, which a GPU would round to TF32 and `explain` would list.
     mixed = jnp.sum(runs[..., None] * jax.lax.broadcast_to_rank(matrix, runs.ndim + 1), axis=-2)
     bfloat16 = jnp.finfo(jnp.bfloat16)
-    return jax.lax.reduce_precision(mixed.reshape(x.shape), bfloat16.nexp, bfloat16.nmant)
+    rounded = jax.lax.reduce_precision(mixed.reshape(x.shape), bfloat16.nexp, bfloat16.nmant)
+    # Several passes read the result. Without the barrier XLA keeps it in float32 for them.
+    return jax.lax.optimization_barrier(rounded.astype(jnp.bfloat16))
 
 
 def outer_amax(x: jax.Array, number_format: NumberFormat) -> jax.Array:
     """The largest magnitude under each outer scale, with the rank of `x`."""
+    assert number_format.block is not None
+    peaks = _block_peaks(x, number_format.block)  # quantizing needs them too, so this takes no pass of its own
     if number_format.outer_scale_per_row:
-        return floats.amax(x, axis=-1)[..., None]
-    return floats.amax(x).reshape((1,) * x.ndim)
+        return floats.amax(peaks, axis=-1)[..., None]
+    return floats.amax(peaks).reshape((1,) * x.ndim)
+
+
+def _block_peaks(x: jax.Array, block: Block) -> jax.Array:
+    """The largest magnitude in each block, or NaN for a block that has one."""
+    height, width = block
+    bits = floats.to_bits(padded(x, *block)) & floats.MAGNITUDE_MASK
+    *leading, rows, columns = bits.shape
+    # One axis at a time: for both at once, XLA stores all the bits. The second mask keeps it from joining the two.
+    bits = bits.reshape(*leading, rows // height, height, columns).max(-2) & floats.MAGNITUDE_MASK
+    return floats.from_bits(bits.reshape(*leading, rows // height, columns // width, width).max(-1))
 
 
 @functools.partial(jax.jit, static_argnames="number_format")
@@ -62,7 +76,8 @@ def quantize_in_two_levels(
     """
     block = number_format.block
     assert block is not None
-    scale, scale_inv = _scales(block_amax(x, block), amax, number_format.largest)
+    peaks = _block_peaks(x, block)
+    scale, scale_inv, outer_inv = _scales(peaks, amax, number_format.largest)
     scaled = floats.multiply(x, for_each_value(scale, block, x.shape))
     scaled = jnp.clip(scaled, -number_format.largest, number_format.largest)
     if number_format.rounds_stochastically:
@@ -70,8 +85,8 @@ def quantize_in_two_levels(
     else:
         scaled = _round_to_nearest(scaled, number_format.dtype)
     # E2M1 has no NaN, so the block's scale carries it.
-    has_nan = block_amax(jnp.isnan(x).astype(jnp.float32), block) > 0
-    return QuantizedTensor(scaled.astype(number_format.dtype), jnp.where(has_nan, jnp.nan, scale_inv), block)
+    scale_inv = jnp.where(jnp.isnan(peaks), jnp.nan, scale_inv)
+    return QuantizedTensor(scaled.astype(number_format.dtype), scale_inv, block, outer_scale_inv=outer_inv)
 
 
 def _round_to_nearest(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
@@ -82,8 +97,8 @@ def _round_to_nearest(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
     return jnp.where(jnp.abs(x) < float(target.smallest_normal), subnormal, normal)
 
 
-def _scales(of_blocks: jax.Array, amax: jax.Array, largest: float) -> tuple[jax.Array, jax.Array]:
-    """Each block's scale and its inverse, from the blocks' amaxes. The order of operations is Transformer Engine's."""
+def _scales(of_blocks: jax.Array, amax: jax.Array, largest: float) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Each block's scale, its inverse, and the outer inverse. The order of operations is Transformer Engine's."""
     outer = _finite_quotient(_LARGEST_BLOCK_SCALE * largest, amax)
     outer = jnp.where(floats.is_positive_and_finite(amax), outer, 1.0)
     outer_inv = floats.divide(1.0, outer)
@@ -93,7 +108,8 @@ def _scales(of_blocks: jax.Array, amax: jax.Array, largest: float) -> tuple[jax.
     scale_inv = floats.multiply(outer_inv, inner_inv)
     # A block that is too small for an E4M3 scale becomes zeros.
     is_kept = floats.is_positive_and_finite(scale_inv)
-    return jnp.where(is_kept, _finite_quotient(1.0, scale_inv), 0.0), jnp.where(is_kept, scale_inv, outer_inv)
+    scale = jnp.where(is_kept, _finite_quotient(1.0, scale_inv), 0.0)
+    return scale, jnp.where(is_kept, scale_inv, outer_inv), outer_inv
 
 
 def _finite_quotient(numerator: float, denominator: jax.Array) -> jax.Array:

@@ -135,4 +135,4 @@ def test_explain_tells_kernels_from_emulation():
 
     assert [product.backend for product in explained(te.Float8BlockScaling()).products] == ["Mosaic GPU"] * 6
     products = explained(te.MXFP8BlockScaling()).products
-    assert products and all(p.backend == "emulation" and "exact emulation" in p.reason for p in products)
+    assert products and all(p.backend == "emulation" and "BF16 units" in p.reason for p in products)

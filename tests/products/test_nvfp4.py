@@ -189,7 +189,8 @@ def test_the_hopper_kernels_decline_with_a_reason():
         explanation = te.explain(lambda x: te.einsum("bi,io->bo", x, x, te.ScalingState.create(RANDOM)), x)
     (product,) = explanation.products
     assert product.backend == "emulation" and explanation.kernels
-    assert all("no unit for NVFP4" in each.reason for each in (product, *explanation.kernels))
+    assert "BF16 units" in product.reason
+    assert all("no unit for NVFP4" in kernel.reason for kernel in explanation.kernels)
 
 
 def test_a_frozen_weight_is_fp8():

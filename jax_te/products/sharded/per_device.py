@@ -77,5 +77,5 @@ class DeviceMode(Mode):
         elif self.number_format(role).is_per_row and axis == own.ndim - 1:  # the devices have agreed on each scale
             whole = QuantizedTensor(data, own.scale_inv, (1, data.shape[-1]))
         else:
-            whole = QuantizedTensor(data, gather(own.scale_inv), own.block)
+            whole = QuantizedTensor(data, gather(own.scale_inv), own.block, outer_scale_inv=own.outer_scale_inv)
         return Operand(rowwise=whole) if form == "rowwise" else Operand(columnwise=whole)
