@@ -2,19 +2,20 @@
 
 import platform
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jax_te import recipes
 from jax_te.attention.core import attend
 from jax_te.attention.masks import Band, Mask
 from jax_te.attention.scores import Scoring
-from jax_te.backend.devices import compute_capability
+from jax_te.backend.devices import Target, compiling_for, compute_capability
 from jax_te.diagnostics.explanation import aligned, explain_text
 from jax_te.products.dot import einsum
 from jax_te.quantization.formats import format_of
@@ -23,8 +24,9 @@ from jax_te.scaling.state import ScalingState
 
 _PACKAGES = "jax-te jax jaxlib jax-cuda12-plugin jax-cuda13-plugin flax optax orbax-checkpoint torch transformer-engine"
 _RECIPES = [kind() for kind in recipes.Recipe.__subclasses__() if kind.__module__ == recipes.__name__]
-_SIZE = 256
+_TOKENS, _FEATURES, _OUTPUTS = 256, 384, 512
 _WORST_ERROR = {8: 0.1, 4: 0.25}  # by the elements' bits. Rounding two operands costs 4 to 6%, or 14 to 18%
+_WORST_MISMATCH = 0.005  # equal operands leave only the rounding of the sums, and that of the result to bfloat16
 
 
 def examine() -> dict[str, Any]:
@@ -65,7 +67,43 @@ def _attempt(trial: Callable[..., tuple[str, str]], *args: Any) -> dict[str, str
 
 
 def _try_recipe(recipe: recipes.Recipe) -> tuple[str, str]:
-    x, weight, dy = np.random.default_rng(0).normal(size=(3, _SIZE, _SIZE)).astype(jnp.bfloat16)
+    x, weight, dy = _operands()
+    results, program = _three_products(recipe, x, weight, dy)
+    products = [product for product in explain_text(program).products if product.wants_fp8]
+    status = "native" if products and all(product.is_fp8 for product in products) else "emulated"
+    how = dict.fromkeys(product.backend + (f" ({product.reason})" if product.reason else "") for product in products)
+
+    wide_x, wide_weight, wide_dy = (array.astype(np.float32) for array in (x, weight, dy))
+    error = _distance(results, (wide_x @ wide_weight, wide_dy @ wide_weight.T, wide_x.T @ wide_dy))
+    is_sound = error < _WORST_ERROR[jnp.finfo(format_of(recipe, "input").dtype).bits]
+    detail = f"{', '.join(how)}; error {error:.1%} against float32"
+    if compute_capability() is not None:  # elsewhere, what ran was the reference
+        with compiling_for(Target()):
+            expected, _ = _three_products(recipe, x, weight, dy)
+        mismatch = _distance(results, expected)
+        is_sound = is_sound and mismatch < _WORST_MISMATCH
+        detail += f", {mismatch:.2%} against the reference"
+    return status if is_sound else "failed", detail
+
+
+def _operands() -> list[np.ndarray]:
+    """An input, a weight and a gradient. Their blocks differ in size, so that a scale in the wrong place shows."""
+    rng = np.random.default_rng(0)
+
+    def matrix(rows: int, columns: int) -> np.ndarray:
+        values = rng.normal(size=(rows, columns))
+        for side in (32, 128):
+            sizes = 2.0 ** rng.integers(-1, 2, (rows // side, columns // side))
+            values *= np.kron(sizes, np.ones((side, side)))
+        return values.astype(jnp.bfloat16)
+
+    return [matrix(_TOKENS, _FEATURES), matrix(_FEATURES, _OUTPUTS), matrix(_TOKENS, _OUTPUTS)]
+
+
+def _three_products(
+    recipe: recipes.Recipe, x: np.ndarray, weight: np.ndarray, dy: np.ndarray
+) -> tuple[Sequence[jax.Array], str]:
+    """The output, the gradients of the input and the weight, and the text of the program that made them."""
 
     def loss(operands: Any, state: ScalingState, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
         y = einsum("mk,kn->mn", operands[0], operands[1], state)
@@ -74,16 +112,13 @@ def _try_recipe(recipe: recipes.Recipe) -> tuple[str, str]:
     args = ((x, weight), ScalingState.create(recipe), dy)
     compiled = jax.jit(value_and_grad(loss, has_aux=True)).lower(*args).compile()
     (_, y), grads, _ = compiled(*args)
-    x, weight, dy = (array.astype(np.float32) for array in (x, weight, dy))
-    pairs = zip((y, *grads), (x @ weight, dy @ weight.T, x.T @ dy), strict=True)
-    error = np.max(
-        [np.linalg.norm(np.asarray(ours, np.float32) - exact) / np.linalg.norm(exact) for ours, exact in pairs]
-    )
-    products = [product for product in explain_text(compiled.as_text() or "").products if product.wants_fp8]
-    status = "native" if products and all(product.is_fp8 for product in products) else "emulated"
-    how = dict.fromkeys(product.backend + (f" ({product.reason})" if product.reason else "") for product in products)
-    worst = _WORST_ERROR[jnp.finfo(format_of(recipe, "input").dtype).bits]
-    return status if error < worst else "failed", f"{', '.join(how)}; error {error:.1%} against float32"
+    return (y, *grads), compiled.as_text() or ""
+
+
+def _distance(results: Sequence[ArrayLike], expected: Sequence[ArrayLike]) -> float:
+    """The largest relative error of any result, in the Frobenius norm. It is NaN if any value is."""
+    pairs = [[np.asarray(array, np.float32) for array in pair] for pair in zip(results, expected, strict=True)]
+    return float(np.max([np.linalg.norm(ours - theirs) / np.linalg.norm(theirs) for ours, theirs in pairs]))
 
 
 def _try_attention() -> tuple[str, str]:

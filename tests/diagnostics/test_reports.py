@@ -16,8 +16,10 @@ from jax.sharding import PartitionSpec as P
 import jax_te as te
 import jax_te.linen as tel
 import jax_te.nnx as tenn
+from jax_te.backend import devices
 from jax_te.diagnostics import doctor
-from tests.helpers import assert_close, assert_same_bits, equations
+from jax_te.kernels.bf16 import matmul as bf16_matmul
+from tests.helpers import assert_close, assert_same_bits, equations, exhaustive
 from torch_shim.cli import main
 
 DELAYED = te.DelayedScaling(amax_history_len=4, match_te=True)  # whose first scales, 1, make values clip and flush
@@ -235,6 +237,19 @@ def test_the_doctor_runs_every_path(capsys):
         assert statuses == ["emulated"] * 6 + ["unfused"]
     elif findings["compute_capability"] == "9.0":
         assert statuses[:3] == ["native"] * 3 and statuses[-1] == "native"
+
+
+@exhaustive
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "emulated"), (1.02, "failed")])
+def test_the_doctor_compares_a_gpus_products_with_the_reference(factor, status, monkeypatch):
+    """A fault of 2% hides behind FP8's own error against float32."""
+    sound = bf16_matmul.matmul
+    monkeypatch.setattr(bf16_matmul, "matmul", lambda *args, **options: factor * sound(*args, **options))
+    monkeypatch.setattr(doctor, "_RECIPES", [te.MXFP8BlockScaling()])
+    monkeypatch.setattr(doctor, "_try_attention", lambda: ("unfused", ""))
+    with devices.assume_gpu((8, 0)):
+        path = doctor.examine()["paths"]["MXFP8BlockScaling"]
+    assert path["status"] == status and "against the reference" in path["detail"]
 
 
 def test_the_doctor_reports_a_broken_path(capsys, monkeypatch):
