@@ -9,13 +9,18 @@ from jax_te.kernels.table import Kernel
 from jax_te.quantization.operand import Operand, Request, make_operand
 
 
-def forward(steps: Steps, x: jax.Array, scales: jax.Array | None, request: Request) -> Operand:
-    """The output of the steps, in the requested forms. A kernel fills a column-wise one up to a multiple of 64 rows."""
+def forward(
+    steps: Steps, x: jax.Array, scales: jax.Array | None, request: Request, seed: jax.Array | None = None
+) -> Operand:
+    """The output of the steps, in the requested forms. A kernel fills a column-wise one up to a multiple of 64 rows.
+
+    `scales` are the delayed ones, and the `seed` is for stochastic rounding.
+    """
     if not request.quantizes:
         return forward_reference(steps, x, scales, request)
     if sharded.applies(steps, (Norm, Activation), x, request):
         return sharded.forward(forward, forward_reference, steps, x, scales, request)
-    return _CAST(steps, x, scales, request=request)
+    return _CAST.seeded(seed)(steps, x, scales, request=request)
 
 
 def backward(
@@ -25,6 +30,7 @@ def backward(
     addend: jax.Array | None,
     scales: jax.Array | None,
     request: Request,
+    seed: jax.Array | None = None,
 ) -> tuple[Operand, Steps]:
     """The gradient of the steps' input plus `addend`, in the requested forms, and those of their parameters."""
     is_norm = [type(op.step) for op in steps] == [Norm] and request == Request(plain=request.plain)
@@ -36,13 +42,15 @@ def backward(
         dx, of_norm = _NORM_GRADIENT(steps[0], x, dy, addend, dtype=request.plain)
         return Operand(plain=dx), (of_norm,)
     assert addend is None  # only the steps before the first product have one, and their gradient stays wide
-    return _CAST_GRADIENT(steps, x, dy, scales, request=request)
+    return _CAST_GRADIENT.seeded(seed)(steps, x, dy, scales, request=request)
 
 
-def forward_reference(steps: Steps, x: jax.Array, scales: jax.Array | None, request: Request) -> Operand:
+def forward_reference(
+    steps: Steps, x: jax.Array, scales: jax.Array | None, request: Request, seed: jax.Array | None = None
+) -> Operand:
     if steps:
         x = run_in_float32(steps, x)
-    return make_operand(x, request, scales)
+    return make_operand(x, request, scales, seed)
 
 
 def backward_reference(
@@ -52,6 +60,7 @@ def backward_reference(
     addend: jax.Array | None,
     scales: jax.Array | None,
     request: Request,
+    seed: jax.Array | None = None,
 ) -> tuple[Operand, Steps]:
     of_steps: Steps = ()
     if steps:
@@ -62,13 +71,18 @@ def backward_reference(
         of_steps, dy = pull_back(dy.astype(jnp.float32))
     if addend is not None:
         dy = dy.astype(jnp.float32) + addend.astype(jnp.float32)
-    return make_operand(dy, request, scales), of_steps
+    return make_operand(dy, request, scales, seed), of_steps
 
 
 def _cast_gradient_reference(
-    steps: Steps, x: jax.Array | None, dy: jax.Array, scales: jax.Array | None, request: Request
+    steps: Steps,
+    x: jax.Array | None,
+    dy: jax.Array,
+    scales: jax.Array | None,
+    request: Request,
+    seed: jax.Array | None = None,
 ) -> tuple[Operand, Steps]:
-    return backward_reference(steps, x, dy, None, scales, request)
+    return backward_reference(steps, x, dy, None, scales, request, seed)
 
 
 def _norm_gradient_reference(

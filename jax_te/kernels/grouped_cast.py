@@ -20,19 +20,23 @@ from jax_te.quantization.tensor import QuantizedTensor
 from jax_te.quantization.two_levels import quantize_in_two_levels
 
 
-def quantize(x: jax.Array, groups: Groups, scales: jax.Array | None, request: Request) -> Operand:
+def quantize(
+    x: jax.Array, groups: Groups, scales: jax.Array | None, request: Request, seed: jax.Array | None = None
+) -> Operand:
     """The requested forms of `x`, `[rows, C]`. Delayed `scales` have one row for each group."""
     plain = None if request.plain is None else x.astype(request.plain)
     request = dataclasses.replace(request, plain=None)
-    cast = _CAST_GROUPS if request.quantizes else reference
+    cast = _CAST_GROUPS.seeded(seed) if request.quantizes else reference
     return dataclasses.replace(cast(x, groups, scales, request=request), plain=plain)
 
 
 @functools.partial(jax.jit, static_argnames="request")
-def reference(x: jax.Array, groups: Groups, scales: jax.Array | None, request: Request) -> Operand:
+def reference(
+    x: jax.Array, groups: Groups, scales: jax.Array | None, request: Request, seed: jax.Array | None = None
+) -> Operand:
     blocks = groups.split(x)
     amax = groups.largest(floats.amax(blocks, (1, 2)))
-    operand = _fp8_forms(blocks, groups, scales, amax, request) if request.quantizes else Operand()
+    operand = _fp8_forms(blocks, groups, scales, amax, request, seed) if request.quantizes else Operand()
     if request.amax:
         operand = dataclasses.replace(operand, amax=amax[:, None])
     if request.column_sum:
@@ -41,10 +45,15 @@ def reference(x: jax.Array, groups: Groups, scales: jax.Array | None, request: R
 
 
 def _fp8_forms(
-    blocks: jax.Array, groups: Groups, scales: jax.Array | None, amax: jax.Array, request: Request
+    blocks: jax.Array,
+    groups: Groups,
+    scales: jax.Array | None,
+    amax: jax.Array,
+    request: Request,
+    seed: jax.Array | None,
 ) -> Operand:
     if request.format.has_two_levels:
-        forms = {form: _in_two_levels(blocks, groups, scales, request, form) for form in request.forms}
+        forms = {form: _in_two_levels(blocks, groups, seed, request, form) for form in request.forms}
         return Operand(forms.get("rowwise"), forms.get("columnwise"))
     # Each block gets its scale from here, so it has nothing left to measure.
     number_format = dataclasses.replace(request.format, measures_unset=False, measures_stale=False)

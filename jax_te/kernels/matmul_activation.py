@@ -27,13 +27,14 @@ def backward(
     scales: jax.Array | None,
     request: Request,
     recast: Recast | None = None,
+    seed: jax.Array | None = None,
 ) -> tuple[Operand, Steps, Operand | None]:
     """The gradient of the steps' input in the requested forms, those of their parameters, and their output `recast`."""
     operands = steps, x, dy, scales, recast
     may_fuse = scales is not None and isinstance(dy, PendingMatmul) and _gains_by_fusing(steps, request)
     if may_fuse and not _BACKWARD.obstacle(*operands, request=request):
         return _BACKWARD(*operands, request=request)
-    return _backward_apart(*operands, request)
+    return _backward_apart(*operands, request, seed)
 
 
 def is_fused(steps: Steps, product: PendingMatmul, request: Request) -> bool:
@@ -62,12 +63,13 @@ def _backward_apart(
     scales: jax.Array | None,
     recast: Recast | None,
     request: Request,
+    seed: jax.Array | None = None,
 ) -> tuple[Operand, Steps, Operand | None]:
     output = None
     if recast is not None:
         assert x is not None
         output = cast.forward(steps, x, recast.scales, recast.request)
-    gradient, of_steps = cast.backward(steps, x, evaluate(dy), None, scales, request)
+    gradient, of_steps = cast.backward(steps, x, evaluate(dy), None, scales, request, seed)
     return gradient, of_steps, output
 
 

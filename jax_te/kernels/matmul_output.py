@@ -33,11 +33,16 @@ def forward(op: BoundStep, product: PendingMatmul) -> tuple[jax.Array | None, ja
 
 
 def backward(
-    op: BoundStep, saved: jax.Array | None, dy: jax.Array | QKV, scales: jax.Array | None, request: Request
+    op: BoundStep,
+    saved: jax.Array | None,
+    dy: jax.Array | QKV,
+    scales: jax.Array | None,
+    request: Request,
+    seed: jax.Array | None = None,
 ) -> tuple[Operand, BoundStep]:
     """The product's gradient in the requested forms, and the gradients of the step's parameters."""
     if isinstance(dy, jax.Array):
-        return cast.forward((op,), dy, scales, request), BoundStep(op.step, (None,))
+        return cast.forward((op,), dy, scales, request, seed), BoundStep(op.step, (None,))
     assert isinstance(op.step, Heads)
     operands = op, saved if op.step.norm else None, dy, scales
     if request.quantizes and not _HEADS_GRADIENT.obstacle(*operands, request=request):
@@ -45,7 +50,7 @@ def backward(
     else:
         wide, of_norm = _HEADS_GRADIENT(*operands, request=Request(plain=dy[0].dtype, column_sum=request.column_sum))
         assert wide.plain is not None
-        gradient = cast.forward((), wide.plain, scales, dataclasses.replace(request, column_sum=False))
+        gradient = cast.forward((), wide.plain, scales, dataclasses.replace(request, column_sum=False), seed)
         gradient = dataclasses.replace(gradient, column_sum=wide.column_sum)
     of_angles = None
     if op.params[0] is not None:

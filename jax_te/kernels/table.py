@@ -5,9 +5,12 @@ Every kernel also has a reference in plain JAX, which runs wherever no implement
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 from collections.abc import Callable
 from typing import Generic, TypeVar
+
+import jax
 
 from jax_te.backend import devices
 from jax_te.backend.labels import label
@@ -123,6 +126,12 @@ class Kernel(Generic[Result]):
             raise refusal(self.name, wanted, choice)
         with label(reason=choice):
             return self.reference(*operands, **options)
+
+    def seeded(self, seed: jax.Array | None) -> "Kernel[Result]":
+        """This cast, with a seed for its reference. No implementation rounds stochastically, so none takes one."""
+        if seed is None:
+            return self
+        return dataclasses.replace(self, reference=functools.partial(self.reference, seed=seed))
 
     def obstacle(self, *operands: object, **options: object) -> str | None:
         """Why a call would run the reference, or None if it would run an implementation."""

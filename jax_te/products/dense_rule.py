@@ -219,8 +219,7 @@ class _WayBack:
         request = mode.request("grad_output", self.needs[index], self.rule.dtype)
         request = dataclasses.replace(request, column_sum=layer.bias is not None)
         with _describe(layer.after, "grad_output"):
-            scales = mode.for_gradient(state, self.residuals[index].observations)
-            gradient, self.step_gradients[index] = self._through_steps(index, scales, request)
+            gradient, self.step_gradients[index] = self._through_steps(index, mode.scales(state), request)
         self.observed[index] = mode.observe(state, "grad_output", gradient.amax, lambda: self._exact_gradient(index))
         of_input, _ = self.residuals[index].observations
         self.output_gradients[index] = mode.flag_overflow(gradient, of_input)
@@ -228,14 +227,15 @@ class _WayBack:
     def _through_steps(self, index: int, scales: jax.Array | None, request: Request) -> tuple[Operand, Steps]:
         steps = self.saved.products[index].layer.after
         output = self.saved.output_of(index)
+        seed = self.residuals[index].seed()
         if matmul_output.is_output_step(steps):
             assert self.flow is not None and not isinstance(self.flow, PendingMatmul)
-            gradient, of_step = matmul_output.backward(steps[0], output, self.flow, scales, request)
+            gradient, of_step = matmul_output.backward(steps[0], output, self.flow, scales, request, seed)
             return gradient, (of_step,)
         # The kernel that takes an activation's gradient also makes the next product's postponed input.
         recast = None if recompute.is_norm(steps) else self.postponed.pop(index + 1, None)
         gradient, of_steps, next_input = matmul_activation.backward(
-            steps, output, self._matrix, scales, request, recast
+            steps, output, self._matrix, scales, request, recast, seed
         )
         if next_input is not None:
             self.inputs[index + 1] = next_input

@@ -82,7 +82,7 @@ class GroupedRule(Rule[GroupedOperands, jax.Array, GroupedSaved]):
         request = mode.request("grad_output", wanted, self.dtype)
         request = dataclasses.replace(request, column_sum=saved.bias is not None)
         with label(kind="quantize", role="grad_output"):
-            gradient = grouped_cast.quantize(dy, saved.groups, mode.for_gradient(state, kept.observations), request)
+            gradient = grouped_cast.quantize(dy, saved.groups, mode.scales(state), request, kept.seed())
         observed = mode.observe(state, "grad_output", gradient.amax, lambda: dy, saved.groups)
         gradient = mode.flag_overflow(gradient, kept.observations[0])
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import ClassVar, Literal, NamedTuple
 
 import jax
@@ -224,15 +224,6 @@ class Mode:
 
     def scales(self, state: ScalingState) -> jax.Array | None:
         return scales_for_casts(state, self.recipe) if isinstance(self.recipe, DelayedScaling) else None
-
-    def for_gradient(self, state: ScalingState, seen: Sequence[Observation]) -> jax.Array | None:
-        """What the cast of the output's gradient takes: the delayed scales, or else a seed for stochastic rounding.
-
-        The seed comes from the input and the weight that were `seen`, because two layers can get the same gradient.
-        """
-        if not self.rounds_stochastically:
-            return self.scales(state)
-        return sum((each.checksum for each in seen if each.checksum is not None), jnp.int32(0))
 
     def scale(self, state: ScalingState, role: Role) -> jax.Array | None:
         scales = self.scales(state)

@@ -70,8 +70,8 @@ class SharedInputRule(Rule[_Operands, list[jax.Array], None]):
             dy = instantiated(cotangent, residuals)
             is_used = not isinstance(cotangent, SymbolicZero)
             with label(kind="quantize", role="grad_output"):
-                scales = mode.for_gradient(state, kept.observations)
-                gradient = cast.forward((), dy, scales, mode.request("grad_output", wanted, self.dtype))
+                request = mode.request("grad_output", wanted, self.dtype)
+                gradient = cast.forward((), dy, mode.scales(state), request, kept.seed())
             exact = functools.partial(dy.astype, jnp.float32)
             observed.append(mode.observe(state, "grad_output", gradient.amax, exact))
             gradient = mode.flag_overflow(gradient, kept.observations[0])

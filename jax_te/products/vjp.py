@@ -49,6 +49,14 @@ class Residual(NamedTuple):
             ((x.rowwise, x.plain), (weight.columnwise, weight.plain)),
         )
 
+    def seed(self) -> jax.Array | None:
+        """The seed for rounding the output's gradient, if that is rounded stochastically.
+
+        It comes from the input and the weight, because two layers can get the same gradient.
+        """
+        of_x, of_weight = (observation.checksum for observation in self.observations)
+        return None if of_x is None or of_weight is None else of_x + of_weight
+
 
 @dataclasses.dataclass(frozen=True)
 class Rule(abc.ABC, Generic[Operands, Outputs, Saved]):

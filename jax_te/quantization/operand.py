@@ -126,18 +126,14 @@ class Recast:
     request: Request = dataclasses.field(metadata={"static": True})
 
 
-def make_operand(x: jax.Array, request: Request, scales: jax.Array | None) -> Operand:
+def make_operand(x: jax.Array, request: Request, scales: jax.Array | None, seed: jax.Array | None = None) -> Operand:
     """The reference for every quantizing kernel. Without delayed `scales`, it computes one from `x`.
 
-    A format that rounds stochastically has no delayed scales, and takes its seed in their place.
+    The random bits of stochastic rounding depend on `x`, and on the `seed` if there is one.
     """
     rowwise = columnwise = None
     if request.quantizes:
-        delayed = seed = None
-        if request.format.rounds_stochastically:
-            seed = scales
-        elif scales is not None:
-            delayed = scales[request.column]
+        delayed = None if scales is None else scales[request.column]
         rowwise = quantize(x, request.format, delayed, request.across("rowwise"), seed)
         if request.columnwise and request.format.is_symmetric:
             columnwise = rowwise.transposed()

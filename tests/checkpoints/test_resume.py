@@ -22,7 +22,7 @@ import jax_te.nnx as tenn
 import torch_shim
 from jax_te.checkpoints import stored_format
 from tests.checkpoints.trainer import RECIPE, create, sharded, train
-from tests.helpers import assert_close, assert_same_bits
+from tests.helpers import assert_close, assert_same_bits, exhaustive
 
 ROOT, STORED = Path(__file__).parents[2], Path(__file__).parent / "data"
 
@@ -55,6 +55,16 @@ def at_ten(tmp_path):
     run = train(create(0), 0, 10)
     tenn.save(tmp_path, 10, *run)
     return run
+
+
+@exhaustive
+def test_stochastic_rounding_repeats_after_a_resume(tmp_path):
+    recipe = te.NVFP4BlockScaling(disable_rht=True)
+    at_three = train(create(0, recipe), 0, 3)
+    tenn.save(tmp_path, 3, *at_three)
+    unbroken = train(at_three, 3, 6)
+    jax.clear_caches()  # the resumed run traces and compiles anew, as a new process would
+    assert_same_bits(train(restored(tmp_path, recipe), 3, 6), unbroken)
 
 
 def test_a_new_process_goes_on_bit_for_bit_and_its_killed_save_does_no_harm(at_ten, tmp_path):

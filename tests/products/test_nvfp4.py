@@ -13,7 +13,12 @@ from safetensors import safe_open
 import jax_te as te
 import jax_te.nnx as tenn
 from jax_te.backend import devices
+from jax_te.kernels import grouped_cast, matmul_activation, matmul_output
+from jax_te.kernels.dropout import Dropout
+from jax_te.kernels.groups import Groups
+from jax_te.kernels.steps import Activation, BoundStep
 from jax_te.quantization.formats import format_of
+from jax_te.quantization.operand import Request
 from jax_te.quantization.quantizer import quantize
 from tests.helpers import RECORDINGS, assert_close, assert_same_bits, exhaustive, relative_error
 from tests.parallel import steps
@@ -135,6 +140,24 @@ def test_the_bits_repeat_and_change_with_each_operand():
         products(RANDOM, x, w, 2 * dy)[1] / 2,
     )
     assert all(relative_error(other, first[1]) > 0.03 for other in (*others, dx))
+
+
+@exhaustive
+def test_the_seed_reaches_every_cast_of_a_gradient():
+    x, dy = map(jnp.asarray, normal((16, 16), (16, 16)))
+    request = Request(format_of(RANDOM, "grad_output"), rowwise=True)
+    dropout = BoundStep(Dropout(0.5), (np.arange(16, dtype=np.int32),))
+
+    @jax.jit
+    def casts(seed):
+        return [
+            matmul_activation.backward((BoundStep(Activation("relu")),), x, dy, None, request, None, seed)[0],
+            matmul_output.backward(dropout, None, dy, None, request, seed)[0],
+            grouped_cast.quantize(dy, Groups.of(jnp.array([16]), 16), None, request, seed),
+        ]
+
+    for first, second in zip(casts(0), casts(1), strict=True):
+        assert relative_error(first.rowwise.data, second.rowwise.data) > 0.03
 
 
 @exhaustive
