@@ -3,18 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from torch_shim.errors import CheckpointError, parsing
+from torch_shim.formats import fp4
 from torch_shim.formats.files import Saved
-from torch_shim.formats.tensors import DTYPES, FLOAT32, Box, Origin, Tensor
+from torch_shim.formats.tensors import FLOAT32, Tensor
 from torch_shim.formats.weights import Fp8Weight
-
-_BLOCK = (1, 16)
-_E4M3 = DTYPES["float8_e4m3fn"]
-# The value of each of the 16 codes. E4M3 holds them all exactly.
-_VALUES = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(FLOAT32).astype(_E4M3)
 
 
 class _Spelling(NamedTuple):
@@ -56,28 +51,14 @@ def _weight(packed: Tensor, inner: Tensor, outer: Tensor, spelling: _Spelling, d
             f"an NVFP4 weight must be a matrix with one outer scale, but its bytes have shape {packed.shape} and that "
             f"scale {outer.shape}. Dequantize it in the library that wrote it."
         )
-    data = _unpacked(packed)
-    rows, columns = data.shape
-    if inner.dtype != _E4M3 or columns % _BLOCK[1] or inner.shape != (rows, columns // _BLOCK[1]):
+    rows, columns = packed.shape[0], 2 * packed.shape[1]
+    if inner.dtype != fp4.E4M3 or columns % fp4.BLOCK[1] or inner.shape != (rows, columns // fp4.BLOCK[1]):
         raise CheckpointError(
-            f"an NVFP4 weight of shape {data.shape} has an E4M3 scale for each 16 values of a row, but these scales "
+            f"an NVFP4 weight of shape {rows, columns} has an E4M3 scale for each 16 values of a row, but these scales "
             f"are {inner.dtype} of shape {inner.shape}. Dequantize it in the library that wrote it."
         )
 
     def with_outer_scale(values: np.ndarray) -> np.ndarray:
         return spelling.apply(values.astype(FLOAT32), outer.read().astype(FLOAT32))
 
-    return Fp8Weight(data, inner.map(with_outer_scale, FLOAT32), _BLOCK, dtype, Origin(was_fp4=True))
-
-
-def _unpacked(packed: Tensor) -> Tensor:
-    """A byte holds two neighbours in a row, the first of them in its low four bits."""
-
-    def read_box(box: Box) -> np.ndarray:
-        rows, columns = box
-        pairs = packed.read_box((rows, slice(columns.start // 2, (columns.stop + 1) // 2)))
-        codes = np.stack([pairs & 0x0F, pairs >> 4], axis=-1).reshape(len(pairs), 2 * pairs.shape[1])
-        first = columns.start % 2
-        return _VALUES[codes[:, first : first + columns.stop - columns.start]]
-
-    return Tensor((packed.shape[0], 2 * packed.shape[1]), _E4M3, read_box)
+    return fp4.as_fp8_weight(packed, inner.map(with_outer_scale, FLOAT32), dtype)

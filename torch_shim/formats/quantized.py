@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from torch_shim.errors import CheckpointError
+from torch_shim.formats import fp4
 from torch_shim.formats.files import Saved
 from torch_shim.formats.pickles import Global, Reduce
 from torch_shim.formats.standins import Builder, Unlisted
@@ -43,10 +44,13 @@ def _transposed(tensor: Tensor) -> Tensor:
 
 def _cropped(data: Tensor, scales: Tensor, block: tuple[int, int], dtype: np.dtype) -> Fp8Weight:
     """A block-scaled weight, without the padding that TE gives its scales."""
-    rows, columns = scale_shape(data.shape, block)
+    return Fp8Weight(data, _without_padding(scales, scale_shape(data.shape, block)), block, _nominal(dtype))
+
+
+def _without_padding(scales: Tensor, shape: tuple[int, ...]) -> Tensor:
+    rows, columns = shape
     scales = scales.part(0, min(rows, scales.shape[0]), axis=0)
-    scales = scales.part(0, min(columns, scales.shape[1]), axis=1)
-    return Fp8Weight(data, scales, block, _nominal(dtype))
+    return scales.part(0, min(columns, scales.shape[1]), axis=1)
 
 
 def _nominal(dtype: Saved) -> np.dtype:
@@ -77,6 +81,29 @@ def _mxfp8(*args: Saved) -> Fp8Weight:
         raise CheckpointError("an MXFP8 weight has swizzled scales, which are not supported. Dequantize it in TE.")
     data, scales, block = (columns, column_scales, (32, 1)) if rows is None else (rows, row_scales, (1, 32))
     return _cropped(_payload(data, te_dtype), float32_scales(scales), block, dtype)
+
+
+def _nvfp4(*args: Saved) -> Fp8Weight:
+    """TE stores no outer scale, but the amax from which it came: the tensor's, or each row's."""
+    shape, packed, inner, _columns, _column_scales, amax, _column_amax, _te_dtype, dtype, _quantizer = args[:10]
+    later = args[10:14]  # later releases add these one by one
+    is_swizzled, is_row_scaled, _has_4over6, largest_inner = later + (False, False, False, 448)[len(later) :]
+    if is_swizzled:
+        raise CheckpointError("an NVFP4 weight has swizzled scales, which are not supported. Dequantize it in TE.")
+    if packed is None or len(shape) != 2:
+        raise CheckpointError("an NVFP4 weight is no matrix with row-wise values. Save it in high precision.")
+    rows, columns = checked_sizes(shape)
+    has_bytes = packed.dtype == np.uint8 and packed.shape == (rows, columns / 2) and inner.dtype.itemsize == 1
+    if not has_bytes or amax.nbytes != 4 * (rows if is_row_scaled else 1) or largest_inner not in (256, 448):
+        raise ValueError(f"the parts of an NVFP4 weight do not fit its shape, {rows, columns}")
+    inner = _without_padding(inner, scale_shape(shape, fp4.BLOCK))
+
+    def both_levels(codes: np.ndarray) -> np.ndarray:
+        unit = np.float32(1) / np.float32(fp4.LARGEST * largest_inner)
+        return codes.view(_E4M3).astype(np.float32) * amax.read().reshape(-1, 1) * unit
+
+    scale_inv = Tensor.computed(inner.shape, np.float32, lambda: both_levels(inner.read()))
+    return fp4.as_fp8_weight(packed, scale_inv, _nominal(dtype))
 
 
 def float32_scales(scales: Tensor) -> Tensor:
@@ -127,6 +154,8 @@ BUILDERS: dict[str, Builder] = {
     _MAKE_BLOCKWISE: _blockwise,
     f"{_TE}.tensor.mxfp8_tensor.MXFP8Tensor._make_in_reduce_ex": _mxfp8,
     f"{_TE}.tensor.mxfp8_tensor._make_mxfp8_tensor_in_reduce_ex": _mxfp8,
+    f"{_TE}.tensor.nvfp4_tensor.NVFP4Tensor._make_in_reduce_ex": _nvfp4,
+    f"{_TE}.tensor.nvfp4_tensor._make_nvfp4_tensor_in_reduce_ex": _nvfp4,
     "torchao.*": _torchao_tensor,
 }
 

@@ -133,10 +133,47 @@ def test_mxfp8_scales_are_padded_exponents(block, padded):
         dequantized(make, *arrays, *TYPES, data.shape, None, True)
 
 
-def test_nvfp4_is_refused_by_name(tmp_path):
-    weight = Reduce(Global(f"{TENSORS}.nvfp4_tensor._make_nvfp4_tensor_in_reduce_ex"))
+def nvfp4_object(make, later=(), amaxes=1, largest=448, rowwise=True):
+    """TE's pickle of a weight `[32, 48]`, and its values."""
+    rng = np.random.default_rng(0)
+    codes, amax = rng.integers(16, size=(32, 48), dtype=np.uint8), rng.uniform(1, 9, amaxes).astype(np.float32)
+    inner = rng.uniform(1, largest, (128, 4)).astype(E4M3)  # with TE's padding
+    elements = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8] * np.where(codes < 8, 1, -1)
+    expected = elements * np.repeat(np.float64(inner[:32, :3]), 16, axis=1) * amax[:, None] / (6 * largest)
+    arrays = [torch_save.inline_tensor(each) for each in (codes[:, ::2] | codes[:, 1::2] << 4, inner.view("u1"), amax)]
+    layouts = (*arrays[:2], None, None, arrays[2], None) if rowwise else (None, None, *arrays[:2], None, arrays[2])
+    quantizer = Reduce(Global(f"{TENSORS}.nvfp4_tensor.NVFP4Quantizer"), state={"with_rht": False}, new=True)
+    return Reduce(
+        Global(f"{TENSORS}.nvfp4_tensor.{make}"), (codes.shape, *layouts, *TYPES, quantizer, *later)
+    ), expected
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        ("NVFP4Tensor._make_in_reduce_ex", {}),
+        ("_make_nvfp4_tensor_in_reduce_ex", dict(later=(False,))),
+        ("_make_nvfp4_tensor_in_reduce_ex", dict(later=(False, True, False, 448), amaxes=32)),
+        ("_make_nvfp4_tensor_in_reduce_ex", dict(later=(False, False, True, 256), largest=256)),
+    ],
+    ids=["2.8", "2.16", "row-scaled", "4over6"],
+)
+def test_tes_nvfp4_parameters_load(make, options, tmp_path):
+    weight, expected = nvfp4_object(make, **options)
     (tmp_path / "a.pt").write_bytes(pickles.serialize({"weight": weight}))
-    with pytest.raises(torch_shim.CheckpointError, match=r"weight holds .*nvfp4"):
+    model = linear(32, 48, te.NVFP4BlockScaling())
+    assert load_checkpoint(model, tmp_path / "a.pt").dequantized == ("weight",)
+    np.testing.assert_allclose(model.kernel[...], expected.T, rtol=3e-7)
+
+
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [(dict(later=(True,)), "swizzled"), (dict(rowwise=False), "row-wise values"), (dict(amaxes=32), "do not fit")],
+)
+def test_nvfp4_parameters_that_cannot_be_read_are_refused(options, problem, tmp_path):
+    weight, _ = nvfp4_object("_make_nvfp4_tensor_in_reduce_ex", **options)
+    (tmp_path / "a.pt").write_bytes(pickles.serialize({"weight": weight}))
+    with pytest.raises(torch_shim.CheckpointError, match=problem):
         contents(tmp_path / "a.pt")
 
 
