@@ -1,13 +1,15 @@
 """Does FP8 train as well as BF16? Runs of one language model on this machine's Python sources.
 
 `train` compiles them side by side, runs them in turn on one GPU, and writes their curves. It needs `tokenizers<1`.
-`report` compares the curves and draws them.
+It goes on from the seeds that the folder already has. `report` compares the ends of the curves seed by seed, says how
+certain each gap is, and draws them.
 """
 
 import argparse
 import dataclasses
 import hashlib
 import json
+import math
 import multiprocessing
 import os
 import sys
@@ -21,6 +23,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import optax
+import scipy.stats
 from flax import nnx
 
 import jax_te as te
@@ -28,29 +31,35 @@ from benchmarks import decoder
 from benchmarks.workloads import ModelShape
 from jax_te.diagnostics.explanation import explain_text
 
-# The settings of each run, and its number of seeds. A seed sets the initial weights and the order of the batches, so
-# two runs with one seed differ in precision only.
+# A seed sets the initial weights and the order of the batches, so two runs with one seed differ in precision only.
 RUNS = {
-    "bf16": (dict(recipe=None), 4),
-    "delayed": ({}, 2),
-    "delayed-compact": (dict(state="compact"), 4),
-    "delayed-fp8-head": (dict(fp8_head=True), 1),
-    "current": (dict(recipe=te.Float8CurrentScaling()), 1),
-    "block": (dict(recipe=te.Float8BlockScaling()), 1),
+    "bf16": decoder.Settings(recipe=None),
+    "delayed": decoder.Settings(),
+    "delayed-compact": decoder.Settings(state="compact"),
+    "delayed-fp8-head": decoder.Settings(fp8_head=True),
+    "current": decoder.Settings(te.Float8CurrentScaling()),
+    "row": decoder.Settings(te.Float8RowScaling()),
+    "block": decoder.Settings(te.Float8BlockScaling()),
+    "mxfp8": decoder.Settings(te.MXFP8BlockScaling()),
+    "nvfp4": decoder.Settings(te.NVFP4BlockScaling()),
 }
+LAST_LAYERS_IN_BF16 = {"nvfp4": 1 / 6}  # as a share of all layers
+END = 1 / 4  # the share of a curve whose mean is compared
+CONFIDENCE = 0.95
+SMALLEST_GAP = 0.0025  # the one that the report should be able to show
 
 
 @dataclasses.dataclass(frozen=True)
 class Size:
     shape: ModelShape = ModelShape(768, 2048, 12, 6, 6, 128, 32768, batch=32, seq=512)  # noqa: RUF009
     steps: int = 1600
-    steps_between_evaluations: int = 200
+    steps_between_evaluations: int = 100
     held_out_batches: int = 32
     text_bytes: int = 130_000_000
     learning_rate: float = 6e-4
 
 
-TINY = Size(ModelShape(32, 64, 2, 2, 2, 16, 320, batch=4, seq=16), 20, 10, 2, 1_000_000, 1e-2)
+TINY = Size(ModelShape(32, 64, 2, 2, 2, 16, 320, batch=4, seq=16), 40, 5, 2, 1_000_000, 1e-2)
 
 
 def evaluate(model, batches):
@@ -81,12 +90,12 @@ def tokenized(files, vocabulary):
     return [np.concatenate([np.int32(each.ids) for each in code.encode_batch(part)]) for part in (training, held_out)]
 
 
-def programs(size, settings):
+def programs(size, settings, changes):
     """One function makes the model and its optimizer; the other trains on many batches, then evaluates."""
     peak = size.learning_rate
     schedule = optax.warmup_cosine_decay_schedule(0, peak, size.steps // 10, size.steps, peak / 20)
     adam = te.adamw(schedule, b2=0.95, weight_decay=0.1, state=settings.state)
-    create = partial(decoder.create, size.shape, settings, optax.chain(optax.clip_by_global_norm(1), adam))
+    create = partial(decoder.create, size.shape, settings, optax.chain(optax.clip_by_global_norm(1), adam), **changes)
 
     def train_then_evaluate(state, batches, held_out):
         state, losses = jax.lax.scan(decoder.train_step, state, batches)
@@ -95,11 +104,11 @@ def programs(size, settings):
     return jax.jit(create), jax.jit(train_then_evaluate, donate_argnums=0)
 
 
-def run(name, size, corpus, corpus_is_ready, gpu, folder):
+def run(name, size, seeds, corpus, corpus_is_ready, gpu, folder):
     start = time.perf_counter()
-    fields, seeds = RUNS[name]
-    settings = decoder.Settings(**fields)
-    create, train_then_evaluate = programs(size, settings)
+    settings = RUNS[name]
+    changes = dict(last_layers_in_bf16=math.ceil(LAST_LAYERS_IN_BF16.get(name, 0) * size.shape.layers))
+    create, train_then_evaluate = programs(size, settings, changes)
     state = jax.eval_shape(create, jax.random.key(0))
     batch, window = size.shape.batch, size.shape.seq + 1
     chunk = np.zeros((size.steps_between_evaluations, batch, window), np.int32)
@@ -115,7 +124,7 @@ def run(name, size, corpus, corpus_is_ready, gpu, folder):
     products = explain_text(compiled.as_text()).products
     record = dict(
         size=dataclasses.asdict(size),
-        settings=repr(settings),
+        settings=f"{settings}, {changes}",
         device=jax.devices()[0].device_kind,
         jax=jax.__version__,
         parameters=sum(leaf.size for leaf in jax.tree.leaves(nnx.state(state[0], nnx.Param))),
@@ -153,7 +162,7 @@ def finished_seeds(file, record):
     return earlier["seeds"] if is_same else []
 
 
-def train(folder, size, names):
+def train(folder, size, names, seeds):
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     quick = "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0"
     os.environ["XLA_FLAGS"] = f"{quick} {os.environ.get('XLA_FLAGS', '')}"
@@ -161,7 +170,8 @@ def train(folder, size, names):
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as scratch:
         corpus, ready, gpu = f"{scratch}/corpus.npz", spawn.Event(), spawn.Lock()
-        workers = {n: spawn.Process(target=run, args=(n, size, corpus, ready, gpu, folder), daemon=True) for n in names}
+        shared = size, seeds, corpus, ready, gpu, folder
+        workers = {name: spawn.Process(target=run, args=(name, *shared), daemon=True) for name in names}
         for worker in workers.values():
             worker.start()
         np.savez(corpus, *tokenized(read_sources(size.text_bytes), size.shape.vocab))  # while they compile
@@ -179,34 +189,75 @@ def report(folder, picture):
     bf16 = records["bf16"]
     if any(record[key] != bf16[key] for record in records.values() for key in ("size", "corpus_tokens")):
         sys.exit(f"The runs in {folder} differ in size or text. Train them again together.")
-    # Each is [seeds, evaluations], for the seeds that BF16 has too.
-    losses = {
-        name: np.array([curve["held_out_loss"] for curve in record["seeds"][: len(bf16["seeds"])]])
-        for name, record in records.items()
-    }
-    gaps = {name: loss / losses["bf16"][: len(loss)] - 1 for name, loss in losses.items()}
-    print(
-        "| Run | Held-out loss, by seed | Against BF16, by seed | Mean and its standard error | Evaluated without FP8 |"
-    )
-    print("|---" * 5 + "|")
+    print(f"Losses are means over the last {END:.0%} of each curve.")
+    print(f"Gaps are to BF16 with the same seed, and their means have {CONFIDENCE:.0%} confidence intervals.\n")
+    header = "Run", "Seeds", "Held-out loss ± its deviation", "Gap, by seed", "Mean gap", "In the training loss"
+    print(table_row(*header, "At the last step, without FP8", f"Shows a gap of {SMALLEST_GAP:.2%}"))
+    print("|---" * 8 + "|")
     for name, record in records.items():
-        last_losses = ", ".join(f"{loss:.4f}" for loss in losses[name][:, -1])
-        if name == "bf16":
-            print(f"| {name} | {last_losses} | | | |")
-            continue
-        last_gaps = gaps[name][:, -1]
-        by_seed = ", ".join(f"{gap:+.2%}" for gap in last_gaps)
-        plain = ", ".join(f"{curve['without_fp8']:.4f}" for curve in record["seeds"])
-        print(f"| {name} | {last_losses} | {by_seed} | {mean_and_error(last_gaps)} | {plain} |")
+        ends = end_of(record, "held_out_loss")
+        spread = f" ± {ends.std(ddof=1):.4f}" if len(ends) > 1 else ""
+        comparison = [""] * 5 if name == "bf16" else against_bf16(record, bf16)
+        print(table_row(name, len(ends), f"{ends.mean():.4f}{spread}", *comparison))
     if picture:
+        losses = {name: curves(record, "held_out_loss") for name, record in records.items()}
+        gaps = {name: paired_gaps(loss, losses["bf16"]) for name, loss in losses.items()}
         title = f"{bf16['parameters'] / 1e6:.1f}M parameters, Python sources, {bf16['device']}"
         draw(picture, title, bf16["size"]["steps_between_evaluations"], losses, gaps)
 
 
-def mean_and_error(values):
-    if len(values) < 2:
-        return ""
-    return f"{values.mean():+.2%} ± {values.std(ddof=1) / len(values) ** 0.5:.2%}"
+def table_row(*cells):
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def curves(record, key):
+    """`[seeds, evaluations]`."""
+    return np.array([curve[key] for curve in record["seeds"]]).reshape(len(record["seeds"]), -1)
+
+
+def end_of(record, key):
+    """For each seed, the mean over the end of its curve."""
+    values = curves(record, key)
+    return values[:, -math.ceil(END * values.shape[1]) :].mean(axis=1)
+
+
+def paired_gaps(values, of_bf16):
+    """For the seeds that both runs have. A seed moves both losses alike, so it cancels."""
+    count = min(len(values), len(of_bf16))
+    return values[:count] / of_bf16[:count] - 1
+
+
+def against_bf16(record, bf16):
+    """A run's cells in the report. The training loss is the mean over every step, so it covers the most tokens."""
+    held_out, training, plain = (
+        paired_gaps(end_of(record, key), end_of(bf16, key)) for key in ("held_out_loss", "training_loss", "without_fp8")
+    )
+    by_seed = ", ".join(f"{gap:+.2%}" for gap in held_out)
+    return by_seed, *map(mean_and_interval, (held_out, training, plain)), verdict(held_out)
+
+
+def half_width(deviation, seeds):
+    """Of the confidence interval of a mean. Student's t allows for a deviation that comes from these few seeds."""
+    return scipy.stats.t.ppf((1 + CONFIDENCE) / 2, seeds - 1) * deviation / math.sqrt(seeds)
+
+
+def mean_and_interval(gaps):
+    if len(gaps) < 2:
+        return f"{gaps.mean():+.2%}"
+    return f"{gaps.mean():+.2%} ± {half_width(gaps.std(ddof=1), len(gaps)):.2%}"
+
+
+def verdict(gaps):
+    """Whether the interval is narrow enough to tell the smallest gap from none."""
+    if len(gaps) < 2:
+        return "no: one seed has no spread"
+    deviation = gaps.std(ddof=1)
+    if not np.isfinite(deviation):
+        return "no: a run diverged"
+    needed = next((seeds for seeds in range(len(gaps), 100) if half_width(deviation, seeds) < SMALLEST_GAP), None)
+    if needed is None:
+        return "no: not even with 100 seeds"
+    return "yes" if needed == len(gaps) else f"no: it takes about {needed} seeds"
 
 
 def draw(picture, title, every, losses, gaps):
@@ -230,11 +281,12 @@ def main(argv=None):
     parser.add_argument("command", choices=("train", "report"))
     parser.add_argument("folder", type=Path, help="where the curves are kept")
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS), help="train only these")
+    parser.add_argument("--seeds", type=int, default=6, help="how many each run is to have")
     parser.add_argument("--tiny", action="store_true", help="train a toy, to try the script on a CPU")
     parser.add_argument("--picture", type=Path, metavar="FILE", help="where the report draws the curves")
     options = parser.parse_args(argv)
     if options.command == "train":
-        train(options.folder, TINY if options.tiny else Size(), options.runs)
+        train(options.folder, TINY if options.tiny else Size(), options.runs, options.seeds)
     else:
         report(options.folder, options.picture)
 

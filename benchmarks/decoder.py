@@ -38,8 +38,8 @@ def loss(model, tokens):
     return model.loss(tokens[:, :-1], tokens[:, 1:])
 
 
-def create(shape, settings, adam, key):
-    model = language_model(shape, settings, nnx.Rngs(key))
+def create(shape, settings, adam, key, **changes):
+    model = language_model(shape, settings, nnx.Rngs(key), **changes)
     return model, nnx.Optimizer(model, adam, wrt=nnx.Param)
 
 

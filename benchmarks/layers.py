@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+import jax_te as te
 import jax_te.nnx as tenn
 from benchmarks import kernel_times, ours
 from benchmarks.compare import show
@@ -42,6 +43,9 @@ LAYERS = {
     "sinks": ((2880, 2880, 64, 8), GPT_OSS | dict(softmax_type="learnable"), (2, 4096)),
     "width-960": ((960, 2560, 15, 5), LLAMA, (16, 2048)),
 }
+TINY = ((64, 128, 2, 1), LLAMA, (1, 32))
+# Only Blackwell has units for these. Elsewhere they run on BF16 units.
+BLACKWELL_RECIPES = {"mxfp8": te.MXFP8BlockScaling(), "nvfp4": te.NVFP4BlockScaling()}
 # The same layer without what makes it special.
 PLAIN = {
     "te-defaults": (NO_DROPOUT, None),
@@ -74,19 +78,19 @@ def build(name, recipe, plain=False):
     return model, x, 0.01 * dy, call_arguments(sizes, options, leading, tenn.RotaryPositionEmbedding, jnp.array)
 
 
-def our_contender(*args, **kwargs):
-    return ours.timed_step(*build(*args, **kwargs))
+def our_contender(name, recipe, plain=False):
+    return ours.timed_step(*build(name, recipe, plain), needs_fp8_units=recipe not in BLACKWELL_RECIPES.values())
 
 
 def te_contender(name, graphed):
     import torch
-    import transformer_engine.pytorch as te
+    import transformer_engine.pytorch as theirs
     from transformer_engine.common.recipe import DelayedScaling
 
     (sizes, options, leading), recipe = LAYERS[name], DelayedScaling()
-    model = te.TransformerLayer(*sizes, **options, fuse_qkv_params=True, params_dtype=torch.bfloat16)
+    model = theirs.TransformerLayer(*sizes, **options, fuse_qkv_params=True, params_dtype=torch.bfloat16)
     kwargs = call_arguments(
-        sizes, options, leading, te.RotaryPositionEmbedding, partial(torch.tensor, dtype=torch.int32)
+        sizes, options, leading, theirs.RotaryPositionEmbedding, partial(torch.tensor, dtype=torch.int32)
     )
     kwargs = {key: value.cuda() for key, value in kwargs.items()}
     if "cu_seqlens_q" in kwargs:
@@ -95,13 +99,13 @@ def te_contender(name, graphed):
     x, dy = x.requires_grad_(), dy * 0.01
     if graphed:
         settings = dict(enabled=True, recipe=recipe, allow_unused_input=True)
-        model = te.make_graphed_callables(model, (x,), sample_kwargs=kwargs, **settings)
+        model = theirs.make_graphed_callables(model, (x,), sample_kwargs=kwargs, **settings)
     leaves = [x, *model.parameters()]
 
     def step():
         for leaf in leaves:
             leaf.grad = None
-        with te.autocast(recipe=recipe):
+        with theirs.autocast(recipe=recipe):
             y = model(x, **kwargs)
         y.backward(dy)
 
@@ -114,6 +118,7 @@ def builders(name):
         found["jax-te delayed, plain"] = partial(our_contender, name, ours.RECIPES["delayed"], plain=True)
     if name == "llama8b":
         found["jax-te block"] = partial(our_contender, name, ours.RECIPES["block"])
+        found |= {f"jax-te {key}": partial(our_contender, name, recipe) for key, recipe in BLACKWELL_RECIPES.items()}
     found["jax-te BF16"] = partial(our_contender, name, None)
     found["TE PyTorch delayed"] = partial(te_contender, name, graphed=False)
     if name != "packed":  # TE's capture takes no integers among the arguments
@@ -127,17 +132,25 @@ def main():
     parser.add_argument("--only", default="", metavar="REGEX", help="the contenders to time")
     parser.add_argument("--rounds", type=int, default=7, help="turns of ten calls each")
     parser.add_argument("--json", type=Path, metavar="FILE", help="where to write all figures, and our kernels' times")
+    parser.add_argument("--tiny", action="store_true", help="time a toy in MXFP8, NVFP4 and BF16, to try this on a CPU")
     options = parser.parse_args()
     if unknown := set(options.layers) - set(LAYERS):
         parser.error(f"unknown layers {sorted(unknown)}; choose from {list(LAYERS)}")
-    if jax.default_backend() != "gpu":
+    has_gpu = jax.default_backend() == "gpu"
+    if options.tiny:
+        LAYERS["llama8b"] = TINY
+        options.layers, options.only = ["llama8b"], "mxfp8|nvfp4|BF16"
+    elif not has_gpu:
         sys.exit("This benchmark needs a GPU, and JAX finds none.")
     report = {"device": jax.devices()[0].device_kind, "jax": jax.__version__, "layers": {}}
     for name in options.layers:
         contenders = prepare({key: make for key, make in builders(name).items() if re.search(options.only, key)})
         results = {key: times | contenders[key].facts for key, times in clock(contenders, options.rounds).items()}
-        for key in [key for key in contenders if key.startswith("jax-te") and "BF16" not in key]:
+        for key in [key for key in contenders if has_gpu and key.startswith("jax-te") and "BF16" not in key]:
             results[key]["kernels"] = kernel_times.trace_kernels(contenders[key].step, contenders[key].wait)
+        if bf16 := results.get("jax-te BF16"):
+            for result in results.values():
+                result["time_over_bf16"] = round(result["ms"] / bf16["ms"], 3)
         report["layers"][name] = results
         show(name + " ", results)
         if options.json:

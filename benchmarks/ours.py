@@ -1,5 +1,6 @@
 """Our contenders: a plain Flax model after `convert`, and our own layers. The state update is inside the timed step."""
 
+from collections import Counter
 from functools import partial
 
 import jax
@@ -94,12 +95,18 @@ def contender(workload, build, recipe):
     return timed_step(build(workload, recipe), *call_arguments(workload, build))
 
 
-def timed_step(model, x, dy, kwargs):
+def timed_step(model, x, dy, kwargs, needs_fp8_units=True):
+    """A step that may run on BF16 units is compiled as the BF16 step is."""
     graph, state, params = nnx.split(model, CHANGING, ...)
     args, in_fp8 = (params, x, dy, kwargs), any(scaling.recipe is not None for _, scaling in find_scalings(model))
     jitted = jax.jit(step_function(graph), donate_argnums=0)
-    compiled, facts = compile_step(jitted, state, *args, options=None if in_fp8 else RIVAL_OPTIONS)
-    if in_fp8:
+    compiled, facts = compile_step(jitted, state, *args, options=None if in_fp8 and needs_fp8_units else RIVAL_OPTIONS)
+    if in_fp8 and not needs_fp8_units:
+        products = explain_text(compiled.as_text()).products
+        facts["products"] = dict(
+            Counter(f"{each.backend} in {each.operands[0]}" for each in products if each.wants_fp8)
+        )
+    elif in_fp8:
         explanation = explain_text(compiled.as_text()).require_fp8()
         facts["fp8_products"] = sum(product.is_fp8 for product in explanation.products)
         if missing := [
