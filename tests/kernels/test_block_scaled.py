@@ -19,7 +19,7 @@ from tests.helpers import assert_close, assert_same_bits, equations, exhaustive
 
 ADA, B200 = (8, 9), (10, 0)
 MXFP8, BLOCK = te.MXFP8BlockScaling(fp8_format="HYBRID"), te.Float8BlockScaling()
-NVFP4 = te.NVFP4BlockScaling(row_scaled_activation=True)
+NVFP4 = te.NVFP4BlockScaling(row_scaled_activation=True, disable_stochastic_rounding=True)
 PLAIN_NVFP4 = te.NVFP4BlockScaling(disable_rht=True, disable_stochastic_rounding=True)  # it compiles sooner
 ROUNDING = 1e-6  # that of float32 sums
 UNITS = {ADA: "bfloat16", devices.HOPPER: "bfloat16", B200: "block-scaled"}
@@ -36,8 +36,15 @@ def spread(*shapes):
     return list(map(one, shapes))
 
 
+def require_scaled_matmul_on_a_cpu():
+    if jax.__version_info__ < (0, 11):
+        pytest.skip("before JAX 0.11, only a GPU runs scaled_matmul")
+
+
 def on(capability, function, *args):
     """The result, here, of what such a GPU would run, and the units that its products ask for."""
+    if capability == B200:
+        require_scaled_matmul_on_a_cpu()
     with devices.assume_gpu(capability):
         traced = jax.jit(lambda *args: function(*args)).trace(*args)
     units = []
@@ -87,6 +94,25 @@ def test_those_of_experts_too(recipe, gpu):
     results, units = on(gpu, ragged(recipe), *operands)
     assert units == [UNITS[gpu]] * 3
     assert_close(results, jax.jit(ragged(recipe))(*operands), ROUNDING)
+
+
+@exhaustive
+@pytest.mark.devices(4)
+def test_blackwells_product_runs_on_each_shard():
+    """The mesh cuts the rows of `a`, with their outer scales, and the contraction."""
+    require_scaled_matmul_on_a_cpu()
+    x, w = spread((32, 128), (48, 128))
+    a, b = jax.jit(lambda: (quantize(x, format_of(NVFP4, "input")), quantize(w, format_of(NVFP4, "weight"))))()
+    expected = matmul.reference(a, b, None, None, dtype=jnp.float32, split=True)
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (jax.sharding.AxisType.Auto,) * 2)
+    a = dataclasses.replace(a, data=jax.device_put(a.data, jax.NamedSharding(mesh, jax.P("x", "y"))))
+    b = dataclasses.replace(b, data=jax.device_put(b.data, jax.NamedSharding(mesh, jax.P(None, "y"))))
+    with devices.assume_gpu(B200, count=4):
+        traced = jax.jit(lambda a, b: matmul.matmul(a, b, dtype=jnp.float32, split=True)).trace(a, b)
+        assert "scaled_matmul" in str(traced.jaxpr)
+        compiled = traced.lower().compile()
+        assert [found.shape for found in explain_text(compiled.as_text()).products] == [(16, 48, 64)]
+        assert_close(compiled(a, b), expected, ROUNDING)
 
 
 def in_mxfp8(x):
@@ -148,6 +174,7 @@ def compile_only(monkeypatch):
 
     # These apply after XLA has chosen each product's back end.
     monkeypatch.setitem(compile_only.OPTIONS, "xla_backend_optimization_level", 0)
+    monkeypatch.setitem(compile_only.OPTIONS, "xla_llvm_disable_expensive_passes", True)
     monkeypatch.setitem(compile_only.OPTIONS, "xla_gpu_disable_gpuasm_optimizations", True)
     return compile_only
 
@@ -155,12 +182,12 @@ def compile_only(monkeypatch):
 @exhaustive
 @pytest.mark.parametrize(
     ("name", "recipe", "count", "element"),
-    [("b200", "nvfp4", 2, "float4_e2m1fn"), ("rtx5090", "mxfp8", 1, "float8_e4m3fn")],
+    [("b200", PLAIN_NVFP4, 2, "float4_e2m1fn"), ("rtx5090", te.MXFP8BlockScaling(), 1, "float8_e4m3fn")],
 )
 def test_a_whole_step_for_blackwell_has_only_block_scaled_products(compile_only, name, recipe, count, element):
     from benchmarks import decoder, workloads
 
-    gpu, settings = compile_only.GPUS[name], decoder.Settings(compile_only.RECIPES[recipe])
+    gpu, settings = compile_only.GPUS[name], decoder.Settings(recipe)
     shape = workloads.ModelShape(128, 128, 2, 1, 1, 128, 128, batch=2, seq=128)
     compiled = compile_only.compiled_step(compile_only.mesh_of(gpu, data=count), shape, settings, gpu)
     products = explain_text(compiled.as_text()).require_fp8().products
