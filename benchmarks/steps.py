@@ -12,17 +12,21 @@ import json
 import os
 import re
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 from benchmarks.turns import start_workers, take_turns
 from benchmarks.workloads import MODELS, Contender, clock
 
-OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}  # the card is shared while we compile
+# XLA times several kernels for the head's products, and keeps the memory that this takes. All our contenders but the
+# default call leave that out, because they share the card while they compile.
+UNTUNED = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+DEFAULT = "jax-te"
 FLOOR = "floor"
 
 
-def our_step(shape, lock, recipe="DelayedScaling", keep_casts=False, **settings):
+def our_step(shape, lock, recipe="DelayedScaling", keep_casts=False, options=UNTUNED, **settings):
     """Compiles now, and returns what makes the contender."""
     import jax
     import jax.numpy as jnp
@@ -35,8 +39,10 @@ def our_step(shape, lock, recipe="DelayedScaling", keep_casts=False, **settings)
     key = jax.random.key(0, impl="rbg")
     batches, sample = list(map(jnp.asarray, shape.batches())), create.eval_shape(key)
     with te.keep_casts(keep_casts):
-        step = jax.jit(decoder.train_step, donate_argnums=0).lower(sample, batches[0]).compile(OPTIONS)
-    create, memory = create.lower(key).compile(), step.memory_analysis()
+        step = jax.jit(decoder.train_step, donate_argnums=0).lower(sample, batches[0])
+    with ThreadPoolExecutor() as threads:
+        step, create = threads.map(jax.stages.Lowered.compile, (step, create.lower(key)), (options, UNTUNED))
+    memory = step.memory_analysis()
     peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
     peak += memory.output_size_in_bytes - memory.alias_size_in_bytes
 
@@ -83,7 +89,7 @@ def builders(model):
     if model == "llama-8b":
         return {"jax-te, compact, FP8 head": compact}
     if MODELS[model].like_gpt2:
-        return {"jax-te": ours, "jax-te in BF16": partial(ours, recipe=None)}
+        return {"jax-te, untuned": ours, "jax-te in BF16": partial(ours, recipe=None)}
     if MODELS[model].experts:
         return {"jax-te, compact, FP8 head": compact, "jax-te in BF16": partial(ours, state="compact", recipe=None)}
     found = {
@@ -93,6 +99,8 @@ def builders(model):
     }
     found |= {f"{name}, FP8 head": partial(build, fp8_head=True) for name, build in found.items()}
     return found | {
+        DEFAULT: partial(ours, options={}),
+        "jax-te, untuned": ours,
         "jax-te, casts kept": partial(ours, keep_casts=True),
         "jax-te, casts kept, compact, FP8 head": partial(compact, keep_casts=True),
         "jax-te in BF16": partial(ours, recipe=None),
@@ -145,6 +153,7 @@ def main():
     if unknown := set(options.models) - set(MODELS):
         parser.error(f"unknown models {sorted(unknown)}; choose from {list(MODELS)}")
     entries = [(m, name) for m in options.models for name in builders(m) if re.search(options.only, f"{m} {name}")]
+    entries.sort(key=lambda entry: entry[1] != DEFAULT)  # first, so that they give their memory back
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
     report = defaultdict(dict)
     for (model, name), result in take_turns(start_workers(partial(prepare, options.profile), entries)):

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from benchmarks.steps import OPTIONS
+from benchmarks.steps import UNTUNED
 from benchmarks.turns import start_workers, take_turns
 from benchmarks.workloads import MODELS, Contender, clock
 
@@ -42,9 +42,9 @@ def prepare(model, lock):
     shape = MODELS[model]
     with ThreadPoolExecutor() as pool:  # the first compiles while the second is traced
         lowered, create = lowered_step(shape, match_te=False)
-        compiling = pool.submit(lowered.compile, OPTIONS)
+        compiling = pool.submit(lowered.compile, UNTUNED)
         lowered, _ = lowered_step(shape, match_te=True)
-        as_te = lowered.compile(OPTIONS)
+        as_te = lowered.compile(UNTUNED)
         default = compiling.result()
 
     def measure():
