@@ -14,7 +14,6 @@ import re
 from functools import partial
 from pathlib import Path
 
-from benchmarks.steps import OPTIONS
 from benchmarks.turns import start_workers, take_turns
 from benchmarks.workloads import MODELS, Contender, ModelShape, clock
 
@@ -106,7 +105,7 @@ def ours(entry, shape):
     create, step = OURS[entry](shape)
     key, tokens = jax.random.key(0, impl="rbg"), jnp.asarray(shape.batches()[0])
     create = jax.jit(create).lower(key)
-    step = jax.jit(step, donate_argnums=0).lower(create.out_info, tokens).compile(OPTIONS)
+    step = jax.jit(step, donate_argnums=0).lower(create.out_info, tokens).compile()
     create, peak = create.compile(), peak_bytes(step)
 
     def start():
