@@ -76,7 +76,8 @@ def _bytes_of(tree: object, widest: int = 8) -> int:
 
 def _layers_of(stack: Stack) -> list[Stack]:
     arrays, structure = jax.tree.flatten(stack)
-    return [structure.unflatten(array[index : index + 1] for array in arrays) for index in range(len(arrays[0]))]
+    layers = range(len(arrays[0]))
+    return [jax.tree.unflatten(structure, [array[layer : layer + 1] for array in arrays]) for layer in layers]
 
 
 def _with_cast_weights(stack: DecoderBlock) -> DecoderBlock:
