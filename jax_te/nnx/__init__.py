@@ -10,6 +10,7 @@ from jax_te.nnx.layers.cache import KeyValueCache
 from jax_te.nnx.layers.dot_product_attention import DotProductAttention
 from jax_te.nnx.layers.experts import MixtureOfExperts
 from jax_te.nnx.layers.grouped_linear import GroupedLinear
+from jax_te.nnx.layers.latent_attention import Latents
 from jax_te.nnx.layers.layernorm_linear import LayerNormLinear, LayerNormMLP
 from jax_te.nnx.layers.linear import Linear
 from jax_te.nnx.layers.multihead_attention import MultiheadAttention
@@ -33,6 +34,7 @@ __all__ = [
     "KeyValueCache",
     "LanguageModel",
     "LanguageModelConfig",
+    "Latents",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",

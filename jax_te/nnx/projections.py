@@ -10,6 +10,7 @@ from flax import nnx
 
 from jax_te.nnx.adapter import columns_of
 from jax_te.nnx.layers.grouped_linear import GroupedLinear
+from jax_te.nnx.layers.latent_attention import LatentAttention
 from jax_te.nnx.layers.linear import Linear
 from jax_te.nnx.layers.multihead_attention import MultiheadAttention
 from jax_te.nnx.models.config import stacked_layers
@@ -86,6 +87,8 @@ def _widths(owner: object, layer: KernelLayer) -> Mapping[str, int] | None:
     columns = columns_of(layer)
     if isinstance(owner, MultiheadAttention):
         return _widths_in_attention(owner, layer, columns)
+    if isinstance(owner, LatentAttention):
+        return _widths_in_latent_attention(owner, layer, columns)
     activation = getattr(owner, "activation", None)
     fc2 = getattr(owner, "fc2", None)
     if not isinstance(activation, ActivationOperation) or not isinstance(fc2, Linear | GroupedLinear):
@@ -97,6 +100,15 @@ def _widths(owner: object, layer: KernelLayer) -> Mapping[str, int] | None:
     if columns == fc2.in_features:
         return {"up_proj": columns}
     return {"gate_proj": columns // 2, "up_proj": columns // 2}
+
+
+def _widths_in_latent_attention(attention: LatentAttention, layer: KernelLayer, columns: int) -> Mapping[str, int]:
+    if layer is attention.proj:
+        return {"o_proj": columns}
+    if layer is attention.layernorm_qkv:
+        first = "q_proj" if attention.q_up is None else "q_a_proj"
+        return {first: attention.query_width, "kv_a_proj_with_mqa": columns - attention.query_width}
+    return {"q_b_proj" if layer is attention.q_up else "kv_b_proj": columns}
 
 
 def _widths_in_attention(attention: MultiheadAttention, layer: KernelLayer, columns: int) -> Mapping[str, int]:

@@ -7,13 +7,24 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from jax_te.products.product import Mode, Needs, Observation, Product, calibrate
+from jax_te.products.product import Mode, Needs, Observation, Product, Weight, calibrate, in_high_precision
 from jax_te.products.vjp import Residual, Rule, instantiated
 from jax_te.quantization import floats
 from jax_te.quantization.formats import Role
 from jax_te.quantization.operand import Operand
 from jax_te.quantization.quantizer import quantize
+from jax_te.quantization.tensor import QuantizedTensor
 from jax_te.scaling.state import ScalingState
+
+
+def as_multiplied(operand: Weight, role: Role, product: Product) -> jax.Array:
+    """A product's "input" rows or its "weight", with the float32 values that its forward pass multiplies."""
+    mode = Mode.of(product)
+    if isinstance(operand, QuantizedTensor) or not mode.in_fp8("fprop"):
+        return in_high_precision(operand)
+    along_depth = operand.mT if role == "weight" else operand
+    rounded = quantize(along_depth, mode.number_format(role), mode.scale(product.state, role)).dequantize()
+    return rounded.mT if role == "weight" else rounded
 
 
 @dataclasses.dataclass(frozen=True)

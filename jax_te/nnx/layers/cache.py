@@ -1,5 +1,7 @@
 """The keys and values that an attention layer has seen."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -20,7 +22,7 @@ class KeyValueCache(nnx.Module):
     Args:
       batch_size: The number of sequences.
       max_length: The room for each, padding included. More tokens raise, or give NaN under `jit`.
-      num_gqa_groups, kv_channels: The heads of the layer's keys and values, and their size.
+      num_gqa_groups, kv_channels: The heads of the layer's keys and values, and their size or a pair of sizes.
       dtype: The type that the layer computes in.
 
     Example:
@@ -34,14 +36,20 @@ class KeyValueCache(nnx.Module):
     """
 
     def __init__(
-        self, batch_size: int, max_length: int, num_gqa_groups: int, kv_channels: int, dtype: DTypeLike = jnp.float32
+        self,
+        batch_size: int,
+        max_length: int,
+        num_gqa_groups: int,
+        kv_channels: int | Sequence[int],
+        dtype: DTypeLike = jnp.float32,
     ) -> None:
-        check_sizes(
-            batch_size=batch_size, max_length=max_length, num_gqa_groups=num_gqa_groups, kv_channels=kv_channels
-        )
-        shape = (batch_size, max_length, num_gqa_groups, kv_channels)
-        self.keys = nnx.Cache(jnp.zeros(shape, dtype))
-        self.values = nnx.Cache(jnp.zeros(shape, dtype))
+        check_sizes(batch_size=batch_size, max_length=max_length, num_gqa_groups=num_gqa_groups)
+        k_channels, v_channels = kv_channels if isinstance(kv_channels, Sequence) else (kv_channels, kv_channels)
+        for channels in (k_channels, v_channels):
+            check_sizes(kv_channels=channels)
+        shape = (batch_size, max_length, num_gqa_groups)
+        self.keys = nnx.Cache(jnp.zeros((*shape, k_channels), dtype))
+        self.values = nnx.Cache(jnp.zeros((*shape, v_channels), dtype))
         self.positions = nnx.Cache(jnp.full(shape[:2], EMPTY, jnp.int32))
         self.length = nnx.Cache(jnp.zeros((), jnp.int32))
 
@@ -65,9 +73,10 @@ def append(cache: KeyValueCache, k: jax.Array, v: jax.Array, tokens: Tokens) -> 
 
 
 def _check_fit(cache: KeyValueCache, k: jax.Array, v: jax.Array) -> None:
-    batch, room, heads, channels = cache.keys.shape
+    batch, room, heads, _ = cache.keys.shape
     count = k.shape[1]
-    if any(x.shape != (batch, count, heads, channels) or x.dtype != cache.keys.dtype for x in (k, v)):
+    pairs = (k, cache.keys), (v, cache.values)
+    if any(x.shape != (batch, count, heads, held.shape[-1]) or x.dtype != held.dtype for x, held in pairs):
         raise ValueError(
             f"This cache holds {cache.keys.dtype} {cache.keys.shape}, which is [batch, max_length, heads, channels]. "
             f"The new keys are {k.dtype} {k.shape}, and the values {v.dtype} {v.shape}."

@@ -12,6 +12,7 @@ from jax_te.functional.routing import Load
 from jax_te.fuser.nodes import Add, Fork
 from jax_te.nnx.layers.cache import KeyValueCache
 from jax_te.nnx.layers.experts import MixtureOfExperts
+from jax_te.nnx.layers.latent_attention import LatentAttention
 from jax_te.nnx.layers.layernorm_linear import LayerNormMLP
 from jax_te.nnx.layers.mlp import MLP
 from jax_te.nnx.layers.multihead_attention import MultiheadAttention
@@ -43,7 +44,8 @@ class DecoderBlock(nnx.Module):
     def __init__(
         self, config: LanguageModelConfig, kind: LayerKind, recipe: Recipe | None, types: Types, rngs: nnx.Rngs
     ) -> None:
-        self.self_attention = _attention(config, kind, recipe, types, rngs)
+        make_attention = _attention if config.latents is None else _latent_attention
+        self.self_attention = make_attention(config, kind, recipe, types, rngs)
         make_mlp = _experts if kind.has_experts else _dense_mlp
         self.layernorm_mlp = make_mlp(config, recipe, types, rngs)
         self.post_attention_norm = nnx.data(_post_norm(config, types))
@@ -147,6 +149,32 @@ def _attention(
         proj_bias=config.proj_bias,
         init_method=nnx.initializers.normal(config.init_std),
         output_layer_init_method=nnx.initializers.normal(config.init_std),
+        dtype=types.dtype,
+        param_dtype=types.param_dtype,
+        recipe=recipe,
+        rngs=rngs,
+    )
+
+
+def _latent_attention(
+    config: LanguageModelConfig, kind: LayerKind, recipe: Recipe | None, types: Types, rngs: nnx.Rngs
+) -> LatentAttention:
+    assert config.latents is not None
+    return LatentAttention(
+        config.hidden_size,
+        config.num_attention_heads,
+        config.head_size,
+        config.latents,
+        eps=config.layernorm_epsilon,
+        softmax_scale=config.score_scale,
+        attention_dropout=config.attention_dropout,
+        rotary_interleaved=config.rotary_interleaved,
+        rotary_magnitude=config.rope_for(None).magnitude if kind.has_rope else 1.0,
+        use_bias=config.qkv_bias,
+        proj_bias=config.proj_bias,
+        init_method=nnx.initializers.normal(config.init_std),
+        normalization=config.normalization,
+        zero_centered_gamma=config.zero_centered_gamma,
         dtype=types.dtype,
         param_dtype=types.param_dtype,
         recipe=recipe,

@@ -9,6 +9,7 @@ from jax_te.functional.dropout import check_rate
 from jax_te.kernels.steps import ACTIVATIONS
 from jax_te.nnx.arguments import check_choice, check_eps, check_sizes
 from jax_te.nnx.layers.experts import check_groups, check_shared_expert
+from jax_te.nnx.layers.latent_attention import Latents
 from jax_te.nnx.models.rope_scaling import Rope, RopeScaling
 
 EXACT_ACTIVATIONS = {"exact_gelu": "gelu", "exact_geglu": "geglu"}  # each with its tanh form
@@ -16,7 +17,7 @@ _ALWAYS_USED = (
     *("positions", "vocab_size", "hidden_size", "num_layers", "num_attention_heads", "tie_embeddings"),
     *("normalization", "layernorm_epsilon", "post_norms", "qk_norm", "activation", "qkv_bias", "proj_bias", "mlp_bias"),
     *("embedding_scale", "attention_softcap", "logit_softcap"),
-    *("pre_norms", "qk_norm_across_heads", "residual_scale"),
+    *("pre_norms", "qk_norm_across_heads", "residual_scale", "latents"),
 )
 _USED_BY_EXPERTS = (
     *("num_experts", "top_k", "normalize_top_k", "router_score", "gate_scale", "router_bias"),
@@ -57,6 +58,7 @@ class LanguageModelConfig:
       softmax_scale: The factor on attention's scores; by default `1 / sqrt(kv_channels)`.
       attention_softcap, logit_softcap: If not 0, attention's scores, or the logits, become `cap * tanh(value / cap)`.
       sliding_window: How many tokens a query sees, itself included; None is all. A tuple has an entry for each layer.
+      latents: A `Latents` for DeepSeek's latent attention. `kv_channels` is then the head size of queries and keys.
       positions: "rope", "learned" or "none".
       rotary_base, rotary_percent, rotary_interleaved: As for `RotaryPositionEmbedding`.
       rope_scaling: A `RopeScaling`, or None.
@@ -117,6 +119,7 @@ class LanguageModelConfig:
     attention_softcap: float = 0.0
     logit_softcap: float = 0.0
     sliding_window: int | tuple[int | None, ...] | None = None
+    latents: Latents | None = None
 
     positions: str = "rope"
     rotary_base: float = 10000.0
@@ -179,11 +182,34 @@ class LanguageModelConfig:
             raise ValueError("qk_norm_across_heads=True needs qk_norm=True.")
         if self.num_experts and not self.pre_norms:
             raise NotImplementedError("pre_norms=False is not supported together with experts.")
+        self._check_latents()
         self._check_positions()
         self._check_layers()
         check_shared_expert(self.shared_ffn_hidden_size, self.gate_shared)
         if self.num_experts and (self.expert_groups, self.top_groups) != (1, 1):
             check_groups(self.num_experts, self.top_k, self.expert_groups, self.top_groups)
+
+    def _check_latents(self) -> None:
+        if self.latents is None:
+            return
+        if not isinstance(self.latents, Latents):
+            raise TypeError(f"latents takes a tenn.Latents or None; got {self.latents!r}.")
+        if self.latents.rotary_channels % 2 or self.latents.rotary_channels >= self.head_size:
+            raise ValueError(
+                f"The latents' rotary_channels={self.latents.rotary_channels} must be even, and only a part of "
+                f"kv_channels={self.head_size}, which is the whole size of a query or a key."
+            )
+        conflicts = {
+            "num_gqa_groups": self.key_heads != self.num_attention_heads,
+            "pre_norms": not self.pre_norms,
+            "qk_norm": self.qk_norm,
+            "attention_softcap": self.attention_softcap,
+            "sliding_window": any(self.windows),
+            "rotary_percent": self.rotary_percent != 1,
+        }
+        for name, is_set in conflicts.items():
+            if is_set:
+                raise NotImplementedError(f"{name}={getattr(self, name)} is not supported with latent attention.")
 
     def _check_positions(self) -> None:
         check_choice("positions", self.positions, ("rope", "learned", "none"))
@@ -250,6 +276,8 @@ class LanguageModelConfig:
     @property
     def rotary_channels(self) -> int:
         """How many channels of each head RoPE turns."""
+        if self.latents is not None:
+            return self.latents.rotary_channels
         return int(self.head_size * self.rotary_percent)
 
     @property
@@ -272,6 +300,13 @@ class LanguageModelConfig:
 
 def expert_width(config: LanguageModelConfig) -> int:
     return config.expert_ffn_hidden_size or config.ffn_hidden_size
+
+
+def cached_heads(config: LanguageModelConfig) -> tuple[int, tuple[int, int]]:
+    """How many heads a layer's cache has, and the channels of their keys and of their values."""
+    if config.latents is not None:
+        return 1, (config.latents.rotary_channels, config.latents.key_value_rank)
+    return config.key_heads, (config.head_size, config.head_size)
 
 
 def layer_kind(config: LanguageModelConfig, layer: int) -> LayerKind:

@@ -10,7 +10,7 @@ import numpy as np
 from jax_te.functional.collectives import replicated
 from jax_te.functional.sampling import Sampling
 from jax_te.nnx.layers.cache import KeyValueCache
-from jax_te.nnx.models.config import stacked_layers
+from jax_te.nnx.models.config import cached_heads, stacked_layers
 from jax_te.nnx.models.decoder import Decoder
 from jax_te.nnx.models.long_rope import Text, run_latest
 from jax_te.nnx.models.stacks import own_copy
@@ -110,6 +110,6 @@ def _empty_caches(model: Decoder, batch: int, length: int) -> list[KeyValueCache
     config = model.config
 
     def of_one_layer() -> KeyValueCache:
-        return KeyValueCache(batch, length, config.key_heads, config.head_size, model.dtype)
+        return KeyValueCache(batch, length, *cached_heads(config), model.dtype)
 
     return [jax.vmap(of_one_layer, axis_size=len(layers))() for layers in stacked_layers(config)]

@@ -36,6 +36,7 @@ class LanguageModel(Decoder):
     | `embedding.embedding`, `position_embedding.embedding` | `[vocab_size, H]`, `[max_positions, H]` |
     | `stacks.N.self_attention.layernorm_qkv.kernel` | `[layers, H, all Q, then all K, then all V]` |
     | `stacks.N.self_attention.qkv.kernel` | The same in its place, without `pre_norms` |
+    | `stacks.N.self_attention.q_up.kernel`, `...kv_up.kernel` | `[layers, rank, head by head]`, with `latents` |
     | `stacks.N.self_attention.proj.kernel` | `[layers, heads * head size, H]` |
     | `stacks.N.layernorm_mlp.fc1.kernel` | `[layers, H, gate, then up]`; with experts `[layers, experts, H, ...]` |
     | `stacks.N.layernorm_mlp.fc2.kernel` | `[layers, ffn_hidden_size, H]`; with experts `[layers, experts, ..., H]` |

@@ -14,11 +14,12 @@ from jax_te.quantization.blocks import padded
 
 _FSDP = ("fsdp", "expert", "context")
 _TENSOR = ("tensor",)
-# The roles of the mesh axes that cut the last axes of each parameter that is sharded. Kernels are all stored by rows.
+# The roles of the mesh axes that cut the last axes of each parameter that is sharded. Most kernels are stored by rows.
 # Of one with several parts, such as Q, K and V, a device's columns are no single range, so it trades for them as FP8.
 _ROLES: dict[tuple[str, ...], tuple[tuple[str, ...], ...]] = {
     **{(table, "embedding"): (_TENSOR, _FSDP) for table in ("embedding", "head")},
     **{(layer, "kernel"): (_TENSOR + _FSDP, ()) for layer in ("layernorm_qkv", "qkv", "proj", "fc1", "fc2")},
+    **{(layer, "kernel"): (_FSDP, _TENSOR) for layer in ("q_up", "kv_up")},  # their columns go head by head
 }
 _RANK_OF_EXPERTS = 4  # [layers, experts, in, out]
 

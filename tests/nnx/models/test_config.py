@@ -32,7 +32,7 @@ def test_qwens_window_starts_at_a_layer_and_only_if_it_is_switched_on():
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "deepseek_v3"}, "deepseek_v3"),
+        ({"model_type": "qwen3_next"}, "qwen3_next"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),

@@ -29,6 +29,7 @@ def all_families() -> dict[str, Family]:
 def family_of(settings: Mapping[str, Saved]) -> Family:
     """The family that the contents of a config.json name, by their `model_type` or else by their architecture."""
     families = all_families()
+    families = families | {name: family for family in families.values() for name in family.other_model_types}
     architectures = settings.get("architectures") or []
     named = [name for name, family in families.items() if family.architecture in architectures]
     model_type = settings.get("model_type") or next(iter(named), None)

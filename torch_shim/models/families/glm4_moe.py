@@ -1,11 +1,8 @@
 """GLM-4.5 and its successors: dense first layers, then shared experts and a sigmoid router with a bias and groups."""
 
-from collections.abc import Callable
-
-from jax_te.nnx.models.config import LanguageModelConfig, expert_width
-from torch_shim.models.families.common import experts, keys, llama_like, rope, windows
+from jax_te.nnx.models.config import LanguageModelConfig
+from torch_shim.models.families.common import biased_experts, llama_like, rope, windows
 from torch_shim.models.families.common.family import Family
-from torch_shim.models.families.common.keys import Place, Places
 from torch_shim.models.families.common.settings import Fields, Json, Settings
 
 DEFAULTS = llama_like.DEFAULTS | {
@@ -24,70 +21,27 @@ DEFAULTS = llama_like.DEFAULTS | {
     "routed_scaling_factor": 1.0,
     "num_nextn_predict_layers": 1,
 }
-SYNONYMS = {"num_local_experts": "n_routed_experts", "num_mtp_layers": "num_nextn_predict_layers"}
 
 
 def read(given: Settings) -> Fields:
     windows.refuse(given)
-    width = given.integer("moe_intermediate_size")
     return {
         **llama_like.read_without_rope(given),
         **rope.read(given, may_be_partial=True),
+        **biased_experts.read(given),
         "qkv_bias": given.flag("attention_bias"),
         "qk_norm": given.flag("use_qk_norm"),
-        "dense_layers": tuple(range(min(given.integer("first_k_dense_replace"), given.integer("num_hidden_layers")))),
-        "num_experts": given.integer("n_routed_experts"),
-        "expert_ffn_hidden_size": width,
-        "shared_ffn_hidden_size": width * given.positive("n_shared_experts"),  # side by side, they are one MLP
-        "top_k": given.integer("num_experts_per_tok"),
-        "router_score": "sigmoid",
-        "expert_bias": True,
-        "expert_groups": given.integer("n_group"),
-        "top_groups": given.integer("topk_group"),
-        "normalize_top_k": given.flag("norm_topk_prob"),
-        "gate_scale": given.number("routed_scaling_factor"),
     }
 
 
 def write(config: LanguageModelConfig) -> Json:
     return {
         **llama_like.write(config, DEFAULTS),
+        **biased_experts.write(config),
         "partial_rotary_factor": float(config.rotary_percent),
         "attention_bias": config.qkv_bias,
         "use_qk_norm": config.qk_norm,
-        "first_k_dense_replace": len(config.dense_layers),
-        "n_routed_experts": config.num_experts or 1,
-        "moe_intermediate_size": expert_width(config),
-        "n_shared_experts": (config.shared_ffn_hidden_size or 0) // expert_width(config) or 1,
-        "num_experts_per_tok": config.top_k,
-        "n_group": config.expert_groups,
-        "topk_group": config.top_groups,
-        "norm_topk_prob": config.normalize_top_k,
-        "routed_scaling_factor": float(config.gate_scale),
-        "num_nextn_predict_layers": 0,
     }
-
-
-def obstacles(config: LanguageModelConfig) -> list[str]:
-    """transformers needs two experts in each group."""
-    return [f"expert_groups={config.expert_groups}"] if config.num_experts < 2 * config.expert_groups else []
-
-
-def prediction_layers(given: Settings) -> tuple[str, ...]:
-    """The layers after the model's last predict further tokens. transformers does not run them either."""
-    first = given.integer("num_hidden_layers")
-    count = given.optional_integer("num_nextn_predict_layers") or 0
-    return tuple(f"model.layers.{layer}." for layer in range(first, first + count))
-
-
-def _decoder(config: LanguageModelConfig, routed: Callable[[LanguageModelConfig], Places]) -> Places:
-    def sparse(config: LanguageModelConfig) -> Places:
-        yield from routed(config)
-        yield from experts.router(config)
-        yield keys.EXPERT_BIAS_KEY, Place(keys.EXPERT_BIAS, (config.num_experts,))
-        yield from experts.shared(config, "mlp.shared_experts")
-
-    return experts.decoder(config, sparse)
 
 
 FAMILY = Family(
@@ -95,12 +49,12 @@ FAMILY = Family(
     architecture="Glm4MoeForCausalLM",
     headless_architecture="Glm4MoeModel",
     defaults=DEFAULTS,
-    synonyms=SYNONYMS,
+    synonyms=biased_experts.SYNONYMS,
     honours=["n_shared_experts"],
     read=read,
     write=write,
-    places=lambda config: _decoder(config, experts.separate),
-    fused_places=lambda config: _decoder(config, experts.fused),
-    other_parts=prediction_layers,
-    obstacles=obstacles,
+    places=lambda config: biased_experts.places(config, llama_like.attention, is_fused=False),
+    fused_places=lambda config: biased_experts.places(config, llama_like.attention, is_fused=True),
+    other_parts=biased_experts.prediction_layers,
+    obstacles=biased_experts.obstacles,
 )

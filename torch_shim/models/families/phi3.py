@@ -4,7 +4,7 @@ from jax_te.nnx.models.config import LanguageModelConfig
 from torch_shim.models.families.common import keys, llama_like, rope, windows
 from torch_shim.models.families.common.family import Family
 from torch_shim.models.families.common.keys import Places
-from torch_shim.models.families.common.settings import Fields, Json, Settings, has_own_code
+from torch_shim.models.families.common.settings import Fields, Json, Settings, refuse_other_code
 
 DEFAULTS = llama_like.DEFAULTS | {
     "rms_norm_eps": 1e-5,
@@ -12,14 +12,10 @@ DEFAULTS = llama_like.DEFAULTS | {
     "original_max_position_embeddings": 4096,
 }
 _NAMES_OF_LONGROPE = ("longrope", "su", "yarn")
-_PUBLISHED_CODE = "modeling_phi3.Phi3ForCausalLM"  # the published folders name it, and transformers has it built in
 
 
 def read(given: Settings) -> Fields:
-    if has_own_code(given.values):
-        code = given.section("auto_map").text("AutoModelForCausalLM")
-        if code.rpartition("--")[2] != _PUBLISHED_CODE:  # a repository's name may come first
-            raise given.refusal("auto_map", "The model has code of its own, which may compute anything.")
+    refuse_other_code(given, "modeling_phi3.Phi3ForCausalLM")
     return {
         **llama_like.read_without_rope(given),
         **_read_rope(given),

@@ -19,7 +19,7 @@ from torch_shim.models.families.common.settings import Json
 
 _LAYER_KERNEL = re.compile(r"layers\.(\d+)\..*\.(\w+)\.kernel")
 # vLLM and SGLang run these projections, and those beside them, as one module under the second name.
-_JOINED_MODULES = {"q_proj": "qkv_proj", "gate_proj": "gate_up_proj"}
+_JOINED_MODULES = {"q_proj": "qkv_proj", "q_a_proj": "fused_qkv_a_proj", "gate_proj": "gate_up_proj"}
 
 
 def in_fp8(

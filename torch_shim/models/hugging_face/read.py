@@ -55,10 +55,12 @@ def read_folder(
     settings.pop("transformers_weights", None)  # a save gives the weights their usual names
     if has_own_code(settings):  # of a family that transformers has built in, and a save copies no code
         del settings["auto_map"]
+    family = family_of(settings)
+    if settings.get("model_type") in family.other_model_types:  # without the code, transformers needs its own name
+        settings["model_type"] = family.model_type
 
     checkpoint = read_checkpoint(folder if path.name == CONFIG else path)
     stored = {key: gpt2.as_stored(weight) for key, weight in checkpoint.weights.items()}
-    family = family_of(settings)
     spelling = Spelling.of(family, stored)
     starts = tuple(map(spelling.spelt, family.other_parts(family.given(settings))))
     other_parts = {key: weight for key, weight in stored.items() if key.startswith(starts)}

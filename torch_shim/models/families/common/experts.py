@@ -29,12 +29,16 @@ def write(config: LanguageModelConfig) -> Json:
     return settings
 
 
-def decoder(config: LanguageModelConfig, sparse: Callable[[LanguageModelConfig], Places]) -> Places:
+def decoder(
+    config: LanguageModelConfig,
+    sparse: Callable[[LanguageModelConfig], Places],
+    attention: Callable[[LanguageModelConfig], Places] = llama_like.attention,
+) -> Places:
     """Llama's layers, with the places of `sparse` for the MLP of each that has experts."""
 
     def layer(index: int) -> Places:
         has_experts = layer_kind(config, index).has_experts
-        return llama_like.layer(config, sparse(config) if has_experts else llama_like.mlp(config))
+        return llama_like.layer(config, sparse(config) if has_experts else llama_like.mlp(config), attention(config))
 
     return llama_like.decoder(config, layer)
 

@@ -16,6 +16,7 @@ class Family:
     `write` need not ask whether the family can be a model. A save reads the result back, and compares the two configs.
 
     Attributes:
+      other_model_types: Those of models that are this one under another name, which transformers does not know.
       architecture, headless_architecture: Its classes in transformers, with a language model's head and without.
       defaults: What transformers assumes for each setting that a config.json leaves out.
       read: From the settings to the fields of a `LanguageModelConfig`.
@@ -35,6 +36,7 @@ class Family:
     """
 
     model_type: str
+    other_model_types: Collection[str] = ()
     architecture: str
     headless_architecture: str
     defaults: Mapping[str, Saved]

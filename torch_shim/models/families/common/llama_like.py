@@ -81,8 +81,8 @@ def decoder(config: LanguageModelConfig, places_of_layer: Callable[[int], Places
     yield from keys.norm(config, "norm", "final_norm")
 
 
-def layer(config: LanguageModelConfig, mlp_or_experts: Places) -> Places:
-    yield from attention(config)
+def layer(config: LanguageModelConfig, mlp_or_experts: Places, own_attention: Places | None = None) -> Places:
+    yield from own_attention or attention(config)
     yield from mlp_or_experts
     yield from keys.norm(config, "input_layernorm", keys.ATTENTION_NORM)
     yield from keys.norm(config, "post_attention_layernorm", keys.MLP_NORM)

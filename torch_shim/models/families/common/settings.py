@@ -44,6 +44,7 @@ _NOT_HONOURED = [
     "use_bidirectional_attention",
     "use_mrope",
 ]
+_OWN_CODE = "The model has code of its own, which may compute anything."
 _FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
 
 
@@ -131,6 +132,14 @@ def has_own_code(settings: Mapping[str, Saved]) -> bool:
     return "AutoModelForCausalLM" in (settings.get("auto_map") or ())
 
 
+def refuse_other_code(given: Settings, built_in: str) -> None:
+    """For a family whose published folders name code that transformers has `built_in` by now."""
+    if has_own_code(given.values):
+        code = given.section("auto_map").text("AutoModelForCausalLM")
+        if code.rpartition("--")[2] != built_in:  # a repository's name may come first
+            raise given.refusal("auto_map", _OWN_CODE)
+
+
 def refuse_unhonoured(given: Settings, honoured: Collection[str]) -> None:
     """Raise if a setting would change the result and the family does not read it."""
     for name in _NOT_HONOURED:
@@ -139,7 +148,7 @@ def refuse_unhonoured(given: Settings, honoured: Collection[str]) -> None:
     if given.values.get("is_causal") is False:
         raise given.refusal("is_causal")
     if has_own_code(given.values) and "auto_map" not in honoured:
-        raise given.refusal("auto_map", "The model has code of its own, which may compute anything.")
+        raise given.refusal("auto_map", _OWN_CODE)
     quantization = given.section("quantization_config").values
     if quantization and quantization.get("quant_method") not in _FP8_METHODS:
         method = quantization.get("quant_method")

@@ -1,0 +1,46 @@
+"""Latent attention beyond what transformers can show: FP8 and adapters in its cache, meshes, and its kernels."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jax_te as te
+import jax_te.nnx as tenn
+from tests.helpers import assert_close, exhaustive
+from tests.nnx.models.tiny import TOKENS, tiny
+
+LATENTS = tenn.Latents(query_rank=8, key_value_rank=12, rotary_channels=4, value_channels=6)
+
+
+@exhaustive
+def test_the_cache_agrees_with_log_probs_in_fp8_and_with_an_adapter():
+    model = tiny(te.Float8CurrentScaling(), latents=LATENTS, num_layers=1)
+    tenn.add_lora(model, 2, targets=["kv_b_proj"], rngs=nnx.Rngs(0))
+    adapter = model.stacks[0].self_attention.kv_up.scaling.adapter
+    adapter.lora_b.set_value(jnp.full(adapter.lora_b.shape, 0.02))
+    tokens, drawn = model.generate(TOKENS[:, :3], 5, return_log_probs=True)
+    # The adapter reads the latent unrounded in one call and rounded in the other, so a few roundings may differ.
+    assert np.median(abs(drawn - model.log_probs(tokens))[:, 4:]) < 1e-5
+
+
+def test_generate_keeps_only_the_latent_and_the_rotary_key():
+    model = tiny(latents=LATENTS, num_layers=1)
+    program = str(jax.make_jaxpr(lambda model: model.generate(TOKENS, 14))(model))
+    room = TOKENS.shape[1] + 14
+    assert set(re.findall(rf"f32\[1,2,{room},(\d+),(\d+)\]", program)) == {("1", "4"), ("1", "12")}
+
+
+@exhaustive
+@pytest.mark.devices(8)
+def test_a_mesh_gives_the_same_gradients():
+    tokens = np.random.default_rng(0).integers(32, size=(2, 8))
+    settings = dict(latents=LATENTS, num_layers=1, num_attention_heads=4, kv_channels=8)
+    step = jax.value_and_grad(lambda model: model.loss(tokens))
+    expected = jax.jit(step)(tiny(**settings))
+    with jax.set_mesh(jax.make_mesh((2, 2, 2), ("data", "context", "model"))):
+        found = jax.device_get(jax.jit(step)(tiny(**settings)))
+    assert_close(found, expected, 1e-5)
