@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from torch_shim.checkpoints import gpt2, published
 from torch_shim.checkpoints.adam import AdamState, find_optimizer, is_optimizer, with_nested_optimizers
+from torch_shim.checkpoints.mxfp4 import with_mxfp4_expanded
 from torch_shim.checkpoints.packed_fp4 import with_fp4_unpacked
 from torch_shim.errors import CheckpointError, abridged
 from torch_shim.formats.config import as_flag, literal
@@ -104,7 +105,7 @@ def from_contents(contents: Contents, stated: Versions, model_key: str | None, w
             if not optimizer:
                 checkpoint.skipped.append("/".join(map(str, path)))
     flat = with_torchao_keys_renamed(without_wrappers(flattened(model)))
-    flat = with_fp4_unpacked(flat, published.stated_dtype(checkpoint.config))
+    flat = with_fp4_unpacked(with_mxfp4_expanded(flat), published.stated_dtype(checkpoint.config))
 
     unwanted = [key for key in flat if not wanted(key)]
     for key in unwanted:

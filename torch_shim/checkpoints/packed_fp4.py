@@ -70,14 +70,17 @@ def _weight(packed: Tensor, inner: Tensor, outer: Tensor, spelling: _Spelling, d
     return Fp8Weight(data, inner.map(with_outer_scale, FLOAT32), _BLOCK, dtype, Origin(was_fp4=True))
 
 
-def _unpacked(packed: Tensor) -> Tensor:
-    """A byte holds two neighbours in a row, the first of them in its low four bits."""
+def fp4_values(pairs: np.ndarray) -> np.ndarray:
+    """A byte holds two neighbours along the last axis, the first of them in its low four bits."""
+    codes = np.stack([pairs & 0x0F, pairs >> 4], axis=-1)
+    return _VALUES[codes.reshape(*pairs.shape[:-1], 2 * pairs.shape[-1])]
 
+
+def _unpacked(packed: Tensor) -> Tensor:
     def read_box(box: Box) -> np.ndarray:
         rows, columns = box
         pairs = packed.read_box((rows, slice(columns.start // 2, (columns.stop + 1) // 2)))
-        codes = np.stack([pairs & 0x0F, pairs >> 4], axis=-1).reshape(len(pairs), 2 * pairs.shape[1])
         first = columns.start % 2
-        return _VALUES[codes[:, first : first + columns.stop - columns.start]]
+        return fp4_values(pairs)[:, first : first + columns.stop - columns.start]
 
     return Tensor((packed.shape[0], 2 * packed.shape[1]), _E4M3, read_box)

@@ -1,7 +1,7 @@
 """A mixture of experts, with its router."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -74,7 +74,7 @@ class MixtureOfExperts(nnx.Module):
       gate_shared: Scale that MLP's output by the sigmoid of one more logit, from `shared.router`.
       capacity_factor: Under expert parallelism, a device has room for this many times its even share of rows, and drops
         the rest. None has room for any routing, which takes up to as many times the memory as there are such devices.
-      eps, normalization, zero_centered_gamma, activation, init_method: As for `LayerNormMLP`.
+      eps, normalization, zero_centered_gamma, activation, activation_params, init_method: As for `LayerNormMLP`.
       use_bias, dtype, param_dtype, recipe, rngs: As for `Linear`.
 
     Returns:
@@ -111,6 +111,7 @@ class MixtureOfExperts(nnx.Module):
         normalization: str = "RMSNorm",
         zero_centered_gamma: bool = False,
         activation: str = "swiglu",
+        activation_params: Mapping[str, float] | None = None,
         init_method: nnx.Initializer | None = None,
         use_bias: bool = False,
         dtype: DTypeLike | None = None,
@@ -142,13 +143,13 @@ class MixtureOfExperts(nnx.Module):
         router = functools.partial(Router, hidden_size, kernel_init=init, param_dtype=param_dtype, rngs=rngs)
         self.router = router(num_experts, use_bias=router_bias)
         self.expert_bias = nnx.data(ExpertBias(jnp.zeros(num_experts, jnp.float32)) if expert_bias else None)
-        self.activation = make_activation(activation, None)
+        self.activation = make_activation(activation, activation_params)
         self.fc1 = experts(hidden_size, input_width(self.activation, ffn_hidden_size))
         self.fc2 = experts(ffn_hidden_size, hidden_size, return_bias=True)
         self.shared: SharedExpert | None = nnx.data(None)
         if shared_ffn_hidden_size is not None:
             options = {"kernel_init": init, "use_bias": use_bias, "recipe": recipe, **common}
-            mlp = MLP(hidden_size, shared_ffn_hidden_size, activation, **options)
+            mlp = MLP(hidden_size, shared_ffn_hidden_size, activation, activation_params=activation_params, **options)
             self.shared = SharedExpert(mlp, router(1, use_bias=False) if gate_shared else None)
 
     def __call__(self, x: ArrayLike, token_mask: ArrayLike | None = None) -> tuple[jax.Array, Load]:

@@ -1,6 +1,6 @@
 """An MLP with no norm of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flax import nnx
@@ -15,9 +15,16 @@ class MLP(Composite):
     """`fc1`, an activation and `fc2`, fused as in `LayerNormMLP`. `options` are those of both `Linear` layers."""
 
     def __init__(
-        self, hidden_size: int, ffn_hidden_size: int, activation: str, *, rngs: nnx.Rngs, **options: Any
+        self,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        activation: str,
+        *,
+        activation_params: Mapping[str, float] | None,
+        rngs: nnx.Rngs,
+        **options: Any,
     ) -> None:
-        self.activation = make_activation(activation, None)
+        self.activation = make_activation(activation, activation_params)
         self.fc1 = Linear(hidden_size, input_width(self.activation, ffn_hidden_size), rngs=rngs, **options)
         self.fc2 = Linear(ffn_hidden_size, hidden_size, rngs=rngs, **options)
 

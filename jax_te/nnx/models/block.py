@@ -16,7 +16,7 @@ from jax_te.nnx.layers.latent_attention import LatentAttention
 from jax_te.nnx.layers.layernorm_linear import LayerNormMLP
 from jax_te.nnx.layers.mlp import MLP
 from jax_te.nnx.layers.multihead_attention import MultiheadAttention
-from jax_te.nnx.models.config import LanguageModelConfig, LayerKind, expert_width
+from jax_te.nnx.models.config import LanguageModelConfig, LayerKind, activation_params, expert_width
 from jax_te.nnx.ops.dropout import Dropout
 from jax_te.nnx.ops.norms import LayerNorm, RMSNorm, make_norm, recomputed_norm
 from jax_te.nnx.ops.operation import run
@@ -144,6 +144,7 @@ def _attention(
         window_size=None if kind.window is None else (kind.window - 1, 0),
         softmax_scale=softmax_scale,
         softcap=config.attention_softcap,
+        softmax_type="learnable" if config.attention_sinks else "vanilla",
         attention_dropout=config.attention_dropout,
         use_bias=config.qkv_bias,
         proj_bias=config.proj_bias,
@@ -185,6 +186,7 @@ def _latent_attention(
 def _dense_mlp(config: LanguageModelConfig, recipe: Recipe | None, types: Types, rngs: nnx.Rngs) -> LayerNormMLP | MLP:
     kernel_init = nnx.initializers.normal(config.init_std)
     common: dict[str, Any] = {"use_bias": config.mlp_bias, "recipe": recipe, "rngs": rngs, **types._asdict()}
+    common["activation_params"] = activation_params(config)
     if not config.pre_norms:
         return MLP(config.hidden_size, config.ffn_hidden_size, config.activation, kernel_init=kernel_init, **common)
     return LayerNormMLP(
@@ -220,6 +222,7 @@ def _experts(config: LanguageModelConfig, recipe: Recipe | None, types: Types, r
         gate_shared=config.gate_shared,
         capacity_factor=config.capacity_factor,
         activation=config.activation,
+        activation_params=activation_params(config),
         use_bias=config.mlp_bias,
         init_method=nnx.initializers.normal(config.init_std),
         dtype=types.dtype,

@@ -17,7 +17,7 @@ _ALWAYS_USED = (
     *("positions", "vocab_size", "hidden_size", "num_layers", "num_attention_heads", "tie_embeddings"),
     *("normalization", "layernorm_epsilon", "post_norms", "qk_norm", "activation", "qkv_bias", "proj_bias", "mlp_bias"),
     *("embedding_scale", "attention_softcap", "logit_softcap"),
-    *("pre_norms", "qk_norm_across_heads", "residual_scale", "latents"),
+    *("pre_norms", "qk_norm_across_heads", "residual_scale", "latents", "attention_sinks"),
 )
 _USED_BY_EXPERTS = (
     *("num_experts", "top_k", "normalize_top_k", "router_score", "gate_scale", "router_bias"),
@@ -52,11 +52,13 @@ class LanguageModelConfig:
       post_norms: Normalize the output of attention and of the MLP, before each joins the residual.
       normalization, layernorm_epsilon, zero_centered_gamma: Of every norm, as for `TransformerLayer`.
       activation: One of `LayerNormMLP`'s, where "gelu" is the tanh form; or "exact_gelu" or "exact_geglu".
+      swiglu_limit, swiglu_alpha: The `limit` and the `alpha` of "clamped_swiglu".
       qkv_bias, proj_bias, mlp_bias, router_bias: Which products add a bias.
       qk_norm: Normalize each head's queries and keys, before RoPE.
       qk_norm_across_heads: With `qk_norm`, normalize all heads of a token's queries as one vector, and so its keys.
       softmax_scale: The factor on attention's scores; by default `1 / sqrt(kv_channels)`.
       attention_softcap, logit_softcap: If not 0, attention's scores, or the logits, become `cap * tanh(value / cap)`.
+      attention_sinks: Each head learns one more score for its softmax, which belongs to no value.
       sliding_window: How many tokens a query sees, itself included; None is all. A tuple has an entry for each layer.
       latents: A `Latents` for DeepSeek's latent attention. `kv_channels` is then the head size of queries and keys.
       positions: "rope", "learned" or "none".
@@ -109,6 +111,8 @@ class LanguageModelConfig:
     layernorm_epsilon: float = 1e-5
     zero_centered_gamma: bool = False
     activation: str = "swiglu"
+    swiglu_limit: float = 7.0
+    swiglu_alpha: float = 1.702
     qkv_bias: bool = False
     proj_bias: bool = False
     mlp_bias: bool = False
@@ -118,6 +122,7 @@ class LanguageModelConfig:
     softmax_scale: float | None = None
     attention_softcap: float = 0.0
     logit_softcap: float = 0.0
+    attention_sinks: bool = False
     sliding_window: int | tuple[int | None, ...] | None = None
     latents: Latents | None = None
 
@@ -170,7 +175,7 @@ class LanguageModelConfig:
         check_choice("activation", self.activation, (*ACTIVATIONS, *EXACT_ACTIVATIONS))
         check_choice("balancing_scope", self.balancing_scope, ("layer", "sequence", "model"))
         factors = ("embedding_scale", "attention_softcap", "logit_softcap", "balancing_loss_weight")
-        for name in (*factors, "residual_scale", "logit_scale", "layernorm_epsilon", "init_std"):
+        for name in (*factors, "residual_scale", "logit_scale", "layernorm_epsilon", "init_std", "swiglu_limit"):
             check_eps(name, getattr(self, name))
         for name in ("embedding_dropout", "attention_dropout", "hidden_dropout"):
             check_rate(name, getattr(self, name))
@@ -204,6 +209,7 @@ class LanguageModelConfig:
             "pre_norms": not self.pre_norms,
             "qk_norm": self.qk_norm,
             "attention_softcap": self.attention_softcap,
+            "attention_sinks": self.attention_sinks,
             "sliding_window": any(self.windows),
             "rotary_percent": self.rotary_percent != 1,
         }
@@ -302,6 +308,12 @@ def expert_width(config: LanguageModelConfig) -> int:
     return config.expert_ffn_hidden_size or config.ffn_hidden_size
 
 
+def activation_params(config: LanguageModelConfig) -> dict[str, float]:
+    if config.activation != "clamped_swiglu":
+        return {}
+    return {"limit": config.swiglu_limit, "alpha": config.swiglu_alpha}
+
+
 def cached_heads(config: LanguageModelConfig) -> tuple[int, tuple[int, int]]:
     """How many heads a layer's cache has, and the channels of their keys and of their values."""
     if config.latents is not None:
@@ -335,6 +347,7 @@ def computation(config: LanguageModelConfig) -> dict[str, object]:
     settings["sliding_window"] = config.windows
     settings["softmax_scale"] = round(config.score_scale, 12)
     settings["logit_scale"] = round(config.logit_scale, 12)  # Granite's settings have its inverse
+    settings |= {f"swiglu_{name}": value for name, value in activation_params(config).items()}
     if config.positions == "learned":
         settings["max_positions"] = config.max_positions
     if config.positions == "rope":

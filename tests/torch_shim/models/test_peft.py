@@ -25,6 +25,7 @@ FAMILIES = {
     "gpt2": {},
     "qwen3_moe": dict(num_key_value_heads=2, num_experts=3, num_experts_per_tok=2, moe_intermediate_size=12),
     "mixtral": dict(num_key_value_heads=2, num_local_experts=3, intermediate_size=12),
+    "gpt_oss": dict(num_key_value_heads=2, head_dim=4, num_local_experts=4, intermediate_size=12),
 }
 UNEVEN = dict(
     target_modules=["q_proj", "v_proj", "up_proj", "layers.1.mlp.down_proj"],
@@ -76,6 +77,7 @@ def trained(model, *args, **options):
         ("llama", UNEVEN),
         ("gpt2", dict(target_modules="all-linear", fan_in_fan_out=True, layers_to_transform=None)),
         ("qwen3_moe", dict(target_modules=["k_proj"], target_parameters=["experts.gate_up_proj", "experts.down_proj"])),
+        pytest.param("gpt_oss", dict(target_modules=[], target_parameters=["experts.gate_up_proj"]), marks=exhaustive),
         pytest.param("llama", dict(layers_to_transform=[1], target_modules=["o_proj", "k_proj"]), marks=exhaustive),
         pytest.param("mixtral", dict(target_modules=[], target_parameters=["gate_up_proj"]), marks=exhaustive),
     ],

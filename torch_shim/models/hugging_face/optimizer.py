@@ -96,12 +96,11 @@ def _parameters(spelling: Spelling, model: LanguageModel) -> Layout:
 
 
 def _grouped(layout: Layout, grouping: str) -> list[list[str]]:
-    """transformers' Trainer gives its matrices weight decay, and puts norms and biases into a second group."""
+    """transformers' Trainer puts norms and biases into a second group, which has no weight decay."""
     if grouping == "one":
         return [list(layout)]
-    matrices = [key for key, place in layout.items() if len(place.shape) > 1]
-    vectors = [key for key, place in layout.items() if len(place.shape) <= 1]
-    return [matrices, vectors]
+    decays = {key: not place.name.endswith((".scale", ".bias")) for key, place in layout.items()}
+    return [[key for key in layout if decays[key]], [key for key in layout if not decays[key]]]
 
 
 def _namings(adam: AdamState, layout: Layout) -> Iterator[dict[str, ParameterId]]:

@@ -15,6 +15,7 @@ from jax_te.scaling.state import ScalingState
 from torch_shim.checkpoints import converted, gpt2, published
 from torch_shim.checkpoints.checkpoint import Checkpoint, without_wrappers
 from torch_shim.checkpoints.loading.load_states import as_scaling_state
+from torch_shim.checkpoints.mxfp4 import with_mxfp4_expanded
 from torch_shim.checkpoints.sources import read_checkpoint
 from torch_shim.errors import CheckpointError, abridged, parsing
 from torch_shim.formats.files import EXTRA_STATE, Saved, flattened, read_json
@@ -23,7 +24,7 @@ from torch_shim.formats.weights import LazyWeight, plain
 from torch_shim.models.assembly import HEAD_PRODUCT, ModelMismatchError
 from torch_shim.models.families import Spelling, config_of, family_of
 from torch_shim.models.families.common.keys import HEAD, Layout, keys_by_name, to_ours
-from torch_shim.models.families.common.settings import UnsupportedSetting, has_own_code
+from torch_shim.models.families.common.settings import MXFP4, UnsupportedSetting, has_own_code
 from torch_shim.models.hugging_face.folder import CONFIG, as_json
 from torch_shim.models.hugging_face.origin import FolderOrigin, copied, form_of, in_memory
 from torch_shim.models.hugging_face.tokenizer_files import read_companions
@@ -75,6 +76,8 @@ def read_folder(
 
     # Without the settings that describe them, FP8 weights cannot go back as they came.
     can_go_back = settings.get("quantization_config") == stated.get("quantization_config")
+    if (settings.get("quantization_config") or {}).get("quant_method") == MXFP4:  # read as bfloat16, and so saved
+        del settings["quantization_config"]
     extras = _extras(checkpoint, {*layout, *copies, *other_parts})
     if any(weight.origin.get("was_fp4") for weight in stored.values()):  # nor can NVFP4 ones, so their scales go
         can_go_back = False
@@ -195,7 +198,7 @@ def _extras(checkpoint: Checkpoint, parameters: set[str]) -> dict[str, Tensor]:
     """The tensors that are neither a parameter nor its scales."""
     weights = checkpoint.weights
     used = parameters | {key + weights[key].origin.get("scale_suffix", "") for key in parameters & weights.keys()}
-    raw = without_wrappers(flattened(checkpoint.contents.tree)) if checkpoint.contents else weights
+    raw = with_mxfp4_expanded(without_wrappers(flattened(checkpoint.contents.tree))) if checkpoint.contents else weights
     extras = {key: value for key, value in raw.items() if isinstance(value, Tensor) and key not in used}
     # TE 1 kept its state in an object, which safetensors cannot hold, and a conversion keeps it decoded.
     extras |= {key: extra_state.as_tensor(state) for key, state in checkpoint.states.items() if key not in extras}

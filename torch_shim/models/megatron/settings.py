@@ -335,7 +335,7 @@ def _check_expressed(config: LanguageModelConfig, back: LanguageModelConfig) -> 
             *("activation", "qkv_bias", "proj_bias", "mlp_bias", "windows", "post_norms", "embedding_scale"),
             *("attention_softcap", "logit_softcap", "sliding_rotary_base"),
             *("pre_norms", "qk_norm_across_heads", "residual_scale", "logit_scale", "layers_without_rope"),
-            "latents",
+            *("latents", "attention_sinks"),
         )
         routing = (
             ("normalize_top_k", "expert_bias", "expert_groups", "shared_ffn_hidden_size") if of.num_experts else ()

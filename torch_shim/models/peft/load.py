@@ -25,6 +25,7 @@ from torch_shim.formats.files import local_path
 from torch_shim.formats.tensors import Tensor
 from torch_shim.models.assembly import names_of
 from torch_shim.models.families import all_families
+from torch_shim.models.families.common.keys import to_halves
 from torch_shim.models.peft.modules import (
     EXPERTS_FIRST,
     EXPERTS_SECOND,
@@ -154,7 +155,8 @@ def _fitted_by_product(model: LanguageModel, stored: StoredAdapter) -> dict[str,
         elif misfits := list(_misfits(name, module, factors, stored.settings)):
             problems += misfits
         else:
-            fitted = _Fitted(module, stored.settings.size_of(name), factors["A"], factors["B"])
+            b = factors["B"].take(to_halves(factors["B"].shape[0]), axis=0) if module.interleaved else factors["B"]
+            fitted = _Fitted(module, stored.settings.size_of(name), factors["A"], b)
             by_product.setdefault(module.product, []).append(fitted)
     if problems:
         raise AdapterMismatchError(problems)

@@ -23,6 +23,7 @@ class Module(NamedTuple):
       expert: Its index, if it is one expert's module.
       experts: Their number, if it is a tensor of all experts.
       is_conv1d: Whether it stores `[in, out]`, as GPT-2's modules do.
+      interleaved: As for a `Place`.
     """
 
     product: str
@@ -32,6 +33,7 @@ class Module(NamedTuple):
     expert: int | None
     experts: int | None
     is_conv1d: bool
+    interleaved: bool = False
 
 
 def modules_of(family: str, config: LanguageModelConfig, fused_experts: bool) -> dict[str, Module]:
@@ -51,7 +53,8 @@ def modules_of(family: str, config: LanguageModelConfig, fused_experts: bool) ->
             stop=place.start + outputs,
             expert=place.expert,
             experts=experts[0] if experts else None,
-            is_conv1d=not place.transposed,
+            is_conv1d=not place.transposed and not experts,
+            interleaved=place.interleaved,
         )
     return modules
 

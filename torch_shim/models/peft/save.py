@@ -19,6 +19,7 @@ from torch_shim.formats.files import local_path
 from torch_shim.formats.tensors import Tensor
 from torch_shim.models.assembly import names_of
 from torch_shim.models.families import family_of
+from torch_shim.models.families.common.keys import to_alternating
 from torch_shim.models.hugging_face import config, folder
 from torch_shim.models.hugging_face.origin import FolderOrigin
 from torch_shim.models.peft.modules import EXPERTS_FIRST, EXPERTS_SECOND, INNER, KEY_PREFIX, Module, modules_of
@@ -141,7 +142,8 @@ def _joined_factors(pieces: Sequence[_Piece], module: Module) -> tuple[np.ndarra
     for part, layer, _, b in pieces:
         block = np.zeros((*b.shape[:-1], max(part.stop, module.stop)), b.dtype)
         block[..., part.start : part.stop] = b * (part.gain_in(layer) / gain if gain else 1)
-        blocks.append(block[..., module.start : module.stop])
+        block = block[..., module.start : module.stop]
+        blocks.append(block[..., to_alternating(block.shape[-1])] if module.interleaved else block)
     return np.concatenate([piece.a for piece in pieces], axis=-1), np.concatenate(blocks, axis=-2)
 
 

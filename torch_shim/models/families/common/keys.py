@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from jax_te.nnx.models.config import LanguageModelConfig
 from torch_shim.formats.tensors import Shape, Tensor, concatenate, stack
 
@@ -30,6 +32,7 @@ class Place(NamedTuple):
       transposed: Whether that is `[out, in]`.
       start: Its first output feature in ours.
       expert: Its index along our axis of experts, if it is one expert's.
+      interleaved: Whether gate and up alternate along its last axis. In ours, they are the two halves.
     """
 
     name: str
@@ -37,6 +40,7 @@ class Place(NamedTuple):
     transposed: bool = False
     start: int = 0
     expert: int | None = None
+    interleaved: bool = False
 
 
 Places = Iterator[tuple[str, Place]]  # each with its key
@@ -74,9 +78,21 @@ def keys_by_name(layout: Layout) -> dict[str, list[list[str]]]:
     return {name: list(experts.values()) for name, experts in found.items()}
 
 
+def to_halves(width: int) -> np.ndarray:
+    """The indices that take alternating columns apart."""
+    return np.arange(width).reshape(-1, 2).T.ravel()
+
+
+def to_alternating(width: int) -> np.ndarray:
+    """The inverse of `to_halves`."""
+    return np.argsort(to_halves(width))
+
+
 def to_ours(layout: Layout, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     def side_by_side(keys: list[str]) -> Tensor:
         whole = concatenate([tensors[key] for key in keys])
+        if layout[keys[0]].interleaved:
+            return whole.take(to_halves(whole.shape[-1]), axis=-1)
         return whole.mT if layout[keys[0]].transposed else whole
 
     weights = {}
@@ -92,6 +108,8 @@ def to_theirs(layout: Layout, weights: Mapping[str, Tensor]) -> dict[str, Tensor
         whole = weights[place.name]
         if place.expert is not None:
             whole = whole.at(place.expert)
+        if place.interleaved:
+            return whole.take(to_alternating(place.shape[-1]), axis=-1)
         if place.transposed:
             return whole.part(place.start, place.start + place.shape[-2], axis=-1).mT
         return whole.part(place.start, place.start + place.shape[-1], axis=-1)

@@ -46,6 +46,7 @@ _NOT_HONOURED = [
 ]
 _OWN_CODE = "The model has code of its own, which may compute anything."
 _FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
+MXFP4 = "mxfp4"  # a family that is published with this method lists it among the settings that it honours
 
 
 class UnsupportedSetting(ValueError):
@@ -150,8 +151,8 @@ def refuse_unhonoured(given: Settings, honoured: Collection[str]) -> None:
     if has_own_code(given.values) and "auto_map" not in honoured:
         raise given.refusal("auto_map", _OWN_CODE)
     quantization = given.section("quantization_config").values
-    if quantization and quantization.get("quant_method") not in _FP8_METHODS:
-        method = quantization.get("quant_method")
+    method = quantization.get("quant_method")
+    if quantization and method not in _FP8_METHODS and not (method == MXFP4 and MXFP4 in honoured):
         raise refusal("quantization_config.quant_method", method, "It reads only FP8.", dispensable=False)
     if quantization.get("transform_config"):
         raise given.section("quantization_config").refusal("transform_config")
