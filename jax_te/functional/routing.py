@@ -7,19 +7,22 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_te.backend import manual_axes
 from jax_te.functional.collectives import replicated
 
 
 class Load(NamedTuple):
-    """What a router did, summed over the tokens of each sequence. Both are float32 `[..., experts]`.
+    """What a router did, summed over the tokens of each sequence. All are float32.
 
     Attributes:
-      counts: How many tokens went to each expert.
-      scores: Each expert's share of the router's scores.
+      counts: `[..., experts]`: how many tokens went to each expert.
+      scores: `[..., experts]`: each expert's share of the router's scores.
+      squares: `[..., 1]`: the square of the logarithm of the sum of the logits' exponentials.
     """
 
     counts: jax.Array
     scores: jax.Array
+    squares: jax.Array
 
     def total(self) -> "Load":
         """The sum over all leading axes."""
@@ -27,8 +30,30 @@ class Load(NamedTuple):
 
     def imbalance(self) -> jax.Array:
         """The Switch Transformer's balancing loss, for each leading index. An even load gives 1."""
-        counts, scores = (x / jnp.maximum(jax.lax.stop_gradient(x.sum(-1, keepdims=True)), 1) for x in self)
-        return counts.shape[-1] * (counts * scores).sum(-1)
+        return self.counts.shape[-1] * (self.counts / _sum_of(self.counts) * self.scores / _sum_of(self.scores)).sum(-1)
+
+    def z_loss(self) -> jax.Array:
+        """ST-MoE's loss that keeps the router's logits small, as a mean over the tokens, for each leading index."""
+        return (self.squares / _sum_of(self.scores))[..., 0]  # each token's shares add up to 1
+
+
+def _sum_of(by_expert: jax.Array) -> jax.Array:
+    return jnp.maximum(jax.lax.stop_gradient(by_expert.sum(-1, keepdims=True)), 1)
+
+
+def reporting_load(y: jax.Array, probe: jax.Array, load: Load) -> jax.Array:
+    """`y`. In the backward pass, the cotangent of `probe` says by how much each expert fell short of the mean load."""
+    counts = jax.lax.stop_gradient(load.total().counts)
+    shortfall = counts.sum() - len(counts) * counts  # times the number of experts, so that it is a whole number
+    return _with_cotangent(y, *manual_axes.alike((probe, shortfall)))
+
+
+@jax.custom_vjp
+def _with_cotangent(y: jax.Array, probe: jax.Array, cotangent: jax.Array) -> jax.Array:
+    return y
+
+
+_with_cotangent.defvjp(lambda y, probe, cotangent: (y, cotangent), lambda cotangent, dy: (dy, cotangent, None))
 
 
 class Order(NamedTuple):
@@ -104,16 +129,18 @@ def route(
         shares = scores / (scores.sum(-1, keepdims=True) + 1e-20)
     _, chosen = jax.lax.top_k(jax.lax.stop_gradient(preference.ranking(logits, scores)), top_k)
     chosen = jnp.moveaxis(chosen, -1, 0)
+    squares = jax.nn.logsumexp(logits, axis=-1, keepdims=True) ** 2
     if real is not None:  # padding chooses an expert past the last
         chosen = jnp.where(real, chosen, experts)
         shares = jnp.where(real[..., None], shares, 0)
+        squares = jnp.where(real[..., None], squares, 0)
 
     gates = _picked(scores, chosen)
     if normalize:
         gates /= gates.sum(axis=0) + 1e-20
     counts = jax.nn.one_hot(chosen, experts, dtype=jnp.int32).sum(axis=(0, -2))
     order = _sorted_by_expert(chosen, sizes=counts.reshape(-1, experts).sum(axis=0))
-    return gates.reshape(top_k, -1), order, Load(counts.astype(jnp.float32), shares.sum(axis=-2))
+    return gates.reshape(top_k, -1), order, Load(counts.astype(jnp.float32), shares.sum(axis=-2), squares.sum(axis=-2))
 
 
 def _sorted_by_expert(chosen: jax.Array, sizes: jax.Array) -> Order:

@@ -21,6 +21,7 @@ from jax_te.nnx.microbatches import microbatch_value_and_grad
 from jax_te.nnx.models.config import LanguageModelConfig
 from jax_te.nnx.models.language_model import LanguageModel
 from jax_te.nnx.models.rope_scaling import RopeScaling
+from jax_te.nnx.muon import muon
 from jax_te.nnx.ops.norms import LayerNorm, RMSNorm
 from jax_te.nnx.scaling import Fp8State, set_recipe
 from jax_te.nnx.weights import FrozenWeight, freeze_weights
@@ -54,6 +55,7 @@ __all__ = [
     "latest_step",
     "merge_lora",
     "microbatch_value_and_grad",
+    "muon",
     "ops",
     "restore",
     "save",

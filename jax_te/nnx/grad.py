@@ -3,13 +3,22 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 from flax import nnx
 
+from jax_te.nnx.expert_bias import load_probes, move_biases, probing_loads
 from jax_te.nnx.scaling import Fp8State, ProbeVariable, Scaling, dotted, find_scalings, stacks_of
 from jax_te.scaling import probes
 from jax_te.scaling.grad import calibration
+
+
+class StepProbes(NamedTuple):
+    """The probes of one step, or their cotangents: those of the FP8 states, and those of the routers' biases."""
+
+    scales: Sequence[probes.Probe]
+    loads: Sequence[jax.Array]
 
 
 def value_and_grad(
@@ -23,7 +32,7 @@ def value_and_grad(
     """Like `nnx.value_and_grad`, and it advances the FP8 state of the differentiated models once, in place.
 
     Layers that `fn` did not use keep their state, and so do models that are not among `argnums`. The gradients hold
-    no FP8 state, so they suit any optimizer.
+    no FP8 state, so they suit any optimizer. The `expert_bias` of a `MixtureOfExperts` moves once too.
 
     Args:
       fn: Returns a scalar, or `(scalar, aux)` with `has_aux`.
@@ -52,7 +61,7 @@ def value_and_grad(
     def selected(args: Sequence[object]) -> object:
         return args[positions[0]] if len(positions) == 1 else [args[position] for position in positions]
 
-    def with_probes(attached: list[probes.Probe], kwargs: dict[str, object], *args: object) -> object:
+    def with_probes(attached: StepProbes, kwargs: dict[str, object], *args: object) -> object:
         with probing(selected(args), attached, statistics):
             return fn(*args, **kwargs)
 
@@ -61,13 +70,13 @@ def value_and_grad(
         if max(positions) >= len(args):
             raise TypeError(f"argnums={argnums} needs {max(positions) + 1} positional arguments; got {len(args)}.")
 
-        def run(attached: list[probes.Probe]) -> tuple[probes.Result, list[probes.Probe]]:
+        def run(attached: StepProbes) -> tuple[probes.Result, StepProbes]:
             targets: tuple[Any, ...] = (0, *(nnx.DiffState(position + 2, variables) for position in positions))
             gradient = nnx.value_and_grad(with_probes, argnums=targets, has_aux=has_aux, graph=True, graph_updates=True)
             value, (reports, *grads) = gradient(attached, kwargs, *args)
             return (value, grads[0] if isinstance(argnums, int) else tuple(grads)), reports
 
-        return track(run, selected(args), statistics)
+        return track(run, selected(args), variables, statistics)
 
     return wrapped
 
@@ -105,7 +114,12 @@ def calibrate(
         nnx.update(model, calibration(advanced, state, *args))
 
 
-def track(differentiate: probes.Differentiate, models: object, statistics: bool) -> tuple[Any, ...]:
+def track(
+    differentiate: Callable[[StepProbes], tuple[probes.Result, StepProbes]],
+    models: object,
+    wrt: nnx.filterlib.Filter,
+    statistics: bool,
+) -> tuple[Any, ...]:
     """`probes.track` for the layers of `models`, in place. The statistics, if wanted, follow the results."""
     scalings = _tracked(models, statistics)
     stacks = stacks_of(models)
@@ -115,20 +129,27 @@ def track(differentiate: probes.Differentiate, models: object, statistics: bool)
             "place of the other, and FP8 has no second derivatives."
         )
     layers = [probes.Tracked(name, scaling.read(), stacks[id(scaling)]) for name, scaling in scalings.items()]
-    results, updated, figures = probes.track(differentiate, layers, statistics)
+
+    def with_loads(attached: list[probes.Probe]) -> tuple[probes.Result, Sequence[probes.Probe]]:
+        results, reports = differentiate(StepProbes(attached, load_probes(models)))
+        move_biases(models, reports.loads, wrt)
+        return results, reports.scales
+
+    results, updated, figures = probes.track(with_loads, layers, statistics)
     for scaling, state in zip(scalings.values(), updated, strict=True):
         scaling.write(state)
     return (*results, figures) if statistics else results
 
 
 @contextlib.contextmanager
-def probing(models: object, attached: Sequence[probes.Probe], statistics: bool) -> Iterator[None]:
+def probing(models: object, attached: StepProbes, statistics: bool) -> Iterator[None]:
     """Give the layers of `models` the probes that `track` made for them."""
     scalings = _tracked(models, statistics).values()
-    for scaling, probe in zip(scalings, attached, strict=True):
+    for scaling, probe in zip(scalings, attached.scales, strict=True):
         scaling.probe = ProbeVariable(probe)
     try:
-        yield
+        with probing_loads(models, attached.loads):
+            yield
     finally:
         for scaling in scalings:
             scaling.probe = nnx.data(None)

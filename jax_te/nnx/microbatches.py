@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
-from jax_te.nnx.grad import probing, track
+from jax_te.nnx.grad import StepProbes, probing, track
 from jax_te.nnx.scaling import Fp8State
 from jax_te.nnx.weight_cache import CacheVariable, attach_caches
 from jax_te.scaling import probes
@@ -33,7 +33,7 @@ def microbatch_value_and_grad(
 
     Call the result as `f(model, *microbatches, **shared)`. Every array in `microbatches` has a leading axis with one
     entry for each microbatch; keyword arguments go to all of them. Gradients are added up in float32. The FP8 state
-    advances once, by the largest magnitudes of all microbatches.
+    advances once, by the largest magnitudes of all microbatches, and so does a router's bias, by their whole load.
 
     Args:
       fn: `fn(model, *microbatch, **shared)` returns a scalar, or `(scalar, aux)`. What it assigns to a
@@ -70,7 +70,7 @@ def microbatch_value_and_grad(
             output = fn(model, *microbatch, **shared)
             return output if has_aux else (output, None)
 
-        def run(attached: list[probes.Probe]) -> tuple[probes.Result, list[probes.Probe]]:
+        def run(attached: StepProbes) -> tuple[probes.Result, StepProbes]:
             working = nnx.clone(model, graph=True)
             if cache_weights:
                 first = jax.tree.map(lambda x: x[0], microbatches)
@@ -79,7 +79,7 @@ def microbatch_value_and_grad(
             nnx.update(model, total.rest)
             return ((total.loss, total.aux) if has_aux else total.loss, total.grads), total.reports
 
-        return track(run, model, statistics=False)
+        return track(run, model, variables, statistics=False)
 
     return wrapped
 
@@ -96,7 +96,7 @@ class _Total(NamedTuple):
     loss: jax.Array
     grads: nnx.State
     aux: object
-    reports: list[probes.Probe]
+    reports: StepProbes
     rest: nnx.State
 
 
@@ -104,14 +104,14 @@ def _accumulate(
     loss_and_aux: Callable[[nnx.Module, Microbatch], tuple[jax.Array, object]],
     model: nnx.Module,
     variables: nnx.filterlib.Filter,
-    attached: list[probes.Probe],
+    attached: StepProbes,
     microbatches: Microbatch,
     shares: jax.Array,
 ) -> _Total:
     graphdef, params, caches, rest = nnx.split(model, variables, CacheVariable, ..., graph=True)  # type: ignore[misc]
 
     def share_of_loss(
-        params: nnx.State, attached: list[probes.Probe], rest: nnx.State, microbatch: Microbatch, share: jax.Array
+        params: nnx.State, attached: StepProbes, rest: nnx.State, microbatch: Microbatch, share: jax.Array
     ) -> Any:
         copy = nnx.merge(graphdef, params, caches, rest, copy=True)
         with probing(copy, attached, statistics=False):

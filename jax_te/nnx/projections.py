@@ -13,7 +13,7 @@ from jax_te.nnx.layers.grouped_linear import GroupedLinear
 from jax_te.nnx.layers.latent_attention import LatentAttention
 from jax_te.nnx.layers.linear import Linear
 from jax_te.nnx.layers.multihead_attention import MultiheadAttention
-from jax_te.nnx.models.config import stacked_layers
+from jax_te.nnx.models.config import all_stacks
 from jax_te.nnx.models.decoder import Decoder
 from jax_te.nnx.ops.activations import ActivationOperation
 from jax_te.nnx.scaling import KernelLayer, Path, dotted, follow
@@ -43,6 +43,11 @@ def projections_in(model: nnx.Module) -> dict[str, ByLayer]:
     return found
 
 
+def widths_by_layer(model: nnx.Module) -> dict[str, list[int]]:
+    """The widths of the projections in each FP8 layer, also where a family of transformers joins some of them."""
+    return {dotted(path): [stop - start for _, start, stop in _named(model, path, "")] for path in _layer_paths(model)}
+
+
 def is_named(name: str, targets: Collection[str]) -> bool:
     """As in PEFT, a target is a whole name, or its end after a dot."""
     return any(name == target or name.endswith(f".{target}") for target in targets)
@@ -56,7 +61,7 @@ def _layer_paths(model: nnx.Module) -> list[Path]:
 def _of_decoder(model: Decoder) -> Iterator[tuple[Path, ByLayer]]:
     """A loaded model has the names of its family in transformers. Any other has Llama's."""
     of_family = {} if model.origin is None else model.origin.projections(model.config)
-    for index, numbers in enumerate(stacked_layers(model.config)):
+    for index, numbers in enumerate(all_stacks(model.config)):
         stack = model.stacks[index]
         for path in _layer_paths(stack):
             owner = [_IN_LLAMA.get(key, key) for key in path[:-1]]

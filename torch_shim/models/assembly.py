@@ -11,7 +11,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Sharding
 
 from jax_te.nnx.layers.experts import ExpertBias
-from jax_te.nnx.models.config import stacked_layers
+from jax_te.nnx.models.config import all_stacks
 from jax_te.nnx.models.language_model import LanguageModel
 from jax_te.nnx.scaling import Scaling, dotted, find_scalings, follow
 from jax_te.nnx.weights import FrozenWeight
@@ -40,7 +40,7 @@ def names_of(model: LanguageModel, path: VariablePath) -> list[str]:
     """The name of a path outside the stacks, or its name in each layer of its stack."""
     if not _is_stacked(path):
         return [dotted(path)]
-    return [dotted(("layers", layer, *path[2:])) for layer in stacked_layers(model.config)[int(path[1])]]
+    return [dotted(("layers", layer, *path[2:])) for layer in all_stacks(model.config)[int(path[1])]]
 
 
 def tensor_for(model: LanguageModel, path: VariablePath, tensors: Mapping[str, Tensor]) -> Tensor:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Collection
 from pathlib import Path
 from types import EllipsisType
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +53,8 @@ def load_model(
       param_dtype: The parameters' type. Only float32 keeps the small updates of every optimizer. With bfloat16, which
         halves their memory, train with `te.adamw`.
       ignore: The names of settings in the checkpoint to go on without, which would otherwise be refused.
-      **changes: Fields of `tenn.LanguageModelConfig` to set, such as `remat=True`.
+      **changes: Fields of `tenn.LanguageModelConfig` to set, such as `remat=True`. With `prediction_layers=1`, the
+        folder's layer for multi-token prediction is loaded too.
 
     Returns:
       The model.
@@ -76,7 +78,8 @@ def load_model(
         raise TypeError(f"load_model takes no argument {abridged(sorted(unknown))}, nor does LanguageModelConfig.")
     param_dtype = _float_type("param_dtype", param_dtype or jnp.float32)
     base, adapter = _base_and_adapter(local_path(path), ignore)
-    source = read_source(base, ignore, dtype=param_dtype, with_recipe=recipe is ...)
+    further = cast(int, changes.get("prediction_layers", 0))
+    source = read_source(base, ignore, dtype=param_dtype, with_recipe=recipe is ..., prediction_layers=further)
     config = dataclasses.replace(source.config, **changes)  # type: ignore[arg-type]
     chosen_recipe = source.recipe if recipe is ... else recipe
     compute_dtype = _compute_dtype(source, dtype)
@@ -115,7 +118,12 @@ def _base_and_adapter(path: Path, ignore: Collection[str]) -> tuple[Path, Stored
 
 
 def read_source(
-    path: PathLike, ignore: Collection[str] = (), *, dtype: np.dtype = DTYPES["bfloat16"], with_recipe: bool = True
+    path: PathLike,
+    ignore: Collection[str] = (),
+    *,
+    dtype: np.dtype = DTYPES["bfloat16"],
+    with_recipe: bool = True,
+    prediction_layers: int = 0,
 ) -> ModelSource:
     """`dtype` is the narrowest type for the values of FP8 weights."""
     folder = local_path(path)
@@ -130,7 +138,7 @@ def read_source(
     if is_run(folder):
         return read_run(folder, ignore)
     if is_folder(folder):
-        return read_folder(folder, ignore, dtype, with_recipe)
+        return read_folder(folder, ignore, dtype, with_recipe, prediction_layers)
     raise CheckpointError(
         f"{folder} does not say what model it holds: it has no config.json, and is no Megatron checkpoint. Build the "
         "model yourself, and fill it with load_checkpoint."

@@ -12,8 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_te.attention.masks import zeros_unless
 from jax_te.backend.tabulation import untabulated
 from jax_te.functional.dispatcher import Dispatcher, ShardedDispatcher
-from jax_te.functional.routing import Load, Order, Preference, route, router_logits
-from jax_te.nnx.arguments import check_choice, check_sizes
+from jax_te.functional.routing import Load, Order, Preference, reporting_load, route, router_logits
+from jax_te.nnx.arguments import check_choice, check_eps, check_sizes
 from jax_te.nnx.initializers import drawn_in_float32
 from jax_te.nnx.layers.grouped_linear import GroupedLinear
 from jax_te.nnx.layers.linear import DEFAULT_KERNEL_INIT, DEFAULT_RECIPE
@@ -67,7 +67,9 @@ class MixtureOfExperts(nnx.Module):
       gate_scale: A further factor on all gates.
       router_bias: Whether the router adds a bias to its logits.
       expert_bias: Keep `expert_bias`, a float32 variable that is added to the scores by which experts are chosen, and
-        not to their gates. It starts at zero. It is no parameter, and training leaves it as it is.
+        not to their gates. It starts at zero, and is no parameter.
+      expert_bias_rate: Each call of `tenn.value_and_grad` that differentiates the router raises by so much the bias of
+        the experts that got fewer tokens than the mean, and lowers that of those that got more. 0 keeps it as it is.
       expert_groups, top_groups: The experts form that many equal groups, and a token chooses within its `top_groups`
         best. A group counts with the sum of its two highest scores.
       shared_ffn_hidden_size: If given, every token also goes through an MLP of this width, `shared.mlp`.
@@ -80,6 +82,7 @@ class MixtureOfExperts(nnx.Module):
     Returns:
       The call returns `y`, in the input's shape, and the load. That has `counts` and `scores`, `[..., num_experts]`,
       for each sequence. `load.total().imbalance()` is the balancing loss, which is 1 when the load is even.
+      `load.total().z_loss()` is the router's z-loss.
 
     Example:
       >>> import jax.numpy as jnp, jax_te.nnx as tenn
@@ -102,6 +105,7 @@ class MixtureOfExperts(nnx.Module):
         gate_scale: float = 1.0,
         router_bias: bool = False,
         expert_bias: bool = False,
+        expert_bias_rate: float = 1e-3,
         expert_groups: int = 1,
         top_groups: int = 1,
         shared_ffn_hidden_size: int | None = None,
@@ -143,6 +147,8 @@ class MixtureOfExperts(nnx.Module):
         router = functools.partial(Router, hidden_size, kernel_init=init, param_dtype=param_dtype, rngs=rngs)
         self.router = router(num_experts, use_bias=router_bias)
         self.expert_bias = nnx.data(ExpertBias(jnp.zeros(num_experts, jnp.float32)) if expert_bias else None)
+        self.expert_bias_rate = check_eps("expert_bias_rate", expert_bias_rate)
+        self.load_probe: nnx.Variable | None = nnx.data(None)  # there only while a gradient is taken
         self.activation = make_activation(activation, activation_params)
         self.fc1 = experts(hidden_size, input_width(self.activation, ffn_hidden_size))
         self.fc2 = experts(ffn_hidden_size, hidden_size, return_bias=True)
@@ -172,6 +178,8 @@ class MixtureOfExperts(nnx.Module):
         y = dispatcher.bring_back(rows, sent, bias, second)
         if self.shared is not None:
             y += zeros_unless(real, self.shared(x))
+        if self.load_probe is not None:
+            y = reporting_load(y, self.load_probe[...], load)
         return y, load
 
     @untabulated

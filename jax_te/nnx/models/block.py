@@ -14,6 +14,7 @@ from jax_te.nnx.layers.cache import KeyValueCache
 from jax_te.nnx.layers.experts import MixtureOfExperts
 from jax_te.nnx.layers.latent_attention import LatentAttention
 from jax_te.nnx.layers.layernorm_linear import LayerNormMLP
+from jax_te.nnx.layers.linear import Linear
 from jax_te.nnx.layers.mlp import MLP
 from jax_te.nnx.layers.multihead_attention import MultiheadAttention
 from jax_te.nnx.models.config import LanguageModelConfig, LayerKind, activation_params, expert_width
@@ -28,6 +29,26 @@ class Types(NamedTuple):
 
     dtype: jnp.dtype
     param_dtype: jnp.dtype
+
+
+class Predictor(nnx.Module):
+    """What a prediction layer has beside those of any layer: a way in for two inputs, and a last norm of its own."""
+
+    def __init__(self, config: LanguageModelConfig, recipe: Recipe | None, types: Types, rngs: nnx.Rngs) -> None:
+        width = config.hidden_size
+        self.embedding_norm = norm_for(config, width, types)
+        self.hidden_norm = norm_for(config, width, types)
+        init = nnx.initializers.normal(config.init_std)
+        self.join = Linear(
+            2 * width, width, use_bias=False, kernel_init=init, recipe=recipe, rngs=rngs, **types._asdict()
+        )
+        self.final_norm = norm_for(config, width, types)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """From `[the next token's embedding | the previous layer's output]` to the layer's input."""
+        embedding, hidden = jnp.split(x, 2, axis=-1)
+        halves = recomputed_norm(self.embedding_norm, embedding), recomputed_norm(self.hidden_norm, hidden)
+        return self.join(jnp.concatenate(halves, axis=-1))
 
 
 class DecoderBlock(nnx.Module):
@@ -52,11 +73,20 @@ class DecoderBlock(nnx.Module):
         self.post_mlp_norm = nnx.data(_post_norm(config, types))
         self.residual_scale = config.residual_scale
         self.dropout = Dropout(config.hidden_dropout, rngs=rngs)
+        self.predictor = nnx.data(Predictor(config, recipe, types, rngs) if kind.predicts else None)
 
     def __call__(
         self, x: jax.Array, angles: jax.Array | None, segment_ids: jax.Array | None, cache: KeyValueCache | None
     ) -> tuple[jax.Array, Load | None]:
-        """The output, `[batch, length, hidden_size]` like `x`, and the load of the experts if there are any."""
+        """The output, `[batch, length, hidden_size]`, and the load of the experts if there are any."""
+        if self.predictor is None:
+            return self._layer(x, angles, segment_ids, cache)
+        x, load = self._layer(self.predictor(x), angles, segment_ids, cache)
+        return recomputed_norm(self.predictor.final_norm, x), load
+
+    def _layer(
+        self, x: jax.Array, angles: jax.Array | None, segment_ids: jax.Array | None, cache: KeyValueCache | None
+    ) -> tuple[jax.Array, Load | None]:
         x = self._add_attention(x, angles, segment_ids, cache)
         if isinstance(self.layernorm_mlp, MixtureOfExperts):
             return self._add_experts(self.layernorm_mlp, x, segment_ids)
@@ -216,6 +246,7 @@ def _experts(config: LanguageModelConfig, recipe: Recipe | None, types: Types, r
         normalize_top_k=config.normalize_top_k,
         gate_scale=config.gate_scale,
         expert_bias=config.expert_bias,
+        expert_bias_rate=config.expert_bias_rate,
         expert_groups=config.expert_groups,
         top_groups=config.top_groups,
         shared_ffn_hidden_size=config.shared_ffn_hidden_size,

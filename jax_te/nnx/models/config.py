@@ -32,6 +32,7 @@ class LayerKind(NamedTuple):
     has_rope: bool
     has_experts: bool
     in_fp8: bool
+    predicts: bool = False  # it follows the model's last layer, and predicts a further token
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -70,13 +71,17 @@ class LanguageModelConfig:
       embedding_dropout, attention_dropout, hidden_dropout: The rates while the model is in training mode.
       num_experts: 0 for a dense model.
       top_k, normalize_top_k, router_score, gate_scale, capacity_factor: As for `MixtureOfExperts`.
-      expert_bias, expert_groups, top_groups, shared_ffn_hidden_size, gate_shared: Likewise.
+      expert_bias, expert_bias_rate, expert_groups, top_groups, shared_ffn_hidden_size, gate_shared: Likewise.
       expert_ffn_hidden_size: The features of the activation's output in one expert; by default `ffn_hidden_size`.
       dense_layers: The layers, counted from 0, that have a dense MLP in a model with experts.
       balancing_loss_weight: The factor on the routers' balancing loss in `loss`.
       balancing_scope: Over which tokens the load is measured: those of a "layer" or of each "sequence" in it, as
         in Megatron, or those of all layers of the "model" at once, as in transformers.
-      report_balancing_loss: If False, that loss has its gradient but adds nothing to the value, as in Megatron.
+      router_z_loss_weight: The factor in `loss` on the sum of the routers' z-losses.
+      prediction_layers: How many further layers, like the last, each predict one more token. Only `loss` runs them.
+      prediction_loss_weight: The factor in `loss` on the mean of those layers' cross-entropies.
+      report_balancing_loss: If False, these three losses have their gradients but add nothing to the value, as in
+        Megatron.
       first_layers_in_bf16, last_layers_in_bf16: How many layers at each end stay out of FP8.
       fp8_head: Run the head's products under the recipe too.
       scan_layers: Stack consecutive layers that are alike and scan over them. False compiles each layer by itself.
@@ -146,6 +151,7 @@ class LanguageModelConfig:
     gate_scale: float = 1.0
     capacity_factor: float | None = None
     expert_bias: bool = False
+    expert_bias_rate: float = 1e-3
     expert_groups: int = 1
     top_groups: int = 1
     shared_ffn_hidden_size: int | None = None
@@ -154,6 +160,9 @@ class LanguageModelConfig:
     dense_layers: tuple[int, ...] = ()
     balancing_loss_weight: float = 0.0
     balancing_scope: str = "layer"
+    router_z_loss_weight: float = 0.0
+    prediction_layers: int = 0
+    prediction_loss_weight: float = 0.1
     report_balancing_loss: bool = True
 
     first_layers_in_bf16: int = 0
@@ -174,7 +183,8 @@ class LanguageModelConfig:
         check_choice("normalization", self.normalization, ("LayerNorm", "RMSNorm"))
         check_choice("activation", self.activation, (*ACTIVATIONS, *EXACT_ACTIVATIONS))
         check_choice("balancing_scope", self.balancing_scope, ("layer", "sequence", "model"))
-        factors = ("embedding_scale", "attention_softcap", "logit_softcap", "balancing_loss_weight")
+        factors: tuple[str, ...] = ("embedding_scale", "attention_softcap", "logit_softcap", "balancing_loss_weight")
+        factors += ("router_z_loss_weight", "prediction_loss_weight", "expert_bias_rate")
         for name in (*factors, "residual_scale", "logit_scale", "layernorm_epsilon", "init_std", "swiglu_limit"):
             check_eps(name, getattr(self, name))
         for name in ("embedding_dropout", "attention_dropout", "hidden_dropout"):
@@ -255,7 +265,7 @@ class LanguageModelConfig:
             raise ValueError(f"sliding_window has {len(self.windows)} entries for {self.num_layers} layers.")
         for window in set(self.windows) - {None}:
             check_sizes(sliding_window=window)
-        for name in ("num_experts", "first_layers_in_bf16", "last_layers_in_bf16"):
+        for name in ("num_experts", "prediction_layers", "first_layers_in_bf16", "last_layers_in_bf16"):
             if type(count := getattr(self, name)) is not int or count < 0:
                 raise ValueError(f"{name} must be an integer of at least 0; got {count!r}.")
         for name in ("dense_layers", "layers_without_rope"):
@@ -322,6 +332,8 @@ def cached_heads(config: LanguageModelConfig) -> tuple[int, tuple[int, int]]:
 
 
 def layer_kind(config: LanguageModelConfig, layer: int) -> LayerKind:
+    if layer >= config.num_layers:
+        return layer_kind(config, config.num_layers - 1)._replace(predicts=True)
     in_fp8 = config.first_layers_in_bf16 <= layer < config.num_layers - config.last_layers_in_bf16
     has_experts = config.num_experts > 0 and layer not in config.dense_layers
     has_rope = config.positions == "rope" and layer not in config.layers_without_rope
@@ -329,11 +341,17 @@ def layer_kind(config: LanguageModelConfig, layer: int) -> LayerKind:
 
 
 def stacked_layers(config: LanguageModelConfig) -> list[list[int]]:
-    """The layers of each of the model's stacks."""
+    """The layers of each of the stacks that give the model's logits."""
     layers = range(config.num_layers)
     if not config.scan_layers:
         return [[layer] for layer in layers]
     return [list(alike) for _, alike in itertools.groupby(layers, lambda layer: layer_kind(config, layer))]
+
+
+def all_stacks(config: LanguageModelConfig) -> list[list[int]]:
+    """`stacked_layers`, and then a stack for each prediction layer. Their numbers go on from the model's last layer."""
+    further = range(config.num_layers, config.num_layers + config.prediction_layers)
+    return [*stacked_layers(config), *([layer] for layer in further)]
 
 
 def computation(config: LanguageModelConfig) -> dict[str, object]:

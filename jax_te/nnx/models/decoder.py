@@ -19,7 +19,7 @@ from jax_te.nnx.initializers import drawn_in_float32
 from jax_te.nnx.layers.cache import KeyValueCache
 from jax_te.nnx.layers.linear import DEFAULT_RECIPE
 from jax_te.nnx.models.block import Types, norm_for, scaled
-from jax_te.nnx.models.config import LanguageModelConfig, LayerKind, layer_kind, stacked_layers
+from jax_te.nnx.models.config import LanguageModelConfig, LayerKind, all_stacks, layer_kind, stacked_layers
 from jax_te.nnx.models.sharding import annotate, embedded, split_by_tokens
 from jax_te.nnx.models.stacks import make_stack, run_stack
 from jax_te.nnx.ops.dropout import Dropout
@@ -71,7 +71,7 @@ class Decoder(nnx.Module):
         self.dropout = Dropout(config.embedding_dropout, rngs=rngs)
         self.stacks = nnx.List(
             make_stack(config, layer_kind(config, layers[0]), len(layers), recipe, types, rngs)
-            for layers in stacked_layers(config)
+            for layers in all_stacks(config)
         )
         self.final_norm = norm_for(config, config.hidden_size, types)
         self.head = nnx.data(None if config.tie_embeddings else table(config.vocab_size))  # the loss's quickest layout
@@ -104,15 +104,33 @@ class Decoder(nnx.Module):
         return LastLayer(x, new_caches, loads)
 
     @untabulated
-    def head_operands(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The last norm's output times `logit_scale`, and the head's kernel, `[hidden_size, vocab_size]`."""
+    def run_prediction_layer(
+        self, depth: int, x: jax.Array, next_tokens: jax.Array, segment_ids: jax.Array | None
+    ) -> tuple[jax.Array, Load | None]:
+        """From the normalized output of the layer before, to that of the prediction layer `depth`, counted from 0."""
+        kind = layer_kind(self.config, self.config.num_layers + depth)
+        both = jnp.concatenate([self.dropout(self._embed(next_tokens, segment_ids, None)), x], axis=-1)
+        x, _, load = run_stack(
+            self.stacks[len(stacked_layers(self.config)) + depth],
+            both,
+            self._angles(kind, next_tokens, segment_ids, None),
+            segment_ids,
+            None,
+            in_fp8=kind.in_fp8,
+            remat=self.config.remat,
+        )
+        return x, load
+
+    @untabulated
+    def head_inputs(self, features: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A last norm's output times `logit_scale`, and the head's kernel, `[hidden_size, vocab_size]`."""
         table = self.embedding if self.head is None else self.head
-        return scaled(recomputed_norm(self.final_norm, x), self.config.logit_scale), table.embedding[...].T
+        return scaled(features, self.config.logit_scale), table.embedding[...].T
 
     @untabulated
     def run_head(self, x: jax.Array) -> jax.Array:
         """From the last layer's output to the logits."""
-        x, kernel = self.head_operands(x)
+        x, kernel = self.head_inputs(recomputed_norm(self.final_norm, x))
         if self.head_scaling is None:
             logits = x @ kernel.astype(self.dtype)
         else:

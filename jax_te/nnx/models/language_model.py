@@ -43,6 +43,7 @@ class LanguageModel(Decoder):
     | `stacks.N.layernorm_mlp.router.kernel` | `[layers, H, experts]` |
     | `stacks.N.layernorm_mlp.shared.mlp.fc1.kernel`, `...fc2.kernel` | As in a dense MLP, with a shared expert |
     | `stacks.N.post_attention_norm.scale`, `stacks.N.post_mlp_norm.scale` | `[layers, H]`, with `post_norms` |
+    | `stacks.N.predictor.join.kernel` | `[1, 2 H, H]`, in one more stack for each of the `prediction_layers` |
     | `final_norm.scale`, `head.embedding` | `[H]`, and `[vocab_size, H]` unless it is tied |
 
     Args:
@@ -121,7 +122,7 @@ class LanguageModel(Decoder):
         z_loss: float = 0.0,
         chunks: int | None = None,
     ) -> jax.Array:
-        """The cross-entropy, and the routers' balancing loss if the config has one. It keeps no logits.
+        """The cross-entropy, with the config's losses for routers and for further tokens. It keeps no logits.
 
         Args:
           tokens, segment_ids: As for the call.
@@ -130,7 +131,7 @@ class LanguageModel(Decoder):
             sequence. They end before the last column's label, so for padded or packed rows, leave `labels` out.
           weights: A factor for each label or, without labels, for each predicted token. 0 masks it.
           reduction: "mean"; "sum", which is the mean times the labels' total weight; or "none". That gives each loss in
-            the place that its weight has, and leaves the balancing loss out.
+            the place that its weight has, and leaves the config's losses out.
           z_loss, chunks: As for `te.linear_cross_entropy`.
         """
         check_choice("reduction", reduction, ("mean", "sum", "none"))

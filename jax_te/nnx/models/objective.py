@@ -1,4 +1,4 @@
-"""A language model's loss: the cross-entropy of the labels that count, and the routers' balancing loss."""
+"""A language model's loss: the cross-entropy of the labels that count, and the losses that a config adds to it."""
 
 import contextlib
 from collections.abc import Sequence
@@ -10,9 +10,11 @@ from jax_te.functional.indices import is_within
 from jax_te.functional.routing import Load
 from jax_te.nnx.models.config import LanguageModelConfig
 from jax_te.nnx.models.decoder import Decoder
+from jax_te.nnx.models.prediction import further_predictions
+from jax_te.nnx.ops.norms import recomputed_norm
 from jax_te.scaling.scope import autocast, independent_rows
 from jax_te.training.loss import linear_cross_entropy
-from jax_te.training.targets import at_predicted_tokens, counted_targets
+from jax_te.training.targets import Targets, at_predicted_tokens, counted_targets
 
 
 def loss(
@@ -32,27 +34,43 @@ def loss(
     # What follows a row's last counted label cannot change the loss, so it must not spoil it either.
     tokens = jnp.where(targets.depend_on() | is_within(tokens, config.vocab_size), tokens, 0)
 
+    def head_loss(features: jax.Array, targets: Targets, reduction: str) -> jax.Array:
+        x, kernel = model.head_inputs(features)
+        state = None if model.head_scaling is None else model.head_scaling.read()
+        with autocast(enabled=False) if state is None else contextlib.nullcontext():
+            return linear_cross_entropy(
+                x,
+                kernel,
+                targets.labels,
+                weights=targets.weights,
+                state=state,
+                reduction=reduction,
+                softcap=config.logit_softcap,
+                temperature=temperature,
+                z_loss=z_loss,
+                chunks=chunks,
+            )
+
     last_layer = model.run_layers(tokens, segment_ids)
-    x, kernel = model.head_operands(last_layer.x)
-    state = None if model.head_scaling is None else model.head_scaling.read()
-    with autocast(enabled=False) if state is None else contextlib.nullcontext():
-        cross_entropy = linear_cross_entropy(
-            x,
-            kernel,
-            targets.labels,
-            weights=targets.weights,
-            state=state,
-            reduction=reduction,
-            softcap=config.logit_softcap,
-            temperature=temperature,
-            z_loss=z_loss,
-            chunks=chunks,
-        )
+    features = recomputed_norm(model.final_norm, last_layer.x)
+    cross_entropy = head_loss(features, targets, reduction)
     if reduction == "none":
         return at_predicted_tokens(cross_entropy, segment_ids) if labels is None else cross_entropy
-    if not last_layer.loads or not config.balancing_loss_weight:
+    penalties = []
+    loads = list(last_layer.loads)
+    if config.prediction_layers and config.prediction_loss_weight:
+        share = config.prediction_loss_weight / config.prediction_layers
+        for x, further, load in further_predictions(model, features, tokens, targets, segment_ids):
+            penalties.append(share * head_loss(x, further, "mean"))
+            if load is not None:
+                loads.append(load)
+    if loads and config.balancing_loss_weight:
+        penalties.append(config.balancing_loss_weight * _imbalance(config, _of_all_layers(loads)))
+    if loads and config.router_z_loss_weight:
+        penalties.append(config.router_z_loss_weight * jax.vmap(Load.total)(_of_all_layers(loads)).z_loss().sum())
+    if not penalties:
         return cross_entropy
-    penalty = config.balancing_loss_weight * _imbalance(config, last_layer.loads)
+    penalty = jnp.stack(penalties).sum()
     if not config.report_balancing_loss:
         penalty -= jax.lax.stop_gradient(penalty)
     if reduction == "sum":
@@ -68,9 +86,12 @@ def log_probs(
     return 0 - losses  # a negation would leave -0 on padding
 
 
-def _imbalance(config: LanguageModelConfig, loads: Sequence[Load]) -> jax.Array:
+def _of_all_layers(loads: Sequence[Load]) -> Load:
     """Each of `loads` is `[layers of one stack, batch, experts]`."""
-    load = jax.tree.map(lambda *stacks: jnp.concatenate(stacks), *loads)
+    return jax.tree.map(lambda *stacks: jnp.concatenate(stacks), *loads)
+
+
+def _imbalance(config: LanguageModelConfig, load: Load) -> jax.Array:
     if config.balancing_scope == "model":
         return config.top_k * load.total().imbalance()
     if config.balancing_scope == "layer":

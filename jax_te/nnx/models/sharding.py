@@ -18,7 +18,7 @@ _TENSOR = ("tensor",)
 # Of one with several parts, such as Q, K and V, a device's columns are no single range, so it trades for them as FP8.
 _ROLES: dict[tuple[str, ...], tuple[tuple[str, ...], ...]] = {
     **{(table, "embedding"): (_TENSOR, _FSDP) for table in ("embedding", "head")},
-    **{(layer, "kernel"): (_TENSOR + _FSDP, ()) for layer in ("layernorm_qkv", "qkv", "proj", "fc1", "fc2")},
+    **{(layer, "kernel"): (_TENSOR + _FSDP, ()) for layer in ("layernorm_qkv", "qkv", "proj", "fc1", "fc2", "join")},
     **{(layer, "kernel"): (_FSDP, _TENSOR) for layer in ("q_up", "kv_up")},  # their columns go head by head
 }
 _RANK_OF_EXPERTS = 4  # [layers, experts, in, out]

@@ -17,14 +17,15 @@ LATENTS = tenn.Latents(query_rank=8, key_value_rank=12, rotary_channels=4, value
 
 
 @exhaustive
-def test_the_cache_agrees_with_log_probs_in_fp8_and_with_an_adapter():
-    model = tiny(te.Float8CurrentScaling(), latents=LATENTS, num_layers=1)
-    tenn.add_lora(model, 2, targets=["kv_b_proj"], rngs=nnx.Rngs(0))
-    adapter = model.stacks[0].self_attention.kv_up.scaling.adapter
-    adapter.lora_b.set_value(jnp.full(adapter.lora_b.shape, 0.02))
+@pytest.mark.parametrize("recipe", [te.Float8CurrentScaling(), None], ids=["in FP8", "with an adapter"])
+def test_the_cache_agrees_with_log_probs(recipe):
+    model = tiny(recipe, latents=LATENTS, num_layers=1)
+    if recipe is None:
+        tenn.add_lora(model, 2, targets=["kv_b_proj"], rngs=nnx.Rngs(0))
+        adapter = model.stacks[0].self_attention.kv_up.scaling.adapter
+        adapter.lora_b.set_value(jnp.full(adapter.lora_b.shape, 0.5))
     tokens, drawn = model.generate(TOKENS[:, :3], 5, return_log_probs=True)
-    # The adapter reads the latent unrounded in one call and rounded in the other, so a few roundings may differ.
-    assert np.median(abs(drawn - model.log_probs(tokens))[:, 4:]) < 1e-5
+    np.testing.assert_allclose(drawn[:, 3:], model.log_probs(tokens)[:, 3:], atol=1e-5)
 
 
 def test_generate_keeps_only_the_latent_and_the_rotary_key():

@@ -19,7 +19,7 @@ from torch_shim.models import fp8_weights
 from torch_shim.models.families import Spelling, family_of
 from torch_shim.models.families.common.keys import EXPERT_BIAS_KEY, Layout, to_theirs
 from torch_shim.models.families.common.settings import Json
-from torch_shim.models.hugging_face import tokenizer_files
+from torch_shim.models.hugging_face import prediction_layers, tokenizer_files
 from torch_shim.models.hugging_face.config import settings_for
 from torch_shim.models.hugging_face.folder import CONFIG, FolderContents, as_json
 from torch_shim.models.hugging_face.fp8_modules import in_fp8
@@ -40,6 +40,7 @@ def contents_of(
     origin = source.origin if isinstance(source.origin, FolderOrigin) else None
     earlier = json.loads(origin.config_text) if origin else {}
     settings = settings_for(source.config, earlier)
+    source = prediction_layers.as_saved(source, settings)
     alike = origin if origin and origin.spelling.family == family_of(settings).model_type else None
     if origin and origin.other_parts and not alike:
         warnings.warn(
@@ -53,6 +54,9 @@ def contents_of(
         tensors = _tensors_like(alike, source, settings, dtype, allows_fp8=fp8 is None)
     else:
         tensors = _new_tensors(source, settings, dtype)
+    if fp8 or not alike:  # otherwise they are among the folder's own copies, if it had them
+        shared = prediction_layers.shared_tables(source.config, Spelling(family_of(settings).model_type))
+        tensors |= {key: tensors[original] for key, original in shared.items()}
     companions = dict(origin.companions) if origin else {}
     if tokenizer is not None:
         companions = tokenizer_files.with_tokenizer(companions, tokenizer)
@@ -81,7 +85,8 @@ def _tensors_in_fp8(
     layout = spelling.layout(source.config)
     values = _by_key(source, source.weights, layout, settings) | _other_parts(origin, source)
     others = _unquantized(values, settings, dtype)
-    other_parts = family.other_parts(family.given(settings))
+    starts = family.other_parts(family.given(settings))
+    other_parts = [start for start in starts if not any(key.startswith(start) for key in layout)]
     quantized, settings[_QUANTIZATION] = in_fp8(source.config, family, layout, values, other_parts)
     return _with_scales({**others, **quantized})
 

@@ -18,6 +18,7 @@ from torch_shim.models.families.common.keys import Layout
 from torch_shim.models.families.common.settings import Json
 
 _LAYER_KERNEL = re.compile(r"layers\.(\d+)\..*\.(\w+)\.kernel")
+_NEVER_QUANTIZED = ("router", "join")  # the readers have plain linear layers for these
 # vLLM and SGLang run these projections, and those beside them, as one module under the second name.
 _JOINED_MODULES = {"q_proj": "qkv_proj", "q_a_proj": "fused_qkv_a_proj", "gate_proj": "gate_up_proj"}
 
@@ -38,7 +39,7 @@ def in_fp8(
     misfits: list[str] = []
     for keys in _modules(layout):
         layer, product = _LAYER_KERNEL.findall(layout[keys[0]].name)[0]
-        if product == "router" or not layer_kind(config, int(layer)).in_fp8:
+        if product in _NEVER_QUANTIZED or not layer_kind(config, int(layer)).in_fp8:
             kept += _module_names(family, keys)
         elif all(fp8_weights.has_whole_blocks(layout[key].shape) for key in keys):
             quantized |= {key: fp8_weights.in_blocks(key, values[key]) for key in keys}

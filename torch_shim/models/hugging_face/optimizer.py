@@ -1,5 +1,6 @@
 """Adam's state as the optimizer.pt of a Hugging Face folder: the state dict of torch's AdamW."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -92,7 +93,9 @@ def adamw_state_dict(
 
 
 def _parameters(spelling: Spelling, model: LanguageModel) -> Layout:
-    return {key: place for key, place in spelling.layout(model.config).items() if not key.endswith(EXPERT_BIAS_KEY)}
+    """Those of transformers' model, which has no prediction layers."""
+    layout = spelling.layout(dataclasses.replace(model.config, prediction_layers=0))
+    return {key: place for key, place in layout.items() if not key.endswith(EXPERT_BIAS_KEY)}
 
 
 def _grouped(layout: Layout, grouping: str) -> list[list[str]]:

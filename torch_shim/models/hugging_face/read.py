@@ -27,6 +27,7 @@ from torch_shim.models.families.common.keys import HEAD, Layout, keys_by_name, t
 from torch_shim.models.families.common.settings import MXFP4, UnsupportedSetting, has_own_code
 from torch_shim.models.hugging_face.folder import CONFIG, as_json
 from torch_shim.models.hugging_face.origin import FolderOrigin, copied, form_of, in_memory
+from torch_shim.models.hugging_face.prediction_layers import shared_tables
 from torch_shim.models.hugging_face.tokenizer_files import read_companions
 from torch_shim.models.source import ModelSource
 from torch_shim.te import extra_state, recipes
@@ -46,13 +47,17 @@ def is_folder(path: Path) -> bool:
 
 
 def read_folder(
-    path: Path, ignore: Collection[str] = (), dtype: np.dtype = DTYPES["bfloat16"], with_recipe: bool = True
+    path: Path,
+    ignore: Collection[str] = (),
+    dtype: np.dtype = DTYPES["bfloat16"],
+    with_recipe: bool = True,
+    prediction_layers: int = 0,
 ) -> ModelSource:
     """`path` is the folder, or its weights' file. FP8 weights give values of at least `dtype`."""
     folder = folder_of(path)
     stated, config_text = _config_json(folder)
     settings = _without(stated, ignore)
-    config = _checked_config(settings, folder / CONFIG)
+    config = dataclasses.replace(_checked_config(settings, folder / CONFIG), prediction_layers=prediction_layers)
     settings.pop("transformers_weights", None)  # a save gives the weights their usual names
     if has_own_code(settings):  # of a family that transformers has built in, and a save copies no code
         del settings["auto_map"]
@@ -64,9 +69,11 @@ def read_folder(
     stored = {key: gpt2.as_stored(weight) for key, weight in checkpoint.weights.items()}
     spelling = Spelling.of(family, stored)
     starts = tuple(map(spelling.spelt, family.other_parts(family.given(settings))))
-    other_parts = {key: weight for key, weight in stored.items() if key.startswith(starts)}
     config, copies = _with_ties(config, spelling, stored)
+    copies |= {key: original for key, original in shared_tables(config, spelling).items() if key in stored}
     layout = spelling.layout(config)
+    unplaced = {key: weight for key, weight in stored.items() if key not in layout and key not in copies}
+    other_parts = {key: weight for key, weight in unplaced.items() if key.startswith(starts)}
     _check_fit(layout, stored, {*copies, *other_parts})
     weights = to_ours(layout, {key: plain(stored[key], jnp.promote_types(stored[key].dtype, dtype)) for key in layout})
 

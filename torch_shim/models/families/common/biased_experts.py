@@ -1,5 +1,6 @@
 """DeepSeek-V3's experts, which GLM has too: dense first layers, shared experts, and a router with a bias and groups."""
 
+import itertools
 from collections.abc import Callable
 
 from jax_te.nnx.models.config import LanguageModelConfig, expert_width
@@ -20,6 +21,7 @@ def read(given: Settings) -> Fields:
         "top_k": given.integer("num_experts_per_tok"),
         "router_score": "sigmoid",
         "expert_bias": True,
+        "expert_bias_rate": 0.0,  # a config.json states none, and transformers moves no bias
         "expert_groups": given.integer("n_group"),
         "top_groups": given.integer("topk_group"),
         "normalize_top_k": given.flag("norm_topk_prob"),
@@ -48,7 +50,7 @@ def obstacles(config: LanguageModelConfig) -> list[str]:
 
 
 def prediction_layers(given: Settings) -> tuple[str, ...]:
-    """The layers after the model's last predict further tokens. transformers does not run them either."""
+    """The layers after the model's last predict further tokens. A model has them only if it is loaded with them."""
     first = given.integer("num_hidden_layers")
     count = given.optional_integer("num_nextn_predict_layers") or 0
     return tuple(f"model.layers.{layer}." for layer in range(first, first + count))
@@ -61,4 +63,14 @@ def places(config: LanguageModelConfig, attention: Callable[[LanguageModelConfig
         yield keys.EXPERT_BIAS_KEY, Place(keys.EXPERT_BIAS, (config.num_experts,))
         yield from experts.shared(config, "mlp.shared_experts")
 
-    return experts.decoder(config, sparse, attention)
+    yield from experts.decoder(config, sparse, attention)
+    for index in range(config.num_layers, config.num_layers + config.prediction_layers):
+        layer = itertools.chain(_predictor(config), experts.layer(config, index, sparse, attention))
+        yield from keys.within(f"layers.{index}", f"layers.{index}", layer)
+
+
+def _predictor(config: LanguageModelConfig) -> Places:
+    yield from keys.norm(config, "enorm", "predictor.embedding_norm")
+    yield from keys.norm(config, "hnorm", "predictor.hidden_norm")
+    yield from keys.linears({"eh_proj": config.hidden_size}, "predictor.join", 2 * config.hidden_size, bias=False)
+    yield from keys.norm(config, "shared_head.norm", "predictor.final_norm")

@@ -34,13 +34,18 @@ def decoder(
     sparse: Callable[[LanguageModelConfig], Places],
     attention: Callable[[LanguageModelConfig], Places] = llama_like.attention,
 ) -> Places:
-    """Llama's layers, with the places of `sparse` for the MLP of each that has experts."""
+    return llama_like.decoder(config, lambda index: layer(config, index, sparse, attention))
 
-    def layer(index: int) -> Places:
-        has_experts = layer_kind(config, index).has_experts
-        return llama_like.layer(config, sparse(config) if has_experts else llama_like.mlp(config), attention(config))
 
-    return llama_like.decoder(config, layer)
+def layer(
+    config: LanguageModelConfig,
+    index: int,
+    sparse: Callable[[LanguageModelConfig], Places],
+    attention: Callable[[LanguageModelConfig], Places],
+) -> Places:
+    """Llama's, with the places of `sparse` for its MLP if it has experts."""
+    mlp = sparse(config) if layer_kind(config, index).has_experts else llama_like.mlp(config)
+    return llama_like.layer(config, mlp, attention(config))
 
 
 def router(config: LanguageModelConfig, key: str = "mlp") -> Places:
