@@ -7,6 +7,7 @@ import pytest
 from flax import nnx
 
 import jax_te.nnx as tenn
+import torch_shim
 from tests.helpers import exhaustive
 from tests.nnx.models.tiny import tiny
 
@@ -53,6 +54,13 @@ def test_each_matrix_is_orthogonalized_by_itself_and_the_state_is_sharded_and_st
 
     for name, update in reference(before).items():
         np.testing.assert_allclose(found[name] - before[name], update, atol=2e-6, err_msg=name)
+
+
+def test_its_state_is_no_adamw_for_torch(tmp_path):
+    model = tiny(num_layers=1)
+    optimizer = nnx.eval_shape(lambda model: nnx.Optimizer(model, tenn.muon(model, 0.1), wrt=nnx.Param), model)
+    with pytest.raises(torch_shim.CheckpointError, match="must cover the whole model"):
+        torch_shim.save_model(model, tmp_path, optimizer=optimizer, optimizer_settings={"learning_rate": 0.1})
 
 
 def test_it_refuses_parameters_among_which_it_finds_no_matrix():

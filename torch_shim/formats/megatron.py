@@ -169,7 +169,10 @@ def run_configuration(folder: Path) -> dict[str, Saved]:
         raise CheckpointError(str(error)) from error
     with parsing(file):
         model = config.normalised(config.normalised(saved).get("model") or {})
-        return config.normalised(model.pop("transformer", None) or {}) | model
+        layers = config.normalised(model.pop("transformer", None) or {})
+        if layers.get("multi_latent_attention"):  # each layer then has its own RoPE, and the model's is not used
+            model = {name: value for name, value in model.items() if name not in layers or "rotary" not in name}
+        return layers | model
 
 
 def _interleaving(key: str, args: Args) -> str | None:

@@ -22,7 +22,7 @@ _SPLIT_BY_OUTPUT = {
     *_FIRST_OF_MLP,
     *("linear_qkv", "linear_q", "linear_kv", "query_key_value", "layernorm_qkv", "qkv"),
     *("layernorm_query", "query_layer", "query", "key", "value", "key_value"),
-    *("linear_q_proj", "linear_q_up_proj", "linear_kv_up_proj"),
+    *("linear_q_proj", "linear_q_up_proj", "linear_kv_up_proj", "eh_proj"),
     *("word_embeddings", "word_embeddings_for_head", "output_layer"),
 }
 _SPLIT_BY_INPUT = {*_FIRST_OF_MLP.values(), "linear_proj", "proj", "dense"}

@@ -22,6 +22,7 @@ from torch_shim.models.hugging_face.contents import contents_of
 from torch_shim.models.hugging_face.folder import write_folder
 from torch_shim.models.hugging_face.optimizer import GROUPINGS, adamw_state_dict
 from torch_shim.models.megatron.write import write_run
+from torch_shim.models.moments import adam_of
 
 
 def save_model(
@@ -45,15 +46,16 @@ def save_model(
     Args:
       model: From `load_model`, or built from a config that one of the known families can express.
       path: The folder, on a local file system.
-      format: "hugging-face", or "megatron" for a checkpoint that Megatron loads. That takes only `overwrite`, and
-        prints the flags to start Megatron with.
+      format: "hugging-face", or "megatron" for a checkpoint that Megatron loads. That takes only `optimizer` and
+        `overwrite`, and prints the flags to start Megatron with.
       dtype: Round the weights to this type.
       fp8: True writes the layers' matrices as FP8 in blocks of 128x128, as vLLM serves them, if their sizes are
         multiples of 128. The other weights take the type that the model computes in. False never writes FP8.
       tokenizer: A folder with the tokenizer to write in the place of the one that the model was loaded with.
         config.json gets its start, end and padding tokens.
-      optimizer: Also write its Adam state as optimizer.pt, for the `load_state_dict` of torch's AdamW.
-      optimizer_settings: Needed with `optimizer`: the `learning_rate` that `adamw` got, and any of `b1`, `b2`, `eps`
+      optimizer: Also write its Adam state as optimizer.pt, for the `load_state_dict` of torch's AdamW. For Megatron,
+        write it with the iteration, so that the run that the model came from goes on.
+      optimizer_settings: For optimizer.pt: the `learning_rate` that `adamw` got, and any of `b1`, `b2`, `eps`
         and `weight_decay` that were not Optax's defaults.
       optimizer_groups: "one" suits `AdamW(model.parameters())`, and "trainer" the two groups of transformers' Trainer.
       overwrite: Replace the files that an earlier `save_model` wrote into the folder. No other file is removed.
@@ -74,9 +76,9 @@ def save_model(
     _check_arguments(model, format, optimizer, optimizer_groups)
     folder = local_path(path)
     if format == "megatron":
-        if any(option is not None for option in (dtype, fp8 or None, tokenizer, optimizer, optimizer_settings)):
-            raise ValueError('With format="megatron", save_model takes no dtype, fp8, tokenizer or optimizer.')
-        write_run(source_of(model), folder, overwrite)
+        if any(option is not None for option in (dtype, fp8 or None, tokenizer, optimizer_settings)):
+            raise ValueError('With format="megatron", save_model takes no dtype, fp8, tokenizer or optimizer_settings.')
+        write_run(source_of(model), folder, overwrite, None if optimizer is None else adam_of(model, optimizer))
         return
     if dtype is not None and jnp.dtype(dtype) not in FLOAT_TYPES:
         raise TypeError(f"dtype must be float32, bfloat16 or float16; got {jnp.dtype(dtype)}. For FP8, pass fp8=True.")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -105,7 +106,9 @@ class LatentAttention(nnx.Module):
             softmax_scale=softmax_scale,
             rngs=rngs,
         )
-        layer = functools.partial(LayerNormLinear, init_method=init_method, recipe=recipe, rngs=rngs, **options)
+        layer: Callable[..., LayerNormLinear] = functools.partial(
+            LayerNormLinear, init_method=init_method, recipe=recipe, rngs=rngs, **options
+        )
         first_width = self.query_width + latents.key_value_rank + latents.rotary_channels
         self.layernorm_qkv = layer(hidden_size, first_width, eps, use_bias=use_bias)
         self.q_up: LayerNormLinear | None = nnx.data(None)

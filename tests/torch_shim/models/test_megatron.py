@@ -21,11 +21,21 @@ from torch_shim.formats.spans import Span, unchecked_parts
 from torch_shim.models.assembly import named_parameters, named_states
 from torch_shim.models.load import read_source
 from torch_shim.models.megatron import settings as megatron_settings
+from torch_shim.models.megatron.write import write_run
 
 SIZES = {"num_layers": 4, "hidden_size": 32, "num_attention_heads": 4, "position_embedding_type": "rope"}
 
 
-@pytest.mark.parametrize("name", ["gpt_dist", "fp8_params_tp2_torch", "cpu_tp2_ep2_torch", "cpu_yarn_buckets_torch"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gpt_dist",
+        "fp8_params_tp2_torch",
+        "cpu_tp2_ep2_torch",
+        "cpu_yarn_buckets_torch",
+        pytest.param("cpu_deepseek", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_logits_are_megatrons(name):
     logits = torch_shim.load_model(run(name), recipe=None)(trace(name)["tokens"][0, :, :-1])
     expected = trace(name)["plain/logits"]
@@ -60,10 +70,10 @@ def edit_run_config(folder, name, value):
 
 
 def test_a_refused_setting_can_be_ignored(tmp_path):
-    file = edit_run_config(copied("moe_ep2_dist", tmp_path), "moe_z_loss_coeff", 0.001)
-    with pytest.raises(torch_shim.CheckpointError, match=r"moe_z_loss_coeff=0\.001.*ignore=\['moe_z_loss_coeff'\]"):
+    file = edit_run_config(copied("moe_ep2_dist", tmp_path), "moe_input_jitter_eps", 0.001)
+    with pytest.raises(torch_shim.CheckpointError, match=r"_eps=0\.001.*ignore=\['moe_input_jitter_eps'\]"):
         torch_shim.load_model(file)
-    assert read_source(file, ["moe_z_loss_coeff"]).config.num_experts == 4
+    assert read_source(file, ["moe_input_jitter_eps"]).config.num_experts == 4
 
 
 def test_sources_that_disagree_give_a_warning(tmp_path):
@@ -119,7 +129,8 @@ def test_arguments_set_the_config_and_come_back(args, fields):
         {"window_size": (4, 4)},
         {"_target_": "megatron.bridge.models.GemmaModelProvider"},
         {"moe_router_load_balancing_type": "sinkhorn"},
-        {"moe_shared_expert_intermediate_size": 64},
+        {"moe_router_group_topk": 1, "moe_router_num_groups": 2},
+        {"mtp_use_repeated_layer": True, "mtp_num_layers": 2},
         {"moe_router_score_function": "sqrtsoftplus"},
     ],
     ids=lambda args: next(iter(args)),
@@ -196,6 +207,28 @@ def test_any_model_goes_to_megatron_with_its_experts_scales(tmp_path):
         megatron_settings.arguments_of(dataclasses.replace(config, activation="reglu"), {})
 
 
+def test_a_run_like_deepseeks_goes_back_under_its_keys_and_with_its_flags(tmp_path, capsys):
+    before = read_source(run("cpu_deepseek"))
+    write_run(before, tmp_path)
+    after = read_source(tmp_path)
+    assert after.config == before.config
+    assert_same_tree(*({name: weight.read() for name, weight in each.weights.items()} for each in (after, before)))
+
+    def tensors(folder):  # without Transformer Engine, the run has the norm of a dense MLP as a module
+        entries = distributed.read_entries(folder)[0].items()
+        own = {key: value.shape for key, value in entries if hasattr(value, "shape") and "optimizer" not in key}
+        return {key.replace("0.mlp.linear_fc1.layer_norm_", "0.pre_mlp_layernorm."): own[key] for key in own}
+
+    assert tensors(tmp_path / "release") == tensors(run("cpu_deepseek") / "iter_0000003")
+    assert capsys.readouterr().out.endswith(
+        "--mtp-loss-scaling-factor 0.5 --multi-latent-attention --q-lora-rank 12 --kv-lora-rank 10 --qk-head-dim 6 "
+        "--qk-pos-emb-head-dim 8 --v-head-dim 4 --rotary-scaling-factor 4 --original-max-position-embeddings 16 "
+        "--mscale 1.3 --mscale-all-dim 0.7 --moe-router-load-balancing-type seq_aux_loss --moe-aux-loss-coeff 0.01 "
+        "--moe-z-loss-coeff 0.05 --moe-router-num-groups 3 --moe-router-group-topk 2 "
+        "--moe-router-bias-update-rate 0.02\n"
+    )
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -206,7 +239,8 @@ def test_any_model_goes_to_megatron_with_its_experts_scales(tmp_path):
         dict(layers_without_rope=(0,)),
         dict(expert_bias=True, num_experts=4),
         dict(expert_groups=2, num_experts=4),
-        dict(shared_ffn_hidden_size=8, num_experts=4),
+        dict(latents=tenn.Latents(rotary_channels=4, eps=1e-3), qkv_bias=False),
+        dict(attention_sinks=True),
     ],
     ids=lambda change: next(iter(change)),
 )

@@ -12,6 +12,7 @@ import jax_te.nnx as tenn
 import torch_shim
 from tests.helpers import assert_same_bits
 from tests.torch_shim.models.recordings import RUNS, arrays, copied, megatrons_optimizer, run, trace
+from torch_shim.formats import distributed, megatron
 from torch_shim.formats.tensors import Tensor
 from torch_shim.models.load import read_source
 from torch_shim.models.megatron import optimizer as megatron_optimizer
@@ -38,21 +39,51 @@ def test_training_goes_on_as_in_megatron(name):
     optimizer = megatrons_optimizer(model)
     assert torch_shim.load_optimizer(run(name), model, optimizer) == 3
     losses = [step(model, optimizer, tokens) for tokens in recorded["tokens"]]
-    np.testing.assert_allclose(losses, recorded["losses_after"], rtol=0.02 if model.config.num_experts else 0.01)
+    bound = 0.02 if model.config.num_experts else 0.01
+    if name == "cpu_deepseek":  # its further losses and its bias each move the next loss by less than that
+        bound = 3e-4
+    np.testing.assert_allclose(losses, recorded["losses_after"], rtol=bound)
 
 
 @pytest.mark.parametrize("name", RUNS)
 def test_each_form_puts_every_value_in_its_place(name):
     source = read_source(run(name))
     adam = megatron_optimizer.read_adam(run(name), source.config)
-    assert adam.step == 3 and adam.masters.keys() == adam.mu.keys() == adam.nu.keys() == source.weights.keys()
-    for key, weight in source.weights.items():
+    weights = {key: weight for key, weight in source.weights.items() if not key.endswith("expert_bias")}
+    assert adam.step == 3 and adam.masters.keys() == adam.mu.keys() == adam.nu.keys() == weights.keys()
+    for key, weight in weights.items():
         if "fp8_params" in name and key.startswith("layers.1.") and key.endswith("kernel"):
             np.testing.assert_allclose(weight.read().astype(np.float32), adam.masters[key].read(), 2**-4 + 2**-7, 1e-5)
         else:
             assert_same_bits(adam.masters[key].read().astype(weight.dtype), weight.read())
         mu, nu = adam.mu[key].read(), adam.nu[key].read()
         assert nu.any() and (mu**2 <= 1.001 * BOUND * nu + 1e-30).all()
+
+
+@pytest.mark.exhaustive
+def test_adam_goes_back_to_megatron_with_the_iteration_and_the_schedule(tmp_path):
+    model = torch_shim.load_model(run("moe_ep2_dist"))
+    optimizer = megatrons_optimizer(model)
+    with pytest.raises(torch_shim.CheckpointError, match="taken 0 steps, and the run had reached iteration 3"):
+        torch_shim.save_model(model, tmp_path, format="megatron", optimizer=optimizer)
+    torch_shim.load_optimizer(run("moe_ep2_dist"), model, optimizer)
+    nnx.jit(lambda model, optimizer: optimizer.update(model, nnx.state(model, nnx.Param)))(model, optimizer)
+    for overwrite in (False, True):
+        torch_shim.save_model(model, tmp_path, format="megatron", optimizer=optimizer, overwrite=overwrite)
+
+    (common,) = distributed.read_entries(tmp_path / "iter_0000004")[0][megatron.COMMON_STATE]
+    assert common["opt_param_scheduler"]["num_steps"] == megatron.saved_args(common)["consumed_train_samples"] == 16
+    assert [
+        group["step"] for group in common["optimizer"][1]["optimizer"]["param_groups"] if group["is_expert_parallel"]
+    ] == [4]
+    again = torch_shim.load_model(tmp_path)
+    its_optimizer = megatrons_optimizer(again)
+    assert torch_shim.load_optimizer(tmp_path, again, its_optimizer) == 4
+    assert_same_bits([arrays(again), arrays(its_optimizer)], [arrays(model), arrays(optimizer)])
+
+    model.origin = None
+    with pytest.raises(torch_shim.CheckpointError, match="must come from a run that saved its optimizer"):
+        torch_shim.save_model(model, tmp_path / "other", format="megatron", optimizer=optimizer)
 
 
 @pytest.mark.parametrize("stored_as", [np.int16, np.float32])

@@ -1,7 +1,5 @@
 """DeepSeek-V3, and Kimi K2: latent attention, and experts that are chosen by a bias."""
 
-import math
-
 from jax_te.nnx.layers.latent_attention import Latents
 from jax_te.nnx.models.config import LanguageModelConfig
 from jax_te.nnx.models.rope_scaling import yarn_growth
@@ -94,11 +92,9 @@ def _write_yarn(config: LanguageModelConfig) -> Json:
     section = rope.write_scaling(scaling)
     if scaling is None or section is None or scaling.kind != "yarn" or scaling.factor <= 1:
         return {}
-    growth = yarn_growth(scaling.factor)
-    of_all = math.sqrt(abs(config.score_scale) * math.sqrt(config.head_size))
-    section["mscale_all_dim"] = round((of_all - 1) / growth, 12)
+    of_turned, section["mscale_all_dim"] = rope.yarn_shares(config, scaling)
     if scaling.attention_factor is not None:
-        section["mscale"] = round((of_all * scaling.attention_factor - 1) / growth, 12)
+        section["mscale"] = of_turned
     return {"rope_scaling": section}
 
 

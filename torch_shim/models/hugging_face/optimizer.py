@@ -4,18 +4,16 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import jax
 import numpy as np
 import optax
 from flax import nnx
 
 from jax_te.nnx.models.language_model import LanguageModel
-from jax_te.training.adamw import CompactAdamState, convert_adamw_state
 from torch_shim.checkpoints.adam import AdamState, ParameterId, master_weight
 from torch_shim.checkpoints.checkpoint import without_wrappers
-from torch_shim.checkpoints.loading.load_adam import AdamNode, OptimizerMismatchError, adam_nodes
+from torch_shim.checkpoints.loading.load_adam import OptimizerMismatchError
 from torch_shim.checkpoints.sources import read_optimizer
-from torch_shim.errors import CheckpointError, abridged
+from torch_shim.errors import CheckpointError
 from torch_shim.formats.tensors import DTYPES, FLOAT32, Tensor
 from torch_shim.models.assembly import named_parameters
 from torch_shim.models.families import Spelling, all_families
@@ -24,6 +22,7 @@ from torch_shim.models.families.common.multimodal import Multimodal
 from torch_shim.models.hugging_face.folder import OPTIMIZER
 from torch_shim.models.hugging_face.origin import FolderOrigin
 from torch_shim.models.hugging_face.read import folder_of
+from torch_shim.models.moments import adam_of
 from torch_shim.models.source import OptimizerSource
 
 GROUPINGS = ("one", "trainer")
@@ -71,18 +70,17 @@ def adamw_state_dict(
             "without optimizer=, and keep the run with tenn.save."
         )
     layout = _parameters(Spelling(family, fused_experts=True), model)
-    adam = _only_adam(optimizer)
+    adam = adam_of(model, optimizer)
     complete_settings = _with_defaults(settings or {})
-    step = int(jax.tree.leaves(adam.count)[0])
-    group_settings = _group_settings(complete_settings, step)
-    mu, nu = (to_theirs(layout, moment) for moment in _named_moments(model, adam, layout))
+    group_settings = _group_settings(complete_settings, adam.step)
+    mu, nu = (to_theirs(layout, moment) for moment in (adam.mu, adam.nu))
     groups: list[dict[str, object]] = []
     state: dict[int, Named] = {}
     for keys in _grouped(layout, grouping):
         ids = range(len(state), len(state) + len(keys))
         for index, key in zip(ids, keys, strict=True):
             state[index] = {
-                "step": Tensor.of(np.array(step, np.float32)),
+                "step": Tensor.of(np.array(adam.step, np.float32)),
                 "exp_avg": mu[key].astype(FLOAT32),
                 "exp_avg_sq": nu[key].astype(FLOAT32),
             }
@@ -142,13 +140,6 @@ def _masters(layout: Layout, entries: Mapping[str, Named], model: LanguageModel)
     return to_ours(layout, masters)
 
 
-def _only_adam(optimizer: nnx.Optimizer) -> AdamNode:
-    found = adam_nodes(optimizer)
-    if len(found) != 1:
-        raise CheckpointError(f"The optimizer must hold one state of optax.adamw or te.adamw; it has {len(found)}.")
-    return found[0]
-
-
 def _with_defaults(settings: Mapping[str, optax.ScalarOrSchedule]) -> dict[str, optax.ScalarOrSchedule]:
     given = {**_OPTAX_DEFAULTS, **settings}
     if given.keys() != {"learning_rate", *_OPTAX_DEFAULTS}:
@@ -169,23 +160,3 @@ def _group_settings(given: Mapping[str, optax.ScalarOrSchedule], step: int) -> d
         "weight_decay": values["weight_decay"],
         **_FLAGS,
     }
-
-
-def _named_moments(model: LanguageModel, adam: AdamNode, layout: Layout) -> tuple[Named, Named]:
-    nu = named_parameters(model, adam.nu)
-    if missing := sorted({place.name for place in layout.values()} - set(nu)):
-        raise CheckpointError(f"The optimizer has no moments for {abridged(missing)}. It must cover the whole model.")
-    if not isinstance(adam, CompactAdamState):
-        return named_parameters(model, adam.mu), nu
-    ratios = named_parameters(model, adam.ratio)
-    return {name: _first_moment(ratios[name], nu[name]) for name in nu}, nu
-
-
-def _first_moment(ratio: Tensor, nu: Tensor) -> Tensor:
-    """That of compact state."""
-    return Tensor(nu.shape, FLOAT32, lambda box: np.asarray(_expand(ratio.read_box(box), nu.read_box(box))))
-
-
-@jax.jit
-def _expand(ratio: jax.Array, nu: jax.Array) -> jax.Array:
-    return convert_adamw_state(CompactAdamState(np.int32(0), ratio, nu), "float32").mu

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from torch_shim.models.megatron import latents
 from torch_shim.models.megatron.settings import Settings
 
 # The arguments that Megatron does not restore, with their defaults.
@@ -23,6 +24,7 @@ _NOT_RESTORED = {
     "rotary_seq_len_interpolation_factor": None,
     "use_rope_scaling": False,
     "rope_scaling_factor": 8.0,
+    "mtp_loss_scaling_factor": 0.1,
 }
 _OF_YARN = {
     "rotary_scaling_factor": 1.0,
@@ -36,6 +38,11 @@ _OF_YARN = {
 _OF_EXPERTS = {
     "moe_router_load_balancing_type": "aux_loss",
     "moe_aux_loss_coeff": 0.0,
+    "moe_z_loss_coeff": None,
+    "moe_router_num_groups": None,
+    "moe_router_group_topk": None,
+    "moe_router_bias_update_rate": 1e-3,
+    "moe_shared_expert_gate": False,
     "expert_model_parallel_size": 1,
 }
 _OF_FP8 = {
@@ -56,6 +63,8 @@ def flags_for(args: Settings, dtype: np.dtype) -> list[str]:
     defaults: dict[str, object] = dict(_NOT_RESTORED)
     if args["position_embedding_type"] == "yarn":
         defaults |= _OF_YARN
+    if args["multi_latent_attention"]:
+        defaults |= latents.DEFAULTS
     if args["num_experts"]:
         defaults |= _OF_EXPERTS
     if args["fp8"]:

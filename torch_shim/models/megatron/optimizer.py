@@ -15,11 +15,12 @@ from jax_te.nnx.models.config import LanguageModelConfig
 from torch_shim.checkpoints.adam import MOMENTS, AdamState, is_optimizer, master_weight
 from torch_shim.errors import CheckpointError, abridged, parsing
 from torch_shim.formats import torch_save
-from torch_shim.formats.files import Saved, find_all, open_file
+from torch_shim.formats.files import Saved, open_file
 from torch_shim.formats.megatron import interleaved_weights
 from torch_shim.formats.tensors import Box, Shape, Tensor, Tile, box_at, stack, tiled
 from torch_shim.models.megatron import names
 from torch_shim.models.megatron.read import Run, open_run, values_of
+from torch_shim.models.megatron.resumption import parameter_groups
 from torch_shim.models.megatron.shards import Shard, Sharding
 from torch_shim.models.source import OptimizerSource
 
@@ -158,26 +159,16 @@ def _whole(name: str, key: str, shape: Shape, parts: Sequence[Placed]) -> Tensor
 
 def _step(run: Run, placed: Sequence[Placed]) -> int:
     """FusedAdam counts in its groups, and torch's Adam in each parameter's state. The iteration is the last resort."""
-    groups = _groups(list(run.contents.unnamed_optimizer.values()))
+    groups = parameter_groups(list(run.contents.unnamed_optimizer.values()))
     steps = [group["step"] for group in groups if group.get("step") is not None]
     steps += [first.state["step"] for first in placed[:1] if "step" in first.state]
     step = steps[0] if steps else run.contents.tree["iteration"]
     return int(step.read().item() if isinstance(step, Tensor) else step)
 
 
-def _groups(saved: Saved) -> list[dict[str, Saved]]:
-    """The parameter groups anywhere in what was saved."""
-    if isinstance(saved, tuple):
-        saved = list(saved)
-    if isinstance(saved, list):
-        return [group for item in saved for group in _groups(item)]
-    holders = find_all(saved, lambda value: isinstance(value, dict) and "param_groups" in value)
-    return [group for _, holder in holders for group in holder["param_groups"]]
-
-
 def _is_of_experts(optimizer: Saved) -> bool:
     """Experts that are spread otherwise than the other weights have the last optimizer of a chain to themselves."""
-    return any(group.get("is_expert_parallel") for group in _groups(optimizer))
+    return any(group.get("is_expert_parallel") for group in parameter_groups(optimizer))
 
 
 def _share(chunks: list[list[Shard]], of_experts: bool, has_expert_optimizer: bool) -> list[list[Shard]]:

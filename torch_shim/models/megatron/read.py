@@ -22,8 +22,10 @@ from torch_shim.formats.tensors import Box, Tensor
 from torch_shim.formats.weights import LazyWeight, plain
 from torch_shim.models.assembly import HEAD_PRODUCT
 from torch_shim.models.megatron import names, settings
+from torch_shim.models.megatron.resumption import is_plain, training_settings
 from torch_shim.models.source import ModelOrigin, ModelSource
 from torch_shim.te import extra_state, recipes
+from torch_shim.te.extra_state import ExtraState
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,9 +34,11 @@ class MegatronOrigin(ModelOrigin):
 
     Attributes:
       arguments: The run's plain arguments as JSON, without the ignored ones. They go back to Megatron.
+      training: Its `training_settings` as JSON. They go back with an optimizer.
     """
 
     arguments: str = dataclasses.field(repr=False)
+    training: str = dataclasses.field(repr=False)
     dtypes: Mapping[str, np.dtype] = dataclasses.field(repr=False, hash=False)
 
 
@@ -94,11 +98,13 @@ def read_run(path: Path, ignore: Collection[str] = ()) -> ModelSource:
         recipe = settings.recipe_of(run.sources[0], ignore)
         weights = {key: values_of(weight) for key, weight in stored.items()}
         if run.sources[0].get("fp8_param_gather"):  # shards with scales of their own were joined in float32
-            weights = {key: weight.astype(embedding.dtype) for key, weight in weights.items()}
+            parameters = [key for key in weights if not key.endswith(names.EXPERT_BIAS)]
+            weights |= {key: weights[key].astype(embedding.dtype) for key in parameters}
         weights = names.to_ours(weights, config)
         saved_args = megatron.saved_args(run.contents.tree)
-        arguments = {name: value for name, value in saved_args.items() if _is_plain(value) and name not in ignore}
-        origin = MegatronOrigin(json.dumps(arguments), {name: weight.dtype for name, weight in weights.items()})
+        arguments = {name: value for name, value in saved_args.items() if is_plain(value) and name not in ignore}
+        dtypes = {name: weight.dtype for name, weight in weights.items()}
+        origin = MegatronOrigin(json.dumps(arguments), json.dumps(training_settings(run.contents)), dtypes)
         return ModelSource(config, recipe, weights, embedding.dtype, _states(run.checkpoint, config, recipe), origin)
 
 
@@ -113,23 +119,20 @@ def values_of(weight: LazyWeight) -> Tensor:
     return dataclasses.replace(values, read_box=read_unchecked) if jax.distributed.is_initialized() else values
 
 
-def _is_plain(value: Saved) -> bool:
-    """Whether JSON can hold it."""
-    if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
-    return isinstance(value, int | float | str | None)
-
-
 def _states(checkpoint: Checkpoint, config: LanguageModelConfig, recipe: Recipe | None) -> dict[str, ScalingState]:
     modules = names.modules(config)
-    states = {}
+    by_product: dict[str, dict[str, ExtraState]] = {}
     for key, state in names.gathered(checkpoint.states, config, extra_state.stacked).items():
         module, weight = modules.get(key.removesuffix(EXTRA_STATE), ("", ""))
         is_product = weight == "kernel" or module == HEAD_PRODUCT  # attention has an entry too, but is not in FP8 here
-        if state.scale is None or not is_product:
-            continue
+        if state.scale is not None and is_product:
+            by_product.setdefault(names.product_of(module), {})[key] = state
+    states = {}
+    for product, parts in by_product.items():
+        key = next(iter(parts))
+        state = parts[key] if len(parts) == 1 else extra_state.combined(list(parts.values()))
         own = recipe if isinstance(recipe, DelayedScaling) else recipes.from_fields(state.recipe or {})
         if not isinstance(own, DelayedScaling):
             raise CheckpointError(f"{key} has delayed scales, but its recipe is {own}.")
-        states[module] = as_scaling_state(state, own, (len(state.scale),) if megatron.EXPERT.search(key) else ())
+        states[product] = as_scaling_state(state, own, (len(state.scale),) if megatron.EXPERT.search(key) else ())
     return states

@@ -12,6 +12,7 @@ from torch_shim.errors import CheckpointError, abridged, shortened
 from torch_shim.formats.files import Saved
 from torch_shim.formats.megatron import RUN_CONFIG
 from torch_shim.formats.standins import Unlisted
+from torch_shim.models.megatron import latents
 from torch_shim.te import trainers
 
 Settings = Mapping[str, Saved]  # under the names of Megatron-LM's arguments
@@ -52,6 +53,8 @@ _FIELDS: dict[str, tuple[str, object]] = {
     "hidden_dropout": ("hidden_dropout", 0.1),
     "attention_dropout": ("attention_dropout", 0.1),
     "init_std": ("init_method_std", 0.02),
+    "prediction_layers": ("mtp_num_layers", 0),
+    "prediction_loss_weight": ("mtp_loss_scaling_factor", 0.1),
 }
 _EXPERT_FIELDS: dict[str, tuple[str, object]] = {
     "num_experts": ("num_experts", 0),
@@ -59,29 +62,38 @@ _EXPERT_FIELDS: dict[str, tuple[str, object]] = {
     "router_score": ("moe_router_score_function", "softmax"),
     "gate_scale": ("moe_router_topk_scaling_factor", 1.0),
     "expert_ffn_hidden_size": ("moe_ffn_hidden_size", None),
+    "shared_ffn_hidden_size": ("moe_shared_expert_intermediate_size", None),
+    "gate_shared": ("moe_shared_expert_gate", False),
+    "expert_bias": ("moe_router_enable_expert_bias", False),
+    "expert_bias_rate": ("moe_router_bias_update_rate", 1e-3),
+    "router_z_loss_weight": ("moe_z_loss_coeff", 0.0),
 }
 # Each of these changes what a model computes or learns as soon as it is set.
 _SWITCHES = """
     apply_residual_connection_post_layernorm attention_output_gate attn_logit_softcapping final_logit_softcapping
-    qk_l2_norm qk_clip no_rope_freq mrope_section multi_latent_attention experimental_attention_variant
+    qk_l2_norm qk_clip no_rope_freq mrope_section experimental_attention_variant
     linear_attention_freq activation_func_clamp_value activation_func_tanh_clamp_scale glu_linear_offset
-    activation_func_tanh_clamp_scale_linear mtp_num_layers use_mup enable_mhc_connections wide_residual
+    activation_func_tanh_clamp_scale_linear use_mup enable_mhc_connections wide_residual
     wide_residual_num_streams is_hybrid_model hybrid_layer_pattern hybrid_override_pattern hybrid_attention_ratio
     heterogeneous_block_specs heterogeneous_layers_config_path decoder_num_layers retro_add_retriever use_legacy_models
     use_kitchen kitchen_config_file kitchen_recipe_number quant_recipe te_precision_config_file restore_modelopt_state
     yaml_cfg transformations
 """.split()  # noqa: SIM905
 _EXPERT_SWITCHES = """
-    moe_shared_expert_intermediate_size moe_router_enable_expert_bias moe_router_group_topk moe_z_loss_coeff
     moe_router_topk_limited_devices moe_input_jitter_eps moe_expert_capacity_factor moe_expert_rank_capacity_factor
     moe_token_dropping moe_apply_probs_on_input moe_latent_size moe_num_hash_layers moe_shortcut_connection
     moe_router_force_load_balancing moe_router_force_biased moe_use_norm_before_up_proj
+""".split()  # noqa: SIM905
+_PREDICTION_SWITCHES = """
+    mtp_kl_loss_weight mtp_normalize_loss_by_main_tokens mtp_use_repeated_layer mtp_detach_heads mtp_hsm
+    freeze_base_model_for_mtp keep_mtp_in_bf16
 """.split()  # noqa: SIM905
 _CHOICES = {
     "softmax_type": ("vanilla",),
     "position_embedding_type": ("rope", "yarn", "learned_absolute", "none"),
     "normalization": ("LayerNorm", "RMSNorm"),
     "spec": (["local"],),
+    "mtp_ce_loss_weight": (1.0,),
 }
 _FAMILIES = re.compile(r"(GPT(?!OSS)|Llama[23]?(?!4)|CodeLlama|Mistral|Mixtral|Qwen[23](?!Next|VL)|Nemotron(?!H))\w*")
 # By the name of Megatron's function: our activation, and its gated form.
@@ -167,6 +179,10 @@ def _config(settings: Settings, vocab_size: int) -> LanguageModelConfig:
     has_experts = bool(settings.get("num_experts"))
     refused = [name for name in (*_SWITCHES, *(_EXPERT_SWITCHES if has_experts else ())) if settings.get(name)]
     refused += [name for name, choices in _CHOICES.items() if settings.get(name) not in (None, *choices)]
+    if settings.get("mtp_num_layers"):
+        refused += [name for name in _PREDICTION_SWITCHES if settings.get(name)]
+    if settings.get("multi_latent_attention"):
+        refused += latents.obstacles(settings)
     if not _FAMILIES.fullmatch(str(settings.get("_target_", "GPT")).rpartition(".")[2]):
         refused.append("_target_")
     _refuse(settings, refused)
@@ -174,21 +190,27 @@ def _config(settings: Settings, vocab_size: int) -> LanguageModelConfig:
     positions: str = _get(settings, "position_embedding_type", "learned_absolute")
     in_bf16 = bool(settings.get("first_last_layers_bf16"))
     try:
-        return LanguageModelConfig(
-            **fields | {"num_gqa_groups": fields["num_gqa_groups"] or fields["num_attention_heads"]},
-            **(_experts(settings) if has_experts else {}),
-            vocab_size=vocab_size,
-            ffn_hidden_size=_get(settings, "ffn_hidden_size", 4 * fields["hidden_size"]),
-            tie_embeddings=not settings.get("untie_embeddings_and_output_weights"),
-            activation=settings["activation"],
-            qkv_bias=bool(fields["proj_bias"] or settings.get("add_qkv_bias")),
-            sliding_window=_windows(settings),
-            positions={"yarn": "rope", "learned_absolute": "learned"}.get(positions, positions),
-            rope_scaling=_yarn(settings) if positions == "yarn" else _rope_scaling(settings, positions),
-            first_layers_in_bf16=in_bf16 * _get(settings, "num_layers_at_start_in_bf16", 1),
-            last_layers_in_bf16=in_bf16 * _get(settings, "num_layers_at_end_in_bf16", 1),
-            fp8_head=bool(settings.get("fp8_output_proj")),
-        )
+        fields |= {
+            "num_gqa_groups": fields["num_gqa_groups"] or fields["num_attention_heads"],
+            "vocab_size": vocab_size,
+            "ffn_hidden_size": _get(settings, "ffn_hidden_size", 4 * fields["hidden_size"]),
+            "tie_embeddings": not settings.get("untie_embeddings_and_output_weights"),
+            "activation": settings["activation"],
+            "qkv_bias": bool(fields["proj_bias"] or settings.get("add_qkv_bias")),
+            "sliding_window": _windows(settings),
+            "positions": {"yarn": "rope", "learned_absolute": "learned"}.get(positions, positions),
+            "rope_scaling": _yarn(settings) if positions == "yarn" else _rope_scaling(settings, positions),
+            "first_layers_in_bf16": in_bf16 * _get(settings, "num_layers_at_start_in_bf16", 1),
+            "last_layers_in_bf16": in_bf16 * _get(settings, "num_layers_at_end_in_bf16", 1),
+            "fp8_head": bool(settings.get("fp8_output_proj")),
+            "report_balancing_loss": not (has_experts or fields["prediction_layers"]),
+        }
+        if has_experts:
+            fields |= _experts(settings)
+            fields |= _groups(settings, fields)
+        if settings.get("multi_latent_attention"):
+            fields |= latents.fields_of(settings, fields["layernorm_epsilon"])
+        return LanguageModelConfig(**fields)
     except CheckpointError:
         raise
     except (TypeError, ValueError, NotImplementedError) as error:
@@ -254,8 +276,22 @@ def _experts(settings: Settings) -> dict[str, Saved]:
         "dense_layers": tuple(i for i, is_sparse in enumerate(sparse) if not is_sparse),
         "balancing_loss_weight": weight,
         "balancing_scope": _BALANCING[kind],
-        "report_balancing_loss": False,
     }
+
+
+def _groups(settings: Settings, fields: Settings) -> dict[str, int]:
+    groups = _get(settings, "moe_router_num_groups", 1)
+    top_groups = settings.get("moe_router_group_topk") or groups
+    if top_groups == groups:
+        return {}
+    _refuse(settings, [] if _rates_groups_alike({**fields, "top_groups": top_groups}) else ["moe_router_group_topk"])
+    return {"expert_groups": groups, "top_groups": top_groups}
+
+
+def _rates_groups_alike(fields: Settings) -> bool:
+    """Our router sums a group's two best scores. Megatron's sums `top_k // top_groups`, and may take logits."""
+    takes_logits = fields["router_score"] == "softmax" and fields["normalize_top_k"]
+    return fields["top_k"] // fields["top_groups"] == 2 and not takes_logits
 
 
 def recipe_of(settings: Settings, ignore: Collection[str]) -> Recipe | None:
@@ -296,6 +332,8 @@ def arguments_of(config: LanguageModelConfig, carried: Settings) -> dict[str, Sa
         "num_layers_at_end_in_bf16": config.last_layers_in_bf16,
         "fp8_output_proj": config.fp8_head,
         "num_experts": config.num_experts or None,
+        "mtp_num_layers": config.prediction_layers or None,
+        "multi_latent_attention": False,
     }
     if scaling and kind == "llama3":
         args["rope_scaling_factor"] = scaling.factor
@@ -313,6 +351,7 @@ def arguments_of(config: LanguageModelConfig, carried: Settings) -> dict[str, Sa
         }
     if config.num_experts:
         balancing = "seq_aux_loss" if config.balancing_scope == "sequence" else "aux_loss"
+        is_limited = config.top_groups < config.expert_groups and _rates_groups_alike(vars(config))
         sparse = [int(i not in config.dense_layers) for i in range(config.num_layers)]
         args |= {
             "moe_router_pre_softmax": config.router_score == "softmax" and not config.normalize_top_k,
@@ -320,7 +359,13 @@ def arguments_of(config: LanguageModelConfig, carried: Settings) -> dict[str, Sa
             "moe_layer_freq": sparse if config.dense_layers else carried.get("moe_layer_freq", 1),
             "moe_router_load_balancing_type": balancing,
             "moe_aux_loss_coeff": config.balancing_loss_weight,
+            "moe_router_enable_expert_bias": config.expert_bias and config.router_score == "sigmoid",
+            "moe_z_loss_coeff": config.router_z_loss_weight or None,
+            "moe_router_num_groups": config.expert_groups if is_limited else None,
+            "moe_router_group_topk": config.top_groups if is_limited else None,
         }
+    if config.latents is not None:
+        args |= latents.arguments_of(config, config.latents)
     args |= {"norm_epsilon": config.layernorm_epsilon, "apply_layernorm_1p": config.zero_centered_gamma}
     _check_expressed(config, _config(run_settings(args, {})[0], config.vocab_size))
     return args
@@ -335,12 +380,12 @@ def _check_expressed(config: LanguageModelConfig, back: LanguageModelConfig) -> 
             *("activation", "qkv_bias", "proj_bias", "mlp_bias", "windows", "post_norms", "embedding_scale"),
             *("attention_softcap", "logit_softcap", "sliding_rotary_base"),
             *("pre_norms", "qk_norm_across_heads", "residual_scale", "logit_scale", "layers_without_rope"),
-            *("latents", "attention_sinks"),
+            *("latents", "attention_sinks", "rotary_interleaved"),
         )
-        routing = (
-            ("normalize_top_k", "expert_bias", "expert_groups", "shared_ffn_hidden_size") if of.num_experts else ()
-        )
-        return {name: getattr(of, name) for name in (*names, *routing)} | {"rope_scaling": scaling}
+        routing = ("normalize_top_k", "expert_bias") if of.num_experts else ()
+        groups = {"expert_groups": of.expert_groups if of.num_experts and of.top_groups < of.expert_groups else 1}
+        rounded = {"rope_scaling": scaling, "softmax_scale": round(of.score_scale, 9)}
+        return {name: getattr(of, name) for name in (*names, *routing)} | groups | rounded
 
     ours, theirs = forward_pass(config), forward_pass(back)
     if lost := [f"{name}={value}" for name, value in ours.items() if value != theirs[name]]:

@@ -10,12 +10,16 @@ from jax_te.nnx.models.config import LanguageModelConfig, layer_kind
 from torch_shim.errors import CheckpointError
 from torch_shim.formats.megatron_ranks import Rank, group_sizes
 from torch_shim.formats.tensors import Shape
-from torch_shim.models.megatron.names import EMBEDDING, OUTPUT_LAYER, parameter_names
+from torch_shim.models.megatron.names import EMBEDDING, EXPERT_BIAS, OUTPUT_LAYER, parameter_names
 from torch_shim.models.megatron.settings import Settings
 
-_SPLIT_BY_OUTPUT = re.compile(r"(linear_qkv|linear_fc1|word_embeddings|output_layer)\.(weight|bias)$")
+_SPLIT_BY_OUTPUT = re.compile(
+    r"(linear_qkv|linear_q_proj|_up_proj|linear_fc1|eh_proj|word_embeddings|output_layer)\.(weight|bias)$"
+)
 _SPLIT_BY_INPUT = re.compile(r"(linear_proj|linear_fc2)\.weight$")
-_TE_WEIGHT = re.compile(r"layers\.(\d+)\..*linear_\w+\.weight$")
+# Without Transformer Engine, the norm of `linear_qkv` is a module of its own, which comes before attention.
+_BEFORE_ATTENTION = re.compile(r"\.(enorm|hnorm|eh_proj)\.|linear_qkv\.layer_norm_")
+_TE_WEIGHT = re.compile(r"layers\.(\d+)\..*(?:linear_\w+|eh_proj)\.weight$")
 
 
 class Shard(NamedTuple):
@@ -51,7 +55,7 @@ class Sharding:
         self.shapes = shapes
         self.sizes = group_sizes(settings)
         self.expert_cuts = settings.get("expert_tensor_parallel_size") or self.sizes.tensor
-        self.keys = [key for key in parameter_names(config) if key in shapes]
+        self.keys = [key for key in parameter_names(config) if key in shapes and not key.endswith(EXPERT_BIAS)]
 
     def rank(self, index: int, of_experts: bool) -> Rank:
         """The rank that has this number in its model-parallel group."""
@@ -66,9 +70,11 @@ class Sharding:
         for position in range(rank.stage, len(counts), self.sizes.stage):
             layers = range(starts[position], starts[position + 1])
             shards = self._under("embedding.", rank) if position == 0 else []
-            shards += [shard for layer in layers for shard in self._layer(layer, rank)]
+            shards += [shard for layer in layers for shard in self._layer(f"decoder.layers.{layer}.", rank)]
             if layers and layers.stop == self.config.num_layers:
                 shards += self._under("decoder.final_layernorm.", rank)
+                for depth in range(self.config.prediction_layers):
+                    shards += self._layer(f"mtp.layers.{depth}.", rank)
             if position == len(counts) - 1 and not (self.config.tie_embeddings and position == 0):
                 shards.append(self._shard(EMBEDDING if self.config.tie_embeddings else OUTPUT_LAYER, rank))
             chunks.append(shards)
@@ -77,18 +83,20 @@ class Sharding:
     def _under(self, prefix: str, rank: Rank) -> list[Shard]:
         return [self._shard(key, rank) for key in self.keys if key.startswith(prefix)]
 
-    def _layer(self, layer: int, rank: Rank) -> Iterator[Shard]:
-        keys = [key for key in self.keys if key.startswith(f"decoder.layers.{layer}.")]
+    def _layer(self, prefix: str, rank: Rank) -> Iterator[Shard]:
+        keys = [key for key in self.keys if key.startswith(prefix)]
         is_local = self.settings.get("transformer_impl") == "local" or self.settings.get("spec") == ["local"]
         if is_local:
-            keys.sort(key=lambda key: "linear_qkv.layer_norm_" not in key)  # a module of its own, before attention
-        yield from (self._shard(key, rank) for key in keys if ".experts." not in key)
+            keys.sort(key=lambda key: not _BEFORE_ATTENTION.search(key))
         stacked = [key for key in keys if ".experts." in key]
+        first = keys.index(stacked[0]) if stacked else len(keys)
+        yield from (self._shard(key, rank) for key in keys[:first])
         count = self.config.num_experts // self.sizes.expert
         # Grouped experts share a module for each of the two products. Otherwise each expert is a module.
         products = ("linear_fc1", "linear_fc2") if self.settings.get("moe_grouped_gemm") and not is_local else ("",)
         for product, expert in itertools.product(products, range(rank.expert * count, (rank.expert + 1) * count)):
             yield from (self._shard(key, rank, expert) for key in stacked if product in key)
+        yield from (self._shard(key, rank) for key in keys[first + len(stacked) :])
 
     def _shard(self, key: str, rank: Rank, expert: int | None = None) -> Shard:
         leading = () if expert is None else (expert,)
@@ -102,12 +110,13 @@ class Sharding:
             starts = [(half * cuts + rank.tensor % cuts) * sizes[axis] for half in range(halves)]
             offsets = [[start * (i == axis) for i in range(len(sizes))] for start in starts]
         layer = _TE_WEIGHT.search(key) if self.settings.get("fp8_param_gather") else None
+        first_layer = self.config.num_layers if key.startswith("mtp.") else 0
         return Shard(
             key,
             tuple((*leading, *each) for each in offsets),
             (*(1 for _ in leading), *sizes),
             is_expert=bool(leading),
-            is_fp8=layer is not None and layer_kind(self.config, int(layer[1])).in_fp8,
+            is_fp8=layer is not None and layer_kind(self.config, first_layer + int(layer[1])).in_fp8,
         )
 
 

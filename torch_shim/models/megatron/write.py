@@ -22,17 +22,19 @@ from torch_shim.formats.pickles import Global, Reduce
 from torch_shim.formats.tensors import Shape, Tensor, stack
 from torch_shim.models import assembly, fp8_weights
 from torch_shim.models.megatron.flags import flags_for
-from torch_shim.models.megatron.names import modules, to_megatron
+from torch_shim.models.megatron.names import modules, product_of, to_megatron
 from torch_shim.models.megatron.read import MegatronOrigin
+from torch_shim.models.megatron.resumption import Resumption, resumption_of
 from torch_shim.models.megatron.settings import arguments_of
-from torch_shim.models.source import ModelSource
+from torch_shim.models.source import ModelSource, OptimizerSource
 from torch_shim.te import extra_state, recipes, trainers
 from torch_shim.te.extra_state import ExtraState
 
 _RELEASE = "release"  # from which Megatron-LM takes the model, and expects no optimizer or random state
+_COMMON_FILE = re.compile(rf"({_RELEASE}|iter_\d+)/common\.pt")
 _BACKENDS = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
 _LAYER = re.compile(r"(?<=^decoder\.layers\.)(\d+)\.")
-_WITHOUT_STATE = ("embeddings.", "layer_norm_", "router.", "output_layer.")
+_WITHOUT_STATE = ("embeddings.", "layer_norm_", "router.", "gate_", "output_layer.")
 
 
 class _Place(NamedTuple):
@@ -43,23 +45,31 @@ class _Place(NamedTuple):
     counts: Shape
 
 
-def write_run(source: ModelSource, path: Path, overwrite: bool = False) -> None:
+def write_run(source: ModelSource, path: Path, overwrite: bool = False, adam: OptimizerSource | None = None) -> None:
     """Every process calls this. The first one writes, and prints the flags to start Megatron with."""
     args = _arguments(source)
+    resumption = Resumption({}, {}, {})
+    if adam is not None:
+        training = json.loads(source.origin.training) if isinstance(source.origin, MegatronOrigin) else {}
+        resumption = resumption_of(adam, source.config, args, training)
+    args |= resumption.args
     weights = source.weights
     if source.origin is not None:
         weights = fp8_weights.in_stored_types(weights, source.origin.dtypes)
     weights = to_megatron(weights, source.config)
     tensors = _tensors(weights, source.config, args)
+    for start, named in resumption.tensors.items():
+        tensors |= {start + key: cut for key, cut in _tensors(named, source.config, args).items()}
     states = dict(_extra_states(weights, source.states, source.config, args))
     if jax.process_index() == 0:
         output.clear_abandoned(path)
-    output.replaced_files(path, overwrite, _earlier_release)  # on every process, so that all of them raise
+    output.replaced_files(path, overwrite, _earlier_save)  # on every process, so that all of them raise
     assembly.wait_for_all()
     if jax.process_index() == 0:
-        with output.new_folder(path, overwrite, _earlier_release) as staged:
-            _write_release(tensors, states, args, staged)
+        with output.new_folder(path, overwrite, _earlier_save) as staged:
+            _write_iteration(tensors, states, args, resumption.common, staged)
         flags = shlex.join(["--load", str(path), *flags_for(args, source.dtype)])
+        flags += "" if adam is None else " --use-distributed-optimizer"
         print(f"Start Megatron-LM with these flags, and with those of your tokenizer, data and training:\n{flags}")
     else:  # the others only take part in gathering the weights
         for cut in tensors.values():
@@ -68,18 +78,23 @@ def write_run(source: ModelSource, path: Path, overwrite: bool = False) -> None:
     assembly.wait_for_all()
 
 
-def _write_release(tensors: Mapping[str, Cut], states: Mapping[str, object], args: Args, run: Path) -> None:
+def _write_iteration(
+    tensors: Mapping[str, Cut], states: Mapping[str, object], args: Args, of_training: Args, run: Path
+) -> None:
+    """Without the state `of_training`, it is a release."""
     common = {
         "args": Reduce(Global("argparse.Namespace"), state=dict(args), new=True),
         "checkpoint_version": 3.0,
         "iteration": 0,
+        **of_training,
     }
-    folder = run / _RELEASE
-    folder.mkdir(parents=True)
+    run.mkdir(parents=True, exist_ok=True)
+    (run / megatron.TRACKER).write_text(str(common["iteration"]) if of_training else _RELEASE)
+    folder = megatron.latest_iteration(run)
+    folder.mkdir()
     distributed_writer.write(tensors, {**states, megatron.COMMON_STATE: [common]}, folder)
     torch_save.write(common, folder / "common.pt")  # where older releases look for it
     (folder / "metadata.json").write_text(json.dumps(_BACKENDS))
-    (run / megatron.TRACKER).write_text(_RELEASE)
 
 
 def _arguments(source: ModelSource) -> dict[str, Saved]:
@@ -88,7 +103,7 @@ def _arguments(source: ModelSource) -> dict[str, Saved]:
     carried = {}
     if isinstance(source.origin, MegatronOrigin):
         carried = json.loads(source.origin.arguments)
-    elif config.softmax_scale is not None and not math.isclose(config.softmax_scale, config.head_size**-0.5):
+    elif config.latents is None and not math.isclose(config.score_scale, config.head_size**-0.5):
         raise CheckpointError(f"Megatron-LM has no flag for a model with softmax_scale={config.softmax_scale}.")
     defaults = {
         "tensor_model_parallel_size": 1,
@@ -107,15 +122,15 @@ def _arguments(source: ModelSource) -> dict[str, Saved]:
     return args | trainers.to_megatron(source.recipe)
 
 
-def _earlier_release(folder: Path, present: set[str]) -> set[str]:
+def _earlier_save(folder: Path, present: set[str]) -> set[str]:
     """All the files in the folder, if `write_run` made them."""
     names = (distributed_writer.DATA, distributed.METADATA, "common.pt", "metadata.json")
-    written = {megatron.TRACKER, *(f"{_RELEASE}/{name}" for name in names)}
-    common = f"{_RELEASE}/common.pt"
+    common = min((name for name in present if _COMMON_FILE.fullmatch(name)), default="")
+    written = {megatron.TRACKER, *(common.replace("common.pt", name) for name in names)}
     if common not in present or not torch_save.is_from_our_writer(folder / common):
         written = set()
     links = {name for name in present if (folder / name).is_symlink()}
-    output.refuse_foreign(folder, (present - written) | links, "a release from save_model")
+    output.refuse_foreign(folder, (present - written) | links, "a run from save_model")
     return present
 
 
@@ -155,9 +170,9 @@ def _extra_states(
             continue
         places = _places(start + EXTRA_STATE, config, args)
         blobs = [ExtraState()] * len(places)
-        if module in states:
+        if product_of(module) in states:
             per_module = len(places) // args["expert_model_parallel_size"] if args["moe_grouped_gemm"] else 1
-            blobs = _blobs(states[module], max(per_module, 1))
+            blobs = _blobs(states[product_of(module)], max(per_module, 1))
         for place, blob in zip(places, blobs, strict=True):
             position = ".".join(map(str, place.position or (0,)))
             counts = ".".join(map(str, place.counts or (1,)))

@@ -1,5 +1,7 @@
 """RoPE's settings in a config.json."""
 
+import math
+
 from jax_te.nnx.models.config import LanguageModelConfig
 from jax_te.nnx.models.rope_scaling import RopeScaling, yarn_growth
 from torch_shim.models.families.common import windows
@@ -107,6 +109,13 @@ def write_scaling(scaling: RopeScaling | None) -> Json | None:
     if not scaling.truncate:
         section["truncate"] = False
     return section
+
+
+def yarn_shares(config: LanguageModelConfig, scaling: RopeScaling) -> tuple[float, float]:
+    """DeepSeek's `mscale` and `mscale_all_dim`. The second's factor on all channels is part of the scores' scale."""
+    growth = yarn_growth(scaling.factor)
+    of_all = math.sqrt(abs(config.score_scale) * math.sqrt(config.head_size))
+    return round((of_all * scaling.magnitude - 1) / growth, 12), round((of_all - 1) / growth, 12)
 
 
 def _longrope(section: Settings, factor: float, original: int) -> RopeScaling:
