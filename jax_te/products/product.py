@@ -30,6 +30,7 @@ from jax_te.scaling.state import GRAD_OUTPUT, INPUT, UNSEEN, WEIGHT, ScalingStat
 
 Weight = jax.Array | QuantizedTensor
 Pass = Literal["fprop", "dgrad", "wgrad"]
+TensorCut = Literal["columns", "tokens"]
 _COLUMN = {"input": INPUT, "weight": WEIGHT, "grad_output": GRAD_OUTPUT}
 # The forms of its two operands that each multiplication takes: those of (x, weight), (dy, weight) and (x, dy).
 FORMS_OF: dict[Pass, tuple[Form, Form]] = {
@@ -74,6 +75,8 @@ class Product:
       adapter: From the product's input and result to that result with a low-rank term added.
       spec: The sharding of `weight`, where an annotation gives it.
       ends_a_block: Whether, under tensor parallelism, its input's features are cut, as those of attention's heads are.
+      tensor_cut: What tensor parallelism cuts of a product whose steps do not show it: its "columns", so that it begins
+        a block, or only its "tokens", so that it stays outside one.
     """
 
     weight: Weight
@@ -85,6 +88,7 @@ class Product:
     adapter: Callable[[jax.Array, jax.Array], jax.Array] | None = None
     spec: tuple[str | tuple[str, ...] | None, ...] = ()
     ends_a_block: bool = False
+    tensor_cut: TensorCut | None = None
 
 
 class ProductArrays(NamedTuple):

@@ -111,11 +111,14 @@ class LatentAttention(nnx.Module):
         )
         first_width = self.query_width + latents.key_value_rank + latents.rotary_channels
         self.layernorm_qkv = layer(hidden_size, first_width, eps, use_bias=use_bias)
+        self.layernorm_qkv._tensor_cut = "tokens"  # every head needs the whole latents
         self.q_up: LayerNormLinear | None = nnx.data(None)
         if latents.query_rank is not None:
             self.q_up = layer(latents.query_rank, heads * channels, latents.eps, use_bias=False)
+            self.q_up._tensor_cut = "columns"
         key_value_width = heads * (self.unturned_channels + latents.value_channels)
         self.kv_up = layer(latents.key_value_rank, key_value_width, latents.eps, use_bias=False)
+        self.kv_up._tensor_cut = "columns"
         self.proj = Linear(
             heads * latents.value_channels,
             hidden_size,

@@ -15,7 +15,7 @@ from jax_te.nnx.arguments import refuse
 from jax_te.nnx.initializers import drawn_in_float32
 from jax_te.nnx.scaling import Scaling, annotation_of
 from jax_te.products.dense import fused_dense
-from jax_te.products.product import Product
+from jax_te.products.product import Product, TensorCut
 from jax_te.recipes import DelayedScaling, Recipe
 
 DEFAULT_RECIPE = DelayedScaling()
@@ -57,6 +57,7 @@ class Linear(nnx.Module):
     """
 
     _ends_a_block = False
+    _tensor_cut: TensorCut | None = None
 
     def __init__(
         self,
@@ -97,6 +98,7 @@ class Linear(nnx.Module):
             adapter=adapter,
             spec=annotation_of(self.kernel)[-2:],  # without the axis of a stack
             ends_a_block=self._ends_a_block,
+            tensor_cut=self._tensor_cut,
         )
         if product.weight.ndim != 2:
             raise ValueError(f"This kernel, {product.weight.shape}, is a stack of layers; call it under scan or vmap.")

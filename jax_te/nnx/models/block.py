@@ -42,6 +42,7 @@ class Predictor(nnx.Module):
         self.join = Linear(
             2 * width, width, use_bias=False, kernel_init=init, recipe=recipe, rngs=rngs, **types._asdict()
         )
+        self.join._tensor_cut = "tokens"
         self.final_norm = norm_for(config, width, types)
 
     def __call__(self, x: jax.Array) -> jax.Array:

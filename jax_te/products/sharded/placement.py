@@ -164,6 +164,8 @@ def placement_for(
             return None
     if any(op.params and type(op.step) not in (Norm, AddBias, Dropout, Heads) for each in steps for op in each):
         return None
+    if all(product.tensor_cut == "tokens" for product in products):
+        layout = layout.without_tensor_parallelism()
     if not layout.tensor:
         return Placement(layout, x.shape[:-1], (Cut(),) * len(products))
     cuts = _cuts(steps, products, layout)
@@ -191,6 +193,8 @@ def _cuts(steps: Sequence[Steps], products: Sequence[Product], layout: Layout) -
     match [[op.step for op in each] for each in steps]:
         case [[], []] if products[0].ends_a_block:
             return (last,)
+        case [_, []] if products[0].tensor_cut == "columns":
+            return (first(products[0].weight.shape[1:]),)
         case [_, [Heads() as heads]] if heads.keys % layout.size(axes) == 0:
             return (first(heads.widths),)
         case [_, [activation], []] if parts := getattr(activation, "parts", 0):

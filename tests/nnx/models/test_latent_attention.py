@@ -1,6 +1,7 @@
-"""Latent attention beyond what transformers can show: FP8 and adapters in its cache, meshes, and its kernels."""
+"""Latent attention beyond what transformers can show: FP8 and adapters in its cache, and meshes."""
 
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,12 @@ from flax import nnx
 
 import jax_te as te
 import jax_te.nnx as tenn
-from tests.helpers import assert_close, exhaustive
+from jax_te.backend import devices
+from jax_te.products import dense
+from jax_te.products.sharded.placement import placement_for
+from tests.helpers import exhaustive
 from tests.nnx.models.tiny import TOKENS, tiny
+from tests.parallel import steps
 
 LATENTS = tenn.Latents(query_rank=8, key_value_rank=12, rotary_channels=4, value_channels=6)
 
@@ -37,11 +42,16 @@ def test_generate_keeps_only_the_latent_and_the_rotary_key():
 
 @exhaustive
 @pytest.mark.devices(8)
-def test_a_mesh_gives_the_same_gradients():
-    tokens = np.random.default_rng(0).integers(32, size=(2, 8))
-    settings = dict(latents=LATENTS, num_layers=1, num_attention_heads=4, kv_channels=8)
-    step = jax.value_and_grad(lambda model: model.loss(tokens))
-    expected = jax.jit(step)(tiny(**settings))
-    with jax.set_mesh(jax.make_mesh((2, 2, 2), ("data", "context", "model"))):
-        found = jax.device_get(jax.jit(step)(tiny(**settings)))
-    assert_close(found, expected, 1e-5)
+def test_a_mesh_gives_the_same_step_in_fp8_with_every_product_on_each_device():
+    settings = dict(latents=LATENTS, num_experts=0)
+    expected = steps.run("experts", steps.DELAYED, **settings)
+    placements = []
+
+    def noted(*arguments):
+        placements.append(placement_for(*arguments))
+        return placements[-1]
+
+    with devices.assume_gpu((8, 0), count=8), mock.patch.object(dense, "placement_for", noted):
+        found = steps.run("experts", steps.DELAYED, steps.mesh_of(data=2, context=2, model=2), **settings)
+    steps.assert_same_step(found, expected)
+    assert placements and None not in placements
