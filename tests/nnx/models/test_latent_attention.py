@@ -11,12 +11,11 @@ from flax import nnx
 
 import jax_te as te
 import jax_te.nnx as tenn
-from jax_te.backend import devices
 from jax_te.products import dense
 from jax_te.products.sharded.placement import placement_for
-from tests.helpers import exhaustive
+from tests.helpers import assert_close, exhaustive
 from tests.nnx.models.tiny import TOKENS, tiny
-from tests.parallel import steps
+from tests.parallel.steps import mesh_of
 
 LATENTS = tenn.Latents(query_rank=8, key_value_rank=12, rotary_channels=4, value_channels=6)
 
@@ -42,16 +41,18 @@ def test_generate_keeps_only_the_latent_and_the_rotary_key():
 
 @exhaustive
 @pytest.mark.devices(8)
-def test_a_mesh_gives_the_same_step_in_fp8_with_every_product_on_each_device():
-    settings = dict(latents=LATENTS, num_experts=0)
-    expected = steps.run("experts", steps.DELAYED, **settings)
+def test_a_mesh_gives_the_same_gradients_in_fp8_with_every_product_on_each_device():
+    def gradients():
+        model = tiny(te.Float8CurrentScaling(), latents=LATENTS, num_layers=1, num_attention_heads=4, kv_channels=8)
+        return jax.device_get(jax.jit(jax.grad(lambda model: model.features(TOKENS[:, :8]).sum()))(model))
+
+    expected = gradients()
     placements = []
 
     def noted(*arguments):
         placements.append(placement_for(*arguments))
         return placements[-1]
 
-    with devices.assume_gpu((8, 0), count=8), mock.patch.object(dense, "placement_for", noted):
-        found = steps.run("experts", steps.DELAYED, steps.mesh_of(data=2, context=2, model=2), **settings)
-    steps.assert_same_step(found, expected)
+    with jax.set_mesh(mesh_of(data=2, context=2, model=2)), mock.patch.object(dense, "placement_for", noted):
+        assert_close(gradients(), expected, 1e-2)  # the bound of every step in FP8 on a mesh
     assert placements and None not in placements

@@ -70,8 +70,8 @@ def adamw_state_dict(
             "without optimizer=, and keep the run with tenn.save."
         )
     layout = _parameters(Spelling(family, fused_experts=True), model)
-    adam = adam_of(model, optimizer)
     complete_settings = _with_defaults(settings or {})
+    adam = adam_of(model, optimizer)
     group_settings = _group_settings(complete_settings, adam.step)
     mu, nu = (to_theirs(layout, moment) for moment in (adam.mu, adam.nu))
     groups: list[dict[str, object]] = []
