@@ -35,10 +35,12 @@ def muon(model: nnx.Module, learning_rate: optax.ScalarOrSchedule, **options: An
       An Optax transformation, for `nnx.Optimizer`.
 
     Example:
-      >>> import jax_te.nnx as tenn
+      >>> import jax, jax_te.nnx as tenn
       >>> from flax import nnx
       >>> model = tenn.LayerNormMLP(4, 8, activation="swiglu", rngs=nnx.Rngs(0))
       >>> optimizer = nnx.Optimizer(model, tenn.muon(model, 1e-3, consistent_rms=0.2), wrt=nnx.Param)
+      >>> [leaf.shape for leaf in jax.tree.leaves(optimizer) if leaf.ndim == 2]  # the momenta of gate, up and down
+      [(4, 8), (4, 8), (8, 4)]
     """
     if not isinstance(model, nnx.Module):
         raise TypeError(f"muon takes the model and then a learning rate; got a {type(model).__name__}.")
