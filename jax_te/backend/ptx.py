@@ -120,6 +120,20 @@ def divide(numerator: float, values: jax.Array, layout: Layout) -> jax.Array:
     return exact(values)
 
 
+def uniform(value: jax.Array) -> jax.Array:
+    """An integer that all threads share. Told so, the assembler keeps what follows from it in the warp's registers."""
+    result = plgpu.ShapeDtypeStruct((), value.dtype, layout=SCALAR)
+
+    @plgpu.inline_mgpu(arg_types=(SCALAR,), return_type=result)
+    def of_first_lane(_: object, own: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        number = own.registers.item()
+        text = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
+        shared = llvm.inline_asm(number.type, [number], text, "=r,r", has_side_effects=True)
+        return mgpu.FragmentedArray.splat(cast(ir.Value, shared), (), is_signed=True)
+
+    return of_first_lane(value)
+
+
 def finished(value: jax.Array) -> jax.Array:
     """Keep the assembler from starting later work before `value` is complete, where registers are too few for both."""
     value = jax.lax.optimization_barrier(value)
@@ -129,6 +143,11 @@ def finished(value: jax.Array) -> jax.Array:
 
 def keep_order() -> None:
     plgpu.inline_mgpu()(lambda _: _run("pmevent 0;"))()  # only signals profilers, but nothing is moved across it
+
+
+def cluster_barrier() -> None:
+    """Wait for all threads of the cluster. What they have written to global memory can then be read."""
+    plgpu.inline_mgpu()(lambda _: _run("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;"))()
 
 
 def column_sums(tile: jax.Array, scratch: Ref) -> jax.Array:
@@ -151,6 +170,33 @@ def warpgroup_max(values: jax.Array, scratch: Ref) -> jax.Array:
         return own.reduce("max", (0,), memory)
 
     return largest(values, scratch)
+
+
+def in_register_order(matrix: jax.Array) -> jax.Array:
+    """Outside a kernel: the 64 x 64 tiles of a float32 matrix, `[down, across, 4096]`, for `load_in_register_order`."""
+    rows, columns = matrix.shape
+    # Of each 16 rows and 8 columns, a thread holds two neighbouring columns of rows g and g + 8.
+    tiles = matrix.reshape(rows // 64, 4, 2, 8, columns // 64, 8, 4, 2)
+    down, warp, half, lane_row, across, eight, lane_column, pair = range(8)
+    tiles = tiles.transpose(down, across, eight, warp, lane_row, lane_column, half, pair)
+    return tiles.reshape(rows // 64, columns // 64, 4096)
+
+
+def load_in_register_order(ref: Ref) -> jax.Array:
+    """One such tile, in the layout of the tensor cores. From a plain matrix, a warp would read parts of cache lines."""
+    result = plgpu.ShapeDtypeStruct((64, 64), jnp.float32, layout=WGMMA)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=result)
+    def load(_: object, memory: ir.Value) -> mgpu.FragmentedArray:
+        fours = mgpu.FragmentedArray.load_strided(memory, vec_size=4).registers.flat
+        layout = WGMMA.to_mgpu()
+        pairs = np.empty(layout.registers_shape((64, 64)), object)
+        for index, four in enumerate(fours):
+            for half in range(2):
+                pairs.flat[2 * index + half] = utils.vector_slice(four, slice(2 * half, 2 * half + 2))
+        return mgpu.FragmentedArray(_registers=pairs, _layout=layout, _is_signed=None)
+
+    return load(ref)
 
 
 def partners(chunks: Sequence[jax.Array], dim: int, interleaved: bool) -> list[jax.Array]:

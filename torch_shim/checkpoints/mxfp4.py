@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import ml_dtypes
 import numpy as np
 
-from torch_shim.checkpoints.packed_fp4 import fp4_values
 from torch_shim.errors import CheckpointError
+from torch_shim.formats import fp4
 from torch_shim.formats.files import Saved
 from torch_shim.formats.tensors import DTYPES, FLOAT32, Box, Tensor
 
@@ -41,7 +41,7 @@ def _expanded(blocks: Tensor, scales: Tensor) -> Tensor:
         *rows, columns = box
         touched = (*rows, slice(columns.start // _BLOCK, -(-columns.stop // _BLOCK)))
         factors = scales.read_box(touched).view(ml_dtypes.float8_e8m0fnu).astype(FLOAT32)
-        values = fp4_values(blocks.read_box((*touched, slice(0, _BLOCK // 2)))).astype(FLOAT32) * factors[..., None]
+        values = fp4.values_of(blocks.read_box((*touched, slice(0, _BLOCK // 2)))).astype(FLOAT32) * factors[..., None]
         values = values.astype(_BFLOAT16).reshape(*factors.shape[:2], factors.shape[2] * _BLOCK)
         return values[..., columns.start % _BLOCK :][..., : columns.stop - columns.start]
 

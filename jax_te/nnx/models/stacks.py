@@ -1,12 +1,16 @@
 """A stack: consecutive layers that are alike, as one `DecoderBlock` whose arrays have a leading axis of layers."""
 
 import contextlib
+import functools
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jax_te.backend import devices
+from jax_te.backend.unstacking import unstack
 from jax_te.functional.routing import Load
 from jax_te.nnx.layers.cache import KeyValueCache
 from jax_te.nnx.models.block import DecoderBlock, Types
@@ -28,6 +32,14 @@ class _LayerResults(NamedTuple):
     changed_state: nnx.State
     cache: KeyValueCache | None
     load: Load | None
+
+
+class _How(NamedTuple):
+    """What, beside its block, decides a layer's trace."""
+
+    in_fp8: bool
+    remat: bool
+    is_loop: bool
 
 
 def make_stack(
@@ -53,23 +65,41 @@ def run_stack(
     remat: bool,
 ) -> tuple[jax.Array, KeyValueCache | None, Load | None]:
     """The output, the caches as they are afterwards, and the experts' load. The last two have an axis of layers."""
+    layers = _Layer(stack, caches)
+    count = len(jax.tree.leaves(stack)[0])
+    target = devices.target_of(x)
+    # A loop fills its stacks of residuals and gradients with zeros, and copies into them. On one GPU that is worth a
+    # longer compilation. On several, the loop also keeps XLA from gathering all layers' weights at once.
+    is_loop = count > 1 and (target.compute_capability is None or target.is_left_to_xla)
+    run = functools.partial(_run_layer, _How(in_fp8, remat, is_loop), angles, segment_ids)
+    x, results = jax.lax.scan(run, x, layers) if is_loop else _unrolled(run, x, layers)
+    nnx.update(stack, results.changed_state)
+    return x, results.cache, results.load
 
-    def run_layer(x: jax.Array, layer: _Layer) -> tuple[jax.Array, _LayerResults]:
+
+@functools.partial(jax.jit, static_argnums=0)  # so that all layers of a kind share one trace, in any stack
+def _run_layer(
+    how: _How, angles: jax.Array | None, segment_ids: jax.Array | None, x: jax.Array, layer: _Layer
+) -> tuple[jax.Array, _LayerResults]:
+    def run(x: jax.Array, layer: _Layer) -> tuple[jax.Array, _LayerResults]:
         block, cache = own_copy(layer)
-        with contextlib.nullcontext() if in_fp8 else autocast(enabled=False):  # it holds under any later recipe
+        with contextlib.nullcontext() if how.in_fp8 else autocast(enabled=False):  # it holds under any later recipe
             x, load = block(x, angles, segment_ids, cache)
         return x, _LayerResults(changed_state(block), cache, load)
 
-    layers = _Layer(stack, caches)
-    is_loop = len(jax.tree.leaves(stack)[0]) > 1
-    body = jax.checkpoint(run_layer, prevent_cse=not is_loop) if remat else run_layer
-    if is_loop:
-        x, results = jax.lax.scan(body, x, layers)
-    else:
-        x, results = body(x, jax.tree.map(lambda array: jnp.squeeze(array, 0), layers))
-        results = jax.tree.map(lambda array: array[None], results)
-    nnx.update(stack, results.changed_state)
-    return x, results.cache, results.load
+    return jax.checkpoint(run, prevent_cse=not how.is_loop)(x, layer) if how.remat else run(x, layer)
+
+
+def _unrolled(
+    run: Callable[[jax.Array, _Layer], tuple[jax.Array, _LayerResults]], x: jax.Array, layers: _Layer
+) -> tuple[jax.Array, _LayerResults]:
+    """`jax.lax.scan` without the loop."""
+    stacks, structure = jax.tree.flatten(layers)
+    results = []
+    for arrays in zip(*map(unstack, stacks), strict=True):
+        x, result = run(x, structure.unflatten(arrays))
+        results.append(result)
+    return x, jax.tree.map(lambda *of_layers: jnp.stack(of_layers), *results)
 
 
 def own_copy(modules: Tree) -> Tree:
