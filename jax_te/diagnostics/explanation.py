@@ -288,7 +288,9 @@ def _describe(instruction: hlo.Instruction, backend: str, labels: Labels) -> Pro
     role = {"product": labels.get("role"), "attention": "attention"}.get(labels.get("kind", "")) or "other"
     if backend == "Mosaic GPU":
         shape = _shape(labels)
-        operands = tuple(operand.dtype for operand in instruction.operands if operand.dtype.startswith("float8"))[:2]
+        types = [operand.dtype for operand in instruction.operands]
+        narrowest = min(np.dtype(dtype).itemsize for dtype in types)  # the rest are scales, addends and the like
+        operands = tuple(dtype for dtype in types if np.dtype(dtype).itemsize == narrowest)[:2]
     else:
         shape, operands = instruction.product_shape(), tuple(operand.dtype for operand in instruction.operands[:2])
     product = ProductInfo(role, shape, operands, backend, "operands" in labels, labels.get("reason", ""))

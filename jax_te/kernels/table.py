@@ -96,6 +96,7 @@ TABLE: dict[str, tuple[Implementation, ...]] = {
         _hopper("grouped_matmul.by_groups", hopper_limits.matmul_by_groups),
         *_block_scaled("matmul.by_groups"),
     ),
+    "matmul_in_place": (_hopper("matmul_in_place.add_product", hopper_limits.matmul_in_place),),
     "softmax": (_hopper("softmax.logsumexp_and_label", hopper_limits.softmax),),
     "softmax_gradient": (_hopper("softmax_gradient.with_gradient", hopper_limits.softmax_gradient),),
     "attention": (_hopper("attention.forward", hopper_limits.nothing),),

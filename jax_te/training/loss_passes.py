@@ -15,7 +15,7 @@ from jax_te.backend import devices, manual_axes
 from jax_te.backend.labels import label
 from jax_te.backend.layout import Axes, Layout
 from jax_te.functional.indices import is_within
-from jax_te.kernels import cast, softmax
+from jax_te.kernels import cast, matmul_in_place, softmax
 from jax_te.kernels.matmul import evaluate
 from jax_te.kernels.softmax_steps import LossRows, Softmax
 from jax_te.kernels.steps import Steps, run_in_float32
@@ -119,14 +119,19 @@ class Pass:
         request = dataclasses.replace(mode.request("grad_output", needs, dtype), column_sum=bias is not None)
         losses, gradient, seen_gradient = self._losses_and_gradient(logits, chunk, state, request)
         gradient = mode.flag_overflow(gradient, seen_x)
-        of_table = sums.of_table
-        if needs.wgrad:
-            of_table = evaluate(mode.multiply("wgrad", gradient, x, jnp.float32, addend=of_table))
+        of_table = self._added_wgrad(sums.of_table, gradient, x) if needs.wgrad else None
         of_bias = gradient.column_sum
         if of_bias is not None and sums.of_bias is not None:
             of_bias = sums.of_bias + of_bias
         of_x = evaluate(mode.multiply("dgrad", gradient, weight, dtype))
         return Sums(of_table, of_bias), (PerToken(losses, of_x), Seen(seen_x, seen_gradient))
+
+    def _added_wgrad(self, total: jax.Array | None, gradient: Operand, x: Operand) -> jax.Array:
+        if total is None or self.mode.in_fp8("wgrad"):
+            return evaluate(self.mode.multiply("wgrad", gradient, x, jnp.float32, addend=total))
+        assert gradient.plain is not None and x.plain is not None
+        with label(kind="product", role="wgrad", shape="x".join(map(str, (*total.shape, len(x.plain))))):
+            return matmul_in_place.add_product(total, gradient.plain, x.plain, self.mode.precision)
 
     def _quantized(
         self, role: Role, steps: Steps, values: jax.Array, state: ScalingState, request: Request

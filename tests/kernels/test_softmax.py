@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import jax_te as te
-from jax_te.kernels import softmax
+from jax_te.kernels import matmul_in_place, softmax
 from tests.helpers import assert_close
 from tests.kernels.test_kernel_suite import reference
-from tests.kernels.test_kernels import normal, run_kernel
+from tests.kernels.test_kernels import lowered_for_cuda, normal, run_kernel
 from tests.training.test_loss import data, plain
 
 
@@ -49,6 +49,28 @@ def test_the_gradient_in_one_pass(width, softcap, z_loss, tempered):
     *expected_numbers, expected = reference(lambda given: run(*given), (logits, rows))
     np.testing.assert_allclose(numbers, expected_numbers, rtol=1e-5, atol=1e-4)
     np.testing.assert_allclose(np.float32(gradient), np.float32(expected), rtol=2**-7, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "rows", "columns", "dtype"), [(512, 16384, 1024, "bfloat16"), (200, 30016, 576, "float16")]
+)
+def test_a_product_is_added_in_place(tokens, rows, columns, dtype):
+    total = normal(0, (rows, columns), np.float32)
+    a, b = normal(1, (tokens, rows), jnp.dtype(dtype)), normal(2, (tokens, columns), jnp.dtype(dtype))
+    ours = run_kernel(functools.partial(matmul_in_place.add_product, precision=None), total, a, b)
+    np.testing.assert_allclose(ours, total + np.float32(a).T @ np.float32(b), atol=1e-3)
+
+
+def test_a_wide_head_in_16_bits():
+    arrays, labels = data((2, 256), 512, 32768)
+    arrays = {"x": jnp.bfloat16(arrays["x"]), "kernel": arrays["kernel"] / 4}
+    step = jax.value_and_grad(lambda arrays: te.linear_cross_entropy(**arrays, labels=labels, chunks=2))
+    text = lowered_for_cuda(step, arrays)
+    assert text.count("custom_call @mosaic_gpu") == 2  # the softmax's gradient, and the product that adds
+    assert_close(run_kernel(step, arrays), reference(step, arrays), 1e-2)
+    (ours,) = (product for product in te.explain(step, arrays).products if product.backend == "Mosaic GPU")
+    assert (ours.role, ours.shape, ours.operands) == ("wgrad", (32768, 512, 256), ("bfloat16", "bfloat16"))
+    assert not ours.is_fp8 and not ours.wants_fp8
 
 
 def test_logsumexp_interpreted(interpreted):

@@ -28,6 +28,7 @@ class Pipeline:
     steps: Index
     first: Index
     block_scales: BlockScales | None
+    down_columns: bool  # whether the sums run down the columns of the operands
 
     def stage(self, step: Index) -> jax.Array:
         return mosaic.divide(self.first + step, self.stages)[1]
@@ -47,9 +48,13 @@ class Pipeline:
 
     def multiply(self, accumulator: Ref, stage: jax.Array, row: jax.Array) -> None:
         """Start adding the stage's product for the rows from `row`."""
-        a = tma.for_threads(self.smem["a"]).at[stage, pl.ds(row, accumulator.shape[0])]
+        a = tma.for_threads(self.smem["a"]).at[stage]
         b = tma.for_threads(self.smem["b"]).at[stage]
-        plgpu.wgmma(accumulator, a, b.transpose((1, 0)))
+        rows = pl.ds(row, accumulator.shape[0])
+        if self.down_columns:
+            plgpu.wgmma(accumulator, a.at[:, rows].transpose((1, 0)), b)
+        else:
+            plgpu.wgmma(accumulator, a.at[rows], b.transpose((1, 0)))
 
     def scales(self, operand: str, step: jax.Array) -> Ref:
         """The buffer for a step's block scales of "a" or "b"."""

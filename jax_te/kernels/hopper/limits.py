@@ -23,6 +23,7 @@ SOFTMAX_PIECE = 1024  # the logits that a warpgroup loads at once
 SOFTMAX_CLUSTER = 8  # the blocks that share a row of them
 _MOST_SOFTMAX_PIECES = 40  # of one block, which loads them all at once
 _MOST_SOFTMAX_ROWS = 65535  # a limit of the grid
+_SMALLEST_IN_PLACE = 1 << 24  # values; that is four tiles for each multiprocessor
 _NO_FOUR_BITS = "Hopper has no unit for NVFP4, so this is exact emulation"
 
 
@@ -208,3 +209,11 @@ def softmax_gradient(logits: jax.Array, rows: LossRows, softmax: Softmax, z_loss
     if not (narrowest <= width <= narrowest * _MOST_SOFTMAX_PIECES and 0 < count <= _MOST_SOFTMAX_ROWS):
         return "no kernel for the softmax's gradient at this size"
     return None
+
+
+def matmul_in_place(total: jax.Array, a: jax.Array, b: jax.Array, precision: object) -> str | None:
+    if a.dtype.itemsize != 2 or a.dtype != b.dtype or total.dtype != jnp.float32:
+        return "the kernel adds products of 16-bit matrices to float32"
+    if not len(a) or len(a) % 8 or any(size % _TILE or size == _TILE for size in total.shape):
+        return f"the kernel takes tokens in eights, and widths that are multiples of {_TILE} from {2 * _TILE} on"
+    return "for so small a total, one more pass costs less" if total.size < _SMALLEST_IN_PLACE else None

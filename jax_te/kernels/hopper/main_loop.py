@@ -1,4 +1,4 @@
-"""The main loop that all Hopper FP8 products share. Each product brings its own epilogue.
+"""The main loop that all Hopper products share. Each product brings its own epilogue.
 
 The kernel is persistent: each multiprocessor works through output tiles. A producer warpgroup fills the stages of a
 pipeline in shared memory by TMA, and two consumer warpgroups multiply. A cluster of two multiprocessors takes
@@ -38,6 +38,7 @@ class Epilogue:
       amax: Whether `run` returns a magnitude for each thread. Their maxima are then a further output, "amax".
       is_light: Whether it leaves registers for a second loop, which takes one block of rows at the matrix's edge.
       is_wanted: Takes the inputs. Where it gives False, the kernel takes no tile.
+      in_place: Further outputs, which start with these values.
     """
 
     run: Callable[[Tile, Refs, Refs, Refs], jax.Array | None]
@@ -49,6 +50,7 @@ class Epilogue:
     amax: bool = False
     is_light: bool = False
     is_wanted: Callable[[Refs], jax.Array] | None = None
+    in_place: Arrays | None = None
 
 
 def fp8_product(
@@ -60,17 +62,24 @@ def fp8_product(
     tiling: Tiling,
     block_scales: BlockScales | None = None,
     scheduler: TileScheduler | None = None,
+    down_columns: bool = False,
 ) -> Arrays:
     """Run the `epilogue` on every tile of `a @ b.T`, and return its outputs.
 
-    With `block_scales`, each step's sum is scaled before it joins the total.
+    With `block_scales`, each step's sum is scaled before it joins the total. With `down_columns` the operands have 16
+    bits, which the tensor cores can transpose, and the product is `a.T @ b`.
     """
-    loop = _MainLoop(a.shape, b.shape, epilogue, split, tiling, block_scales, scheduler)
+    a_shape, b_shape = (x.shape[::-1] if down_columns else x.shape for x in (a, b))
+    loop = _MainLoop(a_shape, b_shape, epilogue, split, tiling, block_scales, scheduler, down_columns)
     inputs = {"a": a, "b": b} | epilogue.inputs
     outputs = dict(epilogue.outputs)
     scratch = loop.barriers() | dict(epilogue.scratch)
-    scratch["a"] = tma.buffer_for(a.shape, (loop.stages, tiling.rows, TILE_K), a.dtype)
-    scratch["b"] = tma.buffer_for(b.shape, (loop.stages, tiling.columns, TILE_K), b.dtype)
+    for name, size in (("a", tiling.rows), ("b", tiling.columns)):
+        operand = inputs[name]
+        if down_columns:
+            scratch[name] = mosaic.shared_tile((loop.stages, loop.depth, size), operand.dtype)
+        else:
+            scratch[name] = tma.buffer_for(operand.shape, (loop.stages, size, loop.depth), operand.dtype)
     if block_scales:
         inputs |= {"a_scales": block_scales.a, "b_scales": block_scales.b}
         scratch["a_scales"] = plgpu.SMEM((SCALE_LAPS * loop.stages, tiling.rows), jnp.float32)
@@ -86,6 +95,7 @@ def fp8_product(
         blocks=loop.workers,
         warpgroups=CONSUMERS + 1,
         cluster=tiling.cluster_size,
+        in_place=epilogue.in_place,
     )
     return kernel(inputs)
 
@@ -102,7 +112,10 @@ class _MainLoop:
         tiling: Tiling,
         block_scales: BlockScales | None,
         scheduler: TileScheduler | None,
+        down_columns: bool,
     ) -> None:
+        self.down_columns = down_columns
+        self.depth = TILE_K // 2 if down_columns else TILE_K  # of a step, which has as many bytes either way
         self.epilogue = epilogue
         self.tiling = tiling
         self.block_scales = block_scales
@@ -115,7 +128,7 @@ class _MainLoop:
         self.may_idle = scheduler is None and 0 < last_rows <= self.own_rows
         has_second_loop = epilogue.is_light and split and not block_scales
         self.has_short_edge = self.may_idle and has_second_loop and last_rows <= WGMMA_M < self.own_rows
-        steps = pl.cdiv(a_shape[1], TILE_K)
+        steps = pl.cdiv(a_shape[1], self.depth)
         self.scheduler = scheduler or TileScheduler(self.rows, b_shape[0], steps, tiling, epilogue.parts)
         self.workers = min(devices.multiprocessors() // tiling.cluster_size, self.scheduler.most_tiles)
         row_bytes = TILE_K + (SCALE_LAPS * 4 if block_scales else 0)
@@ -176,7 +189,8 @@ class _MainLoop:
             index = turn * self.workers + jnp.where(turn < turns.whole, turns.worker, turns.mirrored)
             work_tile = self.scheduler.work_tile(ins, index)
             first = turn * work_tile.steps if steps_done is None else steps_done
-            carried = do(work_tile, Pipeline(smem, self.stages, work_tile.steps, first, self.block_scales), carried)
+            pipeline = Pipeline(smem, self.stages, work_tile.steps, first, self.block_scales, self.down_columns)
+            carried = do(work_tile, pipeline, carried)
             return None if steps_done is None else steps_done + work_tile.steps, carried
 
         start = jnp.int32(0) if self.scheduler.steps_vary else None
@@ -193,8 +207,13 @@ class _MainLoop:
 
             def load(name: str, start: jax.Array, size: int, offset: int) -> None:
                 leading, depth = work_tile.locate(name, step)
-                source = ins[name].at[*leading, pl.ds(start, size), pl.ds(depth * TILE_K, TILE_K)]
-                target = tma.for_copies(smem[name]).at[stage, pl.ds(offset, size)]
+                terms = pl.ds(depth * self.depth, self.depth)
+                if self.down_columns:
+                    source = ins[name].at[terms, pl.ds(start, size)]
+                    target = smem[name].at[stage]
+                else:
+                    source = ins[name].at[*leading, pl.ds(start, size), terms]
+                    target = tma.for_copies(smem[name]).at[stage, pl.ds(offset, size)]
                 together = "cluster" if self.tiling.multicast == name else None
                 plgpu.copy_gmem_to_smem(source, target, pipeline.full(stage), collective_axes=together)
                 if self.block_scales:
