@@ -6,7 +6,7 @@ from urllib.parse import quote_plus, unquote_plus
 
 import jax
 
-_LABEL = re.compile(r"jax_te<([^>]*)>")
+_LABEL = re.compile(r"jax_te<([^>]+)>")
 
 
 def label(**fields: object) -> Any:

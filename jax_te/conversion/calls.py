@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import operator
 import sys
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -29,12 +30,14 @@ class TracedCall:
       inputs: The arrays that it takes.
       origins: What each of them is.
       finish: From the program's results to the call's. It also updates the NNX objects among the arguments.
+      changes_containers: Whether the call wrote into a list or a dict among its arguments, of which it had a copy.
     """
 
     program: Program
     inputs: Sequence[jax.Array]
     origins: Sequence[Origin]
     finish: Callable[[Sequence[jax.Array]], Any]
+    changes_containers: bool
 
     @property
     def weights(self) -> dict[str, jax.Array]:
@@ -76,7 +79,7 @@ def trace(
     inputs = [call.leaves[index].value for index in origins]
     with contextlib.nullcontext() if for_coverage else loss_calls.marking():
         program = jax.make_jaxpr(run)(*inputs)
-    return TracedCall(program, inputs, list(origins.values()), call.finish)
+    return TracedCall(program, inputs, list(origins.values()), call.finish, call.changes_containers)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,8 +116,11 @@ class _Call:
         values = [tracers.get(index, leaf.value) for index, leaf in enumerate(self.leaves)]
         outer, held = values[: self._outer_count], values[self._outer_count :]
         copies = self._objects.copies(held) if self._objects else {}
-        args, kwargs = jax.tree.unflatten(self._structure, [copies.get(i, value) for i, value in enumerate(outer)])
+        given = [copies.get(index, value) for index, value in enumerate(outer)]
+        args, kwargs = jax.tree.unflatten(self._structure, given)
         result = self._fn(*args, **kwargs)
+        after, structure = jax.tree.flatten((args, kwargs), is_leaf=_is_object)
+        self.changes_containers = structure != self._structure or any(map(operator.is_not, after, given))
         changes = self._objects.changes() if self._objects else None
         leaves, self._result_structure = jax.tree.flatten((result, changes))
         self._results = [_TRACED if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves]
@@ -129,6 +135,12 @@ class _Call:
         if self._objects:
             self._objects.update(changes)
         return result
+
+
+def holds_only_data(arguments: object) -> bool:
+    """False if there is an object that a trace cannot copy, and in which it might leave values of its own."""
+    leaves = jax.tree.leaves(arguments, is_leaf=_is_object)
+    return all(isinstance(leaf, int | float | str) or hasattr(leaf, "dtype") or _is_object(leaf) for leaf in leaves)
 
 
 def _is_object(node: object) -> bool:

@@ -101,7 +101,7 @@ def tally(products: Iterable[Count]) -> Coverage:
 
 def coverage_of(call: TracedCall) -> Coverage:
     """That of any traced call: converted or not, with or without its gradient."""
-    sites = [site for site in sites_of(call.program, call.origins, Place(follows_constants=True)) if not site.is_loss]
+    sites = [site for site in sites_of(call.program, call.origins, Place(for_coverage=True)) if not site.is_loss]
     forward = {_signature(each.site, each.weight_atom): each for each in foreign_weight_products(sites)}
     counts = (_count_ours(site) if site.is_ours else _count_foreign(site, forward) for site in sites)
     return tally(filter(None, counts))

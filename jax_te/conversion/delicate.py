@@ -7,6 +7,7 @@ import jax
 
 from jax_te.backend import equations
 from jax_te.backend.equations import Atom, Program, shape_of, size_of
+from jax_te.conversion import layer_calls
 from jax_te.conversion.survey import WeightProduct
 
 ROUTER = "it is a router"
@@ -71,6 +72,8 @@ def _ranked_inputs(program: Program, ranked_results: Sequence[int], routers: set
         results = [position for position, variable in enumerate(equation.outvars) if variable in ranked]
         if kind in _CHOICES and shape_of(equation.invars[0])[-1] <= _MOST_EXPERTS:
             rank(equation.invars[0])
+        elif layer_calls.call_of(equation):  # its layer has decided, and no router lies behind it
+            continue
         elif bodies := equations.bodies(equation):
             for body in bodies:
                 for position in _ranked_inputs(body.program, () if kind == "while" else results, routers):

@@ -56,7 +56,9 @@ def _up_to_one_product(results: Sequence[Atom], dataflow: Dataflow) -> tuple[lis
         for reader in dataflow.readers[unvisited.pop()]:
             if reader is None or reader.effects or len(between) > _MOST_EQUATIONS:
                 return None
-            if reader.primitive.name == "dot_general" and (last is None or last is reader):
+            if dataflow.is_product(reader):
+                if last is not None and last is not reader:
+                    return None
                 last = reader
             elif reader.primitive.name not in (*_ARITHMETIC, *_PASSED_THROUGH):
                 return None

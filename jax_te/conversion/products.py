@@ -2,26 +2,24 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.lax import DotDimensionNumbers
 
-from jax_te.backend import devices, explicit_axes
-from jax_te.backend.equations import type_of
-from jax_te.conversion.states import collapsed
-from jax_te.conversion.survey import WeightProduct
-from jax_te.kernels.steps import Activation, BoundStep
-from jax_te.products.dense import fused_dense
+from jax_te.backend import explicit_axes
+from jax_te.backend.equations import Equation, shape_of, type_of
+from jax_te.conversion.layer_calls import shares_traces
 from jax_te.products.dot import as_matrices
-from jax_te.products.product import Mode, Product, SideBySide, Weight
+from jax_te.products.product import Mode
 from jax_te.products.shared_input import SharedInputRule
-from jax_te.scaling import probes
 from jax_te.scaling.state import ScalingState
 
+Operands = TypeVar("Operands")
 Result = TypeVar("Result")
-_MLP_WIDTH_MULTIPLE = 64  # of the fused kernels
 
 
 class OperandAxes(NamedTuple):
@@ -38,84 +36,64 @@ class Contraction(NamedTuple):
     input_axes: OperandAxes
     weight_axes: OperandAxes
     weight_is_first: bool
+    input_rank: int
     result: jax.core.ShapedArray
 
     @classmethod
-    def of(cls, found: WeightProduct) -> "Contraction":
-        contracted, batch = found.equation.params["dimension_numbers"]
+    def of(cls, equation: Equation, dimension_numbers: DotDimensionNumbers, weight_position: int) -> "Contraction":
+        contracted, batch = dimension_numbers
         axes = [OperandAxes(tuple(contracted[side]), tuple(batch[side])) for side in (0, 1)]
-        result = type_of(found.equation.outvars[0])
-        return cls(axes[1 - found.position], axes[found.position], found.position == 0, result)
+        input_rank = len(shape_of(equation.invars[1 - weight_position]))
+        result = type_of(equation.outvars[0])
+        return cls(axes[1 - weight_position], axes[weight_position], weight_position == 0, input_rank, result)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Factor:
-    """A weight, its state, and how an input is multiplied by it."""
+    """A weight, its state from `for_shared_trace`, and how an input is multiplied by it. Only chains add a bias."""
 
     weight: jax.Array
     state: ScalingState
     contraction: Contraction = dataclasses.field(metadata={"static": True})
+    bias: jax.Array | None = None
+
+    @property
+    def leading_axes(self) -> int:
+        """How many axes of the input are not contracted."""
+        return self.contraction.input_rank - len(self.contraction.input_axes.contracted)
+
+    @property
+    def is_rows_by_matrix(self) -> bool:
+        """Whether the input's last axes are contracted, and the weight's other axes take their place."""
+        last_axes = tuple(range(self.leading_axes, self.contraction.input_rank))
+        is_matrix_product = self.contraction.input_axes == (last_axes, ()) and not self.contraction.weight_is_first
+        return is_matrix_product and len(last_axes) > 0 and self.contraction.result.size > 0
+
+    @property
+    def width(self) -> int:
+        """The number of the result's columns."""
+        return math.prod(self.weight.shape[axis] for axis in self.contraction.weight_axes.free(self.weight.ndim))
+
+    def as_matrices(self) -> jax.Array:
+        """The weight as `[in, out]`, after its batch axes if it has any."""
+        axes = self.contraction.weight_axes
+        return as_matrices(self.weight, axes.batch, axes.contracted, axes.free(self.weight.ndim))
 
 
 def multiply(x: jax.Array, factors: Sequence[Factor], mode: Mode) -> list[jax.Array]:
     """The products of one input, all over the same axes of it, with each weight."""
-    return _once_a_shape(_multiply, x, factors, mode)
+    return once_a_shape(_multiply, x, factors, mode)
 
 
-def fit_an_mlp(x: jax.Array, factors: Sequence[Factor], mode: Mode) -> bool:
-    """Whether `run_mlp` takes these products, and gains by it."""
-    if mode.measures or mode.calibrating or not all(_is_rows_by_matrix(x, factor) for factor in factors):
-        return False
-    first_weights = {(each.weight.shape, each.weight.dtype, each.contraction.weight_axes) for each in factors[:-1]}
-    result_types = {each.contraction.result.dtype for each in factors}
-    if len(first_weights) > 1 or len(result_types) > 1:
-        return False
-    is_whole_tiles = factors[0].contraction.result.shape[-1] % _MLP_WIDTH_MULTIPLE == 0
-    target = devices.target_of(x, [each.weight for each in factors])
-    return is_whole_tiles and target.is_one_hopper and not explicit_axes.in_use()
-
-
-def _is_rows_by_matrix(x: jax.Array, factor: Factor) -> bool:
-    contracts_features = factor.contraction.input_axes == ((x.ndim - 1,), ())
-    return contracts_features and factor.weight.ndim == 2 and not factor.contraction.weight_is_first
-
-
-def run_mlp(x: jax.Array, factors: Sequence[Factor], mode: Mode, activation: str) -> jax.Array:
-    """An MLP. The two weights before a gate run as one product, as in our own layers, so they share their scales."""
-    return _once_a_shape(_mlp, x, factors, mode, activation)
-
-
-def _once_a_shape(fn: Callable[..., Result], x: jax.Array, factors: Sequence[Factor], mode: Mode, *more: str) -> Result:
-    """`fn(x, factors, mode, *more)` under a `jit`, so that one trace serves all layers of a shape."""
-    factors = [dataclasses.replace(each, state=probes.for_shared_trace(each.state)) for each in factors]
-    if mode.goes_stale and mode.matches_te:  # its gradient has to warn each time
-        return fn(x, factors, mode, *more)
-    return _jitted(fn, len(more))(x, factors, mode, *more)
+def once_a_shape(fn: Callable[[jax.Array, Operands, Mode], Result], x: jax.Array, more: Operands, mode: Mode) -> Result:
+    """`fn(x, more, mode)` under a `jit`, so that one trace serves all layers of a shape."""
+    return (_jitted(fn) if shares_traces(mode) else fn)(x, more, mode)
 
 
 @functools.cache
-def _jitted(fn: Callable[..., Result], more: int) -> Callable[..., Result]:
-    return jax.jit(fn, static_argnums=range(2, 3 + more))
-
-
-def _mlp(x: jax.Array, factors: Sequence[Factor], mode: Mode, activation: str) -> jax.Array:
-    *first, last = factors
-    weight: Weight | SideBySide = _in_by_out(first[0])
-    state = first[0].state
-    if len(first) == 2:
-        weight = SideBySide(*map(_in_by_out, first))
-        state = collapsed(jax.tree.map(lambda *both: jnp.stack(both), first[0].state, first[1].state), (0,))
-    sequence = (
-        Product(weight, state, precision=mode.precision),  # type: ignore[arg-type]
-        BoundStep(Activation(activation)),
-        Product(_in_by_out(last), last.state, precision=mode.precision),
-    )
-    return fused_dense(x, sequence, last.contraction.result.dtype)
-
-
-def _in_by_out(factor: Factor) -> jax.Array:
-    return factor.weight.T if factor.contraction.weight_axes.contracted == (1,) else factor.weight
+def _jitted(fn: Callable[..., Result]) -> Callable[..., Result]:
+    return jax.jit(fn, static_argnums=2)
 
 
 def _multiply(x: jax.Array, factors: Sequence[Factor], mode: Mode) -> list[jax.Array]:
@@ -126,16 +104,11 @@ def _multiply(x: jax.Array, factors: Sequence[Factor], mode: Mode) -> list[jax.A
 def _on_matrices(mode: Mode, x: jax.Array, factors: Sequence[Factor]) -> list[jax.Array]:
     axes = factors[0].contraction.input_axes
     rows = as_matrices(x, axes.batch, axes.free(x.ndim), axes.contracted)
-    matrices = [_weight_as_matrices(each) for each in factors]
+    matrices = [each.as_matrices() for each in factors]
     weight_types = tuple(each.weight.dtype for each in factors)
     rule = SharedInputRule((mode,) * len(factors), factors[0].contraction.result.dtype, x.dtype, weight_types)
     outputs = rule((rows, matrices), [each.state for each in factors])
     return [_as_dot_general_gives_it(y, x, each) for y, each in zip(outputs, factors, strict=True)]
-
-
-def _weight_as_matrices(factor: Factor) -> jax.Array:
-    axes = factor.contraction.weight_axes
-    return as_matrices(factor.weight, axes.batch, axes.contracted, axes.free(factor.weight.ndim))
 
 
 def _as_dot_general_gives_it(y: jax.Array, x: jax.Array, factor: Factor) -> jax.Array:

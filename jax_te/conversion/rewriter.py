@@ -8,14 +8,16 @@ from typing import NamedTuple
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from jax_te.backend import equations
+from jax_te.backend import equations, explicit_axes
 from jax_te.backend.equations import Atom, Body, Equation, Program, dtype_of, shape_of
 from jax_te.backend.labels import label
-from jax_te.conversion import control_flow, delicate, mlps, products
+from jax_te.conversion import chains, control_flow, delicate, fusion, layer_calls, products
 from jax_te.conversion.control_flow import Ends
 from jax_te.conversion.coverage import Count
 from jax_te.conversion.dataflow import Dataflow
-from jax_te.conversion.origins import LAYOUT_CHANGES, Data, Origin, Weight, follow
+from jax_te.conversion.fusion import Member, Planner, Unit
+from jax_te.conversion.origins import LAYOUT_CHANGES, Data, Origin, follow
+from jax_te.conversion.products import Contraction, Factor
 from jax_te.conversion.states import WeightStates
 from jax_te.conversion.survey import (
     CLOSED_CALLS,
@@ -27,9 +29,12 @@ from jax_te.conversion.survey import (
     origins_inside,
     survey_equation,
 )
+from jax_te.conversion.values import Values
 from jax_te.products.dense import FLOAT_TYPES
 from jax_te.products.grouped import calibrate_groups, mode_of_groups, ragged_product
 from jax_te.products.product import Mode, Product, calibrate
+from jax_te.quantization.tensor import QuantizedTensor
+from jax_te.scaling import probes
 from jax_te.scaling.scope import labelled_scope
 from jax_te.training import loss_calls
 
@@ -70,7 +75,7 @@ class Rewriter:
     named: dict[str, Equation] | None = None
 
     def run(self, program: Program, arrays: Sequence[jax.Array], origins: Sequence[Origin]) -> list[jax.Array]:
-        return _Pass(self, program).run(arrays, origins)
+        return _Pass(self, program, chains.are_worthwhile(arrays)).run(arrays, origins)
 
     def reason(self, found: WeightProduct) -> str | None:
         """Why a weight product stays in high precision."""
@@ -85,6 +90,15 @@ class Rewriter:
     def note(self, found: WeightProduct, reason: str | None, key: Hashable = None) -> None:
         """Log a product. `key` tells apart the uses of one equation, if a call that is not entered has several."""
         self.log.products[self.trail, id(found.equation), key] = Count(found.path, reason, found.site.operations())
+
+    def replaced(self, found: WeightProduct, y: jax.Array) -> jax.Array:
+        """Log a product as FP8. Returns its result, with a name if a checkpoint's policy has to know it."""
+        self.note(found, None)
+        if self.named is None:
+            return y
+        name = f"jax_te_product_{len(self.named)}"
+        self.named[name] = found.equation
+        return checkpoint_name(y, name)
 
     def enter(self, site: Site, arrays: Sequence[jax.Array]) -> list[jax.Array]:
         """Run an equation with bodies."""
@@ -120,204 +134,222 @@ class Rewriter:
         return control_flow.scan(site, arrays, parts)
 
 
-class _Value(NamedTuple):
-    array: jax.Array
-    origin: Origin
-    uncast: jax.Array | None = None  # the weight before its cast, which quantization makes needless
-
-
 class _Ready(NamedTuple):
     """A convertible product, its weight with that weight's state, and what the scope makes of it."""
 
     found: WeightProduct
-    weight: jax.Array
     product: Product
     mode: Mode
 
-    def factor(self) -> products.Factor:
-        return products.Factor(self.weight, self.product.state, products.Contraction.of(self.found))
+    def member(self) -> Member:
+        """For a `dot_general`."""
+        found = self.found
+        contraction = Contraction.of(found.equation, found.equation.params["dimension_numbers"], found.position)
+        assert not isinstance(self.product.weight, QuantizedTensor)
+        factor = Factor(self.product.weight, probes.for_shared_trace(self.product.state), contraction)
+        return Member(found.equation, found.input_atom, factor, self.mode, found, _setting(found.site))
 
 
 class _Pass:
-    """One run over the equations of one program."""
+    """One run over the equations of one program. Unless it `fuses`, products of one input share only its cast."""
 
-    def __init__(self, rewriter: Rewriter, program: Program) -> None:
+    def __init__(self, rewriter: Rewriter, program: Program, fuses: bool) -> None:
         self.rewriter = rewriter
+        self.fuses = fuses
         self.jaxpr, constants = equations.opened(program)
         self.dataflow = Dataflow(self.jaxpr)
-        self.known: dict[Atom, _Value] = {var: _Value(array, Data.INPUT) for var, array in constants.items()}
+        self.values = Values()
+        self.values.write(list(constants), list(constants.values()), [Data.INPUT] * len(constants))
         self.done: set[int] = set()  # the `id` of each equation that has run, some ahead of their turn
+        norms = fusion.norms_before_products(self.dataflow) if fuses else {}
+        self.in_norms = {id(equation) for norm in norms.values() for equation in norm.equations}
+        is_watched = rewriter.named is not None
+        self.planner = Planner(self.dataflow, self.values, norms, self.prepare, self.member_at, is_watched)
 
     def run(self, arrays: Sequence[jax.Array], origins: Sequence[Origin]) -> list[jax.Array]:
-        self.known.update(zip(self.jaxpr.invars, map(_Value, arrays, origins), strict=True))
+        self.values.write(self.jaxpr.invars, arrays, origins)
         for equation in self.jaxpr.eqns:
             if id(equation) not in self.done:
                 self.step(equation)
-        return self.arrays(self.jaxpr.outvars)
+        return self.values.arrays(self.jaxpr.outvars)
 
-    def read(self, atom: Atom) -> _Value:
-        return _Value(atom.val, Data.INPUT) if equations.is_literal(atom) else self.known[atom]
+    def write(self, equation: Equation, y: jax.Array) -> None:
+        self.values.write(equation.outvars, [y], [Data.ACTIVATION])
 
-    def arrays(self, atoms: Sequence[Atom]) -> list[jax.Array]:
-        return [self.read(atom).array for atom in atoms]
-
-    def write(self, equation: Equation, values: Sequence[_Value]) -> None:
-        self.done.add(id(equation))
-        self.known.update(zip(equation.outvars, values, strict=True))
-
-    def site(self, equation: Equation, origins: Sequence[Origin] = ()) -> Site:
-        origins = origins or [self.read(atom).origin for atom in equation.invars]
+    def site(self, equation: Equation) -> Site:
+        """An operand that is not there yet is the activation inside an MLP."""
+        origins = [self.values.origin(atom) if self.values.has(atom) else Data.ACTIVATION for atom in equation.invars]
         return Site(equation, origins, self.rewriter.place.of(equation))
 
     def step(self, equation: Equation) -> None:
         kind = equation.primitive.name
-        arrays = self.arrays(equation.invars)
-        origins = [self.read(atom).origin for atom in equation.invars]
+        origins = [self.values.origin(atom) for atom in equation.invars]
         sites: list[Site] = []
         if kind == "dynamic_slice":  # its indices say which layer of a stack it takes
-            made = follow(equation, origins, arrays)
+            made = follow(equation, origins, self.values.arrays(equation.invars))
         else:
             made = survey_equation(equation, origins, sites, self.rewriter.place)
+        if kind == "convert_element_type" or id(equation) in self.in_norms:
+            self.values.postpone(equation, made[0])
+        elif not (sites and sites[0].equation is equation and self.replace(sites[0])):
+            self.values.write(equation.outvars, self.run_as_it_is(equation, sites), made)
+        self.done.add(id(equation))
+
+    def run_as_it_is(self, equation: Equation, sites: Sequence[Site]) -> list[jax.Array]:
+        """Run an equation that is no convertible product. The `sites` inside it may be."""
+        kind = equation.primitive.name
+        arrays = self.values.arrays(equation.invars)
         inside = foreign_weight_products(sites)
         is_product = bool(inside) and inside[0].equation is equation
-        if is_product and not self.rewriter.reason(inside[0]):
-            with labelled_scope(inside[0].site.labels):
-                self.replace(inside[0])
-            return
+        is_closed = is_product or kind in CLOSED_CALLS or equation.params.get("differentiated")
+        has_layers = any(site.equation is not equation and site.is_layer_call for site in sites)
+        has_layers_to_fuse = has_layers and self.fuses and kind != "custom_jvp_call"
         with equations.in_place_of(equation):
-            if not inside:
-                results = equations.bind(equation, arrays)
-            elif is_product or kind in CLOSED_CALLS or equation.params.get("differentiated"):
-                results = self.leave(equation, inside)
-            else:
-                results = self.rewriter.enter(self.site(equation), arrays)
-        casts_a_weight = kind == "convert_element_type" and isinstance(origins[0], Weight)
-        uncast = arrays[0] if casts_a_weight and dtype_of(equation.invars[0]) in FLOAT_TYPES else None
-        self.write(equation, [_Value(array, origin, uncast) for array, origin in zip(results, made, strict=True)])
+            if not is_closed and (inside or has_layers_to_fuse):
+                return self.rewriter.enter(self.site(equation), arrays)
+            return self.leave(equation, arrays, inside) if inside else equations.bind(equation, arrays)
 
-    def leave(self, equation: Equation, inside: Sequence[WeightProduct], why: str = "") -> list[jax.Array]:
+    def leave(
+        self, equation: Equation, arrays: Sequence[jax.Array], inside: Sequence[WeightProduct], why: str = ""
+    ) -> list[jax.Array]:
         """Run an equation as it is, with a label from which `explain` learns the reason."""
         reasons = [why or self.rewriter.reason(found) or "it is in a gradient" for found in inside]
         for number, (found, reason) in enumerate(zip(inside, reasons, strict=True)):
             self.rewriter.note(found, reason, (id(equation), number))
         with label(left=reasons[0], weight=inside[0].path if inside[0].equation is equation else None):
-            return equations.bind(equation, self.arrays(equation.invars))
+            return equations.bind(equation, arrays)
+
+    def convertible(self, site: Site) -> WeightProduct | None:
+        found = None if site.is_ours else site.with_weight()
+        return None if found is None or self.rewriter.reason(found) else found
 
     def ready(self, found: WeightProduct) -> _Ready:
         is_dense = found.site.kind != "ragged_dot_general"
         groups = () if is_dense else shape_of(found.weight_atom)[:1]
         state, record = self.rewriter.states.take(found.weight, groups)
-        weight = self.read(found.weight_atom)
-        array = weight.array if weight.uncast is None else weight.uncast
-        product = Product(array, state, None, record, found.precision)
+        product = Product(self.before_its_cast(found.weight_atom), state, None, record, found.precision)
         input_type = dtype_of(found.input_atom)
         types = input_type, input_type if found.site.is_loss else _result_type(found)
         mode = Mode.of(product, *types) if is_dense else mode_of_groups(product, *types)
-        return _Ready(found, array, product, mode)
+        return _Ready(found, product, mode)
 
-    def ready_if_convertible(self, site: Site, like: _Ready) -> _Ready | None:
-        """The site's product, if it can run in FP8 under the same settings as another."""
-        found = site.with_weight()
-        if found is None or site.is_ours or self.rewriter.reason(found) or _setting(site) != _setting(like.found.site):
+    def before_its_cast(self, weight: Atom) -> jax.Array:
+        """Quantization makes a weight's cast to another floating-point type needless."""
+        maker = self.dataflow.makers.get(weight)
+        is_cast = maker is not None and maker.primitive.name == "convert_element_type"
+        if maker and is_cast and dtype_of(maker.invars[0]) in FLOAT_TYPES:
+            weight = maker.invars[0]
+        return self.values.array(weight)
+
+    def member_at(self, equation: Equation) -> Member | None:
+        """The dense product of an equation that has not run, if it is to be FP8."""
+        if id(equation) in self.done:
             return None
-        ready = self.ready(found)
-        return ready if ready.mode == like.mode else None
+        site = self.site(equation)
+        call = layer_calls.call_of(equation)
+        if call is None:
+            found = self.convertible(site)
+            return self.ready(found).member() if found else None
+        if not self.fuses or (call.out_sharding is not None and not explicit_axes.in_use()):
+            return None
+        weight, *state_leaves = self.values.arrays(equation.invars[1:])
+        product = call.product(weight, state_leaves)
+        if Mode.of(product, dtype_of(equation.invars[0]), call.dtype) != call.mode:
+            return None  # the layer ran in a scope that has closed, such as `keep_casts`
+        factor = Factor(weight, product.state, Contraction.of(equation, call.dimension_numbers, 1))
+        return Member(equation, equation.invars[0], factor, call.mode, None, _setting(site))
 
-    def replace(self, found: WeightProduct) -> None:
-        """Run a convertible product, and with it those that gain from running together."""
-        first = self.ready(found)
-        x = self.read(found.input_atom).array
-        if call := loss_calls.call_of(found.equation):
-            self.run_loss(call, first)
-        elif first.mode.is_plain:
-            self.run_in_high_precision(x, first)
-        elif found.site.kind != "dot_general":
-            sizes = self.read(found.equation.invars[2]).array
-            with equations.in_place_of(found.equation), label(weight=found.path):
-                y = ragged_product(x, first.product, None, sizes, _result_type(found))
-            self.write_product(found, y)
-        elif not self.run_as_mlp(x, group := [first, *self.siblings(first)]):
-            with equations.in_place_of(found.equation), label(weight=found.path):
-                results = products.multiply(x, [each.factor() for each in group], first.mode)
-            for each, y in zip(group, results, strict=True):
-                self.write_product(each.found, y)
+    def replace(self, site: Site) -> bool:
+        """If this is a convertible product, run it, and with it the equations that gain from running together."""
+        with labelled_scope(site.labels):
+            if site.is_layer_call:
+                member = self.member_at(site.equation)
+                return member is not None and self.run_dense(member)
+            found = self.convertible(site)
+            if found is None:
+                return False
+            ready = self.ready(found)
+            if call := loss_calls.call_of(found.equation):
+                self.run_loss(call, ready)
+            elif ready.mode.is_plain:
+                self.run_in_high_precision(ready)
+            elif site.kind == "dot_general":
+                self.run_dense(ready.member())
+            else:
+                self.run_ragged(ready)
+            return True
 
     def run_loss(self, call: loss_calls.LossCall, ready: _Ready) -> None:
         """Compute a `linear_cross_entropy` anew, with its kernel's state."""
         equation = ready.found.equation
+        arrays = self.values.arrays(equation.invars)
         reason = SWITCHED_OFF if ready.mode.is_plain else None
         with equations.in_place_of(equation), label(weight=ready.found.path, left=reason):
-            loss = call.run(ready.product, self.arrays(equation.invars))
+            loss = call.run(ready.product, arrays)
         self.rewriter.note(ready.found, reason)
-        self.write(equation, [_Value(loss, Data.ACTIVATION)])
+        self.write(equation, loss)
 
-    def run_in_high_precision(self, x: jax.Array, ready: _Ready) -> None:
+    def run_in_high_precision(self, ready: _Ready) -> None:
         equation = ready.found.equation
+        arrays = self.values.arrays(equation.invars)
+        x = self.values.array(ready.found.input_atom)
         with equations.in_place_of(equation):
             if ready.found.site.kind == "dot_general":
                 calibrate(ready.product, ready.mode, x)
             else:
-                calibrate_groups(ready.product, ready.mode, x, self.read(equation.invars[2]).array)
-            (y,) = self.leave(equation, [ready.found], SWITCHED_OFF)
-        self.write(equation, [_Value(y, Data.ACTIVATION)])
+                calibrate_groups(ready.product, ready.mode, x, arrays[2])
+            (y,) = self.leave(equation, arrays, [ready.found], SWITCHED_OFF)
+        self.write(equation, y)
 
-    def write_product(self, found: WeightProduct, y: jax.Array) -> None:
-        self.rewriter.note(found, None)
-        if (named := self.rewriter.named) is not None:
-            name = f"jax_te_product_{len(named)}"
-            named[name] = found.equation
-            y = checkpoint_name(y, name)
-        self.write(found.equation, [_Value(y, Data.ACTIVATION)])
+    def run_ragged(self, ready: _Ready) -> None:
+        found = ready.found
+        x, sizes = self.values.arrays([found.input_atom, found.equation.invars[2]])
+        with equations.in_place_of(found.equation), label(weight=found.path):
+            y = ragged_product(x, ready.product, None, sizes, _result_type(found))
+        self.write(found.equation, self.rewriter.replaced(found, y))
 
-    def siblings(self, first: _Ready) -> list[_Ready]:
-        """The later products of the same input that can run now, along with `first`."""
-
-        def likeness(found: WeightProduct) -> Hashable:
-            axes = products.Contraction.of(found).input_axes
-            return self.dataflow.identity(found.input_atom), axes, _result_type(found)
-
-        siblings = []
-        for equation in self.dataflow.products_of(first.found.input_atom):
-            is_pending = equation is not first.found.equation and id(equation) not in self.done
-            if not (is_pending and all(map(self.prepare, equation.invars))):
-                continue
-            found = self.site(equation).with_weight()
-            is_alike = found is not None and likeness(found) == likeness(first.found)
-            if is_alike and (ready := self.ready_if_convertible(self.site(equation), first)):
-                siblings.append(ready)
-        return siblings
-
-    def run_as_mlp(self, x: jax.Array, group: Sequence[_Ready]) -> bool:
-        """If these products start an MLP, run all of it."""
-        if self.rewriter.named is not None:  # a checkpoint's policy has to see each product
+    def run_dense(self, first: Member) -> bool:
+        """False for a layer's product that has nothing to gain."""
+        group = [first, *self.planner.siblings(first)]
+        if units := self.fuses and self.planner.units(group):
+            for unit in units:
+                self.run_unit(unit)
+            return True
+        if len(group) == 1 and first.found is None:
             return False
-        first = group[0]
-        mlp = mlps.find([each.found.equation.outvars[0] for each in group], self.dataflow)
-        if mlp is None or not self.prepare(mlp.last.invars[1]):
-            return False
-        last_site = self.site(mlp.last, [Data.ACTIVATION, self.read(mlp.last.invars[1]).origin])
-        last = self.ready_if_convertible(last_site, first)
-        if last is None:
-            return False
-        members = [*(group[index] for index in mlp.order), last]
-        factors = [each.factor() for each in members]
-        if not products.fit_an_mlp(x, factors, first.mode):
-            return False
-        with equations.in_place_of(first.found.equation), label(weight=last.found.path):
-            y = products.run_mlp(x, factors, first.mode, mlp.activation)
-        for each in members:
-            self.rewriter.note(each.found, None)
-            self.done.add(id(each.found.equation))
-        self.done.update(map(id, mlp.between))
-        self.write(mlp.last, [_Value(y, Data.ACTIVATION)])
+        x = self.values.array(first.input)
+        with equations.in_place_of(first.equation), label(weight=first.found and first.found.path):
+            results = products.multiply(x, [each.factor for each in group], first.mode)
+        self.finish(group, results)
         return True
+
+    def run_unit(self, unit: Unit) -> None:
+        end = unit.ends[0]
+        x = self.values.array(unit.input)
+        with equations.in_place_of(end.equation), label(weight=end.found and end.found.path):
+            results, branch = chains.run(x, unit.chain, end.mode)
+        if branch is not None:
+            self.values.write([unit.input], [branch], [self.values.origin(unit.input)])
+        for member in unit.inner:
+            if member.found:
+                self.rewriter.note(member.found, None)
+            self.done.update(map(id, (member.equation, *member.additions)))
+        self.done.update(map(id, unit.between))
+        self.finish(unit.ends, results)
+
+    def finish(self, members: Sequence[Member], results: Sequence[jax.Array]) -> None:
+        for member, y in zip(members, results, strict=True):
+            self.done.update(map(id, (member.equation, *member.additions)))
+            result = self.rewriter.replaced(member.found, y) if member.found else y
+            self.values.write([member.result], [result], [Data.ACTIVATION])
 
     def prepare(self, atom: Atom) -> bool:
         """Compute a value ahead of its turn, if that takes no more than changes of layout."""
-        if equations.is_literal(atom) or atom in self.known:
+        if self.values.has(atom):
             return True
         maker = self.dataflow.makers[atom]
-        if maker.primitive.name not in LAYOUT_CHANGES or not all(map(self.prepare, maker.invars)):
+        is_cheap = maker.primitive.name in LAYOUT_CHANGES or layer_calls.hands_over_a_probe(maker)
+        if not is_cheap or not all(map(self.prepare, maker.invars)):
             return False
         self.step(maker)
         return True

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jax_te.conversion import delicate
+from jax_te.backend.tracing import is_tracing
+from jax_te.conversion import calls, chains, delicate
 from jax_te.conversion.calls import TracedCall
 from jax_te.conversion.control_flow import Ends
 from jax_te.conversion.coverage import tally
@@ -54,8 +55,9 @@ def run_method(
     states_for: Callable[[Sequence[WeightProduct]], WeightStates],
     ends: Ends,
     as_written: Callable[[], object],
+    fuses: bool,
 ) -> Outcome:
-    """`run`, for a module's method. One that has no product to convert, or cannot be traced, runs `as_written`."""
+    """`run`, for a module's method. One that has nothing to convert or fuse, or cannot be traced, runs `as_written`."""
     try:
         call = trace()
     except Exception as error:  # Python reads its arrays; or else it is wrong, and raises again below
@@ -71,11 +73,29 @@ def run_method(
         return Outcome(result, Log(), {})
     products = weight_products(call)
     states = states_for(products)
-    if all(states.obstacle(product.weight) for product in products):
+    has_own_products = not all(states.obstacle(product.weight) for product in products)
+    if not has_own_products and (call.changes_containers or not fuses):
         return Outcome(as_written(), Log(), {})
     outcome = run(call, states, ends)
-    warn_of_leftovers(outcome.log, states, name)
-    return outcome
+    if has_own_products:
+        warn_of_leftovers(outcome.log, states, name)
+    return outcome if has_own_products else outcome._replace(log=Log())
+
+
+def fuses_layers(arguments: object) -> bool:
+    """Whether a method with these arguments is to be traced for the sake of its converted dense layers."""
+    return is_tracing() and chains.are_worthwhile() and calls.holds_only_data(arguments)
+
+
+def fuse_layers(trace: Callable[[], TracedCall], as_written: Callable[[], object]) -> object:
+    """The result of a method whose weight products are all those of converted layers, and so are FP8 either way."""
+    try:
+        call = trace()
+    except Exception:  # as in `run_method`. The modules that it calls may still be traced.
+        call = None
+    if call is None or call.changes_containers:
+        return as_written()
+    return call.finish(Rewriter(WeightStates({}), Ends()).run(call.program, call.inputs, call.origins))
 
 
 def warn_of_leftovers(log: Log, states: WeightStates, name: str) -> None:

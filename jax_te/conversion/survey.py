@@ -9,6 +9,7 @@ import jax
 from jax_te.backend import equations
 from jax_te.backend.equations import Atom, Body, Equation, Program, dtype_of, shape_of, size_of
 from jax_te.backend.labels import read_label
+from jax_te.conversion import layer_calls
 from jax_te.conversion.origins import (
     PRODUCTS,
     Data,
@@ -42,13 +43,14 @@ class Place(NamedTuple):
       scope: The named scopes and transformations around it.
       repeats: How often it runs.
       enclosure: Why nothing here can be replaced, if a call shuts it in.
-      follows_constants: Whether matrices that a program closes over count as weights in the wrong place.
+      for_coverage: Whether matrices that a program closes over count as weights in the wrong place, and the products
+        of converted layers are looked into.
     """
 
     scope: str = ""
     repeats: int = 1
     enclosure: str | None = None
-    follows_constants: bool = False
+    for_coverage: bool = False
 
     def of(self, equation: Equation) -> "Place":
         """The place of an equation of the program that stands here."""
@@ -79,7 +81,12 @@ class Site(NamedTuple):
     @property
     def is_ours(self) -> bool:
         """Whether it belongs to one of this library's own products or kernels."""
-        return "kind" in self.labels
+        return self.is_layer_call or "kind" in self.labels
+
+    @property
+    def is_layer_call(self) -> bool:
+        """Whether it is the whole product of a converted Flax layer."""
+        return layer_calls.call_of(self.equation) is not None
 
     @property
     def is_loss(self) -> bool:
@@ -195,7 +202,7 @@ def _as_tuples(nest: object) -> object:
 
 def foreign_weight_products(sites: Sequence[Site]) -> list[WeightProduct]:
     """The sites that take a weight, and are not this library's already."""
-    return [product for site in sites if (product := site.with_weight()) and not site.is_ours]
+    return [product for site in sites if not site.is_ours and (product := site.with_weight())]
 
 
 def origins_inside(body: Body, origins: Sequence[Origin]) -> list[Origin]:
@@ -213,7 +220,7 @@ def _survey(program: Program, origins: Sequence[Origin], sites: list[Site], arou
     """The origins of a program's results. Its products are added to `sites`."""
     jaxpr, constants = equations.opened(program)
     known: dict[Atom, Origin] = dict(zip(jaxpr.invars, origins, strict=True))
-    if around.follows_constants:
+    if around.for_coverage:
         known |= {atom: of_constant(atom) for atom in constants}
 
     def read(atoms: Sequence[Atom]) -> list[Origin]:
@@ -231,6 +238,9 @@ def survey_equation(equation: Equation, origins: Sequence[Origin], sites: list[S
     if not bodies and not equations.contains(equation, _MULTIPLYING):
         return follow(equation, origins)
     site = Site(equation, origins, around.of(equation))
+    if not around.for_coverage and site.is_layer_call:
+        sites.append(site)
+        return [Data.ACTIVATION]
     if not bodies or "operands" in site.labels:  # an FP8 product of ours counts once, whatever is inside
         if equations.contains(equation, _MULTIPLYING):
             sites.append(site)

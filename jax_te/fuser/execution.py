@@ -93,7 +93,7 @@ def _execute_run(run: Run, x: jax.Array, inputs: list[ArrayLike], outputs: list[
         y = fused_dense(x, run.sequence, run.dtype, add=fused_addend)
     if addend is not None and not is_fused:
         y = y + addend
-    return _as_if_added(y, outputs.pop()) if joins_own_fork else y
+    return as_if_added(y, outputs.pop()) if joins_own_fork else y
 
 
 def _checked_input(run: Run, x: jax.Array) -> jax.Array:
@@ -105,12 +105,12 @@ def _checked_input(run: Run, x: jax.Array) -> jax.Array:
 
 
 @jax.custom_jvp
-def _as_if_added(total: jax.Array, branch: jax.Array) -> jax.Array:
+def as_if_added(total: jax.Array, branch: jax.Array) -> jax.Array:
     """`total` already holds the value of `branch`; this gives it the derivative too."""
     return total
 
 
-@_as_if_added.defjvp
+@as_if_added.defjvp
 def _as_if_added_jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
     of_total, of_branch = tangents
-    return _as_if_added(*primals), of_total + of_branch.astype(of_total.dtype)
+    return as_if_added(*primals), of_total + of_branch.astype(of_total.dtype)

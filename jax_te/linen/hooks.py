@@ -11,12 +11,11 @@ from flax import linen as nn
 from jax.typing import DTypeLike
 
 from jax_te.backend.linen_internals import InterceptorContext, default_promotion
-from jax_te.conversion import delicate
+from jax_te.conversion import delicate, layer_calls
 from jax_te.linen import context, own_products
 from jax_te.linen.own_products import Dense
 from jax_te.linen.state import COLLECTION, STATE_NAME, get_nested, layer_state, precision_for
 from jax_te.nnx.hooks import Sharding, promote_all_but_kernel
-from jax_te.products.dot import general_product
 from jax_te.products.product import Product
 from jax_te.recipes import Recipe
 from jax_te.scaling.scope import autocast
@@ -94,5 +93,6 @@ def _dot_general(
     terms = math.prod(rhs.shape[axis] for axis in dimension_numbers[0][1])
     is_spared = conversion.where is None and delicate.reason(layer.name == "router", terms, precision)
     product = Product(rhs, state, None, record, precision)
+    dtype = preferred_element_type or lhs.dtype
     with autocast(enabled=False) if is_spared else precision_for(layer):
-        return general_product(lhs, product, dimension_numbers, preferred_element_type or lhs.dtype, out_sharding)
+        return layer_calls.multiply(lhs, product, dimension_numbers, dtype, out_sharding)

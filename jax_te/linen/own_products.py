@@ -104,10 +104,12 @@ class TracedWeights:
     def run(self, name: str, apply: Apply, args: Sequence[object], is_main: bool) -> tuple[Any, States]:
         """The result of `apply`, and the states that it has calibrated. The ends of a stack bind the main method."""
         as_written = functools.partial(apply, self._variables.get("params"), *args)
+        fuses = run.fuses_layers(args)
         if not self._needs_trace:
-            return as_written(), {}
+            trace = functools.partial(calls.trace, apply, (self._variables.get("params"), *args), {}, ())
+            return run.fuse_layers(trace, as_written) if fuses and self._paths else as_written(), {}
         ends = self._conversion.ends
-        outcome = run.run_method(name, lambda: self._trace(apply, args), self._states_for, ends, as_written)
+        outcome = run.run_method(name, lambda: self._trace(apply, args), self._states_for, ends, as_written, fuses)
         if is_main:
             run.check_ends(outcome.log, ends, name)
         calibrated = {(*self._paths[weight], STATE_NAME): state for weight, state in outcome.calibrated.items()}

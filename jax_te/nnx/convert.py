@@ -14,7 +14,7 @@ from jax_te.conversion.coverage import without_indices
 from jax_te.nnx import hooks
 from jax_te.nnx.layers.linear import DEFAULT_RECIPE
 from jax_te.nnx.models.config import LanguageModelConfig, layer_kind, stacked_layers
-from jax_te.nnx.own_products import trace_methods
+from jax_te.nnx.own_products import fuse_calls, trace_methods
 from jax_te.nnx.scaling import Path, Scaling, WeightScaling, dotted, scaling_of, stacks_of, weight_scalings
 from jax_te.nnx.weight_search import CONTAINERS, is_ours, obstacle_of, own_matrices, stack_axes
 from jax_te.recipes import Recipe, check_recipe
@@ -37,8 +37,9 @@ def convert(
 
     Parameters, their paths and any tying stay as they are; each layer gains its FP8 state. Flax's `Linear`,
     `LinearGeneral` and `Einsum` get an FP8 product. Any other module with a weight matrix, and each module around it,
-    becomes a subclass of itself whose methods are traced, as by `te.convert`. This library's own layers get the recipe
-    if they have none. What cannot be converted gives a warning.
+    becomes a subclass of itself whose methods are traced, as by `te.convert`. A module around a dense layer is traced
+    too, where norms, biases and residuals can be fused with products. This library's own layers get the recipe if they
+    have none. What cannot be converted gives a warning.
 
     Args:
       model: Any NNX module, stacked layers included.
@@ -155,20 +156,23 @@ class _Conversion:
     def convert_layer(self, path: Path, recipe: Recipe | None) -> None:
         layer = self.modules[path]
         weights = own_matrices(layer)
+        around = [self.modules[path[:length]] for length in range(len(path) + 1) if path[:length] in self.modules]
+        with_code = [module for module in around if not isinstance(module, CONTAINERS) and not is_ours(module)]
         if isinstance(layer, hooks.FlaxLinear) and not hasattr(layer, "qwix_path"):  # Qwix must still see the product
             self._hook(path, layer, recipe)
             weights.pop(("kernel",), None)
+            for module in with_code:
+                if module is not layer:
+                    fuse_calls(module)
         if not weights:
             return
-        around = [self.modules[path[:length]] for length in range(len(path) + 1) if path[:length] in self.modules]
         for name, weight in weights.items():
             scaling = WeightScaling(name, weight.ndim, stack_axes(around, weight), self.where is not None)
             scaling.write(scaling.stack_in(layer).with_recipe(scaling.read(), recipe))
             setattr(layer, "_".join(map(str, (*name, "scaling"))), nnx.data(scaling))
             self.traced[recipe].append(dotted((*path, *name)))
-        for module in around:
-            if not isinstance(module, CONTAINERS) and not is_ours(module):
-                trace_methods(module, Ends())
+        for module in with_code:
+            trace_methods(module, Ends())
 
     def _hook(self, path: Path, layer: hooks.FlaxLinear, recipe: Recipe | None) -> None:
         is_selected = self.where is not None

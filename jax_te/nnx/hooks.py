@@ -10,10 +10,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_te.backend.nnx_internals import default_promotion
 from jax_te.backend.tabulation import own_call
-from jax_te.conversion import calls, delicate, run
+from jax_te.conversion import calls, delicate, layer_calls, run
 from jax_te.nnx.layers.linear import compute_dtype
 from jax_te.nnx.scaling import Scaling, kernel_axes, single_shape, stack_of
-from jax_te.products.dot import einsum_product, general_product
+from jax_te.products.dot import einsum_product
 from jax_te.products.product import Weight
 from jax_te.recipes import Recipe
 from jax_te.scaling.scope import autocast
@@ -54,7 +54,7 @@ class DotGeneral(Hook):
     ) -> jax.Array:
         dtype = preferred_element_type or lhs.dtype
         with self._scope():
-            y = general_product(lhs, self.product(rhs, precision), dimension_numbers, dtype, out_sharding)
+            y = layer_calls.multiply(lhs, self.product(rhs, precision), dimension_numbers, dtype, out_sharding)
         return self.adapter.after_dot_general(lhs, y, dimension_numbers) if self.active_adapter else y
 
 
@@ -70,7 +70,7 @@ class Einsum(Hook):
     ) -> jax.Array:
         dtype = preferred_element_type or lhs.dtype
         with self._scope():
-            y = einsum_product(subscripts, lhs, self.product(rhs, precision), dtype, out_sharding)
+            y = einsum_product(subscripts, lhs, self.product(rhs, precision), dtype, out_sharding, layer_calls.multiply)
         return self.adapter.after_einsum(lhs, y, subscripts, rhs.shape) if self.active_adapter else y
 
 

@@ -24,20 +24,28 @@ _MARK = "_tracing"  # the attribute of such a subclass that holds its `_Tracing`
 
 
 class _Tracing(NamedTuple):
-    """What a subclass with traced methods is made from."""
+    """What a subclass with traced methods is made from. One that `only_fuses` has no weight that needs a trace."""
 
     base: type
     ends: Ends
+    only_fuses: bool = False
 
 
 def trace_methods(module: nnx.Module, ends: Ends) -> None:
     """From now on, each call of one of the module's methods is converted. Without `ends`, it keeps its own."""
-    tracing = _tracing_of(module)
+    tracing = _tracing_of(module)._replace(only_fuses=False)
     _set_class(module, _tracing_class(tracing._replace(ends=ends) if any(ends) else tracing))
 
 
+def fuse_calls(module: nnx.Module) -> None:
+    """From now on, a call of the module fuses the converted layers in it with their neighbours, where that gains."""
+    if _MARK not in vars(type(module)) and _is_method(inspect.getattr_static(type(module), "__call__", None)):
+        _set_class(module, _tracing_class(_Tracing(type(module), Ends(), only_fuses=True)))
+
+
 def is_traced(module: nnx.Module) -> bool:
-    return _MARK in vars(type(module))
+    """Whether it has methods that are traced for weights which only a trace can convert."""
+    return _MARK in vars(type(module)) and not _tracing_of(module).only_fuses
 
 
 def _tracing_of(module: nnx.Module) -> _Tracing:
@@ -52,6 +60,8 @@ def _set_class(module: nnx.Module, cls: type) -> None:
 def _tracing_class(tracing: _Tracing) -> type:
     base = tracing.base
     names = {name for cls in base.__mro__ if cls not in nnx.Module.__mro__ for name in vars(cls)}
+    if tracing.only_fuses:
+        names &= {"__call__"}
     methods = {
         name: _converted(tracing, name)
         for name in names
@@ -78,6 +88,8 @@ def _new(tracing: _Tracing) -> object:
 def _converted(tracing: _Tracing, name: str) -> Callable[..., object]:
     @functools.wraps(inspect.getattr_static(tracing.base, name), updated=())
     def method(module: nnx.Module, /, *args: object, **kwargs: object) -> object:
+        if tracing.only_fuses:
+            return _call_fused(tracing, name, module, args, kwargs)
         takes_arrays = any(hasattr(leaf, "dtype") for leaf in jax.tree.leaves((args, kwargs)))
         if name == "__call__" or takes_arrays:
             return _call_converted(tracing, name, module, args, kwargs)
@@ -90,6 +102,23 @@ def _original(tracing: _Tracing, name: str, module: nnx.Module) -> Callable[...,
     return inspect.getattr_static(tracing.base, name).__get__(module, tracing.base)
 
 
+def _unconverted(tracing: _Tracing, name: str, copy: nnx.Module, /, *args: object, **kwargs: object) -> object:
+    with _as_before_conversion(copy, hooks_too=any(tracing.ends)):
+        return _original(tracing, name, copy)(*args, **kwargs)
+
+
+def _call_fused(
+    tracing: _Tracing, name: str, module: nnx.Module, args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
+    as_written = functools.partial(_original(tracing, name, module), *args, **kwargs)
+    if not run.fuses_layers((args, kwargs)):
+        return as_written()
+    if any(is_traced(inner) for _, inner in nnx.iter_modules(module)):  # it was converted later, or put in later
+        return as_written()
+    unconverted = functools.partial(_unconverted, tracing, name)
+    return run.fuse_layers(lambda: calls.trace(unconverted, (module, *args), kwargs, ()), as_written)
+
+
 def _call_converted(
     tracing: _Tracing, name: str, module: nnx.Module, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> object:
@@ -99,10 +128,6 @@ def _call_converted(
     scalings = {path: owner for path, owner in owners.items() if isinstance(owner, Scaling)}
     stacks = stacks_of(module)
 
-    def unconverted(copy: nnx.Module, /, *args: object, **kwargs: object) -> object:
-        with _as_before_conversion(copy, hooks_too=any(tracing.ends)):
-            return _original(tracing, name, copy)(*args, **kwargs)
-
     def states_for(_: object) -> WeightStates:
         reasons = {path: owner for path, owner in owners.items() if isinstance(owner, str)}
         states = {path: stacks[id(scaling)].to_front(scaling.read()) for path, scaling in scalings.items()}
@@ -110,9 +135,11 @@ def _call_converted(
         return WeightStates({**reasons, **states}, forced, of_a_model=True)
 
     title = f"{tracing.base.__name__}.{name}"
-    trace = functools.partial(calls.trace, unconverted, (module, *args), kwargs, owners)
+    trace = functools.partial(
+        calls.trace, functools.partial(_unconverted, tracing, name), (module, *args), kwargs, owners
+    )
     as_written = functools.partial(_original(tracing, name, module), *args, **kwargs)
-    outcome = run.run_method(title, trace, states_for, tracing.ends, as_written)
+    outcome = run.run_method(title, trace, states_for, tracing.ends, as_written, run.fuses_layers((args, kwargs)))
     for path, state in outcome.calibrated.items():
         scalings[path].write(stacks[id(scalings[path])].from_front(state))
     if name == "__call__":

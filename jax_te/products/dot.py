@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
@@ -150,9 +150,14 @@ def as_matrices(x: Tensor, batch: Sequence[int], rows: Sequence[int], columns: S
 
 
 def einsum_product(
-    subscripts: str, lhs: jax.Array, product: Product, dtype: DTypeLike, out_sharding: OutSharding = None
+    subscripts: str,
+    lhs: jax.Array,
+    product: Product,
+    dtype: DTypeLike,
+    out_sharding: OutSharding = None,
+    multiply: Callable[..., jax.Array] = general_product,
 ) -> jax.Array:
-    """Run a two-operand einsum as one `general_product`.
+    """Run a two-operand einsum as one `general_product`, which `multiply` computes.
 
     `jnp.einsum` cannot do this for us: it may swap the operands, and with them the roles of input and weight.
     """
@@ -181,7 +186,7 @@ def einsum_product(
     dimensions = axes_of(contracted), axes_of(batch)
     names = [*batch, *(name for name in left if name not in right), *(name for name in right if name not in left)]
     spec = jax.P(*(result.sharding.spec[output.index(name)] for name in names)) if explicit_axes.in_use() else None
-    y = general_product(lhs, dataclasses.replace(product, weight=rhs), dimensions, dtype, spec)
+    y = multiply(lhs, dataclasses.replace(product, weight=rhs), dimensions, dtype, spec)
     return y.transpose([names.index(name) for name in output])
 
 

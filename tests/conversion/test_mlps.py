@@ -1,8 +1,6 @@
 """On Hopper, a converted MLP runs as one unit. Whatever only looks like one keeps its own arithmetic."""
 
 import functools
-import types
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +8,6 @@ import numpy as np
 import pytest
 
 import jax_te as te
-from jax_te.backend import devices
-from jax_te.conversion import products
 from tests.conversion.test_function import CURRENT, DELAYED, normal
 from tests.helpers import assert_close
 from tests.kernels.test_kernel_suite import reference
@@ -52,12 +48,8 @@ CASES = {
 }
 
 
-@pytest.fixture
-def recognized(monkeypatch):
-    """MLPs are recognized as on Hopper, and run by the references. Gives the calls of `run_mlp`."""
-    monkeypatch.setattr(products, "devices", types.SimpleNamespace(target_of=lambda *_: devices.Target(devices.HOPPER)))
-    monkeypatch.setattr(products, "run_mlp", spy := mock.Mock(wraps=products.run_mlp))
-    return spy.call_args_list
+def activations(chains):
+    return [word for chain in chains for word in chain.split() if not word.isdigit()]
 
 
 def halved(tree):
@@ -69,14 +61,14 @@ def total(model):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_what_counts_as_an_mlp(name, recognized):
+def test_what_counts_as_an_mlp(name, fused):
     model, activation = CASES[name]
     jax.eval_shape(te.convert(model, CURRENT), *halved((PARAMS, X)))
-    assert [call.args[-1] for call in recognized] == ([activation] if activation else [])
+    assert activations(fused()) == ([activation] if activation else [])
 
 
 @pytest.mark.parametrize("recipe", [CURRENT, te.Float8BlockScaling()], ids=repr)
-def test_it_equals_the_product_with_joined_weights(recipe, recognized):
+def test_it_equals_the_product_with_joined_weights(recipe, fused):
     def joined(p, x):
         up, gate = jnp.split(dot(x, jnp.concatenate([p["up"], p["gate"]], 1)), 2, -1)
         return dot(gelu(up) * gate, p["down"].T)
@@ -86,7 +78,7 @@ def test_it_equals_the_product_with_joined_weights(recipe, recognized):
 
     converted = te.convert(CASES["the gate second"][0], recipe)
     ours, expected = (jax.jit(jax.grad(total(fn), (0, 1)))(PARAMS, X) for fn in (converted, joined))
-    assert recognized
+    assert activations(fused())
     assert_close(ours, expected, 2e-3)
 
 
@@ -96,9 +88,9 @@ def delayed_step(params, x):
     return te.value_and_grad(loss, argnums=(0, 2))(params, state, x)
 
 
-def test_both_weights_before_a_gate_keep_a_state(recognized):
+def test_both_weights_before_a_gate_keep_a_state(fused):
     state = jax.jit(delayed_step)(PARAMS, X)[2]
-    assert recognized
+    assert activations(fused())
     assert_close(state["gate"].amax_history[-1], state["up"].amax_history[-1], 0)
     assert state["up"].amax_history[-1, 1] == np.abs(PARAMS["gate"]).max()
     assert state["down"].amax_history[-1, 1] == np.abs(PARAMS["down"]).max()
@@ -106,14 +98,14 @@ def test_both_weights_before_a_gate_keep_a_state(recognized):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("recipe", [DELAYED, CURRENT, te.Float8BlockScaling(), te.Float8RowScaling()], ids=repr)
-def test_the_kernels(recipe, recognized):
+def test_the_kernels(recipe, fused):
     def gradients(args, recipe=recipe):
         if recipe is DELAYED:
             return delayed_step(*args)[1:]
         return jax.grad(total(te.convert(CASES["swiglu"][0], recipe)), (0, 1))(*args)
 
     ours = jax.jit(gradients)(args := halved((PARAMS, X)))
-    assert recognized
+    assert activations(fused())
     # An amax that rounds to the neighbouring bfloat16 value moves an exact scale by 0.5%, and so rounds the whole
     # tensor anew. A power of two stays where it is, which leaves only the kernels' own differences.
     steady = functools.partial(gradients, recipe=POWERS_OF_TWO if recipe is CURRENT else recipe)
