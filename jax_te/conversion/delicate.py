@@ -1,4 +1,4 @@
-"""The weight products that FP8 would harm. They stay in high precision unless `where` selects them."""
+"""The weight products that FP8 would harm. They stay in high precision unless `where` gives them a recipe."""
 
 import math
 from collections.abc import Container, Sequence

@@ -42,8 +42,8 @@ def convert(
       fn: A model or a loss.
       recipe: How to scale.
       where: Takes a weight's dotted path, such as "blocks.0.up", and its `jax.ShapeDtypeStruct`; returns whether to
-        convert its products, or a recipe for them. Without `where`, all are converted but routers, sums of fewer than
-        four terms, and products that ask for the highest precision.
+        convert its products, or a recipe for them. Only a recipe converts routers, sums of fewer than four terms, and
+        products that ask for the highest precision.
       keep_first, keep_last: How many layers at the start and at the end of a scanned stack stay in high precision.
       weights: The position or name of the argument whose arrays are the weights, or several, such as `(0, "frozen")`.
         With several, each path starts with the name of its argument. A call may pass them by keyword.
@@ -135,9 +135,9 @@ class ConvertedFunction:
     def init(self, /, *args: Any, **kwargs: Any) -> dict[str, ScalingState]:
         """Fresh state for each converted weight, by its path. It takes the original's arguments, or their shapes."""
         call = self._trace(args, kwargs)
-        recipes = self._recipes(call)
-        shapes = run.state_shapes(call, recipes)
-        return {path: ScalingState.create(recipes[path], shape) for path, shape in shapes.items()}
+        choices = self._choices(call)
+        shapes = run.state_shapes(call, choices)
+        return {path: ScalingState.create(choices[path].recipe, shape) for path, shape in shapes.items()}
 
     def coverage(self, /, *args: Any, **kwargs: Any) -> Coverage:
         """Its `fp8_share`, and what stays in high precision. It takes the original's arguments, or their shapes."""
@@ -154,9 +154,9 @@ class ConvertedFunction:
     def _holders(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Holders:
         return Holders(holders.find(self._fn, self._places, len(args), kwargs), self._names)
 
-    def _recipes(self, call: calls.TracedCall) -> dict[str, Recipe | None]:
-        """The recipe of each weight that `where` selects, by its path. `where` is asked only about matrices."""
-        recipes = {}
+    def _choices(self, call: calls.TracedCall) -> dict[str, Choice]:
+        """That of each weight that `where` selects, by its path. `where` is asked only about matrices."""
+        choices = {}
         for path, weight in call.weights.items():
             answer: Answer = True
             if self._where is not None and is_matrix(weight.shape):
@@ -168,15 +168,17 @@ class ConvertedFunction:
                     "state. Give te.convert a DelayedScaling as its recipe, and return the other recipes from `where`."
                 )
             if choice.is_selected:
-                recipes[path] = choice.recipe
-        return recipes
+                choices[path] = choice
+        return choices
 
     def _states(self, call: calls.TracedCall, given: Mapping[str, ScalingState] | None) -> WeightStates:
-        recipes = self._recipes(call)
+        choices = self._choices(call)
+        recipes = {path: choice.recipe for path, choice in choices.items()}
         if given is None:
             fresh = {recipe: ScalingState.create(recipe) for recipe in dict.fromkeys(recipes.values())}
             given = {path: fresh[recipe] for path, recipe in recipes.items()}
-        return WeightStates({path: given.get(path) for path in recipes}, forced=recipes if self._where else ())
+        forced = {path for path, choice in choices.items() if choice.is_forced}
+        return WeightStates({path: given.get(path) for path in choices}, forced)
 
     def _run(self, call: calls.TracedCall, states: WeightStates) -> run.Outcome:
         outcome = run.run(call, states, self._ends)

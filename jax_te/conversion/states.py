@@ -39,7 +39,7 @@ class WeightStates:
 
     Attributes:
       shapes: For each weight that a product has asked for, the leading axes that suit all of its products.
-      forced: The weights that `where` has selected, whose products are FP8 even if they are delicate.
+      forced: The weights to which `where` gave a recipe, whose products are FP8 even if they are delicate.
     """
 
     def __init__(

@@ -12,12 +12,12 @@ from jax.typing import DTypeLike
 
 from jax_te.backend.linen_internals import InterceptorContext, default_promotion
 from jax_te.conversion import delicate, layer_calls
+from jax_te.conversion.choices import Choice
 from jax_te.linen import context, own_products
 from jax_te.linen.own_products import Dense
 from jax_te.linen.state import COLLECTION, STATE_NAME, get_nested, layer_state, precision_for
 from jax_te.nnx.hooks import Sharding, promote_all_but_kernel
 from jax_te.products.product import Product
-from jax_te.recipes import Recipe
 from jax_te.scaling.scope import autocast
 
 _NOT_OUTERMOST = "products that a module writes itself are converted only if the outermost model is"
@@ -32,16 +32,16 @@ def intercept(
     own_products.note(layer)
     if call.method_name != "__call__" or layer.scope is None:
         return method(*args, **kwargs)
-    is_selected, recipe = False, None
+    choice = Choice(False, None)
     if isinstance(layer, Dense):
-        is_selected, recipe = conversion.choice(conversion.path_of(layer), layer)
-    obstacle = own_products.obstacle_of(layer) if is_selected and not _is_hooked(layer) else None
+        choice = conversion.choice(conversion.path_of(layer), layer)
+    obstacle = own_products.obstacle_of(layer) if choice.is_selected and not _is_hooked(layer) else None
     # Only a trace can tell the ends of a stack from its other layers.
-    takes_hook = is_selected and not obstacle and not any(conversion.ends)
-    with _hooked(layer, recipe) if takes_hook else contextlib.nullcontext():
+    takes_hook = choice.is_selected and not obstacle and not any(conversion.ends)
+    with _hooked(layer, choice) if takes_hook else contextlib.nullcontext():
         output = method(*args, **kwargs)
     if layer.is_initializing():
-        needs_trace = (is_selected or own_products.may_multiply(layer)) and not _has_state(layer)
+        needs_trace = (choice.is_selected or own_products.may_multiply(layer)) and not _has_state(layer)
         if needs_trace and not conversion.is_outermost:
             obstacle = obstacle or _NOT_OUTERMOST
         if obstacle:
@@ -60,10 +60,10 @@ def _is_hooked(layer: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def _hooked(layer: nn.Module, recipe: Recipe | None) -> Iterator[None]:
+def _hooked(layer: nn.Module, choice: Choice) -> Iterator[None]:
     """Modules are frozen, but a bound one is a copy that belongs to this call."""
     attributes = vars(layer)
-    hooks: dict[str, object] = {"dot_general": functools.partial(_dot_general, layer, recipe)}
+    hooks: dict[str, object] = {"dot_general": functools.partial(_dot_general, layer, choice)}
     if attributes["promote_dtype"] is default_promotion:
         hooks["promote_dtype"] = _promote
     original = {name: attributes[name] for name in hooks}
@@ -80,7 +80,7 @@ def _promote(x: jax.Array, kernel: jax.Array, bias: jax.Array | None, dtype: DTy
 
 def _dot_general(
     layer: nn.Module,
-    recipe: Recipe | None,
+    choice: Choice,
     lhs: jax.Array,
     rhs: jax.Array,
     dimension_numbers: jax.lax.DotDimensionNumbers,
@@ -88,10 +88,9 @@ def _dot_general(
     preferred_element_type: DTypeLike | None = None,
     out_sharding: Sharding = None,
 ) -> jax.Array:
-    conversion: context.Conversion = context.active.value
-    state, record = layer_state(layer, (STATE_NAME,), recipe, rhs.shape)
+    state, record = layer_state(layer, (STATE_NAME,), choice.recipe, rhs.shape)
     terms = math.prod(rhs.shape[axis] for axis in dimension_numbers[0][1])
-    is_spared = conversion.where is None and delicate.reason(layer.name == "router", terms, precision)
+    is_spared = not choice.is_forced and delicate.reason(layer.name == "router", terms, precision)
     product = Product(rhs, state, None, record, precision)
     dtype = preferred_element_type or lhs.dtype
     with autocast(enabled=False) if is_spared else precision_for(layer):

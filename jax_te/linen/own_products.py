@@ -133,7 +133,19 @@ class TracedWeights:
                 states[name] = stacks[place].to_front(self._states[place].read())
             else:
                 states[name] = self._for_one_call(name)
-        return WeightStates(states, forced=states if self._conversion.where else (), of_a_model=True)
+        return WeightStates(states, set(filter(self._is_forced, states)), of_a_model=True)
+
+    def _is_forced(self, name: str) -> bool:
+        owner = self._paths[name][:-1]
+        try:
+            return self._conversion.choice(".".join(owner), self._module_at(owner)).is_forced
+        except AttributeError:  # `_obstacle` warns of such a `where`
+            return False
+
+    def _module_at(self, path: Path) -> nn.Module:
+        """A transform such as `nn.jit` may hide a module, and then the nearest one around it answers."""
+        outward = (path[:length] for length in range(len(path), -1, -1))
+        return next(self._modules[each] for each in outward if each in self._modules)
 
     def _place(self, name: str) -> Path | None:
         """The path of the weight's stored state: that of its dense layer, or else its own."""
@@ -171,16 +183,15 @@ class TracedWeights:
         return reasons
 
     def _obstacle(self, owner: Path) -> str | None:
-        """A transform such as `nn.jit` may hide a module, and then the nearest one around it answers."""
-        outward = (owner[:length] for length in range(len(owner), -1, -1))
-        layer = next(self._modules[path] for path in outward if path in self._modules)
+        layer = self._module_at(owner)
         if type(layer).__module__.startswith("jax_te."):
             if any(self._conversion.ends):
                 raise ValueError("keep_first and keep_last cannot reach jax_te's own layers. Build the ends apart.")
             return "it is a layer of jax_te without a recipe"
         try:
-            is_selected, self._recipes[owner] = self._conversion.choice(".".join(owner), layer)
+            choice = self._conversion.choice(".".join(owner), layer)
         except AttributeError as error:  # one that expects dense layers alone
             warnings.warn(f"{'.'.join(owner)} stays in high precision, because `where` raised: {error}", stacklevel=2)
             return EXCLUDED
-        return obstacle_of(layer) if is_selected else EXCLUDED
+        self._recipes[owner] = choice.recipe
+        return obstacle_of(layer) if choice.is_selected else EXCLUDED

@@ -45,8 +45,8 @@ def convert(
       model: Any NNX module, stacked layers included.
       recipe: How to scale.
       where: Takes a layer's dotted path, such as "blocks.0.mlp.up", and the layer; returns whether to convert it,
-        or a recipe for it. Without `where`, all are converted but routers, sums of fewer than four terms, and products
-        that ask for the highest precision.
+        or a recipe for it. Only a recipe converts routers, sums of fewer than four terms, and products that ask for
+        the highest precision.
       verbose: Print what was converted, and which other layers with weight matrices stay in high precision.
       keep_first, keep_last: How many layers at the start and at the end of a stack that the model scans stay in high
         precision.
@@ -80,8 +80,8 @@ def convert(
     for name, (scaling, own_recipe) in idle.items():
         scaling.write(stacks[id(scaling)].with_recipe(scaling.read(), own_recipe))
         conversion.converted[own_recipe].append(name)
-    for path, own_recipe in layers.items():
-        conversion.convert_layer(path, own_recipe)
+    for path, choice in layers.items():
+        conversion.convert_layer(path, choice)
     if any(ends):
         trace_methods(model, ends)
     if not conversion.converted and not conversion.traced:
@@ -109,8 +109,8 @@ class _Conversion:
     traced: dict[Recipe | None, list[str]] = dataclasses.field(default_factory=lambda: defaultdict(list))
     left: dict[str, list[str]] = dataclasses.field(default_factory=lambda: defaultdict(list))
 
-    def choose_layers(self) -> dict[Path, Recipe | None]:
-        """The modules with weight matrices that are to get a state, each with its recipe."""
+    def choose_layers(self) -> dict[Path, Choice]:
+        """The modules with weight matrices that are to get a state."""
         chosen = {}
         for path, layer in self.modules.items():
             has_weights = isinstance(layer, hooks.FlaxLinear) or own_matrices(layer)
@@ -121,7 +121,7 @@ class _Conversion:
             if reason:
                 self.left[reason].append(_name(path, layer))
             else:
-                chosen[path] = choice.recipe
+                chosen[path] = choice
         return chosen
 
     def _reason_to_leave(self, path: Path, layer: nnx.Module) -> str | None:
@@ -153,13 +153,13 @@ class _Conversion:
     def _choice(self, path: Path, layer: nnx.Module) -> Choice:
         return Choice.of(self.where is None or self.where(dotted(path), layer), self.recipe)
 
-    def convert_layer(self, path: Path, recipe: Recipe | None) -> None:
+    def convert_layer(self, path: Path, choice: Choice) -> None:
         layer = self.modules[path]
         weights = own_matrices(layer)
         around = [self.modules[path[:length]] for length in range(len(path) + 1) if path[:length] in self.modules]
         with_code = [module for module in around if not isinstance(module, CONTAINERS) and not is_ours(module)]
         if isinstance(layer, hooks.FlaxLinear) and not hasattr(layer, "qwix_path"):  # Qwix must still see the product
-            self._hook(path, layer, recipe)
+            self._hook(path, layer, choice)
             weights.pop(("kernel",), None)
             for module in with_code:
                 if module is not layer:
@@ -167,22 +167,21 @@ class _Conversion:
         if not weights:
             return
         for name, weight in weights.items():
-            scaling = WeightScaling(name, weight.ndim, stack_axes(around, weight), self.where is not None)
-            scaling.write(scaling.stack_in(layer).with_recipe(scaling.read(), recipe))
+            scaling = WeightScaling(name, weight.ndim, stack_axes(around, weight), choice.is_forced)
+            scaling.write(scaling.stack_in(layer).with_recipe(scaling.read(), choice.recipe))
             setattr(layer, "_".join(map(str, (*name, "scaling"))), nnx.data(scaling))
-            self.traced[recipe].append(dotted((*path, *name)))
+            self.traced[choice.recipe].append(dotted((*path, *name)))
         for module in with_code:
             trace_methods(module, Ends())
 
-    def _hook(self, path: Path, layer: hooks.FlaxLinear, recipe: Recipe | None) -> None:
-        is_selected = self.where is not None
-        reason = None if is_selected else hooks.why_delicate(dotted(path[-1:]), layer)
-        (self.left[reason] if reason else self.converted[recipe]).append(_name(path, layer))
+    def _hook(self, path: Path, layer: hooks.FlaxLinear, choice: Choice) -> None:
+        reason = None if choice.is_forced else hooks.why_delicate(dotted(path[-1:]), layer)
+        (self.left[reason] if reason else self.converted[choice.recipe]).append(_name(path, layer))
         if hooks.multiplies_in_hook_alone(layer):
             hooks.leave_kernel_uncast(layer)
         else:
             trace_methods(layer, Ends())
-        hooks.install(layer, recipe, is_selected=is_selected, is_spared=reason is not None)
+        hooks.install(layer, choice.recipe, is_forced=choice.is_forced, is_spared=reason is not None)
 
     def report(self) -> str:
         groups = {f"Converted to {recipe}": names for recipe, names in self.converted.items()}

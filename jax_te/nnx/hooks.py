@@ -28,14 +28,14 @@ class Hook(Scaling):
     """The state of a Flax layer's product, which the layer calls to multiply.
 
     Attributes:
-      is_selected: Whether `where` has selected the layer.
+      is_forced: Whether `where` gave the layer its recipe.
       is_spared: Whether the product is delicate, and so runs in high precision. It has a state all the same, so that
         a stored run fits the model either way.
     """
 
-    def __init__(self, is_selected: bool, is_spared: bool) -> None:
+    def __init__(self, is_forced: bool, is_spared: bool) -> None:
         super().__init__(None)
-        self.is_selected = is_selected
+        self.is_forced = is_forced
         self.is_spared = is_spared
 
     def _scope(self) -> contextlib.AbstractContextManager[None]:
@@ -74,9 +74,9 @@ class Einsum(Hook):
         return self.adapter.after_einsum(lhs, y, subscripts, rhs.shape) if self.active_adapter else y
 
 
-def install(layer: FlaxLinear, recipe: Recipe | None, *, is_selected: bool, is_spared: bool) -> None:
+def install(layer: FlaxLinear, recipe: Recipe | None, *, is_forced: bool, is_spared: bool) -> None:
     is_einsum = isinstance(layer, nnx.Einsum)
-    hook = (Einsum if is_einsum else DotGeneral)(is_selected, is_spared)
+    hook = (Einsum if is_einsum else DotGeneral)(is_forced, is_spared)
     hook.write(stack_of(layer).with_recipe(hook.read(), recipe))
     setattr(layer, "einsum_op" if is_einsum else "dot_general", nnx.data(hook))
 

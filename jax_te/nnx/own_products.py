@@ -131,7 +131,7 @@ def _call_converted(
     def states_for(_: object) -> WeightStates:
         reasons = {path: owner for path, owner in owners.items() if isinstance(owner, str)}
         states = {path: stacks[id(scaling)].to_front(scaling.read()) for path, scaling in scalings.items()}
-        forced = {path for path, scaling in scalings.items() if getattr(scaling, "is_selected", False)}
+        forced = {path for path, scaling in scalings.items() if getattr(scaling, "is_forced", False)}
         return WeightStates({**reasons, **states}, forced, of_a_model=True)
 
     title = f"{tracing.base.__name__}.{name}"

@@ -110,15 +110,15 @@ class WeightScaling(Scaling):
     Attributes:
       weight: Its path in that module.
       rank, axes: Its rank at the conversion, and the axes along which it was then taken to be a stack of layers.
-      is_selected: Whether `where` has selected the module.
+      is_forced: Whether `where` gave the module its recipe.
     """
 
-    def __init__(self, weight: Path, rank: int, axes: tuple[int, ...], is_selected: bool) -> None:
+    def __init__(self, weight: Path, rank: int, axes: tuple[int, ...], is_forced: bool) -> None:
         super().__init__(None)
         self.weight = weight
         self.rank = rank
         self.axes = axes
-        self.is_selected = is_selected
+        self.is_forced = is_forced
 
     @untabulated
     def stack_in(self, owner: nnx.Module) -> Stack:

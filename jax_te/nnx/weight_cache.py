@@ -175,7 +175,7 @@ class _CachedEinsum(Einsum):
     """A call may bring other subscripts, or an input that broadcasts. The cached copy then has the wrong layout."""
 
     def __init__(self, original: Scaling, subscripts: str) -> None:
-        super().__init__(is_selected=getattr(original, "is_selected", False), is_spared=False)
+        super().__init__(is_forced=getattr(original, "is_forced", False), is_spared=False)
         self.recipe = original.recipe
         self.scale = original.scale
         self.amax_history = original.amax_history

@@ -26,8 +26,12 @@ def share(fn, *args):
     return coverage_of(calls.trace(fn, args, {})).fp8_share
 
 
-def everything(path, layer):
-    return True
+def all_but_a_head(path, layer):
+    return path != "head"
+
+
+def forcing(path, layer):
+    return CURRENT
 
 
 @pytest.mark.parametrize("move", [jax.device_put, jax.lax.optimization_barrier])
@@ -73,16 +77,17 @@ DELICATE = {
 
 
 @pytest.mark.parametrize("reason", DELICATE)
-def test_a_delicate_product_is_spared_unless_where_selects_it(reason):
+def test_a_delicate_product_is_spared_unless_where_gives_it_a_recipe(reason):
     def model(params, x):
         return DELICATE[reason](params["b"], x @ params["a"])
 
     converted = te.convert(model, DELAYED)
     assert reasons(converted.coverage(PARAMS, X)) == {"b": reason}
     state = converted.init(PARAMS, X)
-    assert sorted(state) == ["a", "b"]  # as in a run that had `where`
+    assert sorted(state) == ["a", "b"]  # as in a run that forced it
     jax.eval_shape(converted, PARAMS, state, X)
-    assert te.convert(model, CURRENT, where=everything).coverage(PARAMS, X).fp8_share == 1
+    assert reasons(te.convert(model, CURRENT, where=all_but_a_head).coverage(PARAMS, X)) == {"b": reason}
+    assert te.convert(model, CURRENT, where=forcing).coverage(PARAMS, X).fp8_share == 1
 
 
 def test_the_default_precision_spares_nothing():
@@ -108,7 +113,7 @@ class LinenLayers(nn.Module):
         return *dense, nn.Dense(128)(x[:, :2]), routed(self.param("gate", nn.initializers.ones, (16, 16)), x)
 
 
-@pytest.mark.parametrize(("where", "expected"), [(None, 1 / 5), (everything, 1)])
+@pytest.mark.parametrize(("where", "expected"), [(None, 1 / 5), (all_but_a_head, 1 / 5), (forcing, 1)])
 def test_flax_models_spare_the_same_products(where, expected):
     model = tenn.convert(nnx.eval_shape(NnxLayers), CURRENT, where, verbose=False)
     assert share(lambda model: model(X), model) == pytest.approx(expected)
