@@ -80,6 +80,8 @@ ON_EVERY_JAX = (
     "tests/backend/",
     "tests/capture/test_calls.py",
     *(f"tests/conversion/test_function.py::{name}" for name in CONVERTED_PRIMITIVES),
+    "tests/conversion/test_fusion.py::test_what_",
+    "tests/conversion/test_values.py",
     "tests/kernels/test_kernels.py",
     "tests/linen/test_overwrite.py::test_mistakes_are_reported",
     "tests/products/test_recordings.py",

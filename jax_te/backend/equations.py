@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
 import jax
@@ -107,6 +107,19 @@ def contains(equation: Equation, kinds: Sequence[str]) -> bool:
     """Whether the equation, or one at any depth inside it, is of one of these kinds."""
     inner = (each for jaxpr in core.jaxprs_in_params(equation.params) for each in jaxpr.eqns)
     return equation.primitive.name in kinds or any(contains(each, kinds) for each in inner)
+
+
+def has_programs(equation: Equation) -> bool:
+    """Whether it is a call, a loop, a kernel or anything else with equations inside."""
+    return any(True for _ in core.jaxprs_in_params(equation.params))
+
+
+def signature(equation: Equation, numbers: Mapping[Atom, int]) -> Hashable:
+    """Equal for equations that do the same, under the same names, to the variables with the same `numbers`."""
+    operands = tuple(
+        (atom.aval, np.asarray(atom.val).tobytes()) if is_literal(atom) else numbers[atom] for atom in equation.invars
+    )
+    return equation.primitive, operands, tuple(equation.params.items()), scope_of(equation), equation.ctx
 
 
 def scope_of(equation: Equation) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import operator
 import sys
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -105,6 +104,7 @@ class _Call:
         outer = [_Leaf(node, *path_and_flag) for node, path_and_flag in zip(nodes, placed, strict=True)]
         self._objects = _objects_among(nodes)
         self._outer_count = len(outer)
+        self.changes_containers = False
         self.leaves = list(outer)
         for position, keys, value in self._objects.leaves() if self._objects else ():
             owner = outer[position]
@@ -120,7 +120,7 @@ class _Call:
         args, kwargs = jax.tree.unflatten(self._structure, given)
         result = self._fn(*args, **kwargs)
         after, structure = jax.tree.flatten((args, kwargs), is_leaf=_is_object)
-        self.changes_containers = structure != self._structure or any(map(operator.is_not, after, given))
+        self.changes_containers = (structure, list(map(id, after))) != (self._structure, list(map(id, given)))
         changes = self._objects.changes() if self._objects else None
         leaves, self._result_structure = jax.tree.flatten((result, changes))
         self._results = [_TRACED if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves]

@@ -1,6 +1,7 @@
 """Converted products and what is fused with them, run by `fused_dense` as our own layers are."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 
@@ -107,7 +108,7 @@ def run(x: jax.Array, chain: Chain, mode: Mode) -> tuple[list[jax.Array], jax.Ar
 def _run(x: jax.Array, chain: Chain, mode: Mode) -> tuple[list[jax.Array], jax.Array | None]:
     specs = [each.contraction.result.sharding.spec for each in chain.ends]
     of_branch = explicit_axes.spec_of(x) if chain.forks else None
-    return explicit_axes.run_automatically(lambda *args: _on_rows(*args, mode), (specs, of_branch), x, chain)
+    return explicit_axes.run_automatically(functools.partial(_on_rows, mode=mode), (specs, of_branch), x, chain)
 
 
 def _on_rows(x: jax.Array, chain: Chain, mode: Mode) -> tuple[list[jax.Array], jax.Array | None]:

@@ -1,7 +1,7 @@
 """Which equations around a product run with it: its siblings, a norm, biases, the rest of an MLP and a residual."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -42,9 +42,9 @@ class Member:
     def result(self) -> Atom:
         return (self.equation, *self.additions)[-1].outvars[0]
 
-    def taking_over(self, addition: Equation, **changes: jax.Array) -> "Member":
+    def taking_over(self, addition: Equation, bias: jax.Array | None) -> "Member":
         contraction = self.factor.contraction._replace(result=type_of(addition.outvars[0]))
-        factor = dataclasses.replace(self.factor, contraction=contraction, **changes)
+        factor = dataclasses.replace(self.factor, contraction=contraction, bias=bias)
         return dataclasses.replace(self, factor=factor, additions=(*self.additions, addition))
 
 
@@ -58,13 +58,6 @@ class Unit(NamedTuple):
     between: Sequence[Equation] = ()
 
 
-def norms_before_products(dataflow: Dataflow) -> dict[Atom, norms.Match]:
-    """By its result, each norm that a product reads, as it is or after casts."""
-    inputs = {_before_casts(product.invars[0], dataflow) for product in dataflow.products.values()}
-    found = {atom: norms.find(atom, dataflow) for atom in inputs if not equations.is_literal(atom)}
-    return {atom: match for atom, match in found.items() if match}
-
-
 def _before_casts(atom: Atom, dataflow: Dataflow) -> Atom:
     """Only casts between the usual types count. A detour through another one is meant to round."""
     source = dataflow.cast_source(atom)
@@ -76,7 +69,6 @@ class Planner:
     """Looks ahead from a product, in one run over a program.
 
     Attributes:
-      norms: From `norms_before_products`.
       prepare: Computes a value ahead of its turn if it can, and says whether the value is there.
       member_at: The product of an equation that has not run, if it is FP8. Its input need not be there.
       is_watched: Whether a checkpoint's policy has to see the result of each traced product.
@@ -84,7 +76,6 @@ class Planner:
 
     dataflow: Dataflow
     values: Values
-    norms: Mapping[Atom, norms.Match]
     prepare: Callable[[Atom], bool]
     member_at: Callable[[Equation], Member | None]
     is_watched: bool
@@ -123,10 +114,10 @@ class Planner:
     def _norm_before(self, group: Sequence[Member]) -> norms.Match | None:
         """A norm whose result something else reads has to be computed apart in any case."""
         result = _before_casts(group[0].input, self.dataflow)
-        if len(group[0].factor.contraction.input_axes.contracted) > 1 or result not in self.norms:
+        if len(group[0].factor.contraction.input_axes.contracted) > 1 or equations.is_literal(result):
             return None
         is_theirs = set(map(id, self.dataflow.users(result))) == {id(each.equation) for each in group}
-        return self.norms[result] if is_theirs else None
+        return norms.find(result, self.dataflow) if is_theirs else None
 
     def _with_norm(self, unit: Unit, norm: norms.Match | None) -> Unit:
         if norm is None:
@@ -161,7 +152,7 @@ class Planner:
             addition, term = found
             rows = member.factor.leading_axes
             if shape_of(term) == (1,) * rows + shape_of(member.result)[rows:]:
-                return member.taking_over(addition, bias=self.values.array(term))
+                return member.taking_over(addition, self.values.array(term))
         return member
 
     def _with_residual(self, unit: Unit) -> Unit:
@@ -169,7 +160,7 @@ class Planner:
         found = self._addition_to(end)
         if found is None or shape_of(found[1]) != shape_of(end.result):
             return unit
-        end = end.taking_over(found[0])
+        end = end.taking_over(found[0], end.factor.bias)
         chain = unit.chain.ending_in(end.factor)
         return unit._replace(chain=dataclasses.replace(chain, residual=self.values.array(found[1])), ends=[end])
 

@@ -89,7 +89,7 @@ def hands_over_a_probe(equation: Equation) -> bool:
 
 def call_of(equation: Equation) -> LayerCall | None:
     """The call that this equation is. None also if `vmap` or a derivative has since changed it."""
-    if equation.primitive.name != "jit" or equation.params["name"] != _layer_product.__name__:
+    if equation.primitive.name != "jit" or equation.params["name"] != "_layer_product":
         return None
     scope = equations.scope_of(equation)
     number = read_label(scope).get(_LABEL)

@@ -3,6 +3,7 @@
 The equations before a product are run on symbols. If they give a norm's formula, they are that norm.
 """
 
+import dataclasses
 import enum
 import itertools
 import math
@@ -27,7 +28,8 @@ class _Moment(NamedTuple):
     power: float
 
 
-class _Vector(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Vector:
     """The symbol for a value with one entry for each feature."""
 
     atom: Atom
@@ -128,7 +130,8 @@ def _as_norm(formula: Polynomial, x: Atom, inside: Sequence[Equation]) -> Match 
     subtracts_mean = _Moment(1) in formula.symbols
     centered = Polynomial.symbol(_INPUT) - (_MEAN if subtracts_mean else _ZERO)
     normalized = centered * ((_VARIANCE if subtracts_mean else _MEAN_SQUARE) + Polynomial.number(eps)) ** -0.5
-    for gamma, beta in itertools.product([*vectors, None], repeat=2):
+    choices: list[_Vector | None] = [*vectors, None]
+    for gamma, beta in itertools.product(choices, choices):
         scaled = normalized * (Polynomial.symbol(gamma) if gamma else _ONE)
         if formula == scaled + (Polynomial.symbol(beta) if beta else _ZERO):
             return Match(

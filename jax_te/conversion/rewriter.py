@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax_te.backend import equations, explicit_axes
 from jax_te.backend.equations import Atom, Body, Equation, Program, dtype_of, shape_of
 from jax_te.backend.labels import label
-from jax_te.conversion import chains, control_flow, delicate, fusion, layer_calls, products
+from jax_te.conversion import chains, control_flow, delicate, layer_calls, products
 from jax_te.conversion.control_flow import Ends
 from jax_te.conversion.coverage import Count
 from jax_te.conversion.dataflow import Dataflow
@@ -29,7 +29,7 @@ from jax_te.conversion.survey import (
     origins_inside,
     survey_equation,
 )
-from jax_te.conversion.values import Values
+from jax_te.conversion.values import Values, can_wait
 from jax_te.products.dense import FLOAT_TYPES
 from jax_te.products.grouped import calibrate_groups, mode_of_groups, ragged_product
 from jax_te.products.product import Mode, Product, calibrate
@@ -158,13 +158,11 @@ class _Pass:
         self.fuses = fuses
         self.jaxpr, constants = equations.opened(program)
         self.dataflow = Dataflow(self.jaxpr)
-        self.values = Values()
+        self.values = Values(self.dataflow)
         self.values.write(list(constants), list(constants.values()), [Data.INPUT] * len(constants))
         self.done: set[int] = set()  # the `id` of each equation that has run, some ahead of their turn
-        norms = fusion.norms_before_products(self.dataflow) if fuses else {}
-        self.in_norms = {id(equation) for norm in norms.values() for equation in norm.equations}
         is_watched = rewriter.named is not None
-        self.planner = Planner(self.dataflow, self.values, norms, self.prepare, self.member_at, is_watched)
+        self.planner = Planner(self.dataflow, self.values, self.prepare, self.member_at, is_watched)
 
     def run(self, arrays: Sequence[jax.Array], origins: Sequence[Origin]) -> list[jax.Array]:
         self.values.write(self.jaxpr.invars, arrays, origins)
@@ -189,25 +187,28 @@ class _Pass:
             made = follow(equation, origins, self.values.arrays(equation.invars))
         else:
             made = survey_equation(equation, origins, sites, self.rewriter.place)
-        if kind == "convert_element_type" or id(equation) in self.in_norms:
-            self.values.postpone(equation, made[0])
-        elif not (sites and sites[0].equation is equation and self.replace(sites[0])):
-            self.values.write(equation.outvars, self.run_as_it_is(equation, sites), made)
+        if not (sites and sites[0].equation is equation and self.replace(sites[0])):
+            self.keep(equation, sites, made)
         self.done.add(id(equation))
 
-    def run_as_it_is(self, equation: Equation, sites: Sequence[Site]) -> list[jax.Array]:
-        """Run an equation that is no convertible product. The `sites` inside it may be."""
+    def keep(self, equation: Equation, sites: Sequence[Site], made: Sequence[Origin]) -> None:
+        """Run or postpone an equation that is no convertible product. The `sites` inside it may be."""
         kind = equation.primitive.name
-        arrays = self.values.arrays(equation.invars)
         inside = foreign_weight_products(sites)
         is_product = bool(inside) and inside[0].equation is equation
         is_closed = is_product or kind in CLOSED_CALLS or equation.params.get("differentiated")
         has_layers = any(site.equation is not equation and site.is_layer_call for site in sites)
-        has_layers_to_fuse = has_layers and self.fuses and kind != "custom_jvp_call"
+        enters = not is_closed and (inside or (has_layers and self.fuses and kind != "custom_jvp_call"))
+        if not (inside or enters or any(site.is_ours for site in sites)) and can_wait(equation):
+            self.values.postpone(equation, made)
+            return
+        arrays = self.values.arrays(equation.invars)
         with equations.in_place_of(equation):
-            if not is_closed and (inside or has_layers_to_fuse):
-                return self.rewriter.enter(self.site(equation), arrays)
-            return self.leave(equation, arrays, inside) if inside else equations.bind(equation, arrays)
+            if enters:
+                results = self.rewriter.enter(self.site(equation), arrays)
+            else:
+                results = self.leave(equation, arrays, inside) if inside else equations.bind(equation, arrays)
+        self.values.write(equation.outvars, results, made)
 
     def leave(
         self, equation: Equation, arrays: Sequence[jax.Array], inside: Sequence[WeightProduct], why: str = ""

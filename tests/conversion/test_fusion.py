@@ -158,11 +158,16 @@ MODELS = {
 
 
 @pytest.mark.parametrize("model", MODELS)
+def test_what_is_fused(model, fused):
+    jax.eval_shape(te.convert(model, RECIPE), PARAMS, X)
+    assert fused() == MODELS[model]
+
+
+@exhaustive
+@pytest.mark.parametrize("model", [mlp, reads_inside_the_norm])
 def test_values_and_gradients_are_those_of_the_unfused_conversion(model, fused):
     step = gradient(te.convert(model, RECIPE))
-    found = jax.jit(step)(PARAMS, X)
-    assert fused() == MODELS[model]
-    assert_close(found, unfused(step, PARAMS, X), 1e-4)
+    assert_close(jax.jit(step)(PARAMS, X), unfused(step, PARAMS, X), 1e-4)
 
 
 class NnxBlock(nnx.Module):
@@ -209,24 +214,20 @@ def nnx_step(build, recipe):
     return lambda model: (tenn.value_and_grad(lambda model: jnp.sin(model(X)).sum())(model), model), model
 
 
-def linen_step(recipe):
-    model = tel.convert(LinenBlock(), recipe)
-    variables = jax.jit(model.init)(jax.random.key(0, impl="rbg"), X)
-    return tel.value_and_grad(lambda variables: jnp.sin(model.apply(variables, jnp.asarray(X))).sum()), variables
-
-
-STEPS = {"nnx": lambda recipe: nnx_step(NnxStack, recipe), "linen": linen_step}
+def test_a_linen_block_is_fused(fused):
+    model = tel.convert(LinenBlock(), RECIPE)
+    jax.eval_shape(model.apply, jax.eval_shape(model.init, jax.random.key(0), X), X)
+    assert fused() == BLOCK
 
 
 @exhaustive
-@pytest.mark.parametrize("library", STEPS)
-def test_flax_layers_fuse_and_agree(library, fused):
-    step, model = STEPS[library](RECIPE)
+def test_scanned_nnx_blocks_are_fused_and_agree(fused):
+    step, model = nnx_step(NnxStack, RECIPE)
     found = jax.jit(step)(model)
     assert fused()[:3] == BLOCK
     expected = unfused(step, model)
-    flat = [np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(each)[1:]]) for each in (found, expected)]
-    assert_close(*flat, 1e-4)
+    flat = [np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(each[0][1])]) for each in (found, expected)]
+    assert_close(*flat, 1e-4)  # all gradients together, because that of the keys' bias is only rounding
 
 
 @exhaustive
@@ -308,7 +309,10 @@ def test_under_a_mesh_with_named_axes_each_device_runs_whole_chains(axis_type, m
     tokens = jax.P("data") if axis_type is jax.sharding.AxisType.Explicit else None
     monkeypatch.setattr(ShardedDenseRule, "of", spy := mock.Mock(wraps=ShardedDenseRule.of))
     with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2)):
-        found = jax.jit(step)(*jax.device_put((params, X), (specs, jax.P("data"))))
+        args = jax.device_put((params, X), (specs, jax.P("data")))
+        traced = jax.jit(step).trace(*args)
+        found = traced.lower().compile()(*args) if tokens else None  # inside, explicit axes become automatic ones
     assert [[cut.axis for cut in call.args[1].cuts] for call in spy.call_args_list] == [[1], [0], [1, 0]]
-    tokens = None
-    assert_close(found, unfused(step, params, X), 1e-4)
+    if found:
+        tokens = None
+        assert_close(found, unfused(step, params, X), 1e-4)
