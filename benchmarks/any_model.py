@@ -1,132 +1,179 @@
-"""A plain-JAX Llama-3-8B layer through `te.convert`, against BF16, Flax's FP8 and Qwix.
+"""A plain Flax Llama after conversion: its AdamW step against BF16's and `LanguageModel`'s, and the time to trace it.
 
-Run: python -m benchmarks.any_model [--tracing] [--json FILE]. `--tracing` times the tracing alone, and needs no GPU.
+Run: python -m benchmarks.any_model [--tiny] [--json FILE]. `--tracing` times the tracing alone, on any machine.
+`--kernels` counts the kernels of one layer, compiled for an H100: that takes JAX's CUDA plugin, and no GPU.
 """
 
 import argparse
+import dataclasses
+import gc
+import itertools
 import json
-import statistics
-import sys
 import time
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 import jax_te as te
-from benchmarks import jax_peers, kernel_times
-from benchmarks.compare import show
-from benchmarks.workloads import BATCH, FFN, HEAD_DIM, HIDDEN, KV_HEADS, SEQ, Contender, clock, prepare
+import jax_te.nnx as tenn
+from benchmarks import decoder
+from benchmarks.plain_llama import Llama
+from benchmarks.steps import OPTIONS
+from benchmarks.turns import start_workers, take_turns
+from benchmarks.workloads import MODELS, Contender, ModelShape, clock
+from jax_te.backend import devices, hlo
+from jax_te.backend.labels import read_label
 
-RECIPES = {"delayed": te.DelayedScaling(), "current": te.Float8CurrentScaling()}
-KV = KV_HEADS * HEAD_DIM
-SHAPES = dict(
-    attention_norm=(HIDDEN,), q=(HIDDEN, HIDDEN), k=(HIDDEN, KV), v=(HIDDEN, KV), out=(HIDDEN, HIDDEN),
-    mlp_norm=(HIDDEN,), gate=(HIDDEN, FFN), up=(HIDDEN, FFN), down=(FFN, HIDDEN),
-)  # fmt: skip
-
-
-def norm(x, scale):
-    wide = x.astype(jnp.float32)
-    return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + 1e-6)).astype(x.dtype) * scale
+TINY = ModelShape(128, 128, 1, 2, 1, 64, 256, batch=2, seq=16)
+TRACED_LAYERS = 32
 
 
-def layer(params, x):
-    h = norm(x, params["attention_norm"])
-    q, k, v = ((h @ params[name]).reshape(*x.shape[:2], -1, HEAD_DIM) for name in "qkv")
-    attend = partial(jax.nn.dot_product_attention, implementation="cudnn" if jax.default_backend() == "gpu" else None)
-    x += attend(jax_peers.rotate(q), jax_peers.rotate(k), v, is_causal=True).reshape(x.shape) @ params["out"]
-    h = norm(x, params["mlp_norm"])
-    return x + (jax.nn.silu(h @ params["gate"]) * (h @ params["up"])) @ params["down"]
+def plain(shape, rngs, with_ours=False):
+    return Llama(shape, with_ours, rngs)
 
 
-def loss(params, x, dy):
-    y = layer(params, x)
-    return jnp.vdot(y, dy), y  # only its gradient, dy, is used
+def converted(shape, rngs, with_ours=False):
+    return tenn.convert(Llama(shape, with_ours, rngs), verbose=False)
 
 
-def contender(recipe):
-    x, dy = jax_peers.data("layer")
-    params = {
-        name: 0.02 * jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16) + (len(shape) == 1)
-        for seed, (name, shape) in enumerate(SHAPES.items())
-    }
-    fn = te.convert(loss, recipe) if recipe else loss
-    is_delayed = isinstance(recipe, te.DelayedScaling)
-
-    def step(params, state, x, dy):
-        if is_delayed:
-            (_, y), grads, state = te.value_and_grad(fn, has_aux=True, argnums=(0, 2))(params, state, x, dy)
-        else:
-            (_, y), grads = jax.value_and_grad(fn, (0, 1), has_aux=True)(params, x, dy)
-        return state, y, grads
-
-    state = fn.init(params, x, dy) if is_delayed else None
-    step, facts = jax_peers.compile_step(jax.jit(step), params, state, x, dy, options=jax_peers.RIVAL_OPTIONS)
-    for _ in range(3):  # settled scales
-        state = step(params, state, x, dy)[0]
-    return Contender(partial(step, params, state, x, dy), jax.block_until_ready, facts)
+def ours(shape, rngs, scanned):
+    return decoder.language_model(shape, decoder.Settings(fp8_head=True, scanned=scanned), rngs)
 
 
-def qwix_contender():
-    import qwix
-
-    types = dict(weight_qtype=jnp.float8_e4m3fn, act_qtype=jnp.float8_e4m3fn, bwd_qtype=jnp.float8_e5m2)
-    rule = qwix.QtRule(module_path="Dense_.*", disable_channelwise_axes=True, **types)
-    return jax_peers.contender("layer", qwix.quantize_model(jax_peers.Model("layer"), qwix.QtProvider([rule])))
-
-
-def step_times():
-    if jax.default_backend() != "gpu":
-        sys.exit("This benchmark needs a GPU, and JAX finds none. --tracing runs without one.")
-    rivals = jax_peers.builders("layer")
-    builders = {f"jax-te {name}": partial(contender, recipe) for name, recipe in RECIPES.items()}
-    builders |= {"JAX BF16": partial(contender, None), "JAX BF16, joined weights": rivals["JAX BF16"]}
-    contenders = prepare(builders | {"Flax FP8 delayed": rivals["Flax FP8 delayed"], "Qwix current": qwix_contender})
-    results = {name: times | contenders[name].facts for name, times in clock(contenders, 7).items()}
-    for name in [name for name in contenders if name.startswith("jax-te")]:
-        results[name]["kernels"] = kernel_times.trace_kernels(contenders[name].step, contenders[name].wait)
-    show("layer", results)
-    return results
+STEPS = {
+    "BF16": plain,
+    "converted": converted,
+    "converted, our attention and loss": partial(converted, with_ours=True),
+    "LanguageModel, unrolled": partial(ours, scanned=False),
+    "LanguageModel": partial(ours, scanned=True),
+}
+TRACES = ("unconverted", "te.convert", "tenn.convert")
+# Each row divides the first figure by the second.
+RATIOS = [
+    ("step", "converted, our attention and loss", "LanguageModel, unrolled"),
+    ("step", "converted, our attention and loss", "LanguageModel"),
+    ("step", "BF16", "converted"),
+    ("tracing", "te.convert", "unconverted"),
+    ("tracing", "tenn.convert", "unconverted"),
+]
 
 
-def tracing_seconds(recipe, depth):
-    """Of the gradient of an unrolled stack, with empty caches."""
-    params = [{name: jax.ShapeDtypeStruct(shape, jnp.bfloat16) for name, shape in SHAPES.items()}] * depth
-    x = jax.ShapeDtypeStruct((BATCH, SEQ, HIDDEN), jnp.bfloat16)
+def create(build, shape, key):
+    model = build(shape, nnx.Rngs(key))
+    return model, nnx.Optimizer(model, te.adamw(1e-4), wrt=nnx.Param)
 
-    def model(params, x):
-        for each in params:
-            x = layer(each, x)
-        return x.sum()
 
-    fn = te.convert(model, recipe) if recipe else model
-    state = [fn.init(params, x)] if isinstance(recipe, te.DelayedScaling) else []
+def prepare_step(shape, name, profile):
+    start = jax.jit(partial(create, STEPS[name], shape))
+    key = jax.random.key(0, impl="rbg")
+    batches = list(map(jnp.asarray, shape.batches()))
+    options = OPTIONS if jax.default_backend() == "gpu" else None
+    step = jax.jit(decoder.train_step, donate_argnums=0).lower(start.eval_shape(key), batches[0]).compile(options)
+    start = start.lower(key).compile()
+    memory = step.memory_analysis()
+    peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+
+    def measure():
+        jnp.zeros((peak >> 20) + 512 << 20, jnp.uint8).block_until_ready()  # so that JAX's pool is in one piece
+        state, tokens = start(key), itertools.cycle(batches)
+
+        def one_step():
+            nonlocal state
+            state, loss = step(state, next(tokens))
+            return loss
+
+        losses = [float(one_step()) for _ in range(5)]  # until the scales and the card's clock have settled
+        result = clock({name: Contender(one_step, float)}, rounds=3, calls=3)[name]
+        result |= {"peak_gib": peak / 2**30, "loss": losses[-1], "device": jax.devices()[0].device_kind}
+        if profile:
+            from benchmarks.kernel_times import trace_kernels
+
+            result["kernels"] = trace_kernels(one_step, float, calls=1)
+        return result
+
+    return measure
+
+
+def tracing_seconds(shape, name):
+    """Of the CPU, to trace the gradient with empty caches."""
+    build = converted if name == "tenn.convert" else plain
+    model = nnx.eval_shape(lambda: build(shape, nnx.Rngs(0)))
+    tokens = jax.ShapeDtypeStruct((shape.batch, shape.seq + 1), jnp.int32)
+    if name == "te.convert":
+        loss = te.convert(decoder.loss, te.DelayedScaling())
+        step, args = te.value_and_grad(loss), (model, loss.init(model, tokens), tokens)
+    elif name == "tenn.convert":
+        step, args = tenn.value_and_grad(decoder.loss), (model, tokens)
+    else:
+        step, args = nnx.value_and_grad(decoder.loss), (model, tokens)
     jax.clear_caches()
-    start = time.perf_counter()
-    jax.jit((te if state else jax).value_and_grad(fn)).trace(params, *state, x)
-    return time.perf_counter() - start
+    gc.collect()
+    began = time.process_time()
+    jax.jit(lambda *args: (step(*args), args)).trace(*args)
+    return time.process_time() - began
 
 
-def tracing_times():
-    results = {}
-    for depth in (8, 32):
-        for name, recipe in {"plain": None, **RECIPES}.items():
-            seconds = statistics.median(tracing_seconds(recipe, depth) for _ in range(3))
-            results[f"{depth} layers, {name}"] = round(seconds, 2)
-            print(f"{depth:3} layers  {name:8}{seconds:6.2f} s", flush=True)
-    return results
+def prepare(options, kind, name, lock):
+    shape = TINY if options.tiny else MODELS["llama-1b"]
+    if kind == "step":
+        return prepare_step(shape, name, options.profile)
+    deep = dataclasses.replace(shape, layers=2 if options.tiny else TRACED_LAYERS)
+    seconds = min(tracing_seconds(deep, name) for _ in range(2))  # the first also imports modules
+    return lambda: {"seconds": seconds}
+
+
+def time_all(options):
+    entries = [("tracing", name) for name in TRACES] + [("step", name) for name in STEPS if not options.tracing]
+    report = {"step": {}, "tracing": {}}
+    for (kind, name), result in take_turns(start_workers(partial(prepare, options), entries)):
+        report[kind][name] = result
+        figures = "{ms:7.1f} ms {peak_gib:5.1f} GiB  loss {loss:.2f}" if kind == "step" else "{seconds:7.1f} s"
+        print(f"{kind:9}{name:35}", figures.format(**result), flush=True)
+    for kind, first, second in RATIOS:
+        if first in report[kind] and second in report[kind]:
+            unit = "ms" if kind == "step" else "seconds"
+            print(f"{report[kind][first][unit] / report[kind][second][unit]:5.2f}x  {kind}: {first} / {second}")
+    return report
+
+
+def kernels_of_one_layer(build, shape):
+    """How often each of our kernels runs in the step of a model with one layer, by what it does."""
+    from benchmarks import compile_only
+
+    mesh = compile_only.mesh_of(data=1)
+    sharding = jax.NamedSharding(mesh, jax.P())
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), devices.assume_gpu():
+        state = jax.eval_shape(lambda: create(build, dataclasses.replace(shape, layers=1), jax.random.key(0)))
+        tokens = jax.ShapeDtypeStruct((shape.batch, shape.seq + 1), jnp.int32)
+        traced = jax.jit(decoder.train_step, donate_argnums=0, in_shardings=sharding).trace(state, tokens)
+        text = traced.lower(lowering_platforms=("cuda",)).compile(compile_only.OPTIONS).as_text()
+    labels = [read_label(each.op_name) for each in hlo.instructions(text) if each.target.startswith("mosaic_gpu")]
+    return Counter(" ".join(each[key] for key in ("kind", "role", "steps") if key in each) for each in labels)
+
+
+def count_kernels():
+    names = ["converted, our attention and loss", "LanguageModel, unrolled"]
+    counts = {name: kernels_of_one_layer(STEPS[name], MODELS["llama-1b"]) for name in names}
+    print(" | ".join(names))
+    for kernel in sorted(set().union(*counts.values())):
+        print(*(f"{each[kernel]:4}" for each in counts.values()), "", kernel)
+    return counts
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tracing", action="store_true", help="time the tracing of a deep model instead")
+    parser.add_argument("--tracing", action="store_true", help="time only the tracing")
+    parser.add_argument("--kernels", action="store_true", help="count kernels, and time nothing")
+    parser.add_argument("--profile", action="store_true", help="time each step's kernels as well")
+    parser.add_argument("--tiny", action="store_true", help="a tiny model, to try the benchmark on a CPU")
     parser.add_argument("--json", type=Path, metavar="FILE", help="where to write all figures")
     options = parser.parse_args()
-    results = tracing_times() if options.tracing else step_times()
+    report = count_kernels() if options.kernels else time_all(options)
     if options.json:
-        report = {"device": jax.devices()[0].device_kind, "jax": jax.__version__, "results": results}
         options.json.write_text(json.dumps(report, indent=1) + "\n")
 
 
