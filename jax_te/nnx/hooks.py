@@ -10,10 +10,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_te.backend.nnx_internals import default_promotion
 from jax_te.backend.tabulation import own_call
-from jax_te.conversion import calls, delicate, run
+from jax_te.conversion import calls, delicate, layer_calls, run
 from jax_te.nnx.layers.linear import compute_dtype
 from jax_te.nnx.scaling import Scaling, kernel_axes, single_shape, stack_of
-from jax_te.products.dot import einsum_product, general_product
+from jax_te.products.dot import einsum_product
 from jax_te.products.product import Weight
 from jax_te.recipes import Recipe
 from jax_te.scaling.scope import autocast
@@ -28,14 +28,14 @@ class Hook(Scaling):
     """The state of a Flax layer's product, which the layer calls to multiply.
 
     Attributes:
-      is_selected: Whether `where` has selected the layer.
+      is_forced: Whether `where` gave the layer its recipe.
       is_spared: Whether the product is delicate, and so runs in high precision. It has a state all the same, so that
         a stored run fits the model either way.
     """
 
-    def __init__(self, is_selected: bool, is_spared: bool) -> None:
+    def __init__(self, is_forced: bool, is_spared: bool) -> None:
         super().__init__(None)
-        self.is_selected = is_selected
+        self.is_forced = is_forced
         self.is_spared = is_spared
 
     def _scope(self) -> contextlib.AbstractContextManager[None]:
@@ -54,7 +54,7 @@ class DotGeneral(Hook):
     ) -> jax.Array:
         dtype = preferred_element_type or lhs.dtype
         with self._scope():
-            y = general_product(lhs, self.product(rhs, precision), dimension_numbers, dtype, out_sharding)
+            y = layer_calls.multiply(lhs, self.product(rhs, precision), dimension_numbers, dtype, out_sharding)
         return self.adapter.after_dot_general(lhs, y, dimension_numbers) if self.active_adapter else y
 
 
@@ -70,13 +70,13 @@ class Einsum(Hook):
     ) -> jax.Array:
         dtype = preferred_element_type or lhs.dtype
         with self._scope():
-            y = einsum_product(subscripts, lhs, self.product(rhs, precision), dtype, out_sharding)
+            y = einsum_product(subscripts, lhs, self.product(rhs, precision), dtype, out_sharding, layer_calls.multiply)
         return self.adapter.after_einsum(lhs, y, subscripts, rhs.shape) if self.active_adapter else y
 
 
-def install(layer: FlaxLinear, recipe: Recipe | None, *, is_selected: bool, is_spared: bool) -> None:
+def install(layer: FlaxLinear, recipe: Recipe | None, *, is_forced: bool, is_spared: bool) -> None:
     is_einsum = isinstance(layer, nnx.Einsum)
-    hook = (Einsum if is_einsum else DotGeneral)(is_selected, is_spared)
+    hook = (Einsum if is_einsum else DotGeneral)(is_forced, is_spared)
     hook.write(stack_of(layer).with_recipe(hook.read(), recipe))
     setattr(layer, "einsum_op" if is_einsum else "dot_general", nnx.data(hook))
 
