@@ -192,7 +192,7 @@ class _Block:
         self.earlier = earlier
         self.ins = ins
         self.smem = smem
-        bounds = (ptx.uniform(ins["ranges"][place.batch, place.index, bound]) for bound in range(4))
+        bounds = (ptx.uniform(ins["ranges"][place.batch, place.block, bound]) for bound in range(4))
         self._start, self._end, self._unmasked_start, self._unmasked_end = bounds
         self.turns = (self._end - self._start) * kernel.repeats
 
@@ -211,7 +211,7 @@ class Consumer(_Block):
         super().__init__(kernel, place, earlier, ins, smem)
         self.outs = outs
         self.warpgroup = ptx.uniform(jax.lax.axis_index("warpgroup"))
-        self.first = place.index * BLOCK + self.warpgroup * WGMMA_M
+        self.first = place.block * BLOCK + self.warpgroup * WGMMA_M
 
     def wait_for_held(self) -> None:
         plgpu.barrier_wait(self.smem["held_full"])
@@ -272,7 +272,7 @@ def _load_held(block: _Block) -> None:
     place = block.place
     smem = block.smem
     pl.when(block.earlier > 0)(lambda: plgpu.barrier_wait(smem["held_empty"]))
-    tokens = pl.ds(place.index * BLOCK, BLOCK)
+    tokens = pl.ds(place.block * BLOCK, BLOCK)
     for name, buffer in smem["held"].items():
         source = block.ins[name].at[place.batch, tokens, block.kernel.held_head(place.head)]
         plgpu.copy_gmem_to_smem(source, buffer, smem["held_full"])

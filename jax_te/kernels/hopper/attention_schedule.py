@@ -49,7 +49,7 @@ class Place(NamedTuple):
 
     batch: jax.Array
     head: jax.Array
-    index: jax.Array
+    block: jax.Array
     descends: jax.Array
 
 

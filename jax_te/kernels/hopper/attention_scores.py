@@ -101,7 +101,7 @@ class Table(NamedTuple):
     @classmethod
     def of(cls, operands: Arrays) -> "Table":
         batch, length, heads, _ = operands["q"].shape
-        numbers = {name: operands[name][:, None] for name in ("lower", "diagonal") if name in operands}
+        numbers: Arrays = {name: operands[name][:, None] for name in ("lower", "diagonal") if name in operands}
         numbers["count"] = jnp.maximum(operands["upper"] - operands["lower"], 0)[:, None]
         numbers |= {name: operands[name] for name in ("seeds", "mean") if name in operands}
         if "statistics" in operands:

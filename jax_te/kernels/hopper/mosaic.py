@@ -1,6 +1,5 @@
 """What our Mosaic GPU kernels share."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -48,9 +47,12 @@ def kernel(
         axes |= {"num_threads": warpgroups, "thread_name": "warpgroup"}
     if cluster > 1:
         axes |= {"cluster": (cluster,), "cluster_names": ("cluster",)}
-    launch = functools.partial(
-        plgpu.kernel, out_type=outputs, scratch_types=[scratch], compiler_params=params, kernel_name=name, **axes
-    )
+
+    def launch(body: Callable[[Refs, Refs, Refs], None]) -> Callable[[Arrays], Arrays]:
+        return plgpu.kernel(
+            body, out_type=outputs, scratch_types=[scratch], compiler_params=params, kernel_name=name, **axes
+        )
+
     if not in_place:
         return launch(body)
 

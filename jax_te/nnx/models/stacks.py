@@ -97,7 +97,7 @@ def _unrolled(
     stacks, structure = jax.tree.flatten(layers)
     results = []
     for arrays in zip(*map(unstack, stacks), strict=True):
-        x, result = run(x, structure.unflatten(arrays))
+        x, result = run(x, jax.tree.unflatten(structure, arrays))
         results.append(result)
     return x, jax.tree.map(lambda *of_layers: jnp.stack(of_layers), *results)
 
