@@ -64,7 +64,9 @@ def test_a_product_is_added_in_place(tokens, rows, columns, dtype):
 def test_a_wide_head_in_16_bits():
     arrays, labels = data((2, 256), 512, 32768)
     arrays = {"x": jnp.bfloat16(arrays["x"]), "kernel": arrays["kernel"] / 4}
-    step = jax.value_and_grad(lambda arrays: te.linear_cross_entropy(**arrays, labels=labels, chunks=2))
+    step = jax.value_and_grad(
+        lambda arrays: te.linear_cross_entropy(**arrays, labels=labels, reduction="sum", chunks=2)
+    )
     text = lowered_for_cuda(step, arrays)
     assert text.count("custom_call @mosaic_gpu") == 2  # the softmax's gradient, and the product that adds
     assert_close(run_kernel(step, arrays), reference(step, arrays), 1e-2)
