@@ -10,6 +10,7 @@ from jax_te.nnx.layers.cache import KeyValueCache
 from jax_te.nnx.layers.dot_product_attention import DotProductAttention
 from jax_te.nnx.layers.experts import MixtureOfExperts
 from jax_te.nnx.layers.grouped_linear import GroupedLinear
+from jax_te.nnx.layers.latent_attention import Latents
 from jax_te.nnx.layers.layernorm_linear import LayerNormLinear, LayerNormMLP
 from jax_te.nnx.layers.linear import Linear
 from jax_te.nnx.layers.multihead_attention import MultiheadAttention
@@ -20,6 +21,7 @@ from jax_te.nnx.microbatches import microbatch_value_and_grad
 from jax_te.nnx.models.config import LanguageModelConfig
 from jax_te.nnx.models.language_model import LanguageModel
 from jax_te.nnx.models.rope_scaling import RopeScaling
+from jax_te.nnx.muon import muon
 from jax_te.nnx.ops.norms import LayerNorm, RMSNorm
 from jax_te.nnx.scaling import Fp8State, set_recipe
 from jax_te.nnx.weights import FrozenWeight, freeze_weights
@@ -33,6 +35,7 @@ __all__ = [
     "KeyValueCache",
     "LanguageModel",
     "LanguageModelConfig",
+    "Latents",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",
@@ -52,6 +55,7 @@ __all__ = [
     "latest_step",
     "merge_lora",
     "microbatch_value_and_grad",
+    "muon",
     "ops",
     "restore",
     "save",

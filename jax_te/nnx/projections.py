@@ -10,9 +10,10 @@ from flax import nnx
 
 from jax_te.nnx.adapter import columns_of
 from jax_te.nnx.layers.grouped_linear import GroupedLinear
+from jax_te.nnx.layers.latent_attention import LatentAttention
 from jax_te.nnx.layers.linear import Linear
 from jax_te.nnx.layers.multihead_attention import MultiheadAttention
-from jax_te.nnx.models.config import stacked_layers
+from jax_te.nnx.models.config import all_stacks
 from jax_te.nnx.models.decoder import Decoder
 from jax_te.nnx.ops.activations import ActivationOperation
 from jax_te.nnx.scaling import KernelLayer, Path, dotted, follow
@@ -42,6 +43,11 @@ def projections_in(model: nnx.Module) -> dict[str, ByLayer]:
     return found
 
 
+def widths_by_layer(model: nnx.Module) -> dict[str, list[int]]:
+    """The widths of the projections in each FP8 layer, also where a family of transformers joins some of them."""
+    return {dotted(path): [stop - start for _, start, stop in _named(model, path, "")] for path in _layer_paths(model)}
+
+
 def is_named(name: str, targets: Collection[str]) -> bool:
     """As in PEFT, a target is a whole name, or its end after a dot."""
     return any(name == target or name.endswith(f".{target}") for target in targets)
@@ -55,7 +61,7 @@ def _layer_paths(model: nnx.Module) -> list[Path]:
 def _of_decoder(model: Decoder) -> Iterator[tuple[Path, ByLayer]]:
     """A loaded model has the names of its family in transformers. Any other has Llama's."""
     of_family = {} if model.origin is None else model.origin.projections(model.config)
-    for index, numbers in enumerate(stacked_layers(model.config)):
+    for index, numbers in enumerate(all_stacks(model.config)):
         stack = model.stacks[index]
         for path in _layer_paths(stack):
             owner = [_IN_LLAMA.get(key, key) for key in path[:-1]]
@@ -86,6 +92,8 @@ def _widths(owner: object, layer: KernelLayer) -> Mapping[str, int] | None:
     columns = columns_of(layer)
     if isinstance(owner, MultiheadAttention):
         return _widths_in_attention(owner, layer, columns)
+    if isinstance(owner, LatentAttention):
+        return _widths_in_latent_attention(owner, layer, columns)
     activation = getattr(owner, "activation", None)
     fc2 = getattr(owner, "fc2", None)
     if not isinstance(activation, ActivationOperation) or not isinstance(fc2, Linear | GroupedLinear):
@@ -97,6 +105,15 @@ def _widths(owner: object, layer: KernelLayer) -> Mapping[str, int] | None:
     if columns == fc2.in_features:
         return {"up_proj": columns}
     return {"gate_proj": columns // 2, "up_proj": columns // 2}
+
+
+def _widths_in_latent_attention(attention: LatentAttention, layer: KernelLayer, columns: int) -> Mapping[str, int]:
+    if layer is attention.proj:
+        return {"o_proj": columns}
+    if layer is attention.layernorm_qkv:
+        first = "q_proj" if attention.q_up is None else "q_a_proj"
+        return {first: attention.query_width, "kv_a_proj_with_mqa": columns - attention.query_width}
+    return {"q_b_proj" if layer is attention.q_up else "kv_b_proj": columns}
 
 
 def _widths_in_attention(attention: MultiheadAttention, layer: KernelLayer, columns: int) -> Mapping[str, int]:

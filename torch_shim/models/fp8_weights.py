@@ -63,7 +63,7 @@ def kernels_in_blocks(layout: Layout, stored: Mapping[str, LazyWeight]) -> dict[
     places: dict[str, Place] = {}
     for experts in keys_by_name(layout).values():
         own = {key: layout[key] for keys in experts for key in keys}
-        if all(key in parts and place.transposed and place.start % BLOCK[0] == 0 for key, place in own.items()):
+        if all(key in parts and _keeps_blocks_whole(place) for key, place in own.items()):
             places |= own
     data = to_ours(places, {key: parts[key].data for key in places})
     scales = to_ours(places, {key: parts[key].scale_inv for key in places})
@@ -75,6 +75,10 @@ def in_stored_types(weights: Mapping[str, Tensor], dtypes: Mapping[str, np.dtype
     if weights.keys() != dtypes.keys() or not all(_fits_type(weights[name], dtypes[name]) for name in weights):
         return weights
     return {name: weight.astype(dtypes[name]) for name, weight in weights.items()}
+
+
+def _keeps_blocks_whole(place: Place) -> bool:
+    return place.transposed and not place.interleaved and place.start % BLOCK[0] == 0
 
 
 def _block_amax(matrix: np.ndarray) -> np.ndarray:

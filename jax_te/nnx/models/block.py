@@ -12,10 +12,12 @@ from jax_te.functional.routing import Load
 from jax_te.fuser.nodes import Add, Fork
 from jax_te.nnx.layers.cache import KeyValueCache
 from jax_te.nnx.layers.experts import MixtureOfExperts
+from jax_te.nnx.layers.latent_attention import LatentAttention
 from jax_te.nnx.layers.layernorm_linear import LayerNormMLP
+from jax_te.nnx.layers.linear import Linear
 from jax_te.nnx.layers.mlp import MLP
 from jax_te.nnx.layers.multihead_attention import MultiheadAttention
-from jax_te.nnx.models.config import LanguageModelConfig, LayerKind, expert_width
+from jax_te.nnx.models.config import LanguageModelConfig, LayerKind, activation_params, expert_width
 from jax_te.nnx.ops.dropout import Dropout
 from jax_te.nnx.ops.norms import LayerNorm, RMSNorm, make_norm, recomputed_norm
 from jax_te.nnx.ops.operation import run
@@ -27,6 +29,27 @@ class Types(NamedTuple):
 
     dtype: jnp.dtype
     param_dtype: jnp.dtype
+
+
+class Predictor(nnx.Module):
+    """What a prediction layer has beside those of any layer: a way in for two inputs, and a last norm of its own."""
+
+    def __init__(self, config: LanguageModelConfig, recipe: Recipe | None, types: Types, rngs: nnx.Rngs) -> None:
+        width = config.hidden_size
+        self.embedding_norm = norm_for(config, width, types)
+        self.hidden_norm = norm_for(config, width, types)
+        init = nnx.initializers.normal(config.init_std)
+        self.join = Linear(
+            2 * width, width, use_bias=False, kernel_init=init, recipe=recipe, rngs=rngs, **types._asdict()
+        )
+        self.join._tensor_cut = "tokens"
+        self.final_norm = norm_for(config, width, types)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """From `[the next token's embedding | the previous layer's output]` to the layer's input."""
+        embedding, hidden = jnp.split(x, 2, axis=-1)
+        halves = recomputed_norm(self.embedding_norm, embedding), recomputed_norm(self.hidden_norm, hidden)
+        return self.join(jnp.concatenate(halves, axis=-1))
 
 
 class DecoderBlock(nnx.Module):
@@ -43,18 +66,28 @@ class DecoderBlock(nnx.Module):
     def __init__(
         self, config: LanguageModelConfig, kind: LayerKind, recipe: Recipe | None, types: Types, rngs: nnx.Rngs
     ) -> None:
-        self.self_attention = _attention(config, kind, recipe, types, rngs)
+        make_attention = _attention if config.latents is None else _latent_attention
+        self.self_attention = make_attention(config, kind, recipe, types, rngs)
         make_mlp = _experts if kind.has_experts else _dense_mlp
         self.layernorm_mlp = make_mlp(config, recipe, types, rngs)
         self.post_attention_norm = nnx.data(_post_norm(config, types))
         self.post_mlp_norm = nnx.data(_post_norm(config, types))
         self.residual_scale = config.residual_scale
         self.dropout = Dropout(config.hidden_dropout, rngs=rngs)
+        self.predictor = nnx.data(Predictor(config, recipe, types, rngs) if kind.predicts else None)
 
     def __call__(
         self, x: jax.Array, angles: jax.Array | None, segment_ids: jax.Array | None, cache: KeyValueCache | None
     ) -> tuple[jax.Array, Load | None]:
-        """The output, `[batch, length, hidden_size]` like `x`, and the load of the experts if there are any."""
+        """The output, `[batch, length, hidden_size]`, and the load of the experts if there are any."""
+        if self.predictor is None:
+            return self._layer(x, angles, segment_ids, cache)
+        x, load = self._layer(self.predictor(x), angles, segment_ids, cache)
+        return recomputed_norm(self.predictor.final_norm, x), load
+
+    def _layer(
+        self, x: jax.Array, angles: jax.Array | None, segment_ids: jax.Array | None, cache: KeyValueCache | None
+    ) -> tuple[jax.Array, Load | None]:
         x = self._add_attention(x, angles, segment_ids, cache)
         if isinstance(self.layernorm_mlp, MixtureOfExperts):
             return self._add_experts(self.layernorm_mlp, x, segment_ids)
@@ -142,6 +175,7 @@ def _attention(
         window_size=None if kind.window is None else (kind.window - 1, 0),
         softmax_scale=softmax_scale,
         softcap=config.attention_softcap,
+        softmax_type="learnable" if config.attention_sinks else "vanilla",
         attention_dropout=config.attention_dropout,
         use_bias=config.qkv_bias,
         proj_bias=config.proj_bias,
@@ -154,9 +188,36 @@ def _attention(
     )
 
 
+def _latent_attention(
+    config: LanguageModelConfig, kind: LayerKind, recipe: Recipe | None, types: Types, rngs: nnx.Rngs
+) -> LatentAttention:
+    assert config.latents is not None
+    return LatentAttention(
+        config.hidden_size,
+        config.num_attention_heads,
+        config.head_size,
+        config.latents,
+        eps=config.layernorm_epsilon,
+        softmax_scale=config.score_scale,
+        attention_dropout=config.attention_dropout,
+        rotary_interleaved=config.rotary_interleaved,
+        rotary_magnitude=config.rope_for(None).magnitude if kind.has_rope else 1.0,
+        use_bias=config.qkv_bias,
+        proj_bias=config.proj_bias,
+        init_method=nnx.initializers.normal(config.init_std),
+        normalization=config.normalization,
+        zero_centered_gamma=config.zero_centered_gamma,
+        dtype=types.dtype,
+        param_dtype=types.param_dtype,
+        recipe=recipe,
+        rngs=rngs,
+    )
+
+
 def _dense_mlp(config: LanguageModelConfig, recipe: Recipe | None, types: Types, rngs: nnx.Rngs) -> LayerNormMLP | MLP:
     kernel_init = nnx.initializers.normal(config.init_std)
     common: dict[str, Any] = {"use_bias": config.mlp_bias, "recipe": recipe, "rngs": rngs, **types._asdict()}
+    common["activation_params"] = activation_params(config)
     if not config.pre_norms:
         return MLP(config.hidden_size, config.ffn_hidden_size, config.activation, kernel_init=kernel_init, **common)
     return LayerNormMLP(
@@ -186,12 +247,14 @@ def _experts(config: LanguageModelConfig, recipe: Recipe | None, types: Types, r
         normalize_top_k=config.normalize_top_k,
         gate_scale=config.gate_scale,
         expert_bias=config.expert_bias,
+        expert_bias_rate=config.expert_bias_rate,
         expert_groups=config.expert_groups,
         top_groups=config.top_groups,
         shared_ffn_hidden_size=config.shared_ffn_hidden_size,
         gate_shared=config.gate_shared,
         capacity_factor=config.capacity_factor,
         activation=config.activation,
+        activation_params=activation_params(config),
         use_bias=config.mlp_bias,
         init_method=nnx.initializers.normal(config.init_std),
         dtype=types.dtype,

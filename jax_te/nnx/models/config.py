@@ -9,6 +9,7 @@ from jax_te.functional.dropout import check_rate
 from jax_te.kernels.steps import ACTIVATIONS
 from jax_te.nnx.arguments import check_choice, check_eps, check_sizes
 from jax_te.nnx.layers.experts import check_groups, check_shared_expert
+from jax_te.nnx.layers.latent_attention import Latents
 from jax_te.nnx.models.rope_scaling import Rope, RopeScaling
 
 EXACT_ACTIVATIONS = {"exact_gelu": "gelu", "exact_geglu": "geglu"}  # each with its tanh form
@@ -16,7 +17,7 @@ _ALWAYS_USED = (
     *("positions", "vocab_size", "hidden_size", "num_layers", "num_attention_heads", "tie_embeddings"),
     *("normalization", "layernorm_epsilon", "post_norms", "qk_norm", "activation", "qkv_bias", "proj_bias", "mlp_bias"),
     *("embedding_scale", "attention_softcap", "logit_softcap"),
-    *("pre_norms", "qk_norm_across_heads", "residual_scale"),
+    *("pre_norms", "qk_norm_across_heads", "residual_scale", "latents", "attention_sinks"),
 )
 _USED_BY_EXPERTS = (
     *("num_experts", "top_k", "normalize_top_k", "router_score", "gate_scale", "router_bias"),
@@ -31,6 +32,7 @@ class LayerKind(NamedTuple):
     has_rope: bool
     has_experts: bool
     in_fp8: bool
+    predicts: bool = False  # it follows the model's last layer, and predicts a further token
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,12 +53,15 @@ class LanguageModelConfig:
       post_norms: Normalize the output of attention and of the MLP, before each joins the residual.
       normalization, layernorm_epsilon, zero_centered_gamma: Of every norm, as for `TransformerLayer`.
       activation: One of `LayerNormMLP`'s, where "gelu" is the tanh form; or "exact_gelu" or "exact_geglu".
+      swiglu_limit, swiglu_alpha: The `limit` and the `alpha` of "clamped_swiglu".
       qkv_bias, proj_bias, mlp_bias, router_bias: Which products add a bias.
       qk_norm: Normalize each head's queries and keys, before RoPE.
       qk_norm_across_heads: With `qk_norm`, normalize all heads of a token's queries as one vector, and so its keys.
       softmax_scale: The factor on attention's scores; by default `1 / sqrt(kv_channels)`.
       attention_softcap, logit_softcap: If not 0, attention's scores, or the logits, become `cap * tanh(value / cap)`.
+      attention_sinks: Each head learns one more score for its softmax, which belongs to no value.
       sliding_window: How many tokens a query sees, itself included; None is all. A tuple has an entry for each layer.
+      latents: A `Latents` for DeepSeek's latent attention. `kv_channels` is then the head size of queries and keys.
       positions: "rope", "learned" or "none".
       rotary_base, rotary_percent, rotary_interleaved: As for `RotaryPositionEmbedding`.
       rope_scaling: A `RopeScaling`, or None.
@@ -66,13 +71,17 @@ class LanguageModelConfig:
       embedding_dropout, attention_dropout, hidden_dropout: The rates while the model is in training mode.
       num_experts: 0 for a dense model.
       top_k, normalize_top_k, router_score, gate_scale, capacity_factor: As for `MixtureOfExperts`.
-      expert_bias, expert_groups, top_groups, shared_ffn_hidden_size, gate_shared: Likewise.
+      expert_bias, expert_bias_rate, expert_groups, top_groups, shared_ffn_hidden_size, gate_shared: Likewise.
       expert_ffn_hidden_size: The features of the activation's output in one expert; by default `ffn_hidden_size`.
       dense_layers: The layers, counted from 0, that have a dense MLP in a model with experts.
       balancing_loss_weight: The factor on the routers' balancing loss in `loss`.
       balancing_scope: Over which tokens the load is measured: those of a "layer" or of each "sequence" in it, as
         in Megatron, or those of all layers of the "model" at once, as in transformers.
-      report_balancing_loss: If False, that loss has its gradient but adds nothing to the value, as in Megatron.
+      router_z_loss_weight: The factor in `loss` on the sum of the routers' z-losses.
+      prediction_layers: How many further layers, like the last, each predict one more token. Only `loss` runs them.
+      prediction_loss_weight: The factor in `loss` on the mean of those layers' cross-entropies.
+      report_balancing_loss: If False, these three losses have their gradients but add nothing to the value, as in
+        Megatron.
       first_layers_in_bf16, last_layers_in_bf16: How many layers at each end stay out of FP8.
       fp8_head: Run the head's products under the recipe too.
       scan_layers: Stack consecutive layers that are alike and scan over them. False compiles each layer by itself.
@@ -107,6 +116,8 @@ class LanguageModelConfig:
     layernorm_epsilon: float = 1e-5
     zero_centered_gamma: bool = False
     activation: str = "swiglu"
+    swiglu_limit: float = 7.0
+    swiglu_alpha: float = 1.702
     qkv_bias: bool = False
     proj_bias: bool = False
     mlp_bias: bool = False
@@ -116,7 +127,9 @@ class LanguageModelConfig:
     softmax_scale: float | None = None
     attention_softcap: float = 0.0
     logit_softcap: float = 0.0
+    attention_sinks: bool = False
     sliding_window: int | tuple[int | None, ...] | None = None
+    latents: Latents | None = None
 
     positions: str = "rope"
     rotary_base: float = 10000.0
@@ -138,6 +151,7 @@ class LanguageModelConfig:
     gate_scale: float = 1.0
     capacity_factor: float | None = None
     expert_bias: bool = False
+    expert_bias_rate: float = 1e-3
     expert_groups: int = 1
     top_groups: int = 1
     shared_ffn_hidden_size: int | None = None
@@ -146,6 +160,9 @@ class LanguageModelConfig:
     dense_layers: tuple[int, ...] = ()
     balancing_loss_weight: float = 0.0
     balancing_scope: str = "layer"
+    router_z_loss_weight: float = 0.0
+    prediction_layers: int = 0
+    prediction_loss_weight: float = 0.1
     report_balancing_loss: bool = True
 
     first_layers_in_bf16: int = 0
@@ -166,8 +183,9 @@ class LanguageModelConfig:
         check_choice("normalization", self.normalization, ("LayerNorm", "RMSNorm"))
         check_choice("activation", self.activation, (*ACTIVATIONS, *EXACT_ACTIVATIONS))
         check_choice("balancing_scope", self.balancing_scope, ("layer", "sequence", "model"))
-        factors = ("embedding_scale", "attention_softcap", "logit_softcap", "balancing_loss_weight")
-        for name in (*factors, "residual_scale", "logit_scale", "layernorm_epsilon", "init_std"):
+        factors: tuple[str, ...] = ("embedding_scale", "attention_softcap", "logit_softcap", "balancing_loss_weight")
+        factors += ("router_z_loss_weight", "prediction_loss_weight", "expert_bias_rate")
+        for name in (*factors, "residual_scale", "logit_scale", "layernorm_epsilon", "init_std", "swiglu_limit"):
             check_eps(name, getattr(self, name))
         for name in ("embedding_dropout", "attention_dropout", "hidden_dropout"):
             check_rate(name, getattr(self, name))
@@ -179,11 +197,35 @@ class LanguageModelConfig:
             raise ValueError("qk_norm_across_heads=True needs qk_norm=True.")
         if self.num_experts and not self.pre_norms:
             raise NotImplementedError("pre_norms=False is not supported together with experts.")
+        self._check_latents()
         self._check_positions()
         self._check_layers()
         check_shared_expert(self.shared_ffn_hidden_size, self.gate_shared)
         if self.num_experts and (self.expert_groups, self.top_groups) != (1, 1):
             check_groups(self.num_experts, self.top_k, self.expert_groups, self.top_groups)
+
+    def _check_latents(self) -> None:
+        if self.latents is None:
+            return
+        if not isinstance(self.latents, Latents):
+            raise TypeError(f"latents takes a tenn.Latents or None; got {self.latents!r}.")
+        if self.latents.rotary_channels % 2 or self.latents.rotary_channels >= self.head_size:
+            raise ValueError(
+                f"The latents' rotary_channels={self.latents.rotary_channels} must be even, and only a part of "
+                f"kv_channels={self.head_size}, which is the whole size of a query or a key."
+            )
+        conflicts = {
+            "num_gqa_groups": self.key_heads != self.num_attention_heads,
+            "pre_norms": not self.pre_norms,
+            "qk_norm": self.qk_norm,
+            "attention_softcap": self.attention_softcap,
+            "attention_sinks": self.attention_sinks,
+            "sliding_window": any(self.windows),
+            "rotary_percent": self.rotary_percent != 1,
+        }
+        for name, is_set in conflicts.items():
+            if is_set:
+                raise NotImplementedError(f"{name}={getattr(self, name)} is not supported with latent attention.")
 
     def _check_positions(self) -> None:
         check_choice("positions", self.positions, ("rope", "learned", "none"))
@@ -223,7 +265,7 @@ class LanguageModelConfig:
             raise ValueError(f"sliding_window has {len(self.windows)} entries for {self.num_layers} layers.")
         for window in set(self.windows) - {None}:
             check_sizes(sliding_window=window)
-        for name in ("num_experts", "first_layers_in_bf16", "last_layers_in_bf16"):
+        for name in ("num_experts", "prediction_layers", "first_layers_in_bf16", "last_layers_in_bf16"):
             if type(count := getattr(self, name)) is not int or count < 0:
                 raise ValueError(f"{name} must be an integer of at least 0; got {count!r}.")
         for name in ("dense_layers", "layers_without_rope"):
@@ -250,6 +292,8 @@ class LanguageModelConfig:
     @property
     def rotary_channels(self) -> int:
         """How many channels of each head RoPE turns."""
+        if self.latents is not None:
+            return self.latents.rotary_channels
         return int(self.head_size * self.rotary_percent)
 
     @property
@@ -274,7 +318,22 @@ def expert_width(config: LanguageModelConfig) -> int:
     return config.expert_ffn_hidden_size or config.ffn_hidden_size
 
 
+def activation_params(config: LanguageModelConfig) -> dict[str, float]:
+    if config.activation != "clamped_swiglu":
+        return {}
+    return {"limit": config.swiglu_limit, "alpha": config.swiglu_alpha}
+
+
+def cached_heads(config: LanguageModelConfig) -> tuple[int, tuple[int, int]]:
+    """How many heads a layer's cache has, and the channels of their keys and of their values."""
+    if config.latents is not None:
+        return 1, (config.latents.rotary_channels, config.latents.key_value_rank)
+    return config.key_heads, (config.head_size, config.head_size)
+
+
 def layer_kind(config: LanguageModelConfig, layer: int) -> LayerKind:
+    if layer >= config.num_layers:
+        return layer_kind(config, config.num_layers - 1)._replace(predicts=True)
     in_fp8 = config.first_layers_in_bf16 <= layer < config.num_layers - config.last_layers_in_bf16
     has_experts = config.num_experts > 0 and layer not in config.dense_layers
     has_rope = config.positions == "rope" and layer not in config.layers_without_rope
@@ -282,11 +341,17 @@ def layer_kind(config: LanguageModelConfig, layer: int) -> LayerKind:
 
 
 def stacked_layers(config: LanguageModelConfig) -> list[list[int]]:
-    """The layers of each of the model's stacks."""
+    """The layers of each of the stacks that give the model's logits."""
     layers = range(config.num_layers)
     if not config.scan_layers:
         return [[layer] for layer in layers]
     return [list(alike) for _, alike in itertools.groupby(layers, lambda layer: layer_kind(config, layer))]
+
+
+def all_stacks(config: LanguageModelConfig) -> list[list[int]]:
+    """`stacked_layers`, and then a stack for each prediction layer. Their numbers go on from the model's last layer."""
+    further = range(config.num_layers, config.num_layers + config.prediction_layers)
+    return [*stacked_layers(config), *([layer] for layer in further)]
 
 
 def computation(config: LanguageModelConfig) -> dict[str, object]:
@@ -300,6 +365,7 @@ def computation(config: LanguageModelConfig) -> dict[str, object]:
     settings["sliding_window"] = config.windows
     settings["softmax_scale"] = round(config.score_scale, 12)
     settings["logit_scale"] = round(config.logit_scale, 12)  # Granite's settings have its inverse
+    settings |= {f"swiglu_{name}": value for name, value in activation_params(config).items()}
     if config.positions == "learned":
         settings["max_positions"] = config.max_positions
     if config.positions == "rope":

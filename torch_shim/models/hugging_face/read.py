@@ -15,6 +15,7 @@ from jax_te.scaling.state import ScalingState
 from torch_shim.checkpoints import converted, gpt2, published
 from torch_shim.checkpoints.checkpoint import Checkpoint, without_wrappers
 from torch_shim.checkpoints.loading.load_states import as_scaling_state
+from torch_shim.checkpoints.mxfp4 import with_mxfp4_expanded
 from torch_shim.checkpoints.sources import read_checkpoint
 from torch_shim.errors import CheckpointError, abridged, parsing
 from torch_shim.formats.files import EXTRA_STATE, Saved, flattened, read_json
@@ -23,10 +24,11 @@ from torch_shim.formats.weights import LazyWeight, plain
 from torch_shim.models.assembly import HEAD_PRODUCT, ModelMismatchError
 from torch_shim.models.families import Spelling, config_of, family_of
 from torch_shim.models.families.common.keys import HEAD, Layout, keys_by_name, to_ours
-from torch_shim.models.families.common.settings import UnsupportedSetting, has_own_code
+from torch_shim.models.families.common.settings import MXFP4, UnsupportedSetting, has_own_code
 from torch_shim.models.fp8_weights import kernels_in_blocks
 from torch_shim.models.hugging_face.folder import CONFIG, as_json
 from torch_shim.models.hugging_face.origin import FolderOrigin, copied, form_of, in_memory
+from torch_shim.models.hugging_face.prediction_layers import shared_tables
 from torch_shim.models.hugging_face.tokenizer_files import read_companions
 from torch_shim.models.source import ModelSource
 from torch_shim.te import extra_state, recipes
@@ -46,25 +48,33 @@ def is_folder(path: Path) -> bool:
 
 
 def read_folder(
-    path: Path, ignore: Collection[str] = (), dtype: np.dtype = DTYPES["bfloat16"], with_recipe: bool = True
+    path: Path,
+    ignore: Collection[str] = (),
+    dtype: np.dtype = DTYPES["bfloat16"],
+    with_recipe: bool = True,
+    prediction_layers: int = 0,
 ) -> ModelSource:
     """`path` is the folder, or its weights' file. FP8 weights give values of at least `dtype`."""
     folder = folder_of(path)
     stated, config_text = _config_json(folder)
     settings = _without(stated, ignore)
-    config = _checked_config(settings, folder / CONFIG)
+    config = dataclasses.replace(_checked_config(settings, folder / CONFIG), prediction_layers=prediction_layers)
     settings.pop("transformers_weights", None)  # a save gives the weights their usual names
     if has_own_code(settings):  # of a family that transformers has built in, and a save copies no code
         del settings["auto_map"]
+    family = family_of(settings)
+    if settings.get("model_type") in family.other_model_types:  # without the code, transformers needs its own name
+        settings["model_type"] = family.model_type
 
     checkpoint = read_checkpoint(folder if path.name == CONFIG else path)
     stored = {key: gpt2.as_stored(weight) for key, weight in checkpoint.weights.items()}
-    family = family_of(settings)
     spelling = Spelling.of(family, stored)
     starts = tuple(map(spelling.spelt, family.other_parts(family.given(settings))))
-    other_parts = {key: weight for key, weight in stored.items() if key.startswith(starts)}
     config, copies = _with_ties(config, spelling, stored)
+    copies |= {key: original for key, original in shared_tables(config, spelling).items() if key in stored}
     layout = spelling.layout(config)
+    unplaced = {key: weight for key, weight in stored.items() if key not in layout and key not in copies}
+    other_parts = {key: weight for key, weight in unplaced.items() if key.startswith(starts)}
     _check_fit(layout, stored, {*copies, *other_parts})
     weights = to_ours(layout, {key: plain(stored[key], jnp.promote_types(stored[key].dtype, dtype)) for key in layout})
 
@@ -74,6 +84,8 @@ def read_folder(
 
     # Without the settings that describe them, FP8 weights cannot go back as they came.
     can_go_back = settings.get("quantization_config") == stated.get("quantization_config")
+    if (settings.get("quantization_config") or {}).get("quant_method") == MXFP4:  # read as bfloat16, and so saved
+        del settings["quantization_config"]
     extras = _extras(checkpoint, {*layout, *copies, *other_parts})
     if any(weight.origin.get("was_fp4") for weight in stored.values()):  # nor can NVFP4 ones, so their scales go
         can_go_back = False
@@ -195,7 +207,7 @@ def _extras(checkpoint: Checkpoint, parameters: set[str]) -> dict[str, Tensor]:
     """The tensors that are neither a parameter nor its scales."""
     weights = checkpoint.weights
     used = parameters | {key + weights[key].origin.get("scale_suffix", "") for key in parameters & weights.keys()}
-    raw = without_wrappers(flattened(checkpoint.contents.tree)) if checkpoint.contents else weights
+    raw = with_mxfp4_expanded(without_wrappers(flattened(checkpoint.contents.tree))) if checkpoint.contents else weights
     extras = {key: value for key, value in raw.items() if isinstance(value, Tensor) and key not in used}
     # TE 1 kept its state in an object, which safetensors cannot hold, and a conversion keeps it decoded.
     extras |= {key: extra_state.as_tensor(state) for key, state in checkpoint.states.items() if key not in extras}
