@@ -118,3 +118,16 @@ def interpreted(monkeypatch):
     monkeypatch.setattr(wgmma, "finish", lambda product, later: product)
     with devices.assume_gpu(multiprocessors=2), plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()):
         yield
+
+
+@pytest.fixture
+def compile_only(monkeypatch):
+    if not importlib.util.find_spec("jax_cuda13_plugin"):
+        pytest.skip("needs JAX's plugin for CUDA 13, though no GPU")
+    from benchmarks import compile_only
+
+    # These apply after XLA has chosen each product's back end.
+    monkeypatch.setitem(compile_only.OPTIONS, "xla_backend_optimization_level", 0)
+    monkeypatch.setitem(compile_only.OPTIONS, "xla_llvm_disable_expensive_passes", True)
+    monkeypatch.setitem(compile_only.OPTIONS, "xla_gpu_disable_gpuasm_optimizations", True)
+    return compile_only

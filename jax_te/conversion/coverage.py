@@ -116,7 +116,7 @@ def _count_ours(site: Site) -> Count | None:
     """None for a kernel that is no product."""
     labels = site.labels
     if "operands" in labels:
-        return Count("", None, math.prod(map(int, labels["shape"].split("x"))) * site.place.repeats)
+        return Count("", None, _operations_of_ours(site))
     if labels["kind"] != "product":
         return None
     found = site.with_weight()
@@ -125,7 +125,14 @@ def _count_ours(site: Site) -> Count | None:
         reason = "its kernel is not among the weights"
     else:
         reason = labels.get("left", f"its recipe keeps {labels['role']} out of FP8")
-    return Count(path, reason, site.operations())
+    return Count(path, reason, _operations_of_ours(site))
+
+
+def _operations_of_ours(site: Site) -> int:
+    """A kernel's operands do not tell its product's shape, so its label does."""
+    if "shape" not in site.labels:
+        return site.operations()
+    return math.prod(map(int, site.labels["shape"].split("x"))) * site.place.repeats
 
 
 def _count_foreign(site: Site, forward: Mapping[Hashable, WeightProduct]) -> Count | None:

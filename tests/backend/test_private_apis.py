@@ -170,3 +170,22 @@ def test_an_array_keeps_its_sharding_in_an_attribute():
     x = jnp.ones(2)
     assert x._sharding is x.sharding
     assert array_types.types_and_shardings([x, 1.0]) == [(x.aval, x.sharding), (jax.typeof(1.0), None)]
+
+
+def test_a_kernel_in_place_has_no_effect_and_can_be_mapped():
+    """`jax._src.pallas.mpmd._mpmd_map`, and `jax._src.config._check_vma`."""
+    from jax_te.kernels.hopper import mosaic
+
+    def body(ins, outs, smem):
+        outs["old"][0] = outs["total"][0]
+        outs["total"][0] += ins["term"][0]
+
+    def add(total, term):
+        return mosaic.kernel("add", body, {"old": mosaic.floats(1)}, {}, blocks=1, in_place={"total": total})(
+            {"term": term}
+        )
+
+    for fn, shape in ((add, (2,)), (jax.vmap(add), (3, 2))):
+        traced = jax.jit(fn).trace(jnp.ones(shape), jnp.ones(shape))
+        assert not traced.jaxpr.effects
+        assert "output_tuple_indices = [0], operand_index = 0" in traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -9,7 +9,7 @@ import jax_te as te
 import jax_te.nnx as tenn
 from jax_te.backend import devices, xla_flags
 from jax_te.kernels import attention, dropout
-from tests.helpers import assert_close
+from tests.helpers import assert_close, exhaustive
 from tests.kernels.test_kernels import normal, require_hopper
 
 SEEDS, ALIBI, SINKS = ("seeds",), ("slopes", "diagonal"), ("sinks",)
@@ -177,3 +177,17 @@ def test_inside_a_shard_map(axes):
     # Along an automatic axis, XLA lowers the kernels only once it has chosen the shards.
     assert lowered.count("custom_call @mosaic_gpu" if "model" in axes else "custom_call @CustomSPMD") >= 2
     assert "attention_dq" in str(traced.jaxpr)
+
+
+@exhaustive
+def test_both_passes_compile_where_xla_cuts_the_heads(compile_only):
+    """XLA lowers the kernels of a shard only while it compiles, and refuses some that lower elsewhere."""
+    mesh = compile_only.mesh_of(data=2, model=2)
+    x = jax.ShapeDtypeStruct(
+        (2, 512, 4, 64), jnp.bfloat16, sharding=jax.NamedSharding(mesh, jax.P("data", None, "model"))
+    )
+    step = jax.jit(jax.grad(lambda x: te.dot_product_attention(x, x, x, is_causal=True).astype(jnp.float32).sum()))
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), devices.assume_gpu(count=4):
+        text = step.trace(x).lower(lowering_platforms=("cuda",)).compile(compile_only.OPTIONS).as_text()
+    assert text.count('custom_call_target="mosaic_gpu') == 2
+    assert "all-gather" not in text

@@ -1,7 +1,6 @@
 """Block-scaled products on BF16 units and on Blackwell's: their values on a CPU, and the programs for such GPUs."""
 
 import dataclasses
-import importlib.util
 
 import jax
 import jax.numpy as jnp
@@ -164,19 +163,6 @@ def test_either_can_be_asked_for():
     assert "scaled_matmul" not in traced(B200, "bf16")
     with pytest.raises(ValueError, match="not a Blackwell GPU"):
         traced(ADA, "blackwell")
-
-
-@pytest.fixture
-def compile_only(monkeypatch):
-    if not importlib.util.find_spec("jax_cuda13_plugin"):
-        pytest.skip("needs JAX's plugin for CUDA 13, though no GPU")
-    from benchmarks import compile_only
-
-    # These apply after XLA has chosen each product's back end.
-    monkeypatch.setitem(compile_only.OPTIONS, "xla_backend_optimization_level", 0)
-    monkeypatch.setitem(compile_only.OPTIONS, "xla_llvm_disable_expensive_passes", True)
-    monkeypatch.setitem(compile_only.OPTIONS, "xla_gpu_disable_gpuasm_optimizations", True)
-    return compile_only
 
 
 @exhaustive

@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 
 import jax_te as te
+from jax_te.backend import devices
+from jax_te.conversion import calls
+from jax_te.conversion.coverage import coverage_of
 from jax_te.kernels import matmul_in_place, softmax
 from tests.helpers import assert_close
 from tests.kernels.test_kernel_suite import reference
@@ -69,6 +72,9 @@ def test_a_wide_head_in_16_bits():
     )
     text = lowered_for_cuda(step, arrays)
     assert text.count("custom_call @mosaic_gpu") == 2  # the softmax's gradient, and the product that adds
+    with devices.assume_gpu():
+        left = coverage_of(calls.trace(step, (arrays,), {}, for_coverage=True)).high_precision
+    assert [weight.share for weight in left] == pytest.approx([1 / 3] * 3)  # each of the three products
     assert_close(run_kernel(step, arrays), reference(step, arrays), 1e-2)
     (ours,) = (product for product in te.explain(step, arrays).products if product.backend == "Mosaic GPU")
     assert (ours.role, ours.shape, ours.operands) == ("wgrad", (32768, 512, 256), ("bfloat16", "bfloat16"))

@@ -22,7 +22,10 @@ def adam_of(model: LanguageModel, optimizer: nnx.Optimizer) -> OptimizerSource:
     weights = named_parameters(model)
     nu = named_parameters(model, adam.nu) if isinstance(adam.nu, nnx.State) else {}  # under Muon it is none
     if missing := sorted(name for name in weights.keys() - nu.keys() if not name.endswith(".expert_bias")):
-        raise CheckpointError(f"The optimizer has no moments for {abridged(missing)}. It must cover the whole model.")
+        raise CheckpointError(
+            f"The optimizer has no moments of Adam for {abridged(missing)}. Only AdamW over the whole model can be "
+            "written. With Muon or frozen parts, leave optimizer= out, or keep the run with tenn.save."
+        )
     if isinstance(adam, CompactAdamState):
         ratios = named_parameters(model, adam.ratio)
         mu = {name: _first_moment(ratios[name], nu[name]) for name in nu}

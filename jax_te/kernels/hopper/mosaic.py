@@ -1,5 +1,6 @@
 """What our Mosaic GPU kernels share."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from jax_te.backend.in_place import launch as launch_in_place
 from jax_te.backend.ptx import WGMMA as WGMMA
 from jax_te.backend.ptx import Layout, Ref, tile_transforms
 from jax_te.backend.versions import MOSAIC_LOAD_TAKES_AN_INDEX
@@ -47,21 +49,12 @@ def kernel(
         axes |= {"num_threads": warpgroups, "thread_name": "warpgroup"}
     if cluster > 1:
         axes |= {"cluster": (cluster,), "cluster_names": ("cluster",)}
-
-    def launch(body: Callable[[Refs, Refs, Refs], None]) -> Callable[[Arrays], Arrays]:
-        return plgpu.kernel(
-            body, out_type=outputs, scratch_types=[scratch], compiler_params=params, kernel_name=name, **axes
-        )
-
-    if not in_place:
-        return launch(body)
-
-    def updating(inputs: Arrays) -> Arrays:
-        refs = {key: jax.new_ref(start) for key, start in in_place.items()}
-        made = launch(lambda ins, outs, smem: body(ins, outs | refs, smem))(inputs)
-        return made | {key: jax.freeze(ref) for key, ref in refs.items()}
-
-    return updating
+    if in_place:
+        mesh = plgpu.Mesh(kernel_name=name, **axes)
+        return functools.partial(launch_in_place, body, mesh, params, outputs, scratch, in_place)
+    return plgpu.kernel(
+        body, out_type=outputs, scratch_types=[scratch], compiler_params=params, kernel_name=name, **axes
+    )
 
 
 def floats(*shape: int) -> jax.ShapeDtypeStruct:

@@ -69,8 +69,9 @@ def run_stack(
     count = len(jax.tree.leaves(stack)[0])
     target = devices.target_of(x)
     # A loop fills its stacks of residuals and gradients with zeros, and copies into them. On one GPU that is worth a
-    # longer compilation. On several, the loop also keeps XLA from gathering all layers' weights at once.
-    is_loop = count > 1 and (target.compute_capability is None or target.is_left_to_xla)
+    # longer compilation. But a loop keeps XLA from gathering all layers' weights at once on several, and from keeping a
+    # copy of each under `remat`.
+    is_loop = count > 1 and (remat or target.compute_capability is None or target.is_left_to_xla)
     run = functools.partial(_run_layer, _How(in_fp8, remat, is_loop), angles, segment_ids)
     x, results = jax.lax.scan(run, x, layers) if is_loop else _unrolled(run, x, layers)
     nnx.update(stack, results.changed_state)

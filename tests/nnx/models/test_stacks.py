@@ -27,9 +27,9 @@ def step(model):
     "settings",
     [
         dict(recipe=te.DelayedScaling(), hidden_dropout=0.2),
-        dict(remat=True, num_experts=2, top_k=1, balancing_loss_weight=0.1),
+        dict(num_experts=2, top_k=1, balancing_loss_weight=0.1),
     ],
-    ids=["FP8 and dropout", "remat and experts"],
+    ids=["FP8 and dropout", "experts"],
 )
 def test_an_unrolled_step_equals_the_loop(settings):
     model = tiny(num_layers=3, **settings)
