@@ -38,7 +38,7 @@ def launch(
     def call(updated: Arrays, inputs: Arrays) -> Arrays:
         shapes = {name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in updated.items()}
         with config._check_vma(False):  # as in `plgpu.kernel`
-            results, others = mpmd._mpmd_map(
+            made: tuple[Arrays, Arrays] = mpmd._mpmd_map(
                 [(mesh, with_scratch)],
                 (shapes, dict(outputs)),
                 input_output_aliases={index: index for index in range(len(updated))},
@@ -46,6 +46,7 @@ def launch(
                 interpret=config.pallas_tpu_interpret_mode_context_manager.value or False,  # a GPU's too
                 name=mesh.kernel_name,
             )(updated, inputs)
+        results, others = made
         return others | results
 
     return call(updated, inputs)

@@ -9,8 +9,8 @@ import jax_te as te
 import jax_te.nnx as tenn
 from jax_te.backend import devices
 from jax_te.backend.versions import MOSAIC_MIXES_FP8_TYPES
-from jax_te.products import recompute
-from tests.helpers import assert_same_bits
+from jax_te.products import dense, recompute
+from tests.helpers import assert_close, assert_same_bits
 from tests.kernels.test_kernels import normal
 
 X = normal(0, (512, 256))
@@ -49,3 +49,19 @@ def test_what_is_kept_on_hopper(largest_kept, keeps, matrices, monkeypatch):
     assert sum(leaf.dtype == jnp.float8_e4m3fn for leaf in jax.tree.leaves(kept)) == matrices + (
         not (keeps or MOSAIC_MIXES_FP8_TYPES)
     )
+
+
+def test_outside_fp8_an_mlp_keeps_only_the_inputs_of_its_steps(monkeypatch):
+    mlp = tenn.LayerNormMLP(16, 24, activation="swiglu", dtype=jnp.bfloat16, recipe=None, rngs=nnx.Rngs(0))
+    x = jnp.asarray(normal(0, (7, 16)))
+
+    def kept_and_gradients():
+        y, pull_back = jax.vjp(lambda mlp, x: mlp(x), mlp, x)
+        kept = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(pull_back) if leaf.shape[:1] == (7,)]
+        return sorted(kept), pull_back(y)
+
+    _, expected = kept_and_gradients()
+    monkeypatch.setattr(dense, "LARGEST_KEPT", 0)
+    kept, gradients = kept_and_gradients()
+    assert kept == [((7, 16), jnp.bfloat16), ((7, 48), jnp.bfloat16)]
+    assert_close(gradients, expected, 1e-6)

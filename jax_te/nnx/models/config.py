@@ -84,7 +84,7 @@ class LanguageModelConfig:
         Megatron.
       first_layers_in_bf16, last_layers_in_bf16: How many layers at each end stay out of FP8.
       fp8_head: Run the head's products under the recipe too.
-      scan_layers: Stack consecutive layers that are alike and scan over them. False compiles each layer by itself.
+      scan_layers: Stack the arrays of consecutive layers that are alike. False gives each layer its own.
       remat: Keep only each layer's input for the backward pass, and compute the rest again.
       init_std: The standard deviation of new kernels and embeddings.
 
