@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
@@ -103,7 +103,8 @@ def coverage_of(call: TracedCall) -> Coverage:
     """That of any traced call: converted or not, with or without its gradient."""
     sites = [site for site in sites_of(call.program, call.origins, Place(for_coverage=True)) if not site.is_loss]
     forward = {_signature(each.site, each.weight_atom): each for each in foreign_weight_products(sites)}
-    counts = (_count_ours(site) if site.is_ours else _count_foreign(site, forward) for site in sites)
+    ours = _our_plain_weights(sites)
+    counts = (_count_ours(site, ours) if site.is_ours else _count_foreign(site, forward) for site in sites)
     return tally(filter(None, counts))
 
 
@@ -112,20 +113,34 @@ def _signature(site: Site, weight: Atom) -> Hashable:
     return equations.line_of(site.equation), site.operations_of_one_turn(), size_of(weight)
 
 
-def _count_ours(site: Site) -> Count | None:
+def _our_plain_weights(sites: Iterable[Site]) -> dict[int, set[str]]:
+    """The weights of our forward products outside FP8, by the count of their multiplications."""
+    paths = defaultdict(set)
+    for site in sites:
+        if site.labels.get("role") == "fprop" and "operands" not in site.labels and (found := site.with_weight()):
+            paths[_operations_of_ours(site)].add(found.path)
+    return paths
+
+
+def _count_ours(site: Site, plain_weights: Mapping[int, set[str]]) -> Count | None:
     """None for a kernel that is no product."""
     labels = site.labels
     if "operands" in labels:
         return Count("", None, _operations_of_ours(site))
     if labels["kind"] != "product":
         return None
-    found = site.with_weight()
-    path = labels.get("weight", found.path if found else labels["role"])
+    found = None if labels["role"] == "wgrad" else site.with_weight()
+    operations = _operations_of_ours(site)
+    # A weight's gradient does not read the weight, but has as many multiplications as its forward product.
+    paths = {found.path} if found else plain_weights.get(operations, set())
+    path = labels.get("weight", min(paths) if len(paths) == 1 else labels["role"])
     if loss_calls.LABEL in labels and "weight" not in labels:
         reason = "its kernel is not among the weights"
+    elif labels.get("recipe") == "none":
+        reason = labels.get("left", "it has no recipe, or FP8 is off")
     else:
         reason = labels.get("left", f"its recipe keeps {labels['role']} out of FP8")
-    return Count(path, reason, _operations_of_ours(site))
+    return Count(path, reason, operations)
 
 
 def _operations_of_ours(site: Site) -> int:

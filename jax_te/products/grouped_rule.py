@@ -101,7 +101,7 @@ class GroupedRule(Rule[GroupedOperands, jax.Array, GroupedSaved]):
         """The "fprop" of (x, weight), the "dgrad" of (dy, weight) or the "wgrad" of (x, dy)."""
         (mode,) = self.modes
         if mode.recipe is None or not mode.in_fp8(which):
-            with label(kind="product", role=which):
+            with mode.outside_fp8(which):
                 return _multiply_plainly(which, mode.precision)(a.plain, b.plain, bias, groups).astype(dtype)
         left, right = mode.forms(which, a, b)
         split = mode.recipe.splits_accumulator(which)

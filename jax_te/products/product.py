@@ -1,5 +1,6 @@
 """One product `x @ weight + bias` under a recipe: its operands' forms and its three matrix multiplications."""
 
+import contextlib
 import dataclasses
 import functools
 import warnings
@@ -285,6 +286,10 @@ class Mode:
             return left, right
         return left, dataclasses.replace(right, has_power_of_two_scales=True)
 
+    def outside_fp8(self, which: Pass, shape: str | None = None) -> contextlib.AbstractContextManager[None]:
+        """The scope by which `explain` recognizes a multiplication in high precision, and tells why it is one."""
+        return label(kind="product", role=which, shape=shape, recipe="none" if self.recipe is None else None)
+
     def multiply(
         self,
         which: Pass,
@@ -300,7 +305,7 @@ class Mode:
             split = self.recipe.splits_accumulator(which)
             return PendingMatmul(*self.forms(which, a, b), bias, addend, jnp.dtype(dtype), split, which)
         assert a.plain is not None and b.plain is not None
-        with label(kind="product", role=which):
+        with self.outside_fp8(which):
             left = a.plain if of_a == "rowwise" else a.plain.mT
             right = b.plain.mT if of_b == "rowwise" else b.plain
             wider = jnp.promote_types(left.dtype, dtype)  # so that a float32 gradient is never rounded to 16 bits

@@ -130,7 +130,7 @@ class Pass:
         if total is None or self.mode.in_fp8("wgrad"):
             return evaluate(self.mode.multiply("wgrad", gradient, x, jnp.float32, addend=total))
         assert gradient.plain is not None and x.plain is not None
-        with label(kind="product", role="wgrad", shape="x".join(map(str, (*total.shape, len(x.plain))))):
+        with self.mode.outside_fp8("wgrad", shape="x".join(map(str, (*total.shape, len(x.plain))))):
             return matmul_in_place.add_product(total, gradient.plain, x.plain, self.mode.precision)
 
     def _quantized(

@@ -74,7 +74,7 @@ def test_a_wide_head_in_16_bits():
     assert text.count("custom_call @mosaic_gpu") == 2  # the softmax's gradient, and the product that adds
     with devices.assume_gpu():
         left = coverage_of(calls.trace(step, (arrays,), {}, for_coverage=True)).high_precision
-    assert [weight.share for weight in left] == pytest.approx([1 / 3] * 3)  # each of the three products
+    assert [(weight.path, weight.share) for weight in left] == [("kernel", 1)]  # with all three of its products
     assert_close(run_kernel(step, arrays), reference(step, arrays), 1e-2)
     (ours,) = (product for product in te.explain(step, arrays).products if product.backend == "Mosaic GPU")
     assert (ours.role, ours.shape, ours.operands) == ("wgrad", (32768, 512, 256), ("bfloat16", "bfloat16"))

@@ -13,6 +13,8 @@ import jax_te as te
 import jax_te.nnx as tenn
 from jax_te.attention.heads import HeadSplit
 from jax_te.backend import devices
+from jax_te.conversion import calls
+from jax_te.conversion.coverage import coverage_of
 from jax_te.functional.sampling import Sampling
 from tests.helpers import assert_close
 from tests.nnx.models.tiny import SIZES, TOKENS, tiny
@@ -157,3 +159,10 @@ def test_sizes_that_the_mesh_does_not_divide(mesh, length, settings):
 def test_mistakes_are_reported(model, call, message):
     with pytest.raises(ValueError, match=message):
         call(model)
+
+
+def test_explain_names_the_head_once_as_what_stays_outside_fp8():
+    model = tiny(te.Float8CurrentScaling(), num_layers=1)
+    gradient = tenn.value_and_grad(lambda model: model.loss(TOKENS))
+    (head,) = coverage_of(calls.trace(gradient, (model,), {}, for_coverage=True)).high_precision
+    assert (head.path, head.reason) == ("head.embedding", "it has no recipe, or FP8 is off")
