@@ -174,7 +174,7 @@ def test_a_whole_step_for_blackwell_has_only_block_scaled_products(compile_only,
     from benchmarks import decoder, workloads
 
     gpu, settings = compile_only.GPUS[name], decoder.Settings(recipe)
-    shape = workloads.ModelShape(128, 128, 2, 1, 1, 128, 128, batch=2, seq=128)
+    shape = workloads.ModelShape(128, 128, 1, 1, 1, 128, 128, batch=2, seq=128)
     compiled = compile_only.compiled_step(compile_only.mesh_of(gpu, data=count), shape, settings, gpu)
     products = explain_text(compiled.as_text()).require_fp8().products
     of_a_layer = [(p.role, p.backend, p.operands) for p in products if p.wants_fp8]

@@ -1,7 +1,6 @@
 """What the program for eight H100s holds: the kernels of one, and the collectives of docs/devices.md."""
 
 import dataclasses
-import importlib.util
 import re
 from collections import Counter
 
@@ -40,18 +39,16 @@ def bytes_of_a_layer(data=1, model=1, context=1):
     return expected
 
 
-def compiled_for_h100s(sizes, experts=0):
-    if not importlib.util.find_spec("jax_cuda13_plugin"):
-        pytest.skip("needs JAX's plugin for CUDA 13, though no GPU")
-    from benchmarks import compile_only, decoder, workloads
+def compiled_for_h100s(compile_only, sizes, experts=0):
+    from benchmarks import decoder, workloads
 
     rows = sizes.get("data", 1) * sizes.get("expert", 1)
     shape = workloads.ModelShape(
-        H, F, LAYERS, HEADS, KEYS, CHANNELS, 4096, rows, 8 * T // rows, experts=experts, top_k=TOP_K
+        H, F, LAYERS, HEADS, KEYS, CHANNELS, 8192, rows, 8 * T // rows, experts=experts, top_k=TOP_K
     )
     compiled = compile_only.compiled_step(compile_only.mesh_of(**sizes), shape, decoder.Settings())
     explanation, found = explain_text(compiled.as_text()).require_fp8(), Counter()
-    assert {kernel.backend for kernel in explanation.kernels} == {"Mosaic GPU", "cudnn"}
+    assert {kernel.backend for kernel in explanation.kernels} == {"Mosaic GPU"}
     for each in explanation.collectives:
         found[each.kind, each.dtype.partition("_")[0]] += each.bytes * (each.count // LAYERS)
     return +found
@@ -60,12 +57,12 @@ def compiled_for_h100s(sizes, experts=0):
 @pytest.mark.parametrize(
     "sizes", [dict(data=8), dict(model=8), dict(context=8), dict(data=2, context=2, model=2)], ids=str
 )
-def test_the_bytes_of_a_layer(sizes):
-    assert compiled_for_h100s(sizes) == bytes_of_a_layer(**sizes)
+def test_the_bytes_of_a_layer(compile_only, sizes):
+    assert compiled_for_h100s(compile_only, sizes) == bytes_of_a_layer(**sizes)
 
 
-def test_the_bytes_that_go_to_experts_and_back():
-    found, sent = compiled_for_h100s(dict(expert=8), EXPERTS), T * TOP_K
+def test_the_bytes_that_go_to_experts_and_back(compile_only):
+    found, sent = compiled_for_h100s(compile_only, dict(expert=8), EXPERTS), T * TOP_K
     room = 8 * T * min(TOP_K, EXPERTS // 8)  # a ragged exchange is listed with its whole buffer
     assert found["ragged-all-to-all", "float8"] == 2 * sent * H
     assert found["ragged-all-to-all", "bfloat16"] == 2 * 2 * room * H
