@@ -68,9 +68,9 @@ def run_stack(
     layers = _Layer(stack, caches)
     count = len(jax.tree.leaves(stack)[0])
     target = devices.target_of(x)
-    # A loop fills its stacks of residuals and gradients with zeros, and copies into them. On one GPU that is worth a
-    # longer compilation. But a loop keeps XLA from gathering all layers' weights at once on several, and from keeping a
-    # copy of each under `remat`.
+    # A loop fills its stacks of residuals and gradients with zeros, and copies into them. Unrolling saves that, but
+    # takes longer to compile. It also lets XLA hold all layers' weights at once: as copies under `remat`, and gathered
+    # on several GPUs.
     is_loop = count > 1 and (remat or target.compute_capability is None or target.is_left_to_xla)
     run = functools.partial(_run_layer, _How(in_fp8, remat, is_loop), angles, segment_ids)
     x, results = jax.lax.scan(run, x, layers) if is_loop else _unrolled(run, x, layers)
