@@ -7,7 +7,6 @@ Run: python -m benchmarks.any_model [--tiny] [--json FILE]. `--tracing` times th
 import argparse
 import dataclasses
 import gc
-import itertools
 import json
 import time
 from collections import Counter
@@ -22,7 +21,7 @@ import jax_te as te
 import jax_te.nnx as tenn
 from benchmarks import decoder
 from benchmarks.plain_llama import Llama
-from benchmarks.steps import OPTIONS
+from benchmarks.steps import UNTUNED
 from benchmarks.turns import start_workers, take_turns
 from benchmarks.workloads import MODELS, Contender, ModelShape, clock
 from jax_te.backend import devices, hlo
@@ -71,24 +70,19 @@ def prepare_step(shape, name, profile):
     start = jax.jit(partial(create, STEPS[name], shape))
     key = jax.random.key(0, impl="rbg")
     batches = list(map(jnp.asarray, shape.batches()))
-    options = OPTIONS if jax.default_backend() == "gpu" else None
+    options = UNTUNED if jax.default_backend() == "gpu" else None
     step = jax.jit(decoder.train_step, donate_argnums=0).lower(start.eval_shape(key), batches[0]).compile(options)
     start = start.lower(key).compile()
-    memory = step.memory_analysis()
-    peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
 
     def measure():
-        jnp.zeros((peak >> 20) + 512 << 20, jnp.uint8).block_until_ready()  # so that JAX's pool is in one piece
-        state, tokens = start(key), itertools.cycle(batches)
-
-        def one_step():
-            nonlocal state
-            state, loss = step(state, next(tokens))
-            return loss
-
+        one_step = decoder.start_training(step, partial(start, key), batches)
         losses = [float(one_step()) for _ in range(5)]  # until the scales and the card's clock have settled
         result = clock({name: Contender(one_step, float)}, rounds=3, calls=3)[name]
-        result |= {"peak_gib": peak / 2**30, "loss": losses[-1], "device": jax.devices()[0].device_kind}
+        result |= {
+            "peak_gib": decoder.peak_bytes(step) / 2**30,
+            "loss": losses[-1],
+            "device": jax.devices()[0].device_kind,
+        }
         if profile:
             from benchmarks.kernel_times import trace_kernels
 

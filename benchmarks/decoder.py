@@ -1,6 +1,7 @@
 """The `LanguageModel` of the whole-step and convergence benchmarks, built and trained as a user would."""
 
 import dataclasses
+import itertools
 
 import jax.numpy as jnp
 from flax import nnx
@@ -54,3 +55,23 @@ def train_step(state, tokens):
     value, grads = tenn.value_and_grad(loss)(model, tokens)
     optimizer.update(model, grads)
     return (model, optimizer), value
+
+
+def peak_bytes(step):
+    """Of a compiled step, by the compiler's count."""
+    memory = step.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+    return held + memory.output_size_in_bytes - memory.alias_size_in_bytes
+
+
+def start_training(step, create, batches):
+    """A function that runs the compiled `train_step` on the next batch, and returns the loss."""
+    jnp.zeros((peak_bytes(step) >> 20) + 512 << 20, jnp.uint8).block_until_ready()  # so that JAX's pool is in one piece
+    state, tokens = create(), itertools.cycle(batches)
+
+    def one_step():
+        nonlocal state
+        state, loss = step(state, next(tokens))
+        return loss
+
+    return one_step

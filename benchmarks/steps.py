@@ -7,7 +7,6 @@ import argparse
 import dataclasses
 import gc
 import importlib
-import itertools
 import json
 import os
 import re
@@ -42,20 +41,10 @@ def our_step(shape, lock, recipe="DelayedScaling", keep_casts=False, options=UNT
         step = jax.jit(decoder.train_step, donate_argnums=0).lower(sample, batches[0])
     with ThreadPoolExecutor() as threads:
         step, create = threads.map(jax.stages.Lowered.compile, (step, create.lower(key)), (options, UNTUNED))
-    memory = step.memory_analysis()
-    peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
-    peak += memory.output_size_in_bytes - memory.alias_size_in_bytes
 
     def start():
-        jnp.zeros((peak >> 20) + 512 << 20, jnp.uint8).block_until_ready()  # so that JAX's pool is in one piece
-        state, tokens = create(key), itertools.cycle(batches)
-
-        def one_step():
-            nonlocal state
-            state, loss = step(state, next(tokens))
-            return loss
-
-        return Contender(one_step, float, {"peak_gib": round(peak / 2**30, 2)})
+        one_step = decoder.start_training(step, partial(create, key), batches)
+        return Contender(one_step, float, {"peak_gib": round(decoder.peak_bytes(step) / 2**30, 2)})
 
     return start
 
