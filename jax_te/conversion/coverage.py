@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from jax_te.backend import equations
 from jax_te.backend.equations import Atom, size_of
+from jax_te.backend.labels import read_shape
 from jax_te.conversion.calls import TracedCall
 from jax_te.conversion.origins import PRODUCTS, Argument, Data
 from jax_te.conversion.survey import Place, Site, WeightProduct, foreign_weight_products, sites_of
@@ -147,7 +148,7 @@ def _operations_of_ours(site: Site) -> int:
     """A kernel's operands do not tell its product's shape, so its label does."""
     if "shape" not in site.labels:
         return site.operations()
-    return math.prod(map(int, site.labels["shape"].split("x"))) * site.place.repeats
+    return math.prod(read_shape(site.labels)) * site.place.repeats
 
 
 def _count_foreign(site: Site, forward: Mapping[Hashable, WeightProduct]) -> Count | None:

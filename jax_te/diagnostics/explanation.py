@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jax_te.backend import hlo
-from jax_te.backend.labels import read_label
+from jax_te.backend.labels import read_label, read_shape
 from jax_te.conversion import calls
 from jax_te.conversion.coverage import Coverage, WeightInfo, coverage_of
 
@@ -230,7 +230,9 @@ def _products(labelled: Sequence[tuple[hlo.Instruction, Labels]]) -> tuple[Produ
     for identity, labels in ours.items():  # XLA turns some small products into a multiplication and a sum
         if identity not in on_a_matrix_unit and "operands" in labels:
             reason = labels.get("reason", "too small for a matrix unit")
-            products.append(ProductInfo(labels["role"], _shape(labels), ("float32",) * 2, "emulation", True, reason))
+            products.append(
+                ProductInfo(labels["role"], read_shape(labels), ("float32",) * 2, "emulation", True, reason)
+            )
     return tuple(products)
 
 
@@ -280,14 +282,10 @@ def _product_backend(instruction: hlo.Instruction, is_our_kernel: bool) -> str |
     return "Triton" if "__triton" in fusion else "cuDNN" if "__cudnn" in fusion else "XLA"
 
 
-def _shape(labels: Labels) -> tuple[int, ...]:
-    return tuple(map(int, labels["shape"].split("x")))
-
-
 def _describe(instruction: hlo.Instruction, backend: str, labels: Labels) -> ProductInfo:
     role = {"product": labels.get("role"), "attention": "attention"}.get(labels.get("kind", "")) or "other"
     if backend == "Mosaic GPU":
-        shape = _shape(labels)
+        shape = read_shape(labels)
         types = [operand.dtype for operand in instruction.operands]
         narrowest = min(np.dtype(dtype).itemsize for dtype in types)  # the rest are scales, addends and the like
         operands = tuple(dtype for dtype in types if np.dtype(dtype).itemsize == narrowest)[:2]

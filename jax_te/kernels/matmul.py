@@ -8,7 +8,7 @@ from jax.lax import DotAlgorithmPreset
 from jax.typing import DTypeLike
 
 from jax_te.backend import devices
-from jax_te.kernels.pending import PendingMatmul
+from jax_te.kernels.pending import PendingMatmul, with_terms
 from jax_te.kernels.sharded import matmul as sharded
 from jax_te.kernels.table import Kernel
 from jax_te.quantization import floats
@@ -69,10 +69,7 @@ def reference(
     else:
         first, second = floats.split_product(a.scale_inv, b.scale_inv)
         y = _unscaled_product(a.data, b.data, split) * first * second
-    for term in (bias, addend):
-        if term is not None:
-            y += jnp.broadcast_to(term.astype(jnp.float32), y.shape)
-    return y.astype(dtype)
+    return with_terms(y, bias, addend, dtype)
 
 
 def _unscaled_product(a: jax.Array, b: jax.Array, split: bool) -> jax.Array:

@@ -5,8 +5,9 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
-from jax_te.backend.labels import label
+from jax_te.backend.labels import label, shape_field
 from jax_te.quantization.tensor import QuantizedTensor
 
 
@@ -52,5 +53,13 @@ class PendingMatmul:
 def product_label(
     role: str, sizes: tuple[int, ...], a: QuantizedTensor, b: QuantizedTensor
 ) -> contextlib.AbstractContextManager[None]:
-    shape = "x".join(map(str, sizes))
+    shape = shape_field(sizes)
     return label(kind="product", role=role, shape=shape, operands=f"{a.data.dtype} {b.data.dtype}")
+
+
+def with_terms(y: jax.Array, bias: jax.Array | None, addend: jax.Array | None, dtype: DTypeLike) -> jax.Array:
+    """A float32 product plus its bias and its addend, rounded once."""
+    for term in (bias, addend):
+        if term is not None:
+            y += jnp.broadcast_to(term.astype(jnp.float32), y.shape)
+    return y.astype(dtype)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jax_te.kernels.pending import with_terms
 from jax_te.quantization.tensor import QuantizedTensor
 
 _FLOAT32 = jnp.finfo(jnp.float32)
@@ -62,7 +63,4 @@ def product(
         y *= of_rows
     if of_columns is not None:
         y *= of_columns.mT
-    for term in (bias, addend):
-        if term is not None:
-            y += jnp.broadcast_to(term.astype(jnp.float32), y.shape)
-    return y.astype(dtype)
+    return with_terms(y, bias, addend, dtype)

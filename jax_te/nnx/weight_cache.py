@@ -28,7 +28,8 @@ from jax_te.nnx.scaling import (
 )
 from jax_te.products import frozen
 from jax_te.products.grouped import quantize_experts
-from jax_te.products.product import CachedWeight, Weight, quantize_weight
+from jax_te.products.product import CachedWeight, Weight
+from jax_te.products.weight_casts import quantize_weight
 from jax_te.quantization.packed import PackedTensor
 from jax_te.quantization.tensor import QuantizedTensor
 from jax_te.scaling.state import ScalingState

@@ -23,16 +23,9 @@ from jax_te.kernels.pending import PendingMatmul
 from jax_te.kernels.steps import Steps, run_in_float32
 from jax_te.products import recompute
 from jax_te.products.low_rank import LowRank
-from jax_te.products.product import (
-    Needs,
-    Observation,
-    ProductArrays,
-    SideBySide,
-    Weight,
-    in_high_precision,
-    weight_operand,
-)
+from jax_te.products.product import Needs, Observation, ProductArrays, SideBySide, Weight, in_high_precision
 from jax_te.products.vjp import Residual, Rule, if_given, instantiated, is_perturbed
+from jax_te.products.weight_casts import weight_operand
 from jax_te.quantization.operand import Operand, Recast, Request
 from jax_te.scaling.state import ScalingState
 

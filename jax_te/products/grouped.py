@@ -17,8 +17,9 @@ from jax_te.kernels.groups import Groups
 from jax_te.products.dense import check_types
 from jax_te.products.dot import as_operands
 from jax_te.products.grouped_rule import GroupedOperands, GroupedRule, plain_rows
-from jax_te.products.product import CachedWeight, Mode, Product, Weight, calibrate, in_high_precision, quantize_weight
+from jax_te.products.product import CachedWeight, Mode, Product, Weight, calibrate, in_high_precision
 from jax_te.products.sharded.grouped import DeviceSizes, ShardedGroupedRule, whole_copies
+from jax_te.products.weight_casts import quantize_weight
 from jax_te.quantization import floats
 from jax_te.quantization.blocks import padded
 from jax_te.quantization.operand import Operand

@@ -15,8 +15,9 @@ from jax_te.backend.primitives import batched_like
 from jax_te.kernels import grouped_cast, grouped_matmul
 from jax_te.kernels.groups import BLOCK, Groups
 from jax_te.kernels.pending import product_label
-from jax_te.products.product import Needs, Observation, Pass, Weight, in_high_precision, weight_operand
+from jax_te.products.product import Needs, Observation, Pass, Weight, in_high_precision
 from jax_te.products.vjp import Residual, Rule, instantiated, is_perturbed
+from jax_te.products.weight_casts import weight_operand
 from jax_te.quantization.operand import Operand
 from jax_te.scaling.state import ScalingState
 

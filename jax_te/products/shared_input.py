@@ -11,8 +11,9 @@ from jax.custom_derivatives import SymbolicZero
 from jax_te.backend.labels import label
 from jax_te.kernels import cast
 from jax_te.kernels.matmul import evaluate
-from jax_te.products.product import Needs, Observation, in_high_precision, weight_operand
+from jax_te.products.product import Needs, Observation, in_high_precision
 from jax_te.products.vjp import Residual, Rule, instantiated, is_perturbed
+from jax_te.products.weight_casts import weight_operand
 from jax_te.quantization.operand import Operand
 from jax_te.scaling.state import ScalingState
 

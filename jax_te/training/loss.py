@@ -23,17 +23,9 @@ from jax_te.kernels.groups import BLOCK
 from jax_te.kernels.softmax_steps import Softmax
 from jax_te.products.dense import check_types
 from jax_te.products.dense_rule import check_width
-from jax_te.products.product import (
-    Mode,
-    Needs,
-    Observation,
-    Product,
-    Weight,
-    calibrate,
-    in_high_precision,
-    weight_operand,
-)
+from jax_te.products.product import Mode, Needs, Observation, Product, Weight, calibrate, in_high_precision
 from jax_te.products.vjp import Residual, Rule, instantiated
+from jax_te.products.weight_casts import weight_operand
 from jax_te.quantization.blocks import padded
 from jax_te.quantization.operand import Operand, Request
 from jax_te.quantization.tensor import QuantizedTensor

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_te.backend import devices, manual_axes
-from jax_te.backend.labels import label
+from jax_te.backend.labels import label, shape_field
 from jax_te.backend.layout import Axes, Layout
 from jax_te.functional.indices import is_within
 from jax_te.kernels import cast, matmul_in_place, softmax
@@ -130,7 +130,7 @@ class Pass:
         if total is None or self.mode.in_fp8("wgrad"):
             return evaluate(self.mode.multiply("wgrad", gradient, x, jnp.float32, addend=total))
         assert gradient.plain is not None and x.plain is not None
-        with self.mode.outside_fp8("wgrad", shape="x".join(map(str, (*total.shape, len(x.plain))))):
+        with self.mode.outside_fp8("wgrad", shape=shape_field((*total.shape, len(x.plain)))):
             return matmul_in_place.add_product(total, gradient.plain, x.plain, self.mode.precision)
 
     def _quantized(

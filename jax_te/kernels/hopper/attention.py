@@ -66,7 +66,7 @@ def _forward(operands: Arrays, settings: AttentionSettings) -> list[jax.Array]:
         held={"q": q},
         streamed={name: matrices[name] for name in "kv"},
         table=table.bits,
-        mask=attention_scores.intervals(operands, settings),
+        mask=attention_scores.key_bounds(operands, settings),
         tile=128 if channels <= 128 else 64,
         outputs={"out": like(q), "statistics": table.per_query},
         scratch={"staged": mosaic.shared_tile(staged, q.dtype)},

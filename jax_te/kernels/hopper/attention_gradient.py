@@ -15,7 +15,7 @@ from jax_te.backend.wgmma import Shared
 from jax_te.kernels import dropout
 from jax_te.kernels.attention_settings import Arrays, AttentionSettings
 from jax_te.kernels.hopper import attention_one_pass, attention_scores, mosaic
-from jax_te.kernels.hopper.attention_loop import Consumer, Intervals, Pass
+from jax_te.kernels.hopper.attention_loop import Consumer, KeyBounds, Pass
 from jax_te.kernels.hopper.attention_scores import Table, like, vector
 
 _QuerySums = tuple[jax.Array, jax.Array | None]  # the gradient of the queries, and that of the slopes
@@ -26,7 +26,7 @@ def backward(operands: Arrays, settings: AttentionSettings) -> list[jax.Array]:
     """The gradients of q, k and v, and that of the slopes if there are any. `operands` also has the "mean"."""
     matrices = attention_scores.matrices(operands)
     table = Table.of(operands)
-    mask = attention_scores.intervals(operands, settings)
+    mask = attention_scores.key_bounds(operands, settings)
     has_two_sums = matrices["q"].shape[3] <= attention_one_pass.WIDEST
     fits_one_pass = has_two_sums and "slopes" not in operands and not settings.softcap
     if fits_one_pass and not xla_flags.wants_determinism():
@@ -39,7 +39,7 @@ def backward(operands: Arrays, settings: AttentionSettings) -> list[jax.Array]:
     return [*gradients, -outs["slopes"].sum(2)] if "slopes" in outs else gradients
 
 
-def _query_pass(settings: AttentionSettings, matrices: Arrays, table: Table, mask: Intervals) -> Pass:
+def _query_pass(settings: AttentionSettings, matrices: Arrays, table: Table, mask: KeyBounds) -> Pass:
     has_slopes = "slopes" in table.names
 
     def one_block(own: Consumer) -> None:
@@ -80,7 +80,7 @@ def _query_pass(settings: AttentionSettings, matrices: Arrays, table: Table, mas
     return Pass("attention_dq", one_block, held, streamed, table.bits, mask, tile, outputs)
 
 
-def _key_pass(settings: AttentionSettings, matrices: Arrays, table: Table, mask: Intervals, wanted: str) -> Pass:
+def _key_pass(settings: AttentionSettings, matrices: Arrays, table: Table, mask: KeyBounds, wanted: str) -> Pass:
     """For the gradients of "k", "v" or "kv"."""
     dtype = matrices["q"].dtype
     factor_of = {"k": "q", "v": "d_out"}  # the streamed operand in each gradient's product

@@ -26,7 +26,7 @@ _SHARED_BYTES = 226 << 10
 _MOST_STAGES = 3
 
 
-class Intervals(NamedTuple):
+class KeyBounds(NamedTuple):
     """A query sees the keys from `lower` to before `upper`. If these come from the data, they are not regular."""
 
     lower: jax.Array
@@ -55,7 +55,7 @@ class Pass:
     held: Arrays
     streamed: Arrays
     table: jax.Array
-    mask: Intervals
+    mask: KeyBounds
     tile: int
     outputs: Shapes
     sums: Arrays = dataclasses.field(default_factory=dict)

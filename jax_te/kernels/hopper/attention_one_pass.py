@@ -21,7 +21,7 @@ from jax_te.backend.wgmma import Shared
 from jax_te.kernels import dropout
 from jax_te.kernels.attention_settings import Arrays, AttentionSettings
 from jax_te.kernels.hopper import attention_scores, mosaic
-from jax_te.kernels.hopper.attention_loop import BLOCK, Consumer, Intervals, Pass, Turn
+from jax_te.kernels.hopper.attention_loop import BLOCK, Consumer, KeyBounds, Pass, Turn
 from jax_te.kernels.hopper.attention_scores import Table, like
 from jax_te.kernels.hopper.mosaic import Refs
 from jax_te.kernels.hopper.tiling import CONSUMERS, WGMMA_M
@@ -36,7 +36,7 @@ class _Totals(NamedTuple):
     values: jax.Array
 
 
-def gradients(settings: AttentionSettings, matrices: Arrays, table: Table, mask: Intervals) -> Arrays:
+def gradients(settings: AttentionSettings, matrices: Arrays, table: Table, mask: KeyBounds) -> Arrays:
     """Those of "q", "k" and "v", for 64 or 128 channels."""
     q = matrices["q"]
     channels = q.shape[3]

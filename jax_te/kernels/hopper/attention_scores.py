@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax_te.kernels import dropout
 from jax_te.kernels.attention_settings import Arrays, AttentionSettings
 from jax_te.kernels.hopper import mosaic
-from jax_te.kernels.hopper.attention_loop import BLOCK, Consumer, Intervals, Turn
+from jax_te.kernels.hopper.attention_loop import BLOCK, Consumer, KeyBounds, Turn
 from jax_te.kernels.hopper.mosaic import Ref
 from jax_te.kernels.hopper.tiling import WGMMA_M
 from jax_te.quantization.blocks import padded
@@ -157,9 +157,9 @@ def matrices(operands: Arrays) -> Arrays:
     return {name: padded(operands[name], 8, 1, channels) for name in ("q", "k", "v", "d_out") if name in operands}
 
 
-def intervals(operands: Arrays, settings: AttentionSettings) -> Intervals:
+def key_bounds(operands: Arrays, settings: AttentionSettings) -> KeyBounds:
     """Only padding and packed sequences, which ask for isolation, make a mask irregular."""
-    return Intervals(operands["lower"], operands["upper"], is_regular=not settings.isolates)
+    return KeyBounds(operands["lower"], operands["upper"], is_regular=not settings.isolates)
 
 
 def like(x: jax.Array) -> jax.ShapeDtypeStruct:

@@ -17,7 +17,7 @@ from jax_te.nnx.models.decoder import Decoder
 from jax_te.nnx.models.stacks import own_copy
 from jax_te.nnx.scaling import find_scalings
 from jax_te.nnx.weight_cache import attach_forward_copies, attach_forward_copy
-from jax_te.products.product import quantize_weight
+from jax_te.products.weight_casts import quantize_weight
 from jax_te.scaling.scope import autocast, current_scope
 
 Stack = TypeVar("Stack", DecoderBlock, KeyValueCache)

@@ -16,10 +16,11 @@ from jax_te.kernels.heads import Heads
 from jax_te.kernels.matmul_output import QKV
 from jax_te.kernels.steps import AddBias, BoundStep, Norm, Step, Steps
 from jax_te.products.dense_rule import DenseOperands, DenseOutputs, DenseRule, DenseSaved
-from jax_te.products.product import Needs, Observation, ProductArrays, weight_operand
+from jax_te.products.product import Needs, Observation, ProductArrays
 from jax_te.products.sharded.per_device import Tree, as_own, from_own, reported, scales_of
 from jax_te.products.sharded.placement import Placement, TokensMode
 from jax_te.products.vjp import Residual, Rule, if_given, instantiated
+from jax_te.products.weight_casts import weight_operand
 from jax_te.quantization.operand import Operand
 from jax_te.quantization.tensor import QuantizedTensor
 from jax_te.scaling.state import ScalingState

@@ -12,9 +12,10 @@ from jax.typing import DTypeLike
 from jax_te.backend.layout import Axes, Layout, dividing, expert_spec, named_in
 from jax_te.kernels.groups import Groups, running_total
 from jax_te.products.grouped_rule import GroupedOperands, GroupedRule, GroupedSaved
-from jax_te.products.product import FORMS_OF, CachedWeight, Mode, Needs, Observation, Pass, Weight, quantize_weight
+from jax_te.products.product import FORMS_OF, CachedWeight, Mode, Needs, Observation, Pass, Weight
 from jax_te.products.sharded.per_device import DeviceMode, Tree, as_own, from_own, reported
 from jax_te.products.vjp import Residual, Rule, instantiated
+from jax_te.products.weight_casts import quantize_weight
 from jax_te.quantization import floats
 from jax_te.quantization.formats import Role
 from jax_te.quantization.operand import Operand, Request
