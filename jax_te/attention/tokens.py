@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_te.functional.indices import as_array, as_int32, known_values
+from jax_te.functional.indices import along_rows, as_array, as_int32, known_values
 
 PADDING = -1  # in `Tokens.sequence`
 
@@ -55,7 +55,7 @@ class Tokens:
     @classmethod
     def one_in_each_row(cls, real: jax.Array) -> "Tokens":
         """`real` is `[batch, length]`, and False on padding."""
-        count = jnp.cumsum(real, axis=1, dtype=jnp.int32)
+        count = along_rows(jax.lax.cumsum, real)
         lengths = count[:, -1:]
         return cls(
             sequence=jnp.where(real, 0, PADDING),
@@ -108,9 +108,9 @@ class Tokens:
         index = jnp.arange(length, dtype=jnp.int32)[None]
         real = ids != 0
         begins = real & (ids != _previous_real_ids(ids))
-        sequence = jnp.where(real, jax.lax.cummax(jnp.where(begins, index, 0), axis=1), PADDING)
-        count = jnp.cumsum(real, axis=1, dtype=jnp.int32)
-        count_at_start = jax.lax.cummax(jnp.where(begins, count, 0), axis=1)
+        sequence = jnp.where(real, along_rows(jax.lax.cummax, jnp.where(begins, index, 0)), PADDING)
+        count = along_rows(jax.lax.cumsum, real)
+        count_at_start = along_rows(jax.lax.cummax, jnp.where(begins, count, 0))
         add_by_sequence = jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=length))
         return cls(
             sequence=sequence,
@@ -247,7 +247,7 @@ def _previous_real_ids(ids: jax.Array) -> jax.Array:
     """For each token, the id of the last real token before it, or 0 if there is none."""
     previous = jnp.pad(ids[:, :-1], ((0, 0), (1, 0)))
     index = jnp.arange(ids.shape[1], dtype=jnp.int32)[None]
-    latest = jax.lax.cummax(jnp.where(previous != 0, index, 0), axis=1)
+    latest = along_rows(jax.lax.cummax, jnp.where(previous != 0, index, 0))
     return jnp.take_along_axis(previous, latest, axis=1)
 
 

@@ -1,5 +1,7 @@
 """Integers that index something: tokens, labels, lengths and segment ids."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -39,3 +41,11 @@ def as_int32(indices: jax.Array | np.ndarray) -> jax.Array:
 
 def is_within(indices: jax.Array | np.ndarray, size: int) -> jax.Array | np.ndarray:
     return (indices >= 0) & (indices < size)
+
+
+def along_rows(scan: Callable[..., jax.Array], integers: jax.Array, *, reverse: bool = False) -> jax.Array:
+    """A `scan`, such as `jax.lax.cummax`, along each row of `[batch, length]`.
+
+    XLA would fuse the scan into a reduction beside it, and then take ten seconds to compile that one kernel.
+    """
+    return jax.lax.optimization_barrier(scan(integers.astype(jnp.int32), axis=1, reverse=reverse))

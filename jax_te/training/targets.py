@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jax_te.functional.indices import along_rows
+
 IGNORED = -100
 
 
@@ -26,7 +28,7 @@ class Targets(NamedTuple):
 
     def depend_on(self) -> jax.Array:
         """The tokens that a causal model can read for a label that counts."""
-        return jax.lax.cummax(self.that_count().astype(jnp.int32), axis=1, reverse=True) > 0
+        return along_rows(jax.lax.cummax, self.that_count(), reverse=True) > 0
 
 
 def counted_targets(
@@ -53,7 +55,7 @@ def at_predicted_tokens(values: jax.Array, segment_ids: jax.Array | None) -> jax
         return _preceding(values, 0)
     length = values.shape[1]
     real = segment_ids != 0
-    previous_real = _preceding(jax.lax.cummax(jnp.where(real, jnp.arange(length)[None], -1), axis=1), -1)
+    previous_real = _preceding(along_rows(jax.lax.cummax, jnp.where(real, jnp.arange(length)[None], -1)), -1)
     return _at(values, jnp.where(real & (previous_real >= 0), previous_real, length))
 
 
@@ -66,7 +68,7 @@ def _within_sequences(tokens: jax.Array, targets: Targets, segment_ids: jax.Arra
     length = tokens.shape[1]
     index = jnp.arange(length)[None]
     real = segment_ids != 0
-    next_real = _following(jax.lax.cummin(jnp.where(real, index, length), axis=1, reverse=True), length)
+    next_real = _following(along_rows(jax.lax.cummin, jnp.where(real, index, length), reverse=True), length)
     goes_on = real & ((_at(segment_ids, next_real) == segment_ids) | (index == length - 1))
 
     next_token = _at(tokens, next_real)
