@@ -36,6 +36,7 @@ def _by_halves(stack: jax.Array) -> list[jax.Array]:
 def _copy_back(gradients: Sequence[jax.Array], _: object) -> list[jax.Array]:
     """For 16-bit values, that walk takes longer than copies into an array that nothing has to fill first."""
     slices = manual_axes.alike([ad.instantiate_zeros(gradient) for gradient in gradients])
+    slices = jax.lax.optimization_barrier(slices)  # so the stack takes no memory until the activations are gone
     stack = jax.lax.empty((len(slices), *slices[0].shape), slices[0].dtype)
     stack = manual_axes.vary(stack, manual_axes.varying(slices))
     for index in reversed(range(len(slices))):

@@ -8,19 +8,24 @@ One distinct value comes back exactly, several as a bound from their maximum to 
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 _HIGH_SLOTS, _LOW_BITS = 1024, 21
 SLOTS = _HIGH_SLOTS + _LOW_BITS
 _MARK = 2.0**-60  # far from overflow and underflow under any sum or mean, and invisible in a gradient norm
 
+# A value marks a slot if it has the slot's pattern in the slot's tested bits. Those include the sign.
+_SIGN = -1 << 31
+_SINGLE_BITS = 1 << np.arange(_LOW_BITS)
+_PATTERNS = np.concatenate([np.arange(_HIGH_SLOTS) << _LOW_BITS, _SINGLE_BITS]).astype(np.int32)
+_TESTED = np.concatenate([np.full(_HIGH_SLOTS, -1 << _LOW_BITS), _SINGLE_BITS | _SIGN]).astype(np.int32)
+
 
 def encode(bits: jax.Array) -> jax.Array:
     """The code, `[..., SLOTS]`, of int32 values. A negative one marks nothing."""
-    slot = jax.lax.broadcasted_iota(jnp.int32, (*bits.shape, SLOTS), bits.ndim)
-    bits = bits[..., None]
-    low_bit = (bits >> jnp.maximum(slot - _HIGH_SLOTS, 0)) & 1
-    marked = jnp.where(slot < _HIGH_SLOTS, slot == bits >> _LOW_BITS, low_bit == 1)
-    return jnp.where(marked & (bits >= 0), jnp.float32(_MARK), jnp.float32(0))
+    shape = (*bits.shape, SLOTS)
+    marked = (bits[..., None] & jnp.broadcast_to(_TESTED, shape)) == jnp.broadcast_to(_PATTERNS, shape)
+    return jnp.where(marked, jnp.float32(_MARK), jnp.float32(0))
 
 
 def decode(code: jax.Array) -> jax.Array:

@@ -19,9 +19,9 @@ from jax_te.nnx.initializers import drawn_in_float32
 from jax_te.nnx.layers.cache import KeyValueCache
 from jax_te.nnx.layers.linear import DEFAULT_RECIPE
 from jax_te.nnx.models.block import Types, norm_for, scaled
-from jax_te.nnx.models.config import LanguageModelConfig, LayerKind, all_stacks, layer_kind, stacked_layers
+from jax_te.nnx.models.config import LanguageModelConfig, LayerKind, layer_kind, stacked_layers
 from jax_te.nnx.models.sharding import annotate, embedded, split_by_tokens
-from jax_te.nnx.models.stacks import make_stack, run_stack
+from jax_te.nnx.models.stacks import make_stacks, run_stack
 from jax_te.nnx.ops.dropout import Dropout
 from jax_te.nnx.ops.norms import recomputed_norm
 from jax_te.nnx.scaling import Scaling
@@ -69,10 +69,7 @@ class Decoder(nnx.Module):
         if config.positions == "learned" and config.max_positions is not None:
             self.position_embedding = table(config.max_positions)
         self.dropout = Dropout(config.embedding_dropout, rngs=rngs)
-        self.stacks = nnx.List(
-            make_stack(config, layer_kind(config, layers[0]), len(layers), recipe, types, rngs)
-            for layers in all_stacks(config)
-        )
+        self.stacks = nnx.List(make_stacks(config, recipe, types, rngs))
         self.final_norm = norm_for(config, config.hidden_size, types)
         self.head = nnx.data(None if config.tie_embeddings else table(config.vocab_size))  # the loss's quickest layout
         self.head_scaling = nnx.data(Scaling(recipe) if config.fp8_head else None)

@@ -14,7 +14,7 @@ from jax_te.backend.unstacking import unstack
 from jax_te.functional.routing import Load
 from jax_te.nnx.layers.cache import KeyValueCache
 from jax_te.nnx.models.block import DecoderBlock, Types
-from jax_te.nnx.models.config import LanguageModelConfig, LayerKind
+from jax_te.nnx.models.config import LanguageModelConfig, LayerKind, all_stacks, layer_kind
 from jax_te.nnx.ops.dropout import Dropout
 from jax_te.nnx.scaling import Fp8State, ProbeVariable
 from jax_te.recipes import Recipe
@@ -42,7 +42,20 @@ class _How(NamedTuple):
     is_loop: bool
 
 
-def make_stack(
+def make_stacks(config: LanguageModelConfig, recipe: Recipe | None, types: Types, rngs: nnx.Rngs) -> list[DecoderBlock]:
+    """One for each entry of `all_stacks`.
+
+    All layers of a kind are drawn together, and then cut apart. A draw for each stack would compile for minutes.
+    """
+    runs = [(layer_kind(config, layers[0]), len(layers)) for layers in all_stacks(config)]
+    of_kind = {}
+    for kind in dict(runs):
+        counts = [count for other, count in runs if other == kind]
+        of_kind[kind] = iter(_cut(_make_layers(config, kind, sum(counts), recipe, types, rngs), counts))
+    return [next(of_kind[kind]) for kind, _ in runs]
+
+
+def _make_layers(
     config: LanguageModelConfig, kind: LayerKind, count: int, recipe: Recipe | None, types: Types, rngs: nnx.Rngs
 ) -> DecoderBlock:
     def make_block(keys: dict[str, jax.Array]) -> DecoderBlock:
@@ -52,6 +65,19 @@ def make_stack(
     if "dropout" in rngs:  # a seed that was given for dropout decides the layers' masks too
         keys["dropout"] = jax.random.split(rngs.dropout(), count)
     return jax.vmap(make_block)(keys)
+
+
+def _cut(layers: DecoderBlock, counts: list[int]) -> list[DecoderBlock]:
+    """Stacks of so many of the `layers` each. Every array is freed once it is cut."""
+    if len(counts) == 1:
+        return [layers]
+    arrays, structure = jax.tree.flatten(layers)
+    del layers
+    pieces = []
+    while arrays:
+        whole = jax.lax.optimization_barrier(arrays.pop(0))  # or XLA would repeat the draw in each piece's kernel
+        pieces.append(jax.lax.split(whole, counts))
+    return [jax.tree.unflatten(structure, of_stack) for of_stack in zip(*pieces, strict=True)]
 
 
 def run_stack(

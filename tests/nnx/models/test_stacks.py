@@ -59,3 +59,15 @@ def test_alternating_layers_are_traced_once_for_each_kind(monkeypatch):
     jax.eval_shape(step, model)
     assert len(model.stacks) == 6
     assert len(calls) == 2
+
+
+def test_alternating_layers_are_drawn_once_for_each_kind_and_all_differ(monkeypatch):
+    config = tenn.LanguageModelConfig(**SIZES | dict(num_layers=5, sliding_window=(3, 3, None, 3, None)))
+    calls = []
+    original = DecoderBlock.__init__
+    monkeypatch.setattr(DecoderBlock, "__init__", lambda *arguments: calls.append(1) or original(*arguments))
+    model = tenn.LanguageModel(config, rngs=nnx.Rngs(0))
+    kernels = [stack.self_attention.proj.kernel[...] for stack in model.stacks]
+    assert len(calls) == 2
+    assert [len(kernel) for kernel in kernels] == [2, 1, 1, 1]
+    assert len(np.unique(np.concatenate(kernels), axis=0)) == 5
