@@ -23,7 +23,7 @@ def load_probes(models: object) -> list[jax.Array]:
 
 @contextlib.contextmanager
 def probing_loads(models: object, attached: Sequence[jax.Array]) -> Iterator[None]:
-    blocks = [block for _, block, _ in _with_moving_bias(models)]
+    blocks = [block for _, block, _ in _with_moving_bias(models)] if attached else []  # a search of a model is slow
     for block, probe in zip(blocks, attached, strict=True):
         block.load_probe = ProbeVariable(probe)
     try:
@@ -39,6 +39,8 @@ def move_biases(models: object, reports: Sequence[jax.Array], wrt: nnx.filterlib
     A report may have a leading axis of microbatches. A bias stays as it is if its router does not train, as under
     LoRA: an adapter would otherwise fit only a base that nobody has saved.
     """
+    if not reports:
+        return
     is_trained = nnx.filterlib.to_predicate(wrt)
     for (path, block, bias), report in zip(_with_moving_bias(models), reports, strict=True):
         if is_trained((*path, "router", "kernel"), block.router.kernel):

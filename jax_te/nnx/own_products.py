@@ -150,15 +150,16 @@ def _call_converted(
 def _scalings_by_weight(root: nnx.Module) -> dict[str, Scaling | str]:
     """For the path of each weight matrix, its `Scaling`, or why it has none. Tied weights need one in each owner."""
     found: dict[int, list[Scaling | str]] = defaultdict(list)
-    for _, module in nnx.iter_modules(root):
+    nodes = list(nnx.iter_graph(root))
+    for module in (node for _, node in nodes if isinstance(node, nnx.Module)):
         own = {scaling.weight: scaling for scaling in weight_scalings(module).values()}
         for path, weight in own_matrices(module).items():
             scaling = own.get(path) or (scaling_of(module) if path == ("kernel",) else None)
             found[id(weight)].append(scaling or obstacle_of(module) or EXCLUDED)
     return {
         dotted(path): next((each for each in owners if isinstance(each, str)), owners[0])
-        for path, weight in nnx.to_flat_state(nnx.state(root, nnx.Param, graph=True))
-        if (owners := found.get(id(weight)))
+        for path, node in nodes
+        if (owners := found.get(id(node)))
     }
 
 
