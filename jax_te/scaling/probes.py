@@ -62,7 +62,8 @@ class Probe:
     closed by the time of the update, so the product works out the next scales itself. Their bits are inverted: of
     several proposals the smallest wins. Both are None for a state without a history. `statistics` is there on request.
 
-    With a `mesh`, each device writes what it saw itself: see `across_devices`.
+    With a `mesh`, each device writes what it saw itself: see `across_devices`. `is_set` is the state's `is_set()`,
+    where an unrolled stack has worked that out for all its layers at once. It has no cotangent.
     """
 
     amax: Any
@@ -70,6 +71,7 @@ class Probe:
     passes: TracedPasses = dataclasses.field(metadata={"static": True})
     statistics: Any = None
     mesh: AbstractMesh | None = dataclasses.field(default=None, metadata={"static": True})
+    is_set: Any = None
 
 
 Differentiate = Callable[[list[Probe]], tuple[Result, Sequence[Probe]]]

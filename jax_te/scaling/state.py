@@ -158,7 +158,10 @@ def rescaled(state: ScalingState, factors: Any) -> jax.Array:
 def scales_for_casts(state: ScalingState, recipe: DelayedScaling) -> jax.Array:
     """The scales with which `recipe` quantizes. `UNSET` tells a cast to measure its tensor."""
     scales = scales_under(state, recipe)
-    return scales if recipe.match_te else jnp.where(state.is_set(), scales, UNSET)
+    if recipe.match_te:
+        return scales
+    is_known = state.probe is not None and state.probe.is_set is not None
+    return jnp.where(state.probe.is_set if is_known else state.is_set(), scales, UNSET)
 
 
 def scales_under(state: ScalingState, recipe: DelayedScaling) -> jax.Array:

@@ -1,6 +1,7 @@
 """A stack: consecutive layers that are alike, as one `DecoderBlock` whose arrays have a leading axis of layers."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -16,7 +17,7 @@ from jax_te.nnx.layers.cache import KeyValueCache
 from jax_te.nnx.models.block import DecoderBlock, Types
 from jax_te.nnx.models.config import LanguageModelConfig, LayerKind, all_stacks, layer_kind
 from jax_te.nnx.ops.dropout import Dropout
-from jax_te.nnx.scaling import Fp8State, ProbeVariable
+from jax_te.nnx.scaling import Fp8State, ProbeVariable, find_scalings
 from jax_te.recipes import Recipe
 from jax_te.scaling.scope import autocast, current_scope
 
@@ -121,6 +122,11 @@ def _unrolled(
     run: Callable[[jax.Array, _Layer], tuple[jax.Array, _LayerResults]], x: jax.Array, layers: _Layer
 ) -> tuple[jax.Array, _LayerResults]:
     """`jax.lax.scan` without the loop."""
+    layers = own_copy(layers)
+    for _, scaling in find_scalings(layers.block):  # done in each layer, this would take XLA seconds to compile
+        state = scaling.read()
+        if state.scale is not None and state.probe is not None:
+            scaling.probe.set_value(dataclasses.replace(state.probe, is_set=state.is_set()))
     stacks, structure = jax.tree.flatten(layers)
     results = []
     for arrays in zip(*map(unstack, stacks), strict=True):
