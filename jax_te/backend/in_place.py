@@ -49,4 +49,6 @@ def launch(
         results, others = made
         return others | results
 
-    return call(updated, inputs)
+    # XLA lets a kernel read a slice, or write one, where it lies. It then forgets that the two were one buffer.
+    made = call(jax.lax.optimization_barrier(updated), inputs)
+    return made | jax.lax.optimization_barrier({name: made[name] for name in updated})

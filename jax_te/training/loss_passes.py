@@ -27,6 +27,8 @@ from jax_te.scaling.state import ScalingState
 
 _MOST_LOGITS = 1 << 30  # in one chunk
 _MOST_UNROLLED = 4  # chunks; a loop would have to clear the kernel's gradient first, and copy it in each turn
+_ROWS_TOGETHER = 8  # for any other number of tokens, XLA pads a chunk's products, and copies the logits out of them
+_SMALLEST_ALIGNED = 256  # tokens in a chunk
 
 
 class Tokens(NamedTuple):
@@ -265,7 +267,8 @@ def _cut(array: jax.Array, leading: tuple[int, ...], chunks: int) -> jax.Array:
     """
     trailing = array.shape[len(leading) :]
     rows = array.reshape(math.prod(leading), *trailing)
-    rows = jnp.pad(rows, [(0, -len(rows) % chunks)] + [(0, 0)] * len(trailing))
+    multiple = chunks * _ROWS_TOGETHER if len(rows) >= chunks * _SMALLEST_ALIGNED else chunks
+    rows = jnp.pad(rows, [(0, -len(rows) % multiple)] + [(0, 0)] * len(trailing))
     return rows.reshape(len(rows) // chunks, chunks, *trailing).swapaxes(0, 1)
 
 
