@@ -81,11 +81,17 @@ def interpreted(monkeypatch):
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from jax_te.backend import devices, ptx, wgmma
+    from jax_te.backend import devices, ptx, row_copies, wgmma
     from jax_te.kernels.hopper import mosaic, tma
 
     def store_transposed(ref, tile):
         ref[...] = tile.T
+
+    def gather(target, matrix, index, column):
+        strips, _, width = target.shape
+        rows = jax.numpy.pad(matrix[...], ((0, 0), (0, strips * width)))[index[...]]
+        for strip in range(strips):
+            target[strip] = jax.lax.dynamic_slice_in_dim(rows, column + strip * width, width, axis=1)
 
     def product(a, b, total=None):
         def values(x):
@@ -106,6 +112,7 @@ def interpreted(monkeypatch):
     monkeypatch.setattr(plgpu, "copy_smem_to_gmem", copy_if)  # the interpreter's own has no predicate and no sum
     # Inline PTX cannot be interpreted, so only a GPU tests it.
     monkeypatch.setattr(ptx, "store_transposed", store_transposed)
+    monkeypatch.setattr(row_copies, "gather", gather)
     monkeypatch.setattr(ptx, "thread_amax", lambda tile: mosaic.magnitudes(tile).reshape(-1, 128).max(0))
     monkeypatch.setattr(ptx, "divide", lambda numerator, values, layout: numerator / values)
     monkeypatch.setattr(ptx, "column_sums", lambda tile, scratch: tile.sum(0))

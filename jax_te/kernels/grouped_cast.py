@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_te.kernels import group_scales
+from jax_te.kernels.expert_rows import Activated, Gathered, Rows, values_of
 from jax_te.kernels.groups import Groups
 from jax_te.kernels.table import Kernel
 from jax_te.quantization import floats
@@ -21,9 +22,45 @@ from jax_te.quantization.two_levels import quantize_in_two_levels
 
 
 def quantize(
-    x: jax.Array, groups: Groups, scales: jax.Array | None, request: Request, seed: jax.Array | None = None
+    x: Rows, groups: Groups, scales: jax.Array | None, request: Request, seed: jax.Array | None = None
 ) -> Operand:
     """The requested forms of `x`, `[rows, C]`. Delayed `scales` have one row for each group."""
+    if isinstance(x, Gathered | Activated) and not _CAST_ROWS.obstacle(x, groups, scales, request=request):
+        return _CAST_ROWS(x, groups, scales, request=request)
+    return _quantize_apart(x, groups, scales, request, seed)
+
+
+def quantize_gradient(
+    activated: Activated,
+    dy: jax.Array,
+    groups: Groups,
+    scales: jax.Array | None,
+    request: Request,
+    seed: jax.Array | None = None,
+) -> tuple[Operand, jax.Array]:
+    """From the gradient of `activated`: the requested forms of its input's, and the gradient of each row's gate."""
+    operands = activated, dy, groups, scales
+    if not _CAST_ROWS_GRADIENT.obstacle(*operands, request=request):
+        return _CAST_ROWS_GRADIENT(*operands, request=request)
+    return _gradient_apart(*operands, request, seed)
+
+
+def _gradient_apart(
+    activated: Activated,
+    dy: jax.Array,
+    groups: Groups,
+    scales: jax.Array | None,
+    request: Request,
+    seed: jax.Array | None = None,
+) -> tuple[Operand, jax.Array]:
+    of_x, of_gates = activated.gradients(dy)
+    return _quantize_apart(of_x, groups, scales, request, seed), of_gates
+
+
+def _quantize_apart(
+    rows: Rows, groups: Groups, scales: jax.Array | None, request: Request, seed: jax.Array | None = None
+) -> Operand:
+    x = values_of(rows)
     plain = None if request.plain is None else x.astype(request.plain)
     request = dataclasses.replace(request, plain=None)
     cast = _CAST_GROUPS.seeded(seed) if request.quantizes else reference
@@ -82,3 +119,5 @@ def _in_two_levels(
 
 
 _CAST_GROUPS = Kernel("cast_groups", reference)
+_CAST_ROWS = Kernel("cast_expert_rows", _quantize_apart, is_fusion=True)
+_CAST_ROWS_GRADIENT = Kernel("cast_expert_rows_gradient", _gradient_apart, is_fusion=True)

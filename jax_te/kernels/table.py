@@ -82,6 +82,8 @@ TABLE: dict[str, tuple[Implementation, ...]] = {
     "cast_gradient": (_hopper("cast.backward", hopper_limits.cast_gradient),),
     "cast_heads_gradient": (_hopper("heads.backward", hopper_limits.cast_heads_gradient),),
     "cast_groups": (_hopper("grouped_cast.quantize", hopper_limits.cast_groups),),
+    "cast_expert_rows": (_hopper("grouped_cast.quantize", hopper_limits.cast_expert_rows),),
+    "cast_expert_rows_gradient": (_hopper("grouped_cast.quantize_gradient", hopper_limits.cast_expert_rows_gradient),),
     "norm_gradient": (_hopper("norm.backward", hopper_limits.norm_gradient),),
     "matmul": (_hopper("matmul.matmul", hopper_limits.matmul), *_block_scaled("matmul.matmul")),
     "matmul_activation": (_hopper("matmul_activation.forward", hopper_limits.matmul_activation),),

@@ -13,19 +13,23 @@ from jax_te.backend import devices, manual_axes, ragged
 from jax_te.backend.labels import label
 from jax_te.backend.primitives import batched_like
 from jax_te.kernels import grouped_cast, grouped_matmul
+from jax_te.kernels.expert_rows import Rows, steps_of, values_of
 from jax_te.kernels.groups import BLOCK, Groups
 from jax_te.kernels.pending import product_label
 from jax_te.products.product import Needs, Observation, Pass, Weight, in_high_precision
 from jax_te.products.vjp import Residual, Rule, instantiated, is_perturbed
 from jax_te.products.weight_casts import weight_operand
-from jax_te.quantization.operand import Operand
+from jax_te.quantization.operand import Operand, Request
 from jax_te.scaling.state import ScalingState
 
 _CONTRACT_ROWS = jax.lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), (0,), ())
 
 
 class GroupedOperands(NamedTuple):
-    """The arrays of a grouped product, or their gradients. All but `x` have a leading axis of groups."""
+    """The arrays of a grouped product, or their gradients. All but `x` have a leading axis of groups.
+
+    A rule that runs inside another takes any `Rows` for `x`.
+    """
 
     x: jax.Array
     weight: Weight
@@ -57,12 +61,12 @@ class GroupedRule(Rule[GroupedOperands, jax.Array, GroupedSaved]):
         (state,) = states
         (wanted,) = needs
         groups = Groups.of(operands.sizes, len(operands.x))
-        with label(kind="quantize", role="input"):
+        with label(kind="quantize", role="input", steps=steps_of(operands.x)):
             x = grouped_cast.quantize(operands.x, groups, mode.scales(state), mode.request("input", wanted, self.dtype))
         with label(kind="quantize", role="weight"):
             cast_one = functools.partial(weight_operand, request=mode.request("weight", wanted, self.dtype))
             weight = jax.vmap(cast_one)(operands.weight, operands.cached, mode.scales(state))
-        of_x = mode.observe(state, "input", x.amax, lambda: operands.x, groups)
+        of_x = mode.observe(state, "input", x.amax, lambda: values_of(operands.x), groups)
         of_weight = mode.observe(state, "weight", weight.amax, lambda: in_high_precision(operands.weight), groups)
         y = self.multiply("fprop", x, weight, groups, self.dtype, operands.bias)
         return y, [Residual.of(mode, x, weight, (of_x, of_weight))], GroupedSaved(operands.bias, groups)
@@ -73,20 +77,27 @@ class GroupedRule(Rule[GroupedOperands, jax.Array, GroupedSaved]):
         residuals: Sequence[Residual],
         states: Sequence[ScalingState],
         needs: Sequence[Needs],
-        cotangents: jax.Array,
+        cotangents: Rows,
     ) -> tuple[GroupedOperands, list[Observation]]:
         (mode,) = self.modes
         (kept,) = residuals
         (state,) = states
         (wanted,) = needs
         dy = instantiated(cotangents, (saved, residuals))
-        request = mode.request("grad_output", wanted, self.dtype)
-        request = dataclasses.replace(request, column_sum=saved.bias is not None)
-        with label(kind="quantize", role="grad_output"):
+        request = self.gradient_request(saved, wanted)
+        with label(kind="quantize", role="grad_output", steps=steps_of(dy)):
             gradient = grouped_cast.quantize(dy, saved.groups, mode.scales(state), request, kept.seed())
-        observed = mode.observe(state, "grad_output", gradient.amax, lambda: dy, saved.groups)
-        gradient = mode.flag_overflow(gradient, kept.observations[0])
+        observed = mode.observe(state, "grad_output", gradient.amax, lambda: values_of(dy), saved.groups)
+        return self.gradients(saved, kept, wanted, gradient), [observed]
 
+    def gradient_request(self, saved: GroupedSaved, wanted: Needs) -> Request:
+        """The forms of the result's gradient that `gradients` takes."""
+        request = self.modes[0].request("grad_output", wanted, self.dtype)
+        return dataclasses.replace(request, column_sum=saved.bias is not None)
+
+    def gradients(self, saved: GroupedSaved, kept: Residual, wanted: Needs, gradient: Operand) -> GroupedOperands:
+        """From the cast `gradient` of the result, those of the operands."""
+        gradient = self.modes[0].flag_overflow(gradient, kept.observations[0])
         of_x = of_weight = of_bias = None
         if wanted.dgrad:
             of_x = self.multiply("dgrad", gradient, kept.weight, saved.groups, self.input_dtype)
@@ -94,7 +105,7 @@ class GroupedRule(Rule[GroupedOperands, jax.Array, GroupedSaved]):
             of_weight = self.multiply("wgrad", kept.x, gradient, saved.groups, jnp.dtype(self.weight_dtype))
         if saved.bias is not None and gradient.column_sum is not None:
             of_bias = gradient.column_sum.astype(saved.bias.dtype)
-        return GroupedOperands._make((of_x, of_weight, of_bias, None, None)), [observed]
+        return GroupedOperands._make((of_x, of_weight, of_bias, None, None))
 
     def multiply(
         self, which: Pass, a: Operand, b: Operand, groups: Groups, dtype: jnp.dtype, bias: jax.Array | None = None

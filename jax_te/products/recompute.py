@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax_te.backend import devices
 from jax_te.backend.versions import MOSAIC_MIXES_FP8_TYPES
 from jax_te.kernels import cast, matmul_activation
+from jax_te.kernels.groups import BLOCK
 from jax_te.kernels.pending import PendingMatmul
 from jax_te.kernels.steps import Norm, Steps
 from jax_te.products.product import Mode, Needs, SideBySide, Weight
@@ -42,6 +43,13 @@ def recasts_input(
     # An activation's output costs nothing if the dgrad's kernel makes it, which mixes E5M2 with E4M3.
     gradients_are_fp8 = all(each.in_fp8(which) for each in (previous, mode) for which in ("dgrad", "wgrad"))
     return gradients_are_fp8 and MOSAIC_MIXES_FP8_TYPES and matmul_activation.is_fused(steps, x, request)
+
+
+def recasts_gathered(mode: Mode, values: int) -> bool:
+    """Whether it gathers and quantizes so many `values` of the experts' input again, for wgrad."""
+    if not (mode.recasts and mode.in_fp8("fprop") and mode.in_fp8("wgrad") and values > LARGEST_KEPT):
+        return False
+    return mode.is_delayed or mode.block_length == BLOCK  # other scales take a pass of their own
 
 
 def _may_recast(mode: Mode, user: str) -> bool:

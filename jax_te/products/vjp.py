@@ -96,7 +96,7 @@ def is_perturbed(operands: object) -> bool:
     return not isinstance(operands, QuantizedTensor) and any(leaf.perturbed for leaf in jax.tree.leaves(operands))
 
 
-def instantiated(cotangent: jax.Array | SymbolicZero, like: object) -> jax.Array:
+def instantiated(cotangent: Outputs | SymbolicZero, like: object) -> Outputs | jax.Array:
     """A cotangent as an array. One that is a symbolic zero varies along the same mesh axes as `like`."""
     if not isinstance(cotangent, SymbolicZero):
         return cotangent

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jax_te as te
 from jax_te.kernels import cast, grouped_cast
+from jax_te.kernels.expert_rows import Activated, Gathered
 from jax_te.kernels.groups import Groups
 from jax_te.quantization.formats import WHOLE_ROW, NumberFormat, ScaleType
 from jax_te.quantization.operand import Request
@@ -103,10 +105,10 @@ def check_product(product, shape, a_block, b_block, dtype, terms):
     assert_close(compiled_kernel(fn, a, b, bias, addend)(a, b, bias, addend), expected, bound(dtype))
 
 
-def check_ragged_cast(name, delayed, dtype, rows, routings):
+def check_ragged_cast(name, delayed, dtype, rows, routings, width=256):
     request = both_layouts(name, amax=delayed, column_sum=True, column=3)
     scales = np.float32(np.arange(1, 1 + 5 * len(routings[0])).reshape(-1, 5) / 3) if delayed else None
-    x = uneven(0, (rows, 256), dtype)
+    x = uneven(0, (rows, width), dtype)
 
     def run(quantize, x, sizes):
         return quantize(x, Groups.of(sizes, rows), scales, request)
@@ -115,6 +117,43 @@ def check_ragged_cast(name, delayed, dtype, rows, routings):
     reference = jax.jit(functools.partial(run, grouped_cast.reference))
     for sizes in map(np.int32, routings):
         assert_same_operand(kernel(x, sizes), reference(x, sizes))
+
+
+def check_gathered_cast(name, width, rows, routings):
+    """Under one scale for each group, these are unset, so that the pass which measures them gathers too."""
+    request = both_layouts(name, amax=name == "tensor", column_sum=True)
+    scales = None
+    if name == "tensor":
+        request = dataclasses.replace(request, number_format=dataclasses.replace(request.format, measures_unset=True))
+        scales = np.zeros((len(routings[0]), 3), np.float32)
+    x, index = uneven(0, (50, width)), np.random.default_rng(1).integers(50, size=rows, dtype=np.int32)
+
+    def run(x, index, sizes):
+        return grouped_cast.quantize(Gathered(x, index), Groups.of(sizes, rows), scales, request)
+
+    kernel = compiled_kernel(run, x, index, np.int32(routings[0]))
+    reference = jax.jit(lambda x, sizes: grouped_cast.reference(x, Groups.of(sizes, rows), scales, request))
+    for sizes in map(np.int32, routings):
+        assert_same_operand(kernel(x, index, sizes), reference(x[index], sizes))
+
+
+def check_activated_cast(name, steps, width, rows, routings):
+    """Both passes. As in `check_stage`, a rare value lands on the neighbouring FP8 one."""
+    request = both_layouts(name, column_sum=True)
+    x = normal(0, (rows, width * STEPS[steps][0].step.parts))
+    gates, dy = normal(1, rows, jnp.float32), uneven(2, (rows, width))
+
+    def run(x, gates, dy, sizes):
+        activated, groups = Activated(STEPS[steps], x, gates), Groups.of(sizes, rows)
+        gradient, of_gates = grouped_cast.quantize_gradient(activated, dy, groups, None, request)
+        operands = grouped_cast.quantize(activated, groups, None, request), gradient
+        values = [(o.rowwise.dequantize(), o.columnwise.dequantize(), o.column_sum) for o in operands]
+        return values, jnp.where(jnp.arange(rows) < sizes.sum(), of_gates, 0)
+
+    kernel = compiled_kernel(run, x, gates, dy, np.int32(routings[0]))
+    reference = jax.jit(te.implementation("reference")(run))
+    for sizes in map(np.int32, routings):
+        assert_close(kernel(x, gates, dy, sizes), reference(x, gates, dy, sizes), 3e-3)
 
 
 def check_ragged_rows(product, shape, a_block, b_block, dtype, split, routings):

@@ -46,7 +46,15 @@ def test_products(shape, a_block, b_block, large):
 
 @pytest.mark.parametrize(("name", "delayed"), [("tensor", True), ("tensor", False), ("1x128", False), ("row", False)])
 def test_ragged_casts(name, delayed):
-    checks.check_ragged_cast(name, delayed, jnp.bfloat16, 140, ROUTINGS[:1])
+    checks.check_ragged_cast(name, delayed, jnp.bfloat16, 140, ROUTINGS[:1], width=192)
+
+
+def test_a_cast_gathers_its_rows():
+    checks.check_gathered_cast("1x128", 704, 140, [(131, 1)])  # a band and a half, and the last tile is partial
+
+
+def test_a_cast_runs_a_gated_activation_and_its_gradient():
+    checks.check_activated_cast("1x128", "clamped_swiglu", 192, 140, [(131, 1)])
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ STEPS = {
     "cast": (),
     "rms_norm": norm_steps(False),
     "layer_norm": norm_steps(True),
-    **{name: (BoundStep(Activation(name)),) for name in ACTIVATIONS if name != "clamped_swiglu"},
+    **{name: (BoundStep(Activation(name, limit=1.0)),) for name in ACTIVATIONS},  # a limit that many values pass
 }
 
 

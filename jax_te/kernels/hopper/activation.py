@@ -12,8 +12,21 @@ def activate(step: Activation, *halves: jax.Array) -> list[jax.Array]:
 
 def gradient(step: Activation, dy: jax.Array, *halves: jax.Array) -> list[jax.Array]:
     """The gradient of each half. It is written out because Mosaic cannot lower the sums that autodiff emits."""
+    if step.base == "clamped_silu":
+        return _clamped_gradient(step, dy, *halves)
     value, slope = _value_and_slope(step.base, halves[0])
     return [dy * halves[1] * slope, dy * value] if step.gated else [dy * slope]
+
+
+def _clamped_gradient(step: Activation, dy: jax.Array, a: jax.Array, b: jax.Array) -> list[jax.Array]:
+    """A half has no gradient where it is clamped."""
+    low_a = jnp.where(a > step.limit, step.limit, a)
+    low_b = jnp.where(b > step.limit, step.limit, b)
+    factor = jnp.where(b < -step.limit, -step.limit, low_b) + step.offset
+    gate = _sigmoid(step.alpha * low_a)
+    value = low_a * gate
+    slope = gate + (value - value * gate) * step.alpha
+    return [jnp.where(a > step.limit, 0.0, dy * factor * slope), jnp.where(jnp.abs(b) > step.limit, 0.0, dy * value)]
 
 
 def tanh(x: jax.Array) -> jax.Array:

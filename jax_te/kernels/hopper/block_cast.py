@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 from jax_te.backend import ptx
 from jax_te.kernels.groups import BLOCK, Groups
 from jax_te.kernels.hopper import mosaic, tensor_scale
-from jax_te.kernels.hopper.block_loader import STRIP, STRIPS, BlockLoader
+from jax_te.kernels.hopper.block_loader import STRIP, STRIPS, BlockLoader, GatheringLoader
 from jax_te.kernels.hopper.epilogue import CastEpilogue, tma_store
 from jax_te.kernels.hopper.mosaic import Arrays, Refs, Shapes
 from jax_te.kernels.hopper.prologue import Prologue
@@ -29,6 +29,7 @@ from jax_te.quantization.quantizer import UNSET, scale_for
 from jax_te.quantization.tensor import QuantizedTensor
 
 _AXIS = {"rowwise": 0, "columnwise": 1}  # along which a form's scales run
+_GATHERED_BAND = 4  # tiles across; a matrix's rows are picked several times, and so narrow a band of it stays in L2
 
 
 def quantize_blocks(source: Prologue, request: Request, source_dtype: DTypeLike) -> Operand:
@@ -94,7 +95,7 @@ def run(
       source_dtype: As for `scale_for`.
       unless: A delayed scale for each row of tiles. One block then takes each row, and skips it if its scale is set.
     """
-    loader = BlockLoader(source, groups)
+    loader = BlockLoader(source, groups) if source.row_index is None else GatheringLoader(source, groups)
     cast = _BlockCast(loader, request, scales, measure, source_dtype)
     inputs = loader.inputs() | {f"{name}_scale": scale for name, scale in (scales or {}).items()}
     scratch = loader.scratch()
@@ -103,14 +104,15 @@ def run(
     in_a_row = cast.tiles_of_a_part * source.parts
 
     def own_tile(ins: Refs, outs: Refs, smem: Refs) -> None:
-        cast.one_tile(jax.lax.axis_index("block"), ins, outs, smem)
+        index = jax.lax.axis_index("block")
+        cast.one_tile(cast.in_rows(index) if source.row_index is None else cast.in_bands(index), ins, outs, smem)
 
     def own_row_if_unset(ins: Refs, outs: Refs, smem: Refs) -> None:
         row = jax.lax.axis_index("block")
 
         @pl.loop(0, jnp.where(ins["unless"][row] == UNSET, in_a_row, 0))
         def _(column: jax.Array) -> None:
-            cast.one_tile(row * in_a_row + column, ins, outs, smem)
+            cast.one_tile(cast.in_rows(row * in_a_row + column), ins, outs, smem)
             plgpu.commit_smem()  # every thread has read the buffers, so they can be filled again
 
     if unless is None:
@@ -149,7 +151,7 @@ class _BlockCast:
         self.castings = {form: casting for form, casting in castings.items() if casting.forms}
 
     def outputs(self) -> Shapes:
-        outputs: Shapes = {}
+        outputs = self.loader.outputs()
         for casting in self.castings.values():
             outputs |= {name: shape for name, shape in casting.outputs().items() if name in casting.forms}
         if self.loader.groups is not None and self.request.columnwise:
@@ -164,9 +166,8 @@ class _BlockCast:
             outputs["column_sum"] = tables["columnwise"]
         return outputs
 
-    def one_tile(self, index: jax.Array, ins: Refs, outs: Refs, smem: Refs) -> None:
-        place = self._place(index)
-        strips = self.loader.strips(ins, smem, place.i, place.j)
+    def one_tile(self, place: "_Place", ins: Refs, outs: Refs, smem: Refs) -> None:
+        strips = self.loader.strips(ins, outs, smem, place.i, place.j)
         is_square = bool(self.own_scales) and self.request.format.block == (BLOCK, BLOCK)
         amaxes = _amaxes(strips, {*self.own_scales, *self.measure}, is_square)
         for form in self.measure:
@@ -186,7 +187,15 @@ class _BlockCast:
                     tma_store([casting], smem, number, outs, place.i * BLOCK, column)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    def _place(self, index: jax.Array) -> "_Place":
+    def in_bands(self, index: jax.Array) -> "_Place":
+        """The tile of this index, if the tiles go down a band of columns before they move right."""
+        band, rest = mosaic.divide(index, self.down * _GATHERED_BAND)
+        first = band * _GATHERED_BAND
+        i, j = mosaic.divide(rest, jnp.minimum(self.across - first, _GATHERED_BAND))
+        return _Place(i, first + j)
+
+    def in_rows(self, index: jax.Array) -> "_Place":
+        """The tile of this index, if the tiles go along their rows."""
         rest, part = mosaic.divide(index, self.loader.source.parts)  # neighbours share their input in L2
         i, j = mosaic.divide(rest, self.tiles_of_a_part)
         # Of an odd number of tiles, the last is made twice.

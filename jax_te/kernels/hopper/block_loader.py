@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jax_te.backend import row_copies
 from jax_te.backend.ptx import Ref
 from jax_te.kernels.groups import BLOCK, Groups
 from jax_te.kernels.hopper import mosaic, tma
-from jax_te.kernels.hopper.mosaic import Allocation, Arrays, Index, Refs
+from jax_te.kernels.hopper.mosaic import Allocation, Arrays, Index, Refs, Shapes
 from jax_te.kernels.hopper.prologue import Prologue
 
 STRIP = (BLOCK, 64)
@@ -20,7 +21,10 @@ _LOADED_BYTES = 64 << 10  # leaves room for two tiles on a multiprocessor
 
 
 class BlockLoader:
-    """With `groups`, each row of tiles is one of their blocks, which may start at any row of the matrix."""
+    """With `groups`, each row of tiles is one of their blocks, which may start at any row of the matrix.
+
+    The prologue's vectors along the rows then have an entry for each row of each block.
+    """
 
     def __init__(self, source: Prologue, groups: Groups | None) -> None:
         self.source = source
@@ -36,6 +40,12 @@ class BlockLoader:
             return self._inputs
         return self._inputs | {"first": self.groups.block_start, "filled": self.groups.block_size}
 
+    def outputs(self) -> Shapes:
+        if not self.source.sums_rows:
+            return {}
+        lines = pl.cdiv(self.source.width, BLOCK) * STRIPS
+        return {"row_sum": mosaic.floats(lines, pl.cdiv(self.rows, BLOCK) * BLOCK)}
+
     def scratch(self) -> dict[str, Allocation]:
         shape = (self._stages, *STRIP)
         if self.groups is None:
@@ -44,7 +54,7 @@ class BlockLoader:
             buffers = [tma.shared_rows(shape, matrix.dtype) for matrix in self._matrices]
         return {"loaded": buffers, "arrival": plgpu.Barrier(num_arrivals=len(buffers), num_barriers=STRIPS)}
 
-    def strips(self, ins: Refs, smem: Refs, i: jax.Array, j: jax.Array) -> list[jax.Array]:
+    def strips(self, ins: Refs, outs: Refs, smem: Refs, i: jax.Array, j: jax.Array) -> list[jax.Array]:
         """The tile in row `i` and column `j` of the tiles, with zeros beyond the matrix or the group."""
         source = self.source
         row = i * BLOCK if self.groups is None else ins["first"][i]
@@ -55,13 +65,14 @@ class BlockLoader:
             self._fetch(ins, smem, strip, row, column, only_to_cache=strip >= self._stages)
         strips = []
         for strip, (part, column) in enumerate(places):
-            vectors = source.load_vectors(ins, row, column, STRIP)
+            vectors = source.load_vectors(ins, i * BLOCK, column, STRIP)
             plgpu.barrier_wait(smem["arrival"].at[strip])
             tiles = [self._read(tma.for_threads(buffer).at[strip % self._stages]) for buffer in smem["loaded"]]
             if (following := strip + self._stages) < STRIPS:
                 plgpu.commit_smem()  # every thread has read the buffers, so they can be filled again
                 self._fetch(ins, smem, following, row, places[following][1], only_to_cache=False)
-            parts = [functools.partial(self._part, number, tiles, vectors) for number in range(source.parts)]
+            compute = functools.partial(self._part, tiles, vectors, outs, (i * BLOCK, column))
+            parts = [functools.partial(compute, number) for number in range(source.parts)]
             strips.append(self._cut_off(jax.lax.switch(part, parts), ins, i, row, starts[strip]))
         return strips
 
@@ -79,12 +90,47 @@ class BlockLoader:
             return plgpu.layout_cast(buffer[...], mosaic.WGMMA)
         return mosaic.load(buffer, mosaic.WGMMA)
 
-    def _part(self, number: int, tiles: Sequence[jax.Array], vectors: Sequence[jax.Array]) -> jax.Array:
-        return self.source.fn(*(tile.astype(jnp.float32) for tile in tiles), *vectors)[number]
+    def _part(
+        self,
+        tiles: Sequence[jax.Array],
+        vectors: Sequence[jax.Array],
+        outs: Refs,
+        corner: tuple[Index, Index],
+        number: int,
+    ) -> jax.Array:
+        """A strip of one part of the result. The strips of the first part also write any sums of rows."""
+        results = self.source.fn(*(tile.astype(jnp.float32) for tile in tiles), *vectors)
+        if self.source.sums_rows and number == 0:
+            row, column = corner
+            line, _ = mosaic.divide(column, STRIP[1])
+            outs["row_sum"][line, pl.ds(row, BLOCK)] = jnp.sum(results[-1], axis=1)
+        return results[number]
 
     def _cut_off(self, strip: jax.Array, ins: Refs, i: jax.Array, row: Index, column: Index) -> jax.Array:
         if self.groups is None:
             edges = mosaic.edge(self.source.rows, BLOCK), mosaic.edge(self.source.width * self.source.parts, BLOCK)
             return mosaic.inside(strip, (row, column), edges)
-        index = plgpu.layout_cast(jax.lax.broadcasted_iota(jnp.int32, STRIP, 0), mosaic.WGMMA)
-        return jnp.where(index < ins["filled"][i], strip, 0.0)
+        strip = mosaic.inside(strip, (row, column), (None, mosaic.edge(self.source.width * self.source.parts, BLOCK)))
+        return _first_rows(strip, ins["filled"][i])
+
+
+class GatheringLoader(BlockLoader):
+    """For a prologue that only picks rows. Its `row_index` has an entry for each row of each of the groups' blocks."""
+
+    def inputs(self) -> Arrays:
+        assert self.groups is not None and self.source.row_index is not None
+        return self._inputs | {"row_index": self.source.row_index, "filled": self.groups.block_size}
+
+    def scratch(self) -> dict[str, Allocation]:
+        return {"loaded": mosaic.shared_tile((STRIPS, *STRIP), self._matrices[0].dtype)}
+
+    def strips(self, ins: Refs, outs: Refs, smem: Refs, i: jax.Array, j: jax.Array) -> list[jax.Array]:
+        ((name, _),) = self.source.pieces
+        filled = ins["filled"][i]
+        row_copies.gather(smem["loaded"], ins[name], ins["row_index"].at[pl.ds(i * BLOCK, BLOCK)], j * BLOCK)
+        return [_first_rows(mosaic.load_tile(smem["loaded"].at[strip]), filled) for strip in range(STRIPS)]
+
+
+def _first_rows(strip: jax.Array, count: jax.Array) -> jax.Array:
+    index = plgpu.layout_cast(jax.lax.broadcasted_iota(jnp.int32, STRIP, 0), mosaic.WGMMA)
+    return jnp.where(index < count, strip, 0.0)

@@ -1,5 +1,6 @@
 """The Hopper cast of groups of rows: `block_cast`, with each row of tiles taken from one block of a group."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -7,10 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from jax_te.kernels import group_scales
+from jax_te.kernels.expert_rows import Activated, Gathered, Rows
 from jax_te.kernels.groups import BLOCK, Groups
-from jax_te.kernels.hopper import block_cast
+from jax_te.kernels.hopper import activation, block_cast, mosaic
+from jax_te.kernels.hopper.block_loader import STRIP
 from jax_te.kernels.hopper.mosaic import Arrays
 from jax_te.kernels.hopper.prologue import Prologue
+from jax_te.kernels.steps import Activation
 from jax_te.quantization import floats
 from jax_te.quantization.operand import Form, Operand, Request
 from jax_te.quantization.quantizer import scale_for
@@ -20,30 +24,89 @@ Run = Callable[..., Arrays]  # `block_cast.run`, on one matrix and its groups
 
 
 @functools.partial(jax.jit, static_argnames="request")
-def quantize(x: jax.Array, groups: Groups, scales: jax.Array | None, request: Request) -> Operand:
-    at_least_a_block = jnp.pad(x, ((0, max(BLOCK - len(x), 0)), (0, 0)))
-    run = functools.partial(block_cast.run, Prologue.of(at_least_a_block), groups=groups, source_dtype=x.dtype)
+def quantize(rows: Rows, groups: Groups, scales: jax.Array | None, request: Request) -> Operand:
+    operand, _ = _quantize(_prologue(rows, groups), groups, scales, request)
+    return operand
+
+
+@functools.partial(jax.jit, static_argnames="request")
+def quantize_gradient(
+    activated: Activated, dy: jax.Array, groups: Groups, scales: jax.Array | None, request: Request
+) -> tuple[Operand, jax.Array]:
+    step = activated.activation
+    x = activated.x
+    matrices = _at_least_a_block(dy.astype(x.dtype)), _at_least_a_block(x)
+    gates = _by_block(activated.gates, groups)
+    gradients = functools.partial(_gated_gradients, step, x.dtype)
+    source = Prologue(gradients, dy.shape[1], matrices, (gates,), parts=step.parts, sums_rows=True)
+    operand, outs = _quantize(source, groups, scales, request)
+    of_gates = outs["row_sum"][: source.width // STRIP[1]].sum(axis=0)
+    return operand, groups.join(of_gates.reshape(groups.blocks, BLOCK, 1))[:, 0]
+
+
+def _prologue(rows: Rows, groups: Groups) -> Prologue:
+    if isinstance(rows, Gathered):
+        return dataclasses.replace(Prologue.of(rows.matrix), row_index=_by_block(rows.index, groups))
+    if not isinstance(rows, Activated):
+        return Prologue.of(_at_least_a_block(rows))
+    step = rows.activation
+    gated = functools.partial(_gated, step, rows.x.dtype)
+    return Prologue(
+        gated, rows.x.shape[1] // step.parts, (_at_least_a_block(rows.x),), (_by_block(rows.gates, groups),)
+    )
+
+
+def _at_least_a_block(x: jax.Array) -> jax.Array:
+    return jnp.pad(x, ((0, max(BLOCK - len(x), 0)), (0, 0)))
+
+
+def _by_block(of_rows: jax.Array, groups: Groups) -> jax.Array:
+    """From an entry for each row, to one for each row of each block."""
+    return groups.split(of_rows[:, None]).ravel()
+
+
+def _gated(step: Activation, dtype: jnp.dtype, *tiles: jax.Array) -> list[jax.Array]:
+    *halves, gates = tiles
+    (value,) = activation.activate(step, *halves)
+    return [_rounded(value * gates, dtype)]
+
+
+def _gated_gradients(step: Activation, dtype: jnp.dtype, dy: jax.Array, *tiles: jax.Array) -> list[jax.Array]:
+    """The gradient of each half, and the terms of the gates' gradient."""
+    *halves, gates = tiles
+    (value,) = activation.activate(step, *halves)
+    return [*(_rounded(half, dtype) for half in activation.gradient(step, dy * gates, *halves)), dy * value]
+
+
+def _rounded(tile: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    """As where XLA writes the rows before they are cast, which it does under a mesh."""
+    return mosaic.rounded(tile, dtype).astype(jnp.float32)
+
+
+def _quantize(source: Prologue, groups: Groups, scales: jax.Array | None, request: Request) -> tuple[Operand, Arrays]:
+    """The operand, and all outputs of the kernel that has made it."""
+    dtype = source.matrices[0].dtype
+    width = source.width * source.parts
+    run = functools.partial(block_cast.run, source, groups=groups, source_dtype=dtype)
     measure: list[Form] = ["rowwise"] if request.amax else []
     if request.format.is_per_tensor:
         scale = _tensor_scales(run, groups, scales, request)
         outs = run(request, scales={"tile": scale}, measure=measure)
         tensors = {form: QuantizedTensor(_data(outs, form), floats.divide(1.0, scale)) for form in request.forms}
     elif request.format.is_per_row:
-        tables = _row_scales(run, groups, request, x.dtype)
+        tables = _row_scales(run, groups, request, dtype)
         outs = run(request, scales=tables, measure=measure)
-        tensors = {
-            form: group_scales.with_row_scales(_data(outs, form), tables[form].reshape(groups.blocks, -1))
-            for form in request.forms
-        }
+        tensors = {form: _with_row_scales(outs, form, tables[form]) for form in request.forms}
     else:
         outs = run(request, measure=measure)
         tensors = {form: _with_block_scales(outs, form, groups, request) for form in request.forms}
-    return Operand(
+    operand = Operand(
         tensors.get("rowwise"),
         tensors.get("columnwise"),
         amax=_amax_of_groups(outs, groups)[:, None] if request.amax else None,
-        column_sum=groups.total(outs["column_sum"]) if request.column_sum else None,
+        column_sum=groups.total(outs["column_sum"][:, :width]) if request.column_sum else None,
     )
+    return operand, outs
 
 
 def _tensor_scales(run: Run, groups: Groups, scales: jax.Array | None, request: Request) -> jax.Array:
@@ -66,12 +129,19 @@ def _row_scales(run: Run, groups: Groups, request: Request, source_dtype: jnp.dt
     return tables
 
 
+def _with_row_scales(outs: Arrays, form: Form, table: jax.Array) -> QuantizedTensor:
+    data = _data(outs, form)
+    return group_scales.with_row_scales(data, table.reshape(len(data), -1)[:, : data.shape[1]])
+
+
 def _with_block_scales(outs: Arrays, form: Form, groups: Groups, request: Request) -> QuantizedTensor:
     block = request.format.block
     assert block is not None
-    table = outs[f"{form}_scale_inv"][:, :: block[0]]
-    scale_inv = table.T.reshape(groups.blocks, -1, len(table)) if form == "rowwise" else table[..., None]
-    return QuantizedTensor(_data(outs, form), scale_inv, block)
+    data = _data(outs, form)
+    table = outs[f"{form}_scale_inv"]
+    if form == "columnwise":
+        return QuantizedTensor(data, table[:, : data.shape[1] : block[0], None], block)
+    return QuantizedTensor(data, table[:, :: block[0]].T.reshape(groups.blocks, -1, len(table)), block)
 
 
 def _data(outs: Arrays, form: Form) -> jax.Array:

@@ -95,9 +95,8 @@ def by_rows(
     a_table = scale_tables.table(a, stepwise).swapaxes(0, 1).reshape(-1, groups.blocks * BLOCK)
     a_table = jnp.pad(a_table, ((0, 0), (0, tiling.rows - BLOCK)))  # a tile may start at the last block
     scales = scale_tables.arrange(a_table, scale_tables.table(b, stepwise), b.block, tiling, stepwise)
-    a_data = padded(a.data.reshape(groups.blocks * BLOCK, -1), TILE_K)
-    a_data = jnp.pad(a_data, ((0, max(tiling.rows - len(a_data), 0)), (0, 0)))
-    b_data = padded(b.data, tiling.columns, TILE_K)
+    a_data = _at_least(a.data.reshape(groups.blocks * BLOCK, -1), tiling.rows)
+    b_data = _at_least(b.data, tiling.columns)
 
     def tma_store(tile: Tile, ins: Refs, buffer: Ref, target: Ref, row: jax.Array, span: pl.Slice) -> None:
         skipped = row - tile.work_tile.row
@@ -110,7 +109,7 @@ def by_rows(
         plgpu.commit_smem()
         tma.store_rows(buffer, target, ins["start"][index] + skipped, ins["filled"][index] - skipped, span)
 
-    scheduler = _RowTiles(len(group) * tiling.rows, columns, a_data.shape[1] // TILE_K, tiling, 1, count)
+    scheduler = _RowTiles(len(group) * tiling.rows, columns, pl.cdiv(a_data.shape[1], TILE_K), tiling, 1, count)
     result = jax.ShapeDtypeStruct((max(rows, WGMMA_M), b_data.shape[1]), dtype)
     return _product(a_data, b_data, scales, scheduler, inputs, result, split, tma_store)[:rows, :columns]
 
@@ -132,18 +131,24 @@ def by_groups(
     tiling = tiling or _tiling(count, rows, columns)
     tables = [scale_tables.table(operand, stepwise=False) for operand in (a, b)]  # a block is one step deep
     scales = scale_tables.arrange(tables[0], tables[1], b.block, tiling, block_scales)
-    a_data = padded(a.data, WGMMA_M, TILE_K)
-    b_data = padded(b.data, tiling.columns, TILE_K)
+    a_data = _at_least(a.data, tiling.rows)
+    b_data = _at_least(b.data, tiling.columns)
 
     def tma_store(tile: Tile, _: Refs, buffer: Ref, target: Ref, row: jax.Array, span: pl.Slice) -> None:
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(buffer, target.at[tile.work_tile.number, pl.ds(row, WGMMA_M), span])
 
-    a_data = jnp.pad(a_data, ((0, 0), (0, max(tiling.rows - a_data.shape[1], 0)), (0, 0)))
     inputs = {"first_block": groups.first_block, "block_count": groups.block_count}
     scheduler = _GroupTiles(rows, columns, 1, tiling, 1, count)
     result = jax.ShapeDtypeStruct((count, a_data.shape[1], b_data.shape[1]), dtype)
     return _product(a_data, b_data, scales, scheduler, inputs, result, split, tma_store)[:, :rows, :columns]
+
+
+def _at_least(data: jax.Array, rows: int) -> jax.Array:
+    """An operand of a tile or more, with sides in multiples of 64. TMA stops at an edge, so most take no copy."""
+    data = padded(data, WGMMA_M, WGMMA_M)
+    missing = [max(wanted - size, 0) for wanted, size in zip((rows, TILE_K), data.shape[-2:], strict=True)]
+    return jnp.pad(data, [(0, 0)] * (data.ndim - 2) + [(0, count) for count in missing])
 
 
 def _product(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jax_te.backend.versions import MOSAIC_MIXES_FP8_TYPES
 from jax_te.kernels.dropout import Dropout
+from jax_te.kernels.expert_rows import Activated, Gathered
 from jax_te.kernels.groups import BLOCK, Groups
 from jax_te.kernels.heads import Heads
 from jax_te.kernels.pending import PendingMatmul
@@ -41,9 +42,7 @@ def steps_of_a_cast(steps: Steps, kinds: tuple[type[Step], ...]) -> str | None:
     """A cast runs at most one step, which has to be of these kinds."""
     if not steps:
         return None
-    step = steps[0].step
-    is_clamped = isinstance(step, Activation) and step.name == "clamped_swiglu"
-    if len(steps) > 1 or type(step) not in kinds or is_clamped:
+    if len(steps) > 1 or type(steps[0].step) not in kinds:
         return "no kernel for these steps"
     return None
 
@@ -81,9 +80,30 @@ def _tiles(steps: Steps, kinds: tuple[type[Step], ...], x: jax.Array | PendingMa
 def cast_groups(x: jax.Array, groups: Groups, scales: jax.Array | None, request: Request) -> str | None:
     if reason := number_format(request.format):
         return reason
-    if not x.size or x.shape[1] % BLOCK:
-        return f"{x.shape[1]} features are no multiple of {BLOCK}"
+    return _features_of_groups(x)
+
+
+def _features_of_groups(x: jax.Array, parts: int = 1) -> str | None:
+    if not x.size or x.shape[1] % (parts * _TILE) or x.shape[1] < parts * BLOCK:
+        return f"{x.shape[1] // parts} features are no multiple of {_TILE}, or fewer than {BLOCK}"
     return None
+
+
+def cast_expert_rows(rows: Gathered | Activated, groups: Groups, scales: object, request: Request) -> str | None:
+    x = rows.matrix if isinstance(rows, Gathered) else rows.x
+    if not request.quantizes or request.plain is not None or x.dtype.itemsize != 2:
+        return "the kernel takes 16 bits, and writes only FP8"
+    if isinstance(rows, Gathered):
+        return number_format(request.format) or _features_of_groups(x)
+    if reason := number_format(request.format) or steps_of_a_cast(rows.steps, (Activation,)):
+        return reason
+    return _features_of_groups(x, rows.activation.parts)
+
+
+def cast_expert_rows_gradient(
+    activated: Activated, dy: jax.Array, groups: Groups, scales: object, request: Request
+) -> str | None:
+    return cast_expert_rows(activated, groups, scales, request)
 
 
 def norm_gradient(norm: BoundStep, x: jax.Array, *gradients: jax.Array | None, dtype: jnp.dtype) -> str | None:

@@ -21,6 +21,9 @@ class Prologue:
     `fn` takes float32 tiles: one for each part of each matrix, then one for each vector along the rows, then one for
     each vector along the columns, and, if `takes_columns`, the columns' indices. Integers stay integers. It returns
     `parts` tiles, which lie side by side in the result.
+
+    Only `block_cast` takes the last two fields. With `sums_rows`, `fn` returns one more tile, and the kernel's output
+    "row_sum" has the sums of its rows, a line for each 64 columns. `row_index` picks the rows of the only matrix.
     """
 
     fn: Callable[..., Sequence[jax.Array]]
@@ -30,6 +33,8 @@ class Prologue:
     column_vectors: tuple[jax.Array, ...] = ()
     parts: int = 1
     takes_columns: bool = False
+    sums_rows: bool = False
+    row_index: jax.Array | None = None
 
     @classmethod
     def of(cls, matrix: jax.Array) -> "Prologue":

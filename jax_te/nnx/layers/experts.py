@@ -10,15 +10,16 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_te.attention.masks import zeros_unless
-from jax_te.backend.tabulation import untabulated
+from jax_te.backend.tabulation import own_call, untabulated
 from jax_te.functional.dispatcher import Dispatcher, ShardedDispatcher
+from jax_te.functional.experts import ExpertLayer, run_as_one, through_experts
 from jax_te.functional.routing import Load, Order, Preference, reporting_load, route, router_logits
 from jax_te.nnx.arguments import check_choice, check_eps, check_sizes
 from jax_te.nnx.initializers import drawn_in_float32
 from jax_te.nnx.layers.grouped_linear import GroupedLinear
-from jax_te.nnx.layers.linear import DEFAULT_KERNEL_INIT, DEFAULT_RECIPE
+from jax_te.nnx.layers.linear import DEFAULT_KERNEL_INIT, DEFAULT_RECIPE, compute_dtype
 from jax_te.nnx.layers.mlp import MLP
-from jax_te.nnx.ops.activations import input_width, make_activation
+from jax_te.nnx.ops.activations import ActivationOperation, input_width, make_activation
 from jax_te.nnx.ops.norms import make_norm, recomputed_norm
 from jax_te.nnx.ops.operation import Operation
 from jax_te.products.grouped import mode_of_groups
@@ -168,19 +169,40 @@ class MixtureOfExperts(nnx.Module):
                 f"{x.shape} and {None if real is None else real.shape}."
             )
         x = recomputed_norm(self.layer_norm, zeros_unless(real, x))
-        first = self.fc1.scaling.product(self.fc1.kernel[...])
-        second = self.fc2.scaling.product(self.fc2.kernel[...])
-        dispatcher = self._on_devices(x, first) or Dispatcher(x.shape)
-        sent, load = dispatcher.send(x, self.router(x), real, self._route, first)
-        rows = self.fc1(sent.rows, sent.sizes)
-        # With the gates before fc2, the backward pass needs none of its wide output.
-        rows, bias = self.fc2(_gated(self.activation, rows, sent.gates), sent.sizes)
-        y = dispatcher.bring_back(rows, sent, bias, second)
+        y, load = self._routed(x, real)
         if self.shared is not None:
             y += zeros_unless(real, self.shared(x))
         if self.load_probe is not None:
             y = reporting_load(y, self.load_probe[...], load)
         return y, load
+
+    @untabulated
+    def _routed(self, x: jax.Array, real: jax.Array | None) -> tuple[jax.Array, Load]:
+        """The gated sum of each token's experts: as one fused rule where that applies, or else layer by layer."""
+        logits = self.router(x)
+        first = _as_layer(self.fc1, x.dtype)
+        second = _as_layer(self.fc2, first.dtype)
+        if not self._has_to_call_its_parts() and run_as_one(x, first, second):
+            gates, order, load = self._route(logits, real)
+            y = through_experts(x.reshape(-1, x.shape[-1]), gates, order, first, tuple(self.activation.steps()), second)
+            return y.reshape(x.shape), load
+        dispatcher = self._on_devices(x, first.product) or Dispatcher(x.shape)
+        sent, load = dispatcher.send(x, logits, real, self._route, first.product)
+        rows = self.fc1(sent.rows, sent.sizes)
+        # With the gates before fc2, the backward pass needs none of its wide output.
+        rows, bias = self.fc2(_gated(self.activation, rows, sent.gates), sent.sizes)
+        return dispatcher.bring_back(rows, sent, bias, second.product), load
+
+    @untabulated
+    def _has_to_call_its_parts(self) -> bool:
+        """Whether one has an adapter, or has been replaced by a module with another `__call__`."""
+        parts = (self.fc1, GroupedLinear), (self.activation, ActivationOperation), (self.fc2, GroupedLinear)
+        are_ours = all(isinstance(part, kind) and own_call(type(part)) is own_call(kind) for part, kind in parts)
+        return not are_ours or self._has_adapter
+
+    @property
+    def _has_adapter(self) -> bool:
+        return bool(self.fc1.scaling.active_adapter or self.fc2.scaling.active_adapter)
 
     @untabulated
     def _route(self, logits: jax.Array, real: jax.Array | None) -> tuple[jax.Array, Order, Load]:
@@ -193,11 +215,15 @@ class MixtureOfExperts(nnx.Module):
     def _on_devices(self, x: jax.Array, product: Product) -> Dispatcher | None:
         """Statistics, adapters and a calibration without a gradient all take one order of the rows of all devices."""
         mode = mode_of_groups(product)
-        has_adapter = self.fc1.scaling.active_adapter or self.fc2.scaling.active_adapter
-        if mode.measures or has_adapter or (mode.calibrating and mode.is_plain):
+        if mode.measures or self._has_adapter or (mode.calibrating and mode.is_plain):
             return None
         capacity_factor = None if rows_are_independent() else self.capacity_factor  # or other rows decide who drops
         return ShardedDispatcher.of(x.shape, self.fc1.num_gemms, self.top_k, capacity_factor)
+
+
+def _as_layer(layer: GroupedLinear, input_dtype: jnp.dtype) -> ExpertLayer:
+    dtype = compute_dtype(layer.dtype, jnp.empty(0, input_dtype), layer.kernel, layer.bias)
+    return ExpertLayer(layer.scaling.product(layer.kernel[...]), None if layer.bias is None else layer.bias[...], dtype)
 
 
 def check_groups(num_experts: int, top_k: int, expert_groups: int, top_groups: int) -> None:
