@@ -94,6 +94,18 @@ def test_ragged_casts_give_the_reference_bits(name, delayed, dtype):
     checks.check_ragged_cast(name, delayed, dtype, 700, SMALL_ROUTINGS)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "width"), [("1x128", 704), ("tensor", 256)])
+def test_a_cast_gathers_its_rows(name, width):
+    checks.check_gathered_cast(name, width, 700, SMALL_ROUTINGS)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("steps", "width"), [("swiglu", 256), ("clamped_swiglu", 192)])
+def test_a_cast_runs_a_gated_activation_and_its_gradient(steps, width):
+    checks.check_activated_cast("1x128", steps, width, 700, SMALL_ROUTINGS)
+
+
 @pytest.mark.parametrize(
     ("shape", "a_block", "b_block", "dtype", "split"),
     [

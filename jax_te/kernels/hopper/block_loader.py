@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_te.backend import row_copies
+from jax_te.backend import ptx, row_copies
 from jax_te.backend.ptx import Ref
 from jax_te.kernels.groups import BLOCK, Groups
 from jax_te.kernels.hopper import mosaic, tma
@@ -73,8 +73,12 @@ class BlockLoader:
                 self._fetch(ins, smem, following, row, places[following][1], only_to_cache=False)
             compute = functools.partial(self._part, tiles, vectors, outs, (i * BLOCK, column))
             parts = [functools.partial(compute, number) for number in range(source.parts)]
-            strips.append(self._cut_off(jax.lax.switch(part, parts), ins, i, row, starts[strip]))
-        return strips
+            strips.append(jax.lax.switch(part, parts))
+        # A strip that the prologue has rounded to 16 bits takes half the registers while the next one is computed.
+        return [
+            self._cut_off(strip.astype(jnp.float32), ins, i, row, start)
+            for strip, start in zip(strips, starts, strict=True)
+        ]
 
     def _fetch(self, ins: Refs, smem: Refs, strip: int, row: Index, column: Index, only_to_cache: bool) -> None:
         for (name, start), buffer in zip(self.source.pieces, smem["loaded"], strict=True):
@@ -99,6 +103,10 @@ class BlockLoader:
         number: int,
     ) -> jax.Array:
         """A strip of one part of the result. The strips of the first part also write any sums of rows."""
+        if number:  # makes the branches differ, or the compiler widens all tiles ahead of both, and spills
+            ptx.keep_order()
+        if self.source.parts > 1:
+            tiles = [jax.lax.optimization_barrier(tile) for tile in tiles]
         results = self.source.fn(*(tile.astype(jnp.float32) for tile in tiles), *vectors)
         if self.source.sums_rows and number == 0:
             row, column = corner

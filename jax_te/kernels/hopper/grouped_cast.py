@@ -66,21 +66,17 @@ def _by_block(of_rows: jax.Array, groups: Groups) -> jax.Array:
 
 
 def _gated(step: Activation, dtype: jnp.dtype, *tiles: jax.Array) -> list[jax.Array]:
+    """Rounded to `dtype`, as it is under a mesh, where XLA writes it before it is cast."""
     *halves, gates = tiles
     (value,) = activation.activate(step, *halves)
-    return [_rounded(value * gates, dtype)]
+    return [mosaic.rounded(value * gates, dtype)]
 
 
 def _gated_gradients(step: Activation, dtype: jnp.dtype, dy: jax.Array, *tiles: jax.Array) -> list[jax.Array]:
     """The gradient of each half, and the terms of the gates' gradient."""
     *halves, gates = tiles
     (value,) = activation.activate(step, *halves)
-    return [*(_rounded(half, dtype) for half in activation.gradient(step, dy * gates, *halves)), dy * value]
-
-
-def _rounded(tile: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    """As where XLA writes the rows before they are cast, which it does under a mesh."""
-    return mosaic.rounded(tile, dtype).astype(jnp.float32)
+    return [*(mosaic.rounded(half, dtype) for half in activation.gradient(step, dy * gates, *halves)), dy * value]
 
 
 def _quantize(source: Prologue, groups: Groups, scales: jax.Array | None, request: Request) -> tuple[Operand, Arrays]:

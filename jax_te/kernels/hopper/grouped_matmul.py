@@ -20,6 +20,9 @@ from jax_te.kernels.hopper.tiling import CONSUMERS, TILE_K, WGMMA_M, BlockScales
 from jax_te.quantization.blocks import padded
 from jax_te.quantization.tensor import QuantizedTensor
 
+# A tile's fields lie side by side, so that the first read of one brings the others into the cache.
+_GROUP, _A_ROW, _START, _FILLED = range(4)
+
 
 def _tiling(groups: int, rows: int, columns: int) -> Tiling:
     """For `groups` results of about `rows` by `columns`."""
@@ -35,18 +38,19 @@ class _RowTiles(TileScheduler):
     groups: int
 
     steps_vary: ClassVar = True
+    rows_vary: ClassVar = True
 
     def count(self, ins: Refs) -> Index:
         return ins["tiles"][0] * self.grid[1]
 
     def work_tile(self, ins: Refs, index: jax.Array) -> WorkTile:
         tile, j = self.place(index, ins["tiles"][0])
-        group = ins["group"][tile]
+        group, a_row, filled = (ins["table"][tile, field] for field in (_GROUP, _A_ROW, _FILLED))
         _, column = self.corner(tile, j)
         expert = jnp.minimum(group, self.groups - 1)
         steps = jnp.where(group < self.groups, self.steps, 1)
         place = {"a": (), "b": (expert,)}
-        return WorkTile(ins["a_row"][tile], column, steps, lambda name, step: (place[name], step), tile)
+        return WorkTile(a_row, column, steps, lambda name, step: (place[name], step), tile, filled)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,8 +90,8 @@ def by_rows(
     tiles = (sizes + tiling.rows - 1) // tiling.rows
     group, start, filled = cut(sizes, tiles, tiling.rows, rows // tiling.rows + count + 1)
     shift = jnp.append(groups.first_block * BLOCK, 0) - (running_total(sizes) - sizes)
-    inputs = {"tiles": tiles.sum()[None], "group": group, "start": start, "filled": filled}
-    inputs["a_row"] = jnp.where(group < count, start + shift[group], 0)
+    a_row = jnp.where(group < count, start + shift[group], 0)
+    inputs = {"tiles": tiles.sum()[None], "table": jnp.stack([group, a_row, start, filled], axis=1)}
     if bias is not None:
         inputs["bias"] = padded(bias, tiling.span[1])
 
@@ -100,14 +104,14 @@ def by_rows(
 
     def tma_store(tile: Tile, ins: Refs, buffer: Ref, target: Ref, row: jax.Array, span: pl.Slice) -> None:
         skipped = row - tile.work_tile.row
-        index = tile.work_tile.number
+        entry = ins["table"].at[tile.work_tile.number]
 
-        @pl.when(ins["group"][index] == count)
+        @pl.when(entry[_GROUP] == count)
         def _() -> None:
             buffer[...] = mosaic.zeros(buffer.shape, dtype)
 
         plgpu.commit_smem()
-        tma.store_rows(buffer, target, ins["start"][index] + skipped, ins["filled"][index] - skipped, span)
+        tma.store_rows(buffer, target, entry[_START] + skipped, entry[_FILLED] - skipped, span)
 
     scheduler = _RowTiles(len(group) * tiling.rows, columns, pl.cdiv(a_data.shape[1], TILE_K), tiling, 1, count)
     result = jax.ShapeDtypeStruct((max(rows, WGMMA_M), b_data.shape[1]), dtype)
@@ -151,6 +155,11 @@ def _at_least(data: jax.Array, rows: int) -> jax.Array:
     return jnp.pad(data, [(0, 0)] * (data.ndim - 2) + [(0, count) for count in missing])
 
 
+def _buffers(has_block_scales: bool) -> int:
+    """For chunks of the result, in each consumer. Block scales take the room of the second."""
+    return 1 if has_block_scales else 2
+
+
 def _product(
     a: jax.Array,
     b: jax.Array,
@@ -165,7 +174,7 @@ def _product(
     block_scales, scale_inputs = scales
     tiling = scheduler.tiling
     chunk = (WGMMA_M, tma.ROW_BYTES // result.dtype.itemsize)
-    buffers = 1 if block_scales else 2  # block scales take the room of the second
+    buffers = _buffers(block_scales is not None)
 
     def write_tile(tile: Tile, ins: Refs, outs: Refs, smem: Refs) -> None:
         blocks = tile.accumulate()

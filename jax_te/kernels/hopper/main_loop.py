@@ -125,7 +125,7 @@ class _MainLoop:
         self.own_rows = tiling.rows // CONSUMERS
         # In the last row of tiles, one consumer may have no rows, and the other only its first block.
         last_rows = self.rows % tiling.rows
-        self.may_idle = scheduler is None and 0 < last_rows <= self.own_rows
+        self.may_idle = 0 < last_rows <= self.own_rows if scheduler is None else scheduler.rows_vary
         has_second_loop = epilogue.is_light and split and not block_scales
         self.has_short_edge = self.may_idle and has_second_loop and last_rows <= WGMMA_M < self.own_rows
         steps = pl.cdiv(a_shape[1], self.depth)
@@ -238,7 +238,10 @@ class _MainLoop:
 
         def unless_idle(work_tile: WorkTile, pipeline: Pipeline, largest: jax.Array | None) -> jax.Array | None:
             """A warpgroup whose rows are all past the edge leaves the tensor cores to the other."""
-            is_idle = work_tile.row + warpgroup * self.own_rows >= self.rows
+            if work_tile.filled is None:
+                is_idle = work_tile.row + warpgroup * self.own_rows >= self.rows
+            else:
+                is_idle = warpgroup * self.own_rows >= work_tile.filled
             pl.loop(0, jnp.where(is_idle, pipeline.steps, 0))(pipeline.skip)
             return jax.lax.cond(is_idle, lambda: largest, lambda: one_tile(work_tile, pipeline, largest))
 

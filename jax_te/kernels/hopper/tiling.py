@@ -50,7 +50,7 @@ class WorkTile(NamedTuple):
     """One tile: where it starts in `a` and in `b`, and how many steps it takes, which is at least one.
 
     `locate("a" or "b", step)` gives that operand's indices along its leading axes, and the step along its last one.
-    `number` is for the scheduler's own use.
+    `number` is for the scheduler's own use. A scheduler whose `rows_vary` says how many rows are `filled`.
     """
 
     row: jax.Array
@@ -58,6 +58,7 @@ class WorkTile(NamedTuple):
     steps: Index
     locate: Callable[[str, Index], tuple[tuple[Index, ...], Index]] = lambda _, step: ((), step)
     number: Index = 0
+    filled: jax.Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +72,7 @@ class TileScheduler:
     parts: int
 
     steps_vary: ClassVar = False
+    rows_vary: ClassVar = False
 
     @property
     def grid(self) -> tuple[int, int]:

@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 from flax import nnx
 
+import jax_te as te
 import jax_te.nnx as tenn
-from tests.helpers import assert_close, equations
+from jax_te.products import recompute
+from tests.helpers import assert_close, equations, exhaustive
+from tests.kernels.test_kernels import lowered_for_cuda
 from tests.nnx.models.tiny import filled
 
 X = np.random.default_rng(0).normal(size=(2, 5, 8)).astype(np.float32)
@@ -58,6 +61,43 @@ def test_the_output_the_balancing_loss_and_the_gradients(options):
     found, expected = jax.jit(lambda block: [objective(each)(block, X) for each in (ours, dense_reference)])(block)
     assert_close(found, expected, 1e-5)
     assert not np.asarray(found[0][1])[~MASK].any()
+
+
+class CalledSwiGLU(tenn.ops.SwiGLU):
+    """An activation with a call of its own, around which the block has to run layer by layer."""
+
+    def __call__(self, x):
+        return super().__call__(x)
+
+
+def training_step(block, x, mask):
+    def loss(block, x):
+        y, _ = block(x, mask)
+        return jnp.sum(jnp.sin(y)), y
+
+    return tenn.value_and_grad(loss, argnums=(0, 1), has_aux=True)(block, x), nnx.state(block, tenn.Fp8State)
+
+
+@exhaustive
+@pytest.mark.parametrize("recipe", [te.DelayedScaling(amax_history_len=2), te.Float8BlockScaling()], ids=str)
+def test_the_fused_rule_gives_what_the_layers_give(recipe, monkeypatch):
+    monkeypatch.setattr(recompute, "LARGEST_KEPT", 0)  # so that the backward pass gathers the tokens again
+    fused = filled(lambda: tenn.MixtureOfExperts(8, 6, 4, 2, use_bias=True, recipe=recipe, rngs=nnx.Rngs(0)))
+    apart = nnx.clone(fused)
+    apart.activation = CalledSwiGLU()
+    found, expected = (jax.tree.leaves(jax.jit(training_step)(block, X, MASK)) for block in (fused, apart))
+    assert_close(found, expected, 1e-5)
+
+
+@exhaustive
+def test_only_kernels_write_the_rows_of_experts_with_gpt_osss_widths():
+    options = dict(activation="clamped_swiglu", use_bias=True, dtype=jnp.bfloat16, recipe=te.Float8BlockScaling())
+    block = nnx.eval_shape(lambda: tenn.MixtureOfExperts(2880, 2880, 2, 2, rngs=nnx.Rngs(0), **options))
+    x = jax.ShapeDtypeStruct((1, 2048, 2880), jnp.bfloat16)
+    lines = lowered_for_cuda(training_step, block, x, None).splitlines()
+    results = [line.rpartition(" -> ")[2] for line in lines if "stablehlo." in line and "@mosaic_gpu" not in line]
+    assert sum("@mosaic_gpu" in line for line in lines) == 12  # seven casts and six products, of which two are alike
+    assert not [result for result in results if result.startswith(("tensor<4096x2880x", "tensor<4096x5760x"))]
 
 
 def test_masked_tokens_may_hold_anything():
