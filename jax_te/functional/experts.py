@@ -132,6 +132,8 @@ class _ExpertsRule(Rule[_Operands, jax.Array, _Saved]):
         dy = _for_each_choice(instantiated(cotangents, (saved, residuals)), order)
         of_fc2, (seen_by_fc2,) = self.fc2.backward(saved.of_fc2, residuals[1:], states[1:], needs[1:], dy)
         of_fc1, of_gates, seen_by_fc1 = self._back_through_fc1(saved, residuals[0], states[0], needs[0], of_fc2.x)
+        # Without the barrier XLA leaves the wgrads of all layers to the end, and keeps their operands until then.
+        of_fc1, of_fc2 = jax.lax.optimization_barrier((of_fc1, of_fc2._replace(x=None)))
         gradients = (
             None if of_fc1.x is None else combine(of_fc1.x, order),
             of_gates[order.row_of_choice],

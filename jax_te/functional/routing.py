@@ -103,7 +103,20 @@ def router_logits(x: jax.Array, kernel: jax.Array) -> jax.Array:
     """`x @ kernel` in true float32. Rounded logits tie or swap, and so choose other experts."""
     dtype = jnp.promote_types(x.dtype, kernel.dtype)
     wide = jnp.promote_types(dtype, jnp.float32)
-    return jnp.matmul(x.astype(dtype), kernel.astype(dtype), precision="highest", preferred_element_type=wide)
+    multiply = functools.partial(jnp.matmul, precision="highest", preferred_element_type=wide)
+    if x.dtype == jnp.bfloat16 and kernel.dtype == jnp.float32:  # tensor cores then do what they cannot in float32
+        high, middle, low = (multiply(x, term) for term in _bfloat16_terms(kernel))
+        return high + (middle + low)
+    return multiply(x.astype(dtype), kernel.astype(dtype))
+
+
+def _bfloat16_terms(x: jax.Array) -> list[jax.Array]:
+    """Three arrays whose sum is the float32 `x`. XLA may skip a cast there and back, but not `reduce_precision`."""
+    terms = []
+    for _ in range(3):
+        terms.append(x.astype(jnp.bfloat16))
+        x -= jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
+    return terms
 
 
 @router_logits.defjvp
