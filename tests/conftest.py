@@ -87,9 +87,10 @@ def interpreted(monkeypatch):
     def store_transposed(ref, tile):
         ref[...] = tile.T
 
-    def gather(target, matrix, index, column):
-        strips, _, width = target.shape
+    def gather(target, matrix, index, count, column):
+        strips, height, width = target.shape
         rows = jax.numpy.pad(matrix[...], ((0, 0), (0, strips * width)))[index[...]]
+        rows = jax.numpy.where(jax.numpy.arange(height)[:, None] < count, rows, 0)
         for strip in range(strips):
             target[strip] = jax.lax.dynamic_slice_in_dim(rows, column + strip * width, width, axis=1)
 
@@ -114,6 +115,7 @@ def interpreted(monkeypatch):
     monkeypatch.setattr(ptx, "store_transposed", store_transposed)
     monkeypatch.setattr(row_copies, "gather", gather)
     monkeypatch.setattr(ptx, "thread_amax", lambda tile: mosaic.magnitudes(tile).reshape(-1, 128).max(0))
+    monkeypatch.setattr(ptx, "packed_magnitudes", mosaic.magnitudes)
     monkeypatch.setattr(ptx, "divide", lambda numerator, values, layout: numerator / values)
     monkeypatch.setattr(ptx, "column_sums", lambda tile, scratch: tile.sum(0))
     monkeypatch.setattr(ptx, "warpgroup_max", lambda values, scratch: values.max())

@@ -102,6 +102,23 @@ def thread_amax(tile: jax.Array) -> jax.Array:
     return largest(tile)
 
 
+def packed_magnitudes(tile: jax.Array) -> jax.Array:
+    """`|tile|` of 16-bit floats, with 0 for NaN, in one instruction for two values."""
+    pair = "bf16x2" if tile.dtype == jnp.bfloat16 else "f16x2"
+    text = f"{{ .reg .b32 zero, size;  mov.b32 zero, 0;  abs.{pair} size, $1;  max.{pair} $0, size, zero; }}"
+    result = plgpu.ShapeDtypeStruct(tile.shape, tile.dtype, layout=WGMMA)
+
+    @plgpu.inline_mgpu(arg_types=(WGMMA,), return_type=result)
+    def magnitudes(_: object, values: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        i32 = ir.IntegerType.get_signless(32)
+        pairs = np.empty_like(values.registers)
+        for index, both in np.ndenumerate(values.registers):
+            pairs[index] = llvm.bitcast(both.type, llvm.inline_asm(i32, [llvm.bitcast(i32, both)], text, "=r,r"))
+        return mgpu.FragmentedArray(_registers=pairs, _layout=values.layout, _is_signed=None)
+
+    return magnitudes(tile)
+
+
 def divide(numerator: float, values: jax.Array, layout: Layout) -> jax.Array:
     """The correctly rounded quotient. Mosaic's own division is approximate."""
     text = f"div.rn.f32 $0, 0f{np.float32(numerator).view(np.uint32):08X}, $1;"

@@ -5,6 +5,7 @@ import functools
 import jax.numpy as jnp
 import pytest
 
+from tests.helpers import exhaustive
 from tests.kernels import grouped_checks as checks
 
 ROUTINGS = [(0, 131, 1), (63, 0, 77)]
@@ -50,9 +51,10 @@ def test_ragged_casts(name, delayed):
 
 
 def test_a_cast_gathers_its_rows():
-    checks.check_gathered_cast("1x128", 704, 140, [(131, 1)])  # a band and a half, and the last tile is partial
+    checks.check_gathered_cast("1x128", 320, 140, [(131, 1)])  # a band and a half, and the last tile is partial
 
 
+@exhaustive
 def test_a_cast_runs_a_gated_activation_and_its_gradient():
     checks.check_activated_cast("1x128", "clamped_swiglu", 192, 140, [(131, 1)])
 

@@ -9,7 +9,9 @@ import pytest
 
 import jax_te as te
 from jax_te.backend import devices
-from jax_te.kernels import cast, matmul, matmul_activation
+from jax_te.kernels import cast, grouped_cast, matmul, matmul_activation
+from jax_te.kernels.expert_rows import Activated, Gathered
+from jax_te.kernels.groups import Groups
 from jax_te.quantization.formats import NumberFormat, ScaleType
 from jax_te.quantization.operand import Recast, Request
 from jax_te.quantization.tensor import QuantizedTensor
@@ -48,6 +50,13 @@ def ragged(x):
     return [y, *pullback(x)[0]]
 
 
+def expert_rows(x):
+    groups = Groups.of(jnp.array([len(x)]), len(x))
+    sources = Gathered(x, jnp.arange(len(x))), Activated(SWIGLU, x, jnp.full(len(x), 0.5))
+    blocks = [grouped_cast.quantize(rows, groups, None, BLOCKS).rowwise.data for rows in sources]
+    return [jax.lax.collapse(each, 0, 2)[: len(x)] for each in blocks]
+
+
 # Each maps a matrix to matrices whose last ROWS rows do not depend on rows of zeros before the input's last ROWS.
 KERNELS = {
     "cast": lambda x: layouts(cast.forward((), x, SCALES, BOTH)),
@@ -61,6 +70,7 @@ KERNELS = {
     "activation_in_product": activation_in_product,
     "gradient_in_product": gradient_in_product,
     "ragged": ragged,
+    "expert_rows": expert_rows,
 }
 
 

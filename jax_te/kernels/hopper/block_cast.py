@@ -29,7 +29,7 @@ from jax_te.quantization.quantizer import UNSET, scale_for
 from jax_te.quantization.tensor import QuantizedTensor
 
 _AXIS = {"rowwise": 0, "columnwise": 1}  # along which a form's scales run
-_GATHERED_BAND = 4  # tiles across; a matrix's rows are picked several times, and so narrow a band of it stays in L2
+_GATHERED_BAND = 2  # tiles across; a matrix's rows are picked several times, and so narrow a band of it stays in L2
 
 
 def quantize_blocks(source: Prologue, request: Request, source_dtype: DTypeLike) -> Operand:
@@ -173,14 +173,16 @@ class _BlockCast:
         for form in self.measure:
             place.store(outs[f"{form}_amax"], form, amaxes[form])
         if self.request.column_sum:
-            place.store(outs["column_sum"], "columnwise", [jnp.sum(strip, axis=0) for strip in strips])
+            place.store(outs["column_sum"], "columnwise", [jnp.sum(_wide(strip), axis=0) for strip in strips])
         scales: dict[str, list[jax.Array]] = {
             form: self._scales(form, place, amaxes, ins, outs) for form in self.request.forms
         }
         for number, (strip, column) in enumerate(zip(strips, place.columns, strict=True)):
+            # Widened any earlier, a packed strip takes the registers of a third tile on the multiprocessor.
+            values = _wide(ptx.finished(strip)) if strip.dtype.itemsize == 2 else strip
             for name, casting in self.castings.items():
                 scale = scales[name][number % len(scales[name])] if name in scales else None
-                casting.to_shared([strip], scale, smem, number)
+                casting.to_shared([values], scale, smem, number)
                 if self.loader.groups is not None and name == "columnwise":
                     tma_store([casting], smem, number, {name: outs[name].at[place.i]}, 0, column)
                 else:
@@ -243,19 +245,24 @@ class _Place:
             table[self.line(form), span] = vector
 
 
+def _wide(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.float32)
+
+
 def _amaxes(strips: Sequence[jax.Array], forms: Collection[Form], is_square: bool) -> dict[str, list[jax.Array]]:
     """The largest magnitudes along these forms' scales. If blocks are square, each entry is that of the whole tile."""
-    magnitudes = [mosaic.magnitudes(strip) for strip in strips]
+    is_packed = strips[0].dtype.itemsize == 2
+    magnitudes = [ptx.packed_magnitudes(strip) if is_packed else mosaic.magnitudes(strip) for strip in strips]
     folded = functools.reduce(jnp.maximum, magnitudes)
     if is_square:
-        rows = jnp.max(mosaic.spread(jnp.max(folded, axis=0), 1, STRIP), axis=1)
-        columns = jnp.max(mosaic.spread(jnp.max(folded, axis=1), 0, STRIP), axis=0)
+        rows = jnp.max(mosaic.spread(_wide(jnp.max(folded, axis=0)), 1, STRIP), axis=1)
+        columns = jnp.max(mosaic.spread(_wide(jnp.max(folded, axis=1)), 0, STRIP), axis=0)
         return {"rowwise": [rows], "columnwise": [columns] * STRIPS}
     amaxes = {}
     if "columnwise" in forms:
-        amaxes["columnwise"] = [jnp.max(strip, axis=0) for strip in magnitudes]
+        amaxes["columnwise"] = [_wide(jnp.max(strip, axis=0)) for strip in magnitudes]
     if "rowwise" in forms:
-        amaxes["rowwise"] = [jnp.max(folded, axis=1)]
+        amaxes["rowwise"] = [_wide(jnp.max(folded, axis=1))]
     return amaxes
 
 

@@ -55,7 +55,10 @@ class BlockLoader:
         return {"loaded": buffers, "arrival": plgpu.Barrier(num_arrivals=len(buffers), num_barriers=STRIPS)}
 
     def strips(self, ins: Refs, outs: Refs, smem: Refs, i: jax.Array, j: jax.Array) -> list[jax.Array]:
-        """The tile in row `i` and column `j` of the tiles, with zeros beyond the matrix or the group."""
+        """The tile in row `i` and column `j` of the tiles, with zeros beyond the matrix or the group.
+
+        Values of 16 bits stay so, because they then take half the registers.
+        """
         source = self.source
         row = i * BLOCK if self.groups is None else ins["first"][i]
         starts = [j * BLOCK + strip * STRIP[1] for strip in range(STRIPS)]
@@ -73,12 +76,10 @@ class BlockLoader:
                 self._fetch(ins, smem, following, row, places[following][1], only_to_cache=False)
             compute = functools.partial(self._part, tiles, vectors, outs, (i * BLOCK, column))
             parts = [functools.partial(compute, number) for number in range(source.parts)]
-            strips.append(jax.lax.switch(part, parts))
-        # A strip that the prologue has rounded to 16 bits takes half the registers while the next one is computed.
-        return [
-            self._cut_off(strip.astype(jnp.float32), ins, i, row, start)
-            for strip, start in zip(strips, starts, strict=True)
-        ]
+            result = tiles[0] if source.is_copy else jax.lax.switch(part, parts)
+            result = self._cut_off(result, ins, i, row, starts[strip])
+            strips.append(result if source.rounded_to is None else mosaic.rounded(result, source.rounded_to))
+        return strips
 
     def _fetch(self, ins: Refs, smem: Refs, strip: int, row: Index, column: Index, only_to_cache: bool) -> None:
         for (name, start), buffer in zip(self.source.pieces, smem["loaded"], strict=True):
@@ -119,7 +120,8 @@ class BlockLoader:
             edges = mosaic.edge(self.source.rows, BLOCK), mosaic.edge(self.source.width * self.source.parts, BLOCK)
             return mosaic.inside(strip, (row, column), edges)
         strip = mosaic.inside(strip, (row, column), (None, mosaic.edge(self.source.width * self.source.parts, BLOCK)))
-        return _first_rows(strip, ins["filled"][i])
+        index = plgpu.layout_cast(jax.lax.broadcasted_iota(jnp.int32, STRIP, 0), mosaic.WGMMA)
+        return jnp.where(index < ins["filled"][i], strip, 0.0)
 
 
 class GatheringLoader(BlockLoader):
@@ -134,11 +136,6 @@ class GatheringLoader(BlockLoader):
 
     def strips(self, ins: Refs, outs: Refs, smem: Refs, i: jax.Array, j: jax.Array) -> list[jax.Array]:
         ((name, _),) = self.source.pieces
-        filled = ins["filled"][i]
-        row_copies.gather(smem["loaded"], ins[name], ins["row_index"].at[pl.ds(i * BLOCK, BLOCK)], j * BLOCK)
-        return [_first_rows(mosaic.load_tile(smem["loaded"].at[strip]), filled) for strip in range(STRIPS)]
-
-
-def _first_rows(strip: jax.Array, count: jax.Array) -> jax.Array:
-    index = plgpu.layout_cast(jax.lax.broadcasted_iota(jnp.int32, STRIP, 0), mosaic.WGMMA)
-    return jnp.where(index < count, strip, 0.0)
+        index = ins["row_index"].at[pl.ds(i * BLOCK, BLOCK)]
+        row_copies.gather(smem["loaded"], ins[name], index, ins["filled"][i], j * BLOCK)
+        return [plgpu.layout_cast(smem["loaded"][strip], mosaic.WGMMA) for strip in range(STRIPS)]

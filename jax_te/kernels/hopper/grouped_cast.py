@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax_te.kernels import group_scales
 from jax_te.kernels.expert_rows import Activated, Gathered, Rows
 from jax_te.kernels.groups import BLOCK, Groups
-from jax_te.kernels.hopper import activation, block_cast, mosaic
+from jax_te.kernels.hopper import activation, block_cast
 from jax_te.kernels.hopper.block_loader import STRIP
 from jax_te.kernels.hopper.mosaic import Arrays
 from jax_te.kernels.hopper.prologue import Prologue
@@ -37,8 +37,8 @@ def quantize_gradient(
     x = activated.x
     matrices = _at_least_a_block(dy.astype(x.dtype)), _at_least_a_block(x)
     gates = _by_block(activated.gates, groups)
-    gradients = functools.partial(_gated_gradients, step, x.dtype)
-    source = Prologue(gradients, dy.shape[1], matrices, (gates,), parts=step.parts, sums_rows=True)
+    gradients = functools.partial(_gated_gradients, step)
+    source = Prologue(gradients, dy.shape[1], matrices, (gates,), parts=step.parts, sums_rows=True, rounded_to=x.dtype)
     operand, outs = _quantize(source, groups, scales, request)
     of_gates = outs["row_sum"][: source.width // STRIP[1]].sum(axis=0)
     return operand, groups.join(of_gates.reshape(groups.blocks, BLOCK, 1))[:, 0]
@@ -50,14 +50,14 @@ def _prologue(rows: Rows, groups: Groups) -> Prologue:
     if not isinstance(rows, Activated):
         return Prologue.of(_at_least_a_block(rows))
     step = rows.activation
-    gated = functools.partial(_gated, step, rows.x.dtype)
-    return Prologue(
-        gated, rows.x.shape[1] // step.parts, (_at_least_a_block(rows.x),), (_by_block(rows.gates, groups),)
-    )
+    x = _at_least_a_block(rows.x)
+    gates = _by_block(rows.gates, groups)
+    # Rounded, as it is under a mesh, where XLA writes the activation's output before it is cast.
+    return Prologue(functools.partial(_gated, step), x.shape[1] // step.parts, (x,), (gates,), rounded_to=x.dtype)
 
 
 def _at_least_a_block(x: jax.Array) -> jax.Array:
-    return jnp.pad(x, ((0, max(BLOCK - len(x), 0)), (0, 0)))
+    return x if len(x) >= BLOCK else jnp.pad(x, ((0, BLOCK - len(x)), (0, 0)))
 
 
 def _by_block(of_rows: jax.Array, groups: Groups) -> jax.Array:
@@ -65,18 +65,17 @@ def _by_block(of_rows: jax.Array, groups: Groups) -> jax.Array:
     return groups.split(of_rows[:, None]).ravel()
 
 
-def _gated(step: Activation, dtype: jnp.dtype, *tiles: jax.Array) -> list[jax.Array]:
-    """Rounded to `dtype`, as it is under a mesh, where XLA writes it before it is cast."""
+def _gated(step: Activation, *tiles: jax.Array) -> list[jax.Array]:
     *halves, gates = tiles
     (value,) = activation.activate(step, *halves)
-    return [mosaic.rounded(value * gates, dtype)]
+    return [value * gates]
 
 
-def _gated_gradients(step: Activation, dtype: jnp.dtype, dy: jax.Array, *tiles: jax.Array) -> list[jax.Array]:
+def _gated_gradients(step: Activation, dy: jax.Array, *tiles: jax.Array) -> list[jax.Array]:
     """The gradient of each half, and the terms of the gates' gradient."""
     *halves, gates = tiles
     (value,) = activation.activate(step, *halves)
-    return [*(mosaic.rounded(half, dtype) for half in activation.gradient(step, dy * gates, *halves)), dy * value]
+    return [*activation.gradient(step, dy * gates, *halves), dy * value]
 
 
 def _quantize(source: Prologue, groups: Groups, scales: jax.Array | None, request: Request) -> tuple[Operand, Arrays]:

@@ -26,7 +26,8 @@ _GROUP, _A_ROW, _START, _FILLED = range(4)
 
 def _tiling(groups: int, rows: int, columns: int) -> Tiling:
     """For `groups` results of about `rows` by `columns`."""
-    large = Tiling(256, 128, "a")
+    is_paired = pl.cdiv(columns, 128) % 2 == 0  # or half of the last cluster would multiply zeros
+    large = Tiling(256, 128, "a" if is_paired else None)
     fills_the_gpu = groups * rows * columns >= 0.7 * devices.multiprocessors() * large.rows * large.columns
     return large if fills_the_gpu and min(rows, columns) >= large.rows else Tiling(128, 128, None)
 
@@ -155,11 +156,6 @@ def _at_least(data: jax.Array, rows: int) -> jax.Array:
     return jnp.pad(data, [(0, 0)] * (data.ndim - 2) + [(0, count) for count in missing])
 
 
-def _buffers(has_block_scales: bool) -> int:
-    """For chunks of the result, in each consumer. Block scales take the room of the second."""
-    return 1 if has_block_scales else 2
-
-
 def _product(
     a: jax.Array,
     b: jax.Array,
@@ -174,7 +170,8 @@ def _product(
     block_scales, scale_inputs = scales
     tiling = scheduler.tiling
     chunk = (WGMMA_M, tma.ROW_BYTES // result.dtype.itemsize)
-    buffers = _buffers(block_scales is not None)
+    # With block scales, a second buffer costs a stage of the pipeline, and that stage has room for two more.
+    buffers = min(4 if block_scales else 2, len(tiling.corners(chunk[1])))
 
     def write_tile(tile: Tile, ins: Refs, outs: Refs, smem: Refs) -> None:
         blocks = tile.accumulate()

@@ -120,12 +120,12 @@ class _MainLoop:
         self.tiling = tiling
         self.block_scales = block_scales
         self.add_up = accumulation.split if split or block_scales else accumulation.fast
-        self.rows = a_shape[0]
+        self.rows = a_shape[-2]
         self.part_width = b_shape[-2] // epilogue.parts
         self.own_rows = tiling.rows // CONSUMERS
         # In the last row of tiles, one consumer may have no rows, and the other only its first block.
         last_rows = self.rows % tiling.rows
-        self.may_idle = 0 < last_rows <= self.own_rows if scheduler is None else scheduler.rows_vary
+        self.may_idle = 0 < last_rows <= self.own_rows or (scheduler is not None and scheduler.rows_vary)
         has_second_loop = epilogue.is_light and split and not block_scales
         self.has_short_edge = self.may_idle and has_second_loop and last_rows <= WGMMA_M < self.own_rows
         steps = pl.cdiv(a_shape[1], self.depth)

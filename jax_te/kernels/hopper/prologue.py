@@ -22,8 +22,9 @@ class Prologue:
     each vector along the columns, and, if `takes_columns`, the columns' indices. Integers stay integers. It returns
     `parts` tiles, which lie side by side in the result.
 
-    Only `block_cast` takes the last two fields. With `sums_rows`, `fn` returns one more tile, and the kernel's output
-    "row_sum" has the sums of its rows, a line for each 64 columns. `row_index` picks the rows of the only matrix.
+    Only `block_cast` takes the last three fields. With `sums_rows`, `fn` returns one more tile, and the kernel's output
+    "row_sum" has the sums of its rows, a line for each 64 columns. `row_index` picks the rows of the only matrix. The
+    result is `rounded_to` a type of 16 bits, if one is given, before it is quantized.
     """
 
     fn: Callable[..., Sequence[jax.Array]]
@@ -35,11 +36,16 @@ class Prologue:
     takes_columns: bool = False
     sums_rows: bool = False
     row_index: jax.Array | None = None
+    rounded_to: jnp.dtype | None = None
 
     @classmethod
     def of(cls, matrix: jax.Array) -> "Prologue":
         """The prologue that passes a matrix on as it is."""
-        return cls(lambda tile: [tile], matrix.shape[1], (matrix,))
+        return cls(_unchanged, matrix.shape[1], (matrix,))
+
+    @property
+    def is_copy(self) -> bool:
+        return self.fn is _unchanged
 
     @property
     def rows(self) -> int:
@@ -71,6 +77,10 @@ class Prologue:
         if self.takes_columns:
             vectors.append(mosaic.indices(column, tile, 1))
         return vectors
+
+
+def _unchanged(tile: jax.Array) -> list[jax.Array]:
+    return [tile]
 
 
 def dropped(rate: float, tile: jax.Array, seeds: jax.Array, columns: jax.Array) -> list[jax.Array]:

@@ -1,5 +1,7 @@
 """The block of experts against a reference in which every expert sees every token."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -90,14 +92,15 @@ def test_the_fused_rule_gives_what_the_layers_give(recipe, monkeypatch):
 
 
 @exhaustive
-def test_only_kernels_write_the_rows_of_experts_with_gpt_osss_widths():
+def test_only_kernels_write_the_rows_of_experts():
+    """As in gpt-oss, the activation is clamped, there are biases, and no width is a multiple of 128."""
     options = dict(activation="clamped_swiglu", use_bias=True, dtype=jnp.bfloat16, recipe=te.Float8BlockScaling())
-    block = nnx.eval_shape(lambda: tenn.MixtureOfExperts(2880, 2880, 2, 2, rngs=nnx.Rngs(0), **options))
-    x = jax.ShapeDtypeStruct((1, 2048, 2880), jnp.bfloat16)
+    block = nnx.eval_shape(lambda: tenn.MixtureOfExperts(320, 192, 128, 2, rngs=nnx.Rngs(0), **options))
+    x = jax.ShapeDtypeStruct((1, 13312, 320), jnp.bfloat16)
     lines = lowered_for_cuda(training_step, block, x, None).splitlines()
     results = [line.rpartition(" -> ")[2] for line in lines if "stablehlo." in line and "@mosaic_gpu" not in line]
-    assert sum("@mosaic_gpu" in line for line in lines) == 12  # seven casts and six products, of which two are alike
-    assert not [result for result in results if result.startswith(("tensor<4096x2880x", "tensor<4096x5760x"))]
+    assert sum("@mosaic_gpu" in line for line in lines) == 13  # seven casts and six products
+    assert not [result for result in results if re.match(r"tensor<26624x(192|320|384)x", result)]
 
 
 def test_masked_tokens_may_hold_anything():
