@@ -113,7 +113,8 @@ def packed_magnitudes(tile: jax.Array) -> jax.Array:
         i32 = ir.IntegerType.get_signless(32)
         pairs = np.empty_like(values.registers)
         for index, both in np.ndenumerate(values.registers):
-            pairs[index] = llvm.bitcast(both.type, llvm.inline_asm(i32, [llvm.bitcast(i32, both)], text, "=r,r"))
+            bits = llvm.inline_asm(i32, [llvm.bitcast(i32, both)], text, "=r,r")
+            pairs[index] = llvm.bitcast(both.type, cast(ir.Value, bits))
         return mgpu.FragmentedArray(_registers=pairs, _layout=values.layout, _is_signed=None)
 
     return magnitudes(tile)

@@ -133,13 +133,13 @@ class _ExpertsRule(Rule[_Operands, jax.Array, _Saved]):
         of_fc2, (seen_by_fc2,) = self.fc2.backward(saved.of_fc2, residuals[1:], states[1:], needs[1:], dy)
         of_fc1, of_gates, seen_by_fc1 = self._back_through_fc1(saved, residuals[0], states[0], needs[0], of_fc2.x)
         # Without the barrier XLA leaves the wgrads of all layers to the end, and keeps their operands until then.
-        of_fc1, of_fc2 = jax.lax.optimization_barrier((of_fc1, of_fc2._replace(x=None)))
+        of_fc1, of_fc2_weight = jax.lax.optimization_barrier((of_fc1, of_fc2.weight))
         gradients = (
             None if of_fc1.x is None else combine(of_fc1.x, order),
             of_gates[order.row_of_choice],
             None,
             ProductArrays._make((of_fc1.weight, of_fc1.bias, None, None, None)),
-            ProductArrays._make((of_fc2.weight, None, None, None, None)),
+            ProductArrays._make((of_fc2_weight, None, None, None, None)),
         )
         return _Operands._make(gradients), [seen_by_fc1, seen_by_fc2]
 
