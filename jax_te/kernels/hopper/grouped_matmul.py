@@ -20,10 +20,14 @@ from jax_te.kernels.hopper.tiling import CONSUMERS, TILE_K, WGMMA_M, BlockScales
 from jax_te.quantization.blocks import padded
 from jax_te.quantization.tensor import QuantizedTensor
 
+# A tile's fields lie side by side, so that the first read of one brings the others into the cache.
+_GROUP, _A_ROW, _START, _FILLED = range(4)
+
 
 def _tiling(groups: int, rows: int, columns: int) -> Tiling:
     """For `groups` results of about `rows` by `columns`."""
-    large = Tiling(256, 128, "a")
+    is_paired = pl.cdiv(columns, 128) % 2 == 0  # or half of the last cluster would multiply zeros
+    large = Tiling(256, 128, "a" if is_paired else None)
     fills_the_gpu = groups * rows * columns >= 0.7 * devices.multiprocessors() * large.rows * large.columns
     return large if fills_the_gpu and min(rows, columns) >= large.rows else Tiling(128, 128, None)
 
@@ -35,18 +39,19 @@ class _RowTiles(TileScheduler):
     groups: int
 
     steps_vary: ClassVar = True
+    rows_vary: ClassVar = True
 
     def count(self, ins: Refs) -> Index:
         return ins["tiles"][0] * self.grid[1]
 
     def work_tile(self, ins: Refs, index: jax.Array) -> WorkTile:
         tile, j = self.place(index, ins["tiles"][0])
-        group = ins["group"][tile]
+        group, a_row, filled = (ins["table"][tile, field] for field in (_GROUP, _A_ROW, _FILLED))
         _, column = self.corner(tile, j)
         expert = jnp.minimum(group, self.groups - 1)
         steps = jnp.where(group < self.groups, self.steps, 1)
         place = {"a": (), "b": (expert,)}
-        return WorkTile(ins["a_row"][tile], column, steps, lambda name, step: (place[name], step), tile)
+        return WorkTile(a_row, column, steps, lambda name, step: (place[name], step), tile, filled)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,8 +91,8 @@ def by_rows(
     tiles = (sizes + tiling.rows - 1) // tiling.rows
     group, start, filled = cut(sizes, tiles, tiling.rows, rows // tiling.rows + count + 1)
     shift = jnp.append(groups.first_block * BLOCK, 0) - (running_total(sizes) - sizes)
-    inputs = {"tiles": tiles.sum()[None], "group": group, "start": start, "filled": filled}
-    inputs["a_row"] = jnp.where(group < count, start + shift[group], 0)
+    a_row = jnp.where(group < count, start + shift[group], 0)
+    inputs = {"tiles": tiles.sum()[None], "table": jnp.stack([group, a_row, start, filled], axis=1)}
     if bias is not None:
         inputs["bias"] = padded(bias, tiling.span[1])
 
@@ -95,22 +100,21 @@ def by_rows(
     a_table = scale_tables.table(a, stepwise).swapaxes(0, 1).reshape(-1, groups.blocks * BLOCK)
     a_table = jnp.pad(a_table, ((0, 0), (0, tiling.rows - BLOCK)))  # a tile may start at the last block
     scales = scale_tables.arrange(a_table, scale_tables.table(b, stepwise), b.block, tiling, stepwise)
-    a_data = padded(a.data.reshape(groups.blocks * BLOCK, -1), TILE_K)
-    a_data = jnp.pad(a_data, ((0, max(tiling.rows - len(a_data), 0)), (0, 0)))
-    b_data = padded(b.data, tiling.columns, TILE_K)
+    a_data = _at_least(a.data.reshape(groups.blocks * BLOCK, -1), tiling.rows)
+    b_data = _at_least(b.data, tiling.columns)
 
     def tma_store(tile: Tile, ins: Refs, buffer: Ref, target: Ref, row: jax.Array, span: pl.Slice) -> None:
         skipped = row - tile.work_tile.row
-        index = tile.work_tile.number
+        entry = ins["table"].at[tile.work_tile.number]
 
-        @pl.when(ins["group"][index] == count)
+        @pl.when(entry[_GROUP] == count)
         def _() -> None:
             buffer[...] = mosaic.zeros(buffer.shape, dtype)
 
         plgpu.commit_smem()
-        tma.store_rows(buffer, target, ins["start"][index] + skipped, ins["filled"][index] - skipped, span)
+        tma.store_rows(buffer, target, entry[_START] + skipped, entry[_FILLED] - skipped, span)
 
-    scheduler = _RowTiles(len(group) * tiling.rows, columns, a_data.shape[1] // TILE_K, tiling, 1, count)
+    scheduler = _RowTiles(len(group) * tiling.rows, columns, pl.cdiv(a_data.shape[1], TILE_K), tiling, 1, count)
     result = jax.ShapeDtypeStruct((max(rows, WGMMA_M), b_data.shape[1]), dtype)
     return _product(a_data, b_data, scales, scheduler, inputs, result, split, tma_store)[:rows, :columns]
 
@@ -132,18 +136,24 @@ def by_groups(
     tiling = tiling or _tiling(count, rows, columns)
     tables = [scale_tables.table(operand, stepwise=False) for operand in (a, b)]  # a block is one step deep
     scales = scale_tables.arrange(tables[0], tables[1], b.block, tiling, block_scales)
-    a_data = padded(a.data, WGMMA_M, TILE_K)
-    b_data = padded(b.data, tiling.columns, TILE_K)
+    a_data = _at_least(a.data, tiling.rows)
+    b_data = _at_least(b.data, tiling.columns)
 
     def tma_store(tile: Tile, _: Refs, buffer: Ref, target: Ref, row: jax.Array, span: pl.Slice) -> None:
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(buffer, target.at[tile.work_tile.number, pl.ds(row, WGMMA_M), span])
 
-    a_data = jnp.pad(a_data, ((0, 0), (0, max(tiling.rows - a_data.shape[1], 0)), (0, 0)))
     inputs = {"first_block": groups.first_block, "block_count": groups.block_count}
     scheduler = _GroupTiles(rows, columns, 1, tiling, 1, count)
     result = jax.ShapeDtypeStruct((count, a_data.shape[1], b_data.shape[1]), dtype)
     return _product(a_data, b_data, scales, scheduler, inputs, result, split, tma_store)[:, :rows, :columns]
+
+
+def _at_least(data: jax.Array, rows: int) -> jax.Array:
+    """An operand of a tile or more, with sides in multiples of 64. TMA stops at an edge, so most take no copy."""
+    data = padded(data, WGMMA_M, WGMMA_M)
+    missing = [max(wanted - size, 0) for wanted, size in zip((rows, TILE_K), data.shape[-2:], strict=True)]
+    return jnp.pad(data, [(0, 0)] * (data.ndim - 2) + [(0, count) for count in missing])
 
 
 def _product(
@@ -160,7 +170,8 @@ def _product(
     block_scales, scale_inputs = scales
     tiling = scheduler.tiling
     chunk = (WGMMA_M, tma.ROW_BYTES // result.dtype.itemsize)
-    buffers = 1 if block_scales else 2  # block scales take the room of the second
+    # With block scales, a second buffer costs a stage of the pipeline, and that stage has room for two more.
+    buffers = min(4 if block_scales else 2, len(tiling.corners(chunk[1])))
 
     def write_tile(tile: Tile, ins: Refs, outs: Refs, smem: Refs) -> None:
         blocks = tile.accumulate()
