@@ -62,9 +62,13 @@ def _new_model(shape, key, **settings):
     return decoder.language_model(shape, decoder.Settings(**settings), nnx.Rngs(key))
 
 
-def generation(shape, **settings):
+def generation(shape, is_rollout=False, **settings):
+    """A rollout draws its tokens, and asks after each one whether all rows have stopped."""
+    import jax
+
     def step(model, tokens):
-        return model, model.generate(tokens[:, :-1], shape.seq)[0, -1]
+        options = dict(temperature=1.0, key=jax.random.key(0), stop_token=0, return_log_probs=True)
+        return model, model.generate(tokens[:, :-1], shape.seq, **options if is_rollout else {})
 
     return partial(_new_model, shape, **settings), step
 
@@ -85,6 +89,7 @@ OURS = {
     ("lora-70b", "jax-te, NVFP4, remat"): partial(lora, storage="nvfp4", remat=True),
     ("generate", "jax-te"): generation,
     ("generate", "jax-te in BF16"): partial(generation, recipe=None),
+    ("generate", "jax-te, as a rollout"): partial(generation, is_rollout=True),
     ("log-probs", "log_probs"): partial(gradient, loss=lambda model, tokens: -model.log_probs(tokens).mean()),
     ("log-probs", "loss"): partial(gradient, loss=lambda model, tokens: model.loss(tokens)),
 }
@@ -117,7 +122,7 @@ def ours(entry, shape):
             state, result = step(state, tokens)
             return jax.tree.leaves(result)[0]
 
-        return Contender(one_step, float, {"peak_gib": round(peak / 2**30, 2)})
+        return Contender(one_step, jax.block_until_ready, {"peak_gib": round(peak / 2**30, 2)})
 
     return start
 
@@ -186,11 +191,16 @@ def compiled_for_h100(entry, shape):
         return traced.lower(lowering_platforms=("cuda",)).compile(compile_only.OPTIONS)
 
 
-def copies(text, in_open_loop):
-    """How often XLA's own kernels write each array of a million values or more. Updates in place are told apart.
+def kernels_in_loop(text):
+    """How many kernels a step of `generate` takes. On a GPU, that is its program's only loop."""
+    from jax_te.backend import hlo
 
-    `in_open_loop` keeps to the loops whose number of turns is unknown, as that of `generate` is, and counts one turn.
-    """
+    in_loop = (each for each in hlo.instructions(text) if each.caller is not None and each.fusion is None)
+    return sum(each.opcode in ("fusion", "custom-call", "copy") for each in in_loop)
+
+
+def copies(text, only_in_loop):
+    """How often XLA's own kernels write each array of a million values or more. Updates in place are told apart."""
     from jax_te.backend import hlo
 
     instructions = list(hlo.instructions(text))
@@ -198,7 +208,7 @@ def copies(text, in_open_loop):
     counts = collections.Counter()
     for each in instructions:
         is_kernel = each.fusion is None and each.opcode in ("fusion", "copy", "transpose", "dynamic-slice")
-        is_wanted = not in_open_loop or (each.caller is not None and "known_trip_count" not in each.caller.attributes)
+        is_wanted = each.caller is not None or not only_in_loop
         if is_kernel and is_wanted and math.prod(each.shape) >= 1 << 20:
             kind = "update" if each in in_place else each.op_name.rpartition("/")[2] or each.opcode
             counts[f"{kind} {each.dtype}{list(each.shape)}"] += each.repeats
@@ -224,7 +234,9 @@ def main():
         for job, name in (entry for entry in entries if entry in OURS):
             compiled = compiled_for_h100((job, name), shape_of(job, options))
             print(f"{job:10}{name:22}{peak_bytes(compiled) / 2**30:5.1f} GiB", flush=True)
-            for copy, count in copies(compiled.as_text(), in_open_loop=job == "generate").most_common():
+            if job == "generate":
+                print(f"{kernels_in_loop(compiled.as_text()):6} kernels for each token")
+            for copy, count in copies(compiled.as_text(), only_in_loop=job == "generate").most_common():
                 print(f"{count:6} x {copy}", flush=True)
         return
     report = collections.defaultdict(dict)

@@ -23,8 +23,20 @@ def evaluate(value: PendingMatmul | jax.Array) -> jax.Array:
     """Run a product that was held back. An array is returned as it is."""
     if not isinstance(value, PendingMatmul):
         return value
+    if value.low_rank is not None:
+        if _LOW_RANK.obstacle(value):
+            return _low_rank_apart(value)
+        with value.label():
+            return _LOW_RANK(value)
     with value.label():
         return matmul(value.a, value.b, value.bias, value.addend, dtype=value.dtype, split=value.split)
+
+
+def _low_rank_apart(product: PendingMatmul) -> jax.Array:
+    """The adapter's term is the product's addend. A sum with a large residual before that would round it away."""
+    assert product.low_rank is not None
+    y = evaluate(dataclasses.replace(product, addend=product.low_rank.evaluate(), low_rank=None))
+    return y if product.addend is None else y + product.addend
 
 
 def matmul(
@@ -100,3 +112,4 @@ def _dot(a: jax.Array, b: jax.Array, precision: jax.lax.PrecisionLike) -> jax.Ar
 
 
 MATMUL = Kernel("matmul", reference)
+_LOW_RANK = Kernel("matmul_low_rank", _low_rank_apart, is_fusion=True)

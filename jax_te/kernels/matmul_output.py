@@ -22,11 +22,14 @@ def is_output_step(steps: Steps) -> bool:
 
 def forward(op: BoundStep, product: PendingMatmul) -> tuple[jax.Array | None, jax.Array | QKV]:
     """What `backward` needs of the product, and the result: an array that includes the addend, or Q, K and V."""
-    with product.label():
-        if not isinstance(op.step, Heads):
-            return None, _DROPOUT(op, product)
-        # The kernel's epilogue takes no addend, such as an adapter's term.
-        saved, qkv = _HEADS(op, product) if product.addend is None else heads_apart(op, product)
+    if product.low_rank is not None and _HEADS.obstacle(op, product):
+        saved, qkv = _with_saved(op, matmul.evaluate(product))
+    else:
+        with product.label():
+            if not isinstance(op.step, Heads):
+                return None, _DROPOUT(op, product)
+            saved, qkv = _HEADS(op, product)
+    assert isinstance(op.step, Heads)
     has_angles = op.params[0] is not None
     if saved is None and has_angles:
         saved = matmul.evaluate(product)[:, : op.step.width]  # XLA removes this product unless the angles are trained
@@ -80,12 +83,23 @@ def dropout_apart(op: BoundStep, product: PendingMatmul) -> jax.Array:
 
 def heads_apart(op: BoundStep, product: PendingMatmul) -> tuple[jax.Array | None, QKV]:
     """The input of the heads' norm, if there is one, and Q, K and V."""
+    addend = product.addend if product.low_rank is None else product.low_rank.evaluate()
+    y = matmul.matmul(product.a, product.b, product.bias, addend, dtype=product.dtype, split=product.split)
+    return _with_saved(op, y)
+
+
+def _with_saved(op: BoundStep, y: jax.Array) -> tuple[jax.Array | None, QKV]:
     assert isinstance(op.step, Heads)
-    y = matmul.matmul(product.a, product.b, product.bias, product.addend, dtype=product.dtype, split=product.split)
+    return y[:, : op.step.width] if op.step.norm else None, into_heads(op, y)
+
+
+def into_heads(op: BoundStep, y: jax.Array) -> QKV:
+    """Q, K and V from their product."""
+    assert isinstance(op.step, Heads)
     queries_and_keys, v = jnp.split(y, [op.step.width], axis=1)
-    mapped = run_in_float32([op], queries_and_keys).astype(product.dtype)
+    mapped = run_in_float32([op], queries_and_keys).astype(y.dtype)
     q, k = jnp.split(mapped, op.step.widths[:1], axis=1)
-    return queries_and_keys if op.step.norm else None, (q, k, v)
+    return q, k, v
 
 
 def heads_gradient_reference(

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,19 @@ from jax.typing import DTypeLike
 
 from jax_te.backend.labels import label, shape_field
 from jax_te.quantization.tensor import QuantizedTensor
+
+ADAPTER = "it is a LoRA adapter"  # `explain`'s reason why such a product is not FP8
+
+
+class LowRankTerm(NamedTuple):
+    """An adapter's term `hidden @ factor`. They are `[M, rank]` and `[rank, N]`, in the type of the result."""
+
+    hidden: jax.Array
+    factor: jax.Array
+
+    def evaluate(self) -> jax.Array:
+        with label(left=ADAPTER):
+            return self.hidden @ self.factor
 
 
 @jax.tree_util.register_dataclass
@@ -22,6 +36,7 @@ class PendingMatmul:
       dtype: The result's type, to which the whole sum is rounded once.
       split: Whether partial sums are promoted to float32 as they go.
       role: "fprop", "dgrad" or "wgrad", for `explain`.
+      low_rank: A further term.
     """
 
     a: QuantizedTensor
@@ -31,6 +46,7 @@ class PendingMatmul:
     dtype: jnp.dtype = dataclasses.field(metadata={"static": True})
     split: bool = dataclasses.field(metadata={"static": True})
     role: str = dataclasses.field(metadata={"static": True})
+    low_rank: LowRankTerm | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -81,6 +81,8 @@ TABLE: dict[str, tuple[Implementation, ...]] = {
     "cast": (_hopper("cast.forward", hopper_limits.cast),),
     "cast_gradient": (_hopper("cast.backward", hopper_limits.cast_gradient),),
     "cast_heads_gradient": (_hopper("heads.backward", hopper_limits.cast_heads_gradient),),
+    "cast_low_rank": (_hopper("low_rank_cast.forward", hopper_limits.cast_low_rank),),
+    "cast_low_rank_gradient": (_hopper("low_rank_cast.backward", hopper_limits.cast_low_rank_gradient),),
     "cast_groups": (_hopper("grouped_cast.quantize", hopper_limits.cast_groups),),
     "norm_gradient": (_hopper("norm.backward", hopper_limits.norm_gradient),),
     "matmul": (_hopper("matmul.matmul", hopper_limits.matmul), *_block_scaled("matmul.matmul")),
@@ -97,10 +99,13 @@ TABLE: dict[str, tuple[Implementation, ...]] = {
         *_block_scaled("matmul.by_groups"),
     ),
     "matmul_in_place": (_hopper("matmul_in_place.add_product", hopper_limits.matmul_in_place),),
+    "matmul_low_rank": (_hopper("matmul.with_low_rank", hopper_limits.matmul_low_rank),),
+    "matmul_few_rows": (_hopper("few_rows.product", hopper_limits.matmul_few_rows),),
     "softmax": (_hopper("softmax.logsumexp_and_label", hopper_limits.softmax),),
     "softmax_gradient": (_hopper("softmax_gradient.with_gradient", hopper_limits.softmax_gradient),),
     "attention": (_hopper("attention.forward", hopper_limits.nothing),),
     "attention_gradient": (_hopper("attention_gradient.backward", hopper_limits.nothing),),
+    "attention_cached": (_hopper("cached_attention.attend", hopper_limits.attention_cached),),
 }
 # Attention's third way, cuDNN, takes other operands than the rest, so `attention/core.py` chooses it beforehand.
 _OTHER_NAMES = {"attention": ("cudnn",)}

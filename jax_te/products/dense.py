@@ -18,6 +18,7 @@ from jax_te.kernels.heads import Heads
 from jax_te.kernels.hopper import limits
 from jax_te.kernels.steps import AddBias, BoundStep, Step, Steps, run_in_float32
 from jax_te.kernels.table import has_implementation
+from jax_te.products import few_rows
 from jax_te.products.dense_rule import DenseOperands, DenseOutputs, DenseRule, check_width
 from jax_te.products.product import Mode, Product, ProductArrays, SideBySide, Weight, calibrate, in_high_precision
 from jax_te.products.recompute import LARGEST_KEPT
@@ -91,6 +92,10 @@ def fused_dense(
     chain = _Chain.of(sequence)
     if chain.is_cut_at_adapters:
         outputs = DenseOutputs(_add(_run_with_adapters(x, sequence, dtype), add), x)
+    elif few_rows.applies(x, chain.products, dtype):
+        addend = None if chain.steps[-1] or chain.products[-1].adapter else _as_addend(add, x, chain, dtype)
+        y: Any = few_rows.run(x, *chain, addend, dtype)
+        outputs = DenseOutputs(_add(y, add) if addend is None else y, x)
     else:
         modes = tuple(Mode.of(product, x.dtype, dtype) for product in chain.products)
         if all(mode.is_plain for mode in modes):
@@ -134,8 +139,6 @@ def _run_by_rule(
 
 def _as_addend(add: jax.Array | None, x: jax.Array, chain: _Chain, dtype: jnp.dtype) -> jax.Array | None:
     """`add`, if the last product's kernel can add it."""
-    if chain.products[-1].adapter:  # its term is the addend, and a sum with a large residual would round it away
-        return None
     last_steps = chain.steps[-1]
     ends_in_kernel = not last_steps or matmul_output.is_output_step(last_steps)
     result_shape = (*x.shape[:-1], chain.products[-1].weight.shape[-1])
@@ -179,6 +182,8 @@ def takes_output_step(
     chain = _Chain.of(sequence)
     if not chain.products or chain.steps[-1] or not x.size or chain.is_cut_at_adapters:
         return False
+    if few_rows.applies(x, chain.products, dtype):
+        return has_kernel and isinstance(step, Heads)
     if chain.products[-1].adapter and isinstance(step, Dropout):  # the epilogue would not drop the adapter's term
         return False
     modes = [Mode.of(product, x.dtype, dtype) for product in chain.products]

@@ -1,8 +1,8 @@
 """The two passes of a chain of dense products, and of the steps before, between and after them.
 
 Autodiff passes high-precision values between functions. Within one `custom_vjp`, the steps can instead hand the next
-product its input, and the previous product its gradient, already in FP8. An adapter reads a high-precision copy that
-the same cast writes, and its term is the addend of its product.
+product its input, and the previous product its gradient, already in FP8. The same casts multiply by an adapter's thin
+factors, and its term joins its product's epilogue.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from jax_te.kernels.matmul_output import QKV
 from jax_te.kernels.pending import PendingMatmul
 from jax_te.kernels.steps import Steps, run_in_float32
 from jax_te.products import recompute
-from jax_te.products.low_rank import LowRank
+from jax_te.products.adapter_passes import AdapterWayBack, cast_input, with_term
 from jax_te.products.product import Needs, Observation, ProductArrays, SideBySide, Weight, in_high_precision
 from jax_te.products.vjp import Residual, Rule, if_given, instantiated, is_perturbed
 from jax_te.products.weight_casts import weight_operand
@@ -125,14 +125,19 @@ class DenseRule(Rule[DenseOperands, DenseOutputs, DenseSaved]):
         check_width(after_steps.shape, layer.weight)
 
         request = mode.request("input", needs, self.dtype)
-        if layer.adapter and steps:
-            request = dataclasses.replace(request, plain=self.dtype)
         previous = self.modes[index - 1] if index else None
+        if layer.adapter and isinstance(flow, PendingMatmul):  # the adapter's cast is no epilogue
+            flow = devices.computed_once(evaluate(flow))
         recasts_input = recompute.recasts_input(mode, steps, flow, request, previous)
         if recasts_input:
             request = dataclasses.replace(request, columnwise=False)
         with _describe(steps, "input"):
-            before, x = matmul_activation.forward(steps, flow, mode.scales(state), request)
+            if layer.adapter:
+                before = evaluate(flow)
+                x, hidden = cast_input(steps, before, mode.scales(state), request, layer.adapter, self.dtype)
+            else:
+                hidden = None
+                before, x = matmul_activation.forward(steps, flow, mode.scales(state), request)
 
         request = mode.request("weight", needs, self.dtype)
         recasts_weight = recompute.recasts_weight(mode, layer.weight)
@@ -143,12 +148,10 @@ class DenseRule(Rule[DenseOperands, DenseOutputs, DenseSaved]):
 
         is_last = index == len(self.modes) - 1
         addend = operands.addend if is_last else None
-        hidden = None
+        flow = mode.multiply("fprop", x, weight, self.dtype, layer.bias, None if layer.adapter else addend)
         if layer.adapter:
-            assert addend is None
-            hidden, addend = layer.adapter.forward(before.astype(self.dtype) if x.plain is None else x.plain)
-        flow = mode.multiply("fprop", x, weight, self.dtype, layer.bias, addend)
-        if layer.adapter and not is_last:  # an activation's epilogue takes no addend
+            flow = with_term(flow, hidden, layer.adapter.b, addend)
+        if layer.adapter and not is_last:  # an activation's epilogue takes no such term
             flow = devices.computed_once(evaluate(flow))
         of_x = mode.observe(state, "input", x.amax, functools.partial(run_in_float32, steps, before))
         of_weight = mode.observe(state, "weight", weight.amax, functools.partial(in_high_precision, layer.weight))
@@ -209,7 +212,11 @@ class _WayBack:
         self.inputs = [residual.x for residual in residuals]
         self.output_gradients: dict[int, Operand] = {}
         self.step_gradients: dict[int, Steps] = {}
-        self.adapter_gradients: dict[int, LowRank] = {}
+        self.adapters = {
+            index: AdapterWayBack(product.layer.adapter, product.hidden)
+            for index, product in enumerate(saved.products)
+            if product.layer.adapter and product.hidden is not None
+        }
         self.observed: dict[int, Observation] = {}
         # The inputs that the forward pass did not keep, and that a wgrad needs.
         self.postponed: dict[int, Recast] = {
@@ -225,7 +232,7 @@ class _WayBack:
         layer = self.saved.products[index].layer
         request = mode.request("grad_output", self.needs[index], self.rule.dtype)
         request = dataclasses.replace(request, column_sum=layer.bias is not None)
-        if layer.adapter and layer.after:
+        if layer.adapter and matmul_output.is_output_step(layer.after):
             request = dataclasses.replace(request, plain=self.rule.dtype)
         with _describe(layer.after, "grad_output"):
             gradient, self.step_gradients[index] = self._through_steps(index, mode.scales(state), request)
@@ -240,7 +247,12 @@ class _WayBack:
         if matmul_output.is_output_step(steps):
             assert self.flow is not None and not isinstance(self.flow, PendingMatmul)
             gradient, of_step = matmul_output.backward(steps[0], output, self.flow, scales, request, seed)
+            if index in self.adapters:
+                self.adapters[index].take(gradient.plain)
             return gradient, (of_step,)
+        if index in self.adapters:
+            following = self.adapters.get(index + 1)
+            return self.adapters[index].cast(steps, output, evaluate(self._matrix), scales, request, seed, following)
         # The kernel that takes an activation's gradient also makes the next product's postponed input.
         recast = None if recompute.is_norm(steps) else self.postponed.pop(index + 1, None)
         gradient, of_steps, next_input = matmul_activation.backward(
@@ -270,7 +282,6 @@ class _WayBack:
 
     def dgrad(self, index: int) -> None:
         """Make `flow` the gradient of a product's input."""
-        addend = self._through_adapter(index)
         if not self.needs[index].dgrad:
             self.flow = None
             return
@@ -284,26 +295,9 @@ class _WayBack:
                 recast = recompute.recast(mode, self.states[index], "weight")
                 gradient, weight = recompute.after(Operand(gradient.rowwise), recast, (), unquantized)
         dtype = self.rule.dtype if index or self.saved.first else self.rule.input_dtype
-        self.flow = mode.multiply("dgrad", gradient, weight, dtype, addend=addend)
-        if addend is not None:
-            self.flow = evaluate(self.flow)
-
-    def _through_adapter(self, index: int) -> jax.Array | None:
-        """Work out the gradients of a product's adapter, and return its term in the gradient of the input."""
-        saved = self.saved.products[index]
-        adapter = saved.layer.adapter
-        if adapter is None:
-            return None
-        dy = self.output_gradients[index].plain
-        if dy is None:  # no step follows the product
-            dy = evaluate(self._matrix)
-        of_hidden, term = adapter.backward(dy)
-        assert saved.before is not None and saved.hidden is not None
-        # The input is made again. Without the barrier XLA would keep the forward pass's instead.
-        before, of_hidden = jax.lax.optimization_barrier((saved.before, of_hidden))
-        x = run_in_float32(self.saved.steps_before(index), before).astype(self.rule.dtype)
-        self.adapter_gradients[index] = adapter.gradients(x, saved.hidden, of_hidden, dy)
-        return term
+        self.flow = mode.multiply("dgrad", gradient, weight, dtype)
+        if index in self.adapters:
+            self.flow = evaluate(self.adapters[index].added_to(self.flow))
 
     def run_last_dgrad(self) -> None:
         """No kernel fuses with the dgrad of the first product, so it need not be held back."""
@@ -316,7 +310,12 @@ class _WayBack:
         column_sum = self.output_gradients[index].column_sum
         of_bias = None if bias is None or column_sum is None else column_sum.astype(bias.dtype)
         of_weight = self._wgrad(index) if self.needs[index].wgrad else None
-        return ProductArrays(of_weight, of_bias, None, self.step_gradients[index], self.adapter_gradients.get(index))
+        of_adapter = None
+        if index in self.adapters:
+            of_adapter = self.adapters[index].gradients(
+                self.saved.steps_before(index), self.saved.products[index].before
+            )
+        return ProductArrays(of_weight, of_bias, None, self.step_gradients[index], of_adapter)
 
     def _wgrad(self, index: int) -> jax.Array | SideBySide:
         x = self.inputs[index]

@@ -1,4 +1,4 @@
-"""The scopes that set how products run: `autocast`, `keep_casts` and `independent_rows`."""
+"""The scopes that set how products run: `autocast`, `keep_casts`, `independent_rows` and `decoding`."""
 
 import contextlib
 import dataclasses
@@ -25,6 +25,7 @@ class Scope:
 _scope = jax.make_user_context(Scope())  # part of jit's cache key, unlike a ContextVar
 _keeps_casts = jax.make_user_context(False)
 _rows_are_independent = jax.make_user_context(False)
+_is_decoding = jax.make_user_context(False)
 _numbered: list[Scope] = []  # a label holds only text, so it names a scope by its place here
 
 
@@ -113,3 +114,12 @@ def independent_rows() -> ScopeSetting:
 
 def rows_are_independent() -> bool:
     return _rows_are_independent.value
+
+
+def decoding() -> ScopeSetting:
+    """Inside, nothing is differentiated and no cache overflows, so the kernels for a step of generation may run."""
+    return ScopeSetting(_is_decoding, True)
+
+
+def is_decoding() -> bool:
+    return _is_decoding.value

@@ -40,7 +40,7 @@ def quantize_blocks(source: Prologue, request: Request, source_dtype: DTypeLike)
     shapes = {"rowwise": (source.rows, width), "columnwise": (width, source.rows)}
     tensors = {}
     if request.format.is_per_row:
-        scales = _row_scales(source, request, source_dtype)
+        scales = row_scales(source, request, source_dtype)
         outs = run(source, request, scales={form: scale[None] for form, scale in scales.items()}, measure=measure)
         for form in request.forms:
             rows, columns = shapes[form]
@@ -61,7 +61,7 @@ def quantize_blocks(source: Prologue, request: Request, source_dtype: DTypeLike)
     )
 
 
-def _row_scales(source: Prologue, request: Request, source_dtype: DTypeLike) -> Arrays:
+def row_scales(source: Prologue, request: Request, source_dtype: DTypeLike) -> Arrays:
     seen = run(source, Request(), measure=request.forms)
     scales: Arrays = {}
     for form in request.forms:

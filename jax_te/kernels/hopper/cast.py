@@ -9,7 +9,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from jax_te.kernels.dropout import Dropout
-from jax_te.kernels.hopper import activation, mosaic, norm, softmax, tma
+from jax_te.kernels.hopper import activation, mosaic, norm, row_cast, softmax, tma
 from jax_te.kernels.hopper.block_cast import quantize_blocks
 from jax_te.kernels.hopper.epilogue import CastEpilogue, as_operand, tma_store
 from jax_te.kernels.hopper.mosaic import Arrays, Refs
@@ -24,7 +24,9 @@ _TILE = (64, 64)
 
 @functools.partial(jax.jit, static_argnames="request")
 def forward(steps: Steps, x: jax.Array, scales: jax.Array | None, request: Request) -> Operand:
-    return _quantize(_prologue(steps, x), scales, request, jnp.float32 if steps else x.dtype)
+    if row_cast.is_quickest(steps, x, request):
+        return row_cast.quantize(steps, x, request)
+    return _quantize(prologue(steps, x), scales, request, jnp.float32 if steps else x.dtype)
 
 
 @functools.partial(jax.jit, static_argnames="request")
@@ -34,19 +36,24 @@ def backward(
     """The gradient of an activation's input, or else `dy` itself. An activation has no parameters to return."""
     if not steps:
         return forward((), dy, scales, request), steps
+    return _quantize(gradient_prologue(steps, x, dy), scales, request, jnp.float32), steps
+
+
+def gradient_prologue(steps: Steps, x: jax.Array | None, dy: jax.Array) -> Prologue:
+    if not steps:
+        return Prologue.of(dy)
     step = steps[0].step
     assert isinstance(step, Activation) and x is not None
-    source = Prologue(functools.partial(activation.gradient, step), dy.shape[1], (dy, x), parts=step.parts)
-    return _quantize(source, scales, request, jnp.float32), steps
+    return Prologue(functools.partial(activation.gradient, step), dy.shape[1], (dy, x), parts=step.parts)
 
 
 def scale_of_output(steps: Steps, x: jax.Array, scales: jax.Array, request: Request) -> jax.Array:
     """`[1]`: the request's delayed scale or, if that is unset, the one for the output of the steps."""
-    amaxes = measure_if_unset(functools.partial(_run, _prologue(steps, x)), scales, request)
+    amaxes = measure_if_unset(functools.partial(run, prologue(steps, x)), scales, request)
     return set_or_measured(scales, amaxes, request)
 
 
-def _prologue(steps: Steps, x: jax.Array) -> Prologue:
+def prologue(steps: Steps, x: jax.Array) -> Prologue:
     if not steps:
         return Prologue.of(x)
     (op,) = steps
@@ -74,10 +81,10 @@ def _normalize(step: Norm, x: jax.Array, *vectors: jax.Array) -> list[jax.Array]
 def _quantize(source: Prologue, scales: jax.Array | None, request: Request, source_dtype: DTypeLike) -> Operand:
     if request.quantizes and not request.format.is_per_tensor:
         return quantize_blocks(source, request, source_dtype)
-    return as_operand(with_a_scale(functools.partial(_run, source), scales, request))
+    return as_operand(with_a_scale(functools.partial(run, source), scales, request))
 
 
-def _run(source: Prologue, scale_inputs: Arrays, request: Request) -> Arrays:
+def run(source: Prologue, scale_inputs: Arrays, request: Request) -> Arrays:
     """One pass over all tiles, under one scale."""
     width = source.width
     down = pl.cdiv(source.rows, _TILE[0])

@@ -13,14 +13,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_te.backend.ptx import Ref
 from jax_te.kernels.heads import Heads
-from jax_te.kernels.hopper import mosaic, tma
+from jax_te.kernels.hopper import low_rank_term, mosaic, tma
 from jax_te.kernels.hopper.epilogue import CastEpilogue, as_operand, largest, tma_store
 from jax_te.kernels.hopper.head_arithmetic import CHUNK, NORM_PARAMS, Chunks, Head, head_inputs
 from jax_te.kernels.hopper.main_loop import Epilogue, fp8_product
 from jax_te.kernels.hopper.mosaic import Arrays, Refs
 from jax_te.kernels.hopper.scale_tables import ScaledProduct, kind_of_loop
 from jax_te.kernels.hopper.tensor_scale import over_tiles, with_a_scale
-from jax_te.kernels.hopper.tiling import CONSUMERS, WGMMA_M, Tile, choose_tiling
+from jax_te.kernels.hopper.tiling import CONSUMERS, WGMMA_M, Tile, Tiling, choose_tiling
 from jax_te.kernels.pending import PendingMatmul
 from jax_te.kernels.steps import BoundStep
 from jax_te.quantization.operand import Operand, Request
@@ -36,7 +36,12 @@ def forward(op: BoundStep, product: PendingMatmul) -> tuple[jax.Array | None, tu
     rows, columns = product.shape
     dtype = product.dtype
     loop = kind_of_loop(product.a, product.b, product.split)
-    tiling = choose_tiling(rows, columns, product.depth, loop, lambda tiling: tiling.columns % step.channels == 0)
+    low_rank = product.low_rank
+
+    def allows(tiling: Tiling) -> bool:
+        return tiling.columns % step.channels == 0 and low_rank_term.fits(low_rank, tiling)
+
+    tiling = choose_tiling(rows, columns, product.depth, loop, allows)
     scaled = ScaledProduct(product.a, product.b, product.bias, tiling)
     own_inputs = head_inputs(op, tiling.span[0])
     buffers = 1 if scaled.block_scales else 2  # for each warpgroup; block scales need some of the room
@@ -45,7 +50,10 @@ def forward(op: BoundStep, product: PendingMatmul) -> tuple[jax.Array | None, tu
         widths["y"] = step.width
 
     def write_tile(tile: Tile, ins: Refs, outs: Refs, smem: Refs) -> None:
-        chunk_at = scaled.chunks(tile.accumulate(), tile, ins, CHUNK[1])
+        def accumulate() -> low_rank_term.Chunks:
+            return scaled.chunks(tile.accumulate(), tile, ins, CHUNK[1])
+
+        chunk_at = low_rank_term.added(accumulate, tiling, tile, ins, smem, smem["out"]) if low_rank else accumulate()
         numbers = itertools.count()
 
         def store(chunk: jax.Array, targets: list[tuple[Ref, jax.Array]]) -> None:
@@ -74,11 +82,16 @@ def forward(op: BoundStep, product: PendingMatmul) -> tuple[jax.Array | None, tu
             for chunk, offset in zip(y, head.offsets, strict=True):
                 store(chunk, [(outs[name].at[head.window(n, offset)], head.is_in[n]) for n, name in enumerate(_NAMES)])
 
+    inputs = scaled.inputs | own_inputs
+    scratch = {"out": tma.buffer_for(product.shape, (CONSUMERS, buffers, *CHUNK), dtype)}
+    if low_rank:
+        inputs |= low_rank_term.inputs(low_rank, tiling)
+        scratch |= low_rank_term.scratch(tiling)
     epilogue = Epilogue(
         write_tile,
-        inputs=scaled.inputs | own_inputs,
+        inputs=inputs,
         outputs={name: jax.ShapeDtypeStruct((rows, width), dtype) for name, width in widths.items()},
-        scratch={"out": tma.buffer_for(product.shape, (CONSUMERS, buffers, *CHUNK), dtype)},
+        scratch=scratch,
         scratch_bytes=CONSUMERS * buffers * CHUNK[0] * CHUNK[1] * dtype.itemsize,
     )
     outs = fp8_product(

@@ -3,6 +3,8 @@
 This module does not load Pallas, so layers can plan with it on any machine.
 """
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 
@@ -24,6 +26,9 @@ SOFTMAX_CLUSTER = 8  # the blocks that share a row of them
 _MOST_SOFTMAX_PIECES = 40  # of one block, which loads them all at once
 _MOST_SOFTMAX_ROWS = 65535  # a limit of the grid
 _SMALLEST_IN_PLACE = 1 << 24  # values; that is four tiles for each multiprocessor
+FEW_ROWS = 256  # beyond these, a product's time is no longer that of reading its weight
+WIDEST_ROW = 16384  # that one warpgroup's registers hold
+_LONGEST_CACHE = 128  # slots for each block of the kernel; few blocks would be slow over a long cache
 _NO_FOUR_BITS = "Hopper has no unit for NVFP4, so this is exact emulation"
 
 
@@ -172,7 +177,80 @@ def matmul_heads(heads: BoundStep, product: PendingMatmul) -> str | None:
     assert isinstance(heads.step, Heads)
     if heads.step.channels > 128 and (product.split or product.a.block):
         return "the registers hold no second accumulator for heads this wide"
-    return matmul(product.a, product.b) or _heads(heads, product.dtype)
+    if product.low_rank is not None and heads.step.channels > 128:
+        return "an adapter's term takes tiles that are narrower than these heads"
+    of_product = matmul(product.a, product.b) if product.low_rank is None else matmul_low_rank(product)
+    return of_product or _heads(heads, product.dtype)
+
+
+def matmul_low_rank(product: PendingMatmul) -> str | None:
+    assert product.low_rank is not None
+    if product.a.varies_with_depth or product.b.varies_with_depth or product.shape[-1] % 8:
+        return "an adapter's term takes no scales along the contraction, and N in multiples of 8"
+    return _thin(product.low_rank.hidden) or matmul(product.a, product.b)
+
+
+def _thin(*factors: jax.Array | None) -> str | None:
+    if any(factor is not None and (factor.dtype.itemsize != 2 or factor.shape[1] > _TILE) for factor in factors):
+        return f"the kernels for adapters take 16 bits, and ranks that add up to at most {_TILE}"
+    return None
+
+
+def cast_low_rank(
+    steps: Steps, x: jax.Array, scales: jax.Array | None, factors: Sequence[jax.Array | None], request: Request
+) -> str | None:
+    return _thin(*factors) or _patches(steps, (Norm, Activation), x, request)
+
+
+def cast_low_rank_gradient(
+    steps: Steps,
+    x: jax.Array | None,
+    dy: jax.Array,
+    scales: jax.Array | None,
+    factors: Sequence[jax.Array | None],
+    request: Request,
+) -> str | None:
+    return _thin(*factors) or _patches(steps, (Activation,), dy if x is None else x, request)
+
+
+def _patches(steps: Steps, kinds: tuple[type[Step], ...], x: jax.Array, request: Request) -> str | None:
+    has_one_scale = request.quantizes and request.format.is_per_tensor
+    has_row_scales = request.rowwise and request.format.is_per_row and not (request.columnwise or request.amax)
+    if not (has_one_scale or has_row_scales or request == Request()) or request.plain is not None or request.column_sum:
+        return "the cast for an adapter takes one scale for a tensor or for each row, and writes only FP8"
+    if x.ndim > 2 or x.dtype.itemsize != 2 or not x.size or x.shape[1] % (2 * _TILE):
+        return f"the cast for an adapter takes a 16-bit matrix whose width is a multiple of {2 * _TILE}"
+    return steps_of_a_cast(steps, kinds)
+
+
+def matmul_few_rows(
+    steps: Steps,
+    x: jax.Array,
+    weight: QuantizedTensor | jax.Array,
+    *others: object,
+    request: Request,
+    **options: object,
+) -> str | None:
+    width, depth = weight.shape if isinstance(weight, QuantizedTensor) else weight.shape[::-1]
+    if depth % 128 or depth > WIDEST_ROW or width % _TILE or width == _TILE:
+        return f"the kernel for few rows takes K in multiples of 128 up to {WIDEST_ROW}, and N in multiples of {_TILE}"
+    if isinstance(weight, QuantizedTensor):
+        has_plain_scales = weight.block is None or weight.scale_inv.shape == (width, 1)
+        is_alike = request.format.scale_type is ScaleType.FLOAT32 and request.format.dtype == weight.data.dtype
+        if not (has_plain_scales and is_alike):
+            return "the kernel for few rows takes one FP8 type, with a float32 scale for each row"
+    return steps_of_a_cast(steps, (Norm, Activation))
+
+
+def attention_cached(
+    q: jax.Array, k: jax.Array, v: jax.Array, keys: jax.Array, *others: object, **options: object
+) -> str | None:
+    batch, room, groups, channels = keys.shape
+    if q.dtype.itemsize != 2 or channels not in _HEAD_SIZES or v.shape != k.shape or q.shape[1] > _TILE * groups:
+        return f"the kernel for a cache takes 16 bits, heads of {_HEAD_SIZES}, and at most {_TILE} queries for a key"
+    if batch * groups < 64 and room > _LONGEST_CACHE * max(batch * groups, 32):
+        return "so few heads would leave most multiprocessors idle over a cache this long"
+    return None
 
 
 def cast_heads_gradient(

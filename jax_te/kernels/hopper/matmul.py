@@ -9,13 +9,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_te.backend.ptx import Ref
 from jax_te.kernels.dropout import Dropout
-from jax_te.kernels.hopper import mosaic, tma
+from jax_te.kernels.hopper import low_rank_term, mosaic, tma
 from jax_te.kernels.hopper.main_loop import Epilogue, fp8_product
 from jax_te.kernels.hopper.mosaic import Refs
 from jax_te.kernels.hopper.prologue import dropped
 from jax_te.kernels.hopper.scale_tables import ScaledProduct, kind_of_loop
 from jax_te.kernels.hopper.tiling import CONSUMERS, WGMMA_M, Tile, Tiling, choose_tiling
-from jax_te.kernels.pending import PendingMatmul
+from jax_te.kernels.pending import LowRankTerm, PendingMatmul
 from jax_te.kernels.steps import BoundStep
 from jax_te.quantization.blocks import padded
 from jax_te.quantization.tensor import QuantizedTensor
@@ -28,6 +28,11 @@ def with_dropout(dropout: BoundStep, product: PendingMatmul) -> jax.Array:
     return matmul(*operands, dtype=product.dtype, split=product.split, dropout=dropout)
 
 
+def with_low_rank(product: PendingMatmul) -> jax.Array:
+    operands = product.a, product.b, product.bias, product.addend
+    return matmul(*operands, dtype=product.dtype, split=product.split, low_rank=product.low_rank)
+
+
 @functools.partial(jax.jit, static_argnames=("dtype", "split", "tiling"))
 def matmul(
     a: QuantizedTensor,
@@ -38,11 +43,13 @@ def matmul(
     dtype: jnp.dtype,
     split: bool,
     dropout: BoundStep | None = None,
+    low_rank: LowRankTerm | None = None,
     tiling: Tiling | None = None,
 ) -> jax.Array:
     rows, depth = a.shape
     columns = b.shape[0]
-    tiling = tiling or choose_tiling(rows, columns, depth, kind_of_loop(a, b, split))
+    loop = kind_of_loop(a, b, split)
+    tiling = tiling or choose_tiling(rows, columns, depth, loop, lambda tiling: low_rank_term.fits(low_rank, tiling))
     product = ScaledProduct(a, b, bias, tiling)
     output = jax.ShapeDtypeStruct((len(product.a), len(product.b)), dtype)
     row_bytes = 64 if product.block_scales else 128  # block scales need some of the room
@@ -52,6 +59,9 @@ def matmul(
     scratch = {"y": tma.buffer_for(output.shape, (CONSUMERS, _BUFFERS, *chunk), dtype)}
     if dropout is not None:
         inputs["seeds"] = padded(dropout.params[0], tiling.span[0])
+    if low_rank is not None:
+        inputs |= low_rank_term.inputs(low_rank, tiling)
+        scratch |= low_rank_term.scratch(tiling)
     if addend is not None:
         inputs["addend"] = padded(addend.astype(dtype), 8)
         scratch["added"] = plgpu.Barrier(num_barriers=CONSUMERS * _BUFFERS)
@@ -69,14 +79,24 @@ def matmul(
         def fetch_addend(index: int) -> None:
             plgpu.copy_gmem_to_smem(ins["addend"].at[windows[index]], for_copies(index), arrival(index))
 
+        def accumulate() -> low_rank_term.Chunks:
+            return product.chunks(tile.accumulate(), tile, ins, chunk[1])
+
+        first_chunks = range(0 if addend is None else min(_BUFFERS, len(corners)))
+        early = first_chunks if low_rank is None else ()  # an adapter's factor needs the buffers first
         if addend is not None:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             for index, window in enumerate(windows):
-                if index < _BUFFERS:
+                if index in early:
                     fetch_addend(index)
                 else:
                     plgpu.async_prefetch(ins["addend"].at[window])
-        chunk_at = product.chunks(tile.accumulate(), tile, ins, chunk[1])
+        if low_rank is None:
+            chunk_at = accumulate()
+        else:
+            chunk_at = low_rank_term.added(accumulate, tiling, tile, ins, smem, smem["y"])
+            for index in first_chunks:
+                fetch_addend(index)
         for index, (row, column) in enumerate(corners):
             buffer = tma.for_threads(smem["y"]).at[tile.warpgroup, index % _BUFFERS]
             y = chunk_at(row, column)
@@ -97,6 +117,7 @@ def matmul(
                 fetch_addend(index + _BUFFERS)
 
     scratch_bytes = CONSUMERS * _BUFFERS * WGMMA_M * row_bytes
-    epilogue = Epilogue(write_tile, inputs, {"y": output}, scratch, scratch_bytes, is_light=product.is_per_tensor)
+    is_light = product.is_per_tensor and low_rank is None
+    epilogue = Epilogue(write_tile, inputs, {"y": output}, scratch, scratch_bytes, is_light=is_light)
     outs = fp8_product(product.a, product.b, epilogue, split=split, tiling=tiling, block_scales=product.block_scales)
     return outs["y"][:rows, :columns]

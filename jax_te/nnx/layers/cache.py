@@ -7,9 +7,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jax_te.attention.cache import EMPTY
-from jax_te.attention.masks import zeros_unless
+from jax_te.attention.cache import EMPTY, hidden_keys
+from jax_te.attention.masks import Mask, zeros_unless
+from jax_te.attention.scores import Scoring
 from jax_te.attention.tokens import Tokens
+from jax_te.backend.labels import label
+from jax_te.kernels.cached_attention import CACHED_ATTENTION, Slots
 from jax_te.nnx.arguments import check_sizes
 
 
@@ -59,17 +62,46 @@ def append(cache: KeyValueCache, k: jax.Array, v: jax.Array, tokens: Tokens) -> 
     _check_fit(cache, k, v)
     start = cache.length[...]
     end = start + k.shape[1]
-    positions = jnp.where(tokens.real, tokens.position, EMPTY)
     k = zeros_unless(tokens.real, k)  # a weight of 0 hides no NaN
     v = zeros_unless(tokens.real, v)
     # What could not raise under `jit` shows as NaN.
     v = jnp.where(end > cache.keys.shape[1], jnp.nan, v)
     if tokens.is_invalid is not None:
         v = jnp.where(tokens.is_invalid[:, None, None, None], jnp.nan, v)
-    for variable, new in ((cache.keys, k), (cache.values, v), (cache.positions, positions)):
+    for variable, new in ((cache.keys, k), (cache.values, v)):
         variable.set_value(jax.lax.dynamic_update_slice_in_dim(variable[...], new, start, axis=1))
-    cache.length.set_value(end)
+    return _add_positions(cache, tokens)
+
+
+def _add_positions(cache: KeyValueCache, tokens: Tokens) -> jax.Array:
+    start = cache.length[...]
+    positions = jnp.where(tokens.real, tokens.position, EMPTY)
+    cache.positions.set_value(jax.lax.dynamic_update_slice_in_dim(cache.positions[...], positions, start, axis=1))
+    cache.length.set_value(start + positions.shape[1])
     return positions
+
+
+def attend_and_append(
+    cache: KeyValueCache, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scoring: Scoring
+) -> jax.Array | None:
+    """Attention of one token in each row and its `append`, in one kernel. None, and no change, if there is no kernel.
+
+    It is for `generate`, whose padding is a row that has stopped. That row's output means nothing.
+    """
+    _check_fit(cache, k, v)
+    assert mask.keys is not None
+    visible = ~hidden_keys(mask.keys.position, cache.positions[...], mask.band)[:, 0, 0]
+    slots = Slots(visible, cache.length[...])
+    operands = q[:, 0], k[:, 0], v[:, 0], cache.keys[...], cache.values[...], slots, scoring.softmax_offset
+    options = {"scale": scoring.scale, "softcap": scoring.softcap}
+    if CACHED_ATTENTION.obstacle(*operands, **options):
+        return None
+    with label(kind="attention", path="Mosaic GPU", reason="fused kernel"):
+        out, keys, values = CACHED_ATTENTION(*operands, **options)
+    cache.keys.set_value(keys)
+    cache.values.set_value(values)
+    _add_positions(cache, mask.keys)
+    return out[:, None]
 
 
 def _check_fit(cache: KeyValueCache, k: jax.Array, v: jax.Array) -> None:

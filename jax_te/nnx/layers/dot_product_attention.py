@@ -16,8 +16,9 @@ from jax_te.attention.scores import Scoring
 from jax_te.backend.tabulation import untabulated
 from jax_te.functional.dropout import check_rate
 from jax_te.nnx.arguments import check_choice, check_sizes, refuse
-from jax_te.nnx.layers.cache import KeyValueCache, append
+from jax_te.nnx.layers.cache import KeyValueCache, append, attend_and_append
 from jax_te.nnx.ops.dropout import Dropout
+from jax_te.scaling.scope import is_decoding
 
 
 class DotProductAttention(nnx.Module):
@@ -177,6 +178,13 @@ class DotProductAttention(nnx.Module):
             segment_ids=segment_ids,
         )
         mask = self.mask_for(shape, arguments, qkv_format, cache)
+        scoring = Scoring(
+            self.softmax_scale, self.softcap if softcap is None else softcap, softmax_offset=self._sinks()
+        )
+        if cache is not None and is_decoding() and shape.q_len == 1:
+            out = attend_and_append(cache, q, k, v, mask, scoring)
+            if out is not None:
+                return self._with_joined_heads(out, qkv_format)
         if cache is not None:
             if core_attention_bias_type == "alibi":
                 raise ValueError("A cache is for attention without ALiBi.")
@@ -186,15 +194,15 @@ class DotProductAttention(nnx.Module):
             k = zeros_unless(mask.real_keys(), k)
             v = zeros_unless(mask.real_keys(), v)
 
-        scoring = Scoring(
-            self.softmax_scale, self.softcap if softcap is None else softcap, softmax_offset=self._sinks()
-        )
         scoring = scoring.with_bias(
             core_attention_bias_type, core_attention_bias, alibi_slopes, shape._replace(kv_len=mask.kv_len)
         )
         if self.dropout.is_on(deterministic):
             scoring = scoring.with_dropout(self.dropout.p, self.dropout.next_key(q, k, v))
         out = attend(q, k, v, mask, scoring, recompute=checkpoint_core_attention, was_sbhd=qkv_format == "sbhd")
+        return self._with_joined_heads(out, qkv_format)
+
+    def _with_joined_heads(self, out: jax.Array, qkv_format: str) -> jax.Array:
         return from_batch_first(out.reshape(*out.shape[:2], self.num_attention_heads * self.v_channels), qkv_format)
 
     @untabulated

@@ -7,6 +7,7 @@ import warnings
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jax_te.backend import devices
@@ -51,6 +52,16 @@ def for_decoding(model: Decoder, caches: list[KeyValueCache]) -> tuple[Decoder, 
             model.stacks[index] = _with_cast_weights(model.stacks[index])
     _cast_head(model)
     return model, caches
+
+
+def with_shared_positions(caches: list[KeyValueCache]) -> list[KeyValueCache]:
+    """All layers hold the same tokens. Told so, XLA works out their positions, angles and masks once for all."""
+    first = caches[0]
+    caches = own_copy(caches)
+    for cache in caches:
+        cache.positions.set_value(jnp.broadcast_to(first.positions[:1], cache.positions.shape))
+        cache.length.set_value(jnp.broadcast_to(first.length[:1], cache.length.shape))
+    return caches
 
 
 def _missing_bytes(model: Decoder, caches: list[KeyValueCache]) -> int:

@@ -12,10 +12,10 @@ from jax_te.functional.sampling import Sampling
 from jax_te.nnx.layers.cache import KeyValueCache
 from jax_te.nnx.models.config import cached_heads, stacked_layers
 from jax_te.nnx.models.decoder import Decoder
-from jax_te.nnx.models.decoding import for_decoding
+from jax_te.nnx.models.decoding import for_decoding, with_shared_positions
 from jax_te.nnx.models.long_rope import Text, run_latest
 from jax_te.nnx.models.stacks import own_copy
-from jax_te.scaling.scope import independent_rows
+from jax_te.scaling.scope import decoding, independent_rows
 
 NO_TOKEN = -1  # stands for a choice among logits that are NaN
 
@@ -61,8 +61,9 @@ def generate(
     """The prompts, each with `count` more tokens. The loop ends early once every row has stopped."""
     batch, length = prompts.shape
     stop_tokens, pad_token = ending
-    last_layer = model.run_layers(prompts, real.astype(jnp.int32), _empty_caches(model, batch, length + count))
-    model, caches = for_decoding(model, last_layer.caches)
+    model, temperature = jax.lax.stop_gradient((model, temperature))
+    model, caches = for_decoding(model, _empty_caches(model, batch, length + count))
+    last_layer = own_copy(model).run_layers(prompts, real.astype(jnp.int32), caches)
 
     def choose(x: jax.Array, progress: _Progress) -> _Progress:
         """Adds each row's next token, given the last layer's output for its latest one."""
@@ -81,14 +82,18 @@ def generate(
             has_stopped=progress.has_stopped | jnp.isin(tokens, jnp.array(stop_tokens, jnp.int32)),
         )
 
+    @decoding()
     def step(progress: _Progress) -> _Progress:
         latest = progress.new[:, progress.done - 1, None]
         segment_ids = jnp.where(progress.has_stopped, 0, 1)[:, None]  # a row that has stopped is padding
-        last_layer = run_latest(model, latest, segment_ids, progress.caches, Text(prompts, real, progress.new))
+        caches = with_shared_positions(progress.caches)
+        last_layer = run_latest(model, latest, segment_ids, caches, Text(prompts, real, progress.new))
         return choose(last_layer.x[:, 0], progress._replace(caches=last_layer.caches))
 
     def goes_on(progress: _Progress) -> jax.Array:
-        return (progress.done < count) & ~progress.has_stopped.all()
+        """Where nothing stops early, XLA can count the turns, and the host need not wait for each one's answer."""
+        has_room = progress.done < count
+        return has_room & ~progress.has_stopped.all() if stop_tokens else has_room
 
     last_real = length - 1 - real[:, ::-1].argmax(axis=1)
     x = last_layer.x[jnp.arange(batch), last_real]
@@ -98,7 +103,7 @@ def generate(
         new=jnp.full((batch, count), pad_token, jnp.int32),
         log_probs=jnp.zeros((batch, count), jnp.float32),
         has_stopped=jnp.zeros(batch, bool),
-        caches=caches,
+        caches=last_layer.caches,
     )
     end = jax.lax.while_loop(goes_on, step, choose(x, start))
     tokens = replicated(jnp.concatenate([prompts, end.new], axis=1))  # so that every process can read it

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jax_te as te
 import jax_te.nnx as tenn
@@ -63,6 +64,49 @@ def test_the_form_for_a_gpu_has_no_stacks_and_generates_the_same(name, monkeypat
     tokens, log_probs = model.generate(TOKENS[:, :3], 4, return_log_probs=True)
     assert set(depths) == {1}
     assert_close(log_probs[:, 3:], np.asarray(model.log_probs(tokens))[:, 3:], 1e-5)
+
+
+# The kernels cover these sizes. They are traced for this target, and their references run in their place.
+COVERED = dict(param_dtype=jnp.bfloat16, hidden_size=128, ffn_hidden_size=128, num_gqa_groups=1, num_layers=1)
+MAYBE_HOPPER = devices.Target(devices.HOPPER, 132, is_certain=False)
+AS_WRITTEN = {"xla_allow_excess_precision": False}  # a rounding that XLA leaves out would move some FP8 values
+
+
+def covered(recipe=None, **settings):
+    """At this width, the weights of `tiny` would make each softmax turn on a rounding."""
+    model = tiny(recipe, **COVERED, **settings)
+    nnx.update(
+        model, jax.tree.map(lambda array: array / 4 if array.size > 1024 else array, nnx.state(model, nnx.Param))
+    )
+    return model
+
+
+def adapted():
+    tenn.freeze_weights(model := covered(te.DelayedScaling(), qk_norm=True))
+    tenn.add_lora(model, 2, rngs=nnx.Rngs(0))
+    nnx.update(model, jax.tree.map(lambda factor: factor + 0.05, nnx.state(model, nnx.LoRAParam)))
+    return model
+
+
+def with_all_options():
+    return covered(sliding_window=3, attention_sinks=True, attention_softcap=2.0, qkv_bias=True, mlp_bias=True)
+
+
+@exhaustive
+@pytest.mark.parametrize("make", [adapted, with_all_options])
+def test_a_step_takes_the_kernels_for_few_rows_and_agrees_with_log_probs(make):
+    model, real = make(), np.array([[1, 1, 1, 1], [0, 1, 0, 1]])
+
+    def generate(model):
+        return model.generate(TOKENS[:, :4], 5, prompt_mask=real, return_log_probs=True)
+
+    with devices.compiling_for(MAYBE_HOPPER):
+        traced = jax.jit(generate).trace(model)
+    assert "few_rows_product" in str(traced.jaxpr) and "cached_attention" in str(traced.jaxpr)
+    tokens, drawn_with = traced.lower().compile(AS_WRITTEN)(model)
+    ids = np.pad(real, ((0, 0), (0, 5)), constant_values=1)
+    expected = jax.jit(lambda model: model.log_probs(tokens, segment_ids=ids), compiler_options=AS_WRITTEN)(model)
+    assert_close(drawn_with[:, 4:], np.asarray(expected)[:, 4:], 2e-2)
 
 
 def test_a_device_without_room_for_the_copy_goes_without(monkeypatch):

@@ -1,0 +1,295 @@
+"""The Hopper cast that also multiplies each tile by an adapter's thin factors.
+
+One product sums along the rows and the other down the columns. So a block takes a patch of tiles, a few high and many
+wide, and goes down one column of it after another. It writes its sums for XLA to add up, in a fixed order.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jax_te.backend import devices, ptx
+from jax_te.backend.ptx import Ref
+from jax_te.kernels.hopper import activation, block_cast, cast, mosaic, tma
+from jax_te.kernels.hopper.epilogue import CastEpilogue, as_operand, largest, tma_store
+from jax_te.kernels.hopper.mosaic import Allocation, Arrays, Refs, Shapes
+from jax_te.kernels.hopper.prologue import Prologue
+from jax_te.kernels.hopper.tensor_scale import with_a_scale
+from jax_te.kernels.low_rank import Thin
+from jax_te.kernels.steps import Activation, Steps
+from jax_te.quantization import floats
+from jax_te.quantization.blocks import padded
+from jax_te.quantization.operand import Operand, Request
+from jax_te.quantization.tensor import QuantizedTensor
+
+_SIDE = 64
+_TILE = (_SIDE, _SIDE)
+_TILE_BYTES = _SIDE * _SIDE * 2
+_SHARED_BYTES = 222 << 10  # of a multiprocessor, for its blocks' buffers
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The blocks that share a multiprocessor, and the most tiles in a column of a patch."""
+
+    resident: int = 2
+    height: int = 4
+
+
+@functools.partial(jax.jit, static_argnames=("request", "plan"))
+def forward(
+    steps: Steps, x: jax.Array, scales: jax.Array | None, factors: Thin, request: Request, plan: Plan | None = None
+) -> tuple[Operand, Thin]:
+    return _quantize(cast.prologue(steps, x), steps, scales, factors, request, plan or Plan())
+
+
+@functools.partial(jax.jit, static_argnames=("request", "plan"))
+def backward(
+    steps: Steps,
+    x: jax.Array | None,
+    dy: jax.Array,
+    scales: jax.Array | None,
+    factors: Thin,
+    request: Request,
+    plan: Plan | None = None,
+) -> tuple[Operand, Steps, Thin]:
+    operand, products = _quantize(cast.gradient_prologue(steps, x, dy), steps, scales, factors, request, plan or Plan())
+    return operand, steps, products
+
+
+def _quantize(
+    source: Prologue, steps: Steps, scales: jax.Array | None, factors: Thin, request: Request, plan: Plan
+) -> tuple[Operand, Thin]:
+    def run(scale_inputs: Arrays, wanted: Request) -> Arrays:
+        if wanted.quantizes != request.quantizes:  # the pass that only measures
+            return cast.run(source, scale_inputs, wanted)
+        return _Patches(source, steps, factors, wanted, plan).run(scale_inputs)
+
+    if request.quantizes and request.format.is_per_row:
+        row_scales = block_cast.row_scales(source, request, jnp.float32 if steps else source.matrices[0].dtype)[
+            "rowwise"
+        ]
+        outs = run({"row_scales": row_scales}, request)
+        scale_inv = floats.divide(1.0, row_scales)[: source.rows, None]
+        operand = Operand(QuantizedTensor(outs["rowwise"], scale_inv, (1, source.width * source.parts)))
+    else:
+        outs = with_a_scale(run, scales, request)
+        operand = as_operand(outs)
+    sums = {
+        name: outs[name].sum(0)[:, : factor.shape[1]]
+        for name, factor in factors._asdict().items()
+        if factor is not None
+    }
+    if "of_rows" in sums:
+        sums["of_rows"] = sums["of_rows"][: source.rows].astype(factors.dtype)
+    return operand, Thin(**sums)
+
+
+class _Term(NamedTuple):
+    """A product that sums down the columns: its factor, which result of the prologue it takes, and its first column."""
+
+    factor: str
+    result: int
+    start: int
+
+
+class _Carried(NamedTuple):
+    """The sums of each row of tiles, with the next one's first; those of this column's terms; each thread's amax."""
+
+    of_rows: list[jax.Array]
+    of_columns: list[jax.Array]
+    amax: jax.Array | None
+
+
+class _Patches:
+    """The sizes of one kernel, and its body. The `source` runs the `steps`, or takes their gradient."""
+
+    def __init__(self, source: Prologue, steps: Steps, factors: Thin, request: Request, plan: Plan) -> None:
+        self.source = source
+        self.steps = steps
+        self.request = request
+        self.dtype = factors.dtype
+        self.casting = CastEpilogue(request, source.rows, source.width, source.parts, _TILE)
+        # With the rank first, a tile of each factor is as wide as the others.
+        given = {name: factor for name, factor in factors._asdict().items() if factor is not None}
+        self.factors = {name: padded(factor.T, 16, _SIDE) for name, factor in given.items()}
+        self.row_parts = range(source.parts if "of_rows" in given else 0)
+        parts = range(source.parts if "of_columns" in given else 0)
+        self.terms = [_Term("of_columns", part, part * source.width) for part in parts]
+        if "of_output" in given:
+            self.terms.append(_Term("of_output", source.parts, 0))
+        self.results = source.parts + ("of_output" in given)
+
+        down = pl.cdiv(source.rows, _SIDE)
+        self.across = source.width // _SIDE
+        ranks = sum(len(self.factors[term.factor]) for term in self.terms)
+        self.height = min(plan.height if ranks <= 80 else 2, down) if self.terms else 1  # as the registers allow
+        if not self.row_parts:
+            self.height = min(4 * plan.height, down)
+        self.bands = pl.cdiv(down, self.height)
+        self.strips = min(max(plan.resident * devices.multiprocessors() // self.bands, 1), self.across)
+
+        factor_rows = len(self.row_parts) * len(self.factors.get("of_rows", ()))
+        factor_rows += sum(len(factor) for name, factor in self.factors.items() if name != "of_rows")
+        stage_bytes = len(source.pieces) * _TILE_BYTES + factor_rows * _SIDE * 2
+        other_bytes = (self.results + source.parts * len(request.forms) / 2) * _TILE_BYTES
+        self.stages = min(max(int(_SHARED_BYTES // plan.resident - other_bytes) // stage_bytes, 2), 6)
+
+    def run(self, scale_inputs: Arrays) -> Arrays:
+        inputs = self.source.inputs() | self.factors | scale_inputs
+        blocks = self.bands * self.strips
+        arrays = self._outputs(), self._scratch(inputs)
+        # With a barrier around each store, all results of a tile would have to wait in registers.
+        return mosaic.kernel("quantize_low_rank", self._body, *arrays, blocks=blocks, own_barriers=True)(inputs)
+
+    def _outputs(self) -> Shapes:
+        width = self.source.width
+        sizes = {
+            "of_rows": (self.strips, self.bands * self.height * _SIDE),
+            "of_columns": (self.bands, width * self.source.parts),
+            "of_output": (self.bands, width),
+        }
+        outputs = {name: mosaic.floats(*sizes[name], len(factor)) for name, factor in self.factors.items()}
+        if self.request.amax:
+            outputs["amax"] = mosaic.floats(self.bands * self.strips)
+        return outputs | self.casting.outputs()
+
+    def _scratch(self, inputs: Arrays) -> dict[str, Allocation]:
+        def buffer(name: str, *shape: int) -> Allocation:
+            return tma.buffer_for(inputs[name].shape, (self.stages, *shape), inputs[name].dtype)
+
+        counts = dict.fromkeys(self.factors, 1) | ({"of_rows": len(self.row_parts)} if self.row_parts else {})
+        scratch = {name: buffer(name, count, len(self.factors[name]), _SIDE) for name, count in counts.items()}
+        return (
+            scratch
+            | self.casting.scratch(1)
+            | {
+                "loaded": [buffer(name, *_TILE) for name, _ in self.source.pieces],
+                "results": mosaic.shared_tile((self.results, *_TILE), self.dtype),
+                "full": plgpu.Barrier(
+                    num_arrivals=len(self.source.pieces) + sum(counts.values()), num_barriers=self.stages
+                ),
+            }
+        )
+
+    def _body(self, ins: Refs, outs: Refs, smem: Refs) -> None:
+        _Patch(self, ins, outs, smem).run()
+
+
+class _Patch:
+    """In the kernel: one block's patch. Its tiles are numbered in the order in which it takes them."""
+
+    def __init__(self, whole: _Patches, ins: Refs, outs: Refs, smem: Refs) -> None:
+        self.whole = whole
+        self.ins = ins
+        self.outs = outs
+        self.smem = smem
+        self.block = jax.lax.axis_index("block")
+        self.band, self.strip = mosaic.divide(self.block, whole.strips)
+        # Neighbouring blocks take neighbouring columns, so together they read long runs of memory.
+        self.columns, _ = mosaic.divide(whole.across - self.strip + whole.strips - 1, whole.strips)
+        self.tiles = self.columns * whole.height
+
+    def run(self) -> None:
+        whole = self.whole
+        pl.loop(0, jnp.minimum(self.tiles, whole.stages))(self._fetch)
+        scale = None if "row_scales" in self.ins else whole.casting.scale(self.ins)
+        of_rows = [self._zeros("of_rows")] * whole.height if whole.row_parts else []
+        start = _Carried(of_rows, [], ptx.zeros() if whole.request.amax else None)
+        end = jax.lax.fori_loop(0, self.columns, functools.partial(self._one_column, scale), start)
+        for number, total in enumerate(end.of_rows):
+            self.outs["of_rows"][self.strip, pl.ds((self.band * whole.height + number) * _SIDE, _SIDE)] = total
+        if end.amax is not None:
+            self.outs["amax"][self.block] = jnp.max(end.amax)
+        pl.when(self.block == 0)(lambda: whole.casting.write_scale_inv(self.outs, scale))
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    def _zeros(self, factor: str) -> jax.Array:
+        return mosaic.zeros((_SIDE, len(self.whole.factors[factor])))
+
+    def _corner(self, tile: jax.Array) -> tuple[jax.Array, jax.Array]:
+        across, down = mosaic.divide(tile, self.whole.height)
+        return (self.band * self.whole.height + down) * _SIDE, (across * self.whole.strips + self.strip) * _SIDE
+
+    def _within_vectors(self, row: jax.Array) -> jax.Array:
+        """The last band may reach further than the vectors along the rows do."""
+        return jnp.minimum(row, (self.whole.source.rows - 1) // _SIDE * _SIDE)
+
+    def _fetch(self, tile: jax.Array) -> None:
+        whole = self.whole
+        row, column = self._corner(tile)
+        _, stage = mosaic.divide(tile, whole.stages)
+        arrival = self.smem["full"].at[stage]
+        for (name, start), buffer in zip(whole.source.pieces, self.smem["loaded"], strict=True):
+            window = self.ins[name].at[pl.ds(row, _SIDE), pl.ds(start + column, _SIDE)]
+            plgpu.copy_gmem_to_smem(window, tma.for_copies(buffer).at[stage], arrival)
+        for name in whole.factors:
+            starts = [part * whole.source.width + column for part in whole.row_parts] if name == "of_rows" else [row]
+            for number, first in enumerate(starts):
+                buffer = tma.for_copies(self.smem[name]).at[stage, number]
+                plgpu.copy_gmem_to_smem(self.ins[name].at[:, pl.ds(first, _SIDE)], buffer, arrival)
+
+    def _one_column(self, scale: jax.Array | None, index: jax.Array, carried: _Carried) -> _Carried:
+        whole = self.whole
+        first = index * whole.height
+        carried = carried._replace(of_columns=[self._zeros(term.factor) for term in whole.terms])
+        carried = jax.lax.fori_loop(0, whole.height, lambda n, sums: self._one_tile(scale, first + n, sums), carried)
+        _, column = self._corner(first)
+        for term, total in zip(whole.terms, carried.of_columns, strict=True):
+            self.outs[term.factor][self.band, pl.ds(term.start + column, _SIDE)] = total
+        return carried._replace(of_columns=[])
+
+    def _one_tile(self, scale: jax.Array | None, tile: jax.Array, carried: _Carried) -> _Carried:
+        whole = self.whole
+        row, column = self._corner(tile)
+        _, stage = mosaic.divide(tile, whole.stages)
+        if "row_scales" in self.ins:
+            scale = mosaic.load_vector(self.ins["row_scales"].at[pl.ds(self._within_vectors(row), _SIDE)], 0, _TILE)
+        results = self._results(stage, row, column)
+        for number, result in reversed(list(enumerate(results))):
+            self.smem["results"][number] = result.astype(whole.dtype)
+        amax = whole.casting.to_shared(results[: whole.source.parts], scale, self.smem, 0)
+        tma_store([whole.casting], self.smem, 0, self.outs, row, column)
+
+        totals = [*carried.of_rows[:1], *carried.of_columns]
+        accumulators = [plgpu.ACC((_SIDE, total.shape[1]), jnp.float32) for total in totals]
+        terms = pl.run_scoped(functools.partial(self._multiply, stage), accumulators)
+        totals = [total + term for total, term in zip(totals, terms, strict=True)]
+        plgpu.commit_smem()  # every warp has read the buffers, so they can be filled again
+        pl.when(tile + whole.stages < self.tiles)(lambda: self._fetch(tile + whole.stages))
+        of_rows = [*carried.of_rows[1:], totals.pop(0)] if whole.row_parts else []
+        return _Carried(of_rows, totals, largest([carried.amax, amax]))
+
+    def _results(self, stage: jax.Array, row: jax.Array, column: jax.Array) -> list[jax.Array]:
+        """The prologue's parts, and then the activation's output if that has a factor."""
+        whole = self.whole
+        source = whole.source
+        vectors = source.load_vectors(self.ins, self._within_vectors(row), column, _TILE)
+        plgpu.barrier_wait(self.smem["full"].at[stage])
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # the last tile has left its buffers
+        tiles = [mosaic.load_tile(tma.for_threads(buffer).at[stage]) for buffer in self.smem["loaded"]]
+        results = list(source.fn(*tiles, *vectors))
+        if whole.results > source.parts:
+            step = whole.steps[0].step
+            assert isinstance(step, Activation)
+            results += activation.activate(step, *tiles[1:])
+        edges = mosaic.edge(source.rows, whole.height * _SIDE), None
+        return [mosaic.inside(result, (row, column), edges) for result in results]
+
+    def _multiply(self, stage: jax.Array, accumulators: Sequence[Ref]) -> list[jax.Array]:
+        def factor(name: str, number: int) -> Ref:
+            return tma.for_threads(self.smem[name]).at[stage, number].transpose((1, 0))
+
+        results = self.smem["results"]
+        for part in self.whole.row_parts:
+            plgpu.wgmma(accumulators[0], results.at[part], factor("of_rows", part))
+        of_columns = accumulators[1:] if self.whole.row_parts else accumulators
+        for term, accumulator in zip(self.whole.terms, of_columns, strict=True):
+            plgpu.wgmma(accumulator, results.at[term.result].transpose((1, 0)), factor(term.factor, 0))
+        return [accumulator[...] for accumulator in accumulators]

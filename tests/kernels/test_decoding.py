@@ -1,0 +1,35 @@
+"""The kernels of a step of generation, against their references."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from jax_te.backend import devices
+from tests.helpers import assert_close, assert_same_bits, exhaustive
+from tests.kernels.decoding_cases import CASES
+from tests.kernels.test_kernels import run_kernel
+
+
+def check(name, run):
+    kernel, operands, options = CASES[name]()
+    results = jax.tree.leaves(run(functools.partial(kernel, **options), *operands))
+    with devices.assume_gpu((8, 0)):  # which has no kernels
+        expected = jax.tree.leaves(jax.jit(functools.partial(kernel.reference, **options))(*operands))
+    for result, wanted in zip(results, expected, strict=True):
+        if result.ndim == 4:  # a cache
+            assert_same_bits(result, wanted)
+        else:
+            assert_close(np.float32(result), np.float32(wanted), 1e-2)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_on_a_gpu(name):
+    check(name, run_kernel)
+
+
+@exhaustive
+@pytest.mark.parametrize("name", [name for name in CASES if name != "heads"])  # RoPE's is inline PTX
+def test_in_the_interpreter(name, interpreted):
+    check(name, lambda fn, *operands: jax.jit(fn)(*operands))
