@@ -1,8 +1,11 @@
 """A forward product of a few rows, as in generation. Its time is that of reading the weight, and of each launch."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 
+from jax_te.backend.labels import label
 from jax_te.kernels import cast, matmul_output
 from jax_te.kernels.matmul import matmul
 from jax_te.kernels.matmul_output import QKV
@@ -11,6 +14,11 @@ from jax_te.kernels.steps import BoundStep, Steps
 from jax_te.kernels.table import Kernel
 from jax_te.quantization.operand import Request
 from jax_te.quantization.tensor import QuantizedTensor
+
+
+def cast_label() -> contextlib.AbstractContextManager[None]:
+    """The scope by which `explain` tells the cast from the product."""
+    return label(kind="quantize", role="input")
 
 
 def reference(
@@ -29,7 +37,8 @@ def reference(
 
     An FP8 weight is `[N, K]`, and any other `[K, N]`. The `request` is for the output of the steps.
     """
-    operand = cast.forward(steps, x, None, request)
+    with cast_label():
+        operand = cast.forward(steps, x, None, request)
     if isinstance(weight, QuantizedTensor):
         y = matmul(operand.form("rowwise"), weight, bias, addend, dtype=dtype, split=split)
     else:

@@ -17,6 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_te.backend import devices, ptx
 from jax_te.backend.ptx import Ref
+from jax_te.kernels.few_rows import cast_label
 from jax_te.kernels.heads import Heads
 from jax_te.kernels.hopper import mosaic, tma
 from jax_te.kernels.hopper.head_arithmetic import Chunks, Head, head_inputs
@@ -80,7 +81,8 @@ def product(
     columns = _CHUNK if heads is None else _step_of(heads).channels
     plan = plan or Plan.of(width, depth * inputs["b"].dtype.itemsize, columns, split)
     if steps or request.quantizes:
-        inputs |= cast_rows(steps, x, request, inputs["b"], plan.ahead)
+        with cast_label():
+            inputs |= cast_rows(steps, x, request, inputs["b"], plan.ahead)
     else:
         inputs["a"] = x.astype(dtype)
     if bias is not None:
