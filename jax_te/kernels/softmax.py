@@ -12,9 +12,7 @@ def logsumexp_and_label(
     softmax: Softmax, logits: jax.Array, labels: jax.Array, inverse_temperatures: jax.Array | None = None
 ) -> tuple[jax.Array, jax.Array]:
     """For `[rows, columns]`, in float32: each row's `logsumexp` and its label's logit, after cap and temperature."""
-    if inverse_temperatures is not None:
-        return _SOFTMAX(softmax.tempered(logits, inverse_temperatures), labels, softmax=softmax.without_cap())
-    return _SOFTMAX(logits, labels, softmax=softmax)
+    return _SOFTMAX(logits, labels, inverse_temperatures, softmax=softmax)
 
 
 def with_gradient(
@@ -32,8 +30,12 @@ def _with_gradient_apart(
     return logsumexp, label_logit, gradient.astype(logits.dtype)
 
 
-def reference(logits: jax.Array, labels: jax.Array, softmax: Softmax) -> tuple[jax.Array, jax.Array]:
+def reference(
+    logits: jax.Array, labels: jax.Array, inverse_temperatures: jax.Array | None, softmax: Softmax
+) -> tuple[jax.Array, jax.Array]:
     logits = softmax.capped(logits[:, : softmax.width].astype(jnp.float32))
+    if inverse_temperatures is not None:
+        logits *= inverse_temperatures[:, None]
     # A comparison, unlike a gather, needs no exchange of logits where the vocabulary is sharded.
     is_label = jax.lax.broadcasted_iota(jnp.int32, logits.shape, 1) == labels[:, None]
     return jax.nn.logsumexp(logits, axis=1), jnp.where(is_label, logits, 0).sum(1)

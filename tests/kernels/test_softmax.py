@@ -22,8 +22,9 @@ def check_logsumexp(rows, columns, width, softcap, run):
     logits, labels = 20 * normal(0, (rows, columns)), np.arange(rows, dtype=np.int32) * 7 % width
     logits = jnp.asarray(logits, jnp.bfloat16).at[1, :128].set(-jnp.inf).at[1, labels[1]].set(0).at[2].add(-300)
     over = softmax.Softmax(width, softcap)
-    ours = run(functools.partial(softmax.logsumexp_and_label, over), logits, labels)
-    np.testing.assert_allclose(ours, softmax.reference(logits, labels, over), rtol=1e-5, atol=1e-4)
+    gains = np.linspace(0.5, 2, rows, dtype=np.float32) if softcap else None
+    ours = run(functools.partial(softmax.logsumexp_and_label, over), logits, labels, gains)
+    np.testing.assert_allclose(ours, softmax.reference(logits, labels, gains, over), rtol=1e-5, atol=1e-4)
 
 
 @pytest.mark.gpu

@@ -273,7 +273,7 @@ def matmul_by_groups(a: QuantizedTensor, b: QuantizedTensor, groups: Groups, **o
     return _types_of_a_product(a, b) or scales_of_a_product(a, b)
 
 
-def softmax(logits: jax.Array, labels: jax.Array, **options: object) -> str | None:
+def softmax(logits: jax.Array, *vectors: jax.Array | None, **options: object) -> str | None:
     if logits.dtype.itemsize != 2 or not logits.size or logits.shape[1] % 8:
         return "the softmax kernel takes 16-bit logits, in widths that are multiples of 8"
     return None
