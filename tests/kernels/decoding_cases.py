@@ -61,8 +61,8 @@ def attention(batch, heads, groups, channels, room, used, window=None, sinks=Fal
 
 CASES = {
     "norm": lambda: product(5, 1024, 128, "rms", bias=True),
-    "activation and residual": lambda: product(72, 896, 128, "swiglu", "tensor", addend=True, split=True),
-    "bf16": lambda: product(8, 256, 128, "layer", "bf16", addend=True),
+    "activation and residual": lambda: product(72, 384, 128, "swiglu", "tensor", addend=True, split=True),
+    "bf16": lambda: product(8, 8192, 1152, "layer", "bf16", addend=True),
     "heads": lambda: product(3, 512, 512, heads=Heads(2, 1, 128, norm=Norm(False), norm_first=True)),
     "attention": lambda: attention(3, 4, 2, 64, room=330, used=321),
     "attention with all options": lambda: attention(2, 3, 1, 128, 256, 200, window=70, sinks=True, softcap=5.0),

@@ -30,6 +30,7 @@ def test_on_a_gpu(name):
 
 
 @exhaustive
-@pytest.mark.parametrize("name", [name for name in CASES if name != "heads"])  # RoPE's is inline PTX
+@pytest.mark.parametrize("name", ["norm", "activation and residual", "attention", "attention with all options"])
 def test_in_the_interpreter(name, interpreted):
+    """RoPE and a cluster's barrier are inline PTX, which only a GPU runs."""
     check(name, lambda fn, *operands: jax.jit(fn)(*operands))

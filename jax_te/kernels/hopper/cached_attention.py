@@ -21,10 +21,12 @@ from jax_te.kernels.hopper.tiling import WGMMA_M
 from jax_te.quantization.blocks import padded
 
 _CHUNK = (WGMMA_M, 64)  # a head is cut into chunks of these channels
+_TILE = 64  # the slots of one step
+_STAGES = 2  # the steps in flight; with more, fewer blocks fit on a multiprocessor
 _LOG2_E = math.log2(math.e)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "softcap", "tile", "shared_bytes"))
+@functools.partial(jax.jit, static_argnames=("scale", "softcap"))
 def attend(
     q: jax.Array,
     k: jax.Array,
@@ -36,18 +38,14 @@ def attend(
     *,
     scale: float,
     softcap: float,
-    tile: int = 64,
-    shared_bytes: int = 64 << 10,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The cache streams by in tiles of so many slots, of which `shared_bytes` are in flight."""
     batch, room, groups, channels = keys.shape
     chunks = channels // _CHUNK[1]
-    stages = max(shared_bytes // (2 * tile * channels * q.dtype.itemsize), 2)
     inputs = {
         "q": q.reshape(batch * groups, -1, channels),
         "k": k.reshape(batch, -1),
         "v": v.reshape(batch, -1),
-        "mask": padded(slots.visible.astype(jnp.float32), tile),
+        "mask": padded(slots.visible.astype(jnp.float32), _TILE),
         "first": jnp.where(slots.visible, jnp.arange(room)[None], slots.new).min(axis=1),
         "new": slots.new.reshape(1),
     }
@@ -55,12 +53,12 @@ def attend(
         inputs["sinks"] = padded(sinks.reshape(groups, -1), WGMMA_M)
     cache = {"keys": keys.reshape(batch, room, -1), "values": values.reshape(batch, room, -1)}
     scratch = {
-        name: tma.buffer_for(array.shape, (stages, chunks, tile, _CHUNK[1]), q.dtype) for name, array in cache.items()
+        name: tma.buffer_for(array.shape, (_STAGES, chunks, _TILE, _CHUNK[1]), q.dtype) for name, array in cache.items()
     }
     scratch |= {
         "q": tma.buffer_for(inputs["q"].shape, (chunks, *_CHUNK), q.dtype),
         "has_q": plgpu.Barrier(num_arrivals=chunks),
-        "full": plgpu.Barrier(num_arrivals=2 * chunks, num_barriers=stages),
+        "full": plgpu.Barrier(num_arrivals=2 * chunks, num_barriers=_STAGES),
     }
 
     def body(ins: Refs, outs: Refs, smem: Refs) -> None:
@@ -88,19 +86,18 @@ class _Block:
         self.smem = smem
         self.scale = scale
         self.softcap = softcap
-        self.stages, chunks, self.tile, _ = tma.for_threads(smem["keys"]).shape
-        self.chunks = range(chunks)
+        self.chunks = range(tma.for_threads(smem["q"]).shape[0])
         self.index = jax.lax.axis_index("block")
         self.row, self.group = mosaic.divide(self.index, groups)
         self.new = ins["new"][0]
-        self.first_tile, _ = mosaic.divide(ins["first"][self.row], self.tile)
-        self.steps = mosaic.divide(self.new + self.tile - 1, self.tile)[0] - self.first_tile
+        self.first_tile, _ = mosaic.divide(ins["first"][self.row], _TILE)
+        self.steps = mosaic.divide(self.new + _TILE - 1, _TILE)[0] - self.first_tile
 
     def run(self) -> None:
         queries = tma.for_copies(self.smem["q"])
         for chunk in self.chunks:
             plgpu.copy_gmem_to_smem(self._own_heads(self.ins["q"], chunk), queries.at[chunk], self.smem["has_q"])
-        pl.loop(0, jnp.minimum(self.steps, self.stages))(self._fetch)
+        pl.loop(0, jnp.minimum(self.steps, _STAGES))(self._fetch)
         k, v = ([self._of_new_token(name, chunk) for chunk in self.chunks] for name in "kv")
         plgpu.barrier_wait(self.smem["has_q"])
         sums = jax.lax.fori_loop(0, self.steps, self._add_tile, self._first_sums(k, v))
@@ -126,13 +123,13 @@ class _Block:
         return pl.Slice((self.group * len(self.chunks) + chunk) * _CHUNK[1], _CHUNK[1])
 
     def _slots(self, step: jax.Array) -> pl.Slice:
-        return pl.Slice((self.first_tile + step) * self.tile, self.tile)
+        return pl.Slice((self.first_tile + step) * _TILE, _TILE)
 
     def _of_new_token(self, name: str, chunk: int) -> jax.Array:
         return mosaic.load(self.ins[name].at[self.row, self._channels(chunk)], mosaic.WGMMA.reduce(0))
 
     def _fetch(self, step: jax.Array) -> None:
-        _, stage = mosaic.divide(step, self.stages)
+        _, stage = mosaic.divide(step, _STAGES)
         for name in ("keys", "values"):
             for chunk in self.chunks:
                 window = self.outs[name].at[self.row, self._slots(step), self._channels(chunk)]
@@ -155,9 +152,9 @@ class _Block:
         return _Sums(peak, ones, [spread(chunk) for chunk in v])
 
     def _add_tile(self, step: jax.Array, sums: _Sums) -> _Sums:
-        _, stage = mosaic.divide(step, self.stages)
+        _, stage = mosaic.divide(step, _STAGES)
         queries, keys, values = (tma.for_threads(self.smem[name]) for name in ("q", "keys", "values"))
-        shape = (WGMMA_M, self.tile)
+        shape = (WGMMA_M, _TILE)
         mask = mosaic.load_vector(self.ins["mask"].at[self.row, self._slots(step)], 1, shape)
         plgpu.barrier_wait(self.smem["full"].at[stage])
 
@@ -181,5 +178,5 @@ class _Block:
             + pl.run_scoped(functools.partial(with_values, chunk), plgpu.ACC(_CHUNK, jnp.float32))
             for chunk, total in enumerate(sums.values)
         ]
-        pl.when(step + self.stages < self.steps)(lambda: self._fetch(step + self.stages))
+        pl.when(step + _STAGES < self.steps)(lambda: self._fetch(step + _STAGES))
         return _Sums(peak, sums.weight * decay + jnp.sum(weights, axis=1), totals)

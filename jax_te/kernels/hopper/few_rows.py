@@ -1,8 +1,9 @@
 """The Hopper product of a few rows, which reads its weight once, on all multiprocessors.
 
-A block is one warpgroup, and makes one tile of the result. Where the tiles are too few, a cluster shares each one's
-contraction, and its first block adds up the sums. That depends on the weight's shape alone, so a row's result is the
-same in any batch. The tensor cores always take 64 rows. Those beyond the batch hold anything, and are never stored.
+A block is one warpgroup, and makes one tile of the result. Where a weight has few columns, the tiles are narrow. Where
+it is deep too, a cluster shares each tile's contraction, and its first block adds up the sums. That depends on the
+weight's shape alone, so a row's result is the same in any batch. The tensor cores always take 64 rows. Those beyond the
+batch hold anything, and are never stored.
 """
 
 import dataclasses
@@ -29,6 +30,8 @@ from jax_te.quantization.operand import Request
 from jax_te.quantization.tensor import QuantizedTensor
 
 _CHUNK = 64  # the most columns that the epilogue takes at once
+_LEAST_SHARE = 4096  # bytes along the contraction; for fewer, adding up the sums costs more than it saves
+_SHARED_BYTES = 192 << 10  # of a multiprocessor, for the steps in flight
 _HEADS = ("q", "k", "v")
 
 
@@ -40,25 +43,31 @@ class Plan:
       columns: Of a tile.
       shares: The blocks among which a tile's contraction is cut.
       pieces: Of one step along the contraction, each `tma.ROW_BYTES` deep.
-      shared_bytes: For the steps in flight. Two blocks fit on a multiprocessor.
-      ahead: The bytes of the weight that the cast fetches into the cache.
+      resident: The blocks that share a multiprocessor, and so its shared memory.
     """
 
     columns: int
     shares: int
     pieces: int
-    shared_bytes: int = 96 << 10
-    ahead: int = 0
+    resident: int
 
     @classmethod
-    def of(cls, width: int, depth_bytes: int, columns: int, split: bool) -> "Plan":
+    def of(cls, width: int, depth_bytes: int, narrowest: int, split: bool) -> "Plan":
+        """The quickest of those that were timed on the products of a Llama."""
+        multiprocessors = devices.multiprocessors()
         pieces = depth_bytes // tma.ROW_BYTES
-        fitting = [n for n in (2, 4) if pieces % n == 0 and n * width // columns <= devices.multiprocessors()]
-        shares = max(fitting, default=1)
-        return cls(columns, shares, 1 if split or columns > _CHUNK else math.gcd(pieces // shares, 2))
+        widest = max(narrowest, _CHUNK)
+        most_shares = min(depth_bytes // _LEAST_SHARE, multiprocessors * widest // width)
+        shares = max((count for count in (2, 4) if count <= most_shares and pieces % count == 0), default=1)
+        fitting = (size for size in (16, 32) if size >= narrowest and shares * width <= multiprocessors * size)
+        columns = min(fitting, default=widest)
+        # Clusters of four cannot fill all multiprocessors, unless two blocks fit on each.
+        resident = 2 if width > multiprocessors * columns or shares == 4 else 1
+        most_pieces = 1 if split else max(4 * _CHUNK // (widest * resident), 1)
+        return cls(columns, shares, math.gcd(pieces // shares, most_pieces), resident)
 
 
-@functools.partial(jax.jit, static_argnames=("request", "dtype", "split", "plan"))
+@functools.partial(jax.jit, static_argnames=("request", "dtype", "split"))
 def product(
     steps: Steps,
     x: jax.Array,
@@ -70,19 +79,21 @@ def product(
     request: Request,
     dtype: jnp.dtype,
     split: bool,
-    plan: Plan | None = None,
 ) -> jax.Array | tuple[jax.Array, ...]:
     if isinstance(weight, QuantizedTensor):
         inputs = {"b": weight.data, "b_scale": weight.scale_inv.ravel()}
         width, depth = weight.shape
+        narrowest = 16
     else:
         inputs = {"b": weight}
         depth, width = weight.shape
-    columns = _CHUNK if heads is None else _step_of(heads).channels
-    plan = plan or Plan.of(width, depth * inputs["b"].dtype.itemsize, columns, split)
+        narrowest = _CHUNK  # its rows in memory run across the tile
+    if heads is not None:
+        narrowest = _step_of(heads).channels
+    plan = Plan.of(width, depth * inputs["b"].dtype.itemsize, narrowest, split)
     if steps or request.quantizes:
         with cast_label():
-            inputs |= cast_rows(steps, x, request, inputs["b"], plan.ahead)
+            inputs |= cast_rows(steps, x, request)
     else:
         inputs["a"] = x.astype(dtype)
     if bias is not None:
@@ -120,7 +131,7 @@ class _Product:
         self.piece = tma.ROW_BYTES // a.dtype.itemsize
         self.steps = depth // (self.piece * plan.pieces * plan.shares)
         stage_bytes = (WGMMA_M + plan.columns) * tma.ROW_BYTES * plan.pieces
-        self.stages = min(plan.shared_bytes // stage_bytes, self.steps)
+        self.stages = min(_SHARED_BYTES // plan.resident // stage_bytes, self.steps)
         self.chunk = (WGMMA_M, min(plan.columns, _CHUNK))
         self.offsets = range(0, plan.columns, self.chunk[1])
 

@@ -27,6 +27,7 @@ _MOST_SOFTMAX_PIECES = 40  # of one block, which loads them all at once
 _MOST_SOFTMAX_ROWS = 65535  # a limit of the grid
 _SMALLEST_IN_PLACE = 1 << 24  # values; that is four tiles for each multiprocessor
 FEW_ROWS = 256  # beyond these, a product's time is no longer that of reading its weight
+_LARGEST_FOR_CUBLAS = 1 << 23  # values of a 16-bit weight, in a product of few rows
 WIDEST_ROW = 16384  # that one warpgroup's registers hold
 _LONGEST_CACHE = 128  # slots for each block of the kernel; few blocks would be slow over a long cache
 _NO_FOUR_BITS = "Hopper has no unit for NVFP4, so this is exact emulation"
@@ -239,6 +240,8 @@ def matmul_few_rows(
         is_alike = request.format.scale_type is ScaleType.FLOAT32 and request.format.dtype == weight.data.dtype
         if not (has_plain_scales and is_alike):
             return "the kernel for few rows takes one FP8 type, with a float32 scale for each row"
+    elif weight.size <= _LARGEST_FOR_CUBLAS:
+        return "for so small a 16-bit weight, cuBLAS is as quick"
     return steps_of_a_cast(steps, (Norm, Activation))
 
 

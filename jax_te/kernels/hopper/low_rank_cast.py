@@ -4,7 +4,6 @@ One product sums along the rows and the other down the columns. So a block takes
 wide, and goes down one column of it after another. It writes its sums for XLA to add up, in a fixed order.
 """
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -34,42 +33,28 @@ _TILE_BYTES = _SIDE * _SIDE * 2
 _SHARED_BYTES = 222 << 10  # of a multiprocessor, for its blocks' buffers
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """The blocks that share a multiprocessor, and the most tiles in a column of a patch."""
-
-    resident: int = 2
-    height: int = 4
-
-
-@functools.partial(jax.jit, static_argnames=("request", "plan"))
+@functools.partial(jax.jit, static_argnames="request")
 def forward(
-    steps: Steps, x: jax.Array, scales: jax.Array | None, factors: Thin, request: Request, plan: Plan | None = None
+    steps: Steps, x: jax.Array, scales: jax.Array | None, factors: Thin, request: Request
 ) -> tuple[Operand, Thin]:
-    return _quantize(cast.prologue(steps, x), steps, scales, factors, request, plan or Plan())
+    return _quantize(cast.prologue(steps, x), steps, scales, factors, request)
 
 
-@functools.partial(jax.jit, static_argnames=("request", "plan"))
+@functools.partial(jax.jit, static_argnames="request")
 def backward(
-    steps: Steps,
-    x: jax.Array | None,
-    dy: jax.Array,
-    scales: jax.Array | None,
-    factors: Thin,
-    request: Request,
-    plan: Plan | None = None,
+    steps: Steps, x: jax.Array | None, dy: jax.Array, scales: jax.Array | None, factors: Thin, request: Request
 ) -> tuple[Operand, Steps, Thin]:
-    operand, products = _quantize(cast.gradient_prologue(steps, x, dy), steps, scales, factors, request, plan or Plan())
+    operand, products = _quantize(cast.gradient_prologue(steps, x, dy), steps, scales, factors, request)
     return operand, steps, products
 
 
 def _quantize(
-    source: Prologue, steps: Steps, scales: jax.Array | None, factors: Thin, request: Request, plan: Plan
+    source: Prologue, steps: Steps, scales: jax.Array | None, factors: Thin, request: Request
 ) -> tuple[Operand, Thin]:
     def run(scale_inputs: Arrays, wanted: Request) -> Arrays:
         if wanted.quantizes != request.quantizes:  # the pass that only measures
             return cast.run(source, scale_inputs, wanted)
-        return _Patches(source, steps, factors, wanted, plan).run(scale_inputs)
+        return _Patches(source, steps, factors, wanted).run(scale_inputs)
 
     if request.quantizes and request.format.is_per_row:
         row_scales = block_cast.row_scales(source, request, jnp.float32 if steps else source.matrices[0].dtype)[
@@ -110,7 +95,7 @@ class _Carried(NamedTuple):
 class _Patches:
     """The sizes of one kernel, and its body. The `source` runs the `steps`, or takes their gradient."""
 
-    def __init__(self, source: Prologue, steps: Steps, factors: Thin, request: Request, plan: Plan) -> None:
+    def __init__(self, source: Prologue, steps: Steps, factors: Thin, request: Request) -> None:
         self.source = source
         self.steps = steps
         self.request = request
@@ -129,17 +114,21 @@ class _Patches:
         down = pl.cdiv(source.rows, _SIDE)
         self.across = source.width // _SIDE
         ranks = sum(len(self.factors[term.factor]) for term in self.terms)
-        self.height = min(plan.height if ranks <= 80 else 2, down) if self.terms else 1  # as the registers allow
-        if not self.row_parts:
-            self.height = min(4 * plan.height, down)
+        if self.row_parts and self.terms:  # the registers hold sums for each row of tiles, and for each term
+            resident = 2
+            height = 4 if ranks <= 80 else 2
+        else:
+            resident = 4
+            height = 8 if self.terms else 1
+        self.height = min(height, down)
         self.bands = pl.cdiv(down, self.height)
-        self.strips = min(max(plan.resident * devices.multiprocessors() // self.bands, 1), self.across)
+        self.strips = min(max(resident * devices.multiprocessors() // self.bands, 1), self.across)
 
         factor_rows = len(self.row_parts) * len(self.factors.get("of_rows", ()))
         factor_rows += sum(len(factor) for name, factor in self.factors.items() if name != "of_rows")
         stage_bytes = len(source.pieces) * _TILE_BYTES + factor_rows * _SIDE * 2
         other_bytes = (self.results + source.parts * len(request.forms) / 2) * _TILE_BYTES
-        self.stages = min(max(int(_SHARED_BYTES // plan.resident - other_bytes) // stage_bytes, 2), 6)
+        self.stages = min(max(int(_SHARED_BYTES // resident - other_bytes) // stage_bytes, 2), 6)
 
     def run(self, scale_inputs: Arrays) -> Arrays:
         inputs = self.source.inputs() | self.factors | scale_inputs

@@ -17,9 +17,6 @@ from jax_te.quantization.formats import ScaleType
 from jax_te.quantization.operand import Operand, Request
 from jax_te.quantization.tensor import QuantizedTensor
 
-_WINDOW = (64, 256)  # of the weight, which one instruction fetches into the cache
-_FETCHING_BLOCKS = 128
-
 
 def is_quickest(steps: Steps, x: jax.Array, request: Request) -> bool:
     """Whether `quantize` does all that is asked. A column's scale needs other tiles, and narrow rows load slowly."""
@@ -40,26 +37,19 @@ def _width(steps: Steps, x: jax.Array) -> int:
     return x.shape[1] // math.prod(op.step.parts for op in steps if isinstance(op.step, Activation))
 
 
-def cast_rows(steps: Steps, x: jax.Array, request: Request, weight: jax.Array | None = None, ahead: int = 0) -> Arrays:
-    """The steps' output as "a". FP8 comes with "a_scale", whose entries beyond the rows fill a tile and mean nothing.
-
-    Few rows leave the memory idle, so the first `ahead` bytes of the `weight` come into the cache.
-    """
+def cast_rows(steps: Steps, x: jax.Array, request: Request) -> Arrays:
+    """The steps' output as "a". FP8 comes with "a_scale", whose entries past the rows fill a tile and mean nothing."""
     step = steps[0].step if steps else None
     rows = len(x)
     width = _width(steps, x)
     layout = plgpu.Layout.WG_STRIDED((width,), vec_size=math.gcd(width // ptx.THREADS, 8))
     params = {f"param{number}": param for number, param in enumerate(steps[0].params if steps else ())}
-    inputs = {"x": x} | params
-    turns = 0
-    if weight is not None:
-        turns = min(ahead // weight.dtype.itemsize, weight.size) // (_FETCHING_BLOCKS * math.prod(_WINDOW))
-        inputs["weight"] = weight.reshape(-1, _WINDOW[1])
     outputs = {"a": jax.ShapeDtypeStruct((rows, width), request.format.dtype if request.quantizes else request.plain)}
     if request.quantizes:
         outputs["a_scale"] = mosaic.floats(pl.cdiv(rows, WGMMA_M) * WGMMA_M)
 
-    def cast_row(row: jax.Array, ins: Refs, outs: Refs) -> None:
+    def body(ins: Refs, outs: Refs, smem: Refs) -> None:
+        row = jax.lax.axis_index("block")
         windows = [ins["x"].at[row, pl.ds(start, width)] for start in range(0, x.shape[1], width)]
         y, *others = (mosaic.load(ref, layout).astype(jnp.float32) for ref in (*windows, *map(ins.get, params)))
         if isinstance(step, Activation):
@@ -73,15 +63,7 @@ def cast_rows(steps: Steps, x: jax.Array, request: Request, weight: jax.Array | 
             y *= scale
         outs["a"][row] = y.astype(outs["a"].dtype)  # Hopper's FP8 cast saturates
 
-    def fetch(block: jax.Array, ins: Refs) -> None:
-        for turn in range(turns):
-            plgpu.async_prefetch(ins["weight"].at[pl.ds((turn * _FETCHING_BLOCKS + block) * _WINDOW[0], _WINDOW[0])])
-
-    def body(ins: Refs, outs: Refs, smem: Refs) -> None:
-        block = jax.lax.axis_index("block")
-        jax.lax.cond(block < rows, lambda: cast_row(block, ins, outs), lambda: fetch(block - rows, ins))
-
-    return mosaic.kernel("cast_rows", body, outputs, {}, blocks=rows + (_FETCHING_BLOCKS if turns else 0))(inputs)
+    return mosaic.kernel("cast_rows", body, outputs, {}, blocks=rows)({"x": x} | params)
 
 
 def _statistics(norm: Norm, row: jax.Array) -> list[jax.Array]:

@@ -102,7 +102,8 @@ def test_a_step_takes_the_kernels_for_few_rows_and_agrees_with_log_probs(make):
 
     with devices.compiling_for(MAYBE_HOPPER):
         traced = jax.jit(generate).trace(model)
-    assert "few_rows_product" in str(traced.jaxpr) and "cached_attention" in str(traced.jaxpr)
+    assert "cached_attention" in str(traced.jaxpr)
+    assert ("few_rows_product" in str(traced.jaxpr)) == (make is adapted)  # small 16-bit weights go to cuBLAS
     tokens, drawn_with = traced.lower().compile(AS_WRITTEN)(model)
     ids = np.pad(real, ((0, 0), (0, 5)), constant_values=1)
     expected = jax.jit(lambda model: model.log_probs(tokens, segment_ids=ids), compiler_options=AS_WRITTEN)(model)
