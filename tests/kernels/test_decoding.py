@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from jax_te.backend import devices
+from jax_te.kernels import cast
 from tests.helpers import assert_close, assert_same_bits, exhaustive
 from tests.kernels.decoding_cases import CASES
-from tests.kernels.test_kernels import run_kernel
+from tests.kernels.test_kernels import lowered_for_cuda, run_kernel
 
 
 def check(name, run):
@@ -34,3 +35,11 @@ def test_on_a_gpu(name):
 def test_in_the_interpreter(name, interpreted):
     """RoPE and a cluster's barrier are inline PTX, which only a GPU runs."""
     check(name, lambda fn, *operands: jax.jit(fn)(*operands))
+
+
+def test_rows_that_need_no_other_form_are_cast_in_one_pass():
+    _, (steps, x, *_), options = CASES["norm"]()
+    run = functools.partial(cast.forward, scales=None, request=options["request"])
+    assert lowered_for_cuda(run, steps, x).count("custom_call @mosaic_gpu") == 1
+    expected = cast.forward_reference(steps, x, None, options["request"])
+    assert_close(run_kernel(run, steps, x).rowwise.dequantize(), expected.rowwise.dequantize(), 1e-2)

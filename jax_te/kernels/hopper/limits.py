@@ -29,7 +29,8 @@ _SMALLEST_IN_PLACE = 1 << 24  # values; that is four tiles for each multiprocess
 FEW_ROWS = 256  # beyond these, a product's time is no longer that of reading its weight
 _LARGEST_FOR_CUBLAS = 1 << 23  # values of a 16-bit weight, in a product of few rows
 WIDEST_ROW = 16384  # that one warpgroup's registers hold
-_LONGEST_CACHE = 128  # slots for each block of the kernel; few blocks would be slow over a long cache
+_ENOUGH_HEADS = 64  # of keys, in all rows together, to keep the memory busy
+_LONGEST_CACHE = 1024  # slots, for fewer heads than that
 _NO_FOUR_BITS = "Hopper has no unit for NVFP4, so this is exact emulation"
 
 
@@ -251,7 +252,7 @@ def attention_cached(
     batch, room, groups, channels = keys.shape
     if q.dtype.itemsize != 2 or channels not in _HEAD_SIZES or v.shape != k.shape or q.shape[1] > _TILE * groups:
         return f"the kernel for a cache takes 16 bits, heads of {_HEAD_SIZES}, and at most {_TILE} queries for a key"
-    if batch * groups < 64 and room > _LONGEST_CACHE * max(batch * groups, 32):
+    if batch * groups < _ENOUGH_HEADS and room > _LONGEST_CACHE:
         return "so few heads would leave most multiprocessors idle over a cache this long"
     return None
 
