@@ -118,6 +118,7 @@ def interpreted(monkeypatch):
     monkeypatch.setattr(ptx, "packed_magnitudes", mosaic.magnitudes)
     monkeypatch.setattr(ptx, "divide", lambda numerator, values, layout: numerator / values)
     monkeypatch.setattr(ptx, "column_sums", lambda tile, scratch: tile.sum(0))
+    monkeypatch.setattr(ptx, "column_sums_by_warp", lambda tile: tile.reshape(4, 16, 64).sum(1).ravel())
     monkeypatch.setattr(ptx, "warpgroup_max", lambda values, scratch: values.max())
     monkeypatch.setattr(tma, "buffer_for", lambda _, *tile: mosaic.shared_tile(*tile))  # it keeps two views apart
     monkeypatch.setattr(ptx, "finished", lambda value: value)

@@ -179,6 +179,30 @@ def column_sums(tile: jax.Array, scratch: Ref) -> jax.Array:
     return total(tile, scratch)
 
 
+def column_sums_by_warp(tile: jax.Array) -> jax.Array:
+    """For a float32 tile of 64 x 64, `tile.reshape(4, 16, 64).sum(1).ravel()`. No warp waits for another."""
+    layout = plgpu.Layout.WG_STRIDED((2 * THREADS,), vec_size=2)
+
+    @plgpu.inline_mgpu(arg_types=(WGMMA,), return_type=plgpu.ShapeDtypeStruct((2 * THREADS,), jnp.float32, layout))
+    def total(_: object, values: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        # A thread has two columns out of every eight, of two rows. Eight threads share the same columns.
+        sums = [arith.addf(upper, lower) for upper, lower in values.registers.reshape(-1, 2)]
+        thread = utils.thread_idx()
+        for distance in (16, 8, 4):  # each thread keeps half of its columns, and hands its partner the other half
+            bit = arith.andi(thread, mgpu.c(distance, thread.type))
+            keeps_left = arith.cmpi(arith.CmpIPredicate.eq, bit, mgpu.c(0, thread.type))
+            half = len(sums) // 2
+            halves = list(zip(sums[:half], sums[half:], strict=True))
+            kept = [arith.select(keeps_left, left, right) for left, right in halves]
+            handed = [utils.shfl_bfly(arith.select(keeps_left, right, left), distance) for left, right in halves]
+            sums = list(map(arith.addf, kept, handed))
+        registers = np.empty(1, object)
+        registers[0] = sums[0]
+        return mgpu.FragmentedArray(_registers=registers, _layout=layout.to_mgpu(), _is_signed=None)
+
+    return total(tile)
+
+
 def warpgroup_max(values: jax.Array, scratch: Ref) -> jax.Array:
     """The largest of the threads' values, likewise through this warpgroup's own `scratch` of a float for each warp."""
     result = plgpu.ShapeDtypeStruct((), jnp.float32, layout=SCALAR)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jax_te.backend import ptx
 from jax_te.backend.ptx import Ref
 from jax_te.kernels.heads import Heads
 from jax_te.kernels.hopper import low_rank_term, mosaic, tma
@@ -26,6 +27,7 @@ from jax_te.kernels.steps import BoundStep
 from jax_te.quantization.operand import Operand, Request
 
 _NAMES = ("q", "k", "v")
+_WARPS = 4  # each writes its own sums of a chunk's columns
 
 
 @jax.jit
@@ -110,9 +112,9 @@ def backward(
     outs = with_a_scale(functools.partial(_backward_pass, op, y, dy), scales, request)
     of_params = []
     for name, param in zip(NORM_PARAMS, op.params[1:], strict=False):
-        of_heads = outs[name].reshape(len(outs[name]), -1, step.channels)
-        sides = jnp.split(of_heads, [step.queries], axis=1)
-        of_params.append(jnp.stack([side.sum((0, 1)) for side in sides]).astype(param.dtype))
+        of_heads = outs[name].sum(0).reshape(-1, _WARPS, CHUNK[1]).sum(1).reshape(-1, step.channels)
+        sides = jnp.split(of_heads, [step.queries])
+        of_params.append(jnp.stack([side.sum(0) for side in sides]).astype(param.dtype))
     return as_operand(outs), tuple(of_params)
 
 
@@ -133,7 +135,8 @@ def _backward_pass(
     inputs = own_inputs | dict(zip(_NAMES, dy, strict=True)) | scale_inputs
     if y is not None:
         inputs["y"] = y
-    outputs = casting.outputs() | {name: mosaic.floats(down, step.width) for name in NORM_PARAMS if name in inputs}
+    outputs = casting.outputs()
+    outputs |= {name: mosaic.floats(down, _WARPS * step.width) for name in NORM_PARAMS if name in inputs}
     if request.column_sum:
         outputs["column_sum"] = mosaic.floats(down, width)
     scratch = casting.scratch(chunks)
@@ -156,18 +159,18 @@ def _backward_pass(
             plgpu.barrier_wait(smem[f"{buffer}_arrival"])
             return [mosaic.load_tile(tma.for_threads(smem[buffer]).at[number]) for number in range(chunks)]
 
-        def store_sums(name: str, terms: Chunks) -> None:
-            for term, offset in zip(terms, head.offsets, strict=True):
-                total = jnp.sum(mosaic.inside(term, (row, column), edges), axis=0)
-                outs[name][i, pl.ds(column + offset, CHUNK[1])] = total
+        def inside(chunk: jax.Array) -> jax.Array:
+            return mosaic.inside(chunk, (row, column), edges)
 
         def through_rope_and_norm() -> Chunks:
             if step.norm:
                 fetch("y", 0, "y")
             dx, terms = head.backward(head.angles(), arrived("y") if step.norm else [], arrived("dy"))
-            for name, term in terms.items():
-                store_sums(name, term)
-            return [mosaic.inside(chunk, (row, column), edges) for chunk in dx]
+            for name, of_chunks in terms.items():
+                for term, offset in zip(of_chunks, head.offsets, strict=True):
+                    place = pl.ds(_WARPS * (column + offset), _WARPS * CHUNK[1])
+                    outs[name][i, place] = ptx.column_sums_by_warp(inside(term))
+            return list(map(inside, dx))
 
         for which, name in enumerate(_NAMES):
             pl.when(head.is_in[which])(functools.partial(fetch, name, which, "dy"))
@@ -177,8 +180,8 @@ def _backward_pass(
         for number, offset in enumerate(head.offsets):
             amaxes.append(casting.to_shared([dx[number]], scale, smem, number))
             tma_store([casting], smem, number, outs, row, column + offset)
-        if request.column_sum:
-            store_sums("column_sum", dx)
+            if request.column_sum:
+                outs["column_sum"][i, pl.ds(column + offset, CHUNK[1])] = jnp.sum(inside(dx[number]), axis=0)
         pl.when(index == 0)(lambda: casting.write_scale_inv(outs, scale))
         return largest(amaxes)
 
