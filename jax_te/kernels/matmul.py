@@ -8,6 +8,7 @@ from jax.lax import DotAlgorithmPreset
 from jax.typing import DTypeLike
 
 from jax_te.backend import devices
+from jax_te.kernels import scale_levels
 from jax_te.kernels.pending import PendingMatmul, with_terms
 from jax_te.kernels.sharded import matmul as sharded
 from jax_te.kernels.table import Kernel
@@ -62,7 +63,7 @@ def reference(
     split: bool,
 ) -> jax.Array:
     """XLA's own product: cuBLASLt where there are FP8 units and the scales allow it, otherwise emulation."""
-    if a.varies_with_depth or b.varies_with_depth or a.has_four_bits or b.has_four_bits:
+    if scale_levels.needs_inner_scales(a, b):
         y = jnp.matmul(a.dequantize(), b.dequantize().mT, precision="highest")
     elif a.block or b.block:
         y = _unscaled_product(a.data, b.data, split) * a.expanded_scale_inv() * b.expanded_scale_inv().mT

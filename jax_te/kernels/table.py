@@ -80,6 +80,8 @@ def _block_scaled(function: str) -> tuple[Implementation, Implementation]:
 TABLE: dict[str, tuple[Implementation, ...]] = {
     "cast": (_hopper("cast.forward", hopper_limits.cast),),
     "cast_gradient": (_hopper("cast.backward", hopper_limits.cast_gradient),),
+    "cast_widened": (_hopper("widened_cast.forward", hopper_limits.cast_widened),),
+    "cast_widened_gradient": (_hopper("widened_cast.backward", hopper_limits.cast_widened_gradient),),
     "cast_heads_gradient": (_hopper("heads.backward", hopper_limits.cast_heads_gradient),),
     "cast_groups": (_hopper("grouped_cast.quantize", hopper_limits.cast_groups),),
     "norm_gradient": (_hopper("norm.backward", hopper_limits.norm_gradient),),
@@ -130,7 +132,7 @@ class Kernel(Generic[Result]):
             return self.reference(*operands, **options)
 
     def seeded(self, seed: jax.Array | None) -> "Kernel[Result]":
-        """This cast, with a seed for its reference. No implementation rounds stochastically, so none takes one."""
+        """This cast, with a seed for its reference. It is for a row whose implementations round to the nearest value."""
         if seed is None:
             return self
         return dataclasses.replace(self, reference=functools.partial(self.reference, seed=seed))

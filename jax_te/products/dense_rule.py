@@ -124,7 +124,7 @@ class DenseRule(Rule[DenseOperands, DenseOutputs, DenseSaved]):
         after_steps = jax.eval_shape(run_in_float32, steps, jax.ShapeDtypeStruct(flow.shape, flow.dtype))
         check_width(after_steps.shape, layer.weight)
 
-        request = mode.request("input", needs, self.dtype)
+        request = mode.dense_request("input", needs, self.dtype)
         if layer.adapter and steps:
             request = dataclasses.replace(request, plain=self.dtype)
         previous = self.modes[index - 1] if index else None
@@ -134,7 +134,7 @@ class DenseRule(Rule[DenseOperands, DenseOutputs, DenseSaved]):
         with _describe(steps, "input"):
             before, x = matmul_activation.forward(steps, flow, mode.scales(state), request)
 
-        request = mode.request("weight", needs, self.dtype)
+        request = mode.dense_request("weight", needs, self.dtype)
         recasts_weight = recompute.recasts_weight(mode, layer.weight)
         if recasts_weight:
             request = dataclasses.replace(request, rowwise=False)
@@ -223,7 +223,7 @@ class _WayBack:
         mode = self.rule.modes[index]
         state = self.states[index]
         layer = self.saved.products[index].layer
-        request = mode.request("grad_output", self.needs[index], self.rule.dtype)
+        request = mode.dense_request("grad_output", self.needs[index], self.rule.dtype)
         request = dataclasses.replace(request, column_sum=layer.bias is not None)
         if layer.adapter and layer.after:
             request = dataclasses.replace(request, plain=self.rule.dtype)
@@ -358,7 +358,7 @@ def _describe(steps: Steps, role: str) -> contextlib.AbstractContextManager[None
 
 def _halves(product: Flow) -> SideBySide:
     """Two products, where the scales allow it: half of an operand's rows needs no copy, and half of a result does."""
-    if not isinstance(product, PendingMatmul) or product.b.block:
+    if not isinstance(product, PendingMatmul) or product.b.block or product.b.is_widened:
         return SideBySide(*jnp.split(evaluate(product), 2, axis=1))
     halves = (dataclasses.replace(product.b, data=rows) for rows in jnp.split(product.b.data, 2))
     return SideBySide(*(evaluate(dataclasses.replace(product, b=half)) for half in halves))

@@ -227,6 +227,11 @@ class Mode:
             local_amax=self.reports_locally and not self.is_float16,
         )
 
+    def dense_request(self, role: Role, needs: Needs, dtype: DTypeLike) -> Request:
+        """`request`, for forms that go straight to dense products, which also take them widened."""
+        request = self.request(role, needs, dtype)
+        return dataclasses.replace(request, may_widen=request.quantizes and request.format.has_short_blocks)
+
     def scales(self, state: ScalingState) -> jax.Array | None:
         return scales_for_casts(state, self.recipe) if isinstance(self.recipe, DelayedScaling) else None
 

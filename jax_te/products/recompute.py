@@ -1,6 +1,7 @@
 """Which FP8 operands a backward pass makes again, bit for bit, from arrays that stay in memory anyway.
 
 Under delayed scaling that takes one pass, or none where the kernel that runs an activation's backward pass can do it.
+A weight that is widened for BF16 units is made again too, because it would take as much memory as the weight itself.
 """
 
 import dataclasses
@@ -15,6 +16,7 @@ from jax_te.backend.versions import MOSAIC_MIXES_FP8_TYPES
 from jax_te.kernels import cast, matmul_activation
 from jax_te.kernels.pending import PendingMatmul
 from jax_te.kernels.steps import Norm, Steps
+from jax_te.kernels.table import has_implementation
 from jax_te.products.product import Mode, Needs, SideBySide, Weight
 from jax_te.quantization.formats import Role
 from jax_te.quantization.operand import Operand, Recast, Request
@@ -26,14 +28,18 @@ LARGEST_KEPT = 1 << 23  # values; below that, one more kernel costs more than th
 
 def recasts_weight(mode: Mode, weight: Weight | SideBySide) -> bool:
     """Whether the backward pass quantizes the weight for dgrad."""
-    return _may_recast(mode, "dgrad") and mode.rereads and math.prod(weight.shape) > LARGEST_KEPT
+    if not (_may_recast(mode, "dgrad") and mode.rereads and math.prod(weight.shape) > LARGEST_KEPT):
+        return False
+    if mode.number_format("weight").has_short_blocks:
+        return has_implementation("cast_widened", devices.target_of(weight))
+    return mode.is_delayed
 
 
 def recasts_input(
     mode: Mode, steps: Steps, x: PendingMatmul | jax.Array, request: Request, previous: Mode | None
 ) -> bool:
     """Whether it quantizes the output of `steps` on `x` for wgrad. A product in the mode `previous` made `x`."""
-    if not _may_recast(mode, "wgrad"):
+    if not (mode.is_delayed and _may_recast(mode, "wgrad")):
         return False
     if is_norm(steps):
         return devices.target_of(x).compute_capability == devices.HOPPER and math.prod(x.shape) > LARGEST_KEPT
@@ -45,7 +51,7 @@ def recasts_input(
 
 
 def _may_recast(mode: Mode, user: str) -> bool:
-    return mode.recasts and mode.is_delayed and mode.in_fp8("fprop") and mode.in_fp8(user)
+    return mode.recasts and mode.in_fp8("fprop") and mode.in_fp8(user)
 
 
 def is_norm(steps: Steps) -> bool:
@@ -54,14 +60,15 @@ def is_norm(steps: Steps) -> bool:
 
 def recast(mode: Mode, state: ScalingState, role: Role) -> Recast:
     """How to make the form of the input that wgrad takes, or that of the weight that dgrad takes."""
-    request = mode.request(role, Needs(True, True), jnp.float32)
+    request = mode.dense_request(role, Needs(True, True), jnp.float32)
     request = dataclasses.replace(request, rowwise=role == "weight", columnwise=role == "input", plain=None, amax=False)
-    scales = mode.scales(state)
-    assert scales is not None
-    return Recast(scales, request)
+    return Recast(mode.scales(state), request)
 
 
 def after(ready: Ready, recast: Recast, steps: Steps, x: jax.Array) -> tuple[Ready, Operand]:
     """`ready`, and the postponed operand. Without the barrier XLA may make that one early, and keep it after all."""
-    ready, recast = jax.lax.optimization_barrier((ready, recast))
+    if recast.scales is None:
+        ready, x = jax.lax.optimization_barrier((ready, x))
+    else:
+        ready, recast = jax.lax.optimization_barrier((ready, recast))
     return ready, cast.forward(steps, x, recast.scales, recast.request)

@@ -41,13 +41,15 @@ class SharedInputRule(Rule[_Operands, list[jax.Array], None]):
         mode = self.modes[0]
         wanted = needs[0]
         with label(kind="quantize", role="input"):
-            inputs = cast.forward((), x, mode.scales(states[0]), mode.request("input", wanted, self.dtype))
+            inputs = cast.forward((), x, mode.scales(states[0]), mode.dense_request("input", wanted, self.dtype))
         of_input = mode.observe(states[0], "input", inputs.amax, lambda: x.astype(jnp.float32))
         outputs: list[jax.Array] = []
         residuals: list[Residual] = []
         for weight, state in zip(weights, states, strict=True):
             with label(kind="quantize", role="weight"):
-                operand = weight_operand(weight, None, mode.scales(state), mode.request("weight", wanted, self.dtype))
+                operand = weight_operand(
+                    weight, None, mode.scales(state), mode.dense_request("weight", wanted, self.dtype)
+                )
             outputs.append(evaluate(mode.multiply("fprop", inputs, operand, self.dtype)))
             of_weight = mode.observe(state, "weight", operand.amax, functools.partial(in_high_precision, weight))
             residuals.append(Residual.of(mode, Operand() if residuals else inputs, operand, (of_input, of_weight)))
@@ -71,7 +73,7 @@ class SharedInputRule(Rule[_Operands, list[jax.Array], None]):
             dy = instantiated(cotangent, residuals)
             is_used = not isinstance(cotangent, SymbolicZero)
             with label(kind="quantize", role="grad_output"):
-                request = mode.request("grad_output", wanted, self.dtype)
+                request = mode.dense_request("grad_output", wanted, self.dtype)
                 gradient = cast.forward((), dy, mode.scales(state), request, kept.seed())
             exact = functools.partial(dy.astype, jnp.float32)
             observed.append(mode.observe(state, "grad_output", gradient.amax, exact))

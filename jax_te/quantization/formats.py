@@ -70,6 +70,11 @@ class NumberFormat:
         return self.block_length > 1 and self.scale_type in (ScaleType.POWER_OF_TWO, ScaleType.E8M0)
 
     @property
+    def has_short_blocks(self) -> bool:
+        """Whether its blocks are those of MXFP8 or NVFP4, for which only Blackwell has units."""
+        return self.scale_type in (ScaleType.E8M0, ScaleType.E4M3)
+
+    @property
     def is_symmetric(self) -> bool:
         """Whether the column-wise form is made by transposing the row-wise one."""
         return self.block is None or (self.has_two_levels and self.block[0] == self.block[1])

@@ -31,6 +31,7 @@ class Request:
         columns. A scale that spans several shards comes from all of them.
       local_amax: Whether the amax need cover only the device's own shard.
       only_if_unset: Asks a kernel for the pass that measures a tensor, which returns at once if the scale is set.
+      may_widen: Whether the forms may be bfloat16 that includes the blocks' scales, as BF16 units take them.
     """
 
     number_format: NumberFormat | None = None
@@ -43,6 +44,7 @@ class Request:
     shared: tuple[Axes, Axes] = ((), ())
     local_amax: bool = False
     only_if_unset: bool = False
+    may_widen: bool = False
 
     @property
     def forms(self) -> list[Form]:
@@ -122,7 +124,7 @@ class Operand:
 class Recast:
     """How a backward pass quantizes once more what its forward pass did not keep."""
 
-    scales: jax.Array
+    scales: jax.Array | None
     request: Request = dataclasses.field(metadata={"static": True})
 
 

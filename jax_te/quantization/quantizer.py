@@ -42,7 +42,7 @@ def quantize(
     block = (1, max(x.shape[-1], 1)) if number_format.is_per_row else number_format.block
     amax = floats.largest_across(block_amax(x, block), across)
     if number_format.scale_type is ScaleType.E8M0:
-        scale, scale_inv = _e8m0_scales(amax, number_format.largest)
+        scale, scale_inv = e8m0_scales(amax, number_format.largest)
         # The scale of a block with an infinity is 2**-127. XLA may take that for zero, so it goes in two steps.
         is_infinite = jnp.isinf(amax)
         scale = jnp.where(is_infinite, 2.0**-126, scale)
@@ -98,7 +98,7 @@ def _inverse(scale: jax.Array, scale_type: ScaleType) -> jax.Array:
     return floats.divide(1.0, scale)
 
 
-def _e8m0_scales(amax: jax.Array, largest: float) -> tuple[jax.Array, jax.Array]:
+def e8m0_scales(amax: jax.Array, largest: float) -> tuple[jax.Array, jax.Array]:
     """The scale and its inverse, which is `amax / largest` rounded up to a power of two."""
     bits = floats.to_bits(amax * (1 / largest))
     exponent = jnp.minimum((bits + floats.MANTISSA_MASK) >> 23, 254)

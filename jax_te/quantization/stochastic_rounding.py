@@ -28,9 +28,13 @@ def position_hashes(shape: tuple[int, ...], array_number: int, step: ArrayLike) 
     positions = jnp.int32(0)
     for axis, stride in enumerate(strides):
         positions += jax.lax.broadcasted_iota(jnp.int32, shape, axis) * stride
+    return random_bits(seed_of_positions(array_number, step), positions)
+
+
+def seed_of_positions(array_number: int, step: ArrayLike) -> jax.Array:
+    """The seed from which `random_bits` makes the `position_hashes`."""
     array_seed = random_bits(jnp.int32(1), jnp.int32(array_number))
-    step_seed = random_bits(array_seed, jnp.asarray(step, jnp.int32))
-    return random_bits(step_seed, positions)
+    return random_bits(array_seed, jnp.asarray(step, jnp.int32))
 
 
 def checksum(x: jax.Array) -> jax.Array:
@@ -43,14 +47,18 @@ def hashes_of_values(x: jax.Array, seed: jax.Array | None) -> jax.Array:
 
     In a `shard_map` they also differ between the devices along which `x` varies.
     """
-    total = checksum(x)
+    return position_hashes(x.shape, 0, salted(checksum(x), seed))
+
+
+def salted(total: jax.Array, seed: jax.Array | None) -> jax.Array:
+    """A `checksum`, mixed with the `seed` and with the device's place on each mesh axis along which it varies."""
+    varying = manual_axes.varying(total)
     if seed is not None:
         total = random_bits(total, seed)
-    varying = manual_axes.varying(x)
     for axis in manual_axes.enclosing():
         if axis in varying:
             total = random_bits(total, jax.lax.axis_index(axis))
-    return position_hashes(x.shape, 0, total)
+    return total
 
 
 def round_stochastically(x: jax.Array, hashes: jax.Array, dtype: DTypeLike) -> jax.Array:

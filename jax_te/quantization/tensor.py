@@ -16,7 +16,8 @@ class QuantizedTensor:
     """An FP8 array with its scales. A kernel that `tenn.freeze_weights` has frozen holds one.
 
     Attributes:
-      data: The FP8 values. Within a product under NVFP4 they have four bits.
+      data: The FP8 values. Within a product under NVFP4 they have four bits. For a product on BF16 units they may be
+        bfloat16, and then include their blocks' scales.
       scale_inv: The float32 factors that restore them. It is a scalar if `block` is None. Otherwise it has one entry
         for each block of the last two axes, partial ones included.
       block: The shape of the values that share a scale, or None for the whole tensor.
@@ -52,6 +53,10 @@ class QuantizedTensor:
     @property
     def has_four_bits(self) -> bool:
         return self.data.dtype == jnp.float4_e2m1fn
+
+    @property
+    def is_widened(self) -> bool:
+        return self.data.dtype == jnp.bfloat16
 
     @property
     def varies_with_depth(self) -> bool:

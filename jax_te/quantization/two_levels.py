@@ -1,10 +1,11 @@
 """NVFP4's arithmetic: an E4M3 scale for each block under an outer float32 scale, and the Hadamard transform."""
 
 import functools
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_te.quantization import floats
 from jax_te.quantization.blocks import for_each_value, padded
@@ -12,31 +13,37 @@ from jax_te.quantization.formats import Block, NumberFormat
 from jax_te.quantization.stochastic_rounding import hashes_of_values, round_stochastically
 from jax_te.quantization.tensor import QuantizedTensor
 
-_BLOCK_SCALE = jnp.float8_e4m3fn
-_LARGEST_BLOCK_SCALE = float(jnp.finfo(_BLOCK_SCALE).max)
+Values: TypeAlias = Any  # an array, or the registers of one in a kernel
+
+BLOCK_SCALE = jnp.float8_e4m3fn
+LARGEST_BLOCK_SCALE = float(jnp.finfo(BLOCK_SCALE).max)
 _FLOAT32 = jnp.finfo(jnp.float32)
 _SIGNS = "+++-+------+-+--"  # Transformer Engine's "random" signs, which are the same in every run
 
 
-def _hadamard_matrix() -> np.ndarray:
-    """Sylvester's matrix, with `_SIGNS` on its rows, scaled to be orthogonal."""
-    size = len(_SIGNS)
-    signs = np.array([1 if sign == "+" else -1 for sign in _SIGNS])
-    sylvester = np.array([[(-1) ** (row & column).bit_count() for column in range(size)] for row in range(size)])
-    return (signs[:, None] * sylvester / np.sqrt(size)).astype(np.float32)
+def hadamard_mix(values: Sequence[Values]) -> list[Values]:
+    """The product of 16 values by Sylvester's matrix, with `_SIGNS` on its rows and scaled to be orthogonal.
+
+    The order of the sums is fixed, so that every device and kernel rounds them alike.
+    """
+    gain = len(_SIGNS) ** -0.5
+    mixed = [value * (gain if sign == "+" else -gain) for value, sign in zip(values, _SIGNS, strict=True)]
+    for distance in (1, 2, 4, 8):
+        pairs = [(mixed[index & ~distance], mixed[index | distance]) for index in range(len(mixed))]
+        mixed = [low - high if index & distance else low + high for index, (low, high) in enumerate(pairs)]
+    return mixed
 
 
+@jax.jit
 def hadamard_transform(x: jax.Array) -> jax.Array:
     """`x` with each 16 values of its last axis mixed, after zeros have filled that axis up to a multiple of 16.
 
     The transform is orthogonal, so a product of two such operands is that of the originals. The result is
     bfloat16, the one type in which Transformer Engine does this.
     """
-    matrix = _hadamard_matrix()
-    x = padded(x.astype(jnp.float32), len(matrix))
-    runs = x.reshape(*x.shape[:-1], x.shape[-1] // len(matrix), len(matrix))
-    # A sum and no matrix product, which a GPU would round to TF32 and `explain` would list.
-    mixed = jnp.sum(runs[..., None] * jax.lax.broadcast_to_rank(matrix, runs.ndim + 1), axis=-2)
+    x = padded(x.astype(jnp.float32), len(_SIGNS))
+    runs = x.reshape(*x.shape[:-1], x.shape[-1] // len(_SIGNS), len(_SIGNS))
+    mixed = jnp.concatenate(hadamard_mix(jnp.split(runs, len(_SIGNS), axis=-1)), axis=-1)
     bfloat16 = jnp.finfo(jnp.bfloat16)
     rounded = jax.lax.reduce_precision(mixed.reshape(x.shape), bfloat16.nexp, bfloat16.nmant)
     # Several passes read the result. Without the barrier XLA keeps it in float32 for them.
@@ -99,10 +106,10 @@ def _round_to_nearest(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
 
 def _scales(of_blocks: jax.Array, amax: jax.Array, largest: float) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Each block's scale, its inverse, and the outer inverse. The order of operations is Transformer Engine's."""
-    outer = _finite_quotient(_LARGEST_BLOCK_SCALE * largest, amax)
+    outer = _finite_quotient(LARGEST_BLOCK_SCALE * largest, amax)
     outer = jnp.where(floats.is_positive_and_finite(amax), outer, 1.0)
     outer_inv = floats.divide(1.0, outer)
-    inner_inv = jnp.minimum(of_blocks * (outer * (1 / largest)), _LARGEST_BLOCK_SCALE).astype(_BLOCK_SCALE)
+    inner_inv = jnp.minimum(of_blocks * (outer * (1 / largest)), LARGEST_BLOCK_SCALE).astype(BLOCK_SCALE)
     # Without the barrier XLA may cancel the rounding to E4M3 against this widening.
     inner_inv = jax.lax.optimization_barrier(inner_inv).astype(jnp.float32)
     scale_inv = floats.multiply(outer_inv, inner_inv)

@@ -207,13 +207,13 @@ def test_log_probs_of_a_row_do_not_depend_on_the_others():
 
 
 def test_the_hopper_kernels_decline_with_a_reason():
-    x = jnp.ones((128, 128), jnp.bfloat16)
+    x = jnp.ones((40, 40), jnp.bfloat16)
     with devices.assume_gpu():
         explanation = te.explain(lambda x: te.einsum("bi,io->bo", x, x, te.ScalingState.create(RANDOM)), x)
     (product,) = explanation.products
     assert product.backend == "emulation" and explanation.kernels
     assert "BF16 units" in product.reason
-    assert all("no unit for NVFP4" in kernel.reason for kernel in explanation.kernels)
+    assert all("narrower than 64" in kernel.reason for kernel in explanation.kernels)
 
 
 def test_a_frozen_weight_is_fp8():

@@ -25,6 +25,7 @@ _MOST_SOFTMAX_PIECES = 40  # of one block, which loads them all at once
 _MOST_SOFTMAX_ROWS = 65535  # a limit of the grid
 _SMALLEST_IN_PLACE = 1 << 24  # values; that is four tiles for each multiprocessor
 _NO_FOUR_BITS = "Hopper has no unit for NVFP4, so this is exact emulation"
+_WIDENED = "an operand is bfloat16, for BF16 units"
 
 
 def nothing(*operands: object, **options: object) -> None:
@@ -60,8 +61,10 @@ def cast_gradient(
 
 def _tiles(steps: Steps, kinds: tuple[type[Step], ...], x: jax.Array | PendingMatmul, request: Request) -> str | None:
     """The limits of the kernel that casts tiles, where `x` is the input of the steps."""
-    if reason := steps_of_a_cast(steps, kinds) or number_format(request.format):
-        return reason
+    return steps_of_a_cast(steps, kinds) or number_format(request.format) or _size_of_tiles(steps, x, request)
+
+
+def _size_of_tiles(steps: Steps, x: jax.Array | PendingMatmul, request: Request) -> str | None:
     if len(x.shape) > 2:
         return "batch axes"
     step = steps[0].step if steps else None
@@ -76,6 +79,20 @@ def _tiles(steps: Steps, kinds: tuple[type[Step], ...], x: jax.Array | PendingMa
     if not rows or width < _TILE or rows % row_multiple or width % width_multiple:
         return f"{rows} x {width} is no multiple of {row_multiple} x {width_multiple}, or narrower than {_TILE}"
     return None
+
+
+def cast_widened(steps: Steps, x: jax.Array, seed: jax.Array | None, request: Request) -> str | None:
+    return _widened_tiles(steps, (Norm, Activation, Append, Dropout), x, request)
+
+
+def cast_widened_gradient(steps: Steps, x: jax.Array, *others: jax.Array | None, request: Request) -> str | None:
+    return _widened_tiles(steps, (Activation,), x, request)
+
+
+def _widened_tiles(steps: Steps, kinds: tuple[type[Step], ...], x: jax.Array, request: Request) -> str | None:
+    if request.amax or request.format.outer_scale_per_row:
+        return "no kernel for short blocks in float16, or under an outer scale for each row"
+    return steps_of_a_cast(steps, kinds) or _size_of_tiles(steps, x, request)
 
 
 def cast_groups(x: jax.Array, groups: Groups, scales: jax.Array | None, request: Request) -> str | None:
@@ -98,6 +115,8 @@ def scales_of_a_product(a: QuantizedTensor, b: QuantizedTensor) -> str | None:
             return "an operand is empty"
         if operand.has_four_bits:
             return _NO_FOUR_BITS
+        if operand.is_widened:
+            return _WIDENED
         if operand.block and operand.scale_inv.shape[-1] > 1 and operand.block[1] != BLOCK:
             return f"Hopper has no unit for blocks of {operand.block[1]}, so this is exact emulation"
     return None
@@ -106,6 +125,8 @@ def scales_of_a_product(a: QuantizedTensor, b: QuantizedTensor) -> str | None:
 def _types_of_a_product(a: QuantizedTensor, b: QuantizedTensor) -> str | None:
     if a.has_four_bits or b.has_four_bits:
         return _NO_FOUR_BITS
+    if a.is_widened or b.is_widened:
+        return _WIDENED
     if a.data.dtype != b.data.dtype and not MOSAIC_MIXES_FP8_TYPES:
         return "a kernel for E5M2 with E4M3 needs JAX 0.11"
     return None
