@@ -82,6 +82,7 @@ TABLE: dict[str, tuple[Implementation, ...]] = {
     "cast_gradient": (_hopper("cast.backward", hopper_limits.cast_gradient),),
     "cast_widened": (_hopper("widened_cast.forward", hopper_limits.cast_widened),),
     "cast_widened_gradient": (_hopper("widened_cast.backward", hopper_limits.cast_widened_gradient),),
+    "cast_packed": (_hopper("unpack.to_e4m3", hopper_limits.cast_packed),),
     "cast_heads_gradient": (_hopper("heads.backward", hopper_limits.cast_heads_gradient),),
     "cast_groups": (_hopper("grouped_cast.quantize", hopper_limits.cast_groups),),
     "norm_gradient": (_hopper("norm.backward", hopper_limits.norm_gradient),),
@@ -132,7 +133,7 @@ class Kernel(Generic[Result]):
             return self.reference(*operands, **options)
 
     def seeded(self, seed: jax.Array | None) -> "Kernel[Result]":
-        """This cast, with a seed for its reference. It is for a row whose implementations round to the nearest value."""
+        """This cast, with a seed for its reference. Its implementations round to the nearest value, so take none."""
         if seed is None:
             return self
         return dataclasses.replace(self, reference=functools.partial(self.reference, seed=seed))

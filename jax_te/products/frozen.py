@@ -7,6 +7,7 @@ import jax
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from jax_te.backend import devices
+from jax_te.kernels import unpack
 from jax_te.quantization.packed import PackedTensor
 from jax_te.quantization.tensor import QuantizedTensor
 
@@ -37,7 +38,7 @@ def widened(operands: Tree) -> tuple[Tree, Sources]:
     def widen(node: object) -> object:
         if not isinstance(node, PackedTensor):
             return node
-        weight = node.widened()
+        weight = unpack.widened(node)
         sources[id(weight.data)] = weight.data, node
         return weight
 
@@ -56,6 +57,6 @@ def widened_again(residuals: Tree, cotangents: list[jax.Array]) -> Tree:
         if not isinstance(node, PackedTensor):
             return node
         weight, _ = jax.lax.optimization_barrier((node, cotangents))
-        return weight.widened().data
+        return unpack.widened(weight).data
 
     return jax.tree.map(widen, residuals, is_leaf=_is_packed)

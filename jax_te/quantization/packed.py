@@ -14,6 +14,7 @@ from jax_te.quantization.tensor import QuantizedTensor
 
 BLOCK = 16  # rows of a column that share an E4M3 scale
 _FORMAT = NumberFormat(jnp.dtype(jnp.float4_e2m1fn), (1, BLOCK), ScaleType.E4M3)
+LARGEST = _FORMAT.largest
 _E4M3 = jnp.float8_e4m3fn
 _SIGN = 8  # the highest of a code's four bits
 
@@ -36,7 +37,7 @@ class PackedTensor(QuantizedTensor):
         """One matrix, whose number of rows is a multiple of `BLOCK`, rounded as Transformer Engine does."""
         rounded = quantize(matrix.T, _FORMAT).transposed()
         amax = floats.amax(matrix)
-        largest = _FORMAT.largest * float(jnp.finfo(_E4M3).max)
+        largest = LARGEST * float(jnp.finfo(_E4M3).max)
         outer = jnp.where(floats.is_positive_and_finite(amax), amax / largest, 1.0)
         codes = _codes_of(rounded.data.astype(jnp.float32))
         data = codes[0::2] | (codes[1::2] << 4)
@@ -52,8 +53,8 @@ class PackedTensor(QuantizedTensor):
 
     def widened(self) -> QuantizedTensor:
         """Rounded to E4M3 under one scale. A block's largest value stays exact."""
-        data = (self._under_block_scales() * (1 / _FORMAT.largest)).astype(_E4M3)
-        return QuantizedTensor(data, self.scale_inv * _FORMAT.largest)
+        data = (self._under_block_scales() * (1 / LARGEST)).astype(_E4M3)
+        return QuantizedTensor(data, self.scale_inv * LARGEST)
 
     def transposed(self) -> QuantizedTensor:
         return self.widened().transposed()

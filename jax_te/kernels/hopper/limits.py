@@ -81,6 +81,12 @@ def _size_of_tiles(steps: Steps, x: jax.Array | PendingMatmul, request: Request)
     return None
 
 
+def cast_packed(weight: QuantizedTensor, form: str) -> str | None:
+    if weight.ndim > 2 or not weight.data.size or any(size % _TILE for size in weight.shape):
+        return f"the kernel for a packed weight takes one matrix, with sides that are multiples of {_TILE}"
+    return None
+
+
 def cast_widened(steps: Steps, x: jax.Array, seed: jax.Array | None, request: Request) -> str | None:
     return _widened_tiles(steps, (Norm, Activation, Append, Dropout), x, request)
 
