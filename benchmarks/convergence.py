@@ -1,8 +1,8 @@
 """Does FP8 train as well as BF16? Runs of one language model on this machine's Python sources.
 
-`train` compiles them side by side, runs them in turn on one GPU, and writes their curves. It needs `tokenizers<1`.
-It goes on from the seeds that the folder already has. `report` compares the ends of the curves seed by seed, says how
-certain each gap is, and draws them.
+`train` compiles each run once, lets the runs take turns on one GPU, and writes each seed's curve as it ends. It needs
+`tokenizers<1`, and goes on from the seeds that the folder already has. `report`, with which `train` ends too, compares
+the ends of the curves seed by seed, says how certain each gap is, and draws them.
 """
 
 import argparse
@@ -18,6 +18,7 @@ import tempfile
 import time
 from collections import Counter
 from functools import partial
+from multiprocessing import synchronize
 from pathlib import Path
 
 import jax
@@ -34,14 +35,14 @@ from jax_te.diagnostics.explanation import explain_text
 # A seed sets the initial weights and the order of the batches, so two runs with one seed differ in precision only.
 RUNS = {
     "bf16": decoder.Settings(recipe=None),
-    "delayed": decoder.Settings(),
-    "delayed-compact": decoder.Settings(state="compact"),
-    "delayed-fp8-head": decoder.Settings(fp8_head=True),
-    "current": decoder.Settings(te.Float8CurrentScaling()),
-    "row": decoder.Settings(te.Float8RowScaling()),
-    "block": decoder.Settings(te.Float8BlockScaling()),
     "mxfp8": decoder.Settings(te.MXFP8BlockScaling()),
     "nvfp4": decoder.Settings(te.NVFP4BlockScaling()),
+    "delayed": decoder.Settings(),
+    "current": decoder.Settings(te.Float8CurrentScaling()),
+    "block": decoder.Settings(te.Float8BlockScaling()),
+    "row": decoder.Settings(te.Float8RowScaling()),
+    "delayed-compact": decoder.Settings(state="compact"),
+    "delayed-fp8-head": decoder.Settings(fp8_head=True),
 }
 LAST_LAYERS_IN_BF16 = {"nvfp4": 1 / 6}  # as a share of all layers
 END = 1 / 4  # the share of a curve whose mean is compared
@@ -51,15 +52,29 @@ SMALLEST_GAP = 0.0025  # the one that the report should be able to show
 
 @dataclasses.dataclass(frozen=True)
 class Size:
-    shape: ModelShape = ModelShape(768, 2048, 12, 6, 6, 128, 32768, batch=32, seq=512)  # noqa: RUF009
-    steps: int = 1600
-    steps_between_evaluations: int = 100
-    held_out_batches: int = 32
-    text_bytes: int = 130_000_000
-    learning_rate: float = 6e-4
+    shape: ModelShape
+    steps: int
+    steps_between_evaluations: int
+    held_out_batches: int
+    text_bytes: int
+    learning_rate: float
 
 
-TINY = Size(ModelShape(32, 64, 2, 2, 2, 16, 320, batch=4, seq=16), 40, 5, 2, 1_000_000, 1e-2)
+# A small run takes seconds, which buys the many seeds that a narrow interval needs. The tiny one is for a CPU.
+SIZES = {
+    "small": Size(ModelShape(256, 768, 6, 2, 2, 128, 4096, batch=32, seq=256), 1200, 100, 24, 24_000_000, 1e-3),
+    "large": Size(ModelShape(768, 2048, 12, 6, 6, 128, 32768, batch=32, seq=512), 1600, 100, 32, 130_000_000, 6e-4),
+    "tiny": Size(ModelShape(32, 64, 2, 2, 2, 16, 320, batch=4, seq=16), 40, 5, 2, 1_000_000, 1e-2),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Turns:
+    """How the runs' processes wait for one another."""
+
+    core: synchronize.Semaphore  # taken for a run before it starts, and given back once it has compiled
+    corpus_is_ready: synchronize.Event
+    gpu: synchronize.Lock
 
 
 def evaluate(model, batches):
@@ -104,21 +119,24 @@ def programs(size, settings, changes):
     return jax.jit(create), jax.jit(train_then_evaluate, donate_argnums=0)
 
 
-def run(name, size, seeds, corpus, corpus_is_ready, gpu, folder):
+def run(name, size, seeds, corpus, turns, folder):
     start = time.perf_counter()
     settings = RUNS[name]
     changes = dict(last_layers_in_bf16=math.ceil(LAST_LAYERS_IN_BF16.get(name, 0) * size.shape.layers))
-    create, train_then_evaluate = programs(size, settings, changes)
-    state = jax.eval_shape(create, jax.random.key(0))
     batch, window = size.shape.batch, size.shape.seq + 1
     chunk = np.zeros((size.steps_between_evaluations, batch, window), np.int32)
     evaluated = np.zeros((size.held_out_batches, batch, window), np.int32)
-    create = create.lower(jax.random.key(0)).compile()
-    compiled = train_then_evaluate.lower(state, chunk, evaluated).compile()
-    with te.autocast(enabled=False):
-        without_fp8 = jax.jit(evaluate).lower(state[0], evaluated).compile()
+    try:
+        create, train_then_evaluate = programs(size, settings, changes)
+        state = jax.eval_shape(create, jax.random.key(0))
+        create = create.lower(jax.random.key(0)).compile()
+        compiled = train_then_evaluate.lower(state, chunk, evaluated).compile()
+        with te.autocast(enabled=False):
+            without_fp8 = jax.jit(evaluate).lower(state[0], evaluated).compile()
+    finally:
+        turns.core.release()
 
-    corpus_is_ready.wait()
+    turns.corpus_is_ready.wait()
     training, held_out = (text[: len(text) // window * window].reshape(-1, window) for text in np.load(corpus).values())
     held_out = held_out[np.linspace(0, len(held_out) - 1, len(evaluated) * batch, dtype=int).reshape(batch, -1).T]
     products = explain_text(compiled.as_text()).products
@@ -147,7 +165,7 @@ def run(name, size, seeds, corpus, corpus_is_ready, gpu, folder):
         return curve | dict(without_fp8=float(without_fp8(state[0], held_out)))
 
     for seed in range(len(record["seeds"]), seeds):
-        with gpu:  # side by side, the runs would take longer in all
+        with turns.gpu:  # side by side, the runs would take longer in all
             record["seeds"].append(train_one(seed))
         file.with_suffix(".partial").write_text(json.dumps(record, indent=1) + "\n")
         file.with_suffix(".partial").replace(file)
@@ -162,24 +180,42 @@ def finished_seeds(file, record):
     return earlier["seeds"] if is_same else []
 
 
-def train(folder, size, names, seeds):
+def train(folder, size, names, seeds, cores, seconds):
+    """The runs start in the order of their `names`. Returns those that failed."""
+    deadline = time.monotonic() + seconds
+
+    def time_left():
+        return max(deadline - time.monotonic(), 0)
+
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     quick = "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0"
     os.environ["XLA_FLAGS"] = f"{quick} {os.environ.get('XLA_FLAGS', '')}"
     folder.mkdir(parents=True, exist_ok=True)
     spawn = multiprocessing.get_context("spawn")
+    turns = Turns(spawn.Semaphore(cores), spawn.Event(), spawn.Lock())
     with tempfile.TemporaryDirectory() as scratch:
-        corpus, ready, gpu = f"{scratch}/corpus.npz", spawn.Event(), spawn.Lock()
-        shared = size, seeds, corpus, ready, gpu, folder
-        workers = {name: spawn.Process(target=run, args=(name, *shared), daemon=True) for name in names}
-        for worker in workers.values():
-            worker.start()
+        corpus = f"{scratch}/corpus.npz"
+        workers = {}
+
+        def start(name):
+            if turns.core.acquire(timeout=time_left()):
+                workers[name] = spawn.Process(target=run, args=(name, size, seeds, corpus, turns, folder), daemon=True)
+                workers[name].start()
+
+        for name in names[:cores]:
+            start(name)
         np.savez(corpus, *tokenized(read_sources(size.text_bytes), size.shape.vocab))  # while they compile
-        ready.set()
+        turns.corpus_is_ready.set()
+        for name in names[cores:]:
+            start(name)
         for worker in workers.values():
-            worker.join()
-    if failed := [name for name, worker in workers.items() if worker.exitcode]:
-        sys.exit(f"These runs failed: {', '.join(failed)}")
+            worker.join(time_left())
+        failed = [name for name, worker in workers.items() if worker.exitcode]
+        if unfinished := [name for name in names if name not in workers or workers[name].is_alive()]:
+            print(f"The time is up. The same command goes on with: {', '.join(unfinished)}")
+        for worker in workers.values():
+            worker.kill()
+    return failed
 
 
 def report(folder, picture):
@@ -281,14 +317,20 @@ def main(argv=None):
     parser.add_argument("command", choices=("train", "report"))
     parser.add_argument("folder", type=Path, help="where the curves are kept")
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS), help="train only these")
-    parser.add_argument("--seeds", type=int, default=6, help="how many each run is to have")
-    parser.add_argument("--tiny", action="store_true", help="train a toy, to try the script on a CPU")
+    parser.add_argument("--seeds", type=int, default=12, help="how many each run is to have")
+    parser.add_argument("--size", choices=SIZES, default="small", help="of the model and its training")
+    parser.add_argument("--cores", type=int, default=os.cpu_count(), help="how many runs compile at once")
+    parser.add_argument("--seconds", type=float, default=86400, help="when to stop, with the seeds that have ended")
     parser.add_argument("--picture", type=Path, metavar="FILE", help="where the report draws the curves")
     options = parser.parse_args(argv)
+    failed = []
     if options.command == "train":
-        train(options.folder, TINY if options.tiny else Size(), options.runs, options.seeds)
-    else:
-        report(options.folder, options.picture)
+        failed = train(options.folder, SIZES[options.size], options.runs, options.seeds, options.cores, options.seconds)
+        if failed:
+            print(f"These runs failed: {', '.join(failed)}", file=sys.stderr)
+    report(options.folder, options.picture)
+    if failed:
+        sys.exit(1)
 
 
 if __name__ == "__main__":
