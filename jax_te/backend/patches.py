@@ -5,7 +5,7 @@ Importing this module loads Pallas. Mosaic's interpreter cannot run these functi
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -16,6 +16,8 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
 
 from jax_te.backend.ptx import THREADS, Layout, Ref
+
+Row: TypeAlias = Any  # one row of each thread's patch
 
 TILE = (128, 64)
 _PATCH = (16, 4)
@@ -85,7 +87,7 @@ def spread(of_blocks: jax.Array, block: tuple[int, int]) -> jax.Array:
     return repeat(of_blocks)
 
 
-def mix_rows(mix: Callable[[Sequence[Any]], Sequence[Any]], tile: jax.Array) -> jax.Array:
+def mix_rows(mix: Callable[[Sequence[Row]], Sequence[Row]], tile: jax.Array) -> jax.Array:
     """A float tile, with `mix` applied to each 16 rows. That takes and gives a list of rows, and may use +, - and *."""
     of_a_row = plgpu.Layout.WG_STRIDED((THREADS * _PATCH[1],), vec_size=_PATCH[1]).to_mgpu()
 

@@ -82,7 +82,7 @@ class Request:
         """What this form of the matrix `x` is quantized from."""
         if form == "rowwise":
             return x
-        return hadamard_transform(x.mT) if self.format.mixes_rows else x.mT
+        return hadamard_transform(x).mT if self.format.mixes_rows else x.mT
 
 
 @jax.tree_util.register_dataclass

@@ -1,11 +1,10 @@
 """NVFP4's arithmetic: an E4M3 scale for each block under an outer float32 scale, and the Hadamard transform."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_te.quantization import floats
 from jax_te.quantization.blocks import for_each_value, padded
@@ -13,37 +12,30 @@ from jax_te.quantization.formats import Block, NumberFormat
 from jax_te.quantization.stochastic_rounding import hashes_of_values, round_stochastically
 from jax_te.quantization.tensor import QuantizedTensor
 
-Values: TypeAlias = Any  # an array, or the registers of one in a kernel
-
 BLOCK_SCALE = jnp.float8_e4m3fn
 LARGEST_BLOCK_SCALE = float(jnp.finfo(BLOCK_SCALE).max)
 _FLOAT32 = jnp.finfo(jnp.float32)
 _SIGNS = "+++-+------+-+--"  # Transformer Engine's "random" signs, which are the same in every run
+HADAMARD_GAINS = tuple(0.25 if sign == "+" else -0.25 for sign in _SIGNS)  # that size makes the transform orthogonal
+HADAMARD_DISTANCES = (1, 2, 4, 8)
 
 
-def hadamard_mix(values: Sequence[Values]) -> list[Values]:
-    """The product of 16 values by Sylvester's matrix, with `_SIGNS` on its rows and scaled to be orthogonal.
-
-    The order of the sums is fixed, so that every device and kernel rounds them alike.
-    """
-    gain = len(_SIGNS) ** -0.5
-    mixed = [value * (gain if sign == "+" else -gain) for value, sign in zip(values, _SIGNS, strict=True)]
-    for distance in (1, 2, 4, 8):
-        pairs = [(mixed[index & ~distance], mixed[index | distance]) for index in range(len(mixed))]
-        mixed = [low - high if index & distance else low + high for index, (low, high) in enumerate(pairs)]
-    return mixed
-
-
-@jax.jit
 def hadamard_transform(x: jax.Array) -> jax.Array:
-    """`x` with each 16 values of its last axis mixed, after zeros have filled that axis up to a multiple of 16.
+    """`x` with each 16 rows mixed, after zeros have filled the rows up to a multiple of 16.
 
-    The transform is orthogonal, so a product of two such operands is that of the originals. The result is
-    bfloat16, the one type in which Transformer Engine does this.
+    The transform is orthogonal, so a product that contracts the rows of two such operands is that of the originals.
+    The result is bfloat16, the one type in which Transformer Engine does this.
     """
-    x = padded(x.astype(jnp.float32), len(_SIGNS))
-    runs = x.reshape(*x.shape[:-1], x.shape[-1] // len(_SIGNS), len(_SIGNS))
-    mixed = jnp.concatenate(hadamard_mix(jnp.split(runs, len(_SIGNS), axis=-1)), axis=-1)
+    size = len(HADAMARD_GAINS)
+    x = padded(x.astype(jnp.float32), size, 1)
+    *leading, rows, columns = x.shape
+    gains = jax.lax.broadcast_to_rank(np.float32(HADAMARD_GAINS)[:, None], x.ndim + 1)
+    mixed = x.reshape(*leading, rows // size, size, columns) * gains
+    # Sylvester's matrix, as sums and differences of pairs. In this fixed order, every device rounds them alike.
+    for distance in HADAMARD_DISTANCES:
+        pairs = mixed.reshape(*leading, rows // (2 * distance), 2, distance, columns)
+        signs = jax.lax.broadcast_to_rank(np.float32([1, -1])[:, None, None], pairs.ndim)
+        mixed = jnp.flip(pairs, -3) + signs * pairs
     bfloat16 = jnp.finfo(jnp.bfloat16)
     rounded = jax.lax.reduce_precision(mixed.reshape(x.shape), bfloat16.nexp, bfloat16.nmant)
     # Several passes read the result. Without the barrier XLA keeps it in float32 for them.

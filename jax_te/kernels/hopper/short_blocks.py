@@ -3,6 +3,7 @@
 Values are rounded in float32 and never take their narrow type, which Hopper does not have for E2M1.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,10 +12,11 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_te.backend import patches, ptx
+from jax_te.kernels.hopper import mosaic
 from jax_te.quantization import floats
 from jax_te.quantization.formats import Block, NumberFormat
 from jax_te.quantization.quantizer import e8m0_scales
-from jax_te.quantization.two_levels import BLOCK_SCALE, LARGEST_BLOCK_SCALE
+from jax_te.quantization.two_levels import BLOCK_SCALE, HADAMARD_DISTANCES, HADAMARD_GAINS, LARGEST_BLOCK_SCALE
 
 _FLOAT32 = jnp.finfo(jnp.float32)
 
@@ -24,6 +26,19 @@ class Scales(NamedTuple):
 
     before: jax.Array
     after: jax.Array
+
+
+def hadamard_transform(tile: jax.Array) -> jax.Array:
+    """In float32, with the values of bfloat16."""
+
+    def mix(rows: Sequence[patches.Row]) -> list[patches.Row]:
+        mixed = [row * gain for row, gain in zip(rows, HADAMARD_GAINS, strict=True)]
+        for distance in HADAMARD_DISTANCES:
+            pairs = [(mixed[index & ~distance], mixed[index | distance]) for index in range(len(mixed))]
+            mixed = [low - high if index & distance else low + high for index, (low, high) in enumerate(pairs)]
+        return mixed
+
+    return mosaic.rounded(patches.mix_rows(mix, tile), jnp.bfloat16).astype(jnp.float32)
 
 
 def in_one_level(tile: jax.Array, block: Block, number_format: NumberFormat) -> Scales:

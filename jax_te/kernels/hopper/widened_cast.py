@@ -15,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_te.backend import manual_axes, patches
 from jax_te.backend.patches import LAYOUT, TILE
+from jax_te.backend.ptx import Ref
 from jax_te.kernels.hopper import activation, mosaic, short_blocks
 from jax_te.kernels.hopper.cast import _prologue as prologue_of
 from jax_te.kernels.hopper.mosaic import Arrays, Refs, Shapes
@@ -25,7 +26,6 @@ from jax_te.quantization.formats import Block
 from jax_te.quantization.operand import Form, Operand, Request
 from jax_te.quantization.stochastic_rounding import random_bits, salted, seed_of_positions
 from jax_te.quantization.tensor import QuantizedTensor
-from jax_te.quantization.two_levels import hadamard_mix
 
 Corner = tuple[jax.Array, jax.Array]  # a tile's first row and column in the prologue's result
 Finish = Callable[[jax.Array, Corner, Refs, Refs], Arrays]  # from a float32 tile to the tiles to store, by their names
@@ -159,9 +159,7 @@ class _Cast:
 
     def _values(self, form: Form, tile: jax.Array) -> jax.Array:
         """`Request.values_for`, not transposed."""
-        if not self.is_mixed(form):
-            return tile
-        return mosaic.rounded(patches.mix_rows(hadamard_mix, tile), jnp.bfloat16).astype(jnp.float32)
+        return short_blocks.hadamard_transform(tile) if self.is_mixed(form) else tile
 
     def _positions(self, form: Form, corner: Corner) -> jax.Array:
         """The number of each of the tile's places, counted along the rows of the form."""
@@ -234,7 +232,7 @@ def _load(source: Prologue, corner: Corner, part: jax.Array, ins: Refs, smem: Re
     return jax.lax.switch(part, [functools.partial(one_part, number) for number in range(source.parts)])
 
 
-def _vector(ref: patches.Ref, corner: Corner, axis: int) -> jax.Array:
+def _vector(ref: Ref, corner: Corner, axis: int) -> jax.Array:
     """A vector that runs along `axis`, spread over the tile. Floats become float32."""
     vector = mosaic.load(ref.at[pl.ds(corner[axis], TILE[axis])], LAYOUT.reduce(1 - axis))
     if vector.dtype != jnp.int32:
