@@ -281,8 +281,8 @@ class _WayBack:
         if unquantized is not None:
             assert isinstance(unquantized, jax.Array)
             with _describe((), "weight"):
-                recast = recompute.recast(mode, self.states[index], "weight")
-                gradient, weight = recompute.after(Operand(gradient.rowwise), recast, (), unquantized)
+                ready = Operand(gradient.rowwise)
+                gradient, weight = recompute.weight_after(ready, mode, self.states[index], unquantized)
         dtype = self.rule.dtype if index or self.saved.first else self.rule.input_dtype
         self.flow = mode.multiply("dgrad", gradient, weight, dtype, addend=addend)
         if addend is not None:

@@ -60,15 +60,25 @@ def is_norm(steps: Steps) -> bool:
 
 def recast(mode: Mode, state: ScalingState, role: Role) -> Recast:
     """How to make the form of the input that wgrad takes, or that of the weight that dgrad takes."""
+    scales = mode.scales(state)
+    assert scales is not None
+    return Recast(scales, _request(mode, role))
+
+
+def _request(mode: Mode, role: Role) -> Request:
     request = mode.dense_request(role, Needs(True, True), jnp.float32)
-    request = dataclasses.replace(request, rowwise=role == "weight", columnwise=role == "input", plain=None, amax=False)
-    return Recast(mode.scales(state), request)
+    return dataclasses.replace(request, rowwise=role == "weight", columnwise=role == "input", plain=None, amax=False)
 
 
 def after(ready: Ready, recast: Recast, steps: Steps, x: jax.Array) -> tuple[Ready, Operand]:
     """`ready`, and the postponed operand. Without the barrier XLA may make that one early, and keep it after all."""
-    if recast.scales is None:
-        ready, x = jax.lax.optimization_barrier((ready, x))
-    else:
-        ready, recast = jax.lax.optimization_barrier((ready, recast))
+    ready, recast = jax.lax.optimization_barrier((ready, recast))
     return ready, cast.forward(steps, x, recast.scales, recast.request)
+
+
+def weight_after(ready: Ready, mode: Mode, state: ScalingState, weight: jax.Array) -> tuple[Ready, Operand]:
+    """`after`, for a weight. Where there are no delayed scales to hold back, the barrier holds the weight itself."""
+    if mode.is_delayed:
+        return after(ready, recast(mode, state, "weight"), (), weight)
+    ready, weight = jax.lax.optimization_barrier((ready, weight))
+    return ready, cast.forward((), weight, None, _request(mode, "weight"))

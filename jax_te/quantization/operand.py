@@ -124,7 +124,7 @@ class Operand:
 class Recast:
     """How a backward pass quantizes once more what its forward pass did not keep."""
 
-    scales: jax.Array | None
+    scales: jax.Array
     request: Request = dataclasses.field(metadata={"static": True})
 
 

@@ -29,12 +29,12 @@ def hadamard_transform(x: jax.Array) -> jax.Array:
     size = len(HADAMARD_GAINS)
     x = padded(x.astype(jnp.float32), size, 1)
     *leading, rows, columns = x.shape
-    gains = jax.lax.broadcast_to_rank(np.float32(HADAMARD_GAINS)[:, None], x.ndim + 1)
+    gains = jax.lax.broadcast_to_rank(np.array(HADAMARD_GAINS, np.float32)[:, None], x.ndim + 1)
     mixed = x.reshape(*leading, rows // size, size, columns) * gains
     # Sylvester's matrix, as sums and differences of pairs. In this fixed order, every device rounds them alike.
     for distance in HADAMARD_DISTANCES:
         pairs = mixed.reshape(*leading, rows // (2 * distance), 2, distance, columns)
-        signs = jax.lax.broadcast_to_rank(np.float32([1, -1])[:, None, None], pairs.ndim)
+        signs = jax.lax.broadcast_to_rank(np.array([1, -1], np.float32)[:, None, None], pairs.ndim)
         mixed = jnp.flip(pairs, -3) + signs * pairs
     bfloat16 = jnp.finfo(jnp.bfloat16)
     rounded = jax.lax.reduce_precision(mixed.reshape(x.shape), bfloat16.nexp, bfloat16.nmant)

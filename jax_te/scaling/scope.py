@@ -80,7 +80,8 @@ def autocast(
 def keep_casts(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
     """Spend memory for speed: the layers that are called inside keep all their FP8 operands for the backward pass.
 
-    By default, under delayed scaling, that pass casts large weights and activations again. The results are the same.
+    By default, under delayed scaling, that pass casts large weights and activations again, and under MXFP8 and NVFP4
+    on Hopper large weights. The results are the same.
 
     Args:
       enabled: False brings back the default.

@@ -144,6 +144,24 @@ def test_a_parameter_is_cast_again_for_the_same_three_products(anywhere, monkeyp
     assert_close(traced.lower().compile()(x, w, dy), expected, 1e-6)
 
 
+@exhaustive
+def test_a_trace_for_hopper_also_runs_on_a_cpu(monkeypatch):
+    """On a host with a GPU, JAX tells only at lowering where a program runs. The references then widen too."""
+    monkeypatch.setattr(recompute, "LARGEST_KEPT", 0)
+    layer = tenn.LayerNormMLP(64, 64, activation="swiglu", recipe=MXFP8, rngs=nnx.Rngs(0))
+    x = normal(0, (32, 64), np.float32)
+
+    def trace():
+        return jax.jit(tenn.value_and_grad(lambda layer, x: jnp.sum(layer(x) ** 2), argnums=(0, 1))).trace(layer, x)
+
+    with devices.compiling_for(devices.Target(devices.HOPPER, 132, is_certain=False)):
+        traced = trace()
+        # Two casts of inputs, two of gradients and four of weights. The norm is too narrow for its kernels.
+        assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") == 8
+        results = traced.lower().compile()(layer, x)
+    assert_close(results, trace().lower().compile()(layer, x), 1e-6)
+
+
 @pytest.mark.every_jax
 def test_it_lowers_for_cuda():
     request = both_forms(NVFP4, "grad_output", column_sum=True)

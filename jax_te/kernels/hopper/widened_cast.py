@@ -74,8 +74,7 @@ class _Cast:
 
     def run(self, seed: jax.Array | None) -> Operand:
         request = self.request
-        matrices = {form: jax.ShapeDtypeStruct(self.shape(form), jnp.bfloat16) for form in self.forms}
-        stored: Shapes = {**matrices}
+        stored: Shapes = {form: jax.ShapeDtypeStruct(self.shape(form), jnp.bfloat16) for form in self.forms}
         if request.plain is not None:
             stored["plain"] = jax.ShapeDtypeStruct(self.shape("rowwise"), request.plain)
         tables: Shapes = {}
