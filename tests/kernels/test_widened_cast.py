@@ -31,6 +31,7 @@ A_FEW_FLIPS = 0.01  # a step's last bit moves a few values to their other neighb
 OPERANDS = {
     "mxfp8": (MXFP8, "input"),
     "mxfp8 gradient": (MXFP8, "grad_output"),
+    "nvfp4": (NVFP4, "input"),
     "nvfp4 weight": (NVFP4, "weight"),
     "nvfp4 gradient": (NVFP4, "grad_output"),
 }
@@ -87,7 +88,8 @@ def assert_equal(actual, expected):
 def test_both_forms_have_the_bits_of_the_reference(anywhere, name):
     (x,) = spread((150, 80))
     x[:32, :32] = 0
-    x[40, 3] = np.nan
+    if name != "nvfp4 gradient":  # its random bits would depend on those of the NaN, which are arbitrary
+        x[40, 3] = np.nan
     x[64:96, :32] *= 2.0**-30  # too small for an E4M3 scale
     if anywhere == "gpu" and "mxfp8" in name:  # a CPU flushes the scales of these blocks
         x[130, 70] = -np.inf

@@ -12,7 +12,6 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_te.backend import patches, ptx
-from jax_te.kernels.hopper import mosaic
 from jax_te.quantization import floats
 from jax_te.quantization.formats import Block, NumberFormat
 from jax_te.quantization.quantizer import e8m0_scales
@@ -38,7 +37,8 @@ def hadamard_transform(tile: jax.Array) -> jax.Array:
             mixed = [low - high if index & distance else low + high for index, (low, high) in enumerate(pairs)]
         return mixed
 
-    return mosaic.rounded(patches.mix_rows(mix, tile), jnp.bfloat16).astype(jnp.float32)
+    # A shift widens it quickly. `mosaic.rounded` will not do: Mosaic's barrier scrambles registers of four such values.
+    return floats.from_bits(floats.to_bits(patches.mix_rows(mix, tile).astype(jnp.bfloat16)))
 
 
 def in_one_level(tile: jax.Array, block: Block, number_format: NumberFormat) -> Scales:
