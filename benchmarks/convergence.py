@@ -3,6 +3,9 @@
 `train` compiles each run once, lets the runs take turns on one GPU, and writes each seed's curve as it ends. It needs
 `tokenizers<1`, and goes on from the seeds that the folder already has. `report`, with which `train` ends too, compares
 the ends of the curves seed by seed, says how certain each gap is, and draws them.
+
+Runs from random weights drift apart by chance, mostly while attention learns to copy. So each recipe also goes on from
+one checkpoint that BF16 has trained past that point, where fewer seeds show a smaller gap.
 """
 
 import argparse
@@ -12,6 +15,7 @@ import json
 import math
 import multiprocessing
 import os
+import re
 import sys
 import sysconfig
 import tempfile
@@ -24,11 +28,11 @@ from pathlib import Path
 import jax
 import numpy as np
 import optax
-import scipy.stats
 from flax import nnx
 
 import jax_te as te
 from benchmarks import decoder
+from benchmarks.convergence_report import STARTS, report
 from benchmarks.workloads import ModelShape
 from jax_te.diagnostics.explanation import explain_text
 
@@ -45,9 +49,7 @@ RUNS = {
     "delayed-fp8-head": decoder.Settings(fp8_head=True),
 }
 LAST_LAYERS_IN_BF16 = {"nvfp4": 1 / 6}  # as a share of all layers
-END = 1 / 4  # the share of a curve whose mean is compared
-CONFIDENCE = 0.95
-SMALLEST_GAP = 0.0025  # the one that the report should be able to show
+CONTINUED_SEEDS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,13 +60,14 @@ class Size:
     held_out_batches: int
     text_bytes: int
     learning_rate: float
+    runs_to_the_checkpoint: int  # one after another, in BF16
 
 
 # A small run takes seconds, which buys the many seeds that a narrow interval needs. The tiny one is for a CPU.
 SIZES = {
-    "small": Size(ModelShape(256, 768, 6, 2, 2, 128, 4096, batch=32, seq=256), 1200, 100, 24, 24_000_000, 1e-3),
-    "large": Size(ModelShape(768, 2048, 12, 6, 6, 128, 32768, batch=32, seq=512), 1600, 100, 32, 130_000_000, 6e-4),
-    "tiny": Size(ModelShape(32, 64, 2, 2, 2, 16, 320, batch=4, seq=16), 40, 5, 2, 1_000_000, 1e-2),
+    "small": Size(ModelShape(384, 1024, 4, 6, 6, 64, 4096, batch=128, seq=64), 1000, 50, 16, 24_000_000, 1e-3, 3),
+    "large": Size(ModelShape(768, 2048, 12, 6, 6, 128, 32768, batch=32, seq=512), 1600, 100, 32, 130_000_000, 6e-4, 1),
+    "tiny": Size(ModelShape(32, 64, 2, 2, 2, 16, 320, batch=4, seq=16), 40, 5, 2, 1_000_000, 1e-2, 2),
 }
 
 
@@ -74,6 +77,7 @@ class Turns:
 
     core: synchronize.Semaphore  # taken for a run before it starts, and given back once it has compiled
     corpus_is_ready: synchronize.Event
+    checkpoint_is_settled: synchronize.Event  # it is written, or none will be
     gpu: synchronize.Lock
 
 
@@ -105,12 +109,35 @@ def tokenized(files, vocabulary):
     return [np.concatenate([np.int32(each.ids) for each in code.encode_batch(part)]) for part in (training, held_out)]
 
 
+def weights_of(model):
+    return {"/".join(map(str, path)): param[...] for path, param in nnx.to_flat_state(nnx.state(model, nnx.Param))}
+
+
+def initial_weights(shape, key):
+    return weights_of(decoder.language_model(shape, RUNS["bf16"], nnx.Rngs(key)))
+
+
+def take_over(model, weights):
+    """Give a model the BF16 model's weights. That has one stack, where last layers in BF16 make a second."""
+    taken = Counter()
+    for path, param in nnx.to_flat_state(nnx.state(model, nnx.Param)):
+        name = re.sub(r"^stacks/\d+", "stacks/0", "/".join(map(str, path)))
+        start = taken[name]
+        taken[name] += len(param[...])
+        param[...] = weights[name][start : taken[name]].astype(param.dtype)
+
+
 def programs(size, settings, changes):
-    """One function makes the model and its optimizer; the other trains on many batches, then evaluates."""
+    """One function makes the model and its optimizer from weights; the other trains on many batches, then evaluates."""
     peak = size.learning_rate
     schedule = optax.warmup_cosine_decay_schedule(0, peak, size.steps // 10, size.steps, peak / 20)
     adam = te.adamw(schedule, b2=0.95, weight_decay=0.1, state=settings.state)
-    create = partial(decoder.create, size.shape, settings, optax.chain(optax.clip_by_global_norm(1), adam), **changes)
+    clipped_adam = optax.chain(optax.clip_by_global_norm(1), adam)
+
+    def create(weights):
+        model = decoder.language_model(size.shape, settings, nnx.Rngs(0), **changes)
+        take_over(model, weights)
+        return model, nnx.Optimizer(model, clipped_adam, wrt=nnx.Param)
 
     def train_then_evaluate(state, batches, held_out):
         state, losses = jax.lax.scan(decoder.train_step, state, batches)
@@ -119,69 +146,110 @@ def programs(size, settings, changes):
     return jax.jit(create), jax.jit(train_then_evaluate, donate_argnums=0)
 
 
-def run(name, size, seeds, corpus, turns, folder):
-    start = time.perf_counter()
-    settings = RUNS[name]
-    changes = dict(last_layers_in_bf16=math.ceil(LAST_LAYERS_IN_BF16.get(name, 0) * size.shape.layers))
-    batch, window = size.shape.batch, size.shape.seq + 1
-    chunk = np.zeros((size.steps_between_evaluations, batch, window), np.int32)
-    evaluated = np.zeros((size.held_out_batches, batch, window), np.int32)
-    try:
-        create, train_then_evaluate = programs(size, settings, changes)
-        state = jax.eval_shape(create, jax.random.key(0))
-        create = create.lower(jax.random.key(0)).compile()
-        compiled = train_then_evaluate.lower(state, chunk, evaluated).compile()
+class Trainer:
+    """One run's programs, compiled once for all its seeds."""
+
+    def __init__(self, name, size):
+        self.size = size
+        changes = dict(last_layers_in_bf16=math.ceil(LAST_LAYERS_IN_BF16.get(name, 0) * size.shape.layers))
+        batch = size.shape.batch, size.shape.seq + 1
+        chunk = np.zeros((size.steps_between_evaluations, *batch), np.int32)
+        evaluated = np.zeros((size.held_out_batches, *batch), np.int32)
+        create, train_then_evaluate = programs(size, RUNS[name], changes)
+        initial = jax.jit(partial(initial_weights, size.shape)).lower(jax.random.key(0))
+        state = jax.eval_shape(create, initial.out_info)
+        self.initial_weights = initial.compile()
+        self.create = create.lower(initial.out_info).compile()
+        self.train_then_evaluate = train_then_evaluate.lower(state, chunk, evaluated).compile()
         with te.autocast(enabled=False):
-            without_fp8 = jax.jit(evaluate).lower(state[0], evaluated).compile()
-    finally:
-        turns.core.release()
+            self.without_fp8 = jax.jit(evaluate).lower(state[0], evaluated).compile()
+        products = explain_text(self.train_then_evaluate.as_text()).products
+        self.facts = dict(
+            size=dataclasses.asdict(size),
+            settings=f"{RUNS[name]}, {changes}",
+            device=jax.devices()[0].device_kind,
+            jax=jax.__version__,
+            parameters=sum(leaf.size for leaf in initial.out_info.values()),
+            fp8_products=Counter(product.backend for product in products if product.wants_fp8),
+        )
 
-    turns.corpus_is_ready.wait()
-    training, held_out = (text[: len(text) // window * window].reshape(-1, window) for text in np.load(corpus).values())
-    held_out = held_out[np.linspace(0, len(held_out) - 1, len(evaluated) * batch, dtype=int).reshape(batch, -1).T]
-    products = explain_text(compiled.as_text()).products
-    record = dict(
-        size=dataclasses.asdict(size),
-        settings=f"{settings}, {changes}",
-        device=jax.devices()[0].device_kind,
-        jax=jax.__version__,
-        parameters=sum(leaf.size for leaf in jax.tree.leaves(nnx.state(state[0], nnx.Param))),
-        corpus_tokens=training.size,
-        fp8_products=Counter(product.backend for product in products if product.wants_fp8),
-        seeds=[],
-    )
-    file = folder / f"{name}.json"
-    record["seeds"] = finished_seeds(file, record)
-    print(f"{name}: ready after {time.perf_counter() - start:.0f} s, FP8 by {dict(record['fp8_products'])}", flush=True)
+    def read(self, corpus):
+        batch, window = self.size.shape.batch, self.size.shape.seq + 1
+        texts = np.load(corpus).values()
+        self.training, held_out = (text[: len(text) // window * window].reshape(-1, window) for text in texts)
+        spread = np.linspace(0, len(held_out) - 1, self.size.held_out_batches * batch, dtype=int)
+        self.held_out = held_out[spread.reshape(batch, -1).T]
+        self.facts["corpus_tokens"] = self.training.size
 
-    def train_one(seed):
-        state = create(jax.random.key(seed))
-        shuffled = np.random.default_rng(seed).permutation(len(training))
+    def train(self, weights, seed):
+        """The trained model, and its curve. The seed orders the batches."""
+        state = self.create(weights)
+        shuffled = np.random.default_rng(seed).permutation(len(self.training))
+        between = self.size.steps_between_evaluations
         curve = dict(training_loss=[], held_out_loss=[])
-        for windows in np.resize(shuffled, (size.steps // len(chunk), len(chunk), batch)):
-            state, training_loss, held_out_loss = compiled(state, training[windows], held_out)
+        for windows in np.resize(shuffled, (self.size.steps // between, between, self.size.shape.batch)):
+            state, training_loss, held_out_loss = self.train_then_evaluate(state, self.training[windows], self.held_out)
             curve["training_loss"].append(float(training_loss))
             curve["held_out_loss"].append(float(held_out_loss))
-        return curve | dict(without_fp8=float(without_fp8(state[0], held_out)))
+        return state[0], curve | dict(without_fp8=float(self.without_fp8(state[0], self.held_out)))
 
-    for seed in range(len(record["seeds"]), seeds):
+    def write_checkpoint(self, file):
+        weights = self.initial_weights(jax.random.key(0))
+        for earlier in range(self.size.runs_to_the_checkpoint):
+            model, curve = self.train(weights, CONTINUED_SEEDS + earlier)  # in orders that no later run takes
+            weights = weights_of(model)
+        np.savez(file, held_out_loss=curve["held_out_loss"][-1], **weights)
+
+
+def run(name, size, seeds, scratch, turns, folder):
+    began = time.perf_counter()
+    checkpoint = scratch / "checkpoint.npz"
+    try:
+        try:
+            trainer = Trainer(name, size)
+        finally:
+            turns.core.release()
+        backends = dict(trainer.facts["fp8_products"])
+        print(f"{name}: ready after {time.perf_counter() - began:.0f} s, FP8 by {backends}", flush=True)
+        turns.corpus_is_ready.wait()
+        trainer.read(scratch / "corpus.npz")
+        if name == "bf16":
+            with turns.gpu:
+                trainer.write_checkpoint(checkpoint)
+    finally:
+        if name == "bf16":
+            turns.checkpoint_is_settled.set()
+    file = folder / f"{name}.json"
+    record = earlier_record(file, trainer.facts) or trainer.facts | dict(seeds=[], continued=[], checkpoint_loss=None)
+
+    def add_curve(start, weights, seed):
         with turns.gpu:  # side by side, the runs would take longer in all
-            record["seeds"].append(train_one(seed))
+            _, curve = trainer.train(weights, seed)
+        record[start].append(curve)
         file.with_suffix(".partial").write_text(json.dumps(record, indent=1) + "\n")
         file.with_suffix(".partial").replace(file)
-        loss = record["seeds"][-1]["held_out_loss"][-1]
-        print(f"{name}, seed {seed}: held-out loss {loss:.4f} after {time.perf_counter() - start:.0f} s", flush=True)
+        loss, seconds = curve["held_out_loss"][-1], time.perf_counter() - began
+        print(f"{STARTS[start]}, {name}, seed {seed}: held-out loss {loss:.4f} at {seconds:.0f} s", flush=True)
+
+    turns.checkpoint_is_settled.wait()
+    if checkpoint.exists():  # a GPU does not repeat its bits, so this is another checkpoint than an earlier call's
+        weights = dict(np.load(checkpoint))
+        record |= dict(continued=[], checkpoint_loss=float(weights.pop("held_out_loss")))
+        for seed in range(CONTINUED_SEEDS):
+            add_curve("continued", weights, seed)
+    for seed in range(len(record["seeds"]), seeds):
+        add_curve("seeds", trainer.initial_weights(jax.random.key(seed)), seed)
 
 
-def finished_seeds(file, record):
-    """The curves of an earlier run with the same setup, from which this one goes on."""
-    earlier = json.loads(file.read_text()) if file.exists() else record
-    is_same = all(earlier[key] == record[key] for key in ("size", "settings", "device", "jax", "corpus_tokens"))
-    return earlier["seeds"] if is_same else []
+def earlier_record(file, facts):
+    """That of an earlier call with the same setup, from which this one goes on, or None."""
+    earlier = json.loads(file.read_text()) if file.exists() else {}
+    return earlier if all(earlier.get(key) == value for key, value in facts.items()) else None
 
 
 def train(folder, size, names, seeds, cores, seconds):
-    """The runs start in the order of their `names`. Returns those that failed."""
+    """The runs start in the order of `RUNS`. Returns those that failed."""
+    names = [name for name in RUNS if name in names]
     deadline = time.monotonic() + seconds
 
     def time_left():
@@ -192,19 +260,22 @@ def train(folder, size, names, seeds, cores, seconds):
     os.environ["XLA_FLAGS"] = f"{quick} {os.environ.get('XLA_FLAGS', '')}"
     folder.mkdir(parents=True, exist_ok=True)
     spawn = multiprocessing.get_context("spawn")
-    turns = Turns(spawn.Semaphore(cores), spawn.Event(), spawn.Lock())
+    turns = Turns(spawn.Semaphore(cores), spawn.Event(), spawn.Event(), spawn.Lock())
+    if "bf16" not in names:
+        turns.checkpoint_is_settled.set()
     with tempfile.TemporaryDirectory() as scratch:
-        corpus = f"{scratch}/corpus.npz"
+        shared = size, seeds, Path(scratch), turns, folder
         workers = {}
 
         def start(name):
             if turns.core.acquire(timeout=time_left()):
-                workers[name] = spawn.Process(target=run, args=(name, size, seeds, corpus, turns, folder), daemon=True)
+                workers[name] = spawn.Process(target=run, args=(name, *shared), daemon=True)
                 workers[name].start()
 
         for name in names[:cores]:
             start(name)
-        np.savez(corpus, *tokenized(read_sources(size.text_bytes), size.shape.vocab))  # while they compile
+        corpus = tokenized(read_sources(size.text_bytes), size.shape.vocab)  # while they compile
+        np.savez(f"{scratch}/corpus.npz", *corpus)
         turns.corpus_is_ready.set()
         for name in names[cores:]:
             start(name)
@@ -218,106 +289,14 @@ def train(folder, size, names, seeds, cores, seconds):
     return failed
 
 
-def report(folder, picture):
-    records = {name: json.loads(file.read_text()) for name in RUNS if (file := folder / f"{name}.json").exists()}
-    if "bf16" not in records:
-        sys.exit(f"{folder} lacks a BF16 run to compare with. Run `train` first.")
-    bf16 = records["bf16"]
-    if any(record[key] != bf16[key] for record in records.values() for key in ("size", "corpus_tokens")):
-        sys.exit(f"The runs in {folder} differ in size or text. Train them again together.")
-    print(f"Losses are means over the last {END:.0%} of each curve.")
-    print(f"Gaps are to BF16 with the same seed, and their means have {CONFIDENCE:.0%} confidence intervals.\n")
-    header = "Run", "Seeds", "Held-out loss ± its deviation", "Gap, by seed", "Mean gap", "In the training loss"
-    print(table_row(*header, "At the last step, without FP8", f"Shows a gap of {SMALLEST_GAP:.2%}"))
-    print("|---" * 8 + "|")
-    for name, record in records.items():
-        ends = end_of(record, "held_out_loss")
-        spread = f" ± {ends.std(ddof=1):.4f}" if len(ends) > 1 else ""
-        comparison = [""] * 5 if name == "bf16" else against_bf16(record, bf16)
-        print(table_row(name, len(ends), f"{ends.mean():.4f}{spread}", *comparison))
-    if picture:
-        losses = {name: curves(record, "held_out_loss") for name, record in records.items()}
-        gaps = {name: paired_gaps(loss, losses["bf16"]) for name, loss in losses.items()}
-        title = f"{bf16['parameters'] / 1e6:.1f}M parameters, Python sources, {bf16['device']}"
-        draw(picture, title, bf16["size"]["steps_between_evaluations"], losses, gaps)
-
-
-def table_row(*cells):
-    return f"| {' | '.join(map(str, cells))} |"
-
-
-def curves(record, key):
-    """`[seeds, evaluations]`."""
-    return np.array([curve[key] for curve in record["seeds"]]).reshape(len(record["seeds"]), -1)
-
-
-def end_of(record, key):
-    """For each seed, the mean over the end of its curve."""
-    values = curves(record, key)
-    return values[:, -math.ceil(END * values.shape[1]) :].mean(axis=1)
-
-
-def paired_gaps(values, of_bf16):
-    """For the seeds that both runs have. A seed moves both losses alike, so it cancels."""
-    count = min(len(values), len(of_bf16))
-    return values[:count] / of_bf16[:count] - 1
-
-
-def against_bf16(record, bf16):
-    """A run's cells in the report. The training loss is the mean over every step, so it covers the most tokens."""
-    held_out, training, plain = (
-        paired_gaps(end_of(record, key), end_of(bf16, key)) for key in ("held_out_loss", "training_loss", "without_fp8")
-    )
-    by_seed = ", ".join(f"{gap:+.2%}" for gap in held_out)
-    return by_seed, *map(mean_and_interval, (held_out, training, plain)), verdict(held_out)
-
-
-def half_width(deviation, seeds):
-    """Of the confidence interval of a mean. Student's t allows for a deviation that comes from these few seeds."""
-    return scipy.stats.t.ppf((1 + CONFIDENCE) / 2, seeds - 1) * deviation / math.sqrt(seeds)
-
-
-def mean_and_interval(gaps):
-    if len(gaps) < 2:
-        return f"{gaps.mean():+.2%}"
-    return f"{gaps.mean():+.2%} ± {half_width(gaps.std(ddof=1), len(gaps)):.2%}"
-
-
-def verdict(gaps):
-    """Whether the interval is narrow enough to tell the smallest gap from none."""
-    if len(gaps) < 2:
-        return "no: one seed has no spread"
-    deviation = gaps.std(ddof=1)
-    if not np.isfinite(deviation):
-        return "no: a run diverged"
-    needed = next((seeds for seeds in range(len(gaps), 100) if half_width(deviation, seeds) < SMALLEST_GAP), None)
-    if needed is None:
-        return "no: not even with 100 seeds"
-    return "yes" if needed == len(gaps) else f"no: it takes about {needed} seeds"
-
-
-def draw(picture, title, every, losses, gaps):
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
-    left, right = figure.subplots(1, 2)
-    for name, loss in losses.items():
-        steps = every * np.arange(1, loss.shape[1] + 1)
-        (line,) = left.plot(steps, loss[0], "--" if name == "bf16" else "-", label=name)
-        right.plot(steps, 100 * gaps[name].T, color=line.get_color(), linestyle=line.get_linestyle())
-    left.set(xlabel="step", ylabel="held-out loss of seed 0, nats a token")
-    right.set(xlabel="step", ylabel="difference from BF16 with the same seed, %")
-    left.legend()
-    figure.suptitle(title)
-    figure.savefig(picture, dpi=110)
-
-
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", choices=("train", "report"))
     parser.add_argument("folder", type=Path, help="where the curves are kept")
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS), help="train only these")
-    parser.add_argument("--seeds", type=int, default=12, help="how many each run is to have")
+    parser.add_argument(
+        "--seeds", type=int, default=12, help="how many runs from random weights each recipe is to have"
+    )
     parser.add_argument("--size", choices=SIZES, default="small", help="of the model and its training")
     parser.add_argument("--cores", type=int, default=os.cpu_count(), help="how many runs compile at once")
     parser.add_argument("--seconds", type=float, default=86400, help="when to stop, with the seeds that have ended")
@@ -328,7 +307,7 @@ def main(argv=None):
         failed = train(options.folder, SIZES[options.size], options.runs, options.seeds, options.cores, options.seconds)
         if failed:
             print(f"These runs failed: {', '.join(failed)}", file=sys.stderr)
-    report(options.folder, options.picture)
+    report(options.folder, RUNS, options.picture)
     if failed:
         sys.exit(1)
 
