@@ -17,7 +17,7 @@ from jax_te.backend import manual_axes, patches
 from jax_te.backend.patches import LAYOUT, TILE
 from jax_te.backend.ptx import Ref
 from jax_te.kernels.hopper import activation, mosaic, short_blocks
-from jax_te.kernels.hopper.cast import _prologue as prologue_of
+from jax_te.kernels.hopper.cast import prologue
 from jax_te.kernels.hopper.mosaic import Arrays, Refs, Shapes
 from jax_te.kernels.hopper.prologue import Prologue
 from jax_te.kernels.steps import Activation, Steps
@@ -33,7 +33,7 @@ Finish = Callable[[jax.Array, Corner, Refs, Refs], Arrays]  # from a float32 til
 
 @functools.partial(jax.jit, static_argnames="request")
 def forward(steps: Steps, x: jax.Array, seed: jax.Array | None, request: Request) -> Operand:
-    return _Cast(prologue_of(steps, x), request).run(seed)
+    return _Cast(prologue(steps, x), request).run(seed)
 
 
 @functools.partial(jax.jit, static_argnames="request")
