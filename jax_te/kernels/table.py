@@ -80,6 +80,9 @@ def _block_scaled(function: str) -> tuple[Implementation, Implementation]:
 TABLE: dict[str, tuple[Implementation, ...]] = {
     "cast": (_hopper("cast.forward", hopper_limits.cast),),
     "cast_gradient": (_hopper("cast.backward", hopper_limits.cast_gradient),),
+    "cast_widened": (_hopper("widened_cast.forward", hopper_limits.cast_widened),),
+    "cast_widened_gradient": (_hopper("widened_cast.backward", hopper_limits.cast_widened_gradient),),
+    "cast_packed": (_hopper("unpack.to_e4m3", hopper_limits.cast_packed),),
     "cast_heads_gradient": (_hopper("heads.backward", hopper_limits.cast_heads_gradient),),
     "cast_low_rank": (_hopper("low_rank_cast.forward", hopper_limits.cast_low_rank),),
     "cast_low_rank_gradient": (_hopper("low_rank_cast.backward", hopper_limits.cast_low_rank_gradient),),
@@ -137,7 +140,7 @@ class Kernel(Generic[Result]):
             return self.reference(*operands, **options)
 
     def seeded(self, seed: jax.Array | None) -> "Kernel[Result]":
-        """This cast, with a seed for its reference. No implementation rounds stochastically, so none takes one."""
+        """This cast, with a seed for its reference. Its implementations round to the nearest value, so take none."""
         if seed is None:
             return self
         return dataclasses.replace(self, reference=functools.partial(self.reference, seed=seed))

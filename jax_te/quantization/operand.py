@@ -31,6 +31,7 @@ class Request:
         columns. A scale that spans several shards comes from all of them.
       local_amax: Whether the amax need cover only the device's own shard.
       only_if_unset: Asks a kernel for the pass that measures a tensor, which returns at once if the scale is set.
+      may_widen: Whether the forms may be bfloat16 that includes the blocks' scales, as BF16 units take them.
     """
 
     number_format: NumberFormat | None = None
@@ -43,6 +44,7 @@ class Request:
     shared: tuple[Axes, Axes] = ((), ())
     local_amax: bool = False
     only_if_unset: bool = False
+    may_widen: bool = False
 
     @property
     def forms(self) -> list[Form]:
@@ -80,7 +82,7 @@ class Request:
         """What this form of the matrix `x` is quantized from."""
         if form == "rowwise":
             return x
-        return hadamard_transform(x.mT) if self.format.mixes_rows else x.mT
+        return hadamard_transform(x).mT if self.format.mixes_rows else x.mT
 
 
 @jax.tree_util.register_dataclass

@@ -82,7 +82,8 @@ def keep_casts(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
     """Spend memory for speed: the layers that are called inside keep all their FP8 operands for the backward pass.
 
     By default, under delayed scaling, that pass casts large weights and activations again. Under block scaling it
-    does so only for the tokens of experts. The results are the same.
+    does so only for the tokens of experts, and under MXFP8 and NVFP4 on Hopper for large weights. The results are
+    the same.
 
     Args:
       enabled: False brings back the default.
