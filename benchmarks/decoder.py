@@ -8,6 +8,7 @@ from flax import nnx
 
 import jax_te as te
 import jax_te.nnx as tenn
+from benchmarks.workloads import FamilyShape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,18 +25,23 @@ class Settings:
         return dict(dtype=jnp.bfloat16, param_dtype=jnp.bfloat16 if self.state == "compact" else jnp.float32)
 
 
-def language_model(shape, settings, rngs, **changes):
-    if shape.like_gpt2:
-        changes |= dict(
-            normalization="LayerNorm", activation="gelu", positions="learned", max_positions=shape.seq, qkv_bias=True,
-            proj_bias=True, mlp_bias=True,
-        )  # fmt: skip
-    config = tenn.LanguageModelConfig(
+def config_of(shape):
+    if isinstance(shape, FamilyShape):
+        return tenn.LanguageModelConfig.from_hugging_face(shape.config)
+    like_gpt2 = dict(
+        normalization="LayerNorm", activation="gelu", positions="learned", max_positions=shape.seq, qkv_bias=True,
+        proj_bias=True, mlp_bias=True,
+    )  # fmt: skip
+    return tenn.LanguageModelConfig(
         vocab_size=shape.vocab, hidden_size=shape.hidden, ffn_hidden_size=shape.ffn, num_layers=shape.layers,
         num_attention_heads=shape.heads, num_gqa_groups=shape.kv_heads, kv_channels=shape.head_dim,
         qk_norm=shape.qk_norm, tie_embeddings=shape.tied, num_experts=shape.experts, top_k=shape.top_k,
-        fp8_head=settings.fp8_head, scan_layers=settings.scanned, **changes,
+        **(like_gpt2 if shape.like_gpt2 else {}),
     )  # fmt: skip
+
+
+def language_model(shape, settings, rngs, **changes):
+    config = dataclasses.replace(config_of(shape), fp8_head=settings.fp8_head, scan_layers=settings.scanned, **changes)
     return tenn.LanguageModel(config, recipe=settings.recipe, **settings.types, rngs=rngs)
 
 

@@ -5,7 +5,7 @@ import random
 import statistics
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -63,6 +63,34 @@ def clock(contenders, rounds=5, calls=10):
     return {name: dict(ms=statistics.median(t), least=min(t), most=max(t)) for name, t in times.items()}
 
 
+def time_training(contender, shape):
+    """The figures of a contender whose step trains on one batch of `shape`, and whose `wait` gives the loss."""
+    for _ in range(5):  # until the scales and the card's clock have settled
+        loss = contender.wait(contender.step())
+    result = clock({"": contender}, rounds=3, calls=3)[""] | contender.facts | {"loss": loss}
+    return result | {"tokens_per_second": round(shape.batch * shape.seq / result["ms"] * 1e3)}
+
+
+def random_batches(vocab, batch, seq):
+    """Random tokens, anew for each step. One batch is soon learnt by heart, and zeros take less power."""
+    return np.random.default_rng(0).integers(vocab, size=(20, batch, seq + 1), dtype=np.int32)
+
+
+@dataclasses.dataclass(frozen=True)
+class FamilyShape:
+    """A language model of any family, given by the entries of a config.json, and its batch."""
+
+    config: Mapping
+    batch: int
+    seq: int
+
+    def batches(self):
+        return random_batches(self.config["vocab_size"], self.batch, self.seq)
+
+    def changed(self, **entries):
+        return dataclasses.replace(self, config={**self.config, **entries})
+
+
 @dataclasses.dataclass(frozen=True)
 class ModelShape:
     """A whole language model and its batch."""
@@ -83,8 +111,7 @@ class ModelShape:
     like_gpt2: bool = False  # LayerNorm, GELU, biases and learned positions
 
     def batches(self):
-        """Random tokens, anew for each step. One batch is soon learnt by heart, and zeros take less power."""
-        return np.random.default_rng(0).integers(self.vocab, size=(20, self.batch, self.seq + 1), dtype=np.int32)
+        return random_batches(self.vocab, self.batch, self.seq)
 
     @property
     def operations(self):
