@@ -35,15 +35,22 @@ def test_logsumexp(case):
 
 
 @pytest.mark.parametrize(
-    ("width", "softcap", "z_loss", "tempered"),
-    [(8192, 0.0, 0.0, False), (32008, 30.0, 0.01, True), (151936, 0.0, 0.0, False), (262144, 0.0, 0.0, True)],
+    ("width", "padding", "softcap", "z_loss", "tempered"),
+    [
+        (8192, 0, 0.0, 0.0, False),
+        (32008, 0, 30.0, 0.01, True),
+        (49159, 57, 0.0, 0.01, True),
+        (151936, 0, 0.0, 0.0, False),
+        (262144, 0, 0.0, 0.0, True),
+    ],
 )
-def test_the_gradient_in_one_pass(width, softcap, z_loss, tempered):
+def test_the_gradient_in_one_pass(width, padding, softcap, z_loss, tempered):
     count = 300
     labels = np.int32([width - 1, 1500, 0, *np.random.default_rng(0).integers(width, size=count - 3)])
     logits = 4 * normal(0, (count, width))
     logits[1, :1024] = -np.inf
     logits[2] -= 300
+    logits = np.pad(logits, ((0, 0), (0, padding)))
     cotangents = normal(1, count, np.float32)
     gains = np.linspace(0.5, 2, count, dtype=np.float32) if tempered else None
     rows, over = softmax.LossRows(labels, cotangents, -cotangents, gains), softmax.Softmax(width, softcap)

@@ -204,8 +204,10 @@ def softmax(logits: jax.Array, labels: jax.Array, **options: object) -> str | No
 def softmax_gradient(logits: jax.Array, rows: LossRows, softmax: Softmax, z_loss: float) -> str | None:
     count, width = logits.shape
     narrowest = SOFTMAX_PIECE * SOFTMAX_CLUSTER
-    if logits.dtype.itemsize != 2 or width % 8 or width != softmax.width:
+    if logits.dtype.itemsize != 2 or width % 8:
         return "the softmax's gradient takes 16-bit logits, in widths that are multiples of 8"
+    if softmax.softcap and width != softmax.width:
+        return "under a soft cap, the softmax's gradient takes no padding after the vocabulary"
     if not (narrowest <= width <= narrowest * _MOST_SOFTMAX_PIECES and 0 < count <= _MOST_SOFTMAX_ROWS):
         return "no kernel for the softmax's gradient at this size"
     return None

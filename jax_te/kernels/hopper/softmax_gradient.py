@@ -28,6 +28,10 @@ def with_gradient(
     logits: jax.Array, rows: LossRows, softmax: Softmax, z_loss: float
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     count, width = logits.shape
+    if softmax.width < width:  # at minus infinity, the padding adds nothing to a sum and gets no gradient
+        padding = jnp.full((count, width - softmax.width), -jnp.inf, logits.dtype)
+        logits = jax.lax.dynamic_update_slice(logits, padding, (0, softmax.width))
+        softmax = Softmax(width)
     turns = pl.cdiv(width, SOFTMAX_PIECE * SOFTMAX_CLUSTER)
 
     def body(ins: Refs, outs: Refs, smem: Refs) -> None:
