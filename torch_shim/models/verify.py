@@ -1,6 +1,7 @@
 """What `jax-te verify` measures: how far FP8 moves a model, and how far the model is from transformers."""
 
 import dataclasses
+import gc
 import importlib.util
 import pydoc_data.topics
 from collections.abc import Collection
@@ -81,8 +82,13 @@ def verify(
     if recipe is not None:
         recipe_text = _switch_fp8_on(model)
         fp8 = _distance(np.asarray(model(inputs), np.float32), plain, labels)
-    theirs = _obstacle(model.origin, folder) or _distance(_their_logits(folder, model.dtype, inputs), plain, labels)
-    return Verification(_description(model), text, _loss(plain, labels), recipe_text, fp8, theirs)
+    description = _description(model)
+    obstacle = _obstacle(model.origin, folder)
+    computed_in = model.dtype
+    del model  # so that the host never holds both models
+    gc.collect()
+    theirs = obstacle or _distance(_their_logits(folder, computed_in, inputs), plain, labels)
+    return Verification(description, text, _loss(plain, labels), recipe_text, fp8, theirs)
 
 
 def _description(model: tenn.LanguageModel) -> str:
