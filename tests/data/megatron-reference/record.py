@@ -2,6 +2,7 @@
 """Train a tiny model with Megatron-LM's own trainer, and keep what it saves. Needs a Hopper GPU, TE and megatron-core.
 
 Usage: torchrun --nproc-per-node N record.py OUT_DIR FLAGS...   Several ranks share the one GPU, over gloo.
+With the flags that `save_model` printed, it goes on from that checkpoint instead, and prints the remaining losses.
 """
 
 import json
@@ -53,12 +54,6 @@ model, optimizer, schedule = training.setup_model_and_optimizer(ModelType.encode
 config = get_model_config(model[0])
 config.grad_scale_func, config.finalize_model_grads_func = optimizer.scale_loss, finalize_model_grads
 
-with torch.no_grad():  # give norms and biases values that matter, the same on every rank
-    for name, parameter in model[0].named_parameters():
-        if parameter.ndim == 1:
-            parameter += 0.2 * torch.sin(torch.arange(len(parameter), device="cuda") * (1 + len(name)))
-optimizer.reload_model_params()
-
 draw = torch.Generator().manual_seed(0)
 starts = torch.randint(VOCAB, (7, BATCH, 1), generator=draw)
 tokens = ((starts + torch.arange(LENGTH + 1) * torch.randint(1, 3, starts.shape, generator=draw)) % VOCAB).cuda()
@@ -82,6 +77,17 @@ def step(index):
     result = training.train_step(forward, batches, model, optimizer, schedule, config, get_forward_backward_func(), iteration=index)
     return float(result[0]["lm loss"])
 
+
+if args.load:
+    iteration = global_vars.get_train_state().iteration
+    print("went on from iteration", iteration, [step(index) for index in range(iteration, 7)])
+    sys.exit()
+
+with torch.no_grad():  # give norms and biases values that matter, the same on every rank
+    for name, parameter in model[0].named_parameters():
+        if parameter.ndim == 1:
+            parameter += 0.2 * torch.sin(torch.arange(len(parameter), device="cuda") * (1 + len(name)))
+optimizer.reload_model_params()
 
 before = [step(index) for index in range(3)]
 global_vars.get_train_state().iteration = 3

@@ -224,7 +224,7 @@ def test_a_run_like_deepseeks_goes_back_under_its_keys_and_with_its_flags(tmp_pa
         "--mtp-loss-scaling-factor 0.5 --multi-latent-attention --q-lora-rank 12 --kv-lora-rank 10 --qk-head-dim 6 "
         "--qk-pos-emb-head-dim 8 --v-head-dim 4 --rotary-scaling-factor 4 --original-max-position-embeddings 16 "
         "--mscale 1.3 --mscale-all-dim 0.7 --moe-router-load-balancing-type seq_aux_loss --moe-aux-loss-coeff 0.01 "
-        "--moe-z-loss-coeff 0.05 --moe-router-num-groups 3 --moe-router-group-topk 2 "
+        "--moe-z-loss-coeff 0.05 --moe-router-dtype fp32 --moe-router-num-groups 3 --moe-router-group-topk 2 "
         "--moe-router-bias-update-rate 0.02\n"
     )
 

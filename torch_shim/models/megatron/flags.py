@@ -39,6 +39,7 @@ _OF_EXPERTS = {
     "moe_router_load_balancing_type": "aux_loss",
     "moe_aux_loss_coeff": 0.0,
     "moe_z_loss_coeff": None,
+    "moe_router_dtype": None,
     "moe_router_num_groups": None,
     "moe_router_group_topk": None,
     "moe_router_bias_update_rate": 1e-3,

@@ -110,6 +110,7 @@ def _arguments(source: ModelSource) -> dict[str, Saved]:
         "pipeline_model_parallel_size": 1,
         "expert_model_parallel_size": 1,
         "moe_grouped_gemm": True,
+        "moe_router_dtype": "fp32",  # as our routers are
         # Megatron's check_checkpoint_args reads these too. It compares the tokenizer only under --vocab-file.
         "make_vocab_size_divisible_by": math.gcd(config.vocab_size, 128),
         "tokenizer_type": "GPT2BPETokenizer",
