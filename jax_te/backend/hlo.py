@@ -9,6 +9,9 @@ BLOCK_SCALED_DOT = "__cudnn$blockScaledDot"
 _COMPUTATION = re.compile(r"(?:ENTRY )?%?([\w.\-]+) .*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.*?)\)(?:, (.*))?$")
 _ARRAY = re.compile(r"(\w+)\[([\d,]*)\]")
+_CONTROL_FLOW = ("while", "conditional", "call")
+_CALLED = re.compile(r"\b(?:calls|body|true_computation|false_computation|branch_computations)=(\{[^}]*|[^, ]*)")
+_START_OF_A_BODY = re.compile(r"/while/body|/cond/branch_\d+_fun")  # in an operation's name
 _TYPE_NAMES = {
     "f4": "float4_",
     "f8": "float8_",
@@ -22,7 +25,7 @@ _TYPE_NAMES = {
 
 @dataclasses.dataclass(eq=False)
 class Instruction:
-    """`dtype` and `shape` are those of its first result. `caller` is the fusion or loop that it is part of."""
+    """`dtype` and `shape` are those of its first result. `caller` is the fusion, loop or branch that holds it."""
 
     opcode: str
     operands: list["Instruction"]
@@ -53,7 +56,31 @@ class Instruction:
 
     @property
     def fusion(self) -> "Instruction | None":
-        return self.caller if self.caller is not None and self.caller.opcode != "while" else None
+        return self.caller if self.caller is not None and self.caller.opcode not in _CONTROL_FLOW else None
+
+    @property
+    def scopes(self) -> str:
+        """The names of the scopes in which it was traced, joined by slashes.
+
+        XLA gives equal bodies of different loops or branches the names of the first, so their own caller says where
+        they stand.
+        """
+        name = self.op_name.split(";")[0]
+        if self.fusion and not name:
+            return self.fusion.scopes
+        holder = self.fusion.caller if self.fusion else self.caller
+        if holder is None or not holder.op_name:
+            return name
+        if name.startswith(holder.op_name):
+            return holder.scopes + name.removeprefix(holder.op_name)
+        *outside, inside = _START_OF_A_BODY.split(name)
+        return holder.scopes + inside if outside else name  # otherwise XLA has moved it in
+
+    @property
+    def called(self) -> list[str]:
+        """The names of the computations that it runs, apart from a loop's condition and a reduction's arithmetic."""
+        listed = self.find(r"to_apply=(\S*)") if self.opcode == "call" else " ".join(_CALLED.findall(self.attributes))
+        return re.findall(r"[\w.\-]+", listed)
 
     @property
     def repeats(self) -> int:
@@ -107,7 +134,8 @@ def instructions(text: str) -> Iterator[Instruction]:
                 attributes,
                 results,
             )
-            for inner in computations.get(instruction.find(r"(?:calls|body)=%?([\w.\-]+)"), {}).values():
-                inner.caller = instruction
+            for called in instruction.called:
+                for inner in computations.get(called, {}).values():
+                    inner.caller = instruction
     for computation in computations.values():
         yield from computation.values()

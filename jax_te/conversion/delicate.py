@@ -1,16 +1,19 @@
 """The weight products that FP8 would harm. They stay in high precision unless `where` gives them a recipe."""
 
+import contextlib
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import jax
 
 from jax_te.backend import equations
 from jax_te.backend.equations import Atom, Program, shape_of, size_of
+from jax_te.backend.labels import label
 from jax_te.conversion import layer_calls
 from jax_te.conversion.survey import WeightProduct
+from jax_te.functional.routing import ROUTER
+from jax_te.scaling.scope import autocast
 
-ROUTER = "it is a router"
 FEW_TERMS = "it adds up too few terms to average out their rounding"
 PRECISE = "its author asked for a higher precision"
 REASONS = (ROUTER, FEW_TERMS, PRECISE)
@@ -28,6 +31,13 @@ def reason(is_router: bool, terms: int, precision: jax.lax.PrecisionLike) -> str
     if _is_highest(precision) and not _is_highest(jax.config.jax_default_matmul_precision):  # type: ignore[attr-defined]
         return PRECISE
     return None
+
+
+@contextlib.contextmanager
+def spared(why: str) -> Iterator[None]:
+    """A scope in which products run in high precision, and `explain` gives this reason for it."""
+    with autocast(enabled=False), label(left=why):
+        yield
 
 
 def _is_highest(precision: object) -> bool:

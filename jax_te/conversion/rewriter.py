@@ -294,12 +294,13 @@ class _Pass:
         equation = ready.found.equation
         arrays = self.values.arrays(equation.invars)
         x = self.values.array(ready.found.input_atom)
+        said = ready.found.site.labels.get("left", "")  # by a converted layer that spares its own product
         with equations.in_place_of(equation):
             if ready.found.site.kind == "dot_general":
                 calibrate(ready.product, ready.mode, x)
             else:
                 calibrate_groups(ready.product, ready.mode, x, arrays[2])
-            (y,) = self.leave(equation, arrays, [ready.found], SWITCHED_OFF)
+            (y,) = self.leave(equation, arrays, [ready.found], said if said in delicate.REASONS else SWITCHED_OFF)
         self.write(equation, y)
 
     def run_ragged(self, ready: _Ready) -> None:

@@ -23,7 +23,7 @@ _COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce", "all-to-all", "rag
 
 @dataclasses.dataclass(frozen=True)
 class ProductInfo:
-    """One matrix product in an `Explanation`. One inside a loop is listed once.
+    """One matrix product in an `Explanation`.
 
     Attributes:
       role: "fprop", "dgrad" or "wgrad" in an FP8 layer, "attention", or "other".
@@ -32,6 +32,7 @@ class ProductInfo:
       backend: What runs it. "emulation" takes FP8 values through a wider unit, that of `operands`.
       wants_fp8: Whether its recipe asked for FP8.
       reason: Why it is not on the tuned path, if it is not.
+      count: How often it runs in one call. Each turn of a scan counts, and a loop of unknown length counts once.
 
     Example:
       >>> import jax.numpy as jnp, jax_te as te
@@ -46,6 +47,7 @@ class ProductInfo:
     backend: str
     wants_fp8: bool
     reason: str = ""
+    count: int = 1
 
     @property
     def is_fp8(self) -> bool:
@@ -135,14 +137,15 @@ class Explanation:
             )
         if missed := [product for product in wanted if not product.is_fp8]:
             raise RuntimeError(
-                f"{len(missed)} of {len(wanted)} FP8 products do not run on FP8 units, which take a GPU of compute "
-                f"capability 8.9 or later and a recipe that it supports:\n{_product_table(missed)}"
+                f"{_count(missed)} of {_count(wanted)} FP8 products do not run on FP8 units, which take a GPU of "
+                f"compute capability 8.9 or later and a recipe that it supports:\n{_product_table(missed)}"
             )
         return self
 
     def __str__(self) -> str:
         native = [product for product in self.products if product.is_fp8]
-        parts = [f"{len(native)} of {len(self.products)} products run on FP8 units", _product_table(self.products)]
+        parts = [f"{_count(native)} of {_count(self.products)} products run on FP8 units"]
+        parts.append(_product_table(self.products))
         if self.kernels:
             parts.append(aligned(("pass", "back end", "why"), [dataclasses.astuple(kernel) for kernel in self.kernels]))
         if self.collectives:
@@ -199,12 +202,8 @@ def _compiled_text(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
 def explain_text(text: str) -> Explanation:
     """The explanation of a compiled program's text."""
     instructions = list(hlo.instructions(text))
-    labelled = [(each, _labels(each)) for each in instructions if _collective_kind(each) is None]
+    labelled = [(each, read_label(each.scopes)) for each in instructions if _collective_kind(each) is None]
     return Explanation(_products(labelled), _kernels(labelled), collectives=_collectives(instructions))
-
-
-def _labels(instruction: hlo.Instruction) -> Labels:
-    return read_label(instruction.op_name or (instruction.fusion.op_name if instruction.fusion else ""))
 
 
 def _identity(labels: Labels) -> tuple[str, ...]:
@@ -219,20 +218,21 @@ def _is_mosaic(instruction: hlo.Instruction) -> bool:
 def _products(labelled: Sequence[tuple[hlo.Instruction, Labels]]) -> tuple[ProductInfo, ...]:
     products = []
     ours: dict[tuple[str, ...], Labels] = {}
+    repeats: dict[tuple[str, ...], int] = {}
     on_a_matrix_unit = set()
     for instruction, labels in labelled:
         is_ours = labels.get("kind") == "product"
         if is_ours:
             ours.setdefault(_identity(labels), {}).update(labels)
+            repeats[_identity(labels)] = max(repeats.get(_identity(labels), 1), instruction.repeats)
         if backend := _product_backend(instruction, is_ours and _is_mosaic(instruction)):
             on_a_matrix_unit.add(_identity(labels))
             products.append(_describe(instruction, backend, labels))
     for identity, labels in ours.items():  # XLA turns some small products into a multiplication and a sum
         if identity not in on_a_matrix_unit and "operands" in labels:
             reason = labels.get("reason", "too small for a matrix unit")
-            products.append(
-                ProductInfo(labels["role"], read_shape(labels), ("float32",) * 2, "emulation", True, reason)
-            )
+            shape, count = read_shape(labels), repeats[identity]
+            products.append(ProductInfo(labels["role"], shape, ("float32",) * 2, "emulation", True, reason, count))
     return tuple(products)
 
 
@@ -291,15 +291,20 @@ def _describe(instruction: hlo.Instruction, backend: str, labels: Labels) -> Pro
         operands = tuple(dtype for dtype in types if np.dtype(dtype).itemsize == narrowest)[:2]
     else:
         shape, operands = instruction.product_shape(), tuple(operand.dtype for operand in instruction.operands[:2])
-    product = ProductInfo(role, shape, operands, backend, "operands" in labels, labels.get("reason", ""))
+    reason = labels.get("reason", "")
+    product = ProductInfo(role, shape, operands, backend, "operands" in labels, reason, instruction.repeats)
     return dataclasses.replace(product, backend="emulation") if product.wants_fp8 and not product.is_fp8 else product
 
 
+def _count(products: Sequence[ProductInfo]) -> int:
+    return sum(product.count for product in products)
+
+
 def _product_table(products: Sequence[ProductInfo]) -> str:
-    rows = [
-        (str(count), p.role, " x ".join(map(str, p.shape)), ", ".join(p.operands), p.backend, p.reason)
-        for p, count in Counter(products).items()
-    ]
+    counts: Counter[tuple[str, ...]] = Counter()
+    for p in products:
+        counts[p.role, " x ".join(map(str, p.shape)), ", ".join(p.operands), p.backend, p.reason] += p.count
+    rows = [(str(count), *columns) for columns, count in counts.items()]
     return aligned(("count", "product", "M x N x K", "operands", "back end", "why"), rows)
 
 

@@ -8,7 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from jax_te.backend import manual_axes
+from jax_te.backend.labels import label
 from jax_te.functional.collectives import replicated
+
+ROUTER = "it is a router"  # why `explain` finds its product outside FP8
 
 
 class Load(NamedTuple):
@@ -103,7 +106,8 @@ def router_logits(x: jax.Array, kernel: jax.Array) -> jax.Array:
     """`x @ kernel` in true float32. Rounded logits tie or swap, and so choose other experts."""
     dtype = jnp.promote_types(x.dtype, kernel.dtype)
     wide = jnp.promote_types(dtype, jnp.float32)
-    return jnp.matmul(x.astype(dtype), kernel.astype(dtype), precision="highest", preferred_element_type=wide)
+    with label(left=ROUTER):
+        return jnp.matmul(x.astype(dtype), kernel.astype(dtype), precision="highest", preferred_element_type=wide)
 
 
 @router_logits.defjvp
@@ -112,7 +116,8 @@ def _router_logits_jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Arra
     x, kernel = primals
     of_x, of_kernel = tangents
     logits = router_logits(x, kernel)
-    of_logits = of_x @ kernel.astype(x.dtype) + x @ of_kernel.astype(x.dtype)
+    with label(left=ROUTER):
+        of_logits = of_x @ kernel.astype(x.dtype) + x @ of_kernel.astype(x.dtype)
     return logits, of_logits.astype(logits.dtype)
 
 

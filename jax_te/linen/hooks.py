@@ -18,7 +18,6 @@ from jax_te.linen.own_products import Dense
 from jax_te.linen.state import COLLECTION, STATE_NAME, get_nested, layer_state, precision_for
 from jax_te.nnx.hooks import Sharding, promote_all_but_kernel
 from jax_te.products.product import Product
-from jax_te.scaling.scope import autocast
 
 _NOT_OUTERMOST = "products that a module writes itself are converted only if the outermost model is"
 
@@ -90,8 +89,8 @@ def _dot_general(
 ) -> jax.Array:
     state, record = layer_state(layer, (STATE_NAME,), choice.recipe, rhs.shape)
     terms = math.prod(rhs.shape[axis] for axis in dimension_numbers[0][1])
-    is_spared = not choice.is_forced and delicate.reason(layer.name == "router", terms, precision)
+    why_spared = None if choice.is_forced else delicate.reason(layer.name == "router", terms, precision)
     product = Product(rhs, state, None, record, precision)
     dtype = preferred_element_type or lhs.dtype
-    with autocast(enabled=False) if is_spared else precision_for(layer):
+    with delicate.spared(why_spared) if why_spared else precision_for(layer):
         return layer_calls.multiply(lhs, product, dimension_numbers, dtype, out_sharding)

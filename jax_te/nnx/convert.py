@@ -14,6 +14,7 @@ from jax_te.conversion.coverage import without_indices
 from jax_te.nnx import hooks
 from jax_te.nnx.layers.linear import DEFAULT_RECIPE
 from jax_te.nnx.models.config import LanguageModelConfig, layer_kind, stacked_layers
+from jax_te.nnx.models.decoder import IN_BF16
 from jax_te.nnx.own_products import fuse_calls, trace_methods
 from jax_te.nnx.scaling import Path, Scaling, WeightScaling, dotted, scaling_of, stacks_of, weight_scalings
 from jax_te.nnx.weight_search import CONTAINERS, is_ours, obstacle_of, own_matrices, stack_axes
@@ -142,7 +143,7 @@ class _Conversion:
             for attribute, scaling in _scalings_without_recipe(layer).items():
                 own_path = (*path, "head") if attribute == "head_scaling" else path
                 if any(path[: len(stack)] == stack for stack in in_bf16):
-                    self.left["the config keeps the first or last layers in high precision"].append(dotted(path))
+                    self.left[IN_BF16].append(dotted(path))
                 elif not (choice := self._choice(own_path, layer)).is_selected:
                     self.left[_EXCLUDED].append(_name(own_path, layer))
                 else:
@@ -181,7 +182,7 @@ class _Conversion:
             hooks.leave_kernel_uncast(layer)
         else:
             trace_methods(layer, Ends())
-        hooks.install(layer, choice.recipe, is_forced=choice.is_forced, is_spared=reason is not None)
+        hooks.install(layer, choice.recipe, is_forced=choice.is_forced, why_spared=reason)
 
     def report(self) -> str:
         groups = {f"Converted to {recipe}": names for recipe, names in self.converted.items()}

@@ -16,7 +16,6 @@ from jax_te.nnx.scaling import Scaling, kernel_axes, single_shape, stack_of
 from jax_te.products.dot import einsum_product
 from jax_te.products.product import Weight
 from jax_te.recipes import Recipe
-from jax_te.scaling.scope import autocast
 
 FlaxLinear = nnx.Linear | nnx.LinearGeneral | nnx.Einsum
 Sharding = jax.NamedSharding | jax.P | None
@@ -29,17 +28,17 @@ class Hook(Scaling):
 
     Attributes:
       is_forced: Whether `where` gave the layer its recipe.
-      is_spared: Whether the product is delicate, and so runs in high precision. It has a state all the same, so that
-        a stored run fits the model either way.
+      why_spared: Why the product is delicate, if it is. It then runs in high precision, and has a state all the same,
+        so that a stored run fits the model either way.
     """
 
-    def __init__(self, is_forced: bool, is_spared: bool) -> None:
+    def __init__(self, is_forced: bool, why_spared: str | None) -> None:
         super().__init__(None)
         self.is_forced = is_forced
-        self.is_spared = is_spared
+        self.why_spared = why_spared
 
     def _scope(self) -> contextlib.AbstractContextManager[None]:
-        return autocast(enabled=False) if self.is_spared else contextlib.nullcontext()
+        return delicate.spared(self.why_spared) if self.why_spared else contextlib.nullcontext()
 
 
 class DotGeneral(Hook):
@@ -74,9 +73,9 @@ class Einsum(Hook):
         return self.adapter.after_einsum(lhs, y, subscripts, rhs.shape) if self.active_adapter else y
 
 
-def install(layer: FlaxLinear, recipe: Recipe | None, *, is_forced: bool, is_spared: bool) -> None:
+def install(layer: FlaxLinear, recipe: Recipe | None, *, is_forced: bool, why_spared: str | None) -> None:
     is_einsum = isinstance(layer, nnx.Einsum)
-    hook = (Einsum if is_einsum else DotGeneral)(is_forced, is_spared)
+    hook = (Einsum if is_einsum else DotGeneral)(is_forced, why_spared)
     hook.write(stack_of(layer).with_recipe(hook.read(), recipe))
     setattr(layer, "einsum_op" if is_einsum else "dot_general", nnx.data(hook))
 

@@ -92,7 +92,7 @@ def attach_forward_copy(scaling: Scaling, quantize: Callable[[ScalingState], Cac
 
 def _can_hold_a_copy(layer: nnx.Module) -> bool:
     scaling = scaling_of(layer)
-    if scaling is None or scaling.adapter or getattr(scaling, "is_spared", False) or _product_axes(layer) is None:
+    if scaling is None or scaling.adapter or getattr(scaling, "why_spared", None) or _product_axes(layer) is None:
         return False
     return isinstance(kernel_of(layer).get_value(), jax.Array) and stack_of(layer).is_leading
 
@@ -208,7 +208,7 @@ class _CachedEinsum(Einsum):
     """A call may bring other subscripts, or an input that broadcasts. The cached copy then has the wrong layout."""
 
     def __init__(self, original: Scaling, subscripts: str) -> None:
-        super().__init__(is_forced=getattr(original, "is_forced", False), is_spared=False)
+        super().__init__(is_forced=getattr(original, "is_forced", False), why_spared=None)
         self.recipe = original.recipe
         self.scale = original.scale
         self.amax_history = original.amax_history

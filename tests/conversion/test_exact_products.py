@@ -119,3 +119,14 @@ def test_flax_models_spare_the_same_products(where, expected):
     assert share(lambda model: model(X), model) == pytest.approx(expected)
     linen = tel.convert(LinenLayers(), CURRENT, where)
     assert share(linen.apply, jax.eval_shape(linen.init, jax.random.key(0), X), X) == pytest.approx(expected)
+
+
+def test_flax_models_say_why_they_spare_a_product():
+    def reasons_of(fn, *args):
+        return sorted(reasons(coverage_of(calls.trace(fn, args, {}, for_coverage=True))).values())
+
+    expected = sorted([delicate.ROUTER, *delicate.REASONS])
+    model = tenn.convert(nnx.eval_shape(NnxLayers), CURRENT, verbose=False)
+    assert reasons_of(lambda model: model(X), model) == expected
+    linen = tel.convert(LinenLayers(), CURRENT)
+    assert reasons_of(linen.apply, jax.eval_shape(linen.init, jax.random.key(0), X), X) == expected

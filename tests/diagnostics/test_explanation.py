@@ -6,6 +6,9 @@ from flax import nnx
 
 import jax_te as te
 import jax_te.nnx as tenn
+from jax_te.backend import devices
+from jax_te.diagnostics.explanation import explain_text
+from tests.helpers import exhaustive
 
 X = np.ones((128, 64), np.float32)
 
@@ -67,3 +70,38 @@ def test_batched_products_run_on_fp8_units(mapped):
     loss = lambda x, w: jnp.square((jax.vmap(product) if mapped else product)(x, w)).sum()  # noqa: E731
     x = np.ones((3, 64, 64), jnp.bfloat16)
     assert len(te.explain(jax.grad(loss, (0, 1)), x, x).require_fp8().products) == 3
+
+
+def test_each_turn_of_a_scan_counts_also_inside_a_branch():
+    def layers(weights, x):
+        def layer(x, weight):
+            product = te.einsum("bi,io->bo", x, weight, te.ScalingState.create(te.Float8CurrentScaling()))
+            return jax.lax.cond(x[0, 0] > 0, jnp.matmul, lambda x, _: x, product, weight), None
+
+        return jax.lax.scan(layer, x, weights)[0]
+
+    explanation = te.explain(layers, np.ones((5, 64, 64), np.float32), X)
+    assert sorted((p.role, p.count) for p in explanation.products) == [("fprop", 5), ("other", 5)]
+    summary, _, _, *rows = str(explanation).splitlines()
+    assert summary.endswith("of 10 products run on FP8 units") and [row.split()[0] for row in rows[:2]] == ["5", "5"]
+
+
+@exhaustive
+def test_equal_loops_keep_their_own_roles(compile_only):
+    """With square experts, fprop and dgrad are the same loop, and on a mesh XLA names both after the first."""
+    gpu = compile_only.GPUS["b200"]
+    mesh = compile_only.mesh_of(gpu, expert=2)
+
+    def step(layer, x, sizes):
+        return tenn.value_and_grad(lambda layer, x: jnp.square(layer(x, sizes)).sum(), argnums=(0, 1))(layer, x)
+
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), devices.assume_gpu(gpu.capability, mesh.size):
+        options = dict(recipe=te.MXFP8BlockScaling(), use_bias=False, dtype=jnp.bfloat16)
+        layer = jax.eval_shape(lambda: tenn.GroupedLinear(4, 128, 128, **options, rngs=nnx.Rngs(0)))
+        arguments = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=jax.NamedSharding(mesh, jax.P())),
+            (layer, np.ones((512, 128), jnp.bfloat16), np.ones(4, np.int32)),
+        )
+        lowered = jax.jit(step).trace(*arguments).lower(lowering_platforms=("cuda",))
+    explanation = explain_text(lowered.compile(compile_only.OPTIONS).as_text()).require_fp8()
+    assert sorted(product.role for product in explanation.products) == ["dgrad", "fprop", "wgrad"]

@@ -1,5 +1,6 @@
 """The parts of a language model, and its forward pass. `LanguageModel` adds the checks and the public calls."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from jax_te.attention.cache import next_tokens
 from jax_te.attention.masks import zeros_unless
 from jax_te.attention.rope import rotary_angles
 from jax_te.attention.tokens import Tokens
+from jax_te.backend.labels import label
 from jax_te.backend.tabulation import untabulated
 from jax_te.functional.embedding import look_up
 from jax_te.functional.routing import Load
@@ -27,6 +29,8 @@ from jax_te.nnx.ops.norms import recomputed_norm
 from jax_te.nnx.scaling import Scaling
 from jax_te.products.dense import fused_dense
 from jax_te.recipes import Recipe, check_recipe
+
+IN_BF16 = "the config keeps the first or last layers in high precision"
 
 
 class LastLayer(NamedTuple):
@@ -88,15 +92,9 @@ class Decoder(nnx.Module):
         loads = []
         for index, layers in enumerate(stacked_layers(self.config)):
             kind = layer_kind(self.config, layers[0])
-            x, cache, load = run_stack(
-                self.stacks[index],
-                x,
-                self._angles(kind, tokens, segment_ids, caches),
-                segment_ids,
-                None if caches is None else caches[index],
-                in_fp8=kind.in_fp8,
-                remat=self.config.remat,
-            )
+            angles = self._angles(kind, tokens, segment_ids, caches)
+            cache = None if caches is None else caches[index]
+            x, cache, load = self._run_stack(index, kind, x, angles, segment_ids, cache)
             if cache is not None:
                 new_caches.append(cache)
             if load is not None:
@@ -110,16 +108,23 @@ class Decoder(nnx.Module):
         """From the normalized output of the layer before, to that of the prediction layer `depth`, counted from 0."""
         kind = layer_kind(self.config, self.config.num_layers + depth)
         both = jnp.concatenate([self.dropout(self._embed(next_tokens, segment_ids, None)), x], axis=-1)
-        x, _, load = run_stack(
-            self.stacks[len(stacked_layers(self.config)) + depth],
-            both,
-            self._angles(kind, next_tokens, segment_ids, None),
-            segment_ids,
-            None,
-            in_fp8=kind.in_fp8,
-            remat=self.config.remat,
-        )
+        angles = self._angles(kind, next_tokens, segment_ids, None)
+        x, _, load = self._run_stack(len(stacked_layers(self.config)) + depth, kind, both, angles, segment_ids, None)
         return x, load
+
+    @untabulated
+    def _run_stack(
+        self,
+        index: int,
+        kind: LayerKind,
+        x: jax.Array,
+        angles: jax.Array | None,
+        segment_ids: jax.Array | None,
+        cache: KeyValueCache | None,
+    ) -> tuple[jax.Array, KeyValueCache | None, Load | None]:
+        with contextlib.nullcontext() if kind.in_fp8 else label(left=IN_BF16):
+            stack = self.stacks[index]
+            return run_stack(stack, x, angles, segment_ids, cache, in_fp8=kind.in_fp8, remat=self.config.remat)
 
     @untabulated
     def head_inputs(self, features: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -166,3 +166,12 @@ def test_explain_names_the_head_once_as_what_stays_outside_fp8():
     gradient = tenn.value_and_grad(lambda model: model.loss(TOKENS))
     (head,) = coverage_of(calls.trace(gradient, (model,), {}, for_coverage=True)).high_precision
     assert (head.path, head.reason) == ("head.embedding", "it has no recipe, or FP8 is off")
+
+
+def test_explain_says_why_routers_and_the_first_layers_stay_outside_fp8():
+    model = tiny(te.Float8CurrentScaling(), num_experts=2, top_k=1, dense_layers=(0,), first_layers_in_bf16=1)
+    gradient = tenn.value_and_grad(lambda model: model.loss(TOKENS))
+    left = coverage_of(calls.trace(gradient, (model,), {}, for_coverage=True)).high_precision
+    reasons = {weight.path: weight.reason for weight in left if weight.path != "head.embedding"}
+    assert reasons.pop("stacks.1.layernorm_mlp.router.kernel") == "it is a router"
+    assert set(reasons.values()) == {"the config keeps the first or last layers in high precision"}
