@@ -208,24 +208,23 @@ def test_any_model_goes_to_megatron_with_its_experts_scales(tmp_path):
 
 
 def test_a_run_like_deepseeks_goes_back_under_its_keys_and_with_its_flags(tmp_path, capsys):
-    before = read_source(run("cpu_deepseek"))
+    before = read_source(run("deepseek_blocks_dist"))
     write_run(before, tmp_path)
     after = read_source(tmp_path)
-    assert after.config == before.config
+    assert after.config == before.config and after.recipe == before.recipe == te.Float8BlockScaling()
     assert_same_tree(*({name: weight.read() for name, weight in each.weights.items()} for each in (after, before)))
 
-    def tensors(folder):  # without Transformer Engine, the run has the norm of a dense MLP as a module
+    def tensors(folder):
         entries = distributed.read_entries(folder)[0].items()
-        own = {key: value.shape for key, value in entries if hasattr(value, "shape") and "optimizer" not in key}
-        return {key.replace("0.mlp.linear_fc1.layer_norm_", "0.pre_mlp_layernorm."): own[key] for key in own}
+        return {key: value.shape for key, value in entries if hasattr(value, "shape") and "optimizer" not in key}
 
-    assert tensors(tmp_path / "release") == tensors(run("cpu_deepseek") / "iter_0000003")
+    assert tensors(tmp_path / "release") == tensors(run("deepseek_blocks_dist") / "iter_0000003")
     assert capsys.readouterr().out.endswith(
-        "--mtp-loss-scaling-factor 0.5 --multi-latent-attention --q-lora-rank 12 --kv-lora-rank 10 --qk-head-dim 6 "
-        "--qk-pos-emb-head-dim 8 --v-head-dim 4 --rotary-scaling-factor 4 --original-max-position-embeddings 16 "
+        "--mtp-loss-scaling-factor 0.5 --multi-latent-attention --q-lora-rank 48 --qk-head-dim 32 "
+        "--qk-pos-emb-head-dim 16 --v-head-dim 32 --rotary-scaling-factor 4 --original-max-position-embeddings 16 "
         "--mscale 1.3 --mscale-all-dim 0.7 --moe-router-load-balancing-type seq_aux_loss --moe-aux-loss-coeff 0.01 "
         "--moe-z-loss-coeff 0.05 --moe-router-dtype fp32 --moe-router-num-groups 3 --moe-router-group-topk 2 "
-        "--moe-router-bias-update-rate 0.02\n"
+        "--moe-router-bias-update-rate 0.02 --fp8-format e4m3 --fp8-recipe blockwise\n"
     )
 
 

@@ -29,6 +29,8 @@ def step(model, optimizer, tokens):
     return loss
 
 
+# FP8's rounding hides what a prediction layer and the experts' bias do to four losses. The run in bfloat16 shows both.
+BOUNDS = {"deepseek_blocks_dist": 0.01, "cpu_deepseek": 3e-4}
 USUAL_RUNS = ["llama_tp2_torch", "moe_ep2_dist"]
 OTHER_RUNS = [pytest.param(name, marks=pytest.mark.exhaustive) for name in RUNS if name not in USUAL_RUNS]
 
@@ -39,9 +41,7 @@ def test_training_goes_on_as_in_megatron(name):
     optimizer = megatrons_optimizer(model)
     assert torch_shim.load_optimizer(run(name), model, optimizer) == 3
     losses = [step(model, optimizer, tokens) for tokens in recorded["tokens"]]
-    bound = 0.02 if model.config.num_experts else 0.01
-    if name == "cpu_deepseek":  # its further losses and its bias each move the next loss by less than that
-        bound = 3e-4
+    bound = BOUNDS.get(name, 0.02 if model.config.num_experts else 0.01)
     np.testing.assert_allclose(losses, recorded["losses_after"], rtol=bound)
 
 
