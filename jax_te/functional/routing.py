@@ -8,7 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from jax_te.backend import manual_axes
+from jax_te.backend.labels import label
 from jax_te.functional.collectives import replicated
+
+ROUTER = "it is a router"  # why `explain` finds its product outside FP8
 
 
 class Load(NamedTuple):
@@ -104,10 +107,11 @@ def router_logits(x: jax.Array, kernel: jax.Array) -> jax.Array:
     dtype = jnp.promote_types(x.dtype, kernel.dtype)
     wide = jnp.promote_types(dtype, jnp.float32)
     multiply = functools.partial(jnp.matmul, precision="highest", preferred_element_type=wide)
-    if x.dtype == jnp.bfloat16 and kernel.dtype == jnp.float32:  # tensor cores then do what they cannot in float32
-        high, middle, low = (multiply(x, term) for term in _bfloat16_terms(kernel))
-        return high + (middle + low)
-    return multiply(x.astype(dtype), kernel.astype(dtype))
+    with label(left=ROUTER):
+        if x.dtype == jnp.bfloat16 and kernel.dtype == jnp.float32:  # tensor cores take bfloat16, and not float32
+            high, middle, low = (multiply(x, term) for term in _bfloat16_terms(kernel))
+            return high + (middle + low)
+        return multiply(x.astype(dtype), kernel.astype(dtype))
 
 
 def _bfloat16_terms(x: jax.Array) -> list[jax.Array]:
@@ -125,7 +129,8 @@ def _router_logits_jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Arra
     x, kernel = primals
     of_x, of_kernel = tangents
     logits = router_logits(x, kernel)
-    of_logits = of_x @ kernel.astype(x.dtype) + x @ of_kernel.astype(x.dtype)
+    with label(left=ROUTER):
+        of_logits = of_x @ kernel.astype(x.dtype) + x @ of_kernel.astype(x.dtype)
     return logits, of_logits.astype(logits.dtype)
 
 
