@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_te as te
+from jax_te.scaling.state import WEIGHT
 from tests.helpers import assert_close, assert_same_bits, exhaustive, relative_error
 from tests.parallel.steps import DELAYED, ON_A_GPU, assert_same_step, run
 
@@ -119,7 +120,9 @@ def test_tensor_parallelism_in_16_bits_is_as_accurate_as_one_gpu(tmp_path):
     ours = step_in(sharing_a_gpu(2), tmp_path, "dense", DELAYED, dict(model=2), BF16)
     alone, exact = run("dense", DELAYED, **BF16), run("dense", None, **BF16 | dict(dtype=jnp.float32))
     assert_close(ours[0], alone[0], ON_A_GPU[0])
-    assert_close(ours[2], alone[2], ON_A_GPU[2])
+    # An amax is one value of a tensor. Those of weights are equal, and the others differ no more than the tensors do.
+    assert_same_bits(*([state[..., WEIGHT] for state in step[2]] for step in (ours, alone)))
+    assert_close(ours[2], alone[2], max(map(relative_error, ours[1], alone[1])))
     for sharded, single, gradient in zip(ours[1], alone[1], exact[1], strict=True):
         assert relative_error(sharded, gradient) < 1.25 * relative_error(single, gradient)
 
