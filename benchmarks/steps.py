@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.turns import start_workers, take_turns
-from benchmarks.workloads import MODELS, Contender, clock
+from benchmarks.workloads import MODELS, Contender, time_training
 
 # XLA times several kernels for the head's products, and keeps the memory that this takes. All our contenders but the
 # default call leave that out, because they share the card while they compile.
@@ -109,10 +109,7 @@ def prepare(profile, model, name, lock):
 
     def measure():
         contender = start()
-        for _ in range(5):  # until the scales and the card's clock have settled
-            loss = contender.wait(contender.step())
-        result = clock({name: contender}, rounds=3, calls=3)[name] | contender.facts | {"loss": loss}
-        result["tokens_per_second"] = round(shape.batch * shape.seq / result["ms"] * 1e3)
+        result = time_training(contender, shape)
         result["model_tflops"] = round(shape.operations / result["ms"] / 1e9)
         if name.startswith("jax-te") and re.search(profile, f"{model} {name}"):
             from benchmarks.kernel_times import trace_kernels

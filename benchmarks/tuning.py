@@ -14,6 +14,8 @@ import re
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.turns import start_workers, take_turns
 from benchmarks.workloads import MODELS, Contender, ModelShape, clock
 
@@ -160,7 +162,9 @@ def prepare(options, job, name, lock):
     def measure():
         contender = start()
         for _ in range(3):  # until the scales and the card's clock have settled
-            contender.wait(contender.step())
+            last = contender.wait(contender.step())
+        if not np.isfinite(last).all() or (job == "generate" and last.min() < 0):  # a token of -1 stands for NaN
+            raise FloatingPointError(f"{job} {name} gave NaN")
         result = clock({name: contender}, rounds=3, calls=2)[name] | contender.facts
         if job == "generate":  # the pass over the prompts counts too
             result["ms_per_token"] = result["ms"] / shape.seq
