@@ -118,9 +118,14 @@ def draw(picture, title, every, losses, gaps):
     for name, loss in losses.items():
         steps = every * np.arange(1, loss.shape[1] + 1)
         (line,) = left.plot(steps, loss[0], "--" if name == "bf16" else "-", label=name)
-        right.plot(steps, 100 * gaps[name].T, color=line.get_color(), linestyle=line.get_linestyle())
+        percent = 100 * gaps[name]
+        mean = percent.mean(axis=0)
+        right.plot(steps, mean, color=line.get_color(), linestyle=line.get_linestyle())
+        if len(percent) > 1:
+            margin = half_width(percent.std(axis=0, ddof=1), len(percent))
+            right.fill_between(steps, mean - margin, mean + margin, color=line.get_color(), alpha=0.1, linewidth=0)
     left.set(xlabel="step", ylabel="held-out loss of seed 0, nats a token")
-    right.set(xlabel="step", ylabel="difference from BF16 with the same seed, %")
+    right.set(xlabel="step", ylabel="mean gap to BF16 and its interval, %")
     left.legend()
     figure.suptitle(title)
     figure.savefig(picture, dpi=110)
