@@ -25,4 +25,8 @@ class Choice(NamedTuple):
             check_recipe(answer)  # it refuses a class, which would pass for True
             assert isinstance(answer, Recipe)
             return cls(True, answer, is_forced=True)
+        if isinstance(answer, str) and answer:
+            raise TypeError(
+                f"`where` returned the string {answer!r}. Return True, False or a recipe, such as te.DelayedScaling()."
+            )
         return cls(True, default) if answer else cls(False, None)

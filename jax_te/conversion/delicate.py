@@ -19,6 +19,7 @@ PRECISE = "its author asked for a higher precision"
 REASONS = (ROUTER, FEW_TERMS, PRECISE)
 _FEWEST_TERMS = 4  # coordinates have fewer
 _MOST_EXPERTS = 1024  # a top-k of more scores is taken for one over a vocabulary
+_WIDEST_GATE = 512  # from here on, a gate is taken for that of a narrow expert's MLP
 _CHOICES = ("top_k", "approx_top_k")
 
 
@@ -31,6 +32,16 @@ def reason(is_router: bool, terms: int, precision: jax.lax.PrecisionLike) -> str
     if _is_highest(precision) and not _is_highest(jax.config.jax_default_matmul_precision):  # type: ignore[attr-defined]
         return PRECISE
     return None
+
+
+def looks_like_a_router(name: str, inputs: int, outputs: int) -> bool:
+    """For one of Flax's dense layers, which has to decide before anything has used its result.
+
+    Many models call their router a gate. So do gated MLPs, whose gate has more outputs than a router has experts.
+    """
+    words = name.lower().split("_")
+    is_gate = words[-1] in ("gate", "gating") or words[0] == "gating"
+    return "router" in words or (is_gate and outputs < min(inputs, _WIDEST_GATE))
 
 
 @contextlib.contextmanager

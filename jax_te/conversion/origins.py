@@ -16,6 +16,7 @@ LAYOUT_CHANGES = (
     *("convert_element_type", "concatenate", "copy", "name", "sharding_constraint", "reshard", "pvary"),
 )
 _MIXING = ("mul", "div", "add", "sub", "select_n")
+_FIRST_OPERAND = ("batched_like", "first_order_only")  # our own primitives, which return just that
 
 
 class Data(enum.Enum):
@@ -98,6 +99,8 @@ def follow(equation: Equation, origins: Sequence[Origin], values: Sequence[Array
     count = len(equation.outvars)
     if equation.primitive.name == "unstack" and isinstance(whole := origins[0], Weight):
         return [whole.at(Level(count, index)) for index in range(count)]
+    if equation.primitive.name in _FIRST_OPERAND:
+        return [origins[0]]
     if equation.primitive.name == "sort" and count > 1:
         return _sorted_together(origins)
     if _passes_each_operand(equation):

@@ -86,7 +86,8 @@ def convert(
     if any(ends):
         trace_methods(model, ends)
     if not conversion.converted and not conversion.traced:
-        warnings.warn("tenn.convert found no layer with a weight matrix left to convert.", stacklevel=2)
+        message = f"tenn.convert found no layer with a weight matrix left to convert.\n{conversion.report()}"
+        warnings.warn(message, stacklevel=2)
     if verbose:
         print(conversion.report())
     return model

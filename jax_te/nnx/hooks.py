@@ -81,12 +81,13 @@ def install(layer: FlaxLinear, recipe: Recipe | None, *, is_forced: bool, why_sp
 
 
 def why_delicate(name: str, layer: FlaxLinear) -> str | None:
-    """Why FP8 would harm the layer of this attribute name. No call has been seen, so only that name shows a router."""
+    """Why FP8 would harm the layer of this attribute name."""
     axes = kernel_axes(layer)
     shape = single_shape(layer)
     contracted = range(len(shape)) if axes is None else axes[1]
     terms = math.prod(shape[axis] or 1 for axis in contracted)
-    return delicate.reason(name == "router", terms, layer.precision)
+    outputs = math.prod(size or 1 for size in shape) // terms
+    return delicate.reason(delicate.looks_like_a_router(name, terms, outputs), terms, layer.precision)
 
 
 def multiplies_in_hook_alone(layer: FlaxLinear) -> bool:

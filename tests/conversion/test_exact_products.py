@@ -130,3 +130,38 @@ def test_flax_models_say_why_they_spare_a_product():
     assert reasons_of(lambda model: model(X), model) == expected
     linen = tel.convert(LinenLayers(), CURRENT)
     assert reasons_of(linen.apply, jax.eval_shape(linen.init, jax.random.key(0), X), X) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "outputs", "is_router"),
+    [("gate", 8, True), ("moe_gate", 8, True), ("router_proj", 16, True), ("gate", 32, False), ("gate_proj", 8, False)],
+)
+def test_a_narrow_gate_is_a_router_and_that_of_an_mlp_is_not(name, outputs, is_router):
+    class Nnx(nnx.Module):
+        def __init__(self):
+            self.other = nnx.Linear(16, 16, rngs=nnx.Rngs(0))
+            setattr(self, name, nnx.Linear(16, outputs, rngs=nnx.Rngs(0)))
+
+    class Linen(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(outputs, name=name)(x)
+
+    model = tenn.convert(nnx.eval_shape(Nnx), CURRENT, verbose=False)
+    assert share(lambda model: getattr(model, name)(X), model) == 1 - is_router
+    linen = tel.convert(Linen(), CURRENT)
+    assert share(linen.apply, jax.eval_shape(linen.init, jax.random.key(0), X), X) == 1 - is_router
+
+
+def test_where_cannot_name_a_recipe_by_a_string():
+    with pytest.raises(TypeError, match="the string 'nvfp4'"):
+        tenn.convert(nnx.eval_shape(NnxLayers), where=lambda path, layer: "nvfp4")
+
+
+def test_the_share_counts_our_experts_outside_fp8():
+    sizes = dict(vocab_size=97, hidden_size=32, ffn_hidden_size=64, num_layers=2, num_attention_heads=2)
+    config = tenn.LanguageModelConfig(**sizes, num_experts=4, last_layers_in_bf16=1)
+    model = nnx.eval_shape(lambda: tenn.LanguageModel(config, rngs=nnx.Rngs(0)))
+    layer = 4 * 32 * 32 + 2 * 3 * 32 * 64  # attention's projections, and two experts
+    expected = layer / (2 * layer + 2 * 32 * 4 + 32 * 97)  # with both routers and the head
+    assert share(lambda model: model.loss(jnp.zeros((2, 8), int)), model) == pytest.approx(expected)
