@@ -5,16 +5,14 @@ bfloat16. With --tiny it runs on a CPU, without TE.
 """
 
 import argparse
-import json
 import os
 import re
-from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
 from benchmarks.published import FULL, PUBLISHED, SLIDING
 from benchmarks.steps import DEFAULT, our_step
-from benchmarks.turns import start_workers, take_turns
+from benchmarks.turns import report_turns
 from benchmarks.workloads import Contender, FamilyShape, time_training
 
 # From the smallest, because a process gives back the memory of its compiler only after its turn.
@@ -99,6 +97,11 @@ def prepare(options, model, name, lock):
     return measure
 
 
+def as_line(model, name, result):
+    figures = "{ms:7.1f} ms {tokens_per_second:8,} tokens/s {peak_gib:5.1f} GiB loss {loss:.2f}"
+    return f"{model:21}{name:20} {figures.format(**result)}"
+
+
 def print_ratios(report):
     for model, results in report.items():
         rivals = {name: result["ms"] for name, result in results.items() if name != DEFAULT}
@@ -121,14 +124,7 @@ def main():
     entries = [entry for entry in entries if re.search(options.only, " ".join(entry))]
     entries.sort(key=lambda entry: entry[1] != DEFAULT)  # first, so that they give their memory back
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
-    report = defaultdict(dict)
-    for (model, name), result in take_turns(start_workers(partial(prepare, options), entries)):
-        report[model][name] = result
-        figures = "{ms:7.1f} ms {tokens_per_second:8,} tokens/s {peak_gib:5.1f} GiB loss {loss:.2f}"
-        print(f"{model:21}{name:20}", figures.format(**result), flush=True)
-        if options.json:
-            options.json.write_text(json.dumps(report, indent=1) + "\n")
-    print_ratios(report)
+    print_ratios(report_turns(partial(prepare, options), entries, as_line, options.json))
 
 
 if __name__ == "__main__":

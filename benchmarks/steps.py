@@ -7,15 +7,13 @@ import argparse
 import dataclasses
 import gc
 import importlib
-import json
 import os
 import re
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from benchmarks.turns import start_workers, take_turns
+from benchmarks.turns import report_turns
 from benchmarks.workloads import MODELS, Contender, time_training
 
 # XLA times several kernels for the head's products, and keeps the memory that this takes. All our contenders but the
@@ -120,6 +118,10 @@ def prepare(profile, model, name, lock):
     return measure
 
 
+def as_line(model, name, result):
+    return f"{model:13}{name:39} {as_text(name, result)}"
+
+
 def as_text(name, result):
     if name == FLOOR:
         return f"{sum(result.values()):7.1f} ms: " + ", ".join(f"{part} {ms:.1f}" for part, ms in result.items())
@@ -141,12 +143,7 @@ def main():
     entries = [(m, name) for m in options.models for name in builders(m) if re.search(options.only, f"{m} {name}")]
     entries.sort(key=lambda entry: entry[1] != DEFAULT)  # first, so that they give their memory back
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
-    report = defaultdict(dict)
-    for (model, name), result in take_turns(start_workers(partial(prepare, options.profile), entries)):
-        report[model][name] = result
-        print(f"{model:13}{name:39}", as_text(name, result), flush=True)
-        if options.json:
-            options.json.write_text(json.dumps(report, indent=1) + "\n")
+    report_turns(partial(prepare, options.profile), entries, as_line, options.json)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ import argparse
 import collections
 import dataclasses
 import gc
-import json
 import math
 import re
 from functools import partial
@@ -16,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.turns import start_workers, take_turns
+from benchmarks.turns import report_turns
 from benchmarks.workloads import MODELS, Contender, ModelShape, clock
 
 SHAPES = {
@@ -219,6 +218,11 @@ def copies(text, only_in_loop):
     return counts
 
 
+def as_line(job, name, result):
+    per_token = f" {result['ms_per_token']:.2f} ms a token" if job == "generate" else ""
+    return f"{job:10}{name:22}{result['ms']:8.1f} ms {result['peak_gib']:5.1f} GiB{per_token}"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=list(SHAPES), metavar="|".join(SHAPES))
@@ -243,13 +247,7 @@ def main():
             for copy, count in copies(compiled.as_text(), only_in_loop=job == "generate").most_common():
                 print(f"{count:6} x {copy}", flush=True)
         return
-    report = collections.defaultdict(dict)
-    for (job, name), result in take_turns(start_workers(partial(prepare, options), entries)):
-        report[job][name] = result
-        per_token = f" {result['ms_per_token']:.2f} ms a token" if job == "generate" else ""
-        print(f"{job:10}{name:22}{result['ms']:8.1f} ms {result['peak_gib']:5.1f} GiB{per_token}", flush=True)
-        if options.json:
-            options.json.write_text(json.dumps(report, indent=1) + "\n")
+    report_turns(partial(prepare, options), entries, as_line, options.json)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Contenders in processes of their own. All compile side by side, and then each has the card to itself in turn."""
 
+import collections
 import contextlib
+import json
 import multiprocessing
 import os
 import time
@@ -41,3 +43,14 @@ def take_turns(started):
         except (EOFError, ConnectionError):
             print(*entry, "FAILED", flush=True)
         process.join()
+
+
+def report_turns(prepare, entries, as_line, json_file):
+    """The results of `(job, contender)` entries, by job and contender. Each is printed and saved as it comes."""
+    report = collections.defaultdict(dict)
+    for (job, name), result in take_turns(start_workers(prepare, entries)):
+        report[job][name] = result
+        print(as_line(job, name, result), flush=True)
+        if json_file:
+            json_file.write_text(json.dumps(report, indent=1) + "\n")
+    return report

@@ -5,7 +5,6 @@ tensor cores' 64 rows. The softmax starts from the new token itself, so nothing 
 """
 
 import functools
-import math
 from typing import NamedTuple
 
 import jax
@@ -16,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax_te.backend.ptx import Ref
 from jax_te.kernels.cached_attention import Slots
 from jax_te.kernels.hopper import activation, mosaic, tma
+from jax_te.kernels.hopper.attention_scores import LOG2_E, vector
 from jax_te.kernels.hopper.mosaic import Refs
 from jax_te.kernels.hopper.tiling import WGMMA_M
 from jax_te.quantization.blocks import padded
@@ -23,7 +23,6 @@ from jax_te.quantization.blocks import padded
 _CHUNK = (WGMMA_M, 64)  # a head is cut into chunks of these channels
 _TILE = 64  # the slots of one step
 _STAGES = 2  # the steps in flight; with more, fewer blocks fit on a multiprocessor
-_LOG2_E = math.log2(math.e)
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "softcap"))
@@ -104,7 +103,7 @@ class _Block:
         weight = sums.weight
         if "sinks" in self.ins:
             sinks = mosaic.load(self.ins["sinks"].at[self.group], mosaic.WGMMA.reduce(1))
-            weight += jnp.exp2(sinks.astype(jnp.float32) * _LOG2_E - sums.peak)
+            weight += jnp.exp2(sinks.astype(jnp.float32) * LOG2_E - sums.peak)
         for chunk in self.chunks:  # the output leaves from the queries' buffer
             out = sums.values[chunk] * mosaic.spread(1.0 / weight, 0, _CHUNK)
             tma.for_threads(self.smem["q"])[chunk] = out.astype(queries.dtype)
@@ -138,18 +137,17 @@ class _Block:
 
     def _scores(self, products: jax.Array) -> jax.Array:
         if not self.softcap:
-            return products * (self.scale * _LOG2_E)
-        return activation.tanh(products * (self.scale / self.softcap)) * (self.softcap * _LOG2_E)
+            return products * (self.scale * LOG2_E)
+        return activation.tanh(products * (self.scale / self.softcap)) * (self.softcap * LOG2_E)
 
     def _first_sums(self, k: list[jax.Array], v: list[jax.Array]) -> _Sums:
-        def spread(vector: jax.Array) -> jax.Array:
-            return mosaic.spread(vector.astype(jnp.float32), 1, _CHUNK)
+        def spread(channels: jax.Array) -> jax.Array:
+            return mosaic.spread(channels.astype(jnp.float32), 1, _CHUNK)
 
         queries = tma.for_threads(self.smem["q"])
         terms = [mosaic.load_tile(queries.at[chunk]) * spread(k[chunk]) for chunk in self.chunks]
         peak = self._scores(jnp.sum(functools.reduce(jnp.add, terms), axis=1))
-        ones = plgpu.layout_cast(jnp.ones(WGMMA_M, jnp.float32), mosaic.WGMMA.reduce(1))
-        return _Sums(peak, ones, [spread(chunk) for chunk in v])
+        return _Sums(peak, vector(1.0), [spread(chunk) for chunk in v])
 
     def _add_tile(self, step: jax.Array, sums: _Sums) -> _Sums:
         _, stage = mosaic.divide(step, _STAGES)

@@ -21,7 +21,7 @@ from jax_te.backend.ptx import Ref
 from jax_te.kernels.few_rows import cast_label
 from jax_te.kernels.heads import Heads
 from jax_te.kernels.hopper import mosaic, tma
-from jax_te.kernels.hopper.head_arithmetic import Chunks, Head, head_inputs
+from jax_te.kernels.hopper.head_arithmetic import QKV_NAMES, Head, head_inputs
 from jax_te.kernels.hopper.mosaic import Allocation, Arrays, Index, Refs, Shapes
 from jax_te.kernels.hopper.row_cast import cast_rows
 from jax_te.kernels.hopper.tiling import WGMMA_M
@@ -32,7 +32,6 @@ from jax_te.quantization.tensor import QuantizedTensor
 _CHUNK = 64  # the most columns that the epilogue takes at once
 _LEAST_SHARE = 4096  # bytes along the contraction; for fewer, adding up the sums costs more than it saves
 _SHARED_BYTES = 192 << 10  # of a multiprocessor, for the steps in flight
-_HEADS = ("q", "k", "v")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +107,7 @@ def product(
         "few_rows_product", work.body, work.outputs(blocks), work.scratch(inputs), blocks=blocks, cluster=plan.shares
     )
     outs = kernel(inputs)
-    return outs["y"] if heads is None else tuple(outs[name] for name in _HEADS)
+    return outs["y"] if heads is None else tuple(outs[name] for name in QKV_NAMES)
 
 
 def _step_of(heads: BoundStep) -> Heads:
@@ -138,7 +137,7 @@ class _Product:
     def outputs(self, blocks: int) -> Shapes:
         widths = {"y": self.width}
         if self.heads is not None:
-            widths = dict(zip(_HEADS, _step_of(self.heads).widths, strict=True))
+            widths = dict(zip(QKV_NAMES, _step_of(self.heads).widths, strict=True))
         outputs = {name: jax.ShapeDtypeStruct((self.rows, width), self.dtype) for name, width in widths.items()}
         if self.plan.shares > 1:
             outputs["sums"] = mosaic.floats(blocks, self.plan.shares - 1, WGMMA_M, self.plan.columns)
@@ -240,7 +239,7 @@ class _Product:
         chunks = [mosaic.rounded(chunk, self.dtype) for chunk in chunks]
         head = None if self.heads is None else Head(self.heads, ins, row, column)
         if head is not None:
-            chunks = jax.lax.cond(head.is_value, lambda chunks: chunks, functools.partial(_mapped, head), chunks)
+            chunks = jax.lax.cond(head.is_value, lambda chunks: chunks, head.forward, chunks)
         for number, chunk in enumerate(chunks):
             buffers[number] = chunk
         plgpu.commit_smem()
@@ -251,11 +250,6 @@ class _Product:
                     source, outs["y"].at[pl.ds(row, WGMMA_M), pl.ds(column + offset, self.chunk[1])]
                 )
                 continue
-            for which, name in enumerate(_HEADS):
+            for which, name in enumerate(QKV_NAMES):
                 plgpu.copy_smem_to_gmem(source, outs[name].at[head.window(which, offset)], predicate=head.is_in[which])
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-
-
-def _mapped(head: Head, chunks: Chunks) -> Chunks:
-    results = head.forward([chunk.astype(jnp.float32) for chunk in chunks])
-    return [result.astype(chunks[0].dtype) for result in results]

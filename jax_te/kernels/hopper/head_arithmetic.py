@@ -15,6 +15,7 @@ from jax_te.kernels.steps import BoundStep, Norm
 from jax_te.quantization.blocks import padded
 
 CHUNK = (WGMMA_M, 64)
+QKV_NAMES = ("q", "k", "v")  # of a kernel's arrays
 NORM_PARAMS = ("gamma", "beta")
 Chunks = list[jax.Array]
 
@@ -59,10 +60,14 @@ class Head:
         return [ptx.load_in_register_order(tiles.at[chunk]) for chunk in range(tiles.shape[0])]
 
     def forward(self, x: Chunks) -> Chunks:
+        """RoPE and the norm in float32, from chunks of 16 bits to chunks of the same type."""
+        wide = [chunk.astype(jnp.float32) for chunk in x]
         angles = self.angles()
         if self.step.norm_first:
-            return self._rotated(self._normalized(x), angles)
-        return self._normalized(self._rotated(x, angles))
+            results = self._rotated(self._normalized(wide), angles)
+        else:
+            results = self._normalized(self._rotated(wide, angles))
+        return [result.astype(x[0].dtype) for result in results]
 
     def backward(self, angles: Chunks, x: Chunks, dy: Chunks) -> tuple[Chunks, dict[str, Chunks]]:
         """The gradient of `x`, and the terms whose sums over rows are the gradients of the norm's parameters."""

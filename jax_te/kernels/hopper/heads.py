@@ -16,7 +16,7 @@ from jax_te.backend.ptx import Ref
 from jax_te.kernels.heads import Heads
 from jax_te.kernels.hopper import low_rank_term, mosaic, tma
 from jax_te.kernels.hopper.epilogue import CastEpilogue, as_operand, largest, tma_store
-from jax_te.kernels.hopper.head_arithmetic import CHUNK, NORM_PARAMS, Chunks, Head, head_inputs
+from jax_te.kernels.hopper.head_arithmetic import CHUNK, NORM_PARAMS, QKV_NAMES, Chunks, Head, head_inputs
 from jax_te.kernels.hopper.main_loop import Epilogue, fp8_product
 from jax_te.kernels.hopper.mosaic import Arrays, Refs
 from jax_te.kernels.hopper.scale_tables import ScaledProduct, kind_of_loop
@@ -26,7 +26,6 @@ from jax_te.kernels.pending import PendingMatmul
 from jax_te.kernels.steps import BoundStep
 from jax_te.quantization.operand import Operand, Request
 
-_NAMES = ("q", "k", "v")
 _WARPS = 4  # each writes its own sums of a chunk's columns
 
 
@@ -47,7 +46,7 @@ def forward(op: BoundStep, product: PendingMatmul) -> tuple[jax.Array | None, tu
     scaled = ScaledProduct(product.a, product.b, product.bias, tiling)
     own_inputs = head_inputs(op, tiling.span[0])
     buffers = 1 if scaled.block_scales else 2  # for each warpgroup; block scales need some of the room
-    widths = dict(zip(_NAMES, step.widths, strict=True))
+    widths = dict(zip(QKV_NAMES, step.widths, strict=True))
     if step.norm:
         widths["y"] = step.width
 
@@ -70,9 +69,6 @@ def forward(op: BoundStep, product: PendingMatmul) -> tuple[jax.Array | None, tu
                 plgpu.copy_smem_to_gmem(source, target, predicate=is_wanted, commit_group=False)
             plgpu.commit_smem_to_gmem_group()
 
-        def mapped(head: Head, y: Chunks) -> Chunks:
-            return [chunk.astype(dtype) for chunk in head.forward([chunk.astype(jnp.float32) for chunk in y])]
-
         for row, column in tiling.corners(step.channels):
             head = Head(op, ins, tile.row + row, tile.column + column)
             y = [mosaic.rounded(chunk_at(row, column + offset), dtype) for offset in head.offsets]
@@ -80,9 +76,11 @@ def forward(op: BoundStep, product: PendingMatmul) -> tuple[jax.Array | None, tu
                 for chunk, offset in zip(y, head.offsets, strict=True):
                     store(chunk, [(outs["y"].at[head.window(0, offset)], ~head.is_value)])
             if own_inputs:
-                y = jax.lax.cond(head.is_value, lambda y: y, functools.partial(mapped, head), y)
+                y = jax.lax.cond(head.is_value, lambda y: y, head.forward, y)
             for chunk, offset in zip(y, head.offsets, strict=True):
-                store(chunk, [(outs[name].at[head.window(n, offset)], head.is_in[n]) for n, name in enumerate(_NAMES)])
+                store(
+                    chunk, [(outs[name].at[head.window(n, offset)], head.is_in[n]) for n, name in enumerate(QKV_NAMES)]
+                )
 
     inputs = scaled.inputs | own_inputs
     scratch = {"out": tma.buffer_for(product.shape, (CONSUMERS, buffers, *CHUNK), dtype)}
@@ -99,7 +97,7 @@ def forward(op: BoundStep, product: PendingMatmul) -> tuple[jax.Array | None, tu
     outs = fp8_product(
         scaled.a, scaled.b, epilogue, split=product.split, tiling=tiling, block_scales=scaled.block_scales
     )
-    return outs.get("y"), tuple(outs[name] for name in _NAMES)
+    return outs.get("y"), tuple(outs[name] for name in QKV_NAMES)
 
 
 @functools.partial(jax.jit, static_argnames="request")
@@ -132,7 +130,7 @@ def _backward_pass(
     edges = mosaic.edge(rows, WGMMA_M), None
     casting = CastEpilogue(request, rows, width, 1, CHUNK)
     own_inputs = head_inputs(op, WGMMA_M)
-    inputs = own_inputs | dict(zip(_NAMES, dy, strict=True)) | scale_inputs
+    inputs = own_inputs | dict(zip(QKV_NAMES, dy, strict=True)) | scale_inputs
     if y is not None:
         inputs["y"] = y
     outputs = casting.outputs()
@@ -172,7 +170,7 @@ def _backward_pass(
                     outs[name][i, place] = ptx.column_sums_by_warp(inside(term))
             return list(map(inside, dx))
 
-        for which, name in enumerate(_NAMES):
+        for which, name in enumerate(QKV_NAMES):
             pl.when(head.is_in[which])(functools.partial(fetch, name, which, "dy"))
         scale = casting.scale(ins)
         dx = jax.lax.cond(head.is_value, lambda: arrived("dy"), through_rope_and_norm) if own_inputs else arrived("dy")

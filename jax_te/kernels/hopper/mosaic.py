@@ -78,26 +78,26 @@ def load_tile(ref: Ref) -> jax.Array:
     return plgpu.layout_cast(ref[...], WGMMA).astype(jnp.float32)
 
 
-def load_vector(ref: Ref, axis: int, shape: tuple[int, ...]) -> jax.Array:
+def load_vector(ref: Ref, axis: int, shape: tuple[int, ...], layout: Layout = WGMMA) -> jax.Array:
     """A vector in global memory that runs along `axis` of a tile, spread over the tile. Floats become float32."""
-    vector = load(ref, WGMMA.reduce(1 - axis))
+    vector = load(ref, layout.reduce(1 - axis))
     if vector.dtype != jnp.int32:
         vector = vector.astype(jnp.float32)
-    return spread(vector, axis, shape)
+    return spread(vector, axis, shape, layout)
 
 
-def spread(vector: jax.Array, axis: int, shape: tuple[int, ...]) -> jax.Array:
+def spread(vector: jax.Array, axis: int, shape: tuple[int, ...], layout: Layout = WGMMA) -> jax.Array:
     """The tile in which `vector` runs along `axis`, and repeats along the other."""
-    return plgpu.layout_cast(jax.lax.broadcast_in_dim(vector, shape, (axis,)), WGMMA)
+    return plgpu.layout_cast(jax.lax.broadcast_in_dim(vector, shape, (axis,)), layout)
 
 
 def zeros(shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> jax.Array:
     return plgpu.layout_cast(jnp.zeros(shape, dtype), WGMMA)
 
 
-def indices(first: Index, shape: tuple[int, ...], axis: int) -> jax.Array:
+def indices(first: Index, shape: tuple[int, ...], axis: int, layout: Layout = WGMMA) -> jax.Array:
     """The tile that counts up from `first` along `axis`."""
-    return first + plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=WGMMA)
+    return first + plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout)
 
 
 def magnitudes(tile: jax.Array) -> jax.Array:

@@ -232,15 +232,11 @@ def _load(source: Prologue, corner: Corner, part: jax.Array, ins: Refs, smem: Re
 
 
 def _vector(ref: Ref, corner: Corner, axis: int) -> jax.Array:
-    """A vector that runs along `axis`, spread over the tile. Floats become float32."""
-    vector = mosaic.load(ref.at[pl.ds(corner[axis], TILE[axis])], LAYOUT.reduce(1 - axis))
-    if vector.dtype != jnp.int32:
-        vector = vector.astype(jnp.float32)
-    return plgpu.layout_cast(jax.lax.broadcast_in_dim(vector, TILE, (axis,)), LAYOUT)
+    return mosaic.load_vector(ref.at[pl.ds(corner[axis], TILE[axis])], axis, TILE, LAYOUT)
 
 
 def _indices(corner: Corner, axis: int) -> jax.Array:
-    return corner[axis] + plgpu.broadcasted_iota(jnp.int32, TILE, axis, layout=LAYOUT)
+    return mosaic.indices(corner[axis], TILE, axis, LAYOUT)
 
 
 def _inside(tile: jax.Array, corner: Corner, shape: tuple[int, int]) -> jax.Array:
