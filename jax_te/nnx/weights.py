@@ -128,7 +128,7 @@ def freezable_layers(model: nnx.Module, where: Where | None, storage: Storage) -
     if not layers:
         raise ValueError(
             "No FP8 layer with a trainable kernel is selected. Call tenn.convert(model, recipe) first, or give "
-            "the model a recipe= when you build or load it."
+            "load_model a recipe. A model that you build takes recipe= too."
         )
     for path, layer in layers.items():
         inputs = getattr(layer, "in_features", None)
