@@ -81,7 +81,7 @@ def interpreted(monkeypatch):
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from jax_te.backend import devices, ptx, row_copies, wgmma
+    from jax_te.backend import devices, ptx, row_copies, tile_lines, wgmma
     from jax_te.kernels.hopper import mosaic, tma
 
     def store_transposed(ref, tile):
@@ -94,13 +94,20 @@ def interpreted(monkeypatch):
         for strip in range(strips):
             target[strip] = jax.lax.dynamic_slice_in_dim(rows, column + strip * width, width, axis=1)
 
+    def load_lines(tile, half, columns):
+        values = jax.numpy.concatenate([tile[0], tile[1]], axis=1)
+        return jax.lax.dynamic_slice_in_dim(values.T if columns else values, 64 * half, 64)
+
+    def store_lines(target, lines, columns):
+        target[...] = lines
+
     def product(a, b, total=None):
         def values(x):
             if not isinstance(x, wgmma.Shared):
                 return x
             return x.ref[...].T if x.transposed else x.ref[...]
 
-        return jax.lax.dot(values(a), values(b), preferred_element_type="float32") + (0 if total is None else total)
+        return values(a).astype("float32") @ values(b).astype("float32") + (0 if total is None else total)
 
     def copy_if(source, target, predicate=None, reduction_op=None, copy=plgpu.copy_smem_to_gmem, **options):
         @pl.when(True if predicate is None else predicate)
@@ -113,9 +120,14 @@ def interpreted(monkeypatch):
     monkeypatch.setattr(plgpu, "copy_smem_to_gmem", copy_if)  # the interpreter's own has no predicate and no sum
     # Inline PTX cannot be interpreted, so only a GPU tests it.
     monkeypatch.setattr(ptx, "store_transposed", store_transposed)
+    monkeypatch.setattr(tile_lines, "load", load_lines)
+    monkeypatch.setattr(tile_lines, "store", store_lines)
     monkeypatch.setattr(row_copies, "gather", gather)
     monkeypatch.setattr(ptx, "thread_amax", lambda tile: mosaic.magnitudes(tile).reshape(-1, 128).max(0))
     monkeypatch.setattr(ptx, "packed_magnitudes", mosaic.magnitudes)
+    monkeypatch.setattr(ptx, "folded_magnitudes", lambda tile: mosaic.magnitudes(tile).reshape(64, -1, 8).max(1))
+    monkeypatch.setattr(ptx, "widened", lambda tile: tile.astype("float32"))
+    monkeypatch.setattr(ptx, "side_by_side", lambda tiles: jax.numpy.concatenate(tiles, axis=1))
     monkeypatch.setattr(ptx, "divide", lambda numerator, values, layout: numerator / values)
     monkeypatch.setattr(ptx, "column_sums", lambda tile, scratch: tile.sum(0))
     monkeypatch.setattr(ptx, "column_sums_by_warp", lambda tile: tile.reshape(4, 16, 64).sum(1).ravel())
@@ -125,6 +137,7 @@ def interpreted(monkeypatch):
     monkeypatch.setattr(ptx, "keep_order", lambda: None)
     monkeypatch.setattr(ptx, "uniform", lambda value: value)
     monkeypatch.setattr(wgmma, "start", product)
+    monkeypatch.setattr(wgmma, "place_of", lambda ref: jax.numpy.int32(0))
     monkeypatch.setattr(wgmma, "finish", lambda product, later: product)
     with devices.assume_gpu(multiprocessors=2), plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()):
         yield

@@ -120,6 +120,56 @@ def packed_magnitudes(tile: jax.Array) -> jax.Array:
     return magnitudes(tile)
 
 
+def folded_magnitudes(tile: jax.Array) -> jax.Array:
+    """For 64 rows of bfloat16, the largest magnitude among every eighth column, passing over NaN: `[64, 8]`."""
+    result = plgpu.ShapeDtypeStruct((64, 8), tile.dtype, layout=WGMMA)
+
+    @plgpu.inline_mgpu(arg_types=(WGMMA,), return_type=result)
+    def folded(_: object, values: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        i32 = ir.IntegerType.get_signless(32)
+        pairs = np.empty(values.layout.registers_shape((64, 8)), object)
+        for row, own in enumerate(values.registers.reshape(-1, 2).T):
+            largest: Any = mgpu.c(0, i32)
+            for both in own:  # one instruction for two values, which leaves any sign
+                operands = [largest, llvm.bitcast(i32, both)]
+                largest = llvm.inline_asm(i32, operands, "max.xorsign.abs.bf16x2 $0, $1, $2;", "=r,r,r")
+            pairs.flat[row] = llvm.bitcast(own[0].type, arith.andi(largest, mgpu.c(0x7FFF7FFF, i32)))
+        return mgpu.FragmentedArray(_registers=pairs, _layout=values.layout, _is_signed=None)
+
+    return folded(tile)
+
+
+def widened(tile: jax.Array) -> jax.Array:
+    """A bfloat16 tile as float32, in one instruction a value. A cast takes up to twice as many."""
+    text = "{ shl.b32 $0, $2, 16;  and.b32 $1, $2, 0xFFFF0000; }"
+
+    @plgpu.inline_mgpu(arg_types=(WGMMA,), return_type=plgpu.ShapeDtypeStruct(tile.shape, jnp.float32, layout=WGMMA))
+    def widen(_: object, values: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        f32 = ir.F32Type.get()
+        pairs = np.empty_like(values.registers)
+        for index, both in np.ndenumerate(values.registers):
+            bits = llvm.bitcast(ir.IntegerType.get_signless(32), both)
+            wide = cast(ir.Value, llvm.inline_asm(llvm.StructType.get_literal([f32, f32]), [bits], text, "=&r,=r,r"))
+            halves = [llvm.extractvalue(f32, wide, [half]) for half in range(2)]
+            pairs[index] = vector.from_elements(ir.VectorType.get((2,), f32), halves)
+        return mgpu.FragmentedArray(_registers=pairs, _layout=values.layout, _is_signed=None)
+
+    return widen(tile)
+
+
+def side_by_side(tiles: Sequence[jax.Array]) -> jax.Array:
+    """`jnp.concatenate(tiles, axis=1)` for tiles of 64 rows. This only renames registers."""
+    shape = 64, sum(tile.shape[1] for tile in tiles)
+    result = plgpu.ShapeDtypeStruct(shape, tiles[0].dtype, layout=WGMMA)
+
+    @plgpu.inline_mgpu(arg_types=(WGMMA,) * len(tiles), return_type=result)
+    def join(_: object, *pieces: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        pairs = np.concatenate([piece.registers for piece in pieces], axis=1)
+        return mgpu.FragmentedArray(_registers=pairs, _layout=pieces[0].layout, _is_signed=None)
+
+    return join(*tiles)
+
+
 def divide(numerator: float, values: jax.Array, layout: Layout) -> jax.Array:
     """The correctly rounded quotient. Mosaic's own division is approximate."""
     text = f"div.rn.f32 $0, 0f{np.float32(numerator).view(np.uint32):08X}, $1;"

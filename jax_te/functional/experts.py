@@ -50,7 +50,8 @@ def through_experts(
     first, of_fc1 = _rule_and_arrays(fc1, x.dtype)
     second, of_fc2 = _rule_and_arrays(fc2._replace(bias=None), fc1.dtype)
     recasts_input = recompute.recasts_gathered(first.modes[0], gates.size * x.shape[1])
-    rule = _ExpertsRule(first.modes + second.modes, first, second, recasts_input)
+    weight_dtypes = tuple(getattr(layer.product.weight, "dtype", None) for layer in (fc1, fc2))
+    rule = _ExpertsRule(first.modes + second.modes, first, second, recasts_input, weight_dtypes)
     operands = _Operands(x, gates, order, of_fc1._replace(after=activation), of_fc2)
     y = rule(operands, [fc1.product.state, fc2.product.state])
     if fc2.bias is None:
@@ -63,8 +64,17 @@ def _rule_and_arrays(layer: ExpertLayer, input_dtype: jnp.dtype) -> tuple[Groupe
     check_types(input_dtype, product.weight, layer.dtype)
     mode = mode_of_groups(product, input_dtype, layer.dtype)
     cached = product.cached.operand if product.cached and mode.weight_is_fp8 else None
-    rule = GroupedRule((mode,), layer.dtype, input_dtype, getattr(product.weight, "dtype", None))
+    rule = GroupedRule((mode,), layer.dtype, input_dtype, _type_of_wgrad(layer))
     return rule, ProductArrays(product.weight, layer.bias, cached)
+
+
+def _type_of_wgrad(layer: ExpertLayer) -> jnp.dtype | None:
+    """In a bfloat16 layer, TE's `GroupedLinear` writes the gradient of a float32 weight in bfloat16 too.
+
+    The experts' gradients are most of a step's scratch memory. An optimizer's kernel widens them as it reads them.
+    """
+    of_weight = getattr(layer.product.weight, "dtype", None)
+    return layer.dtype if of_weight == jnp.float32 and layer.dtype == jnp.bfloat16 else of_weight
 
 
 def _gated_biases(gates: jax.Array, order: Order, biases: jax.Array) -> jax.Array:
@@ -101,6 +111,7 @@ class _ExpertsRule(Rule[_Operands, jax.Array, _Saved]):
     fc1: GroupedRule
     fc2: GroupedRule
     recasts_input: bool
+    weight_dtypes: tuple[jnp.dtype | None, ...]
 
     def needs(self, operands: _Operands) -> list[Needs]:
         of_fc1 = Needs(dgrad=is_perturbed(operands.x), wgrad=is_perturbed(operands.fc1.weight))
@@ -134,12 +145,16 @@ class _ExpertsRule(Rule[_Operands, jax.Array, _Saved]):
         of_fc1, of_gates, seen_by_fc1 = self._back_through_fc1(saved, residuals[0], states[0], needs[0], of_fc2.x)
         # Without the barrier XLA leaves the wgrads of all layers to the end, and keeps their operands until then.
         of_fc1, of_fc2_weight = jax.lax.optimization_barrier((of_fc1, of_fc2.weight))
+        of_weights = [
+            None if gradient is None else gradient.astype(dtype)
+            for gradient, dtype in zip((of_fc1.weight, of_fc2_weight), self.weight_dtypes, strict=True)
+        ]
         gradients = (
             None if of_fc1.x is None else combine(of_fc1.x, order),
             of_gates[order.row_of_choice],
             None,
-            ProductArrays._make((of_fc1.weight, of_fc1.bias, None, None, None)),
-            ProductArrays._make((of_fc2_weight, None, None, None, None)),
+            ProductArrays._make((of_weights[0], of_fc1.bias, None, None, None)),
+            ProductArrays._make((of_weights[1], None, None, None, None)),
         )
         return _Operands._make(gradients), [seen_by_fc1, seen_by_fc2]
 

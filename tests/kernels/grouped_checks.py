@@ -137,9 +137,9 @@ def check_gathered_cast(name, width, rows, routings):
         assert_same_operand(kernel(x, index, sizes), reference(x[index], sizes))
 
 
-def check_activated_cast(name, steps, width, rows, routings):
+def check_activated_cast(name, steps, width, rows, routings, column_sum=True):
     """Both passes. As in `check_stage`, a rare value lands on the neighbouring FP8 one."""
-    request = both_layouts(name, column_sum=True)
+    request = both_layouts(name, column_sum=column_sum)
     x = normal(0, (rows, width * STEPS[steps][0].step.parts))
     gates, dy = normal(1, rows, jnp.float32), uneven(2, (rows, width))
 
@@ -154,6 +154,23 @@ def check_activated_cast(name, steps, width, rows, routings):
     reference = jax.jit(te.implementation("reference")(run))
     for sizes in map(np.int32, routings):
         assert_close(kernel(x, gates, dy, sizes), reference(x, gates, dy, sizes), 3e-3)
+
+
+def check_line_casts(x, routings):
+    """Without sums of columns, bfloat16 under scales of 1 x 128 has a kernel of its own."""
+    request = both_layouts("1x128")
+    rows, width = x.shape
+    index = np.random.default_rng(1).integers(rows, size=rows, dtype=np.int32)
+
+    def run(x, sizes):
+        return [grouped_cast.quantize(each, Groups.of(sizes, rows), None, request) for each in (x, Gathered(x, index))]
+
+    kernel = compiled_kernel(run, x, np.int32(routings[0]))
+    reference = jax.jit(lambda x, sizes: grouped_cast.reference(x, Groups.of(sizes, rows), None, request))
+    for sizes in map(np.int32, routings):
+        for ours, exact in zip(kernel(x, sizes), (x, x[index]), strict=True):
+            assert_same_operand(ours, reference(exact, sizes))
+    check_activated_cast("1x128", "swiglu", width, rows, routings, column_sum=False)
 
 
 def check_ragged_rows(product, shape, a_block, b_block, dtype, split, routings):

@@ -106,6 +106,11 @@ def test_a_cast_runs_a_gated_activation_and_its_gradient(steps, width):
     checks.check_activated_cast("1x128", steps, width, 700, SMALL_ROUTINGS)
 
 
+@pytest.mark.gpu
+def test_casts_by_lines():
+    checks.check_line_casts(checks.awkward(checks.uneven(0, (700, 384))).astype(BF16), SMALL_ROUTINGS)
+
+
 @pytest.mark.parametrize(
     ("shape", "a_block", "b_block", "dtype", "split"),
     [

@@ -59,6 +59,11 @@ def test_a_cast_runs_a_gated_activation_and_its_gradient():
     checks.check_activated_cast("1x128", "clamped_swiglu", 192, 140, [(131, 1)])
 
 
+@exhaustive
+def test_casts_by_lines():
+    checks.check_line_casts(checks.uneven(0, (140, 256)), [(131, 1)])
+
+
 @pytest.mark.parametrize(
     ("a_block", "b_block", "large"), [(None, None, False), ((1, 128), (128, 128), True)], ids=["tensor", "blocks"]
 )

@@ -2,18 +2,18 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_te.backend import ptx
+from jax_te.backend import ptx, wgmma
 from jax_te.backend.ptx import Ref
 from jax_te.kernels.hopper import mosaic, tma
 from jax_te.kernels.hopper.mosaic import Index, Refs
-from jax_te.kernels.hopper.tiling import WGMMA_M, BlockScales
+from jax_te.kernels.hopper.tiling import TILE_K, WGMMA_M, BlockScales
 
 # One warp releases a stage for all four, so the scales, which the others may still read, stay a lap longer.
 SCALE_LAPS = 2
@@ -56,31 +56,24 @@ class Pipeline:
         else:
             plgpu.wgmma(accumulator, a.at[rows], b.transpose((1, 0)))
 
+    def operands(self, stage: jax.Array, row: jax.Array) -> tuple[Ref, Ref]:
+        """The stage's block of "a" from this row, and its "b"."""
+        a = tma.for_threads(self.smem["a"]).at[stage, pl.ds(row, WGMMA_M)]
+        return a, tma.for_threads(self.smem["b"]).at[stage]
+
     def scales(self, operand: str, step: jax.Array) -> Ref:
         """The buffer for a step's block scales of "a" or "b"."""
         return self.smem[f"{operand}_scales"].at[mosaic.divide(self.first + step, SCALE_LAPS * self.stages)[1]]
 
-    def column_scales(self, step: jax.Array) -> jax.Array | None:
-        """A step's scales of the tile's columns: one, or a vector. Reading them ahead of the sum hides the wait."""
-        if self.block_scales is None:
-            return None
+    def column_scales(self, step: jax.Array) -> jax.Array:
+        """A step's scales of the tile's columns: one, or a vector."""
+        assert self.block_scales is not None
         if self.block_scales.b_is_even:
             return self.scales("b", step)[0]
         return mosaic.load(self.scales("b", step), mosaic.WGMMA.reduce(0))
 
     def row_scales(self, step: jax.Array, row: jax.Array) -> jax.Array:
         return mosaic.load(self.scales("a", step).at[pl.ds(row, WGMMA_M)], mosaic.WGMMA.reduce(1))
-
-    def scaling(
-        self, step: jax.Array, row: jax.Array, of_columns: jax.Array | None
-    ) -> Callable[[jax.Array], jax.Array]:
-        """The function that applies a step's block scales to the sum of the rows from `row`."""
-        if of_columns is None:
-            return lambda term: term
-        of_rows = self.row_scales(step, row)
-        if not of_columns.ndim:
-            return lambda term: term * mosaic.spread(of_rows * of_columns, 0, term.shape)
-        return lambda term: term * mosaic.spread(of_columns, 1, term.shape) * mosaic.spread(of_rows, 0, term.shape)
 
 
 def fast(pipeline: Pipeline, row: jax.Array, shape: tuple[int, int]) -> list[jax.Array]:
@@ -103,14 +96,13 @@ def fast(pipeline: Pipeline, row: jax.Array, shape: tuple[int, int]) -> list[jax
 
 
 def split(pipeline: Pipeline, row: jax.Array, shape: tuple[int, int]) -> list[jax.Array]:
-    """Each step's sum, times its block scales if there are any, joins a float32 total."""
+    """Each step's sum joins a float32 total."""
     block = (WGMMA_M, shape[1])
-    is_short_of_registers = pipeline.block_scales is not None or not isinstance(pipeline.steps, int)
+    is_short_of_registers = not isinstance(pipeline.steps, int)
 
     def one_step(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
         stage = pipeline.stage(step)
         plgpu.barrier_wait(pipeline.full(stage))
-        of_columns = pipeline.column_scales(step)
 
         def partial_sum(start: jax.Array, accumulator: Ref) -> jax.Array:
             pipeline.multiply(accumulator, stage, start)
@@ -120,11 +112,10 @@ def split(pipeline: Pipeline, row: jax.Array, shape: tuple[int, int]) -> list[ja
         for index, total in enumerate(totals):
             is_last = index == len(totals) - 1
             start = row + index * WGMMA_M
-            scaled = pipeline.scaling(step, start, of_columns)
             term = pl.run_scoped(functools.partial(partial_sum, start), plgpu.ACC(block, jnp.float32))
             if is_last:
                 plgpu.barrier_arrive(pipeline.empty(stage))
-            total += scaled(term)  # while the other warpgroup has the tensor cores
+            total += term  # while the other warpgroup has the tensor cores
             if is_short_of_registers and not is_last:
                 total = ptx.finished(total)
             updated.append(total)
@@ -133,36 +124,70 @@ def split(pipeline: Pipeline, row: jax.Array, shape: tuple[int, int]) -> list[ja
     return jax.lax.fori_loop(0, pipeline.steps, one_step, [mosaic.zeros(block)] * (shape[0] // WGMMA_M))
 
 
+class _Stage(NamedTuple):
+    """A stage, and the `wgmma.place_of` its operands."""
+
+    number: jax.Array
+    a_place: jax.Array
+    b_place: jax.Array
+
+
+def scaled(pipeline: Pipeline, row: jax.Array, shape: tuple[int, int], is_relative: bool = False) -> list[jax.Array]:
+    """Each step's sum, times its block scales, joins a float32 total.
+
+    Between two of its products, a warpgroup has only as long as the other's product takes. So all that needs no sum
+    happens while its own product runs: reading the scales, and finding and awaiting the next stage. The products go
+    through `wgmma`, because Pallas would first fill an accumulator with zeros.
+    """
+    block = (WGMMA_M, shape[1])
+
+    def locate(stage: jax.Array) -> _Stage:
+        return _Stage(stage, *map(wgmma.place_of, pipeline.operands(stage, row)))
+
+    def one_step(step: jax.Array, carried: tuple[_Stage, list[jax.Array]]) -> tuple[_Stage, list[jax.Array]]:
+        (stage, a_place, b_place), totals = carried
+        updated = []
+        for index, total in enumerate(totals):
+            is_last = index == len(totals) - 1
+            start = row + index * WGMMA_M
+            a, b = pipeline.operands(stage, start)
+            place = a_place + index * WGMMA_M * TILE_K // wgmma.PLACE_BYTES
+            term = wgmma.start(wgmma.Shared(a, place=place), wgmma.Shared(b, transposed=True, place=b_place))
+            if index == 0:
+                of_columns = pipeline.column_scales(step)
+            of_rows = pipeline.row_scales(step, start)
+            ptx.keep_order()  # or a wait for the scales may hold up the rest of the product
+            if is_relative:
+                total = ptx.finished(total * mosaic.spread(of_columns, 1, block))
+            elif not of_columns.ndim:
+                of_rows *= of_columns
+            if index == 0:
+                following = locate(jnp.where(stage == pipeline.stages - 1, 0, stage + 1))
+            if is_last:
+                wait_for_following = functools.partial(plgpu.barrier_wait, pipeline.full(following.number))
+                pl.when(step + 1 < pipeline.steps)(wait_for_following)
+            term = wgmma.finish(term, later=0)
+            if is_last:
+                plgpu.barrier_arrive(pipeline.empty(stage))
+            if of_columns.ndim and not is_relative:
+                term *= mosaic.spread(of_columns, 1, block)
+            total += term * mosaic.spread(of_rows, 0, block)
+            updated.append(total if is_last else ptx.finished(total))
+        return following, updated
+
+    first = pipeline.stage(0)
+    plgpu.barrier_wait(pipeline.full(first))
+    zeros = [mosaic.zeros(block)] * (shape[0] // WGMMA_M)
+    _, totals = jax.lax.fori_loop(0, pipeline.steps, one_step, (locate(first), zeros))
+    return totals
+
+
 def relative(pipeline: Pipeline, row: jax.Array, shape: tuple[int, int], units: Ref) -> list[jax.Array]:
-    """`split` for the column scales of `scale_tables.relative`, whose last `units` convert the totals at the end.
+    """`scaled` for the column scales of `scale_tables.relative`, whose last `units` convert the totals at the end.
 
     The totals are kept in units of the latest step's column scales. Changing their unit does not wait for that step's
     sum, so half of the scaling runs while the tensor cores are busy with it.
     """
-    block = (WGMMA_M, shape[1])
-
-    def one_step(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
-        stage = pipeline.stage(step)
-        plgpu.barrier_wait(pipeline.full(stage))
-        ratios = pipeline.column_scales(step)
-        assert ratios is not None
-
-        def sum_and_rescale(start: jax.Array, total: jax.Array, accumulator: Ref) -> tuple[jax.Array, jax.Array]:
-            pipeline.multiply(accumulator, stage, start)
-            ptx.keep_order()
-            total = ptx.finished(total * mosaic.spread(ratios, 1, block))
-            return accumulator[...], total
-
-        updated = []
-        for index, total in enumerate(totals):
-            start = row + index * WGMMA_M
-            of_rows = pipeline.row_scales(step, start)
-            term, total = pl.run_scoped(functools.partial(sum_and_rescale, start, total), plgpu.ACC(block, jnp.float32))
-            if index == len(totals) - 1:
-                plgpu.barrier_arrive(pipeline.empty(stage))
-            updated.append(total + term * mosaic.spread(of_rows, 0, block))
-        return updated
-
-    totals = jax.lax.fori_loop(0, pipeline.steps, one_step, [mosaic.zeros(block)] * (shape[0] // WGMMA_M))
-    last = mosaic.load_vector(units, 1, block)
+    totals = scaled(pipeline, row, shape, is_relative=True)
+    last = mosaic.load_vector(units, 1, totals[0].shape)
     return [total * last for total in totals]

@@ -105,7 +105,8 @@ def run(
 
     def own_tile(ins: Refs, outs: Refs, smem: Refs) -> None:
         index = jax.lax.axis_index("block")
-        cast.one_tile(cast.in_rows(index) if source.row_index is None else cast.in_bands(index), ins, outs, smem)
+        place = cast.in_rows(index) if source.row_index is None else _Place(*in_bands(index, cast.down, cast.across))
+        cast.one_tile(place, ins, outs, smem)
 
     def own_row_if_unset(ins: Refs, outs: Refs, smem: Refs) -> None:
         row = jax.lax.axis_index("block")
@@ -119,6 +120,14 @@ def run(
         return mosaic.kernel("quantize_blocks", own_tile, cast.outputs(), scratch, blocks=cast.down * in_a_row)(inputs)
     kernel = mosaic.kernel("quantize_blocks", own_row_if_unset, cast.outputs(), scratch, blocks=cast.down)
     return kernel(inputs | {"unless": unless})
+
+
+def in_bands(index: jax.Array, down: int, across: int) -> tuple[jax.Array, jax.Array]:
+    """The row and column of the tile of this index, if the tiles go down a band of columns before they move right."""
+    band, rest = mosaic.divide(index, down * _GATHERED_BAND)
+    first = band * _GATHERED_BAND
+    i, j = mosaic.divide(rest, jnp.minimum(across - first, _GATHERED_BAND))
+    return i, first + j
 
 
 class _BlockCast:
@@ -189,13 +198,6 @@ class _BlockCast:
                     tma_store([casting], smem, number, outs, place.i * BLOCK, column)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    def in_bands(self, index: jax.Array) -> "_Place":
-        """The tile of this index, if the tiles go down a band of columns before they move right."""
-        band, rest = mosaic.divide(index, self.down * _GATHERED_BAND)
-        first = band * _GATHERED_BAND
-        i, j = mosaic.divide(rest, jnp.minimum(self.across - first, _GATHERED_BAND))
-        return _Place(i, first + j)
-
     def in_rows(self, index: jax.Array) -> "_Place":
         """The tile of this index, if the tiles go along their rows."""
         rest, part = mosaic.divide(index, self.loader.source.parts)  # neighbours share their input in L2
@@ -209,7 +211,7 @@ class _BlockCast:
         """The scales of a form, spread over a strip: one for both strips, or one for each."""
         axis = _AXIS[form]
         if self.scales is None:
-            pairs = [_scale_and_inverse(amax, axis, self.request.format, self.source_dtype) for amax in amaxes[form]]
+            pairs = [scale_and_inverse(amax, axis, self.request.format, self.source_dtype) for amax in amaxes[form]]
             place.store(outs[f"{form}_scale_inv"], form, [inverse for _, inverse in pairs])
             return [mosaic.spread(scale, axis, STRIP) for scale, _ in pairs]
         if "tile" in self.scales:
@@ -266,7 +268,7 @@ def _amaxes(strips: Sequence[jax.Array], forms: Collection[Form], is_square: boo
     return amaxes
 
 
-def _scale_and_inverse(
+def scale_and_inverse(
     amax: jax.Array, axis: int, number_format: NumberFormat, source_dtype: DTypeLike
 ) -> tuple[jax.Array, jax.Array]:
     """`scale_for` of a vector along a tile's `axis`, and its inverse."""

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax_te.kernels import group_scales
 from jax_te.kernels.expert_rows import Activated, Gathered, Rows
 from jax_te.kernels.groups import BLOCK, Groups
-from jax_te.kernels.hopper import activation, block_cast
+from jax_te.kernels.hopper import activation, block_cast, line_cast
 from jax_te.kernels.hopper.block_loader import STRIP
 from jax_te.kernels.hopper.mosaic import Arrays
 from jax_te.kernels.hopper.prologue import Prologue
@@ -93,7 +93,8 @@ def _quantize(source: Prologue, groups: Groups, scales: jax.Array | None, reques
         outs = run(request, scales=tables, measure=measure)
         tensors = {form: _with_row_scales(outs, form, tables[form]) for form in request.forms}
     else:
-        outs = run(request, measure=measure)
+        is_quick = line_cast.covers(source, request)
+        outs = line_cast.run(source, groups, request) if is_quick else run(request, measure=measure)
         tensors = {form: _with_block_scales(outs, form, groups, request) for form in request.forms}
     operand = Operand(
         tensors.get("rowwise"),

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import ClassVar
+from collections.abc import Callable, Sequence
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,14 @@ from jax_te.quantization.tensor import QuantizedTensor
 
 # A tile's fields lie side by side, so that the first read of one brings the others into the cache.
 _GROUP, _A_ROW, _START, _FILLED = range(4)
+
+
+class _Chunk(NamedTuple):
+    """Results in shared memory, their first row among those of their warpgroup, and their columns in the matrix."""
+
+    buffer: Ref
+    row: int
+    span: pl.Slice
 
 
 def _tiling(groups: int, rows: int, columns: int) -> Tiling:
@@ -56,21 +64,22 @@ class _RowTiles(TileScheduler):
 
 @dataclasses.dataclass(frozen=True)
 class _GroupTiles(TileScheduler):
-    """All tiles of each group's result in turn. Each step takes one of the group's blocks."""
+    """All tiles of each group's result in turn, from the largest group. Each step takes one of the group's blocks."""
 
     groups: int
 
     steps_vary: ClassVar = True
+    longest_first: ClassVar = True
 
     @property
     def most_tiles(self) -> int:
         return self.groups * super().most_tiles
 
     def work_tile(self, ins: Refs, index: jax.Array) -> WorkTile:
-        group, within = mosaic.divide(index, super().most_tiles)
-        first = ins["first_block"][group]
+        rank, within = mosaic.divide(index, super().most_tiles)
+        group, first, steps = (ins["table"][rank, field] for field in range(3))
         tile = super().work_tile(ins, within)
-        return WorkTile(tile.row, tile.column, ins["block_count"][group], lambda _, step: ((first + step,), 0), group)
+        return WorkTile(tile.row, tile.column, steps, lambda _, step: ((first + step,), 0), group)
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "split", "tiling"))
@@ -103,16 +112,27 @@ def by_rows(
     a_data = _at_least(a.data.reshape(groups.blocks * BLOCK, -1), tiling.rows)
     b_data = _at_least(b.data, tiling.columns)
 
-    def tma_store(tile: Tile, ins: Refs, buffer: Ref, target: Ref, row: jax.Array, span: pl.Slice) -> None:
-        skipped = row - tile.work_tile.row
+    def tma_store(tile: Tile, ins: Refs, chunks: Sequence[_Chunk], target: Ref) -> None:
         entry = ins["table"].at[tile.work_tile.number]
+        skipped = tile.row - tile.work_tile.row
+        first = entry[_START] + skipped
+        filled = entry[_FILLED] - skipped
 
         @pl.when(entry[_GROUP] == count)
         def _() -> None:
-            buffer[...] = mosaic.zeros(buffer.shape, dtype)
+            for chunk in chunks:
+                chunk.buffer[...] = mosaic.zeros(chunk.buffer.shape, dtype)
+
+        def whole() -> None:
+            for buffer, row, span in chunks:
+                plgpu.copy_smem_to_gmem(buffer, target.at[pl.ds(first + row, WGMMA_M), span], commit_group=False)
+
+        def in_part() -> None:
+            for buffer, row, span in chunks:
+                tma.store_rows(buffer, target, first + row, filled - row, span)
 
         plgpu.commit_smem()
-        tma.store_rows(buffer, target, entry[_START] + skipped, entry[_FILLED] - skipped, span)
+        jax.lax.cond(filled >= chunks[-1].row + WGMMA_M, whole, in_part)
 
     scheduler = _RowTiles(len(group) * tiling.rows, columns, pl.cdiv(a_data.shape[1], TILE_K), tiling, 1, count)
     result = jax.ShapeDtypeStruct((max(rows, WGMMA_M), b_data.shape[1]), dtype)
@@ -139,14 +159,25 @@ def by_groups(
     a_data = _at_least(a.data, tiling.rows)
     b_data = _at_least(b.data, tiling.columns)
 
-    def tma_store(tile: Tile, _: Refs, buffer: Ref, target: Ref, row: jax.Array, span: pl.Slice) -> None:
+    def tma_store(tile: Tile, _: Refs, chunks: Sequence[_Chunk], target: Ref) -> None:
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(buffer, target.at[tile.work_tile.number, pl.ds(row, WGMMA_M), span])
+        for buffer, row, span in chunks:
+            window = target.at[tile.work_tile.number, pl.ds(tile.row + row, WGMMA_M), span]
+            plgpu.copy_smem_to_gmem(buffer, window, commit_group=False)
 
-    inputs = {"first_block": groups.first_block, "block_count": groups.block_count}
+    order = _largest_first(groups.block_count)
+    inputs = {"table": jnp.stack([order, groups.first_block[order], groups.block_count[order]], axis=1)}
     scheduler = _GroupTiles(rows, columns, 1, tiling, 1, count)
     result = jax.ShapeDtypeStruct((count, a_data.shape[1], b_data.shape[1]), dtype)
     return _product(a_data, b_data, scales, scheduler, inputs, result, split, tma_store)[:, :rows, :columns]
+
+
+def _largest_first(sizes: jax.Array) -> jax.Array:
+    """`argsort(-sizes)` of a short vector, in a form that fuses with its neighbours."""
+    index = jnp.arange(len(sizes), dtype=jnp.int32)
+    is_ahead = jnp.where(sizes[None] == sizes[:, None], index[None] < index[:, None], sizes[None] > sizes[:, None])
+    rank = is_ahead.sum(axis=1, dtype=jnp.int32)
+    return jnp.where(rank[None] == index[:, None], index[None], 0).sum(axis=1, dtype=jnp.int32)
 
 
 def _at_least(data: jax.Array, rows: int) -> jax.Array:
@@ -166,26 +197,36 @@ def _product(
     split: bool,
     tma_store: Callable[..., None],
 ) -> jax.Array:
-    """Scale each chunk of each tile, add any bias in `inputs`, and have `tma_store` send it from shared memory."""
+    """Scale each chunk of each tile, add any bias in `inputs`, and have `tma_store` send them from shared memory."""
     block_scales, scale_inputs = scales
     tiling = scheduler.tiling
     chunk = (WGMMA_M, tma.ROW_BYTES // result.dtype.itemsize)
+    corners = tiling.corners(chunk[1])
     # With block scales, a second buffer costs a stage of the pipeline, and that stage has room for two more.
-    buffers = min(4 if block_scales else 2, len(tiling.corners(chunk[1])))
+    buffers = min(4 if block_scales else 2, len(corners))
+    # Chunks leave in batches, because each batch costs two barriers and a fence while the tensor cores are idle.
+    batch = buffers if buffers == len(corners) else buffers // 2
+
+    def values(tile: Tile, ins: Refs, blocks: Sequence[jax.Array], row: int, column: int) -> jax.Array:
+        y = blocks[row // WGMMA_M][:, column : column + chunk[1]]
+        if not block_scales:
+            y = scale_tables.scaled(y, tile, ins, row, column)
+        if "bias" in ins:
+            span = pl.ds(tile.column + column, chunk[1])
+            y += mosaic.load_vector(ins["bias"].at[*tile.work_tile.locate("b", 0)[0], span], 1, chunk)
+        return y.astype(result.dtype)
 
     def write_tile(tile: Tile, ins: Refs, outs: Refs, smem: Refs) -> None:
         blocks = tile.accumulate()
-        for index, (row, column) in enumerate(tiling.corners(chunk[1])):
-            y = blocks[row // WGMMA_M][:, column : column + chunk[1]]
-            span = pl.ds(tile.column + column, chunk[1])
-            if not block_scales:
-                y = scale_tables.scaled(y, tile, ins, row, column)
-            if "bias" in ins:
-                y += mosaic.load_vector(ins["bias"].at[*tile.work_tile.locate("b", 0)[0], span], 1, chunk)
-            buffer = smem["y"].at[tile.warpgroup, index % buffers]
-            plgpu.wait_smem_to_gmem(buffers - 1, wait_read_only=True)
-            buffer[...] = y.astype(result.dtype)
-            tma_store(tile, ins, buffer, outs["y"], tile.row + row, span)
+        for first in range(0, len(corners), batch):
+            plgpu.wait_smem_to_gmem(buffers // batch - 1, wait_read_only=True)
+            chunks = []
+            for index, (row, column) in enumerate(corners[first : first + batch], first):
+                buffer = smem["y"].at[tile.warpgroup, index % buffers]
+                buffer[...] = values(tile, ins, blocks, row, column)
+                chunks.append(_Chunk(buffer, row, pl.Slice(tile.column + column, chunk[1])))
+            tma_store(tile, ins, chunks, outs["y"])
+            plgpu.commit_smem_to_gmem_group()
 
     epilogue = Epilogue(
         write_tile,

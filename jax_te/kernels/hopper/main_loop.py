@@ -119,7 +119,7 @@ class _MainLoop:
         self.epilogue = epilogue
         self.tiling = tiling
         self.block_scales = block_scales
-        self.add_up = accumulation.split if split or block_scales else accumulation.fast
+        self.add_up = accumulation.split if split else accumulation.fast
         self.rows = a_shape[-2]
         self.part_width = b_shape[-2] // epilogue.parts
         self.own_rows = tiling.rows // CONSUMERS
@@ -186,7 +186,10 @@ class _MainLoop:
 
         def next_tile(turn: jax.Array, state: tuple[jax.Array | None, Carried]) -> tuple[jax.Array | None, Carried]:
             steps_done, carried = state  # counted only if tiles differ in their steps
-            index = turn * self.workers + jnp.where(turn < turns.whole, turns.worker, turns.mirrored)
+            is_forward = turn < turns.whole
+            if self.scheduler.longest_first:  # back and forth, or one worker would get the longest tile of every turn
+                is_forward = ((turns.whole - turn) & 1) == 1
+            index = turn * self.workers + jnp.where(is_forward, turns.worker, turns.mirrored)
             work_tile = self.scheduler.work_tile(ins, index)
             first = turn * work_tile.steps if steps_done is None else steps_done
             pipeline = Pipeline(smem, self.stages, work_tile.steps, first, self.block_scales, self.down_columns)
@@ -259,6 +262,8 @@ class _MainLoop:
         shape = (self.own_rows, self.tiling.columns)
         if is_relative:
             return accumulation.relative(pipeline, row, shape, ins["b_units"].at[pl.ds(work_tile.column, shape[1])])
+        if self.block_scales:
+            return accumulation.scaled(pipeline, row, shape)
         if not self.has_short_edge:
             return self.add_up(pipeline, row, shape)
         block = (WGMMA_M, self.tiling.columns)

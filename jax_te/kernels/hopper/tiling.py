@@ -73,6 +73,7 @@ class TileScheduler:
 
     steps_vary: ClassVar = False
     rows_vary: ClassVar = False
+    longest_first: ClassVar = False  # whether the tiles come in the order of their steps
 
     @property
     def grid(self) -> tuple[int, int]:

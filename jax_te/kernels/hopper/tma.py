@@ -44,7 +44,7 @@ def shared_rows(shape: tuple[int, ...], dtype: DTypeLike) -> Allocation:
 
 
 def store_rows(buffer: Ref, target: Ref, row: jax.Array, count: jax.Array, columns: pl.Slice) -> None:
-    """Copy the first `count` rows of `buffer`, as one group. A copy's size is fixed, so each bit takes one."""
+    """Copy the first `count` rows of `buffer`, in the open group. A copy's size is fixed, so each bit takes one."""
     height = buffer.shape[0]
 
     def tma_store(start: Index, size: int, wanted: jax.Array) -> None:
@@ -58,5 +58,3 @@ def store_rows(buffer: Ref, target: Ref, row: jax.Array, count: jax.Array, colum
     def _() -> None:
         for size in (height >> shift for shift in range(1, height.bit_length())):
             tma_store(count & -(2 * size), size, count & size != 0)
-
-    plgpu.commit_smem_to_gmem_group()

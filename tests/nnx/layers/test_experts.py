@@ -10,6 +10,7 @@ from flax import nnx
 
 import jax_te as te
 import jax_te.nnx as tenn
+from jax_te.backend import devices
 from jax_te.products import recompute
 from tests.helpers import assert_close, equations, exhaustive
 from tests.kernels.test_kernels import lowered_for_cuda
@@ -80,7 +81,15 @@ def training_step(block, x, mask):
     return tenn.value_and_grad(loss, argnums=(0, 1), has_aux=True)(block, x), nnx.state(block, tenn.Fp8State)
 
 
+@pytest.fixture
+def one_device():
+    """A trace may be for all eight CPU devices of the tests, so without this the block runs layer by layer."""
+    with devices.compiling_for(devices.Target()):
+        yield
+
+
 @exhaustive
+@pytest.mark.usefixtures("one_device")
 @pytest.mark.parametrize("recipe", [te.DelayedScaling(amax_history_len=2), te.Float8BlockScaling()], ids=str)
 def test_the_fused_rule_gives_what_the_layers_give(recipe, monkeypatch):
     monkeypatch.setattr(recompute, "LARGEST_KEPT", 0)  # so that the backward pass gathers the tokens again
@@ -89,6 +98,20 @@ def test_the_fused_rule_gives_what_the_layers_give(recipe, monkeypatch):
     apart.activation = CalledSwiGLU()
     found, expected = (jax.tree.leaves(jax.jit(training_step)(block, X, MASK)) for block in (fused, apart))
     assert_close(found, expected, 1e-5)
+
+
+@pytest.mark.usefixtures("one_device")
+@pytest.mark.parametrize(("dtype", "written"), [("bfloat16", "bfloat16"), ("float16", "float32")])
+def test_the_type_in_which_the_experts_gradients_wait_for_the_optimizer(dtype, written):
+    """A barrier follows the two wgrads, and the gradients are widened after it."""
+    options = dict(dtype=jnp.dtype(dtype), recipe=te.Float8BlockScaling())
+    block = nnx.eval_shape(lambda: tenn.MixtureOfExperts(8, 6, 4, 2, rngs=nnx.Rngs(0), **options))
+    traced = jax.jit(training_step).trace(block, X, MASK)
+    barriers = [each for each in equations(traced.jaxpr) if each.primitive.name == "optimization_barrier"]
+    held = {(value.aval.shape, value.aval.dtype.name) for each in barriers for value in each.outvars}
+    assert {((4, 8, 12), written), ((4, 6, 8), written)} <= held
+    (_, (gradients, _)), _ = traced.out_info
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(gradients)} == {"float32"}
 
 
 @exhaustive
