@@ -17,6 +17,8 @@ from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, math, vector
 
+from jax_te.backend.versions import MOSAIC_TRACKS_INLINE_WRITES
+
 # Pallas exports no types for these.
 Ref: TypeAlias = Any  # a buffer in global or shared memory, a barrier or an accumulator, as a kernel sees it
 Layout: TypeAlias = Any  # how an array lies in a warpgroup's registers
@@ -52,6 +54,12 @@ prmt.b32 out{4}, first, second, low;  prmt.b32 out{5}, first, second, high;
 
 def _run(text: str, *operands: ir.Value, constraints: str = "") -> None:
     llvm.inline_asm(ir.Type.parse("!llvm.void"), list(operands), text, constraints, has_side_effects=True)
+
+
+def input_type() -> plgpu.RefType:
+    """For inline code that reads one of the kernel's inputs from global memory."""
+    access: dict[str, Any] = {"write": False} if MOSAIC_TRACKS_INLINE_WRITES else {}
+    return plgpu.RefType(**access)
 
 
 def tile_transforms(width: int, dtype: DTypeLike) -> tuple[plgpu.TilingTransform, plgpu.SwizzleTransform]:
@@ -278,7 +286,7 @@ def load_in_register_order(ref: Ref) -> jax.Array:
     """One such tile, in the layout of the tensor cores. From a plain matrix, a warp would read parts of cache lines."""
     result = plgpu.ShapeDtypeStruct((64, 64), jnp.float32, layout=WGMMA)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=result)
+    @plgpu.inline_mgpu(arg_types=(input_type(),), return_type=result)
     def load(_: object, memory: ir.Value) -> mgpu.FragmentedArray:
         fours = mgpu.FragmentedArray.load_strided(memory, vec_size=4).registers.flat
         layout = WGMMA.to_mgpu()

@@ -10,7 +10,9 @@ import pytest
 
 import jax_te as te
 from jax_te.backend.versions import MOSAIC_MIXES_FP8_TYPES
-from jax_te.kernels import cast, grouped_matmul, matmul
+from jax_te.kernels import cast, grouped_cast, grouped_matmul, matmul
+from jax_te.kernels.expert_rows import Gathered
+from jax_te.kernels.groups import Groups
 from tests.kernels import grouped_checks as checks
 from tests.kernels.test_kernels import STEPS, lowered_for_cuda, normal
 
@@ -49,6 +51,14 @@ def test_block_kernels_lower_for_cuda():
     assert "@mosaic_gpu" in lowered_for_cuda(backward, normal(0, (128, 256)), normal(1, (128, 128)), None, None)
     operands = (checks.scaled_matrix(0, shape, (1, 128)) for shape in ((4000, 300), (1001, 300)))
     assert "@mosaic_gpu" in lowered_for_cuda(functools.partial(matmul.matmul, dtype=BF16, split=True), *operands)
+
+
+@pytest.mark.every_jax
+def test_a_cast_that_gathers_lowers_for_cuda():
+    def gather(x, index, sizes):
+        return grouped_cast.quantize(Gathered(x, index), Groups.of(sizes, 4), None, checks.both_layouts("1x128"))
+
+    assert "quantize_lines" in lowered_for_cuda(gather, normal(0, (2, 128)), np.int32([1, 0, 0, 1]), np.int32([3, 1]))
 
 
 @pytest.mark.gpu
