@@ -77,9 +77,12 @@ def backward_apart(
 
 
 def of_columns_again(steps: Steps, x: jax.Array, factor: jax.Array) -> jax.Array:
-    """`steps(x).T @ factor` in a backward pass. Without the barrier XLA would keep the forward pass's `steps(x)`."""
-    x, factor = jax.lax.optimization_barrier((x, factor))
-    _, products = forward(steps, x, None, Thin(of_columns=factor), Request())
+    """`steps(x).T @ factor` in a backward pass."""
+    factors = Thin(of_columns=factor)
+    # Without a kernel, XLA would keep the forward pass's `steps(x)`. With one, it keeps only a norm's statistics.
+    if _FORWARD.obstacle(steps, x, None, factors, request=Request()):
+        x, factors = jax.lax.optimization_barrier((x, factors))
+    _, products = forward(steps, x, None, factors, Request())
     assert products.of_columns is not None
     return products.of_columns
 

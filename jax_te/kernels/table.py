@@ -83,6 +83,7 @@ TABLE: dict[str, tuple[Implementation, ...]] = {
     "cast_widened": (_hopper("widened_cast.forward", hopper_limits.cast_widened),),
     "cast_widened_gradient": (_hopper("widened_cast.backward", hopper_limits.cast_widened_gradient),),
     "cast_packed": (_hopper("unpack.to_e4m3", hopper_limits.cast_packed),),
+    "cast_transposed": (_hopper("transpose.transposed", hopper_limits.cast_transposed),),
     "cast_heads_gradient": (_hopper("heads.backward", hopper_limits.cast_heads_gradient),),
     "cast_low_rank": (_hopper("low_rank_cast.forward", hopper_limits.cast_low_rank),),
     "cast_low_rank_gradient": (_hopper("low_rank_cast.backward", hopper_limits.cast_low_rank_gradient),),

@@ -97,7 +97,7 @@ def fused_dense(
         y: Any = few_rows.run(x, *chain, addend, dtype)
         outputs = DenseOutputs(_add(y, add) if addend is None else y, x)
     else:
-        modes = tuple(Mode.of(product, x.dtype, dtype) for product in chain.products)
+        modes = tuple(Mode.of(product, x.dtype, dtype, may_mix_recipes=True) for product in chain.products)
         if all(mode.is_plain for mode in modes):
             outputs = DenseOutputs(_add(_run_plain(x, sequence, dtype), add), x)
         else:

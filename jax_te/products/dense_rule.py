@@ -23,9 +23,19 @@ from jax_te.kernels.pending import PendingMatmul
 from jax_te.kernels.steps import Steps, run_in_float32
 from jax_te.products import recompute
 from jax_te.products.adapter_passes import AdapterWayBack, cast_input, with_term
-from jax_te.products.product import Needs, Observation, ProductArrays, SideBySide, Weight, in_high_precision
+from jax_te.products.low_rank import LowRank
+from jax_te.products.product import (
+    FORWARD_ONLY,
+    Mode,
+    Needs,
+    Observation,
+    ProductArrays,
+    SideBySide,
+    Weight,
+    in_high_precision,
+)
 from jax_te.products.vjp import Residual, Rule, if_given, instantiated, is_perturbed
-from jax_te.products.weight_casts import weight_operand
+from jax_te.products.weight_casts import dense_weight_operand
 from jax_te.quantization.operand import Operand, Recast, Request
 from jax_te.scaling.state import ScalingState
 
@@ -132,19 +142,14 @@ class DenseRule(Rule[DenseOperands, DenseOutputs, DenseSaved]):
         if recasts_input:
             request = dataclasses.replace(request, columnwise=False)
         with _describe(steps, "input"):
-            if layer.adapter:
-                before = evaluate(flow)
-                x, hidden = cast_input(steps, before, mode.scales(state), request, layer.adapter, self.dtype)
-            else:
-                hidden = None
-                before, x = matmul_activation.forward(steps, flow, mode.scales(state), request)
+            before, x, hidden = self._cast_input(mode, steps, flow, mode.scales(state), request, layer.adapter)
 
         request = mode.dense_request("weight", needs, self.dtype)
         recasts_weight = recompute.recasts_weight(mode, layer.weight)
         if recasts_weight:
             request = dataclasses.replace(request, rowwise=False)
         with _describe((), "weight"):
-            weight = weight_operand(layer.weight, layer.cached, mode.scales(state), request)
+            weight = dense_weight_operand(mode, layer, state, request)
 
         is_last = index == len(self.modes) - 1
         addend = operands.addend if is_last else None
@@ -158,6 +163,20 @@ class DenseRule(Rule[DenseOperands, DenseOutputs, DenseSaved]):
         kept = layer._replace(weight=layer.weight if recasts_weight else None, cached=None)
         saved = _SavedProduct(before if steps or layer.adapter else None, kept, recasts_input, hidden)
         return flow, Residual.of(mode, x, weight, (of_x, of_weight)), saved
+
+    def _cast_input(
+        self, mode: Mode, steps: Steps, flow: Flow, scales: jax.Array | None, request: Request, adapter: LowRank | None
+    ) -> tuple[jax.Array, Operand, jax.Array | None]:
+        """The input of the steps, their output in the requested forms, and that times an adapter's first factor."""
+        if mode.measures_rows:
+            by_rows = mode.of_fprop.request("input", FORWARD_ONLY, self.dtype)
+            before, for_fprop, hidden = self._cast_input(mode.of_fprop, steps, flow, None, by_rows, adapter)
+            for_wgrad = cast.forward(steps, before, scales, dataclasses.replace(request, rowwise=False, amax=False))
+            return before, dataclasses.replace(for_wgrad, rowwise=for_fprop.rowwise, amax=for_fprop.amax), hidden
+        if adapter is None:
+            return *matmul_activation.forward(steps, flow, scales, request), None
+        before = evaluate(flow)
+        return before, *cast_input(steps, before, scales, request, adapter, self.dtype)
 
     def _last_steps(self, steps: Steps, flow: Flow) -> tuple[jax.Array | None, jax.Array | QKV]:
         """What the gradient of the steps needs of their input, and the chain's result."""

@@ -16,14 +16,12 @@ from jax_te.kernels.matmul_output import QKV
 from jax_te.kernels.pending import product_label
 from jax_te.kernels.steps import Steps, run_in_float32
 from jax_te.kernels.table import has_implementation
-from jax_te.products.product import Mode, Needs, Product, ProductArrays, in_high_precision
+from jax_te.products.product import FORWARD_ONLY, Mode, Product, ProductArrays, in_high_precision
 from jax_te.products.weight_casts import weight_operand
 from jax_te.quantization.operand import Request
 from jax_te.quantization.packed import PackedTensor
 from jax_te.quantization.tensor import QuantizedTensor
 from jax_te.scaling.scope import is_decoding
-
-_FORWARD_ONLY = Needs(dgrad=False, wgrad=False)
 
 
 def applies(x: jax.Array, products: Sequence[Product], dtype: jnp.dtype) -> bool:
@@ -76,7 +74,7 @@ def _one_product(
         addend = product.adapter.term(run_in_float32(steps, x).astype(dtype))
     heads = last_steps[0] if last_steps and isinstance(last_steps[0].step, Heads) else None
     weight = _weight(product, mode, dtype)
-    request = mode.request("input", _FORWARD_ONLY, dtype) if mode.in_fp8("fprop") else Request(plain=dtype)
+    request = mode.request("input", FORWARD_ONLY, dtype) if mode.in_fp8("fprop") else Request(plain=dtype)
     split = request.quantizes and mode.recipe is not None and mode.recipe.splits_accumulator("fprop")
     with _label(mode, len(x), weight):
         y = MATMUL_FEW_ROWS(steps, x, weight, bias, addend, heads, request=request, dtype=dtype, split=split)
@@ -90,7 +88,7 @@ def _weight(product: Product, mode: Mode, dtype: jnp.dtype) -> QuantizedTensor |
     if not mode.in_fp8("fprop"):
         return in_high_precision(product.weight, dtype)
     cached = product.cached.operand if product.cached and mode.weight_is_fp8 else None
-    return weight_operand(product.weight, cached, None, mode.request("weight", _FORWARD_ONLY, dtype)).form("columnwise")
+    return weight_operand(product.weight, cached, None, mode.request("weight", FORWARD_ONLY, dtype)).form("columnwise")
 
 
 def _label(mode: Mode, rows: int, weight: QuantizedTensor | jax.Array) -> contextlib.AbstractContextManager[None]:

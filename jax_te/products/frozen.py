@@ -4,10 +4,9 @@ import dataclasses
 from typing import TypeVar
 
 import jax
-from jax.experimental.layout import Layout, with_layout_constraint
 
-from jax_te.backend import devices
 from jax_te.kernels import unpack
+from jax_te.kernels.transpose import TRANSPOSE
 from jax_te.quantization.packed import PackedTensor
 from jax_te.quantization.tensor import QuantizedTensor
 
@@ -16,14 +15,9 @@ Sources = dict[int, tuple[jax.Array, PackedTensor]]  # by the `id` of a widened 
 
 
 def transposed(weight: QuantizedTensor) -> QuantizedTensor:
-    """The form that a forward product reads.
-
-    Unless the order of the weight's bytes is fixed, XLA transposes the whole stack that it comes from, and keeps that.
-    """
-    target = devices.target_of(weight)
-    if weight.transposed_data is None and target.compute_capability is not None and not target.is_left_to_xla:
-        row_major = Layout(major_to_minor=tuple(range(weight.ndim)))
-        weight = dataclasses.replace(weight, data=with_layout_constraint(weight.data, row_major))
+    """The form that a forward product reads."""
+    if weight.transposed_data is None:
+        weight = dataclasses.replace(weight, transposed_data=TRANSPOSE(weight.data))
     return weight.transposed()
 
 

@@ -108,6 +108,9 @@ class Needs(NamedTuple):
     wgrad: bool
 
 
+FORWARD_ONLY = Needs(dgrad=False, wgrad=False)
+
+
 class Observation(NamedTuple):
     """What a pass saw of one operand, as far as the mode asks: `Operand.amax`, `statistics.measure` and `checksum`."""
 
@@ -132,23 +135,29 @@ class Mode:
     recasts: bool = True  # whether a backward pass may make FP8 operands again, in place of keeping them
     reports_locally: bool = False  # whether the probe takes each device's own amax
     implementations: devices.Choices = ()  # what `te.implementation` has asked for
+    measures_rows: bool = False  # whether the forward product leaves the recipe, for that of `of_fprop`
 
     @classmethod
-    def of(cls, product: Product, *dtypes: DTypeLike) -> "Mode":
-        """The mode in the current scope, for an input and a result of these types."""
+    def of(cls, product: Product, *dtypes: DTypeLike, may_mix_recipes: bool = False) -> "Mode":
+        """The mode in the current scope, for an input and a result of these types.
+
+        Independent rows concern only the forward product. So if a rule `may_mix_recipes`, and a probe keeps delayed
+        scales up to date, the backward pass stays with them, and with the kernels that they let it fuse.
+        """
         state = product.state
         if not isinstance(state, ScalingState):
             raise TypeError(f"state must be a ScalingState, not {state!r}. Make one with ScalingState.create(recipe).")
         scope = current_scope()
         recipe = scope.recipe_for(state.recipe)
-        if rows_are_independent() and not scope.calibrating:
-            recipe = measuring_rows(recipe)
+        probe = state.probe
+        of_fprop = measuring_rows(recipe) if rows_are_independent() and not scope.calibrating else recipe
+        if not (may_mix_recipes and isinstance(recipe, DelayedScaling) and probe is not None):
+            recipe = of_fprop
         if isinstance(recipe, DelayedScaling):
             _check_fit(state, recipe)
-        probe = state.probe
         reports = isinstance(recipe, DelayedScaling) and probe is not None
         is_frozen = isinstance(product.weight, QuantizedTensor)
-        is_cached = product.cached is not None and product.cached.recipe == recipe
+        is_cached = product.cached is not None and product.cached.recipe == recipe == of_fprop
         return cls(
             recipe,
             scope.calibrating,
@@ -162,7 +171,13 @@ class Mode:
             recasts=not keeps_casts(),
             reports_locally=reports and probe.mesh is not None,
             implementations=devices.preferred(),
+            measures_rows=recipe != of_fprop and recipe is not None and recipe.runs_in_fp8("fprop"),
         )
+
+    @property
+    def of_fprop(self) -> "Mode":
+        """For a mode that `measures_rows`: the one whose casts make the forward product's operands, and the amaxes."""
+        return dataclasses.replace(self, recipe=measuring_rows(self.recipe), measures_rows=False)
 
     def in_fp8(self, which: str) -> bool:
         return self.recipe is not None and not self.calibrating and self.recipe.runs_in_fp8(which)

@@ -21,6 +21,7 @@ from jax_te.kernels.table import has_implementation
 from jax_te.products.product import Mode, Needs, SideBySide, Weight
 from jax_te.quantization.formats import Role
 from jax_te.quantization.operand import Operand, Recast, Request
+from jax_te.quantization.tensor import QuantizedTensor
 from jax_te.scaling.state import ScalingState
 
 Ready = TypeVar("Ready")
@@ -46,6 +47,9 @@ def recasts_input(
         return devices.target_of(x).compute_capability == devices.HOPPER and math.prod(x.shape) > LARGEST_KEPT
     if previous is None or not previous.is_delayed or not isinstance(x, PendingMatmul):
         return False
+    if previous.measures_rows:  # the dgrad's kernel, which counts here, still has one scale for each operand
+        a, b = (QuantizedTensor(operand.data, jnp.float32(1)) for operand in (x.a, x.b))
+        x = dataclasses.replace(x, a=a, b=b)
     # An activation's output costs nothing if the dgrad's kernel makes it, which mixes E5M2 with E4M3.
     gradients_are_fp8 = all(each.in_fp8(which) for each in (previous, mode) for which in ("dgrad", "wgrad"))
     return gradients_are_fp8 and MOSAIC_MIXES_FP8_TYPES and matmul_activation.is_fused(steps, x, request)

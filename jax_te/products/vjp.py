@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from jax_te.backend import devices, manual_axes
 from jax_te.backend.primitives import batched_like, first_order_only
 from jax_te.products import frozen
-from jax_te.products.product import Mode, Needs, Observation
+from jax_te.products.product import FORWARD_ONLY, Mode, Needs, Observation
 from jax_te.quantization import floats
 from jax_te.quantization.operand import Operand
 from jax_te.quantization.tensor import QuantizedTensor
@@ -134,7 +134,7 @@ _Kept = tuple[tuple[list[_Packed], Saved, Sequence[ScalingState]], ArrayLike]
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _run(rule: Rule[Operands, Outputs, Saved], operands: Operands, states: Sequence[ScalingState]) -> Outputs:
     operands, _ = frozen.widened(operands)
-    outputs, _, _ = rule.forward(operands, states, [Needs(dgrad=False, wgrad=False)] * len(states))
+    outputs, _, _ = rule.forward(operands, states, [FORWARD_ONLY] * len(states))
     return outputs
 
 

@@ -1,15 +1,26 @@
 """A weight in the forms that its products take: cast on the spot, cast ahead, or frozen."""
 
 import dataclasses
+import functools
 
 import jax
+import jax.numpy as jnp
 
 from jax_te.backend.labels import label
 from jax_te.backend.layout import Axes
 from jax_te.kernels import cast
 from jax_te.kernels.steps import Append, BoundStep
 from jax_te.products import frozen
-from jax_te.products.product import CachedWeight, Mode, Product, SideBySide, Weight, in_high_precision
+from jax_te.products.product import (
+    FORWARD_ONLY,
+    CachedWeight,
+    Mode,
+    Product,
+    ProductArrays,
+    SideBySide,
+    Weight,
+    in_high_precision,
+)
 from jax_te.quantization.formats import format_of
 from jax_te.quantization.operand import Operand, Request
 from jax_te.quantization.tensor import QuantizedTensor
@@ -31,6 +42,17 @@ def quantize_weight(
     weight, scales = jax.lax.stop_gradient((weight, mode.scales(state)))
     with label(kind="quantize", role="weight"):
         return CachedWeight(cast.forward((), weight, scales, request), mode.recipe)
+
+
+def dense_weight_operand(mode: Mode, layer: ProductArrays, state: ScalingState, request: Request) -> Operand:
+    """`weight_operand`, for a mode that may have a recipe for each pass."""
+    assert layer.weight is not None
+    make = functools.partial(weight_operand, layer.weight, layer.cached)
+    if not mode.measures_rows:
+        return make(mode.scales(state), request)
+    for_fprop = make(None, mode.of_fprop.request("weight", FORWARD_ONLY, jnp.float32))
+    for_dgrad = make(mode.scales(state), dataclasses.replace(request, columnwise=False, amax=False))
+    return dataclasses.replace(for_dgrad, columnwise=for_fprop.columnwise, amax=for_fprop.amax)
 
 
 def weight_operand(

@@ -1,22 +1,27 @@
-"""Operands for the kernels of LoRA. Each case gives a function and its operands."""
+"""Operands for the kernels of LoRA and of `log_probs`. Each case gives a function and its operands."""
 
 import functools
 
 import jax.numpy as jnp
 import numpy as np
 
+from jax_te.kernels import cast as plain_cast
 from jax_te.kernels import low_rank, matmul, matmul_output
 from jax_te.kernels.heads import Heads
 from jax_te.kernels.low_rank import Thin
 from jax_te.kernels.pending import LowRankTerm, PendingMatmul
 from jax_te.kernels.steps import Activation, BoundStep, Norm
+from jax_te.kernels.transpose import TRANSPOSE
 from jax_te.quantization.formats import WHOLE_ROW, NumberFormat
 from jax_te.quantization.operand import Request
+from jax_te.quantization.quantizer import UNSET
 from jax_te.quantization.tensor import QuantizedTensor
 
 BF16, E4M3 = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float8_e4m3fn)
-SCALES = np.float32([1, 17.3, 1])
+SCALES = np.float32([1, 17.3, UNSET])
 CAST = Request(NumberFormat(E4M3), rowwise=True, amax=True, column=1)
+UNSET_CAST = Request(NumberFormat(E4M3, measures_unset=True), rowwise=True, amax=True, column=2)
+BY_ROWS = Request(NumberFormat(E4M3, (1, WHOLE_ROW)), rowwise=True, amax=True)
 
 
 def normal(*shape, dtype=BF16):
@@ -55,7 +60,10 @@ CASES = {
     "norm": lambda: cast(200, 128, "norm", of_rows=12),
     "columns alone": lambda: cast(192, 128, "norm", of_columns=16, request=Request()),
     "gradient": lambda: gradient(320, 192, 8),
-    "row scales": lambda: cast(100, 128, None, 8, 8, Request(NumberFormat(E4M3, (1, WHOLE_ROW)), rowwise=True)),
+    "row scales": lambda: cast(100, 128, None, 8, 8, BY_ROWS),
+    "unset scale": lambda: cast(200, 128, "swiglu", 8, request=UNSET_CAST),
+    "rows alone": lambda: (functools.partial(plain_cast.forward, request=BY_ROWS), ((), normal(100, 512), None)),
+    "transpose": lambda: (TRANSPOSE, (normal(17 * 128, 256, dtype=E4M3),)),
     "product": lambda: product(200, 128, 192, 24, addend=True),
     "heads": lambda: product(256, 128, 512, 48, heads=Heads(2, 1, 128)),
 }

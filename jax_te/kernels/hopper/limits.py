@@ -93,6 +93,12 @@ def cast_packed(weight: QuantizedTensor, form: str) -> str | None:
     return None
 
 
+def cast_transposed(x: jax.Array) -> str | None:
+    if x.ndim > 2 or not x.size or x.dtype.itemsize != 1 or any(size % BLOCK for size in x.shape):
+        return f"the kernel that transposes takes one FP8 matrix, with sides that are multiples of {BLOCK}"
+    return None
+
+
 def cast_widened(steps: Steps, x: jax.Array, seed: jax.Array | None, request: Request) -> str | None:
     return _widened_tiles(steps, (Norm, Activation, Append, Dropout), x, request)
 
@@ -264,7 +270,7 @@ def cast_low_rank_gradient(
 
 def _patches(steps: Steps, kinds: tuple[type[Step], ...], x: jax.Array, request: Request) -> str | None:
     has_one_scale = request.quantizes and request.format.is_per_tensor
-    has_row_scales = request.rowwise and request.format.is_per_row and not (request.columnwise or request.amax)
+    has_row_scales = request.rowwise and request.format.is_per_row and not request.columnwise
     if not (has_one_scale or has_row_scales or request == Request()) or request.plain is not None or request.column_sum:
         return "the cast for an adapter takes one scale for a tensor or for each row, and writes only FP8"
     if x.ndim > 2 or x.dtype.itemsize != 2 or not x.size or x.shape[1] % (2 * _TILE):

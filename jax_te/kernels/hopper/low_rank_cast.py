@@ -1,11 +1,12 @@
 """The Hopper cast that also multiplies each tile by an adapter's thin factors.
 
-One product sums along the rows and the other down the columns. So a block takes a patch of tiles, a few high and many
-wide, and goes down one column of it after another. It writes its sums for XLA to add up, in a fixed order.
+One product sums along the rows and the other down the columns. So a warpgroup takes a patch of tiles, a few high and
+many wide, and goes down one column of it after another. It writes its sums for XLA to add up, in a fixed order. The
+warpgroups of a block share nothing: they are together so that the assembler leaves registers for all of them.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -13,13 +14,13 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_te.backend import devices, ptx
+from jax_te.backend import devices, ptx, wgmma
 from jax_te.backend.ptx import Ref
 from jax_te.kernels.hopper import activation, block_cast, cast, mosaic, tma
 from jax_te.kernels.hopper.epilogue import CastEpilogue, as_operand, largest, tma_store
 from jax_te.kernels.hopper.mosaic import Allocation, Arrays, Refs, Shapes
 from jax_te.kernels.hopper.prologue import Prologue
-from jax_te.kernels.hopper.tensor_scale import with_a_scale
+from jax_te.kernels.hopper.tensor_scale import read_scale_alone, with_a_scale
 from jax_te.kernels.low_rank import Thin
 from jax_te.kernels.steps import Activation, Steps
 from jax_te.quantization import floats
@@ -27,10 +28,11 @@ from jax_te.quantization.blocks import padded
 from jax_te.quantization.operand import Operand, Request
 from jax_te.quantization.tensor import QuantizedTensor
 
+_TRY = None
 _SIDE = 64
 _TILE = (_SIDE, _SIDE)
 _TILE_BYTES = _SIDE * _SIDE * 2
-_SHARED_BYTES = 222 << 10  # of a multiprocessor, for its blocks' buffers
+_SHARED_BYTES = 222 << 10  # of a multiprocessor, for its warpgroups' buffers
 
 
 @functools.partial(jax.jit, static_argnames="request")
@@ -62,7 +64,8 @@ def _quantize(
         ]
         outs = run({"row_scales": row_scales}, request)
         scale_inv = floats.divide(1.0, row_scales)[: source.rows, None]
-        operand = Operand(QuantizedTensor(outs["rowwise"], scale_inv, (1, source.width * source.parts)))
+        rowwise = QuantizedTensor(outs["rowwise"], scale_inv, (1, source.width * source.parts))
+        operand = Operand(rowwise, amax=outs.get("amax"))
     else:
         outs = with_a_scale(run, scales, request)
         operand = as_operand(outs)
@@ -72,7 +75,8 @@ def _quantize(
         if factor is not None
     }
     if "of_rows" in sums:
-        sums["of_rows"] = sums["of_rows"][: source.rows].astype(factors.dtype)
+        # Fused with the transposition that a later cast takes, this sum would be several times as slow.
+        sums["of_rows"] = jax.lax.optimization_barrier(sums["of_rows"][: source.rows].astype(factors.dtype))
     return operand, Thin(**sums)
 
 
@@ -115,27 +119,30 @@ class _Patches:
         self.across = source.width // _SIDE
         ranks = sum(len(self.factors[term.factor]) for term in self.terms)
         if self.row_parts and self.terms:  # the registers hold sums for each row of tiles, and for each term
-            resident = 2
+            self.warpgroups = 2
             height = 4 if ranks <= 80 else 2
         else:
-            resident = 4
+            self.warpgroups = 4
             height = 8 if self.terms else 1
+        self.warpgroups, height = _TRY or (self.warpgroups, height)
         self.height = min(height, down)
         self.bands = pl.cdiv(down, self.height)
-        self.strips = min(max(resident * devices.multiprocessors() // self.bands, 1), self.across)
+        self.strips = min(max(self.warpgroups * devices.multiprocessors() // self.bands, 1), self.across)
+        self.patches = self.bands * self.strips
 
-        factor_rows = len(self.row_parts) * len(self.factors.get("of_rows", ()))
-        factor_rows += sum(len(factor) for name, factor in self.factors.items() if name != "of_rows")
-        stage_bytes = len(source.pieces) * _TILE_BYTES + factor_rows * _SIDE * 2
-        other_bytes = (self.results + source.parts * len(request.forms) / 2) * _TILE_BYTES
-        self.stages = min(max(int(_SHARED_BYTES // resident - other_bytes) // stage_bytes, 2), 6)
+        self.factor_tiles = {name: source.parts if name == "of_rows" else 1 for name in self.factors}
+        factor_bytes = sum(count * len(self.factors[name]) * _SIDE * 2 for name, count in self.factor_tiles.items())
+        result_bytes = (self.results + source.parts * len(request.forms) / 2) * _TILE_BYTES
+        spare_bytes = int(_SHARED_BYTES // self.warpgroups - factor_bytes - result_bytes)
+        self.stages = min(max(spare_bytes // (len(source.pieces) * _TILE_BYTES), 1), 6)
 
     def run(self, scale_inputs: Arrays) -> Arrays:
         inputs = self.source.inputs() | self.factors | scale_inputs
-        blocks = self.bands * self.strips
+        blocks = pl.cdiv(self.patches, self.warpgroups)
         arrays = self._outputs(), self._scratch(inputs)
-        # With a barrier around each store, all results of a tile would have to wait in registers.
-        return mosaic.kernel("quantize_low_rank", self._body, *arrays, blocks=blocks, own_barriers=True)(inputs)
+        return mosaic.kernel("quantize_low_rank", self._body, *arrays, blocks=blocks, warpgroups=self.warpgroups)(
+            inputs
+        )
 
     def _outputs(self) -> Shapes:
         width = self.source.width
@@ -146,58 +153,63 @@ class _Patches:
         }
         outputs = {name: mosaic.floats(*sizes[name], len(factor)) for name, factor in self.factors.items()}
         if self.request.amax:
-            outputs["amax"] = mosaic.floats(self.bands * self.strips)
+            outputs["amax"] = mosaic.floats(self.patches)
         return outputs | self.casting.outputs()
 
     def _scratch(self, inputs: Arrays) -> dict[str, Allocation]:
-        def buffer(name: str, *shape: int) -> Allocation:
-            return tma.buffer_for(inputs[name].shape, (self.stages, *shape), inputs[name].dtype)
+        def buffers(name: str, count: int, rows: int) -> Allocation:
+            return tma.buffer_for(inputs[name].shape, (self.warpgroups, count, rows, _SIDE), inputs[name].dtype)
 
-        counts = dict.fromkeys(self.factors, 1) | ({"of_rows": len(self.row_parts)} if self.row_parts else {})
-        scratch = {name: buffer(name, count, len(self.factors[name]), _SIDE) for name, count in counts.items()}
-        return (
-            scratch
-            | self.casting.scratch(1)
-            | {
-                "loaded": [buffer(name, *_TILE) for name, _ in self.source.pieces],
-                "results": mosaic.shared_tile((self.results, *_TILE), self.dtype),
-                "full": plgpu.Barrier(
-                    num_arrivals=len(self.source.pieces) + sum(counts.values()), num_barriers=self.stages
-                ),
-            }
-        )
+        scratch = self.casting.scratch(self.warpgroups) | {
+            "loaded": [buffers(name, self.stages, _SIDE) for name, _ in self.source.pieces],
+            "full": plgpu.Barrier(num_arrivals=len(self.source.pieces), num_barriers=self.warpgroups * self.stages),
+            "results": mosaic.shared_tile((self.warpgroups, self.results, *_TILE), self.dtype),
+            "warp_amax": plgpu.SMEM((self.warpgroups, 4), jnp.float32),
+        }
+        for name, count in self.factor_tiles.items():
+            scratch[name] = buffers(name, count, len(self.factors[name]))
+            scratch[f"has_{name}"] = plgpu.Barrier(num_arrivals=count, num_barriers=self.warpgroups)
+        return scratch
 
     def _body(self, ins: Refs, outs: Refs, smem: Refs) -> None:
-        _Patch(self, ins, outs, smem).run()
+        patch = _Patch(self, ins, outs, smem)
+        pl.when(patch.number < self.patches)(patch.run)
 
 
 class _Patch:
-    """In the kernel: one block's patch. Its tiles are numbered in the order in which it takes them."""
+    """In the kernel: one warpgroup's patch. Its tiles are numbered in the order in which it takes them."""
 
     def __init__(self, whole: _Patches, ins: Refs, outs: Refs, smem: Refs) -> None:
         self.whole = whole
         self.ins = ins
         self.outs = outs
         self.smem = smem
-        self.block = jax.lax.axis_index("block")
-        self.band, self.strip = mosaic.divide(self.block, whole.strips)
-        # Neighbouring blocks take neighbouring columns, so together they read long runs of memory.
+        self.own = ptx.uniform(jax.lax.axis_index("warpgroup"))  # its place in each of the buffers
+        self.number = jax.lax.axis_index("block") * whole.warpgroups + self.own
+        self.band, self.strip = mosaic.divide(self.number, whole.strips)
+        # Neighbouring patches take neighbouring columns, so together they read long runs of memory.
         self.columns, _ = mosaic.divide(whole.across - self.strip + whole.strips - 1, whole.strips)
         self.tiles = self.columns * whole.height
 
     def run(self) -> None:
         whole = self.whole
         pl.loop(0, jnp.minimum(self.tiles, whole.stages))(self._fetch)
-        scale = None if "row_scales" in self.ins else whole.casting.scale(self.ins)
+        scale = read_scale_alone(self.ins, whole.request) if "scales" in self.ins else None
         of_rows = [self._zeros("of_rows")] * whole.height if whole.row_parts else []
         start = _Carried(of_rows, [], ptx.zeros() if whole.request.amax else None)
         end = jax.lax.fori_loop(0, self.columns, functools.partial(self._one_column, scale), start)
         for number, total in enumerate(end.of_rows):
             self.outs["of_rows"][self.strip, pl.ds((self.band * whole.height + number) * _SIDE, _SIDE)] = total
         if end.amax is not None:
-            self.outs["amax"][self.block] = jnp.max(end.amax)
-        pl.when(self.block == 0)(lambda: whole.casting.write_scale_inv(self.outs, scale))
+            self.outs["amax"][self.number] = ptx.warpgroup_max(end.amax, self.smem["warp_amax"].at[self.own])
+        pl.when(self.number == 0)(lambda: whole.casting.write_scale_inv(self.outs, scale))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    def _has_tiles(self, stage: jax.Array) -> Ref:
+        return self.smem["full"].at[self.own * self.whole.stages + stage]
+
+    def _has_factor(self, name: str) -> Ref:
+        return self.smem[f"has_{name}"].at[self.own]
 
     def _zeros(self, factor: str) -> jax.Array:
         return mosaic.zeros((_SIDE, len(self.whole.factors[factor])))
@@ -214,15 +226,21 @@ class _Patch:
         whole = self.whole
         row, column = self._corner(tile)
         _, stage = mosaic.divide(tile, whole.stages)
-        arrival = self.smem["full"].at[stage]
         for (name, start), buffer in zip(whole.source.pieces, self.smem["loaded"], strict=True):
             window = self.ins[name].at[pl.ds(row, _SIDE), pl.ds(start + column, _SIDE)]
-            plgpu.copy_gmem_to_smem(window, tma.for_copies(buffer).at[stage], arrival)
-        for name in whole.factors:
-            starts = [part * whole.source.width + column for part in whole.row_parts] if name == "of_rows" else [row]
-            for number, first in enumerate(starts):
-                buffer = tma.for_copies(self.smem[name]).at[stage, number]
-                plgpu.copy_gmem_to_smem(self.ins[name].at[:, pl.ds(first, _SIDE)], buffer, arrival)
+            plgpu.copy_gmem_to_smem(window, tma.for_copies(buffer).at[self.own, stage], self._has_tiles(stage))
+
+    def _with_each_new_factor(self, tile: jax.Array, do: Callable[[str], None]) -> None:
+        """All tiles of a column take the same part of the factor for the rows."""
+        _, down = mosaic.divide(tile, self.whole.height)
+        for name in self.whole.factors:
+            pl.when(name != "of_rows" or down == 0)(functools.partial(do, name))
+
+    def _fetch_factor(self, row: jax.Array, column: jax.Array, name: str) -> None:
+        for part in range(self.whole.factor_tiles[name]):
+            first = part * self.whole.source.width + column if name == "of_rows" else row
+            buffer = tma.for_copies(self.smem[name]).at[self.own, part]
+            plgpu.copy_gmem_to_smem(self.ins[name].at[:, pl.ds(first, _SIDE)], buffer, self._has_factor(name))
 
     def _one_column(self, scale: jax.Array | None, index: jax.Array, carried: _Carried) -> _Carried:
         whole = self.whole
@@ -240,29 +258,29 @@ class _Patch:
         _, stage = mosaic.divide(tile, whole.stages)
         if "row_scales" in self.ins:
             scale = mosaic.load_vector(self.ins["row_scales"].at[pl.ds(self._within_vectors(row), _SIDE)], 0, _TILE)
-        results = self._results(stage, row, column)
+        vectors = whole.source.load_vectors(self.ins, self._within_vectors(row), column, _TILE)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # also waits for all warps, so the last tile has left
+        self._with_each_new_factor(tile, functools.partial(self._fetch_factor, row, column))
+        plgpu.barrier_wait(self._has_tiles(stage))
+
+        results = self._results(stage, row, column, vectors)
         for number, result in reversed(list(enumerate(results))):
-            self.smem["results"][number] = result.astype(whole.dtype)
-        amax = whole.casting.to_shared(results[: whole.source.parts], scale, self.smem, 0)
-        tma_store([whole.casting], self.smem, 0, self.outs, row, column)
-
-        totals = [*carried.of_rows[:1], *carried.of_columns]
-        accumulators = [plgpu.ACC((_SIDE, total.shape[1]), jnp.float32) for total in totals]
-        terms = pl.run_scoped(functools.partial(self._multiply, stage), accumulators)
-        totals = [total + term for total, term in zip(totals, terms, strict=True)]
-        plgpu.commit_smem()  # every warp has read the buffers, so they can be filled again
+            self.smem["results"][self.own, number] = result.astype(whole.dtype)
+        amax = whole.casting.to_shared(results[: whole.source.parts], scale, self.smem, self.own)
+        amax = None if amax is None else ptx.finished(largest([carried.amax, amax]))  # or the results stay in registers
+        tma_store([whole.casting], self.smem, self.own, self.outs, row, column)  # every warp has now read the stage
         pl.when(tile + whole.stages < self.tiles)(lambda: self._fetch(tile + whole.stages))
-        of_rows = [*carried.of_rows[1:], totals.pop(0)] if whole.row_parts else []
-        return _Carried(of_rows, totals, largest([carried.amax, amax]))
 
-    def _results(self, stage: jax.Array, row: jax.Array, column: jax.Array) -> list[jax.Array]:
+        self._with_each_new_factor(tile, lambda name: plgpu.barrier_wait(self._has_factor(name)))
+        return self._with_thin_products(carried)._replace(amax=amax)
+
+    def _results(
+        self, stage: jax.Array, row: jax.Array, column: jax.Array, vectors: list[jax.Array]
+    ) -> list[jax.Array]:
         """The prologue's parts, and then the activation's output if that has a factor."""
         whole = self.whole
         source = whole.source
-        vectors = source.load_vectors(self.ins, self._within_vectors(row), column, _TILE)
-        plgpu.barrier_wait(self.smem["full"].at[stage])
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # the last tile has left its buffers
-        tiles = [mosaic.load_tile(tma.for_threads(buffer).at[stage]) for buffer in self.smem["loaded"]]
+        tiles = [mosaic.load_tile(tma.for_threads(buffer).at[self.own, stage]) for buffer in self.smem["loaded"]]
         results = list(source.fn(*tiles, *vectors))
         if whole.results > source.parts:
             step = whole.steps[0].step
@@ -271,14 +289,20 @@ class _Patch:
         edges = mosaic.edge(source.rows, whole.height * _SIDE), None
         return [mosaic.inside(result, (row, column), edges) for result in results]
 
-    def _multiply(self, stage: jax.Array, accumulators: Sequence[Ref]) -> list[jax.Array]:
-        def factor(name: str, number: int) -> Ref:
-            return tma.for_threads(self.smem[name]).at[stage, number].transpose((1, 0))
+    def _with_thin_products(self, carried: _Carried) -> _Carried:
+        """The sums, with the results' products added. The sum of this tile's rows goes to the back of its queue."""
 
-        results = self.smem["results"]
+        def factor(name: str, part: int) -> wgmma.Shared:
+            return wgmma.Shared(tma.for_threads(self.smem[name]).at[self.own, part], transposed=True)
+
+        results = self.smem["results"].at[self.own]
+        of_own_rows = carried.of_rows[:1]
         for part in self.whole.row_parts:
-            plgpu.wgmma(accumulators[0], results.at[part], factor("of_rows", part))
-        of_columns = accumulators[1:] if self.whole.row_parts else accumulators
-        for term, accumulator in zip(self.whole.terms, of_columns, strict=True):
-            plgpu.wgmma(accumulator, results.at[term.result].transpose((1, 0)), factor(term.factor, 0))
-        return [accumulator[...] for accumulator in accumulators]
+            of_own_rows = [wgmma.start(wgmma.Shared(results.at[part]), factor("of_rows", part), *of_own_rows)]
+        of_columns = [
+            wgmma.start(wgmma.Shared(results.at[term.result], transposed=True), factor(term.factor, 0), total)
+            for term, total in zip(self.whole.terms, carried.of_columns, strict=True)
+        ]
+        finish = functools.partial(wgmma.finish, later=0)
+        of_rows = [*carried.of_rows[1:], *map(finish, of_own_rows)]
+        return carried._replace(of_rows=of_rows, of_columns=list(map(finish, of_columns)))

@@ -20,8 +20,9 @@ from jax_te.quantization.tensor import QuantizedTensor
 
 def is_quickest(steps: Steps, x: jax.Array, request: Request) -> bool:
     """Whether `quantize` does all that is asked. A column's scale needs other tiles, and narrow rows load slowly."""
-    only_rows = Request(request.number_format, rowwise=True, column=request.column)
-    if request != only_rows or not request.format.is_per_row or request.format.scale_type is not ScaleType.FLOAT32:
+    if request.forms != ["rowwise"] or request.plain is not None or request.column_sum:
+        return False
+    if not request.format.is_per_row or request.format.scale_type is not ScaleType.FLOAT32 or request.across():
         return False
     width = _width(steps, x)
     is_covered = limits.steps_of_a_cast(steps, (Norm, Activation)) is None and width <= limits.WIDEST_ROW
@@ -30,7 +31,8 @@ def is_quickest(steps: Steps, x: jax.Array, request: Request) -> bool:
 
 def quantize(steps: Steps, x: jax.Array, request: Request) -> Operand:
     outs = cast_rows(steps, x, request)
-    return Operand(QuantizedTensor(outs["a"], outs["a_scale"][: len(x), None], (1, _width(steps, x))))
+    rowwise = QuantizedTensor(outs["a"], outs["a_scale"][: len(x), None], (1, _width(steps, x)))
+    return Operand(rowwise, amax=outs.get("amax"))
 
 
 def _width(steps: Steps, x: jax.Array) -> int:
@@ -47,6 +49,8 @@ def cast_rows(steps: Steps, x: jax.Array, request: Request) -> Arrays:
     outputs = {"a": jax.ShapeDtypeStruct((rows, width), request.format.dtype if request.quantizes else request.plain)}
     if request.quantizes:
         outputs["a_scale"] = mosaic.floats(pl.cdiv(rows, WGMMA_M) * WGMMA_M)
+    if request.amax:
+        outputs["amax"] = mosaic.floats(rows)
 
     def body(ins: Refs, outs: Refs, smem: Refs) -> None:
         row = jax.lax.axis_index("block")
@@ -61,6 +65,8 @@ def cast_rows(steps: Steps, x: jax.Array, request: Request) -> Arrays:
             scale = exact_scale(request.format, amax, ptx.SCALAR, jnp.float32 if steps else x.dtype)
             outs["a_scale"][row] = ptx.divide(1.0, scale, ptx.SCALAR)
             y *= scale
+            if request.amax:
+                outs["amax"][row] = amax
         outs["a"][row] = y.astype(outs["a"].dtype)  # Hopper's FP8 cast saturates
 
     return mosaic.kernel("cast_rows", body, outputs, {}, blocks=rows)({"x": x} | params)

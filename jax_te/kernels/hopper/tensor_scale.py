@@ -54,14 +54,20 @@ def set_or_measured(scales: jax.Array, amaxes: jax.Array, request: Request) -> j
     """
 
     def body(ins: Refs, outs: Refs, smem: Refs) -> None:
-        scale = ins["scales"][request.column]
-        count = jnp.where(scale == UNSET, ins["amaxes"].shape[0], 0)
-        amax = jax.lax.fori_loop(0, count, lambda n, amax: jnp.maximum(amax, ins["amaxes"][n]), jnp.float32(0))
-        measured = exact_scale(request.format, amax, ptx.SCALAR, jnp.float32)
-        outs["scale"][0] = jnp.where(scale == UNSET, measured, scale)
+        outs["scale"][0] = read_scale_alone(ins, request)
 
-    inputs = {"scales": scales, "amaxes": floats.largest_across(amaxes.ravel(), request.across())}
+    inputs = {"scales": scales, "measured": floats.largest_across(amaxes.ravel(), request.across())}
     return mosaic.kernel("resolve_scale", body, {"scale": mosaic.floats(1)}, {}, blocks=1)(inputs)["scale"]
+
+
+def read_scale_alone(ins: Refs, request: Request) -> jax.Array:
+    """`read_scale` for each thread by itself. It needs no shared memory, and is slower if the scale is unset."""
+    scale = ins["scales"][request.column]
+    if "measured" not in ins:
+        return scale
+    count = jnp.where(scale == UNSET, ins["measured"].shape[0], 0)
+    amax = jax.lax.fori_loop(0, count, lambda n, amax: jnp.maximum(amax, ins["measured"][n]), jnp.float32(0))
+    return jnp.where(scale == UNSET, exact_scale(request.format, amax, ptx.SCALAR, jnp.float32), scale)
 
 
 def read_scale(ins: Refs, request: Request) -> jax.Array:

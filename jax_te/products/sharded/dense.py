@@ -20,7 +20,7 @@ from jax_te.products.product import Needs, Observation, ProductArrays
 from jax_te.products.sharded.per_device import Tree, as_own, from_own, reported, scales_of
 from jax_te.products.sharded.placement import Placement, TokensMode
 from jax_te.products.vjp import Residual, Rule, if_given, instantiated
-from jax_te.products.weight_casts import weight_operand
+from jax_te.products.weight_casts import dense_weight_operand
 from jax_te.quantization.operand import Operand
 from jax_te.quantization.tensor import QuantizedTensor
 from jax_te.scaling.state import ScalingState
@@ -81,10 +81,9 @@ class ShardedDenseRule(Rule[DenseOperands, DenseOutputs, _Kept]):
     ) -> tuple[DenseOutputs, list[Residual], _Kept]:
         weights = []
         for layer, mode, state, wanted in zip(operands.layers, self.modes, states, needs, strict=True):
-            assert layer.weight is not None
             with label(kind="quantize", role="weight"):
                 request = mode.request("weight", wanted, self.local.dtype)
-                weights.append(weight_operand(layer.weight, layer.cached, mode.scales(state), request))
+                weights.append(dense_weight_operand(mode, layer, state, request))
         arrays = _Arrays(
             operands.x,
             operands.addend,

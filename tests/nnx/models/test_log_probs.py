@@ -10,7 +10,7 @@ import jax_te as te
 import jax_te.nnx as tenn
 from jax_te.nnx.models import compiled
 from jax_te.recipes import measuring_rows
-from tests.helpers import assert_close, assert_same_bits
+from tests.helpers import assert_close, assert_same_bits, exhaustive
 from tests.nnx.models.tiny import TOKENS, tiny
 
 IDS = np.array([[1, 1, 1, 2, 2, 2, 2, 0, 0], [0, 1, 1, 0, 0, 1, 1, 1, 1]])
@@ -86,6 +86,58 @@ def test_an_fp8_rollout_has_the_log_probs_of_training_whatever_the_other_rows_an
     _, drawn_with, scored = roll_out(TOKENS[:, :4], np.float64(0.6))
     assert_close(drawn_with[:, 4:], scored[:, 4:], 1e-5)
     assert compiled._program._cache_size() == programs
+
+
+def trained_on(model, tokens):
+    """The log-probabilities, their gradient, and the model with its new state."""
+
+    def objective(model):
+        log_probs = model.log_probs(tokens)
+        return log_probs.sum(), log_probs
+
+    (_, log_probs), grads = tenn.value_and_grad(objective, has_aux=True)(model)
+    return log_probs, grads, model
+
+
+@exhaustive
+@pytest.mark.parametrize("has_adapters", [False, True])
+def test_under_delayed_scaling_only_the_forward_products_measure_rows(has_adapters):
+    model = tiny(te.DelayedScaling(amax_history_len=2), num_layers=1)
+    if has_adapters:
+        tenn.add_lora(model, 2, rngs=nnx.Rngs(1))
+    step, scored = jax.jit(trained_on), model.log_probs(TOKENS)
+    with te.autocast(enabled=False):
+        _, exact, _ = step(model, TOKENS)
+
+    scales = nnx.All(tenn.Fp8State, nnx.PathContains("scale"))
+
+    @jax.jit
+    def after_the_loss(model):
+        tenn.value_and_grad(lambda model: model.loss(TOKENS, reduction="sum"))(model)
+        return nnx.state(model, scales)
+
+    expected_scales = after_the_loss(model)
+    assert jax.tree.leaves(expected_scales)
+    for _ in ("scales not yet set", "scales set"):
+        log_probs, grads, model = step(model, TOKENS)
+        assert_close(log_probs, scored, 1e-6)
+        assert_close(grads, exact, 0.3)  # E5M2 keeps two bits
+    assert_close(nnx.state(model, scales), expected_scales, 0.3)
+
+
+@exhaustive
+@pytest.mark.devices(4)
+def test_sharded_log_probs_under_delayed_scaling_equal_the_plain_ones():
+    def run(state=None):
+        model = tiny(te.DelayedScaling(amax_history_len=2), num_layers=1)
+        nnx.update(model, state or {})
+        log_probs, grads, model = jax.jit(trained_on)(model, TOKENS[:, :8])
+        return jax.device_get((log_probs, grads, nnx.state(model, tenn.Fp8State)))
+
+    *_, settled = run()  # each device would measure an unset scale by itself
+    expected = run(settled)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), devices=jax.devices()[:4])):
+        assert_close(run(settled), expected, 1e-4)
 
 
 def test_under_current_scaling_no_log_prob_depends_on_a_later_token_or_another_row():
