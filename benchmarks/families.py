@@ -87,7 +87,7 @@ def prepare(options, model, name, lock):
 
     def measure():
         contender = start()
-        result = time_training(contender, shape)
+        result = time_training(contender, shape, calls=10)
         if name == DEFAULT and re.search(options.profile, f"{model} {name}"):
             from benchmarks.kernel_times import trace_kernels
 

@@ -164,7 +164,8 @@ def prepare(options, job, name, lock):
             last = contender.wait(contender.step())
         if not np.isfinite(last).all() or (job == "generate" and last.min() < 0):  # a token of -1 stands for NaN
             raise FloatingPointError(f"{job} {name} gave NaN")
-        result = clock({name: contender}, rounds=3, calls=2)[name] | contender.facts
+        calls = 2 if "remat" in name else 10  # a turn of over a second has the clock and the queue of a long run
+        result = clock({name: contender}, rounds=3, calls=calls)[name] | contender.facts
         if job == "generate":  # the pass over the prompts counts too
             result["ms_per_token"] = result["ms"] / shape.seq
         if (job, name) in OURS and re.search(options.profile, f"{job} {name}"):

@@ -63,13 +63,13 @@ def clock(contenders, rounds=5, calls=10):
     return {name: dict(ms=statistics.median(t), least=min(t), most=max(t)) for name, t in times.items()}
 
 
-def time_training(contender, shape):
+def time_training(contender, shape, calls=3):
     """The figures of a contender whose step trains on one batch of `shape`, and whose `wait` gives the loss."""
     for _ in range(5):  # until the scales and the card's clock have settled
         loss = contender.wait(contender.step())
     if not np.isfinite(loss):
         raise FloatingPointError(f"The loss is {loss}, so the step's time means nothing.")
-    result = clock({"": contender}, rounds=3, calls=3)[""] | contender.facts | {"loss": loss}
+    result = clock({"": contender}, rounds=3, calls=calls)[""] | contender.facts | {"loss": loss}
     return result | {"tokens_per_second": round(shape.batch * shape.seq / result["ms"] * 1e3)}
 
 

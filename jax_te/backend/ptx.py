@@ -57,7 +57,7 @@ def _run(text: str, *operands: ir.Value, constraints: str = "") -> None:
 def tile_transforms(width: int, dtype: DTypeLike) -> tuple[plgpu.TilingTransform, plgpu.SwizzleTransform]:
     """The order of a tile in shared memory that both TMA and a warpgroup reach without bank conflicts."""
     size = jnp.dtype(dtype).itemsize
-    swizzle = min(128, width * size)
+    swizzle = int(np.gcd(128, width * size))
     return plgpu.TilingTransform((8, swizzle // size)), plgpu.SwizzleTransform(swizzle)
 
 
@@ -157,6 +157,19 @@ def finished(value: jax.Array) -> jax.Array:
     value = jax.lax.optimization_barrier(value)
     keep_order()
     return value
+
+
+def prefetch(ref: Ref) -> None:
+    """Start bringing a vector in global memory into the L2 cache. It starts and ends at multiples of 16 bytes."""
+    size = ref.shape[0] * ref.dtype.itemsize
+    text = f"""{{ .reg .b32 thread;  .reg .pred first;  mov.u32 thread, %tid.x;  setp.eq.u32 first, thread, 0;
+    @first cp.async.bulk.prefetch.L2.global [$0], {size}; }}"""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
+    def start(_: object, memory: ir.Value) -> None:
+        _run(text, llvm.ptrtoint(ir.IntegerType.get_signless(64), utils.memref_ptr(memory)), constraints="l")
+
+    start(ref)
 
 
 def keep_order() -> None:

@@ -20,8 +20,8 @@ from jaxlib.mlir.dialects import llvm, vector
 from jax_te.backend.ptx import THREADS, WGMMA, Ref, tile_transforms
 
 _DEPTH = 16  # the terms that one instruction adds
-_SWIZZLED = 64  # columns; a tile in shared memory is made of pieces of 8 rows and this width
-_SWIZZLE_BITS = 1 << 62  # of a descriptor, for rows of 128 bytes
+# A tile in shared memory is made of pieces of 8 rows. For each width of those, the bits that name it in a descriptor:
+_SWIZZLE_BITS = {64: 1 << 62, 32: 2 << 62, 16: 3 << 62}
 
 
 class Shared(NamedTuple):
@@ -34,14 +34,17 @@ class Shared(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return self.ref.shape[::-1] if self.transposed else self.ref.shape
 
+    @property
+    def ref_type(self) -> plgpu.RefType:
+        return plgpu.RefType(tile_transforms(self.ref.shape[-1], self.ref.dtype))
+
 
 def start(a: jax.Array | Shared, b: Shared, total: jax.Array | None = None) -> jax.Array:
     """Begin `a @ b + total`, for an `a` of 64 rows. Until `finish`, only another `start` may take the result."""
     dtype = b.ref.dtype
-    ref_type = plgpu.RefType(tile_transforms(_SWIZZLED, dtype))
     shape = (a.shape[0], b.shape[1])
     arguments = [a.ref if isinstance(a, Shared) else a, b.ref]
-    types = [ref_type if isinstance(a, Shared) else WGMMA, ref_type]
+    types = [a.ref_type if isinstance(a, Shared) else WGMMA, b.ref_type]
     if total is not None:
         arguments.append(total)
         types.append(WGMMA)
@@ -111,6 +114,7 @@ class _Program:
     def descriptors(self, name: str, tile: ir.Value, steps: int, along_rows: bool) -> list[str]:
         """Each instruction's descriptor of a tile. The sums run `along_rows` in memory, or else down the columns."""
         strides, _ = ir.MemRefType(tile.type).get_strides_and_offset()
+        width = ir.MemRefType(tile.type).shape[-1]  # of a piece
         down, across = (stride * 2 // 16 for stride in strides[:2])  # between pieces, in units of 16 bytes
         address = self._operand(llvm.ptrtoint(ir.IntegerType.get_signless(32), utils.memref_ptr(tile)))
         self.lines.append(f".reg .b32 {name}_short; .reg .b64 {name}_start, {name}<{steps}>;")
@@ -118,11 +122,11 @@ class _Program:
         self.lines.append(f"cvt.u64.u32 {name}_start, {name}_short;")  # 64-bit sums stay in the warp's registers
         for step in range(steps):
             if along_rows:
-                piece, inside = divmod(step * _DEPTH, _SWIZZLED)
+                piece, inside = divmod(step * _DEPTH, width)
                 fields = piece * across + inside * 2 // 16
             else:
                 fields = step * (_DEPTH // 8) * down + (across << 16)
-            self.lines.append(f"add.u64 {name}{step}, {name}_start, {fields | down << 32 | _SWIZZLE_BITS};")
+            self.lines.append(f"add.u64 {name}{step}, {name}_start, {fields | down << 32 | _SWIZZLE_BITS[width]};")
         return [f"{name}{step}" for step in range(steps)]
 
     def run(self) -> list[ir.Value]:

@@ -60,6 +60,8 @@ CASES = {
     "norm": lambda: cast(200, 128, "norm", of_rows=12),
     "columns alone": lambda: cast(192, 128, "norm", of_columns=16, request=Request()),
     "gradient": lambda: gradient(320, 192, 8),
+    "gradient at the highest rank": lambda: gradient(64, 128, 32),
+    "nothing to cast": lambda: cast(700, 256, None, 48, 48, Request()),
     "row scales": lambda: cast(100, 128, None, 8, 8, BY_ROWS),
     "unset scale": lambda: cast(200, 128, "swiglu", 8, request=UNSET_CAST),
     "rows alone": lambda: (functools.partial(plain_cast.forward, request=BY_ROWS), ((), normal(100, 512), None)),

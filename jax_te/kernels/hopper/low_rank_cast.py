@@ -6,7 +6,6 @@ warpgroups of a block share nothing: they are together so that the assembler lea
 """
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -18,20 +17,19 @@ from jax_te.backend import devices, ptx, wgmma
 from jax_te.backend.ptx import Ref
 from jax_te.kernels.hopper import activation, block_cast, cast, mosaic, tma
 from jax_te.kernels.hopper.epilogue import CastEpilogue, as_operand, largest, tma_store
-from jax_te.kernels.hopper.mosaic import Allocation, Arrays, Refs, Shapes
+from jax_te.kernels.hopper.mosaic import Allocation, Arrays, Index, Refs, Shapes
 from jax_te.kernels.hopper.prologue import Prologue
 from jax_te.kernels.hopper.tensor_scale import read_scale_alone, with_a_scale
+from jax_te.kernels.hopper.thin_factors import SIDE, Factor, FactorStream
 from jax_te.kernels.low_rank import Thin
 from jax_te.kernels.steps import Activation, Steps
 from jax_te.quantization import floats
-from jax_te.quantization.blocks import padded
 from jax_te.quantization.operand import Operand, Request
 from jax_te.quantization.tensor import QuantizedTensor
 
 _TRY = None
-_SIDE = 64
-_TILE = (_SIDE, _SIDE)
-_TILE_BYTES = _SIDE * _SIDE * 2
+_TILE = (SIDE, SIDE)
+_TILE_BYTES = SIDE * SIDE * 2
 _SHARED_BYTES = 222 << 10  # of a multiprocessor, for its warpgroups' buffers
 
 
@@ -75,8 +73,7 @@ def _quantize(
         if factor is not None
     }
     if "of_rows" in sums:
-        # Fused with the transposition that a later cast takes, this sum would be several times as slow.
-        sums["of_rows"] = jax.lax.optimization_barrier(sums["of_rows"][: source.rows].astype(factors.dtype))
+        sums["of_rows"] = sums["of_rows"][: source.rows].astype(factors.dtype)
     return operand, Thin(**sums)
 
 
@@ -105,9 +102,8 @@ class _Patches:
         self.request = request
         self.dtype = factors.dtype
         self.casting = CastEpilogue(request, source.rows, source.width, source.parts, _TILE)
-        # With the rank first, a tile of each factor is as wide as the others.
         given = {name: factor for name, factor in factors._asdict().items() if factor is not None}
-        self.factors = {name: padded(factor.T, 16, _SIDE) for name, factor in given.items()}
+        self.factors = {name: Factor.of(factor, name == "of_rows", source.parts) for name, factor in given.items()}
         self.row_parts = range(source.parts if "of_rows" in given else 0)
         parts = range(source.parts if "of_columns" in given else 0)
         self.terms = [_Term("of_columns", part, part * source.width) for part in parts]
@@ -115,61 +111,67 @@ class _Patches:
             self.terms.append(_Term("of_output", source.parts, 0))
         self.results = source.parts + ("of_output" in given)
 
-        down = pl.cdiv(source.rows, _SIDE)
-        self.across = source.width // _SIDE
-        ranks = sum(len(self.factors[term.factor]) for term in self.terms)
+        # A matrix that no step changes is multiplied where it arrives.
+        self.buffered_results = 0 if source.is_copy and source.matrices[0].dtype == self.dtype else self.results
+
+        ranks = sum(self.factors[term.factor].rank for term in self.terms)
         if self.row_parts and self.terms:  # the registers hold sums for each row of tiles, and for each term
-            self.warpgroups = 2
+            most = 2
             height = 4 if ranks <= 80 else 2
         else:
-            self.warpgroups = 4
+            most = 4
             height = 8 if self.terms else 1
-        self.warpgroups, height = _TRY or (self.warpgroups, height)
+        most, height = _TRY or (most, height)
+        self.warpgroups = next(count for count in range(most, 0, -1) if self._stages_for(count) >= 2)
+        self.stages = self._stages_for(self.warpgroups)
+
+        down = pl.cdiv(source.rows, SIDE)
+        self.across = source.width // SIDE
         self.height = min(height, down)
         self.bands = pl.cdiv(down, self.height)
         self.strips = min(max(self.warpgroups * devices.multiprocessors() // self.bands, 1), self.across)
         self.patches = self.bands * self.strips
 
-        self.factor_tiles = {name: source.parts if name == "of_rows" else 1 for name in self.factors}
-        factor_bytes = sum(count * len(self.factors[name]) * _SIDE * 2 for name, count in self.factor_tiles.items())
-        result_bytes = (self.results + source.parts * len(request.forms) / 2) * _TILE_BYTES
-        spare_bytes = int(_SHARED_BYTES // self.warpgroups - factor_bytes - result_bytes)
-        self.stages = min(max(spare_bytes // (len(source.pieces) * _TILE_BYTES), 1), 6)
+    def _stages_for(self, warpgroups: int) -> int:
+        """How many tiles each of them can load ahead."""
+        factor_bytes = sum(factor.shared_bytes for factor in self.factors.values())
+        result_bytes = (2 * self.buffered_results + self.source.parts * len(self.request.forms)) * _TILE_BYTES // 2
+        spare_bytes = _SHARED_BYTES // warpgroups - factor_bytes - result_bytes
+        return min(spare_bytes // (len(self.source.pieces) * _TILE_BYTES), 6)
 
     def run(self, scale_inputs: Arrays) -> Arrays:
-        inputs = self.source.inputs() | self.factors | scale_inputs
-        blocks = pl.cdiv(self.patches, self.warpgroups)
+        inputs = self.source.inputs() | {name: factor.array for name, factor in self.factors.items()} | scale_inputs
         arrays = self._outputs(), self._scratch(inputs)
-        return mosaic.kernel("quantize_low_rank", self._body, *arrays, blocks=blocks, warpgroups=self.warpgroups)(
-            inputs
+        blocks = pl.cdiv(self.patches, self.warpgroups)
+        # With a barrier around each store, all results of a tile would have to wait in registers.
+        kernel = mosaic.kernel(
+            "quantize_low_rank", self._body, *arrays, blocks=blocks, warpgroups=self.warpgroups, own_barriers=True
         )
+        return kernel(inputs)
 
     def _outputs(self) -> Shapes:
         width = self.source.width
         sizes = {
-            "of_rows": (self.strips, self.bands * self.height * _SIDE),
+            "of_rows": (self.strips, self.bands * self.height * SIDE),
             "of_columns": (self.bands, width * self.source.parts),
             "of_output": (self.bands, width),
         }
-        outputs = {name: mosaic.floats(*sizes[name], len(factor)) for name, factor in self.factors.items()}
+        outputs = {name: mosaic.floats(*sizes[name], factor.rank) for name, factor in self.factors.items()}
         if self.request.amax:
             outputs["amax"] = mosaic.floats(self.patches)
         return outputs | self.casting.outputs()
 
     def _scratch(self, inputs: Arrays) -> dict[str, Allocation]:
-        def buffers(name: str, count: int, rows: int) -> Allocation:
-            return tma.buffer_for(inputs[name].shape, (self.warpgroups, count, rows, _SIDE), inputs[name].dtype)
-
+        stages = (self.warpgroups, self.stages, *_TILE)
         scratch = self.casting.scratch(self.warpgroups) | {
-            "loaded": [buffers(name, self.stages, _SIDE) for name, _ in self.source.pieces],
+            "loaded": [
+                tma.buffer_for(inputs[name].shape, stages, inputs[name].dtype) for name, _ in self.source.pieces
+            ],
             "full": plgpu.Barrier(num_arrivals=len(self.source.pieces), num_barriers=self.warpgroups * self.stages),
-            "results": mosaic.shared_tile((self.warpgroups, self.results, *_TILE), self.dtype),
+            "results": [mosaic.shared_tile((self.warpgroups, *_TILE), self.dtype)] * self.buffered_results,
             "warp_amax": plgpu.SMEM((self.warpgroups, 4), jnp.float32),
         }
-        for name, count in self.factor_tiles.items():
-            scratch[name] = buffers(name, count, len(self.factors[name]))
-            scratch[f"has_{name}"] = plgpu.Barrier(num_arrivals=count, num_barriers=self.warpgroups)
-        return scratch
+        return scratch | {name: factor.scratch(self.warpgroups) for name, factor in self.factors.items()}
 
     def _body(self, ins: Refs, outs: Refs, smem: Refs) -> None:
         patch = _Patch(self, ins, outs, smem)
@@ -184,22 +186,28 @@ class _Patch:
         self.ins = ins
         self.outs = outs
         self.smem = smem
-        self.own = ptx.uniform(jax.lax.axis_index("warpgroup"))  # its place in each of the buffers
+        # Its place in each of the buffers.
+        self.own = ptx.uniform(jax.lax.axis_index("warpgroup")) if whole.warpgroups > 1 else jnp.int32(0)
         self.number = jax.lax.axis_index("block") * whole.warpgroups + self.own
         self.band, self.strip = mosaic.divide(self.number, whole.strips)
         # Neighbouring patches take neighbouring columns, so together they read long runs of memory.
         self.columns, _ = mosaic.divide(whole.across - self.strip + whole.strips - 1, whole.strips)
         self.tiles = self.columns * whole.height
+        self.factors = {
+            name: FactorStream(each, ins[name], smem[name], self.own) for name, each in whole.factors.items()
+        }
 
     def run(self) -> None:
         whole = self.whole
+        for factor in self.factors.values():
+            factor.fetch(0, *self._corner(0))
         pl.loop(0, jnp.minimum(self.tiles, whole.stages))(self._fetch)
         scale = read_scale_alone(self.ins, whole.request) if "scales" in self.ins else None
         of_rows = [self._zeros("of_rows")] * whole.height if whole.row_parts else []
         start = _Carried(of_rows, [], ptx.zeros() if whole.request.amax else None)
         end = jax.lax.fori_loop(0, self.columns, functools.partial(self._one_column, scale), start)
         for number, total in enumerate(end.of_rows):
-            self.outs["of_rows"][self.strip, pl.ds((self.band * whole.height + number) * _SIDE, _SIDE)] = total
+            self.outs["of_rows"][self.strip, pl.ds((self.band * whole.height + number) * SIDE, SIDE)] = total
         if end.amax is not None:
             self.outs["amax"][self.number] = ptx.warpgroup_max(end.amax, self.smem["warp_amax"].at[self.own])
         pl.when(self.number == 0)(lambda: whole.casting.write_scale_inv(self.outs, scale))
@@ -208,39 +216,41 @@ class _Patch:
     def _has_tiles(self, stage: jax.Array) -> Ref:
         return self.smem["full"].at[self.own * self.whole.stages + stage]
 
-    def _has_factor(self, name: str) -> Ref:
-        return self.smem[f"has_{name}"].at[self.own]
-
     def _zeros(self, factor: str) -> jax.Array:
-        return mosaic.zeros((_SIDE, len(self.whole.factors[factor])))
+        return mosaic.zeros((SIDE, self.whole.factors[factor].rank))
 
-    def _corner(self, tile: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _corner(self, tile: Index) -> tuple[jax.Array, jax.Array]:
         across, down = mosaic.divide(tile, self.whole.height)
-        return (self.band * self.whole.height + down) * _SIDE, (across * self.whole.strips + self.strip) * _SIDE
+        return (self.band * self.whole.height + down) * SIDE, (across * self.whole.strips + self.strip) * SIDE
 
     def _within_vectors(self, row: jax.Array) -> jax.Array:
         """The last band may reach further than the vectors along the rows do."""
-        return jnp.minimum(row, (self.whole.source.rows - 1) // _SIDE * _SIDE)
+        return jnp.minimum(row, (self.whole.source.rows - 1) // SIDE * SIDE)
 
     def _fetch(self, tile: jax.Array) -> None:
         whole = self.whole
         row, column = self._corner(tile)
         _, stage = mosaic.divide(tile, whole.stages)
         for (name, start), buffer in zip(whole.source.pieces, self.smem["loaded"], strict=True):
-            window = self.ins[name].at[pl.ds(row, _SIDE), pl.ds(start + column, _SIDE)]
+            window = self.ins[name].at[pl.ds(row, SIDE), pl.ds(start + column, SIDE)]
             plgpu.copy_gmem_to_smem(window, tma.for_copies(buffer).at[self.own, stage], self._has_tiles(stage))
 
-    def _with_each_new_factor(self, tile: jax.Array, do: Callable[[str], None]) -> None:
-        """All tiles of a column take the same part of the factor for the rows."""
-        _, down = mosaic.divide(tile, self.whole.height)
-        for name in self.whole.factors:
-            pl.when(name != "of_rows" or down == 0)(functools.partial(do, name))
+    def _fetch_after(self, tile: jax.Array) -> None:
+        """Fill the stage that this tile has left."""
+        later = tile + self.whole.stages
+        pl.when((tile >= 0) & (later < self.tiles))(lambda: self._fetch(later))
 
-    def _fetch_factor(self, row: jax.Array, column: jax.Array, name: str) -> None:
-        for part in range(self.whole.factor_tiles[name]):
-            first = part * self.whole.source.width + column if name == "of_rows" else row
-            buffer = tma.for_copies(self.smem[name]).at[self.own, part]
-            plgpu.copy_gmem_to_smem(self.ins[name].at[:, pl.ds(first, _SIDE)], buffer, self._has_factor(name))
+    def _turn(self, name: str, tile: jax.Array) -> tuple[jax.Array, jax.Array | bool]:
+        """A factor's turn, and whether it begins with this tile. That for the rows has one turn for each column."""
+        if name != "of_rows":
+            return tile, True
+        across, down = mosaic.divide(tile, self.whole.height)
+        return across, down == 0
+
+    def _fetch_factors(self, tile: jax.Array) -> None:
+        for name, factor in self.factors.items():
+            turn, begins = self._turn(name, tile)
+            pl.when((tile < self.tiles) & begins)(functools.partial(factor.fetch, turn, *self._corner(tile)))
 
     def _one_column(self, scale: jax.Array | None, index: jax.Array, carried: _Carried) -> _Carried:
         whole = self.whole
@@ -249,7 +259,7 @@ class _Patch:
         carried = jax.lax.fori_loop(0, whole.height, lambda n, sums: self._one_tile(scale, first + n, sums), carried)
         _, column = self._corner(first)
         for term, total in zip(whole.terms, carried.of_columns, strict=True):
-            self.outs[term.factor][self.band, pl.ds(term.start + column, _SIDE)] = total
+            self.outs[term.factor][self.band, pl.ds(term.start + column, SIDE)] = total
         return carried._replace(of_columns=[])
 
     def _one_tile(self, scale: jax.Array | None, tile: jax.Array, carried: _Carried) -> _Carried:
@@ -257,22 +267,27 @@ class _Patch:
         row, column = self._corner(tile)
         _, stage = mosaic.divide(tile, whole.stages)
         if "row_scales" in self.ins:
-            scale = mosaic.load_vector(self.ins["row_scales"].at[pl.ds(self._within_vectors(row), _SIDE)], 0, _TILE)
+            scale = mosaic.load_vector(self.ins["row_scales"].at[pl.ds(self._within_vectors(row), SIDE)], 0, _TILE)
         vectors = whole.source.load_vectors(self.ins, self._within_vectors(row), column, _TILE)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # also waits for all warps, so the last tile has left
-        self._with_each_new_factor(tile, functools.partial(self._fetch_factor, row, column))
+        self._fetch_factors(tile + 1)
+        if not whole.buffered_results:
+            self._fetch_after(tile - 1)
         plgpu.barrier_wait(self._has_tiles(stage))
 
         results = self._results(stage, row, column, vectors)
-        for number, result in reversed(list(enumerate(results))):
-            self.smem["results"][self.own, number] = result.astype(whole.dtype)
+        buffers = [buffer.at[self.own] for buffer in self.smem["results"]]
+        for buffer, result in reversed(list(zip(buffers, results, strict=False))):
+            buffer[...] = result.astype(whole.dtype)
         amax = whole.casting.to_shared(results[: whole.source.parts], scale, self.smem, self.own)
         amax = None if amax is None else ptx.finished(largest([carried.amax, amax]))  # or the results stay in registers
         tma_store([whole.casting], self.smem, self.own, self.outs, row, column)  # every warp has now read the stage
-        pl.when(tile + whole.stages < self.tiles)(lambda: self._fetch(tile + whole.stages))
+        if whole.buffered_results:
+            self._fetch_after(tile)
+        return self._with_thin_products(carried, tile, buffers or self._loaded(stage))._replace(amax=amax)
 
-        self._with_each_new_factor(tile, lambda name: plgpu.barrier_wait(self._has_factor(name)))
-        return self._with_thin_products(carried)._replace(amax=amax)
+    def _loaded(self, stage: jax.Array) -> list[Ref]:
+        return [tma.for_threads(buffer).at[self.own, stage] for buffer in self.smem["loaded"]]
 
     def _results(
         self, stage: jax.Array, row: jax.Array, column: jax.Array, vectors: list[jax.Array]
@@ -280,27 +295,29 @@ class _Patch:
         """The prologue's parts, and then the activation's output if that has a factor."""
         whole = self.whole
         source = whole.source
-        tiles = [mosaic.load_tile(tma.for_threads(buffer).at[self.own, stage]) for buffer in self.smem["loaded"]]
+        tiles = list(map(mosaic.load_tile, self._loaded(stage)))
         results = list(source.fn(*tiles, *vectors))
         if whole.results > source.parts:
             step = whole.steps[0].step
             assert isinstance(step, Activation)
             results += activation.activate(step, *tiles[1:])
-        edges = mosaic.edge(source.rows, whole.height * _SIDE), None
+        edges = mosaic.edge(source.rows, whole.height * SIDE), None
         return [mosaic.inside(result, (row, column), edges) for result in results]
 
-    def _with_thin_products(self, carried: _Carried) -> _Carried:
+    def _with_thin_products(self, carried: _Carried, tile: jax.Array, results: list[Ref]) -> _Carried:
         """The sums, with the results' products added. The sum of this tile's rows goes to the back of its queue."""
-
-        def factor(name: str, part: int) -> wgmma.Shared:
-            return wgmma.Shared(tma.for_threads(self.smem[name]).at[self.own, part], transposed=True)
-
-        results = self.smem["results"].at[self.own]
+        for name, factor in self.factors.items():
+            turn, begins = self._turn(name, tile)
+            pl.when(begins)(functools.partial(factor.wait, turn))
         of_own_rows = carried.of_rows[:1]
         for part in self.whole.row_parts:
-            of_own_rows = [wgmma.start(wgmma.Shared(results.at[part]), factor("of_rows", part), *of_own_rows)]
+            of_rows_turn, _ = self._turn("of_rows", tile)
+            thin = self.factors["of_rows"].tile(of_rows_turn, part)
+            of_own_rows = [wgmma.start(wgmma.Shared(results[part]), thin, *of_own_rows)]
         of_columns = [
-            wgmma.start(wgmma.Shared(results.at[term.result], transposed=True), factor(term.factor, 0), total)
+            wgmma.start(
+                wgmma.Shared(results[term.result], transposed=True), self.factors[term.factor].tile(tile), total
+            )
             for term, total in zip(self.whole.terms, carried.of_columns, strict=True)
         ]
         finish = functools.partial(wgmma.finish, later=0)

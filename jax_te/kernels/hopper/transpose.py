@@ -10,7 +10,6 @@ from jax_te.kernels.hopper.mosaic import Refs
 
 _SIDE = 128
 _TILE = (_SIDE, _SIDE)
-_BAND = 16  # rows of tiles that go together, so that the writes make long runs of memory as the reads do
 
 
 @jax.jit
@@ -19,9 +18,8 @@ def transposed(x: jax.Array) -> jax.Array:
     output = jax.ShapeDtypeStruct(x.shape[::-1], x.dtype)
 
     def body(ins: Refs, outs: Refs, smem: Refs) -> None:
-        band, rest = mosaic.divide(jax.lax.axis_index("block"), _BAND * across)
-        j, i = mosaic.divide(rest, jax.lax.min(down - band * _BAND, _BAND))
-        rows = pl.ds((band * _BAND + i) * _SIDE, _SIDE)
+        j, i = mosaic.divide(jax.lax.axis_index("block"), down)
+        rows = pl.ds(i * _SIDE, _SIDE)
         columns = pl.ds(j * _SIDE, _SIDE)
         plgpu.copy_gmem_to_smem(ins["x"].at[rows, columns], tma.for_copies(smem["x"]), smem["arrival"])
         plgpu.barrier_wait(smem["arrival"])

@@ -98,8 +98,8 @@ class LanguageModel(Decoder):
         """The float32 log-probability of each token given those before it, `[batch, length]`. It keeps no logits.
 
         A sequence's first token and padding get 0. No value depends on another sequence or on a later token: as in
-        `generate`, delayed and current scaling give way to row scaling, and delayed scales stay as they are. Only
-        LongRoPE chooses its factors by the batch's longest sequence.
+        `generate`, delayed and current scaling give way to row scaling in the forward products. Only LongRoPE
+        chooses its factors by the batch's longest sequence.
 
         Args:
           tokens, segment_ids: As for the call.
