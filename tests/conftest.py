@@ -115,6 +115,7 @@ def interpreted(monkeypatch):
     monkeypatch.setattr(ptx, "store_transposed", store_transposed)
     monkeypatch.setattr(row_copies, "gather", gather)
     monkeypatch.setattr(ptx, "thread_amax", lambda tile: mosaic.magnitudes(tile).reshape(-1, 128).max(0))
+    monkeypatch.setattr(ptx, "prefetch", lambda ref: None)
     monkeypatch.setattr(ptx, "packed_magnitudes", mosaic.magnitudes)
     monkeypatch.setattr(ptx, "divide", lambda numerator, values, layout: numerator / values)
     monkeypatch.setattr(ptx, "column_sums", lambda tile, scratch: tile.sum(0))

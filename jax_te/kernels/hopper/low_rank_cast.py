@@ -27,7 +27,6 @@ from jax_te.quantization import floats
 from jax_te.quantization.operand import Operand, Request
 from jax_te.quantization.tensor import QuantizedTensor
 
-_TRY = None
 _TILE = (SIDE, SIDE)
 _TILE_BYTES = SIDE * SIDE * 2
 _SHARED_BYTES = 222 << 10  # of a multiprocessor, for its warpgroups' buffers
@@ -111,9 +110,6 @@ class _Patches:
             self.terms.append(_Term("of_output", source.parts, 0))
         self.results = source.parts + ("of_output" in given)
 
-        # A matrix that no step changes is multiplied where it arrives.
-        self.buffered_results = 0 if source.is_copy and source.matrices[0].dtype == self.dtype else self.results
-
         ranks = sum(self.factors[term.factor].rank for term in self.terms)
         if self.row_parts and self.terms:  # the registers hold sums for each row of tiles, and for each term
             most = 2
@@ -121,7 +117,6 @@ class _Patches:
         else:
             most = 4
             height = 8 if self.terms else 1
-        most, height = _TRY or (most, height)
         self.warpgroups = next(count for count in range(most, 0, -1) if self._stages_for(count) >= 2)
         self.stages = self._stages_for(self.warpgroups)
 
@@ -135,7 +130,7 @@ class _Patches:
     def _stages_for(self, warpgroups: int) -> int:
         """How many tiles each of them can load ahead."""
         factor_bytes = sum(factor.shared_bytes for factor in self.factors.values())
-        result_bytes = (2 * self.buffered_results + self.source.parts * len(self.request.forms)) * _TILE_BYTES // 2
+        result_bytes = (2 * self.results + self.source.parts * len(self.request.forms)) * _TILE_BYTES // 2
         spare_bytes = _SHARED_BYTES // warpgroups - factor_bytes - result_bytes
         return min(spare_bytes // (len(self.source.pieces) * _TILE_BYTES), 6)
 
@@ -168,7 +163,7 @@ class _Patches:
                 tma.buffer_for(inputs[name].shape, stages, inputs[name].dtype) for name, _ in self.source.pieces
             ],
             "full": plgpu.Barrier(num_arrivals=len(self.source.pieces), num_barriers=self.warpgroups * self.stages),
-            "results": [mosaic.shared_tile((self.warpgroups, *_TILE), self.dtype)] * self.buffered_results,
+            "results": [mosaic.shared_tile((self.warpgroups, *_TILE), self.dtype)] * self.results,
             "warp_amax": plgpu.SMEM((self.warpgroups, 4), jnp.float32),
         }
         return scratch | {name: factor.scratch(self.warpgroups) for name, factor in self.factors.items()}
@@ -235,11 +230,6 @@ class _Patch:
             window = self.ins[name].at[pl.ds(row, SIDE), pl.ds(start + column, SIDE)]
             plgpu.copy_gmem_to_smem(window, tma.for_copies(buffer).at[self.own, stage], self._has_tiles(stage))
 
-    def _fetch_after(self, tile: jax.Array) -> None:
-        """Fill the stage that this tile has left."""
-        later = tile + self.whole.stages
-        pl.when((tile >= 0) & (later < self.tiles))(lambda: self._fetch(later))
-
     def _turn(self, name: str, tile: jax.Array) -> tuple[jax.Array, jax.Array | bool]:
         """A factor's turn, and whether it begins with this tile. That for the rows has one turn for each column."""
         if name != "of_rows":
@@ -271,23 +261,19 @@ class _Patch:
         vectors = whole.source.load_vectors(self.ins, self._within_vectors(row), column, _TILE)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # also waits for all warps, so the last tile has left
         self._fetch_factors(tile + 1)
-        if not whole.buffered_results:
-            self._fetch_after(tile - 1)
         plgpu.barrier_wait(self._has_tiles(stage))
 
         results = self._results(stage, row, column, vectors)
         buffers = [buffer.at[self.own] for buffer in self.smem["results"]]
-        for buffer, result in reversed(list(zip(buffers, results, strict=False))):
+        for buffer, result in reversed(list(zip(buffers, results, strict=True))):
             buffer[...] = result.astype(whole.dtype)
-        amax = whole.casting.to_shared(results[: whole.source.parts], scale, self.smem, self.own)
-        amax = None if amax is None else ptx.finished(largest([carried.amax, amax]))  # or the results stay in registers
+        seen = whole.casting.to_shared(results[: whole.source.parts], scale, self.smem, self.own)
+        amax = largest([carried.amax, seen])
+        if amax is not None:
+            amax = ptx.finished(amax)  # or the results stay in registers during the products
         tma_store([whole.casting], self.smem, self.own, self.outs, row, column)  # every warp has now read the stage
-        if whole.buffered_results:
-            self._fetch_after(tile)
-        return self._with_thin_products(carried, tile, buffers or self._loaded(stage))._replace(amax=amax)
-
-    def _loaded(self, stage: jax.Array) -> list[Ref]:
-        return [tma.for_threads(buffer).at[self.own, stage] for buffer in self.smem["loaded"]]
+        pl.when(tile + whole.stages < self.tiles)(lambda: self._fetch(tile + whole.stages))
+        return self._with_thin_products(carried, tile, buffers)._replace(amax=amax)
 
     def _results(
         self, stage: jax.Array, row: jax.Array, column: jax.Array, vectors: list[jax.Array]
@@ -295,7 +281,7 @@ class _Patch:
         """The prologue's parts, and then the activation's output if that has a factor."""
         whole = self.whole
         source = whole.source
-        tiles = list(map(mosaic.load_tile, self._loaded(stage)))
+        tiles = [mosaic.load_tile(tma.for_threads(buffer).at[self.own, stage]) for buffer in self.smem["loaded"]]
         results = list(source.fn(*tiles, *vectors))
         if whole.results > source.parts:
             step = whole.steps[0].step
@@ -311,15 +297,13 @@ class _Patch:
             pl.when(begins)(functools.partial(factor.wait, turn))
         of_own_rows = carried.of_rows[:1]
         for part in self.whole.row_parts:
-            of_rows_turn, _ = self._turn("of_rows", tile)
-            thin = self.factors["of_rows"].tile(of_rows_turn, part)
+            turn, _ = self._turn("of_rows", tile)
+            thin = self.factors["of_rows"].tile(turn, part)
             of_own_rows = [wgmma.start(wgmma.Shared(results[part]), thin, *of_own_rows)]
-        of_columns = [
-            wgmma.start(
-                wgmma.Shared(results[term.result], transposed=True), self.factors[term.factor].tile(tile), total
-            )
-            for term, total in zip(self.whole.terms, carried.of_columns, strict=True)
-        ]
+        of_columns = []
+        for term, total in zip(self.whole.terms, carried.of_columns, strict=True):
+            thin = self.factors[term.factor].tile(tile)
+            of_columns.append(wgmma.start(wgmma.Shared(results[term.result], transposed=True), thin, total))
         finish = functools.partial(wgmma.finish, later=0)
         of_rows = [*carried.of_rows[1:], *map(finish, of_own_rows)]
         return carried._replace(of_rows=of_rows, of_columns=list(map(finish, of_columns)))

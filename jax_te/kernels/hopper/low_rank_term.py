@@ -37,14 +37,18 @@ def added(
     """The chunks that `accumulate` gives, plus the term. The warpgroup's `buffers` are free again afterwards."""
     rank = ins["factor"].shape[0]
     arrival = smem["has_factor"].at[tile.warpgroup]
+    corners = tiling.corners(_WIDTH)
+    columns = range(0, tiling.columns, _WIDTH)
+    # If the first buffer has room for all, the product need not wait for the last tile to leave the second.
+    fits_the_first = len(columns) * rank <= WGMMA_M and len(corners) % 2 == 0
+    places = [(0, number * rank) if fits_the_first else (number, 0) for number in range(len(columns))]
     factors = {
-        column: tma.for_threads(buffers).at[tile.warpgroup, column // _WIDTH, pl.ds(0, rank)]
-        for column in range(0, tiling.columns, _WIDTH)
+        column: tma.for_threads(buffers).at[tile.warpgroup, buffer, pl.ds(row, rank)]
+        for column, (buffer, row) in zip(columns, places, strict=True)
     }
-    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+    plgpu.wait_smem_to_gmem(int(fits_the_first), wait_read_only=True)
     for column, buffer in factors.items():
         plgpu.copy_gmem_to_smem(ins["factor"].at[:, pl.ds(tile.column + column, _WIDTH)], buffer, arrival)
-    corners = tiling.corners(_WIDTH)
     rows = sorted({row for row, _ in corners})
     hidden = {row: mosaic.load(ins["hidden"].at[pl.ds(tile.row + row, WGMMA_M)], mosaic.WGMMA) for row in rows}
     chunk_at = accumulate()

@@ -16,8 +16,6 @@ from jax_te.kernels.hopper import mosaic
 from jax_te.kernels.hopper.mosaic import Index, Refs
 from jax_te.kernels.steps import BoundStep, Norm
 
-_AHEAD = False
-_MORE = 0
 _WIDEST = 8192  # of a row that fits a warpgroup's registers
 _SLICE = 4096  # the columns that one block takes of a wider row
 
@@ -128,15 +126,14 @@ def backward(
     step = norm.step
     assert isinstance(step, Norm)
     rows, width = x.shape
-    inputs = {"x": x, "dy": dy, "gamma": norm.params[0]}
-    if addend is not None:
-        inputs["addend"] = addend
+    matrices = {"x": x, "dy": dy} if addend is None else {"x": x, "dy": dy, "addend": addend}
+    inputs = matrices | {"gamma": norm.params[0]}
     pieces = _Pieces(width if width <= _WIDEST else _SLICE)
     slices = pl.cdiv(width, pieces.width)
     if slices > 1:
         gain = norm.params[0].astype(jnp.float32)[None] + float(step.zero_centered_gamma)
         inputs["numbers"] = _row_numbers(step, x.astype(jnp.float32), dy.astype(jnp.float32) * gain)
-    resident = devices.multiprocessors() * min(max(_WIDEST // pieces.width, 2), 8) + _MORE * 132 # as many as the registers allow
+    resident = devices.multiprocessors() * min(max(_WIDEST // pieces.width, 2), 8)  # as many as the registers allow
     workers = min(rows, pl.cdiv(resident, slices))
 
     def body(ins: Refs, outs: Refs, smem: Refs) -> None:
@@ -145,10 +142,9 @@ def backward(
 
         def one_row(turn: jax.Array, sums: list[Row]) -> list[Row]:
             row = worker + turn * workers
-            if _AHEAD:
-                following = jnp.minimum(row + workers, rows - 1)
-                for name in {"x", "dy", "addend"} & set(ins):
-                    ptx.prefetch(ins[name].at[following, pl.ds(offset, pieces.width)])
+            following = jnp.minimum(row + workers, rows - 1)
+            for name in matrices:  # the few resident workers would leave the memory idle between their rows
+                ptx.prefetch(ins[name].at[following, pl.ds(offset, pieces.width)])
             values = pieces.load(ins["x"].at[row], offset)
             gradient = pieces.load(ins["dy"].at[row], offset)
             residual = pieces.load(ins["addend"].at[row], offset) if "addend" in ins else None
