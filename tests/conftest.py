@@ -124,6 +124,7 @@ def interpreted(monkeypatch):
     monkeypatch.setattr(tile_lines, "store", store_lines)
     monkeypatch.setattr(row_copies, "gather", gather)
     monkeypatch.setattr(ptx, "thread_amax", lambda tile: mosaic.magnitudes(tile).reshape(-1, 128).max(0))
+    monkeypatch.setattr(ptx, "prefetch", lambda ref: None)
     monkeypatch.setattr(ptx, "packed_magnitudes", mosaic.magnitudes)
     monkeypatch.setattr(ptx, "folded_magnitudes", lambda tile: mosaic.magnitudes(tile).reshape(64, -1, 8).max(1))
     monkeypatch.setattr(ptx, "widened", lambda tile: tile.astype("float32"))

@@ -21,9 +21,9 @@ from jax_te.backend.ptx import SCALAR, THREADS, WGMMA, Layout, Ref, tile_transfo
 
 PLACE_BYTES = 16  # the unit in which a descriptor counts
 _DEPTH_BYTES = 32  # of the terms that one instruction adds
-_SWIZZLED_BYTES = 128  # a tile in shared memory is made of pieces of 8 rows and this width
 _ELEMENTS = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
-_SWIZZLE_BITS = 1 << 62  # of a descriptor, for rows of 128 bytes
+# A tile in shared memory is made of pieces of 8 rows. For each width of those in bytes, its bits in a descriptor:
+_SWIZZLE_BITS = {128: 1 << 62, 64: 2 << 62, 32: 3 << 62}
 
 
 class Shared(NamedTuple):
@@ -40,10 +40,14 @@ class Shared(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return self.ref.shape[::-1] if self.transposed else self.ref.shape
 
+    @property
+    def ref_type(self) -> plgpu.RefType:
+        return plgpu.RefType(tile_transforms(self.ref.shape[-1], self.ref.dtype))
+
 
 def place_of(ref: Ref) -> jax.Array:
     """Where a tile with `tile_transforms` starts in shared memory, in units of `PLACE_BYTES`."""
-    ref_type = plgpu.RefType(tile_transforms(_SWIZZLED_BYTES // ref.dtype.itemsize, ref.dtype))
+    ref_type = Shared(ref).ref_type
 
     @plgpu.inline_mgpu(arg_types=(ref_type,), return_type=plgpu.ShapeDtypeStruct((), jnp.int32, layout=SCALAR))
     def place(_: object, tile: ir.Value) -> mgpu.FragmentedArray:
@@ -64,10 +68,9 @@ def start(a: jax.Array | Shared, b: Shared, total: jax.Array | None = None) -> j
     dtypes = a.ref.dtype if isinstance(a, Shared) else a.dtype, b.ref.dtype
     item_bytes = b.ref.dtype.itemsize
     depth = _DEPTH_BYTES // item_bytes
-    ref_type = plgpu.RefType(tile_transforms(_SWIZZLED_BYTES // item_bytes, b.ref.dtype))
     shape = (a.shape[0], b.shape[1])
     arguments = [a.ref if isinstance(a, Shared) else a, b.ref]
-    types: list[Layout] = [ref_type if isinstance(a, Shared) else WGMMA, ref_type]
+    types: list[Layout] = [a.ref_type if isinstance(a, Shared) else WGMMA, b.ref_type]
     placed = {name: x.place for name, x in (("a", a), ("b", b)) if isinstance(x, Shared) and x.place is not None}
     arguments += placed.values()
     types += [SCALAR] * len(placed)
@@ -144,6 +147,7 @@ class _Program:
         """Each instruction's descriptor of a tile. The sums run `along_rows` in memory, or else down the columns."""
         strides, _ = ir.MemRefType(tile.type).get_strides_and_offset()
         item_bytes = utils.bytewidth(ir.MemRefType(tile.type).element_type)
+        row_bytes = ir.MemRefType(tile.type).shape[-1] * item_bytes  # of a piece
         down, across = (stride * item_bytes // PLACE_BYTES for stride in strides[:2])  # between pieces
         self.lines.append(f".reg .b32 {name}_short; .reg .b64 {name}_start, {name}<{steps}>;")
         if place is None:
@@ -154,11 +158,11 @@ class _Program:
         self.lines.append(f"cvt.u64.u32 {name}_start, {name}_short;")  # 64-bit sums stay in the warp's registers
         for step in range(steps):
             if along_rows:
-                piece, inside = divmod(step * _DEPTH_BYTES, _SWIZZLED_BYTES)
+                piece, inside = divmod(step * _DEPTH_BYTES, row_bytes)
                 fields = piece * across + inside // PLACE_BYTES
             else:
                 fields = step * (_DEPTH_BYTES // item_bytes // 8) * down + (across << 16)
-            fields |= down << 32 | _SWIZZLE_BITS
+            fields |= down << 32 | _SWIZZLE_BITS[row_bytes]
             if place is None or step:
                 self.lines.append(f"add.u64 {name}{step}, {name}_start, {fields};")
             else:  # two moves are quicker than a sum with a carry

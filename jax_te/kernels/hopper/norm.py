@@ -126,9 +126,8 @@ def backward(
     step = norm.step
     assert isinstance(step, Norm)
     rows, width = x.shape
-    inputs = {"x": x, "dy": dy, "gamma": norm.params[0]}
-    if addend is not None:
-        inputs["addend"] = addend
+    matrices = {"x": x, "dy": dy} if addend is None else {"x": x, "dy": dy, "addend": addend}
+    inputs = matrices | {"gamma": norm.params[0]}
     pieces = _Pieces(width if width <= _WIDEST else _SLICE)
     slices = pl.cdiv(width, pieces.width)
     if slices > 1:
@@ -143,6 +142,9 @@ def backward(
 
         def one_row(turn: jax.Array, sums: list[Row]) -> list[Row]:
             row = worker + turn * workers
+            following = jnp.minimum(row + workers, rows - 1)
+            for name in matrices:  # the few resident workers would leave the memory idle between their rows
+                ptx.prefetch(ins[name].at[following, pl.ds(offset, pieces.width)])
             values = pieces.load(ins["x"].at[row], offset)
             gradient = pieces.load(ins["dy"].at[row], offset)
             residual = pieces.load(ins["addend"].at[row], offset) if "addend" in ins else None
