@@ -140,12 +140,17 @@ def scaled(pipeline: Pipeline, row: jax.Array, shape: tuple[int, int], is_relati
     through `wgmma`, because Pallas would first fill an accumulator with zeros.
     """
     block = (WGMMA_M, shape[1])
+    assert pipeline.block_scales is not None
+    # A dense wgrad, which has a scale for each column and a fixed number of steps, is slower if it waits ahead.
+    waits_ahead = pipeline.block_scales.b_is_even or not isinstance(pipeline.steps, int)
 
     def locate(stage: jax.Array) -> _Stage:
         return _Stage(stage, *map(wgmma.place_of, pipeline.operands(stage, row)))
 
     def one_step(step: jax.Array, carried: tuple[_Stage, list[jax.Array]]) -> tuple[_Stage, list[jax.Array]]:
         (stage, a_place, b_place), totals = carried
+        if not waits_ahead:
+            plgpu.barrier_wait(pipeline.full(stage))
         updated = []
         for index, total in enumerate(totals):
             is_last = index == len(totals) - 1
@@ -163,7 +168,7 @@ def scaled(pipeline: Pipeline, row: jax.Array, shape: tuple[int, int], is_relati
                 of_rows *= of_columns
             if index == 0:
                 following = locate(jnp.where(stage == pipeline.stages - 1, 0, stage + 1))
-            if is_last:
+            if is_last and waits_ahead:
                 wait_for_following = functools.partial(plgpu.barrier_wait, pipeline.full(following.number))
                 pl.when(step + 1 < pipeline.steps)(wait_for_following)
             term = wgmma.finish(term, later=0)
@@ -176,7 +181,8 @@ def scaled(pipeline: Pipeline, row: jax.Array, shape: tuple[int, int], is_relati
         return following, updated
 
     first = pipeline.stage(0)
-    plgpu.barrier_wait(pipeline.full(first))
+    if waits_ahead:
+        plgpu.barrier_wait(pipeline.full(first))
     zeros = [mosaic.zeros(block)] * (shape[0] // WGMMA_M)
     _, totals = jax.lax.fori_loop(0, pipeline.steps, one_step, (locate(first), zeros))
     return totals
