@@ -125,6 +125,7 @@ def interpreted(monkeypatch):
     monkeypatch.setattr(ptx, "keep_order", lambda: None)
     monkeypatch.setattr(ptx, "uniform", lambda value: value)
     monkeypatch.setattr(wgmma, "start", product)
+    monkeypatch.setattr(wgmma, "widened", lambda tile: tile.astype("float32"))
     monkeypatch.setattr(wgmma, "finish", lambda product, later: product)
     with devices.assume_gpu(multiprocessors=2), plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()):
         yield

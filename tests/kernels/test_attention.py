@@ -57,10 +57,22 @@ def on_a_cpu(fn, given):
         ((1, (777, 777), (4, 2), (256, 256)), (), 400, {"softcap": 2.0}),
         ((2, (333, 901), (3, 1), (80, 80)), SEEDS + ALIBI + SINKS, 500, {"softcap": 3.0, "dropout_rate": 0.5}),
         ((1, (600, 300), (2, 1), (192, 128)), ALIBI, 9999, {}),
+        ((2, (333, 901), (4, 2), (192, 128)), SINKS, 500, {}),
+        ((1, (520, 520), (18, 18), (160, 96)), (), 9999, {"isolates": True}),
         ((6, (1100, 1100), (12, 6), (64, 64)), SEEDS, 700, {"dropout_rate": 0.1}),
         ((3, (5, 5), (2, 2), (64, 64)), SINKS, 2, {"scale": -0.1}),
     ],
-    ids=["plain", "dropout", "softcap", "everything", "narrow values", "several jobs for each worker", "tiny"],
+    ids=[
+        "plain",
+        "dropout",
+        "softcap",
+        "everything",
+        "narrow values",
+        "latent",
+        "latent, padded, many heads",
+        "several jobs for each worker",
+        "tiny",
+    ],
 )
 def test_both_passes(sizes, extras, window, options):
     given = operands(*sizes, extras, window, jnp.float16 if sizes[0] == 3 else jnp.bfloat16)
@@ -95,16 +107,23 @@ def test_an_infinity_stays_in_its_own_sequence(spoilt, on_hopper, softcap):
 @pytest.mark.parametrize(
     ("length", "heads", "channels", "extras", "isolates"),
     [
-        (256, (2, 1), 64, SEEDS + ALIBI, False),
-        (256, (2, 1), 192, (), False),
-        (384, (6, 3), 64, SEEDS, False),
-        (256, (2, 1), 128, (), True),
+        (256, (2, 1), (64, 64), SEEDS + ALIBI, False),
+        (256, (2, 1), (192, 128), SEEDS, False),
+        (384, (6, 3), (64, 64), SEEDS, False),
+        (256, (2, 1), (128, 128), (), True),
+        pytest.param(256, (2, 1), (192, 128), (), False, marks=exhaustive),
     ],
-    ids=["two sums", "one sum", "one pass, an odd count of blocks", "one pass, a job for each block"],
+    ids=[
+        "two sums",
+        "one sum",
+        "one pass, an odd count of blocks",
+        "one pass, a job for each block",
+        "one pass, latent",
+    ],
 )
 def test_in_the_interpreter(length, heads, channels, extras, isolates, request):
-    given = operands(1, (length, length), heads, (channels, channels), extras, 200)
-    softcap = 3.0 if channels > 128 or "slopes" in extras else 0.0  # which one pass does not take
+    given = operands(1, (length, length), heads, channels, extras, 200)
+    softcap = 3.0 if "slopes" in extras else 0.0
     options = {"softcap": softcap, "dropout_rate": 0.25 if extras else 0.0, "isolates": isolates}
     settings = attention.AttentionSettings(0.1, False, **options)
     expected = on_a_cpu(both_passes(settings), given)
@@ -152,6 +171,14 @@ def test_plain_attention_takes_our_kernel_where_it_fills_its_blocks(length, chan
         program = str(jax.make_jaxpr(lambda x: te.dot_product_attention(x, x, x, is_causal=True))(x))
     assert ("dot_product_attention_fwd" in program) == (path == "cudnn")
     assert ("wgmma" in program or "inline_mgpu" in program) == (path == "Mosaic GPU")
+
+
+def test_latent_attention_takes_one_backward_pass_and_no_padding():
+    given = operands(1, (256, 256), (2, 2), (192, 128), (), 9999)
+    with devices.assume_gpu():
+        program = str(jax.make_jaxpr(both_passes(attention.AttentionSettings(0.1, False)))(given))
+    assert "attention_gradient" in program and "attention_dq" not in program
+    assert " pad[" not in program
 
 
 def test_the_dropout_mask_is_uniform_and_without_correlations():

@@ -17,11 +17,12 @@ from jax_te.kernels import dropout
 from jax_te.kernels.attention_settings import Arrays, AttentionSettings
 from jax_te.kernels.hopper import attention_scores, mosaic
 from jax_te.kernels.hopper.attention_loop import Consumer, Pass
-from jax_te.kernels.hopper.attention_scores import LOG2_E, Scores, Table, like, vector
+from jax_te.kernels.hopper.attention_scores import LOG2_E, Scores, Table, vector
 from jax_te.kernels.hopper.tiling import CONSUMERS, WGMMA_M
 
 _LOWEST = -1e30  # finite, so that a query that has seen no key yet gets weights of 0 and not NaN
 _PARTS = 8  # the columns that a row's four threads hold in one register each
+_MOST_CHANNELS = 192 + 128  # of a key and its value, with which two tiles of 128 tokens fit in shared memory
 
 
 class _Softmax(NamedTuple):
@@ -57,9 +58,9 @@ def _forward(operands: Arrays, settings: AttentionSettings) -> list[jax.Array]:
     """The output and the statistics."""
     matrices = attention_scores.matrices(operands)
     q = matrices["q"]
-    channels = q.shape[3]
+    channels = q.shape[3], matrices["v"].shape[3]
     table = Table.of(operands)
-    staged = (CONSUMERS, WGMMA_M, 64 if channels % 128 else 128)  # the output on its way out
+    staged = (CONSUMERS, WGMMA_M, 64 if any(count % 128 for count in channels) else 128)  # the output on its way out
     outs = Pass(
         "attention",
         functools.partial(_one_block, settings, table.names),
@@ -67,8 +68,8 @@ def _forward(operands: Arrays, settings: AttentionSettings) -> list[jax.Array]:
         streamed={name: matrices[name] for name in "kv"},
         table=table.bits,
         mask=attention_scores.key_bounds(operands, settings),
-        tile=128 if channels <= 128 else 64,
-        outputs={"out": like(q), "statistics": table.per_query},
+        tile=128 if sum(channels) <= _MOST_CHANNELS else 64,
+        outputs={"out": jax.ShapeDtypeStruct((*q.shape[:3], channels[1]), q.dtype), "statistics": table.per_query},
         scratch={"staged": mosaic.shared_tile(staged, q.dtype)},
         scratch_bytes=math.prod(staged) * q.dtype.itemsize,
     ).run()
@@ -107,7 +108,7 @@ def _one_block(settings: AttentionSettings, names: tuple[str, ...], own: Consume
     nothing_yet = _Softmax(vector(_LOWEST), vector(0.0), mosaic.zeros((WGMMA_M, _PARTS)))
     softmax, weights = nothing_yet.after(scores_of(first), products)
     first.wait("v")
-    start = (mosaic.zeros(queries.shape), weights.astype(dtype), softmax)
+    start = (own.zeros("out"), weights.astype(dtype), softmax)
     total, weights, softmax = jax.lax.fori_loop(1, own.turns, one_turn, start)
     own.release_held()
 

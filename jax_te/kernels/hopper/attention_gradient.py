@@ -2,7 +2,7 @@
 
 That one has a pass for the queries' gradient, and one for those of the keys and values. It takes seven products, where
 `attention_one_pass.py` takes five. It runs where results have to repeat, and where the registers are too few for one
-pass: for wide heads, ALiBi and softcaps.
+pass: for most wide heads, ALiBi and softcaps.
 """
 
 import functools
@@ -14,7 +14,7 @@ from jax_te.backend import wgmma, xla_flags
 from jax_te.backend.wgmma import Shared
 from jax_te.kernels import dropout
 from jax_te.kernels.attention_settings import Arrays, AttentionSettings
-from jax_te.kernels.hopper import attention_one_pass, attention_scores, mosaic
+from jax_te.kernels.hopper import attention_one_pass, attention_scores
 from jax_te.kernels.hopper.attention_loop import Consumer, KeyBounds, Pass
 from jax_te.kernels.hopper.attention_scores import Table, like, vector
 
@@ -27,12 +27,11 @@ def backward(operands: Arrays, settings: AttentionSettings) -> list[jax.Array]:
     matrices = attention_scores.matrices(operands)
     table = Table.of(operands)
     mask = attention_scores.key_bounds(operands, settings)
-    has_two_sums = matrices["q"].shape[3] <= attention_one_pass.WIDEST
-    fits_one_pass = has_two_sums and "slopes" not in operands and not settings.softcap
-    if fits_one_pass and not xla_flags.wants_determinism():
+    if attention_one_pass.fits(settings, matrices, table) and not xla_flags.wants_determinism():
         outs = attention_one_pass.gradients(settings, matrices, table, mask)
     else:
         outs = _query_pass(settings, matrices, table, mask).run()
+        has_two_sums = matrices["q"].shape[3] <= attention_one_pass.WIDEST
         for wanted in ["kv"] if has_two_sums else ["k", "v"]:
             outs |= _key_pass(settings, matrices, table, mask, wanted).run()
     gradients = [outs[name][:, : operands[name].shape[1], :, : operands[name].shape[3]] for name in "qkv"]
@@ -64,7 +63,7 @@ def _query_pass(settings: AttentionSettings, matrices: Arrays, table: Table, mas
             return total, of_slopes
 
         own.wait_for_held()
-        start = (mosaic.zeros(queries.shape), vector(0.0) if has_slopes else None)
+        start = (own.zeros("q"), vector(0.0) if has_slopes else None)
         total, of_slopes = jax.lax.fori_loop(0, own.turns, one_turn, start)
         own.store("q", total * settings.scale, queries)
         if of_slopes is not None:
@@ -112,12 +111,14 @@ def _key_pass(settings: AttentionSettings, matrices: Arrays, table: Table, mask:
             return totals
 
         own.wait_for_held()
-        start = {name: mosaic.zeros(own.held("k").shape) for name in wanted}
+        start = {name: own.zeros(name) for name in wanted}
         for name, total in jax.lax.fori_loop(0, own.turns, one_turn, start).items():
             own.store(name, total * gains[name], own.held(name if name in held else "k"))
         _release_after_stores(own)
 
-    held = {name: matrices[name] for name in ("kv" if "k" in wanted else "k")}
+    # The values' gradient needs no values, but it leaves through a held tile of their width.
+    holds_values = "k" in wanted or matrices["v"].shape != matrices["k"].shape
+    held = {name: matrices[name] for name in ("kv" if holds_values else "k")}
     streamed = {name: matrices[name] for name in ("q", "d_out")}
     outputs = {name: like(matrices[name]) for name in wanted}
     return Pass(f"attention_d{wanted}", one_block, held, streamed, table.bits, mask, 64, outputs)

@@ -96,11 +96,11 @@ class Pass:
         """The outputs and the sums."""
         if self._shares == 1:
             return self._launch(self.outputs)
-        batch, length, heads, channels = self.held["k"].shape
-        wide_shape = (batch, length, heads * self._shares, channels)
-        results = self._launch({name: output.update(shape=wide_shape) for name, output in self.outputs.items()})
+        batch, length, heads, _ = self.held["k"].shape
+        wide = (batch, length, heads * self._shares)
+        results = self._launch({name: out.update(shape=(*wide, out.shape[3])) for name, out in self.outputs.items()})
         for name, output in self.outputs.items():
-            by_share = results[name].reshape(batch, length, heads, self._shares, channels)
+            by_share = results[name].reshape(batch, length, heads, self._shares, output.shape[3])
             results[name] = by_share.sum(3, jnp.float32).astype(output.dtype)
         return results
 
@@ -129,24 +129,18 @@ class Pass:
         return kernel(self.held | self.streamed | {"table": self.table, "ranges": ranges})
 
     def _pipeline(self) -> dict[str, Allocation]:
-        example = next(iter(self.held.values()))
-        channels = example.shape[3]
-        row_bytes = channels * example.dtype.itemsize
-        free_bytes = _SHARED_BYTES - self.scratch_bytes - len(self.held) * BLOCK * row_bytes
+        free_bytes = _SHARED_BYTES - self.scratch_bytes - BLOCK * sum(map(_row_bytes, self.held.values()))
         if self.holds_keys:
-            table_stages = 2 if channels <= 128 else 1  # wider heads need the room
+            table_stages = 2 if self.streamed["d_out"].shape[3] <= 128 else 1  # wider heads need the room
             table_shape = (table_stages, self.table.shape[2], self.tile)
             free_bytes -= math.prod(table_shape) * self.table.dtype.itemsize
-        room = free_bytes // (self.tile * row_bytes)  # in streamed tiles
-        stages = {name: min((room + 1 - rank) // 2, _MOST_STAGES) for rank, name in enumerate(self.streamed)}
-        buffers = {
-            name: mosaic.shared_tile((count, self.tile, channels), example.dtype) for name, count in stages.items()
-        }
+        stages = self._stages(free_bytes)
+        buffers = {name: _buffer(x, stages[name], self.tile) for name, x in self.streamed.items()}
         if self.holds_keys:
             stages["table"] = table_stages
             buffers["table"] = plgpu.SMEM(table_shape, self.table.dtype)
         return {
-            "held": dict.fromkeys(self.held, mosaic.shared_tile((BLOCK, channels), example.dtype)),
+            "held": {name: _buffer(x, BLOCK) for name, x in self.held.items()},
             "held_full": plgpu.Barrier(num_arrivals=len(self.held)),
             "held_empty": plgpu.Barrier(num_arrivals=CONSUMERS),
             "streamed": buffers,
@@ -155,6 +149,22 @@ class Pass:
                 name: plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=count) for name, count in stages.items()
             },
         }
+
+    def _stages(self, free_bytes: int) -> dict[str, int]:
+        """How many tiles of each streamed operand there is room for. The operands take turns to get one more."""
+        stages = dict.fromkeys(self.streamed, 0)
+        for name in [*self.streamed] * _MOST_STAGES:
+            free_bytes -= self.tile * _row_bytes(self.streamed[name])
+            stages[name] += free_bytes >= 0
+        return stages
+
+
+def _row_bytes(operand: jax.Array) -> int:
+    return operand.shape[3] * operand.dtype.itemsize
+
+
+def _buffer(operand: jax.Array, *rows: int) -> Allocation:
+    return mosaic.shared_tile((*rows, operand.shape[3]), operand.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -223,6 +233,10 @@ class Consumer(_Block):
     def release_held(self) -> None:
         """Let the producer load the next block."""
         plgpu.barrier_arrive(self.smem["held_empty"])
+
+    def zeros(self, name: str) -> jax.Array:
+        """The start of a sum for this warpgroup's rows of an output."""
+        return mosaic.zeros((WGMMA_M, self.outs[name].shape[3]))
 
     def store(self, name: str, values: jax.Array, through: Ref) -> None:
         """Write this warpgroup's rows of an output, through a tile of shared memory that may be narrower."""

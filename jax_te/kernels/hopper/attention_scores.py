@@ -152,9 +152,15 @@ def vector(value: float) -> jax.Array:
 
 
 def matrices(operands: Arrays) -> Arrays:
-    """The operands in shapes that TMA can tile, all with one head size. Usual shapes need no padding."""
-    channels = pl.cdiv(max(operands[name].shape[3] for name in "qv"), 64) * 64
-    return {name: padded(operands[name], 8, 1, channels) for name in ("q", "k", "v", "d_out") if name in operands}
+    """The operands in shapes that TMA can tile. Usual shapes need no padding.
+
+    Values are never wider than keys, and narrower only beside keys of more than 128 channels.
+    """
+    of_keys, of_values = (pl.cdiv(operands[name].shape[3], 64) * 64 for name in "kv")
+    of_keys = max(of_keys, of_values)
+    of_values = max(of_values, min(of_keys, 128))
+    channels = {"q": of_keys, "k": of_keys, "v": of_values, "d_out": of_values}
+    return {name: padded(operands[name], 8, 1, count) for name, count in channels.items() if name in operands}
 
 
 def key_bounds(operands: Arrays, settings: AttentionSettings) -> KeyBounds:
