@@ -48,6 +48,7 @@ class Pass:
       sums: Those that it adds to.
       scratch, scratch_bytes: Its own shared memory and barriers. The streamed tiles take the rest.
       end: What each consumer does after its last block. It takes the shared memory and the count of all turns.
+      heads_at_once: That of the `Schedule`.
     """
 
     name: str
@@ -62,6 +63,7 @@ class Pass:
     scratch: Mapping[str, Allocation] = dataclasses.field(default_factory=dict)
     scratch_bytes: int = 0
     end: Callable[[Refs, jax.Array], None] | None = None
+    heads_at_once: int | None = None
 
     @property
     def holds_keys(self) -> bool:
@@ -90,7 +92,8 @@ class Pass:
 
     def _schedule(self, shares: int) -> Schedule:
         batch, length, heads, _ = next(iter(self.held.values())).shape
-        return Schedule(batch, heads * shares, pl.cdiv(length, BLOCK), self.holds_keys, self.mask.is_regular)
+        blocks = pl.cdiv(length, BLOCK)
+        return Schedule(batch, heads * shares, blocks, self.holds_keys, self.mask.is_regular, self.heads_at_once)
 
     def run(self) -> Arrays:
         """The outputs and the sums."""

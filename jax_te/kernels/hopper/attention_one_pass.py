@@ -30,6 +30,7 @@ from jax_te.kernels.hopper.tiling import CONSUMERS, WGMMA_M
 
 WIDEST = 128  # channels; up to this, the registers hold the gradients of keys and values beside two tiles of scores
 _LATENT = (192, 128)  # the channels of latent attention's keys and values
+_LATENT_HEADS = 16  # that run at once, so that several blocks of each share its queries in the cache
 _PART = (WGMMA_M, 64)  # a consumer's queries and channels of a tile's gradient
 _SLOTS = 2  # for the scores' gradient: that of this turn, and that of the last
 _Corner = tuple[Index, Index]  # the first query and the first channel of a part
@@ -83,6 +84,7 @@ def gradients(settings: AttentionSettings, matrices: Arrays, table: Table, mask:
         },
         scratch_bytes=math.prod(exchanged) * q.dtype.itemsize + math.prod(parts) * 4,
         end=_wait_for_last_reads,
+        heads_at_once=_LATENT_HEADS if channels > WIDEST else None,
     ).run()
     return outs | {"q": (outs["q"] * settings.scale).astype(q.dtype)}
 

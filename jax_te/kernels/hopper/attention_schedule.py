@@ -15,7 +15,6 @@ from jax_te.quantization.blocks import padded
 
 Carried = TypeVar("Carried")
 _COST_OF_A_SHARE = 0.02  # of a pass, for writing one more part of the gradients and adding it
-_HEADS_AT_ONCE = 16  # so that several running blocks are of one head, and share its queries in the cache
 
 
 def tile_ranges(lower: jax.Array, upper: jax.Array, kv_len: int, block: int, tile: int, holds_keys: bool) -> jax.Array:
@@ -68,6 +67,7 @@ class Schedule:
     blocks: int
     holds_keys: bool
     is_regular: bool
+    heads_at_once: int | None = None  # where a block is a job: among how many heads, at most, the jobs alternate
 
     @property
     def _is_paired(self) -> bool:
@@ -104,7 +104,7 @@ class Schedule:
         return jax.lax.fori_loop(0, own_jobs, lambda n, c: self._pair(worker + n * self.workers, do, c), carried)
 
     def _single(self, job: jax.Array) -> Place:
-        at_once = max(count for count in range(1, _HEADS_AT_ONCE + 1) if self.heads % count == 0)
+        at_once = max(count for count in range(1, (self.heads_at_once or self.heads) + 1) if self.heads % count == 0)
         rest, head = mosaic.divide(job, at_once)
         rest, index = mosaic.divide(rest, self.blocks)  # under a causal mask, the longest go first
         batch, wave = mosaic.divide(rest, self.heads // at_once)
