@@ -17,6 +17,8 @@ from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, math, vector
 
+from jax_te.backend.versions import MOSAIC_TRACKS_INLINE_WRITES
+
 # Pallas exports no types for these.
 Ref: TypeAlias = Any  # a buffer in global or shared memory, a barrier or an accumulator, as a kernel sees it
 Layout: TypeAlias = Any  # how an array lies in a warpgroup's registers
@@ -25,6 +27,9 @@ THREADS = 128
 WGMMA = plgpu.Layout.WGMMA  # the layout of the tensor cores' results
 SCALAR = plgpu.Layout.WG_SPLAT(())
 PER_THREAD = plgpu.Layout.WG_STRIDED((THREADS,), vec_size=1)
+# The type for handing one of a kernel's inputs to inline code.
+_ONLY_READS: dict[str, Any] = {"write": False} if MOSAIC_TRACKS_INLINE_WRITES else {}
+INPUT = plgpu.RefType(**_ONLY_READS)
 
 # A thread holds two columns of rows g and g + 8, where g is its lane / 4. Two shuffles give it those of rows 2g and
 # 2g + 1 instead. Bytes that are neighbours in the transpose then form 16-bit units, which stmatrix can transpose.
@@ -165,7 +170,7 @@ def prefetch(ref: Ref) -> None:
     text = f"""{{ .reg .b32 thread;  .reg .pred first;  mov.u32 thread, %tid.x;  setp.eq.u32 first, thread, 0;
     @first cp.async.bulk.prefetch.L2.global [$0], {size}; }}"""
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
+    @plgpu.inline_mgpu(arg_types=(INPUT,))
     def start(_: object, memory: ir.Value) -> None:
         _run(text, llvm.ptrtoint(ir.IntegerType.get_signless(64), utils.memref_ptr(memory)), constraints="l")
 
@@ -241,7 +246,7 @@ def load_in_register_order(ref: Ref) -> jax.Array:
     """One such tile, in the layout of the tensor cores. From a plain matrix, a warp would read parts of cache lines."""
     result = plgpu.ShapeDtypeStruct((64, 64), jnp.float32, layout=WGMMA)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=result)
+    @plgpu.inline_mgpu(arg_types=(INPUT,), return_type=result)
     def load(_: object, memory: ir.Value) -> mgpu.FragmentedArray:
         fours = mgpu.FragmentedArray.load_strided(memory, vec_size=4).registers.flat
         layout = WGMMA.to_mgpu()

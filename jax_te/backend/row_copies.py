@@ -7,7 +7,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-from jax_te.backend.ptx import SCALAR, THREADS, Ref, tile_transforms
+from jax_te.backend.ptx import INPUT, SCALAR, THREADS, Ref, tile_transforms
 
 _STRIP_BYTES = 128  # of one row, which is one swizzle
 _ROWS_AT_ONCE = THREADS * 16 // _STRIP_BYTES  # each thread copies 16 bytes
@@ -56,10 +56,9 @@ def gather(target: Ref, matrix: Ref, index: Ref, count: jax.Array, column: jax.A
             copies.append(f"cp.async.cg.shared.global [target + {place}], [source + {strip * _STRIP_BYTES}], 16, size;")
     lines = {"loads": "\n".join(loads), "sizes": "\n".join(sizes), "copies": "\n".join(copies)}
     text = _GATHER.format(strips=strips, turns=turns, item_bytes=item_bytes, **lines)
-    in_global_memory = plgpu.RefType()
     tiled = plgpu.RefType(tile_transforms(width, matrix.dtype))
 
-    @plgpu.inline_mgpu(arg_types=(tiled, in_global_memory, in_global_memory, SCALAR, SCALAR))
+    @plgpu.inline_mgpu(arg_types=(tiled, INPUT, INPUT, SCALAR, SCALAR))
     def copy(_: object, target: ir.Value, matrix: ir.Value, index: ir.Value, *numbers: mgpu.FragmentedArray) -> None:
         i32, i64 = map(ir.IntegerType.get_signless, (32, 64))
         operands = [

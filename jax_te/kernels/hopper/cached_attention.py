@@ -110,8 +110,8 @@ class _Block:
         plgpu.commit_smem()
         for chunk in self.chunks:
             plgpu.copy_smem_to_gmem(queries.at[chunk], self._own_heads(self.outs["out"], chunk))
-            self.outs["keys"][self.row, self.new, self._channels(chunk)] = k[chunk]
-            self.outs["values"][self.row, self.new, self._channels(chunk)] = v[chunk]
+            mosaic.store(self.outs["keys"].at[self.row, self.new, self._channels(chunk)], k[chunk])
+            mosaic.store(self.outs["values"].at[self.row, self.new, self._channels(chunk)], v[chunk])
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     def _own_heads(self, array: Ref, chunk: int) -> Ref:

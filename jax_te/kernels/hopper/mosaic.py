@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jax_te.backend.in_place import launch as launch_in_place
 from jax_te.backend.ptx import WGMMA as WGMMA
 from jax_te.backend.ptx import Layout, Ref, tile_transforms
-from jax_te.backend.versions import MOSAIC_LOAD_TAKES_AN_INDEX
+from jax_te.backend.versions import MOSAIC_LOAD_TAKES_AN_INDEX, MOSAIC_STORES_WHOLE_SECTORS
 
 Refs: TypeAlias = dict[str, Ref]  # a kernel's inputs, its outputs or its shared memory, by name
 Arrays: TypeAlias = dict[str, jax.Array]  # the same from outside the kernel
@@ -71,6 +71,14 @@ def load(ref: Ref, layout: Layout) -> jax.Array:
     """Read global memory straight into registers."""
     index: dict[str, Any] = {"idx": ()} if MOSAIC_LOAD_TAKES_AN_INDEX else {}
     return plgpu.load(ref, **index, layout=layout, optimized=False)
+
+
+def store(ref: Ref, value: jax.Array) -> None:
+    """Write registers straight to global memory, even if a warp then fills only parts of its sectors."""
+    if MOSAIC_STORES_WHOLE_SECTORS:
+        plgpu.store(ref, value, optimized=False)  # type: ignore[attr-defined]
+    else:
+        ref[...] = value
 
 
 def load_tile(ref: Ref) -> jax.Array:
