@@ -7,9 +7,8 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jax_te.backend.nnx_internals import is_object
+from jax_te.backend.nnx_internals import Path, contents, flatten, is_object, nodes_of
 
-Path = tuple[Any, ...]  # NNX's keys, which are attributes' names and positions
 _ABSENT = object()
 
 
@@ -33,10 +32,8 @@ class Objects:
 
     def __init__(self, objects: Mapping[int, object]) -> None:
         self._objects = dict(objects)
-        self._graphdef, state = nnx.split(self._objects, graph=True)
-        entries = _entries(state)
-        self._paths = list(entries)
-        self._leaves, self._structure = jax.tree.flatten_with_path(list(entries.values()))
+        self._graphdef, self._paths, entries = flatten(self._objects)
+        self._leaves, self._structure = jax.tree.flatten_with_path(entries)
 
     def leaves(self) -> Iterator[tuple[int, Path, object]]:
         """Each array, after the position of its object and the path of its variable in there."""
@@ -46,29 +43,32 @@ class Objects:
 
     def copies(self, leaves: Sequence[object]) -> dict[int, object]:
         """New objects around these arrays, which `changes` will look at."""
-        entries = dict(zip(self._paths, jax.tree.unflatten(self._structure, leaves), strict=True))
-        self._copies = nnx.merge(self._graphdef, nnx.from_flat_state(entries), copy=True)
-        self._arrays_before = {path: jax.tree.leaves(entry) for path, entry in entries.items()}
-        self._attributes_before = {path: (node, dict(vars(node))) for path, node in _with_attributes(self._copies)}
+        self._entries = jax.tree.unflatten(self._structure, leaves)  # new variables, which the copies take as they are
+        self._copies = nnx.merge(self._graphdef, list(self._entries))
+        self._arrays_before = dict(zip(self._paths, map(jax.tree.leaves, self._entries), strict=True))
+        self._nodes_before = [(path, node, dict(contents(node))) for path, node in nodes_of(self._copies, object)]
         return self._copies
 
     def changes(self) -> Changes:
-        entries = {
+        touched = [(path, node, before) for path, node, before in self._nodes_before if not _holds(node, before)]
+        paths, entries = flatten(self._copies)[1:] if touched else (self._paths, self._entries)
+        changed = {
             path: entry
-            for path, entry in _entries(nnx.state(self._copies, graph=True)).items()
+            for path, entry in zip(paths, entries, strict=True)
             if not _are_same(jax.tree.leaves(entry), self._arrays_before.get(path))
         }
         attributes = tuple(
             ((*path, name), value)
-            for path, (node, before) in self._attributes_before.items()
+            for path, node, before in touched
+            if isinstance(node, nnx.Pytree)
             for name, value in vars(node).items()
             if value is not before.get(name, _ABSENT) and not name.startswith("_pytree__") and _is_plain(value)
         )
-        return Changes(list(entries.values()), tuple(entries), attributes)
+        return Changes(list(changed.values()), tuple(changed), attributes)
 
     def update(self, changes: Changes) -> None:
         if changes.attributes:
-            originals = dict(_with_attributes(self._objects))
+            originals = dict(nodes_of(self._objects, nnx.Pytree))
             for (*path, name), value in changes.attributes:
                 owner = originals[tuple(path)]
                 if value != vars(owner).get(str(name), _ABSENT):  # a transformation inside the call assigns them all
@@ -77,12 +77,10 @@ class Objects:
             nnx.update(self._objects, nnx.from_flat_state(dict(zip(changes.paths, changes.entries, strict=True))))
 
 
-def _entries(state: nnx.State) -> dict[Path, Any]:
-    return dict(nnx.to_flat_state(state))
-
-
-def _with_attributes(tree: object) -> Iterator[tuple[Path, nnx.Pytree]]:
-    return ((path, node) for path, node in nnx.iter_graph(tree, graph=True) if isinstance(node, nnx.Pytree))
+def _holds(node: object, before: Mapping[Any, object]) -> bool:
+    """Whether an object or a container still holds just what it held."""
+    now = contents(node)
+    return now.keys() == before.keys() and all(now[key] is child for key, child in before.items())
 
 
 def _are_same(these: Sequence[object], those: Sequence[object] | None) -> bool:

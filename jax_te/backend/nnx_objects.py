@@ -17,7 +17,7 @@ import jax
 from flax import nnx
 
 from jax_te.backend import packing
-from jax_te.backend.nnx_internals import is_object, same_named_subclass
+from jax_te.backend.nnx_internals import flatten, is_object, same_named_subclass
 from jax_te.backend.nnx_packs import METADATA_SLOT, VALUE_SLOT, Pack, PackableVariable
 from jax_te.backend.packing import Group
 from jax_te.backend.tracing import is_tracing
@@ -27,13 +27,6 @@ _metadata = operator.methodcaller("get_metadata") if METADATA_SLOT is None else 
 
 def _is_variable(node: object) -> bool:
     return isinstance(node, nnx.Variable)
-
-
-def _flatten(objects: Sequence[Any]) -> tuple[nnx.GraphDef, list[Any], list[Any]]:
-    """The graph, and the paths and leaves of its state: the variables themselves, and bare data."""
-    graphdef, state = nnx.split(list(objects), graph=True)
-    flat = list(nnx.to_flat_state(state))
-    return graphdef, [path for path, _ in flat], [leaf for _, leaf in flat]
 
 
 @jax.tree_util.register_dataclass
@@ -109,7 +102,7 @@ class _Graph(NamedTuple):
 
     @classmethod
     def of(cls, objects: list[Any]) -> "_Graph":
-        graphdef, _, leaves = _flatten(objects)
+        graphdef, _, leaves = flatten(objects)
         return cls(graphdef, leaves, [node for _, node in nnx.iter_graph(objects, graph=True) if is_object(node)])
 
     def is_like(self, other: "_Graph") -> bool:
@@ -254,7 +247,7 @@ class Binder:
         key = tuple(map(id, objects))
         if key in self._bindings and self._bindings[key][0].is_current():
             return self._bindings[key][0]
-        graphdef, paths, leaves = _flatten(objects)
+        graphdef, paths, leaves = flatten(list(objects))
         # Searched, not hashed: as under nnx.jit, static attributes need only be comparable.
         structure = next((known for known in self._structures if known.graphdef == graphdef), None)
         if structure is None:

@@ -1,6 +1,6 @@
-"""Identity functions with rules that `custom_jvp` and `custom_vjp` cannot express."""
+"""Identity functions with rules that `custom_jvp` and `custom_vjp` cannot express, or only slowly; and a stand-in."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NoReturn, TypeVar
 
 import jax
@@ -26,6 +26,16 @@ def first_order_only(results: Tree, sources: object) -> Tree:
 def finite_cotangent(x: jax.Array) -> jax.Array:
     """`x`. The backward pass replaces whatever is not finite in its gradient by zero; forward mode still works."""
     return _finite_cotangent_p.bind(x)
+
+
+def noting_backward(x: jax.Array, note: Callable[[], None]) -> jax.Array:
+    """`x`. Tracing a backward pass that gives it a gradient calls `note`."""
+    return _noting_backward_p.bind(x, note=note)
+
+
+def stand_in(result: jax.core.AbstractValue, operands: Arrays, description: Hashable) -> jax.Array:
+    """An equation that only has a type. Whoever traces it has to replace it, for it can be neither run nor derived."""
+    return _stand_in_p.bind(*operands, result=result, description=description)
 
 
 def batched_like(results: Tree, sources: object) -> Tree:
@@ -74,7 +84,7 @@ def _identity(name: str) -> Primitive:
     primitive = Primitive(name)
     primitive.def_impl(lambda x, *_, **__: x)
     primitive.def_abstract_eval(lambda x, *_, **__: x)
-    mlir.register_lowering(primitive, lambda context, x, *_: [x])
+    mlir.register_lowering(primitive, lambda context, x, *_, **__: [x])
     batching.primitive_batchers[primitive] = lambda operands, axes, **params: (
         primitive.bind(*operands, **params),
         axes[0],
@@ -110,6 +120,18 @@ ad.primitive_transposes[_second_derivative_p] = _second_derivative_transpose
 
 _finite_cotangent_p = _identity("finite_cotangent")
 ad.deflinear2(_finite_cotangent_p, lambda cotangent, _: [jnp.where(jnp.isfinite(cotangent), cotangent, 0)])
+
+
+def _note_and_pass_on(cotangent: jax.Array, _: object, *, note: Callable[[], None]) -> list[jax.Array]:
+    note()
+    return [cotangent]
+
+
+_noting_backward_p = _identity("noting_backward")
+ad.deflinear2(_noting_backward_p, _note_and_pass_on)
+
+_stand_in_p = Primitive("stand_in")
+_stand_in_p.def_abstract_eval(lambda *_, result, description: result)
 
 
 def _batch_in_front(operands: Arrays, axes: Sequence[int | None]) -> tuple[jax.Array, int]:

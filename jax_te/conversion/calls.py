@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_te.backend.equations import Program
+from jax_te.conversion import layer_calls
 from jax_te.conversion.holders import FIRST, Holders, Place
 from jax_te.conversion.origins import Argument, Data, Origin, Weight, is_matrix
 from jax_te.training import loss_calls
@@ -52,6 +53,7 @@ def trace(
     *,
     holders: Holders = FIRST,
     for_coverage: bool = False,
+    defers_layers: bool = False,
 ) -> TracedCall:
     """Trace `fn(*args, **kwargs)`. Shapes may stand for arrays.
 
@@ -61,6 +63,7 @@ def trace(
       holders: The arguments that hold them.
       for_coverage: The program is only read, not converted. So the matrices in the other arguments are followed too,
         which may be weights in the wrong place.
+      defers_layers: Only a `Rewriter` will run the program, so the products of converted layers may be stand-ins.
     """
     call = _Call(fn, args, kwargs, holders)
     origins: dict[int, Origin] = {}
@@ -73,7 +76,8 @@ def trace(
             origins[index] = Data.INPUT
 
     def run(*inputs: jax.Array) -> list[jax.Array]:
-        return call.run(dict(zip(origins, inputs, strict=True)))
+        with layer_calls.deferring() if defers_layers else contextlib.nullcontext():
+            return call.run(dict(zip(origins, inputs, strict=True)))
 
     inputs = [call.leaves[index].value for index in origins]
     with contextlib.nullcontext() if for_coverage else loss_calls.marking():

@@ -102,6 +102,7 @@ def _tensor_devices() -> int:
 
 def run(x: jax.Array, chain: Chain, mode: Mode) -> tuple[list[jax.Array], jax.Array | None]:
     """The results of the chain's `ends`, and `x` again if it forks."""
+    chain = dataclasses.replace(chain, first=products.for_shared_trace(chain.first))
     return products.once_a_shape(_run, x, chain, mode)
 
 

@@ -16,6 +16,7 @@ from jax_te.conversion.layer_calls import shares_traces
 from jax_te.products.dot import as_matrices
 from jax_te.products.product import Mode
 from jax_te.products.shared_input import SharedInputRule
+from jax_te.scaling import probes
 from jax_te.scaling.state import ScalingState
 
 Operands = TypeVar("Operands")
@@ -51,7 +52,7 @@ class Contraction(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Factor:
-    """A weight, its state from `for_shared_trace`, and how an input is multiplied by it. Only chains add a bias."""
+    """A weight, its state, and how an input is multiplied by it. Only chains add a bias."""
 
     weight: jax.Array
     state: ScalingState
@@ -83,7 +84,13 @@ class Factor:
 
 def multiply(x: jax.Array, factors: Sequence[Factor], mode: Mode) -> list[jax.Array]:
     """The products of one input, all over the same axes of it, with each weight."""
-    return once_a_shape(_multiply, x, factors, mode)
+    return once_a_shape(_multiply, x, for_shared_trace(factors), mode)
+
+
+def for_shared_trace(factors: Sequence[Factor]) -> tuple[Factor, ...]:
+    """Products that run together have one backward pass, so it is enough that the first notes it."""
+    first, *others = factors
+    return dataclasses.replace(first, state=probes.for_shared_trace(first.state)), *others
 
 
 def once_a_shape(fn: Callable[[jax.Array, Operands, Mode], Result], x: jax.Array, more: Operands, mode: Mode) -> Result:

@@ -34,7 +34,6 @@ from jax_te.products.dense import FLOAT_TYPES
 from jax_te.products.grouped import calibrate_groups, mode_of_groups, ragged_product
 from jax_te.products.product import Mode, Product, calibrate
 from jax_te.quantization.tensor import QuantizedTensor
-from jax_te.scaling import probes
 from jax_te.scaling.scope import labelled_scope
 from jax_te.training import loss_calls
 
@@ -146,7 +145,7 @@ class _Ready(NamedTuple):
         found = self.found
         contraction = Contraction.of(found.equation, found.equation.params["dimension_numbers"], found.position)
         assert not isinstance(self.product.weight, QuantizedTensor)
-        factor = Factor(self.product.weight, probes.for_shared_trace(self.product.state), contraction)
+        factor = Factor(self.product.weight, self.product.state, contraction)
         return Member(found.equation, found.input_atom, factor, self.mode, found, _setting(found.site))
 
 
@@ -161,8 +160,11 @@ class _Pass:
         self.values = Values(self.dataflow)
         self.values.write(list(constants), list(constants.values()), [Data.INPUT] * len(constants))
         self.done: set[int] = set()  # the `id` of each equation that has run, some ahead of their turn
-        is_watched = rewriter.named is not None
-        self.planner = Planner(self.dataflow, self.values, self.prepare, self.member_at, is_watched)
+
+    @property
+    def planner(self) -> Planner:
+        """It is not stored, for that cycle would keep the whole program alive until Python collects its garbage."""
+        return Planner(self.dataflow, self.values, self.prepare, self.member_at, self.rewriter.named is not None)
 
     def run(self, arrays: Sequence[jax.Array], origins: Sequence[Origin]) -> list[jax.Array]:
         self.values.write(self.jaxpr.invars, arrays, origins)
@@ -265,7 +267,7 @@ class _Pass:
         with labelled_scope(site.labels):
             if site.is_layer_call:
                 member = self.member_at(site.equation)
-                return member is not None and self.run_dense(member)
+                return (member is not None and self.run_dense(member)) or self.run_stand_in(site.equation)
             found = self.convertible(site)
             if found is None:
                 return False
@@ -279,6 +281,16 @@ class _Pass:
             else:
                 self.run_ragged(ready)
             return True
+
+    def run_stand_in(self, equation: Equation) -> bool:
+        """Run a layer's product alone. False if its equation is that product already."""
+        call = layer_calls.call_of(equation)
+        if call is None or not layer_calls.is_stand_in(equation):
+            return False
+        arrays = self.values.arrays(equation.invars)
+        with equations.in_place_of(equation):
+            self.write(equation, call.run(*arrays))
+        return True
 
     def run_loss(self, call: loss_calls.LossCall, ready: _Ready) -> None:
         """Compute a `linear_cross_entropy` anew, with its kernel's state."""
@@ -350,7 +362,7 @@ class _Pass:
         if self.values.has(atom):
             return True
         maker = self.dataflow.makers[atom]
-        is_cheap = maker.primitive.name in LAYOUT_CHANGES or layer_calls.hands_over_a_probe(maker)
+        is_cheap = maker.primitive.name in (*LAYOUT_CHANGES, "noting_backward")
         if not is_cheap or not all(map(self.prepare, maker.invars)):
             return False
         self.step(maker)

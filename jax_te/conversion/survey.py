@@ -32,7 +32,7 @@ CONVOLUTION = "it is a convolution"
 CLOSED_CALLS = {"custom_vjp_call": "it is inside a custom_vjp", "custom_vmap_call": "it is inside a custom_vmap"}
 _IN_GRADIENT = "it is in a gradient that the function takes itself; convert the loss, then differentiate"
 _TRANSFORMED_LOSS = "its linear_cross_entropy is under a vmap or a gradient; call that on the whole batch, in the loss"
-_MULTIPLYING = (*PRODUCTS, *equations.KERNELS)
+_MULTIPLYING = (*PRODUCTS, *equations.KERNELS, "stand_in")
 _ROWS_BY_GROUP = ((((1,), (1,)), ((), ())), (0,), (0,))  # the dimension numbers of `jax.lax.ragged_dot`
 
 

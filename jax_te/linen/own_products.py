@@ -106,7 +106,7 @@ class TracedWeights:
         as_written = functools.partial(apply, self._variables.get("params"), *args)
         fuses = run.fuses_layers(args)
         if not self._needs_trace:
-            trace = functools.partial(calls.trace, apply, (self._variables.get("params"), *args), {}, ())
+            trace = functools.partial(calls.trace, apply, (self._variables.get("params"), *args), {}, (), defers_layers=True)
             return run.fuse_layers(trace, as_written) if fuses and self._paths else as_written(), {}
         ends = self._conversion.ends
         outcome = run.run_method(name, lambda: self._trace(apply, args), self._states_for, ends, as_written, fuses)
@@ -119,7 +119,7 @@ class TracedWeights:
     def _trace(self, apply: Apply, args: Sequence[object]) -> calls.TracedCall:
         token = _seen.set(self._modules)
         try:
-            return calls.trace(apply, (self._variables["params"], *args), {}, self._paths)
+            return calls.trace(apply, (self._variables["params"], *args), {}, self._paths, defers_layers=True)
         finally:
             _seen.reset(token)
 

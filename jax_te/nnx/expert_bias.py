@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jax_te.backend.nnx_internals import nodes_of
 from jax_te.nnx.layers.experts import ExpertBias, MixtureOfExperts
 from jax_te.nnx.scaling import Path, ProbeVariable
 from jax_te.scaling.across_devices import sum_where_untracked
@@ -49,6 +50,6 @@ def move_biases(models: object, reports: Sequence[jax.Array], wrt: nnx.filterlib
 
 
 def _with_moving_bias(models: object) -> Iterator[tuple[Path, MixtureOfExperts, ExpertBias]]:
-    for path, node in nnx.iter_graph(models):
-        if isinstance(node, MixtureOfExperts) and node.expert_bias is not None and node.expert_bias_rate:
+    for path, node in nodes_of(models, MixtureOfExperts):
+        if node.expert_bias is not None and node.expert_bias_rate:
             yield path, node, node.expert_bias

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_te.backend.nnx_internals import same_named_subclass
+from jax_te.backend.nnx_internals import nodes_of, same_named_subclass
 from jax_te.conversion import calls, run
 from jax_te.conversion.control_flow import Ends
 from jax_te.conversion.states import EXCLUDED, WeightStates
@@ -113,10 +113,10 @@ def _call_fused(
     as_written = functools.partial(_original(tracing, name, module), *args, **kwargs)
     if not run.fuses_layers((args, kwargs)):
         return as_written()
-    if any(is_traced(inner) for _, inner in nnx.iter_modules(module)):  # it was converted later, or put in later
+    if any(is_traced(inner) for _, inner in nodes_of(module, nnx.Module)):  # it was converted later, or put in later
         return as_written()
     unconverted = functools.partial(_unconverted, tracing, name)
-    return run.fuse_layers(lambda: calls.trace(unconverted, (module, *args), kwargs, ()), as_written)
+    return run.fuse_layers(lambda: calls.trace(unconverted, (module, *args), kwargs, (), defers_layers=True), as_written)
 
 
 def _call_converted(
@@ -136,7 +136,7 @@ def _call_converted(
 
     title = f"{tracing.base.__name__}.{name}"
     trace = functools.partial(
-        calls.trace, functools.partial(_unconverted, tracing, name), (module, *args), kwargs, owners
+        calls.trace, functools.partial(_unconverted, tracing, name), (module, *args), kwargs, owners, defers_layers=True
     )
     as_written = functools.partial(_original(tracing, name, module), *args, **kwargs)
     outcome = run.run_method(title, trace, states_for, tracing.ends, as_written, run.fuses_layers((args, kwargs)))
@@ -150,16 +150,15 @@ def _call_converted(
 def _scalings_by_weight(root: nnx.Module) -> dict[str, Scaling | str]:
     """For the path of each weight matrix, its `Scaling`, or why it has none. Tied weights need one in each owner."""
     found: dict[int, list[Scaling | str]] = defaultdict(list)
-    nodes = list(nnx.iter_graph(root))
-    for module in (node for _, node in nodes if isinstance(node, nnx.Module)):
+    for _, module in nodes_of(root, nnx.Module):
         own = {scaling.weight: scaling for scaling in weight_scalings(module).values()}
         for path, weight in own_matrices(module).items():
             scaling = own.get(path) or (scaling_of(module) if path == ("kernel",) else None)
             found[id(weight)].append(scaling or obstacle_of(module) or EXCLUDED)
     return {
         dotted(path): next((each for each in owners if isinstance(each, str)), owners[0])
-        for path, node in nodes
-        if (owners := found.get(id(node)))
+        for path, weight in nodes_of(root, nnx.Param)
+        if (owners := found.get(id(weight)))
     }
 
 
@@ -167,11 +166,13 @@ def _scalings_by_weight(root: nnx.Module) -> dict[str, Scaling | str]:
 def _as_before_conversion(root: nnx.Module, hooks_too: bool) -> Iterator[None]:
     """One trace covers all modules under `root`, and their own transforms never meet the state of traced weights."""
     with contextlib.ExitStack() as undo:
-        for _, module in list(nnx.iter_modules(root)):
-            undo.callback(_set_class, module, type(module))
-            _set_class(module, _tracing_of(module).base)
+        for _, module in nodes_of(root, nnx.Module):
+            if _MARK in vars(type(module)):
+                undo.callback(_set_class, module, type(module))
+                _set_class(module, _tracing_of(module).base)
             attributes = vars(module)
-            undo.callback(attributes.update, {name: attributes.pop(name) for name in weight_scalings(module)})
+            for name in weight_scalings(module):
+                undo.callback(attributes.update, {name: attributes.pop(name)})
             for name in HOOK_NAMES if hooks_too else ():
                 if isinstance(hook := attributes.get(name), Hook):
                     undo.callback(attributes.update, {name: hook})

@@ -11,6 +11,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
+from jax_te.backend.nnx_internals import nodes_of
 from jax_te.backend.nnx_packs import PackableVariable
 from jax_te.backend.tabulation import untabulated
 from jax_te.products.product import Product, Weight
@@ -152,7 +153,7 @@ def scaling_of(layer: nnx.Module | KernelLayer) -> Scaling | None:
 
 def find_scalings(tree: object) -> Iterator[tuple[Path, Scaling]]:
     """Each `Scaling` under `tree`, once, with its path."""
-    return ((path, node) for path, node in nnx.iter_graph(tree) if isinstance(node, Scaling))
+    return iter(nodes_of(tree, Scaling))
 
 
 def dotted(path: Path) -> str:
@@ -212,7 +213,7 @@ def stack_shape(layer: nnx.Module | KernelLayer) -> tuple[int, ...]:
 
 def stacks_of(tree: object) -> dict[int, Stack]:
     """The stack of each `Scaling` under `tree`, by its `id`."""
-    nodes = [node for _, node in nnx.iter_graph(tree) if isinstance(node, nnx.Module)]
+    nodes = [node for _, node in nodes_of(tree, nnx.Module)]
     layers = [node for node in nodes if isinstance(getattr(node, "kernel", None), nnx.Variable)]
     stacks = {id(scaling): stack_of(layer) for layer in layers if (scaling := scaling_of(layer)) is not None}
     stacks |= {id(scaling): scaling.stack_in(node) for node in nodes for scaling in weight_scalings(node).values()}

@@ -5,7 +5,6 @@ values, encoded, into the probe's cotangent, and `track` turns the sums into one
 """
 
 import dataclasses
-import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -16,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh
 
-from jax_te.backend.primitives import warn_if_dropped
+from jax_te.backend.primitives import noting_backward, warn_if_dropped
 from jax_te.quantization import floats
 from jax_te.recipes import DelayedScaling
 from jax_te.scaling import across_devices, amax_encoding, statistics
@@ -175,21 +174,8 @@ def for_shared_trace(state: ScalingState) -> ScalingState:
         return state
     amax = state.probe.amax
     if amax is not None:
-        amax = _noting_backward(state.probe.passes.note_backward, amax)
+        amax = noting_backward(amax, state.probe.passes.note_backward)
     return dataclasses.replace(state, probe=dataclasses.replace(state.probe, amax=amax, passes=TracedPasses()))
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _noting_backward(note: Callable[[], None], amax: jax.Array) -> jax.Array:
-    return amax
-
-
-def _note_and_pass_on(note: Callable[[], None], _: None, cotangent: jax.Array) -> tuple[jax.Array]:
-    note()
-    return (cotangent,)
-
-
-_noting_backward.defvjp(lambda note, amax: (amax, None), _note_and_pass_on)
 
 
 def _apply_reports(states: Sequence[ScalingState], reports: Sequence[Probe]) -> list[ScalingState]:

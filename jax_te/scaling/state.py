@@ -1,6 +1,7 @@
 """The scaling state of one product, and its pure update."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -109,9 +110,7 @@ class ScalingState:
 
         The output's scale is never set. So it shows what has become of a fresh 1 in a loop that decays all variables.
         """
-        looks_fresh = (self.scale == 1) | (self.scale == self.scale[..., OUTPUT, None])
-        has_moved = floats.is_positive_and_finite(self.amax_history[..., -1, :])
-        return floats.is_positive_and_finite(self.scale) & (has_moved | ~looks_fresh)
+        return _is_set(self.scale, self.amax_history)
 
     def without_scales(self) -> "ScalingState":
         """The state as products should see it when nothing will update it: every scale counts as unset."""
@@ -140,6 +139,13 @@ class ScalingState:
         self.check()
         bits = [jnp.int32(UNSEEN) if amax is None else floats.magnitude_bits(amax) for amax in amaxes]
         return spread_to_columns(jnp.stack([jnp.broadcast_to(b, self.scale.shape[:-1]) for b in bits], axis=-1))
+
+
+@functools.partial(jax.jit, inline=True)  # traced once, for every cast asks
+def _is_set(scale: jax.Array, history: jax.Array) -> jax.Array:
+    looks_fresh = (scale == 1) | (scale == scale[..., OUTPUT, None])
+    has_moved = floats.is_positive_and_finite(history[..., -1, :])
+    return floats.is_positive_and_finite(scale) & (has_moved | ~looks_fresh)
 
 
 def format_ratio(old: Recipe, new: Recipe) -> np.ndarray:
