@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import enum
 import sys
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from jax_te.training import loss_calls
 if TYPE_CHECKING:
     from jax_te.backend.nnx_calls import Changes, Objects
 
+_PLAIN = (int, float, str, enum.Enum)
 _TRACED = object()  # holds the place of a result that the program computes
 
 
@@ -30,14 +32,15 @@ class TracedCall:
       inputs: The arrays that it takes.
       origins: What each of them is.
       finish: From the program's results to the call's. It also updates the NNX objects among the arguments.
-      changes_containers: Whether the call wrote into a list or a dict among its arguments, of which it had a copy.
+      is_faithful: False if the program cannot stand for the call. That wrote into a list or a dict among its
+        arguments, of which it had a copy, or returned an object that may hide values of the trace.
     """
 
     program: Program
     inputs: Sequence[jax.Array]
     origins: Sequence[Origin]
     finish: Callable[[Sequence[jax.Array]], Any]
-    changes_containers: bool
+    is_faithful: bool
 
     @property
     def weights(self) -> dict[str, jax.Array]:
@@ -82,7 +85,7 @@ def trace(
     inputs = [call.leaves[index].value for index in origins]
     with contextlib.nullcontext() if for_coverage else loss_calls.marking():
         program = jax.make_jaxpr(run)(*inputs)
-    return TracedCall(program, inputs, list(origins.values()), call.finish, call.changes_containers)
+    return TracedCall(program, inputs, list(origins.values()), call.finish, call.is_faithful)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +111,7 @@ class _Call:
         outer = [_Leaf(node, *path_and_flag) for node, path_and_flag in zip(nodes, placed, strict=True)]
         self._objects = _objects_among(nodes)
         self._outer_count = len(outer)
-        self.changes_containers = False
+        self.is_faithful = True
         self.leaves = list(outer)
         for position, keys, value in self._objects.leaves() if self._objects else ():
             owner = outer[position]
@@ -124,7 +127,8 @@ class _Call:
         args, kwargs = jax.tree.unflatten(self._structure, given)
         result = self._fn(*args, **kwargs)
         after, structure = jax.tree.flatten((args, kwargs), is_leaf=_is_object)
-        self.changes_containers = (structure, list(map(id, after))) != (self._structure, list(map(id, given)))
+        keeps_containers = (structure, list(map(id, after))) == (self._structure, list(map(id, given)))
+        self.is_faithful = keeps_containers and holds_only_data(result)
         changes = self._objects.changes() if self._objects else None
         leaves, self._result_structure = jax.tree.flatten((result, changes))
         self._results = [_TRACED if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves]
@@ -144,7 +148,7 @@ class _Call:
 def holds_only_data(arguments: object) -> bool:
     """False if there is an object that a trace cannot copy, and in which it might leave values of its own."""
     leaves = jax.tree.leaves(arguments, is_leaf=_is_object)
-    return all(isinstance(leaf, int | float | str) or hasattr(leaf, "dtype") or _is_object(leaf) for leaf in leaves)
+    return all(isinstance(leaf, _PLAIN) or hasattr(leaf, "dtype") or _is_object(leaf) for leaf in leaves)
 
 
 def _is_object(node: object) -> bool:

@@ -2,14 +2,13 @@
 
 import contextlib
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator
 
 import jax
 
-from jax_te.backend import equations
-from jax_te.backend.equations import Atom, Program, shape_of, size_of
+from jax_te.backend.equations import shape_of
 from jax_te.backend.labels import label
-from jax_te.conversion import layer_calls
+from jax_te.conversion import routers
 from jax_te.conversion.survey import WeightProduct
 from jax_te.functional.routing import ROUTER
 from jax_te.scaling.scope import autocast
@@ -18,9 +17,7 @@ FEW_TERMS = "it adds up too few terms to average out their rounding"
 PRECISE = "its author asked for a higher precision"
 REASONS = (ROUTER, FEW_TERMS, PRECISE)
 _FEWEST_TERMS = 4  # coordinates have fewer
-_MOST_EXPERTS = 1024  # a top-k of more scores is taken for one over a vocabulary
 _WIDEST_GATE = 512  # from here on, a gate is taken for that of a narrow expert's MLP
-_CHOICES = ("top_k", "approx_top_k")
 
 
 def reason(is_router: bool, terms: int, precision: jax.lax.PrecisionLike) -> str | None:
@@ -35,7 +32,7 @@ def reason(is_router: bool, terms: int, precision: jax.lax.PrecisionLike) -> str
 
 
 def looks_like_a_router(name: str, inputs: int, outputs: int) -> bool:
-    """For one of Flax's dense layers, which has to decide before anything has used its result.
+    """For one of Flax's dense layers, whose result may be ranked where no trace of ours sees it.
 
     Many models call their router a gate. So do gated MLPs, whose gate has more outputs than a router has experts.
     """
@@ -45,9 +42,16 @@ def looks_like_a_router(name: str, inputs: int, outputs: int) -> bool:
 
 
 @contextlib.contextmanager
-def spared(why: str) -> Iterator[None]:
-    """A scope in which products run in high precision, and `explain` gives this reason for it."""
-    with autocast(enabled=False), label(left=why):
+def layer_scope(name: str, why_spared: str | None) -> Iterator[None]:
+    """For the product of a Flax layer that `where` has not forced. A trace may have found it, by `name`, to be a router.
+
+    If it is spared, it runs in high precision, and `explain` gives the reason.
+    """
+    why = why_spared or (ROUTER if name in routers.known_layers() else None)
+    with (
+        autocast(enabled=False) if why else contextlib.nullcontext(),
+        label(left=why, **{routers.LABEL: None if why_spared else name}),
+    ):
         yield
 
 
@@ -57,8 +61,8 @@ def _is_highest(precision: object) -> bool:
     return str(getattr(precision, "name", precision)).lower() in ("highest", "float32", "f32_f32_f32")
 
 
-def reason_of_traced(product: WeightProduct, routers: Container[int]) -> str | None:
-    """`reason`, for a product of a program whose `routers` are known."""
+def reason_of_traced(product: WeightProduct, ranked: Container[int]) -> str | None:
+    """`reason`, for a product of a program. `ranked` has the `id` of each router's."""
     equation = product.equation
     if product.site.kind == "dot_general":
         contracted = equation.params["dimension_numbers"][0][product.position]
@@ -67,43 +71,4 @@ def reason_of_traced(product: WeightProduct, routers: Container[int]) -> str | N
     else:
         contracted = (1,)
     terms = math.prod(shape_of(product.weight_atom)[axis] for axis in contracted)
-    return reason(id(equation) in routers, terms, product.precision)
-
-
-def routers_of(program: Program) -> frozenset[int]:
-    """The `id` of each product whose result a top-k ranks, as it is or after a softmax, a bias or the like."""
-    routers: set[int] = set()
-    _ranked_inputs(program, (), routers)
-    return frozenset(routers)
-
-
-def _ranked_inputs(program: Program, ranked_results: Sequence[int], routers: set[int]) -> list[int]:
-    """Follow ranked values backward, to the positions of the program's inputs. The products on the way are routers."""
-    jaxpr = equations.opened(program)[0]
-    ranked: set[Atom] = set()
-
-    def rank(atom: Atom) -> None:
-        if not equations.is_literal(atom):
-            ranked.add(atom)
-
-    for position in ranked_results:
-        rank(jaxpr.outvars[position])
-    for equation in reversed(jaxpr.eqns):
-        kind = equation.primitive.name
-        results = [position for position, variable in enumerate(equation.outvars) if variable in ranked]
-        if kind in _CHOICES and shape_of(equation.invars[0])[-1] <= _MOST_EXPERTS:
-            rank(equation.invars[0])
-        elif layer_calls.call_of(equation):  # its layer has decided, and no router lies behind it
-            continue
-        elif bodies := equations.bodies(equation):
-            for body in bodies:
-                for position in _ranked_inputs(body.program, () if kind == "while" else results, routers):
-                    if (operand := body.operands[position]) is not None:
-                        rank(equation.invars[operand])
-        elif results and kind == "dot_general":
-            routers.add(id(equation))
-        elif results:
-            for atom in equation.invars:
-                if size_of(atom) == size_of(equation.outvars[results[0]]):
-                    rank(atom)
-    return [position for position, variable in enumerate(jaxpr.invars) if variable in ranked]
+    return reason(id(equation) in ranked, terms, product.precision)

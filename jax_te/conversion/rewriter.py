@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -66,7 +66,7 @@ class Rewriter:
 
     states: WeightStates
     ends: Ends
-    routers: frozenset[int] = frozenset()
+    routers: Container[int] = ()
     log: Log = dataclasses.field(default_factory=Log)
     place: Place = OUTERMOST
     trail: tuple[Hashable, ...] = ()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jax_te.backend.tracing import is_tracing
-from jax_te.conversion import calls, chains, delicate
+from jax_te.conversion import calls, chains, delicate, routers
 from jax_te.conversion.calls import TracedCall
 from jax_te.conversion.control_flow import Ends
 from jax_te.conversion.coverage import tally
@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 
 
 def run(call: TracedCall, states: WeightStates, ends: Ends) -> Outcome:
-    rewriter = Rewriter(states, ends, delicate.routers_of(call.program))
+    rewriter = Rewriter(states, ends, routers.find(call.program).products)
     results = rewriter.run(call.program, call.inputs, call.origins)
     return Outcome(call.finish(results), rewriter.log, states.recorded())
 
@@ -59,7 +59,7 @@ def run_method(
 ) -> Outcome:
     """`run`, for a module's method. One that has nothing to convert or fuse, or cannot be traced, runs `as_written`."""
     try:
-        call = trace()
+        call, layers = _sparing_routers(trace)
     except Exception as error:  # Python reads its arrays; or else it is wrong, and raises again below
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         call = None
@@ -74,8 +74,9 @@ def run_method(
     products = weight_products(call)
     states = states_for(products)
     has_own_products = not all(states.obstacle(product.weight) for product in products)
-    if not has_own_products and (call.changes_containers or not fuses):
-        return Outcome(as_written(), Log(), {})
+    if not has_own_products and not (fuses and call.is_faithful):
+        with routers.knowing(layers):
+            return Outcome(as_written(), Log(), {})
     outcome = run(call, states, ends)
     if has_own_products:
         warn_of_leftovers(outcome.log, states, name)
@@ -83,19 +84,39 @@ def run_method(
 
 
 def fuses_layers(arguments: object) -> bool:
-    """Whether a method with these arguments is to be traced for the sake of its converted dense layers."""
+    """Whether a method with these arguments gains by running its converted dense layers anew."""
     return is_tracing() and chains.are_worthwhile() and calls.holds_only_data(arguments)
 
 
-def fuse_layers(trace: Callable[[], TracedCall], as_written: Callable[[], object]) -> object:
-    """The result of a method whose weight products are all those of converted layers, and so are FP8 either way."""
+def run_layers(
+    trace: Callable[[], TracedCall], as_written: Callable[[], object], arguments: object, fuses: bool
+) -> object:
+    """The result of a method whose weight products are all those of converted layers, and so are FP8 either way.
+
+    It is traced to find the routers among them, and, if it `fuses`, to run the others anew.
+    """
+    if not fuses and (routers.were_searched() or not calls.holds_only_data(arguments)):
+        return as_written()
     try:
-        call = trace()
+        call, layers = _sparing_routers(trace)
     except Exception:  # as in `run_method`. The modules that it calls may still be traced.
         call = None
-    if call is None or call.changes_containers:
+    if call is None:
         return as_written()
+    if not (fuses and call.is_faithful):
+        with routers.knowing(layers):
+            return as_written()
     return call.finish(Rewriter(WeightStates({}), Ends()).run(call.program, call.inputs, call.origins))
+
+
+def _sparing_routers(trace: Callable[[], TracedCall]) -> tuple[TracedCall, set[str]]:
+    """A trace in which the routers among the converted layers are spared, and their names."""
+    call = trace()
+    layers = routers.find(call.program).layers
+    if layers <= routers.known_layers():
+        return call, layers
+    with routers.knowing(layers):
+        return trace(), layers
 
 
 def warn_of_leftovers(log: Log, states: WeightStates, name: str) -> None:

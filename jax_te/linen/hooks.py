@@ -90,8 +90,8 @@ def _dot_general(
     state, record = layer_state(layer, (STATE_NAME,), choice.recipe, rhs.shape)
     terms = math.prod(rhs.shape[axis] for axis in dimension_numbers[0][1])
     is_router = delicate.looks_like_a_router(layer.name or "", terms, rhs.size // max(terms, 1))
-    why_spared = None if choice.is_forced else delicate.reason(is_router, terms, precision)
+    scope = delicate.layer_scope("/".join(layer.path), delicate.reason(is_router, terms, precision))
     product = Product(rhs, state, None, record, precision)
     dtype = preferred_element_type or lhs.dtype
-    with delicate.spared(why_spared) if why_spared else precision_for(layer):
+    with precision_for(layer), contextlib.nullcontext() if choice.is_forced else scope:
         return layer_calls.multiply(lhs, product, dimension_numbers, dtype, out_sharding)

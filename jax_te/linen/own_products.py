@@ -107,7 +107,7 @@ class TracedWeights:
         fuses = run.fuses_layers(args)
         if not self._needs_trace:
             trace = functools.partial(calls.trace, apply, (self._variables.get("params"), *args), {}, (), defers_layers=True)
-            return run.fuse_layers(trace, as_written) if fuses and self._paths else as_written(), {}
+            return run.run_layers(trace, as_written, args, fuses) if self._paths else as_written(), {}
         ends = self._conversion.ends
         outcome = run.run_method(name, lambda: self._trace(apply, args), self._states_for, ends, as_written, fuses)
         if is_main:

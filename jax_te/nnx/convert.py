@@ -15,7 +15,7 @@ from jax_te.nnx import hooks
 from jax_te.nnx.layers.linear import DEFAULT_RECIPE
 from jax_te.nnx.models.config import LanguageModelConfig, layer_kind, stacked_layers
 from jax_te.nnx.models.decoder import IN_BF16
-from jax_te.nnx.own_products import fuse_calls, trace_methods
+from jax_te.nnx.own_products import trace_layers, trace_methods
 from jax_te.nnx.scaling import Path, Scaling, WeightScaling, dotted, scaling_of, stacks_of, weight_scalings
 from jax_te.nnx.weight_search import CONTAINERS, is_ours, obstacle_of, own_matrices, stack_axes
 from jax_te.recipes import Recipe, check_recipe
@@ -39,8 +39,8 @@ def convert(
     Parameters, their paths and any tying stay as they are; each layer gains its FP8 state. Flax's `Linear`,
     `LinearGeneral` and `Einsum` get an FP8 product. Any other module with a weight matrix, and each module around it,
     becomes a subclass of itself whose methods are traced, as by `te.convert`. A module around a dense layer is traced
-    too, where norms, biases and residuals can be fused with products. This library's own layers get the recipe if they
-    have none. What cannot be converted gives a warning.
+    too, to find routers and to fuse norms, biases and residuals with products. This library's own layers get the recipe
+    if they have none. What cannot be converted gives a warning.
 
     Args:
       model: Any NNX module, stacked layers included.
@@ -165,7 +165,7 @@ class _Conversion:
             weights.pop(("kernel",), None)
             for module in with_code:
                 if module is not layer:
-                    fuse_calls(module)
+                    trace_layers(module)
         if not weights:
             return
         for name, weight in weights.items():
@@ -177,13 +177,14 @@ class _Conversion:
             trace_methods(module, Ends())
 
     def _hook(self, path: Path, layer: hooks.FlaxLinear, choice: Choice) -> None:
-        reason = None if choice.is_forced else hooks.why_delicate(dotted(path[-1:]), layer)
+        name = dotted(path[-1:])
+        reason = None if choice.is_forced else hooks.why_delicate(name, layer)
         (self.left[reason] if reason else self.converted[choice.recipe]).append(_name(path, layer))
         if hooks.multiplies_in_hook_alone(layer):
             hooks.leave_kernel_uncast(layer)
         else:
             trace_methods(layer, Ends())
-        hooks.install(layer, choice.recipe, is_forced=choice.is_forced, why_spared=reason)
+        hooks.install(layer, choice.recipe, name, is_forced=choice.is_forced, why_spared=reason)
 
     def report(self) -> str:
         groups = {f"Converted to {recipe}": names for recipe, names in self.converted.items()}

@@ -1,6 +1,7 @@
 """FP8 products in the place of the `dot_general` or `einsum_op` that Flax's linear layers call."""
 
 import contextlib
+import dataclasses
 import math
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_te.backend.labels import shape_field
 from jax_te.backend.nnx_internals import default_promotion
 from jax_te.backend.tabulation import own_call
 from jax_te.conversion import calls, delicate, layer_calls, run
@@ -23,22 +25,33 @@ HOOK_NAMES = ("dot_general", "einsum_op")
 FLAX_CALLS = tuple(cls.__call__ for cls in (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.LoRALinear))
 
 
+@dataclasses.dataclass(frozen=True)
+class Name:
+    """A layer's attribute or index. All compare equal, so that layers stay alike to `jit` and `jax.tree.map`."""
+
+    text: str = dataclasses.field(compare=False)
+
+
 class Hook(Scaling):
     """The state of a Flax layer's product, which the layer calls to multiply.
 
     Attributes:
+      name: That of the layer. With the kernel's shape, it tells a trace which layers are routers.
       is_forced: Whether `where` gave the layer its recipe.
       why_spared: Why the product is delicate, if it is. It then runs in high precision, and has a state all the same,
         so that a stored run fits the model either way.
     """
 
-    def __init__(self, is_forced: bool, why_spared: str | None) -> None:
+    def __init__(self, name: Name, is_forced: bool, why_spared: str | None) -> None:
         super().__init__(None)
+        self.name = name
         self.is_forced = is_forced
         self.why_spared = why_spared
 
-    def _scope(self) -> contextlib.AbstractContextManager[None]:
-        return delicate.spared(self.why_spared) if self.why_spared else contextlib.nullcontext()
+    def _scope(self, kernel: Weight) -> contextlib.AbstractContextManager[None]:
+        if self.is_forced:
+            return contextlib.nullcontext()
+        return delicate.layer_scope(f"{self.name.text}.{shape_field(kernel.shape)}", self.why_spared)
 
 
 class DotGeneral(Hook):
@@ -52,7 +65,7 @@ class DotGeneral(Hook):
         out_sharding: Sharding = None,
     ) -> jax.Array:
         dtype = preferred_element_type or lhs.dtype
-        with self._scope():
+        with self._scope(rhs):
             y = layer_calls.multiply(lhs, self.product(rhs, precision), dimension_numbers, dtype, out_sharding)
         return self.adapter.after_dot_general(lhs, y, dimension_numbers) if self.active_adapter else y
 
@@ -68,14 +81,14 @@ class Einsum(Hook):
         out_sharding: Sharding = None,
     ) -> jax.Array:
         dtype = preferred_element_type or lhs.dtype
-        with self._scope():
+        with self._scope(rhs):
             y = einsum_product(subscripts, lhs, self.product(rhs, precision), dtype, out_sharding, layer_calls.multiply)
         return self.adapter.after_einsum(lhs, y, subscripts, rhs.shape) if self.active_adapter else y
 
 
-def install(layer: FlaxLinear, recipe: Recipe | None, *, is_forced: bool, why_spared: str | None) -> None:
+def install(layer: FlaxLinear, recipe: Recipe | None, name: str, *, is_forced: bool, why_spared: str | None) -> None:
     is_einsum = isinstance(layer, nnx.Einsum)
-    hook = (Einsum if is_einsum else DotGeneral)(is_forced, why_spared)
+    hook = (Einsum if is_einsum else DotGeneral)(Name(name), is_forced, why_spared)
     hook.write(stack_of(layer).with_recipe(hook.read(), recipe))
     setattr(layer, "einsum_op" if is_einsum else "dot_general", nnx.data(hook))
 

@@ -24,28 +24,28 @@ _MARK = "_tracing"  # the attribute of such a subclass that holds its `_Tracing`
 
 
 class _Tracing(NamedTuple):
-    """What a subclass with traced methods is made from. One that `only_fuses` has no weight that needs a trace."""
+    """What a subclass with traced methods is made from. With `only_layers`, all its weights are in dense layers."""
 
     base: type
     ends: Ends
-    only_fuses: bool = False
+    only_layers: bool = False
 
 
 def trace_methods(module: nnx.Module, ends: Ends) -> None:
     """From now on, each call of one of the module's methods is converted. Without `ends`, it keeps its own."""
-    tracing = _tracing_of(module)._replace(only_fuses=False)
+    tracing = _tracing_of(module)._replace(only_layers=False)
     _set_class(module, _tracing_class(tracing._replace(ends=ends) if any(ends) else tracing))
 
 
-def fuse_calls(module: nnx.Module) -> None:
-    """From now on, a call of the module fuses the converted layers in it with their neighbours, where that gains."""
-    if _MARK not in vars(type(module)) and _is_method(inspect.getattr_static(type(module), "__call__", None)):
-        _set_class(module, _tracing_class(_Tracing(type(module), Ends(), only_fuses=True)))
+def trace_layers(module: nnx.Module) -> None:
+    """From now on, the module's methods spare the routers among its converted layers, and fuse the others."""
+    if _MARK not in vars(type(module)):
+        _set_class(module, _tracing_class(_Tracing(type(module), Ends(), only_layers=True)))
 
 
 def is_traced(module: nnx.Module) -> bool:
     """Whether it has methods that are traced for weights which only a trace can convert."""
-    return _MARK in vars(type(module)) and not _tracing_of(module).only_fuses
+    return _MARK in vars(type(module)) and not _tracing_of(module).only_layers
 
 
 def _tracing_of(module: nnx.Module) -> _Tracing:
@@ -60,8 +60,6 @@ def _set_class(module: nnx.Module, cls: type) -> None:
 def _tracing_class(tracing: _Tracing) -> type:
     base = tracing.base
     names = {name for cls in base.__mro__ if cls not in nnx.Module.__mro__ for name in vars(cls)}
-    if tracing.only_fuses:
-        names &= {"__call__"}
     methods = {
         name: _converted(tracing, name)
         for name in names
@@ -88,11 +86,10 @@ def _new(tracing: _Tracing) -> object:
 def _converted(tracing: _Tracing, name: str) -> Callable[..., object]:
     @functools.wraps(inspect.getattr_static(tracing.base, name), updated=())
     def method(module: nnx.Module, /, *args: object, **kwargs: object) -> object:
-        if tracing.only_fuses:
-            return _call_fused(tracing, name, module, args, kwargs)
         takes_arrays = any(hasattr(leaf, "dtype") for leaf in jax.tree.leaves((args, kwargs)))
         if name == "__call__" or takes_arrays:
-            return _call_converted(tracing, name, module, args, kwargs)
+            call = _call_layers if tracing.only_layers else _call_converted
+            return call(tracing, name, module, args, kwargs)
         return _original(tracing, name, module)(*args, **kwargs)
 
     return method
@@ -107,16 +104,15 @@ def _unconverted(tracing: _Tracing, name: str, copy: nnx.Module, /, *args: objec
         return _original(tracing, name, copy)(*args, **kwargs)
 
 
-def _call_fused(
+def _call_layers(
     tracing: _Tracing, name: str, module: nnx.Module, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> object:
     as_written = functools.partial(_original(tracing, name, module), *args, **kwargs)
-    if not run.fuses_layers((args, kwargs)):
-        return as_written()
-    if any(is_traced(inner) for _, inner in nodes_of(module, nnx.Module)):  # it was converted later, or put in later
-        return as_written()
     unconverted = functools.partial(_unconverted, tracing, name)
-    return run.fuse_layers(lambda: calls.trace(unconverted, (module, *args), kwargs, (), defers_layers=True), as_written)
+    trace = functools.partial(calls.trace, unconverted, (module, *args), kwargs, (), defers_layers=True)
+    # A module with weights of its own was converted later, or put in later. Only its own methods know their states.
+    fuses = run.fuses_layers((args, kwargs)) and not any(is_traced(inner) for _, inner in nodes_of(module, nnx.Module))
+    return run.run_layers(trace, as_written, (args, kwargs), fuses)
 
 
 def _call_converted(
@@ -174,7 +170,7 @@ def _as_before_conversion(root: nnx.Module, hooks_too: bool) -> Iterator[None]:
             for name in weight_scalings(module):
                 undo.callback(attributes.update, {name: attributes.pop(name)})
             for name in HOOK_NAMES if hooks_too else ():
-                if isinstance(hook := attributes.get(name), Hook):
+                if isinstance(hook := attributes.get(name), Hook) and not hook.why_spared:
                     undo.callback(attributes.update, {name: hook})
                     attributes[name] = _PlainEinsum() if isinstance(hook, Einsum) else _PlainDotGeneral()
         yield

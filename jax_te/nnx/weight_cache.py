@@ -56,7 +56,7 @@ def attach_caches(model: Model, call: Callable[[Model], object]) -> None:
         scaling = _scaling(layer)
         if (cached := _copy_of(layer, scaling.read())) is None:
             continue
-        if isinstance(layer, nnx.Einsum):
+        if isinstance(layer, nnx.Einsum) and isinstance(scaling, Einsum):
             scaling = layer.einsum_op = _CachedEinsum(scaling, layer.einsum_str)
         scaling.cached = CacheVariable(cached)
 
@@ -207,8 +207,8 @@ def _product_axes(layer: nnx.Module) -> AxisGroups | None:
 class _CachedEinsum(Einsum):
     """A call may bring other subscripts, or an input that broadcasts. The cached copy then has the wrong layout."""
 
-    def __init__(self, original: Scaling, subscripts: str) -> None:
-        super().__init__(is_forced=getattr(original, "is_forced", False), why_spared=None)
+    def __init__(self, original: Einsum, subscripts: str) -> None:
+        super().__init__(original.name, original.is_forced, original.why_spared)
         self.recipe = original.recipe
         self.scale = original.scale
         self.amax_history = original.amax_history
