@@ -114,6 +114,11 @@ def has_programs(equation: Equation) -> bool:
     return any(True for _ in core.jaxprs_in_params(equation.params))
 
 
+def has_effect(equation: Equation) -> bool:
+    """Whether it has to run even if nothing reads its results. JAX also lists the use of a mesh's axis as an effect."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in equation.effects)
+
+
 def signature(equation: Equation, numbers: Mapping[Atom, int]) -> Hashable:
     """Equal for equations that do the same, under the same names, to the variables with the same `numbers`."""
     operands = tuple(

@@ -47,7 +47,7 @@ def _collect(path: Path, node: object, kind: type[Node], seen: set[int], found: 
 
 def _worth_a_visit(children: Mapping[Any, object], kind: type) -> list[tuple[Any, object]]:
     """Flax's own notes on an object are not."""
-    wanted = [(key, child) for key, child in children.items() if _may_lead_to(kind, type(child))]
+    wanted = [(key, child) for key, child in children.items() if _may_lead_to(kind, type(child))]  # type: ignore[arg-type]
     return [(key, child) for key, child in wanted if not str(key).startswith("_pytree__")]
 
 

@@ -14,6 +14,7 @@ from jax_te.backend.equations import Program
 from jax_te.conversion import layer_calls
 from jax_te.conversion.holders import FIRST, Holders, Place
 from jax_te.conversion.origins import Argument, Data, Origin, Weight, is_matrix
+from jax_te.kernels.table import REFERENCE, implementation
 from jax_te.training import loss_calls
 
 if TYPE_CHECKING:
@@ -65,7 +66,8 @@ def trace(
       weights: The paths of the weights to follow, if not all.
       holders: The arguments that hold them.
       for_coverage: The program is only read, not converted. So the matrices in the other arguments are followed too,
-        which may be weights in the wrong place.
+        which may be weights in the wrong place. And references stand for our kernels, which would hide an adapter's
+        products.
       defers_layers: Only a `Rewriter` will run the program, so the products of converted layers may be stand-ins.
     """
     call = _Call(fn, args, kwargs, holders)
@@ -83,7 +85,7 @@ def trace(
             return call.run(dict(zip(origins, inputs, strict=True)))
 
     inputs = [call.leaves[index].value for index in origins]
-    with contextlib.nullcontext() if for_coverage else loss_calls.marking():
+    with implementation(cast=REFERENCE, matmul=REFERENCE) if for_coverage else loss_calls.marking():
         program = jax.make_jaxpr(run)(*inputs)
     return TracedCall(program, inputs, list(origins.values()), call.finish, call.is_faithful)
 

@@ -3,16 +3,18 @@
 import dataclasses
 import math
 import re
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from jax_te.backend import equations
 from jax_te.backend.equations import Atom, size_of
 from jax_te.backend.labels import read_shape
+from jax_te.conversion import liveness
 from jax_te.conversion.calls import TracedCall
 from jax_te.conversion.origins import PRODUCTS, Argument, Data
-from jax_te.conversion.survey import Place, Site, WeightProduct, foreign_weight_products, sites_of
+from jax_te.conversion.survey import Place, Site, sites_of
+from jax_te.kernels.pending import ADAPTER
 from jax_te.training import loss_calls
 
 _MOST_LISTED = 20
@@ -87,31 +89,48 @@ class Count(NamedTuple):
 
     path: str
     reason: str | None
-    operations: int
+    operations: float
 
 
 def tally(products: Iterable[Count]) -> Coverage:
-    operations: Counter[tuple[str, str | None]] = Counter()
+    operations: dict[tuple[str, str | None], float] = defaultdict(float)
     for product in products:
         operations[product.path, product.reason] += product.operations
-    total = operations.total() or 1
+    total = sum(operations.values()) or 1
     in_fp8 = sum(count for (_, reason), count in operations.items() if not reason)
-    left = [WeightInfo(path, count / total, reason) for (path, reason), count in operations.most_common() if reason]
-    return Coverage(in_fp8 / total, tuple(left))
+    left = [WeightInfo(path, count / total, reason) for (path, reason), count in operations.items() if reason]
+    return Coverage(in_fp8 / total, tuple(sorted(left, key=lambda weight: -weight.share)))
 
 
 def coverage_of(call: TracedCall) -> Coverage:
     """That of any traced call: converted or not, with or without its gradient."""
-    sites = [site for site in sites_of(call.program, call.origins, Place(for_coverage=True)) if not site.is_loss]
-    forward = {_signature(each.site, each.weight_atom): each for each in foreign_weight_products(sites)}
-    ours = _our_plain_weights(sites)
-    counts = (_count_ours(site, ours) if site.is_ours else _count_foreign(site, forward) for site in sites)
-    return tally(filter(None, counts))
+    place = Place(for_coverage=True, needed=liveness.needed_in(call.program))
+    sites = [
+        site for site in sites_of(call.program, call.origins, place) if not (site.is_loss or site.is_unused_gradient)
+    ]
+    ours = [site for site in sites if site.is_ours and not _is_of_an_adapter(site)]
+    others = [site for site in sites if not site.is_ours or _is_of_an_adapter(site)]
+    forward = defaultdict(list)
+    for site in others:
+        if found := site.with_weight():
+            forward[_signature(site, found.weight_atom)].append(found.path)
+    plain_weights = _our_plain_weights(ours)
+    counts = [count for site in ours if (count := _count_ours(site, plain_weights))]
+    return tally([*counts, *(count for site in others for count in _count_other(site, forward))])
+
+
+def _is_of_an_adapter(site: Site) -> bool:
+    """Such a product may lie inside one of our casts."""
+    return site.kind in PRODUCTS and site.labels.get("left") == ADAPTER
 
 
 def _signature(site: Site, weight: Atom) -> Hashable:
-    """What a weight product has in common with the product that gives its weight's gradient."""
-    return equations.line_of(site.equation), site.operations_of_one_turn(), size_of(weight)
+    """What a weight product has in common with the product that gives its weight's gradient.
+
+    Autodiff gives the two one line of the source. The gradients of adapters are also written by hand.
+    """
+    source = ADAPTER if _is_of_an_adapter(site) else equations.line_of(site.equation)
+    return source, site.operations_of_one_turn(), size_of(weight)
 
 
 def _our_plain_weights(sites: Iterable[Site]) -> dict[int, set[str]]:
@@ -151,19 +170,25 @@ def _operations_of_ours(site: Site) -> int:
     return math.prod(read_shape(site.labels)) * site.place.repeats
 
 
-def _count_foreign(site: Site, forward: Mapping[Hashable, WeightProduct]) -> Count | None:
-    """None for a product of activations, unless it gives the gradient of one of the `forward` products' weights."""
+def _count_other(site: Site, forward: Mapping[Hashable, Sequence[str]]) -> list[Count]:
+    """None for a product of activations, unless it gives the gradient of one of the `forward` products' weights.
+
+    Where several of those weights fit, it counts for each in equal parts, as their other gradients will.
+    """
     labels = site.labels
-    found = site.with_weight()
-    if found is None and site.is_in_backward_pass:
-        found = forward.get(_signature(site, site.equation.outvars[0]))
-    if found is not None:
-        return Count(labels.get("weight", found.path), labels.get("left", "it is not converted"), site.operations())
-    if "weight" in labels and "left" in labels:  # a label also covers the other products of a custom_vjp
-        return Count(labels["weight"], labels["left"], site.operations())
-    if matrix := _misplaced_weight(site):
-        return Count(matrix.path, matrix.reason, site.operations())
-    return None
+    paths: Collection[str] = ()
+    if found := site.with_weight():
+        paths = [found.path]
+    elif site.is_in_backward_pass:
+        paths = dict.fromkeys(forward.get(_signature(site, site.equation.outvars[0]), ()))
+    if "weight" in labels and (paths or "left" in labels):  # a label also covers the other products of a custom_vjp
+        paths = [labels["weight"]]
+    if paths:
+        return [
+            Count(path, labels.get("left", "it is not converted"), site.operations() / len(paths)) for path in paths
+        ]
+    matrix = _misplaced_weight(site)
+    return [Count(matrix.path, matrix.reason, site.operations())] if matrix else []
 
 
 def _misplaced_weight(site: Site) -> Argument | None:

@@ -43,7 +43,7 @@ def looks_like_a_router(name: str, inputs: int, outputs: int) -> bool:
 
 @contextlib.contextmanager
 def layer_scope(name: str, why_spared: str | None) -> Iterator[None]:
-    """For the product of a Flax layer that `where` has not forced. A trace may have found it, by `name`, to be a router.
+    """For the product of a Flax layer that `where` has not forced. A trace may have shown `name` to be a router.
 
     If it is spared, it runs in high precision, and `explain` gives the reason.
     """

@@ -10,6 +10,7 @@ from jax_te.backend import equations
 from jax_te.backend.equations import Atom, Body, Equation, Program, dtype_of, shape_of, size_of
 from jax_te.backend.labels import read_label
 from jax_te.conversion import layer_calls
+from jax_te.conversion.liveness import Needed
 from jax_te.conversion.origins import (
     PRODUCTS,
     Data,
@@ -45,12 +46,14 @@ class Place(NamedTuple):
       enclosure: Why nothing here can be replaced, if a call shuts it in.
       for_coverage: Whether matrices that a program closes over count as weights in the wrong place, and the products
         of converted layers are looked into.
+      needed: If given, the equations here that the compiler will keep.
     """
 
     scope: str = ""
     repeats: int = 1
     enclosure: str | None = None
     for_coverage: bool = False
+    needed: Needed | None = None
 
     def of(self, equation: Equation) -> "Place":
         """The place of an equation of the program that stands here."""
@@ -58,6 +61,11 @@ class Place(NamedTuple):
 
     def repeated(self, times: int) -> "Place":
         return self._replace(repeats=self.repeats * times)
+
+    def in_body(self, equation: Equation, number: int) -> "Place":
+        if self.needed is None:
+            return self
+        return self._replace(needed=self.needed[id(equation)][number] if id(equation) in self.needed else {})
 
 
 OUTERMOST = Place()
@@ -96,6 +104,13 @@ class Site(NamedTuple):
     @property
     def is_in_backward_pass(self) -> bool:
         return "transpose(" in self.place.scope
+
+    @property
+    def is_unused_gradient(self) -> bool:
+        """Whether a derivative rule has left it for the compiler to drop, as the loss does for a frozen head."""
+        if self.place.needed is None or id(self.equation) in self.place.needed:
+            return False
+        return self.is_in_backward_pass or self.labels.get("role") in ("dgrad", "wgrad")
 
     def with_weight(self) -> "WeightProduct | None":
         """None unless one of its operands is a weight. For a kernel, that has to be a matrix."""
@@ -251,7 +266,10 @@ def survey_equation(equation: Equation, origins: Sequence[Origin], sites: list[S
         sites.append(site)
     inside = site.place.repeated(equations.repeats(equation))
     inside = inside._replace(enclosure=around.enclosure or CLOSED_CALLS.get(site.kind))
-    results = [_survey(body.program, origins_inside(body, origins), sites, inside) for body in bodies]
+    results = [
+        _survey(body.program, origins_inside(body, origins), sites, inside.in_body(equation, number))
+        for number, body in enumerate(bodies)
+    ]
     if site.kind == "cond":
         return [_either(choices) for choices in zip(*results, strict=True)]
     return results[-1]

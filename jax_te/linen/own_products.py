@@ -106,7 +106,9 @@ class TracedWeights:
         as_written = functools.partial(apply, self._variables.get("params"), *args)
         fuses = run.fuses_layers(args)
         if not self._needs_trace:
-            trace = functools.partial(calls.trace, apply, (self._variables.get("params"), *args), {}, (), defers_layers=True)
+            trace = functools.partial(
+                calls.trace, apply, (self._variables.get("params"), *args), {}, (), defers_layers=True
+            )
             return run.run_layers(trace, as_written, args, fuses) if self._paths else as_written(), {}
         ends = self._conversion.ends
         outcome = run.run_method(name, lambda: self._trace(apply, args), self._states_for, ends, as_written, fuses)

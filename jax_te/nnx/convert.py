@@ -48,7 +48,8 @@ def convert(
       where: Takes a layer's dotted path, such as "blocks.0.mlp.up", and the layer; returns whether to convert it,
         or a recipe for it. Only a recipe converts routers, sums of fewer than four terms, and products that ask for
         the highest precision.
-      verbose: Print what was converted, and which other layers with weight matrices stay in high precision.
+      verbose: Print which layers were converted, and which others with weight matrices stay in high precision, by the
+        paths that `where` gets.
       keep_first, keep_last: How many layers at the start and at the end of a stack that the model scans stay in high
         precision.
 
@@ -78,7 +79,7 @@ def convert(
     layers = conversion.choose_layers()
     idle = conversion.choose_products_without_recipe()
     stacks = stacks_of(model)
-    for name, (scaling, own_recipe) in idle.items():
+    for name, scaling, own_recipe in idle:
         scaling.write(stacks[id(scaling)].with_recipe(scaling.read(), own_recipe))
         conversion.converted[own_recipe].append(name)
     for path, choice in layers.items():
@@ -95,12 +96,12 @@ def convert(
 
 @dataclasses.dataclass
 class _Conversion:
-    """One call of `convert`, and the names that it reports.
+    """One call of `convert`, and the names that it reports. Each is a path that `where` was given.
 
     Attributes:
       modules: All modules of the model, by path.
       converted: By the recipe, the layers whose product is now FP8.
-      traced: By the recipe, the weights whose products are found by tracing.
+      traced: By the recipe, the modules with weights whose products are found by tracing.
       left: By the reason, the layers with weight matrices that stay in high precision.
     """
 
@@ -136,9 +137,9 @@ class _Conversion:
             warnings.warn(f"{_name(path, layer)} stays in high precision: {obstacle}.", stacklevel=4)
         return obstacle
 
-    def choose_products_without_recipe(self) -> dict[str, tuple[Scaling, Recipe | None]]:
-        """By name, the products that have a state but no recipe, each with the recipe that it is to get."""
-        chosen = {}
+    def choose_products_without_recipe(self) -> list[tuple[str, Scaling, Recipe | None]]:
+        """The products that have a state but no recipe, each with its layer's name and the recipe that it is to get."""
+        chosen = []
         in_bf16 = _stacks_in_bf16(self.modules)
         for path, layer in self.modules.items():
             for attribute, scaling in _scalings_without_recipe(layer).items():
@@ -148,8 +149,7 @@ class _Conversion:
                 elif not (choice := self._choice(own_path, layer)).is_selected:
                     self.left[_EXCLUDED].append(_name(own_path, layer))
                 else:
-                    weight = scaling.weight if isinstance(scaling, WeightScaling) else ()
-                    chosen[_name((*own_path, *weight), layer)] = scaling, choice.recipe
+                    chosen.append((_name(own_path, layer), scaling, choice.recipe))
         return chosen
 
     def _choice(self, path: Path, layer: nnx.Module) -> Choice:
@@ -172,7 +172,7 @@ class _Conversion:
             scaling = WeightScaling(name, weight.ndim, stack_axes(around, weight), choice.is_forced)
             scaling.write(scaling.stack_in(layer).with_recipe(scaling.read(), choice.recipe))
             setattr(layer, "_".join(map(str, (*name, "scaling"))), nnx.data(scaling))
-            self.traced[choice.recipe].append(dotted((*path, *name)))
+        self.traced[choice.recipe].append(_name(path, layer))
         for module in with_code:
             trace_methods(module, Ends())
 
@@ -189,15 +189,16 @@ class _Conversion:
     def report(self) -> str:
         groups = {f"Converted to {recipe}": names for recipe, names in self.converted.items()}
         for recipe, names in self.traced.items():
-            groups[f"Converted to {recipe} wherever a method multiplies by them"] = names
+            groups[f"Converted to {recipe} wherever a method multiplies by their weights"] = names
         if not groups:
             groups[f"Converted to {self.recipe}"] = []
         groups |= {f"Not converted, {reason}": names for reason, names in self.left.items()}
-        return "\n".join(f"{title} ({len(names)}): {_summary(names)}" for title, names in groups.items())
+        return "\n".join(f"{title} ({len(set(names))}): {_summary(names)}" for title, names in groups.items())
 
 
 def _name(path: Path, layer: nnx.Module) -> str:
-    return dotted(path) or type(layer).__name__
+    """The path by which `where` knows a layer. That of the model itself is empty."""
+    return dotted(path) or f'"" (the {type(layer).__name__} itself)'
 
 
 def _stacks_in_bf16(modules: Mapping[Path, nnx.Module]) -> list[Path]:

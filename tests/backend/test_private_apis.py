@@ -14,6 +14,7 @@ import jax_te as te
 from jax_te.backend import (
     array_types,
     cudnn,
+    equations,
     jaxprs,
     linen_internals,
     nnx_internals,
@@ -148,6 +149,26 @@ def test_a_subclass_is_a_pytree_if_its_base_is(is_pytree):
     assert (type(module).__name__, module.answer) == ("Base", 42)
     assert jax.tree_util.all_leaves([module]) != is_pytree
     assert all(name.startswith("_pytree__") for name in vars(module))
+
+
+def test_our_walk_finds_what_flaxs_does():
+    """`flax.nnx.graphlib.get_node_impl`, `get_node_impl_for_type` and `flatten`."""
+    layers = [nnx.Linear(2, 2, rngs=nnx.Rngs(0)) for _ in range(12)]
+    layers[3].kernel = layers[10].kernel
+    layers[0].others = nnx.data({"z": (layers[11], None), "a": [nnx.Param(1.0), nnx.Rngs(0)]})
+    tree = {"model": nnx.Sequential(*layers), "again": layers[5]}
+    for kind in (nnx.Module, nnx.Pytree, nnx.Param):
+        expected = [(path, id(node)) for path, node in nnx.iter_graph(tree, graph=True) if isinstance(node, kind)]
+        assert [(path, id(node)) for path, node in nnx_internals.nodes_of(tree, kind)] == expected
+    graphdef, paths, leaves = nnx_internals.flatten(tree)
+    assert dict(nnx.to_flat_state(nnx.state(tree, graph=True))).keys() == set(paths)
+    assert nnx.merge(graphdef, leaves)["again"].kernel is layers[5].kernel
+
+
+def test_the_use_of_a_mesh_axis_is_no_effect():
+    """The name of `jax._src.core.NamedAxisEffect`."""
+    program = jax.make_jaxpr(lambda x: (jax.lax.psum(x, "i"), jax.debug.print("{}", x)), axis_env=[("i", 2)])(1.0)
+    assert [(bool(each.effects), equations.has_effect(each)) for each in program.eqns] == [(True, False), (True, True)]
 
 
 def test_the_default_promotions_are_those_of_flaxs_layers():

@@ -1,3 +1,6 @@
+import contextlib
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -9,6 +12,7 @@ import jax_te.nnx as tenn
 from jax_te.backend import devices
 from jax_te.conversion import calls
 from jax_te.conversion.coverage import coverage_of
+from tests.helpers import exhaustive
 
 CURRENT = te.Float8CurrentScaling()
 X = jnp.ones((16, 16))
@@ -51,6 +55,59 @@ def test_our_layers_and_experts_count_too():
     explanation = te.explain(step, model, X)
     assert [weight.path for weight in explanation.high_precision] == ["1.kernel"]
     assert explanation.fp8_share == 1 / 4
+
+
+@pytest.mark.parametrize("scope", [contextlib.nullcontext, pytest.param(devices.assume_gpu, marks=exhaustive)])
+def test_under_lora_every_product_that_runs_counts_and_no_other(scope):
+    hidden, inner, vocabulary, rank = 128, 256, 512, 8
+    sizes = dict(vocab_size=vocabulary, hidden_size=hidden, ffn_hidden_size=inner, num_attention_heads=2)
+
+    def build():
+        model = tenn.LanguageModel(tenn.LanguageModelConfig(**sizes, num_layers=1), dtype="bfloat16", rngs=nnx.Rngs(0))
+        tenn.add_lora(model, rank, rngs=nnx.Rngs(1))
+        return model
+
+    step = nnx.jit(tenn.value_and_grad(lambda model, tokens: model.loss(tokens), wrt=nnx.LoRAParam))
+    with scope():
+        call = calls.trace(step, (nnx.eval_shape(build), jnp.zeros((2, 64), int)), {}, for_coverage=True)
+    # A frozen weight has no wgrad. The first layer has no dgrad either, by its weight or by its `lora_a`.
+    in_fp8 = 3 * hidden * hidden + 2 * (hidden * hidden + 3 * hidden * inner)
+    outside = {"head.embedding": 2 * hidden * vocabulary}
+    layers = {"layernorm_qkv": (3, hidden, 3 * hidden), "proj": (1, hidden, hidden)}
+    layers |= {"fc1": (2, hidden, 2 * inner), "fc2": (1, inner, hidden)}
+    for name, (parts, inputs, outputs) in layers.items():
+        outside[f"{name}.scaling.adapter.lora_a"] = (2 if name == "layernorm_qkv" else 3) * inputs * parts * rank
+        outside[f"{name}.scaling.adapter.lora_b"] = 3 * parts * rank * outputs
+    total = in_fp8 + sum(outside.values())
+    coverage = coverage_of(call)
+    assert coverage.fp8_share == pytest.approx(in_fp8 / total)
+    found = {".".join(weight.path.split(".")[-4:]): weight.share * total for weight in coverage.high_precision}
+    assert found == pytest.approx(outside)
+
+
+@pytest.mark.parametrize(
+    ("use", "is_used"),
+    [
+        (lambda y, gradient: y, False),
+        (lambda y, gradient: jax.jit(jax.lax.optimization_barrier)((y, gradient))[0], False),
+        (lambda y, gradient: jax.debug.callback(lambda _: None, gradient), True),
+        (lambda y, gradient: jax.lax.scan(lambda pair, _: (pair, None), (y, gradient), length=2)[0][0], False),
+        (lambda y, gradient: jax.lax.scan(lambda pair, _: (pair[::-1], None), (X, gradient), length=2)[0][0], True),
+    ],
+    ids=["dropped", "barrier", "effect", "idle carry", "carry"],
+)
+def test_a_gradient_counts_only_if_it_is_used(use, is_used):
+    def step(params, x):
+        y, gradient = jax.value_and_grad(lambda w: jnp.sum(x @ w))(params["a"])
+        return use(y, gradient), x @ params["b"]
+
+    shares = {each.path: each.share for each in coverage_of(calls.trace(step, (dict(a=X, b=X), X), {})).high_precision}
+    assert shares["a"] / shares["b"] == pytest.approx(1 + is_used)
+
+
+def test_each_of_several_like_weights_has_its_own_gradient():
+    step = jax.value_and_grad(lambda weights, x: functools.reduce(jnp.matmul, weights, x).sum(), (0, 1))
+    assert [weight.share for weight in te.explain(step, [X, X], X).high_precision] == [0.5, 0.5]
 
 
 def test_weights_in_another_argument_count():

@@ -15,7 +15,7 @@ import jax_te.linen as tel
 import jax_te.nnx as tenn
 from jax_te.backend import devices
 from jax_te.backend.equations import KERNELS
-from jax_te.conversion import chains
+from jax_te.conversion import chains, layer_calls
 from jax_te.products.sharded.dense import ShardedDenseRule
 from tests.conversion.test_function import DELAYED, normal
 from tests.helpers import assert_close, equations, exhaustive
@@ -269,6 +269,23 @@ def test_a_call_that_writes_into_an_argument_runs_as_written(kind, fused):
 
     (output,) = jax.eval_shape(outputs, nnx.eval_shape(lambda: tenn.convert(Logging(), RECIPE, verbose=False)))
     assert output.shape == X.shape and fused()[-1] == "rms 1 bias"  # the module inside it is still fused
+
+
+def test_a_call_that_returns_an_object_runs_as_written(fused):
+    class Wrapping(Logging):
+        def __call__(self, x):
+            return Cache((self.block(x),))
+
+    model = nnx.eval_shape(lambda: tenn.convert(Wrapping(), RECIPE, verbose=False))
+    assert jax.eval_shape(lambda model: model(X).entries[0] + 1, model).shape == X.shape
+
+
+def test_no_product_is_traced_that_a_chain_replaces(fused, monkeypatch):
+    monkeypatch.setattr(layer_calls, "_layer_product", alone := mock.Mock(wraps=layer_calls._layer_product))
+    model = nnx.eval_shape(lambda: tenn.convert(Logging().block, te.DelayedScaling(), verbose=False))
+    with pytest.warns(te.StaleScalesWarning, match="drops the FP8 state"):  # the chain has noted its backward pass
+        jax.jit(lambda model: tenn.value_and_grad(lambda model: model(X).sum())(model)).lower(model)
+    assert fused() == ["rms 1 bias"] and not alone.called
 
 
 @exhaustive

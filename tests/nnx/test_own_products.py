@@ -69,7 +69,7 @@ def flat(tree):
 @pytest.mark.parametrize("recipe", [DELAYED, CURRENT], ids=repr)
 def test_every_product_of_a_model_becomes_fp8(recipe, capsys):
     plain, model = Decoder(), pickle.loads(pickle.dumps(copy.deepcopy(tenn.convert(Decoder(), recipe))))
-    assert "(3): embed.embedding, experts.weights.0, heads.w" in capsys.readouterr().out
+    assert "(3): embed, experts, heads" in capsys.readouterr().out
     assert isinstance(model, Decoder) and type(model.linear) is nnx.Linear
     for _ in range(3):
         (_, grads), (_, exact) = step(model), step(plain)
@@ -99,6 +99,19 @@ def test_where_and_statistics_name_the_weights():
     assert [each.path for each in te.explain(loss_fn, model).high_precision] == ["embed.embedding"]
     figures = nnx.eval_shape(lambda model: tenn.value_and_grad(loss_fn, statistics=True)(model)[2], model)
     assert sorted(figures) == ["experts.weights.0", "heads.w", "linear"]
+
+
+def test_what_is_printed_is_what_where_selects(capsys):
+    def names(model, where=None):
+        tenn.convert(model, CURRENT, where)
+        lines = [line.rsplit("): ", 1) for line in capsys.readouterr().out.splitlines()]
+        return {name for title, listed in lines if title.startswith("Converted") for name in listed.split(", ")}
+
+    printed = names(nnx.eval_shape(Decoder))
+    assert len(printed) == 4
+    for name in printed:
+        assert names(nnx.eval_shape(Decoder), lambda path, layer: path != name) == printed - {name}  # noqa: B023
+    assert names(nnx.eval_shape(Heads), lambda path, layer: path == "") == {'"" (the Heads itself)'}
 
 
 def test_a_tie_to_an_excluded_layer_does_not_convert_it():
