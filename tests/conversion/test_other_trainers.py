@@ -121,5 +121,5 @@ def test_the_trainer_of_levanter(tmp_path):
     fp8_loss = in_fp8(loss, where=lambda path, _: "lm_head" not in path)
     train(fp8_loss, 0, 2, "fp8")
     resumed = train(fp8_loss, 1, 3, "fp8")
-    # One gradient of so narrow a model is off by 0.21 under current scaling, on one device and with nothing fused.
+    # This model is more sensitive: rounding its layers' operands to FP8 by hand puts one gradient off by 0.21 too.
     assert_trains_alike(flat(jax.jit(build)(0)), resumed, train(loss, 0, 3, "exact"), bound=0.21)
