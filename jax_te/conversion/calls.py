@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import enum
+import functools
 import sys
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,9 +12,10 @@ import jax
 import jax.numpy as jnp
 
 from jax_te.backend.equations import Program
-from jax_te.conversion import layer_calls
+from jax_te.conversion import layer_calls, routers
 from jax_te.conversion.holders import FIRST, Holders, Place
 from jax_te.conversion.origins import Argument, Data, Origin, Weight, is_matrix
+from jax_te.conversion.survey import Site, sites_of
 from jax_te.kernels.table import REFERENCE, implementation
 from jax_te.training import loss_calls
 
@@ -47,6 +49,14 @@ class TracedCall:
     def weights(self) -> dict[str, jax.Array]:
         pairs = zip(self.origins, self.inputs, strict=True)
         return {origin.paths[0]: array for origin, array in pairs if isinstance(origin, Weight)}
+
+    @functools.cached_property
+    def sites(self) -> list[Site]:
+        return sites_of(self.program, self.origins)
+
+    @functools.cached_property
+    def routers(self) -> routers.Routers:
+        return routers.find(self.program)
 
 
 def trace(

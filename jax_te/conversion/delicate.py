@@ -1,21 +1,22 @@
 """The weight products that FP8 would harm. They stay in high precision unless `where` gives them a recipe."""
 
-import contextlib
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container
 
 import jax
 
 from jax_te.backend.equations import shape_of
-from jax_te.backend.labels import label
-from jax_te.conversion import routers
-from jax_te.conversion.survey import WeightProduct
+from jax_te.conversion import spared_layers
+from jax_te.conversion.calls import TracedCall
+from jax_te.conversion.origins import Data
+from jax_te.conversion.survey import LOOKUP, WeightProduct
 from jax_te.functional.routing import ROUTER
-from jax_te.scaling.scope import autocast
 
 FEW_TERMS = "it adds up too few terms to average out their rounding"
 PRECISE = "its author asked for a higher precision"
 REASONS = (ROUTER, FEW_TERMS, PRECISE)
+_HIGH = ("high", "tensorfloat32", "tf32_f32", "_3x", "_x3")  # how the names of JAX's precisions end
+_HIGHEST = ("highest", "float32", "f32_f32_f32", "f64", "_x6", "_x9")
 _FEWEST_TERMS = 4  # coordinates have fewer
 _WIDEST_GATE = 512  # from here on, a gate is taken for that of a narrow expert's MLP
 
@@ -26,7 +27,7 @@ def reason(is_router: bool, terms: int, precision: jax.lax.PrecisionLike) -> str
         return ROUTER
     if terms < _FEWEST_TERMS:
         return FEW_TERMS
-    if _is_highest(precision) and not _is_highest(jax.config.jax_default_matmul_precision):  # type: ignore[attr-defined]
+    if _is_above_default(precision):
         return PRECISE
     return None
 
@@ -41,24 +42,29 @@ def looks_like_a_router(name: str, inputs: int, outputs: int) -> bool:
     return "router" in words or (is_gate and outputs < min(inputs, _WIDEST_GATE))
 
 
-@contextlib.contextmanager
-def layer_scope(name: str, why_spared: str | None) -> Iterator[None]:
-    """For the product of a Flax layer that `where` has not forced. A trace may have shown `name` to be a router.
-
-    If it is spared, it runs in high precision, and `explain` gives the reason.
-    """
-    why = why_spared or (ROUTER if name in routers.known_layers() else None)
-    with (
-        autocast(enabled=False) if why else contextlib.nullcontext(),
-        label(left=why, **{routers.LABEL: None if why_spared else name}),
-    ):
-        yield
+def _is_above_default(precision: object) -> bool:
+    return _rank(precision) > _rank(spared_layers.default_precision())
 
 
-def _is_highest(precision: object) -> bool:
+def _rank(precision: object) -> int:
     if isinstance(precision, tuple):
-        return any(map(_is_highest, precision))
-    return str(getattr(precision, "name", precision)).lower() in ("highest", "float32", "f32_f32_f32")
+        return max(map(_rank, precision))
+    name = str(getattr(precision, "name", precision)).lower()
+    return 1 if name.endswith(_HIGH) else 2 if name.endswith(_HIGHEST) else 0
+
+
+def layers_of(call: TracedCall) -> dict[str, str]:
+    """By its name, why to spare each converted Flax layer of a call that cannot know it by itself."""
+    reasons = {}
+    for site in call.sites:
+        labels = site.labels
+        if (name := labels.get(spared_layers.LABEL)) is None:
+            continue
+        if _is_above_default(labels.get(spared_layers.DEFAULT_PRECISION)):
+            reasons[name] = PRECISE
+        elif Data.ONE_HOT in site.origins[:2] and (site.is_layer_call or not site.is_ours):
+            reasons[name] = LOOKUP
+    return reasons | dict.fromkeys(call.routers.layers, ROUTER)
 
 
 def reason_of_traced(product: WeightProduct, ranked: Container[int]) -> str | None:

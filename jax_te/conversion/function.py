@@ -42,8 +42,8 @@ def convert(
       fn: A model or a loss.
       recipe: How to scale.
       where: Takes a weight's dotted path, such as "blocks.0.up", and its `jax.ShapeDtypeStruct`; returns whether to
-        convert its products, or a recipe for them. Only a recipe converts routers, sums of fewer than four terms, and
-        products that ask for the highest precision.
+        convert its products, or a recipe for them. Only a recipe converts routers, one-hot lookups, sums of fewer than
+        four terms, and products that ask for a higher precision.
       keep_first, keep_last: How many layers at the start and at the end of a scanned stack stay in high precision.
       weights: The position or name of the argument whose arrays are the weights, or several, such as `(0, "frozen")`.
         With several, each path starts with the name of its argument. A call may pass them by keyword.
@@ -136,7 +136,7 @@ class ConvertedFunction:
         """Fresh state for each converted weight, by its path. It takes the original's arguments, or their shapes."""
         call = self._trace(args, kwargs)
         choices = self._choices(call)
-        shapes = run.state_shapes(call, choices)
+        shapes = run.state_shapes(call, choices, _forced(choices))
         return {path: ScalingState.create(choices[path].recipe, shape) for path, shape in shapes.items()}
 
     def coverage(self, /, *args: Any, **kwargs: Any) -> Coverage:
@@ -177,13 +177,16 @@ class ConvertedFunction:
         if given is None:
             fresh = {recipe: ScalingState.create(recipe) for recipe in dict.fromkeys(recipes.values())}
             given = {path: fresh[recipe] for path, recipe in recipes.items()}
-        forced = {path for path, choice in choices.items() if choice.is_forced}
-        return WeightStates({path: given.get(path) for path in choices}, forced)
+        return WeightStates({path: given.get(path) for path in choices}, _forced(choices))
 
     def _run(self, call: calls.TracedCall, states: WeightStates) -> run.Outcome:
         outcome = run.run(call, states, self._ends)
         run.check_ends(outcome.log, self._ends, "this function")
         return outcome
+
+
+def _forced(choices: Mapping[str, Choice]) -> set[str]:
+    return {path for path, choice in choices.items() if choice.is_forced}
 
 
 def _take_state(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Mapping[str, ScalingState], tuple[Any, ...]]:

@@ -16,6 +16,9 @@ LAYOUT_CHANGES = (
     *("convert_element_type", "concatenate", "copy", "name", "sharding_constraint", "reshard", "pvary"),
 )
 _MIXING = ("mul", "div", "add", "sub", "select_n")
+_COMPARISONS = ("ne", "lt", "le", "gt", "ge")
+_PARTS = ("gather", "slice", "dynamic_slice")
+_KEEPING_MARKS = (*_MIXING, "and", "or", "not", "max", "pad", "stop_gradient", "reduce_sum", "reduce_max", "reduce_or")
 _FIRST_OPERAND = ("batched_like", "first_order_only")  # our own primitives, which return just that
 
 
@@ -23,7 +26,8 @@ class Data(enum.Enum):
     """The origin of a value that is no weight."""
 
     INPUT = enum.auto()  # or a constant: no weight has gone into it
-    ONE_HOT = enum.auto()
+    FILLED = enum.auto()  # with one number
+    ONE_HOT = enum.auto()  # also if it was scaled, masked or summed
     ACTIVATION = enum.auto()
 
 
@@ -123,19 +127,51 @@ def _sorted_together(origins: Sequence[Origin]) -> list[Origin]:
 
 def _origin(equation: Equation, origins: Sequence[Origin], values: Sequence[ArrayLike] | None) -> Origin:
     kind = equation.primitive.name
-    if kind == "eq" or (kind in LAYOUT_CHANGES and origins[0] is Data.ONE_HOT):
+    if kind == "eq":
         return Data.ONE_HOT
     weights = [(a, origin) for a, origin in zip(equation.invars, origins, strict=True) if isinstance(origin, Weight)]
     if not weights:
         if kind in LAYOUT_CHANGES and isinstance(origins[0], Argument):
             return origins[0]
-        return Data.ACTIVATION if Data.ACTIVATION in origins else Data.INPUT
+        if _is_one_hot(equation, origins):
+            return Data.ONE_HOT
+        if Data.ACTIVATION in origins:
+            return Data.ACTIVATION
+        is_filled = kind in LAYOUT_CHANGES and all(map(_is_filled, equation.invars, origins))
+        return Data.FILLED if is_filled else Data.INPUT
     atom, weight = max(weights, key=lambda pair: (size_of(pair[0]), not pair[1].is_derived))
     if kind in PRODUCTS:
         return weight.derived() if has_two_weights(equation, origins) else Data.ACTIVATION
-    if kind in ("gather", "dynamic_slice", "slice"):
+    if kind in _PARTS:
         return _part_of(weight, equation, values) if origins[0] is weight else Data.ACTIVATION
     return _computed_from(weight, atom, equation, origins)
+
+
+def _is_one_hot(equation: Equation, origins: Sequence[Origin]) -> bool:
+    """Whether an equation without weights marks positions, or hands such marks on."""
+    kind, operands, result = equation.primitive.name, equation.invars, equation.outvars[0]
+    if kind in _COMPARISONS:  # of each index with each position
+        return all(jnp.issubdtype(dtype_of(atom), jnp.integer) and size_of(atom) < size_of(result) for atom in operands)
+    if kind.startswith("scatter") or kind == "dynamic_update_slice":
+        written = (0, 1 if kind == "dynamic_update_slice" else 2)  # the array and its update
+        return all(origins[index] is Data.ONE_HOT or _is_filled(operands[index], origins[index]) for index in written)
+    if Data.ONE_HOT not in origins:
+        return False
+    if kind in _PARTS:
+        return origins[0] is Data.ONE_HOT
+    if kind in LAYOUT_CHANGES:
+        return all(origin in (Data.ONE_HOT, Data.FILLED) for origin in origins)
+    marks = max(size_of(atom) for atom, origin in zip(operands, origins, strict=True) if origin is Data.ONE_HOT)
+
+    def is_slight(atom: Atom, origin: Origin) -> bool:
+        """More marks, a mask, or a factor that many entries share."""
+        return origin in (Data.ONE_HOT, Data.FILLED) or dtype_of(atom) == jnp.bool or size_of(atom) < marks
+
+    return kind in _KEEPING_MARKS and all(map(is_slight, operands, origins))
+
+
+def _is_filled(atom: Atom, origin: Origin) -> bool:
+    return origin is Data.FILLED or size_of(atom) == 1
 
 
 def _part_of(weight: Weight, equation: Equation, values: Sequence[ArrayLike] | None) -> Origin:

@@ -21,6 +21,7 @@ from jax_te.conversion.products import Contraction, Factor
 from jax_te.conversion.states import WeightStates
 from jax_te.conversion.survey import (
     CLOSED_CALLS,
+    HARMLESS,
     OUTERMOST,
     Place,
     Site,
@@ -57,6 +58,7 @@ class Rewriter:
       states: The selected weights.
       ends: How many layers at the start and at the end of a scanned stack stay in high precision.
       routers: The `id` of each equation that is a router's product.
+      spares: Whether delicate products stay in high precision.
       log: Shared by the rewriters of all bodies.
       place: That of the calls and loops that it has entered.
       trail: The same, as a key: JAX may trace a loop's body twice.
@@ -67,6 +69,7 @@ class Rewriter:
     states: WeightStates
     ends: Ends
     routers: Container[int] = ()
+    spares: bool = True
     log: Log = dataclasses.field(default_factory=Log)
     place: Place = OUTERMOST
     trail: tuple[Hashable, ...] = ()
@@ -78,13 +81,17 @@ class Rewriter:
 
     def reason(self, found: WeightProduct) -> str | None:
         """Why a weight product stays in high precision."""
-        if obstacle := self.states.obstacle(found.weight):
+        is_forced = found.path in self.states.forced
+        obstacle = found.obstacle(is_forced)
+        if obstacle in HARMLESS:
             return obstacle
+        if left_out := self.states.obstacle(found.weight):
+            return left_out
         if self.is_kept:
             return KEPT
-        if obstacle := found.obstacle():
+        if obstacle:
             return obstacle
-        return None if found.path in self.states.forced else delicate.reason_of_traced(found, self.routers)
+        return None if is_forced or not self.spares else delicate.reason_of_traced(found, self.routers)
 
     def note(self, found: WeightProduct, reason: str | None, key: Hashable = None) -> None:
         """Log a product. `key` tells apart the uses of one equation, if a call that is not entered has several."""
@@ -312,7 +319,9 @@ class _Pass:
                 calibrate(ready.product, ready.mode, x)
             else:
                 calibrate_groups(ready.product, ready.mode, x, arrays[2])
-            (y,) = self.leave(equation, arrays, [ready.found], said if said in delicate.REASONS else SWITCHED_OFF)
+            (y,) = self.leave(
+                equation, arrays, [ready.found], said if said in delicate.REASONS else SWITCHED_OFF
+            )
         self.write(equation, y)
 
     def run_ragged(self, ready: _Ready) -> None:

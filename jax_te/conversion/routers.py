@@ -1,27 +1,17 @@
-"""Finding the routers of a traced program: the products whose results are ranked.
+"""Finding the routers of a traced program: the products whose results are ranked."""
 
-A conversion spares those that it sees as a `dot_general`. A converted Flax layer has to decide before anything uses
-its result. So it labels its product, and a trace of the method around it tells which labels are those of routers.
-"""
-
-import contextlib
-import contextvars
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 
 from jax_te.backend import equations
 from jax_te.backend.equations import Atom, Equation, Jaxpr, Program, dtype_of, shape_of, size_of
 from jax_te.backend.labels import read_label
-from jax_te.conversion import layer_calls
+from jax_te.conversion import layer_calls, spared_layers
 from jax_te.conversion.dataflow import Dataflow
 
-LABEL = "dense"  # its value is the name of a Flax layer
 _MOST_EXPERTS = 1024  # a ranking of more scores is taken for one over a vocabulary
-_known = jax.make_user_context(frozenset())  # part of jit's cache key
-_searched = contextvars.ContextVar("searched", default=False)
 
 
 class Routers(NamedTuple):
@@ -29,27 +19,6 @@ class Routers(NamedTuple):
 
     products: set[int]
     layers: set[str]
-
-
-def known_layers() -> frozenset[str]:
-    """The Flax layers that are routers in the method that is running."""
-    return _known.value
-
-
-def were_searched() -> bool:
-    """Whether a trace has shown the routers of a method around this call."""
-    return _searched.get()
-
-
-@contextlib.contextmanager
-def knowing(layers: set[str]) -> Iterator[None]:
-    """The scope of a method whose trace has shown these routers."""
-    token = _searched.set(True)
-    try:
-        with _known(known_layers() | layers):
-            yield
-    finally:
-        _searched.reset(token)
 
 
 def find(program: Program) -> Routers:
@@ -75,7 +44,7 @@ def _ranked_inputs(program: Program, ranked_results: Sequence[int], routers: Rou
         results = [position for position, variable in enumerate(equation.outvars) if variable in ranked]
         if _chooses(equation, jaxpr):
             rank(equation.invars[0])
-        elif results and (layer := read_label(equations.scope_of(equation)).get(LABEL)) is not None:
+        elif results and (layer := read_label(equations.scope_of(equation)).get(spared_layers.LABEL)) is not None:
             routers.layers.add(layer)
             routers.products.add(id(equation))
         elif layer_calls.call_of(equation):  # nothing inside it is ranked

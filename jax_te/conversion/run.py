@@ -1,19 +1,19 @@
 """Converting one call. `te.convert`, and the `convert` of NNX and of Linen, all come here."""
 
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from jax_te.backend.tracing import is_tracing
-from jax_te.conversion import calls, chains, delicate, routers
+from jax_te.conversion import calls, chains, delicate, spared_layers
 from jax_te.conversion.calls import TracedCall
 from jax_te.conversion.control_flow import Ends
 from jax_te.conversion.coverage import tally
 from jax_te.conversion.rewriter import KEPT, SWITCHED_OFF, Log, Rewriter
 from jax_te.conversion.states import Shape, WeightStates
-from jax_te.conversion.survey import HARMLESS, WeightProduct, foreign_weight_products, sites_of
+from jax_te.conversion.survey import HARMLESS, LOOKUP, WeightProduct, foreign_weight_products
 from jax_te.scaling.scope import autocast
 from jax_te.scaling.state import ScalingState
 
@@ -27,39 +27,42 @@ class Outcome(NamedTuple):
 
 
 def run(call: TracedCall, states: WeightStates, ends: Ends) -> Outcome:
-    rewriter = Rewriter(states, ends, routers.find(call.program).products)
+    rewriter = Rewriter(states, ends, call.routers.products)
     results = rewriter.run(call.program, call.inputs, call.origins)
     return Outcome(call.finish(results), rewriter.log, states.recorded())
 
 
-def state_shapes(call: TracedCall, paths: Collection[str]) -> dict[str, Shape]:
+def state_shapes(call: TracedCall, paths: Collection[str], forced: Container[str]) -> dict[str, Shape]:
     """The leading axes of the state of each of these weights that the call multiplies by.
 
     Delicate products count too, so that a stored state fits the model whether or not they run in FP8.
+    A lookup counts only if it is `forced`.
     """
-    states = WeightStates(dict.fromkeys(paths, ScalingState(None)), forced=paths)
+    states = WeightStates(dict.fromkeys(paths, ScalingState(None)), forced)
+    rewriter = Rewriter(states, Ends(), spares=False)
     with autocast(enabled=False):
-        jax.eval_shape(lambda inputs: Rewriter(states, Ends()).run(call.program, inputs, call.origins), call.inputs)
+        jax.eval_shape(lambda inputs: rewriter.run(call.program, inputs, call.origins), call.inputs)
     return states.shapes
 
 
-def weight_products(call: TracedCall) -> list[WeightProduct]:
+def weight_products(call: TracedCall, is_forced: Callable[[str], bool] = lambda path: False) -> list[WeightProduct]:
     """Those that are not this library's already, and for which FP8 might gain something."""
-    found = foreign_weight_products(sites_of(call.program, call.origins))
-    return [product for product in found if product.obstacle() not in HARMLESS]
+    found = foreign_weight_products(call.sites)
+    return [each for each in found if each.obstacle(each.obstacle() == LOOKUP and is_forced(each.path)) not in HARMLESS]
 
 
 def run_method(
     name: str,
     trace: Callable[[], TracedCall],
     states_for: Callable[[Sequence[WeightProduct]], WeightStates],
+    is_forced: Callable[[str], bool],
     ends: Ends,
     as_written: Callable[[], object],
     fuses: bool,
 ) -> Outcome:
     """`run`, for a module's method. One that has nothing to convert or fuse, or cannot be traced, runs `as_written`."""
     try:
-        call, layers = _sparing_routers(trace)
+        call, layers = _sparing_layers(trace)
     except Exception as error:  # Python reads its arrays; or else it is wrong, and raises again below
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         call = None
@@ -71,11 +74,11 @@ def run_method(
             stacklevel=4,
         )
         return Outcome(result, Log(), {})
-    products = weight_products(call)
+    products = weight_products(call, is_forced)
     states = states_for(products)
     has_own_products = not all(states.obstacle(product.weight) for product in products)
     if not has_own_products and not (fuses and call.is_faithful):
-        with routers.knowing(layers):
+        with spared_layers.knowing(layers):
             return Outcome(as_written(), Log(), {})
     outcome = run(call, states, ends)
     if has_own_products:
@@ -93,29 +96,29 @@ def run_layers(
 ) -> object:
     """The result of a method whose weight products are all those of converted layers, and so are FP8 either way.
 
-    It is traced to find the routers among them, and, if it `fuses`, to run the others anew.
+    It is traced to find the delicate ones among them, and, if it `fuses`, to run the others anew.
     """
-    if not fuses and (routers.were_searched() or not calls.holds_only_data(arguments)):
+    if not fuses and (spared_layers.were_searched() or not calls.holds_only_data(arguments)):
         return as_written()
     try:
-        call, layers = _sparing_routers(trace)
+        call, layers = _sparing_layers(trace)
     except Exception:  # as in `run_method`. The modules that it calls may still be traced.
         call = None
     if call is None:
         return as_written()
     if not (fuses and call.is_faithful):
-        with routers.knowing(layers):
+        with spared_layers.knowing(layers):
             return as_written()
     return call.finish(Rewriter(WeightStates({}), Ends()).run(call.program, call.inputs, call.origins))
 
 
-def _sparing_routers(trace: Callable[[], TracedCall]) -> tuple[TracedCall, set[str]]:
-    """A trace in which the routers among the converted layers are spared, and their names."""
+def _sparing_layers(trace: Callable[[], TracedCall]) -> tuple[TracedCall, dict[str, str]]:
+    """A trace in which the delicate ones among the converted layers are spared, and why, by their names."""
     call = trace()
-    layers = routers.find(call.program).layers
-    if layers <= routers.known_layers():
+    layers = delicate.layers_of(call)
+    if layers.keys() <= spared_layers.known().keys():
         return call, layers
-    with routers.knowing(layers):
+    with spared_layers.knowing(layers):
         return trace(), layers
 
 

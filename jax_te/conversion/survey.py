@@ -172,8 +172,8 @@ class WeightProduct(NamedTuple):
     def precision(self) -> jax.lax.PrecisionLike:
         return None if self.site.is_loss else self.equation.params["precision"]
 
-    def obstacle(self) -> str | None:
-        """Why it cannot run in FP8."""
+    def obstacle(self, is_forced: bool = False) -> str | None:
+        """Why it cannot run in FP8. A lookup can, if `where` forces it."""
         site = self.site
         if call := loss_calls.call_of(site.equation):
             return site.place.enclosure if call.fits(site.equation) else _TRANSFORMED_LOSS
@@ -185,7 +185,7 @@ class WeightProduct(NamedTuple):
             return CONVOLUTION
         if site.kind == "dot_general" and self._weight_is_a_vector():
             return VECTOR
-        if site.kind == "dot_general" and site.origins[1 - self.position] is Data.ONE_HOT:
+        if site.kind == "dot_general" and site.origins[1 - self.position] is Data.ONE_HOT and not is_forced:
             return LOOKUP
         if site.is_in_backward_pass or "rematted_computation" in site.place.scope:
             return _IN_GRADIENT

@@ -38,8 +38,8 @@ def convert(
       model: Any Linen module. Its uses of `nn.scan` and `nn.remat` need no change.
       recipe: How to scale.
       where: Takes a layer's dotted path, such as "Block_0.Dense_1", and the layer; returns whether to convert it,
-        or a recipe for it. Only a recipe converts routers, sums of fewer than four terms, and products that ask for
-        the highest precision.
+        or a recipe for it. Only a recipe converts routers, one-hot lookups, sums of fewer than four terms, and
+        products that ask for a higher precision.
       keep_first, keep_last: How many layers at the start and at the end of a scanned stack stay in high precision.
       overwrite_with_gradient: Name the collection "_overwrite_with_gradient". Its gradient, from plain `jax.grad`, is
         then the next state, and `TrainState.apply_gradients` stores it.

@@ -11,7 +11,7 @@ from flax import linen as nn
 from jax.typing import DTypeLike
 
 from jax_te.backend.linen_internals import InterceptorContext, default_promotion
-from jax_te.conversion import delicate, layer_calls
+from jax_te.conversion import delicate, layer_calls, spared_layers
 from jax_te.conversion.choices import Choice
 from jax_te.linen import context, own_products
 from jax_te.linen.own_products import Dense
@@ -90,7 +90,7 @@ def _dot_general(
     state, record = layer_state(layer, (STATE_NAME,), choice.recipe, rhs.shape)
     terms = math.prod(rhs.shape[axis] for axis in dimension_numbers[0][1])
     is_router = delicate.looks_like_a_router(layer.name or "", terms, rhs.size // max(terms, 1))
-    scope = delicate.layer_scope("/".join(layer.path), delicate.reason(is_router, terms, precision))
+    scope = spared_layers.layer_scope("/".join(layer.path), delicate.reason(is_router, terms, precision))
     product = Product(rhs, state, None, record, precision)
     dtype = preferred_element_type or lhs.dtype
     with precision_for(layer), contextlib.nullcontext() if choice.is_forced else scope:

@@ -91,9 +91,10 @@ class TracedWeights:
                 call = self._trace(apply, args)
         except Exception:  # a real call of `apply` will say so
             return {}
-        selected = [name for name, reason in self._reasons(run.weight_products(call)).items() if reason is None]
+        reasons = self._reasons(run.weight_products(call, self._is_forced))
+        selected = [name for name, reason in reasons.items() if reason is None and not self._place(name)]
         made = {}
-        for name, stack in run.state_shapes(call, [name for name in selected if not self._place(name)]).items():
+        for name, stack in run.state_shapes(call, selected, set(filter(self._is_forced, selected))).items():
             recipe = self._recipe_of(name)
             state = ScalingState.create(recipe, stack)
             made[*self._paths[name], STATE_NAME] = LayerState(
@@ -111,7 +112,8 @@ class TracedWeights:
             )
             return run.run_layers(trace, as_written, args, fuses) if self._paths else as_written(), {}
         ends = self._conversion.ends
-        outcome = run.run_method(name, lambda: self._trace(apply, args), self._states_for, ends, as_written, fuses)
+        trace = functools.partial(self._trace, apply, args)
+        outcome = run.run_method(name, trace, self._states_for, self._is_forced, ends, as_written, fuses)
         if is_main:
             run.check_ends(outcome.log, ends, name)
         calibrated = {(*self._paths[weight], STATE_NAME): state for weight, state in outcome.calibrated.items()}

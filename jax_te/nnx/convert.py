@@ -46,8 +46,8 @@ def convert(
       model: Any NNX module, stacked layers included.
       recipe: How to scale.
       where: Takes a layer's dotted path, such as "blocks.0.mlp.up", and the layer; returns whether to convert it,
-        or a recipe for it. Only a recipe converts routers, sums of fewer than four terms, and products that ask for
-        the highest precision.
+        or a recipe for it. Only a recipe converts routers, one-hot lookups, sums of fewer than four terms, and
+        products that ask for a higher precision.
       verbose: Print which layers were converted, and which others with weight matrices stay in high precision, by the
         paths that `where` gets.
       keep_first, keep_last: How many layers at the start and at the end of a stack that the model scans stay in high

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_te.backend.labels import shape_field
 from jax_te.backend.nnx_internals import default_promotion
 from jax_te.backend.tabulation import own_call
-from jax_te.conversion import calls, delicate, layer_calls, run
+from jax_te.conversion import calls, delicate, layer_calls, run, spared_layers
 from jax_te.nnx.layers.linear import compute_dtype
 from jax_te.nnx.scaling import Scaling, kernel_axes, single_shape, stack_of
 from jax_te.products.dot import einsum_product
@@ -36,7 +36,7 @@ class Hook(Scaling):
     """The state of a Flax layer's product, which the layer calls to multiply.
 
     Attributes:
-      name: That of the layer. With the kernel's shape, it tells a trace which layers are routers.
+      name: That of the layer. With the kernel's shape, it tells a trace which layers to spare.
       is_forced: Whether `where` gave the layer its recipe.
       why_spared: Why the product is delicate, if it is. It then runs in high precision, and has a state all the same,
         so that a stored run fits the model either way.
@@ -51,7 +51,7 @@ class Hook(Scaling):
     def _scope(self, kernel: Weight) -> contextlib.AbstractContextManager[None]:
         if self.is_forced:
             return contextlib.nullcontext()
-        return delicate.layer_scope(f"{self.name.text}.{shape_field(kernel.shape)}", self.why_spared)
+        return spared_layers.layer_scope(f"{self.name.text}.{shape_field(kernel.shape)}", self.why_spared)
 
 
 class DotGeneral(Hook):

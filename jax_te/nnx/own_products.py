@@ -122,12 +122,12 @@ def _call_converted(
         raise ValueError("keep_first and keep_last cannot be combined with frozen weights or tenn.add_lora.")
     owners = _scalings_by_weight(module)
     scalings = {path: owner for path, owner in owners.items() if isinstance(owner, Scaling)}
+    forced = {path for path, scaling in scalings.items() if getattr(scaling, "is_forced", False)}
     stacks = stacks_of(module)
 
     def states_for(_: object) -> WeightStates:
         reasons = {path: owner for path, owner in owners.items() if isinstance(owner, str)}
         states = {path: stacks[id(scaling)].to_front(scaling.read()) for path, scaling in scalings.items()}
-        forced = {path for path, scaling in scalings.items() if getattr(scaling, "is_forced", False)}
         return WeightStates({**reasons, **states}, forced, of_a_model=True)
 
     title = f"{tracing.base.__name__}.{name}"
@@ -135,7 +135,8 @@ def _call_converted(
         calls.trace, functools.partial(_unconverted, tracing, name), (module, *args), kwargs, owners, defers_layers=True
     )
     as_written = functools.partial(_original(tracing, name, module), *args, **kwargs)
-    outcome = run.run_method(title, trace, states_for, tracing.ends, as_written, run.fuses_layers((args, kwargs)))
+    fuses = run.fuses_layers((args, kwargs))
+    outcome = run.run_method(title, trace, states_for, forced.__contains__, tracing.ends, as_written, fuses)
     for path, state in outcome.calibrated.items():
         scalings[path].write(stacks[id(scalings[path])].from_front(state))
     if name == "__call__":

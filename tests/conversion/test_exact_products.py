@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import linen as nn
 from flax import nnx
@@ -11,6 +12,7 @@ import jax_te.linen as tel
 import jax_te.nnx as tenn
 from jax_te.conversion import calls, delicate
 from jax_te.conversion.coverage import coverage_of
+from jax_te.conversion.survey import LOOKUP
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 CURRENT, DELAYED = te.Float8CurrentScaling(), te.DelayedScaling(amax_history_len=2)
@@ -93,6 +95,90 @@ def test_a_delicate_product_is_spared_unless_where_gives_it_a_recipe(reason):
 def test_the_default_precision_spares_nothing():
     with jax.default_matmul_precision("highest"):
         assert te.convert(lambda w, x: x @ w, CURRENT).coverage(PARAMS["a"], X).fp8_share == 1
+
+
+@pytest.mark.parametrize(
+    ("asked", "default", "is_spared"),
+    [
+        ("high", None, True),
+        ("TF32_TF32_F32_X3", None, True),
+        ("BF16_BF16_F32", None, False),
+        ("highest", "tensorfloat32", True),
+        ("high", "tensorfloat32", False),
+        ("high", "float32", False),
+    ],
+)
+def test_any_precision_above_the_default_is_respected(asked, default, is_spared):
+    converted = te.convert(lambda params, x: jnp.dot(x @ params["a"], params["b"], precision=asked), CURRENT)
+    with jax.default_matmul_precision(default):
+        assert reasons(converted.coverage(PARAMS, X)) == ({"b": delicate.PRECISE} if is_spared else {})
+
+
+IDS, POSITIONS = np.arange(4), np.arange(16)
+LOOKUPS = {
+    "one_hot": lambda ids: jax.nn.one_hot(ids, 16),
+    "where": lambda ids: jnp.where(ids[:, None] == POSITIONS, 1.0, 0.0),
+    "range": lambda ids: 1.0 * ((ids[:, None] <= POSITIONS) & (ids[:, None] + 1 > POSITIONS)),
+    "eye": lambda ids: jnp.take(jnp.eye(16), ids, axis=0),
+    "scatter": lambda ids: jnp.zeros((4, 16)).at[IDS, ids].set(1),
+    "scaled and masked": lambda ids: 4 * jax.nn.one_hot(ids, 16) * (ids > 0)[:, None],
+    "padded bags": lambda ids: jnp.pad(jax.nn.one_hot(ids.reshape(2, 2), 8).sum(1), ((0, 0), (0, 8))),
+}
+NO_LOOKUPS = {
+    "beside features": lambda ids: jnp.concatenate([jax.nn.one_hot(ids, 8), X[:, :8]], axis=1),
+    "a mask of features": lambda ids: jnp.where(ids[:, None] == 0, 0, X) * (ids[:, None] == 1),
+    "features in their places": lambda ids: jnp.zeros((4, 16)).at[ids].set(X),
+    "pixels": lambda ids: jnp.tile(ids, (4, 4)) / 255,
+    "positions": lambda ids: jnp.sin(jnp.broadcast_to((ids == 0)[:, None], (4, 16)) * POSITIONS),
+}
+
+
+@pytest.mark.parametrize("name", LOOKUPS | NO_LOOKUPS)
+def test_a_lookup_is_known_however_it_is_built(name):
+    converted = te.convert(lambda params, ids: (LOOKUPS | NO_LOOKUPS)[name](ids) @ params["b"] @ params["a"], CURRENT)
+    assert reasons(converted.coverage(PARAMS, jnp.asarray(IDS))) == ({"b": LOOKUP} if name in LOOKUPS else {})
+
+
+def around_layers(table, scoped, plain, own):
+    one_hot = jax.nn.one_hot(jnp.asarray(IDS), 16)
+    with jax.default_matmul_precision("highest"):
+        y = scoped(X)
+    return plain(table(one_hot) + y + one_hot @ own)
+
+
+@pytest.mark.parametrize("where", [None, lambda path, layer: DELAYED])
+def test_a_flax_layer_is_spared_for_what_lies_around_it_unless_it_is_forced(where):
+    class Nnx(nnx.Module):
+        def __init__(self):
+            self.layers = nnx.List([nnx.Linear(16, 16, rngs=nnx.Rngs(0)) for _ in range(3)])
+            self.own = nnx.Param(PARAMS["a"])
+
+        def __call__(self):
+            return around_layers(*self.layers, self.own[...])
+
+    class Linen(nn.Module):
+        @nn.compact
+        def __call__(self):
+            return around_layers(*(nn.Dense(16) for _ in range(3)), self.param("own", nn.initializers.ones, (16, 16)))
+
+    model, linen = (
+        tenn.convert(nnx.eval_shape(Nnx), DELAYED, where, verbose=False),
+        tel.convert(Linen(), DELAYED, where),
+    )
+    variables = jax.eval_shape(linen.init, jax.random.key(0))
+    assert ("own" in variables["fp8"]) == bool(where)
+    for fn, weights in ((lambda model: model(), model), (linen.apply, variables)):
+        found = reasons(coverage_of(calls.trace(fn, (weights,), {}, for_coverage=True)))
+        assert sorted(found.values()) == ([] if where else [LOOKUP, LOOKUP, delicate.PRECISE])
+
+
+def test_a_lookup_has_a_state_only_if_it_is_forced():
+    def model(params):
+        return jax.nn.one_hot(jnp.asarray(IDS), 16) @ params["a"] @ params["b"]
+
+    assert list(te.convert(model, DELAYED).init(PARAMS)) == ["b"]
+    forced = te.convert(model, DELAYED, where=lambda path, weight: DELAYED)
+    assert list(forced.init(PARAMS)) == ["a", "b"] and forced.coverage(PARAMS).fp8_share == 1
 
 
 class NnxLayers(nnx.Module):
