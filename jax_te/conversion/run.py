@@ -46,9 +46,13 @@ def state_shapes(call: TracedCall, paths: Collection[str], forced: Container[str
 
 
 def weight_products(call: TracedCall, is_forced: Callable[[str], bool] = lambda path: False) -> list[WeightProduct]:
-    """Those that are not this library's already, and for which FP8 might gain something."""
-    found = foreign_weight_products(call.sites)
-    return [each for each in found if each.obstacle(each.obstacle() == LOOKUP and is_forced(each.path)) not in HARMLESS]
+    """Those that are not this library's already, and for which FP8 might gain something or `where` forces it."""
+
+    def counts(product: WeightProduct) -> bool:
+        obstacle = product.obstacle()
+        return is_forced(product.path) if obstacle == LOOKUP else obstacle not in HARMLESS
+
+    return list(filter(counts, foreign_weight_products(call.sites)))
 
 
 def run_method(
