@@ -13,6 +13,7 @@ from jax.sharding import AbstractMesh
 from jax_te.backend import manual_axes
 from jax_te.backend.device_count import by_device_count
 from jax_te.backend.labels import label
+from jax_te.backend.late_tracing import traced_late
 from jax_te.backend.tracing import ScopeSetting, is_tracing
 
 Result = TypeVar("Result")
@@ -158,10 +159,18 @@ def by_platform(
     if target.is_certain:
         return chosen
 
-    def in_the_same_shapes(*args: object) -> Result:
+    def filled_up_to(like: Result, *args: object) -> Result:
         with compiling_for(Target()):
             results = elsewhere(*args, **static)
-        return jax.tree.map(_filled_up, results, jax.eval_shape(chosen, *args))
+        return jax.tree.map(_filled_up, results, like)
+
+    def in_the_same_shapes(*args: object) -> Result:
+        like = jax.eval_shape(chosen, *args)
+        run = functools.partial(filled_up_to, like)
+        # A program for a GPU never lowers this branch, so its trace can wait. But a mesh would be part of its types,
+        # and a partial function may hold a value of this trace, such as a seed.
+        can_wait = _mesh_of(jax.tree.leaves(args)) is None and not isinstance(elsewhere, functools.partial)
+        return traced_late(run, like, *args) if can_wait else run(*args)
 
     cuda = manual_axes.keeping_variance(chosen)
     default = manual_axes.keeping_variance(in_the_same_shapes)

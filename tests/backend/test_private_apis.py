@@ -16,6 +16,7 @@ from jax_te.backend import (
     cudnn,
     equations,
     jaxprs,
+    late_tracing,
     linen_internals,
     nnx_internals,
     nnx_packs,
@@ -169,6 +170,25 @@ def test_the_use_of_a_mesh_axis_is_no_effect():
     """The name of `jax._src.core.NamedAxisEffect`."""
     program = jax.make_jaxpr(lambda x: (jax.lax.psum(x, "i"), jax.debug.print("{}", x)), axis_env=[("i", 2)])(1.0)
     assert [(bool(each.effects), equations.has_effect(each)) for each in program.eqns] == [(True, False), (True, True)]
+
+
+def test_a_late_call_is_traced_when_it_is_lowered_and_can_be_mapped():
+    """`jax._src.interpreters.batching.batch_jaxpr2` and `fancy_primitive_batchers`."""
+    traces = []
+
+    def both(x, y):
+        traces.append(x)
+        return x + y, 2 * y
+
+    def late(x, y):
+        return late_tracing.traced_late(both, (x, y), x, y)
+
+    one = jnp.ones(2)
+    traced = jax.jit(late).trace(one, one)
+    assert not traces
+    assert traced.lower().compile()(one, 2 * one)[0].tolist() == [3, 3]
+    sums, twice = jax.vmap(late, (1, None), (0, None))(jnp.ones((2, 3)), one)
+    assert sums.tolist() == [[2, 2]] * 3 and twice.tolist() == [2, 2]
 
 
 def test_the_default_promotions_are_those_of_flaxs_layers():
