@@ -319,9 +319,7 @@ class _Pass:
                 calibrate(ready.product, ready.mode, x)
             else:
                 calibrate_groups(ready.product, ready.mode, x, arrays[2])
-            (y,) = self.leave(
-                equation, arrays, [ready.found], said if said in delicate.REASONS else SWITCHED_OFF
-            )
+            (y,) = self.leave(equation, arrays, [ready.found], said if said in delicate.REASONS else SWITCHED_OFF)
         self.write(equation, y)
 
     def run_ragged(self, ready: _Ready) -> None:
