@@ -91,9 +91,10 @@ class TracedWeights:
                 call = self._trace(apply, args)
         except Exception:  # a real call of `apply` will say so
             return {}
-        selected = [name for name, reason in self._reasons(run.weight_products(call)).items() if reason is None]
+        reasons = self._reasons(run.weight_products(call, self._is_forced))
+        selected = [name for name, reason in reasons.items() if reason is None and not self._place(name)]
         made = {}
-        for name, stack in run.state_shapes(call, [name for name in selected if not self._place(name)]).items():
+        for name, stack in run.state_shapes(call, selected, set(filter(self._is_forced, selected))).items():
             recipe = self._recipe_of(name)
             state = ScalingState.create(recipe, stack)
             made[*self._paths[name], STATE_NAME] = LayerState(
@@ -106,10 +107,13 @@ class TracedWeights:
         as_written = functools.partial(apply, self._variables.get("params"), *args)
         fuses = run.fuses_layers(args)
         if not self._needs_trace:
-            trace = functools.partial(calls.trace, apply, (self._variables.get("params"), *args), {}, ())
-            return run.fuse_layers(trace, as_written) if fuses and self._paths else as_written(), {}
+            trace = functools.partial(
+                calls.trace, apply, (self._variables.get("params"), *args), {}, (), defers_layers=True
+            )
+            return run.run_layers(trace, as_written, args, fuses) if self._paths else as_written(), {}
         ends = self._conversion.ends
-        outcome = run.run_method(name, lambda: self._trace(apply, args), self._states_for, ends, as_written, fuses)
+        trace = functools.partial(self._trace, apply, args)
+        outcome = run.run_method(name, trace, self._states_for, self._is_forced, ends, as_written, fuses)
         if is_main:
             run.check_ends(outcome.log, ends, name)
         calibrated = {(*self._paths[weight], STATE_NAME): state for weight, state in outcome.calibrated.items()}
@@ -119,7 +123,7 @@ class TracedWeights:
     def _trace(self, apply: Apply, args: Sequence[object]) -> calls.TracedCall:
         token = _seen.set(self._modules)
         try:
-            return calls.trace(apply, (self._variables["params"], *args), {}, self._paths)
+            return calls.trace(apply, (self._variables["params"], *args), {}, self._paths, defers_layers=True)
         finally:
             _seen.reset(token)
 
