@@ -21,7 +21,7 @@ from jax_te.kernels.matmul import evaluate
 from jax_te.kernels.matmul_output import QKV
 from jax_te.kernels.pending import PendingMatmul
 from jax_te.kernels.steps import Steps, run_in_float32
-from jax_te.products import recompute
+from jax_te.products import gradient_scales, recompute
 from jax_te.products.adapter_passes import AdapterWayBack, cast_input, with_term
 from jax_te.products.low_rank import LowRank
 from jax_te.products.product import (
@@ -254,10 +254,21 @@ class _WayBack:
         if layer.adapter and matmul_output.is_output_step(layer.after):
             request = dataclasses.replace(request, plain=self.rule.dtype)
         with _describe(layer.after, "grad_output"):
-            gradient, self.step_gradients[index] = self._through_steps(index, mode.scales(state), request)
+            gradient, self.step_gradients[index] = self._through_steps(index, self._scales(index), request)
         self.observed[index] = mode.observe(state, "grad_output", gradient.amax, lambda: self._exact_gradient(index))
         of_input, _ = self.residuals[index].observations
         self.output_gradients[index] = mode.flag_overflow(gradient, of_input)
+
+    def _scales(self, index: int) -> jax.Array | None:
+        """The delayed scales for casting the gradient of a product's output."""
+        modes = self.rule.modes
+        scales = modes[index].scales(self.states[index])
+        if scales is None or not modes[index].measures_rows:
+            return scales
+        of_next = modes[index + 1].scales(self.states[index + 1]) if index + 1 < len(modes) else None
+        if of_next is None:
+            return gradient_scales.measured(scales)
+        return gradient_scales.following(scales, self.output_gradients[index + 1], of_next)
 
     def _through_steps(self, index: int, scales: jax.Array | None, request: Request) -> tuple[Operand, Steps]:
         steps = self.saved.products[index].layer.after

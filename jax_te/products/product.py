@@ -23,7 +23,7 @@ from jax_te.quantization.formats import NumberFormat, Role, format_of
 from jax_te.quantization.operand import Form, Operand, Request
 from jax_te.quantization.stochastic_rounding import checksum
 from jax_te.quantization.tensor import QuantizedTensor
-from jax_te.recipes import DelayedScaling, Recipe, measuring_rows
+from jax_te.recipes import DelayedScaling, Format, Recipe, measuring_rows
 from jax_te.scaling import statistics
 from jax_te.scaling.scope import current_scope, keeps_casts, rows_are_independent
 from jax_te.scaling.state import GRAD_OUTPUT, INPUT, UNSEEN, WEIGHT, ScalingState, StaleScalesWarning, scales_for_casts
@@ -142,7 +142,8 @@ class Mode:
         """The mode in the current scope, for an input and a result of these types.
 
         Independent rows concern only the forward product. So if a rule `may_mix_recipes`, and a probe keeps delayed
-        scales up to date, the backward pass stays with them, and with the kernels that they let it fuse.
+        scales up to date, the backward pass keeps one scale for each tensor, and so its fused kernels. It takes E5M2's
+        range: see `gradient_scales`.
         """
         state = product.state
         if not isinstance(state, ScalingState):
@@ -151,7 +152,8 @@ class Mode:
         recipe = scope.recipe_for(state.recipe)
         probe = state.probe
         of_fprop = measuring_rows(recipe) if rows_are_independent() and not scope.calibrating else recipe
-        if not (may_mix_recipes and isinstance(recipe, DelayedScaling) and probe is not None):
+        is_hybrid = isinstance(recipe, DelayedScaling) and recipe.fp8_format is Format.HYBRID
+        if not (may_mix_recipes and is_hybrid and probe is not None):
             recipe = of_fprop
         if isinstance(recipe, DelayedScaling):
             _check_fit(state, recipe)

@@ -220,7 +220,7 @@ class TokensMode(DeviceMode):
         layout = self.placement.layout
         is_inside = self.cut.axis == (0 if role == "input" else 1)
         shared: tuple[Axes, Axes]
-        if self.is_delayed:
+        if self.is_delayed and not (self.measures_rows and role == "grad_output"):
             # An unset scale is measured by the devices that gather the FP8 tensor, so the others add no collective.
             shared = (() if is_inside else self.cut.axes, ())
         elif is_inside:

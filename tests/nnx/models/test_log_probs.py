@@ -126,6 +126,22 @@ def test_under_delayed_scaling_only_the_forward_products_measure_rows(has_adapte
 
 
 @exhaustive
+def test_no_jump_in_the_advantages_spoils_a_gradient():
+    """Equal rewards leave rounding errors for advantages, and a delayed scale from those would clip the next step."""
+
+    @jax.jit
+    def step(model, advantage):
+        return tenn.value_and_grad(lambda model: advantage * model.log_probs(TOKENS).mean())(model)[1], model
+
+    model = tiny(te.DelayedScaling(amax_history_len=8), num_layers=1)
+    with te.autocast(enabled=False):
+        exact, _ = step(model, 1.0)
+    for advantage in (1e-13, 1.0, 1e3, 1e-9):
+        grads, model = step(model, advantage)
+        assert_close(jax.tree.map(lambda grad, by=advantage: grad / by, grads), exact, 0.3)  # E5M2 keeps two bits
+
+
+@exhaustive
 @pytest.mark.devices(4)
 def test_sharded_log_probs_under_delayed_scaling_equal_the_plain_ones():
     def run(state=None):
