@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import enum
+import functools
 import sys
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,13 +12,17 @@ import jax
 import jax.numpy as jnp
 
 from jax_te.backend.equations import Program
+from jax_te.conversion import layer_calls, routers
 from jax_te.conversion.holders import FIRST, Holders, Place
 from jax_te.conversion.origins import Argument, Data, Origin, Weight, is_matrix
+from jax_te.conversion.survey import Site, sites_of
+from jax_te.kernels.table import REFERENCE, implementation
 from jax_te.training import loss_calls
 
 if TYPE_CHECKING:
     from jax_te.backend.nnx_calls import Changes, Objects
 
+_PLAIN = (int, float, str, enum.Enum)
 _TRACED = object()  # holds the place of a result that the program computes
 
 
@@ -29,19 +35,28 @@ class TracedCall:
       inputs: The arrays that it takes.
       origins: What each of them is.
       finish: From the program's results to the call's. It also updates the NNX objects among the arguments.
-      changes_containers: Whether the call wrote into a list or a dict among its arguments, of which it had a copy.
+      is_faithful: False if the program cannot stand for the call. That wrote into a list or a dict among its
+        arguments, of which it had a copy, or returned an object that may hide values of the trace.
     """
 
     program: Program
     inputs: Sequence[jax.Array]
     origins: Sequence[Origin]
     finish: Callable[[Sequence[jax.Array]], Any]
-    changes_containers: bool
+    is_faithful: bool
 
     @property
     def weights(self) -> dict[str, jax.Array]:
         pairs = zip(self.origins, self.inputs, strict=True)
         return {origin.paths[0]: array for origin, array in pairs if isinstance(origin, Weight)}
+
+    @functools.cached_property
+    def sites(self) -> list[Site]:
+        return sites_of(self.program, self.origins)
+
+    @functools.cached_property
+    def routers(self) -> routers.Routers:
+        return routers.find(self.program)
 
 
 def trace(
@@ -52,6 +67,7 @@ def trace(
     *,
     holders: Holders = FIRST,
     for_coverage: bool = False,
+    defers_layers: bool = False,
 ) -> TracedCall:
     """Trace `fn(*args, **kwargs)`. Shapes may stand for arrays.
 
@@ -60,7 +76,9 @@ def trace(
       weights: The paths of the weights to follow, if not all.
       holders: The arguments that hold them.
       for_coverage: The program is only read, not converted. So the matrices in the other arguments are followed too,
-        which may be weights in the wrong place.
+        which may be weights in the wrong place. And references stand for our kernels, which would hide an adapter's
+        products.
+      defers_layers: Only a `Rewriter` will run the program, so the products of converted layers may be stand-ins.
     """
     call = _Call(fn, args, kwargs, holders)
     origins: dict[int, Origin] = {}
@@ -73,12 +91,13 @@ def trace(
             origins[index] = Data.INPUT
 
     def run(*inputs: jax.Array) -> list[jax.Array]:
-        return call.run(dict(zip(origins, inputs, strict=True)))
+        with layer_calls.deferring() if defers_layers else contextlib.nullcontext():
+            return call.run(dict(zip(origins, inputs, strict=True)))
 
     inputs = [call.leaves[index].value for index in origins]
-    with contextlib.nullcontext() if for_coverage else loss_calls.marking():
+    with implementation(cast=REFERENCE, matmul=REFERENCE) if for_coverage else loss_calls.marking():
         program = jax.make_jaxpr(run)(*inputs)
-    return TracedCall(program, inputs, list(origins.values()), call.finish, call.changes_containers)
+    return TracedCall(program, inputs, list(origins.values()), call.finish, call.is_faithful)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +123,7 @@ class _Call:
         outer = [_Leaf(node, *path_and_flag) for node, path_and_flag in zip(nodes, placed, strict=True)]
         self._objects = _objects_among(nodes)
         self._outer_count = len(outer)
-        self.changes_containers = False
+        self.is_faithful = True
         self.leaves = list(outer)
         for position, keys, value in self._objects.leaves() if self._objects else ():
             owner = outer[position]
@@ -120,7 +139,8 @@ class _Call:
         args, kwargs = jax.tree.unflatten(self._structure, given)
         result = self._fn(*args, **kwargs)
         after, structure = jax.tree.flatten((args, kwargs), is_leaf=_is_object)
-        self.changes_containers = (structure, list(map(id, after))) != (self._structure, list(map(id, given)))
+        keeps_containers = (structure, list(map(id, after))) == (self._structure, list(map(id, given)))
+        self.is_faithful = keeps_containers and holds_only_data(result)
         changes = self._objects.changes() if self._objects else None
         leaves, self._result_structure = jax.tree.flatten((result, changes))
         self._results = [_TRACED if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves]
@@ -140,7 +160,7 @@ class _Call:
 def holds_only_data(arguments: object) -> bool:
     """False if there is an object that a trace cannot copy, and in which it might leave values of its own."""
     leaves = jax.tree.leaves(arguments, is_leaf=_is_object)
-    return all(isinstance(leaf, int | float | str) or hasattr(leaf, "dtype") or _is_object(leaf) for leaf in leaves)
+    return all(isinstance(leaf, _PLAIN) or hasattr(leaf, "dtype") or _is_object(leaf) for leaf in leaves)
 
 
 def _is_object(node: object) -> bool:

@@ -15,7 +15,7 @@ from jax_te.nnx import hooks
 from jax_te.nnx.layers.linear import DEFAULT_RECIPE
 from jax_te.nnx.models.config import LanguageModelConfig, layer_kind, stacked_layers
 from jax_te.nnx.models.decoder import IN_BF16
-from jax_te.nnx.own_products import fuse_calls, trace_methods
+from jax_te.nnx.own_products import trace_layers, trace_methods
 from jax_te.nnx.scaling import Path, Scaling, WeightScaling, dotted, scaling_of, stacks_of, weight_scalings
 from jax_te.nnx.weight_search import CONTAINERS, is_ours, obstacle_of, own_matrices, stack_axes
 from jax_te.recipes import Recipe, check_recipe
@@ -39,16 +39,17 @@ def convert(
     Parameters, their paths and any tying stay as they are; each layer gains its FP8 state. Flax's `Linear`,
     `LinearGeneral` and `Einsum` get an FP8 product. Any other module with a weight matrix, and each module around it,
     becomes a subclass of itself whose methods are traced, as by `te.convert`. A module around a dense layer is traced
-    too, where norms, biases and residuals can be fused with products. This library's own layers get the recipe if they
-    have none. What cannot be converted gives a warning.
+    too, to find routers and to fuse norms, biases and residuals with products. This library's own layers get the recipe
+    if they have none. What cannot be converted gives a warning.
 
     Args:
       model: Any NNX module, stacked layers included.
       recipe: How to scale.
       where: Takes a layer's dotted path, such as "blocks.0.mlp.up", and the layer; returns whether to convert it,
-        or a recipe for it. Only a recipe converts routers, sums of fewer than four terms, and products that ask for
-        the highest precision.
-      verbose: Print what was converted, and which other layers with weight matrices stay in high precision.
+        or a recipe for it. Only a recipe converts routers, one-hot lookups, sums of fewer than four terms, and
+        products that ask for a higher precision.
+      verbose: Print which layers were converted, and which others with weight matrices stay in high precision, by the
+        paths that `where` gets.
       keep_first, keep_last: How many layers at the start and at the end of a stack that the model scans stay in high
         precision.
 
@@ -78,7 +79,7 @@ def convert(
     layers = conversion.choose_layers()
     idle = conversion.choose_products_without_recipe()
     stacks = stacks_of(model)
-    for name, (scaling, own_recipe) in idle.items():
+    for name, scaling, own_recipe in idle:
         scaling.write(stacks[id(scaling)].with_recipe(scaling.read(), own_recipe))
         conversion.converted[own_recipe].append(name)
     for path, choice in layers.items():
@@ -95,12 +96,12 @@ def convert(
 
 @dataclasses.dataclass
 class _Conversion:
-    """One call of `convert`, and the names that it reports.
+    """One call of `convert`, and the names that it reports. Each is a path that `where` was given.
 
     Attributes:
       modules: All modules of the model, by path.
       converted: By the recipe, the layers whose product is now FP8.
-      traced: By the recipe, the weights whose products are found by tracing.
+      traced: By the recipe, the modules with weights whose products are found by tracing.
       left: By the reason, the layers with weight matrices that stay in high precision.
     """
 
@@ -136,9 +137,9 @@ class _Conversion:
             warnings.warn(f"{_name(path, layer)} stays in high precision: {obstacle}.", stacklevel=4)
         return obstacle
 
-    def choose_products_without_recipe(self) -> dict[str, tuple[Scaling, Recipe | None]]:
-        """By name, the products that have a state but no recipe, each with the recipe that it is to get."""
-        chosen = {}
+    def choose_products_without_recipe(self) -> list[tuple[str, Scaling, Recipe | None]]:
+        """The products that have a state but no recipe, each with its layer's name and the recipe that it is to get."""
+        chosen = []
         in_bf16 = _stacks_in_bf16(self.modules)
         for path, layer in self.modules.items():
             for attribute, scaling in _scalings_without_recipe(layer).items():
@@ -148,8 +149,7 @@ class _Conversion:
                 elif not (choice := self._choice(own_path, layer)).is_selected:
                     self.left[_EXCLUDED].append(_name(own_path, layer))
                 else:
-                    weight = scaling.weight if isinstance(scaling, WeightScaling) else ()
-                    chosen[_name((*own_path, *weight), layer)] = scaling, choice.recipe
+                    chosen.append((_name(own_path, layer), scaling, choice.recipe))
         return chosen
 
     def _choice(self, path: Path, layer: nnx.Module) -> Choice:
@@ -165,38 +165,40 @@ class _Conversion:
             weights.pop(("kernel",), None)
             for module in with_code:
                 if module is not layer:
-                    fuse_calls(module)
+                    trace_layers(module)
         if not weights:
             return
         for name, weight in weights.items():
             scaling = WeightScaling(name, weight.ndim, stack_axes(around, weight), choice.is_forced)
             scaling.write(scaling.stack_in(layer).with_recipe(scaling.read(), choice.recipe))
             setattr(layer, "_".join(map(str, (*name, "scaling"))), nnx.data(scaling))
-            self.traced[choice.recipe].append(dotted((*path, *name)))
+        self.traced[choice.recipe].append(_name(path, layer))
         for module in with_code:
             trace_methods(module, Ends())
 
     def _hook(self, path: Path, layer: hooks.FlaxLinear, choice: Choice) -> None:
-        reason = None if choice.is_forced else hooks.why_delicate(dotted(path[-1:]), layer)
+        name = dotted(path[-1:])
+        reason = None if choice.is_forced else hooks.why_delicate(name, layer)
         (self.left[reason] if reason else self.converted[choice.recipe]).append(_name(path, layer))
         if hooks.multiplies_in_hook_alone(layer):
             hooks.leave_kernel_uncast(layer)
         else:
             trace_methods(layer, Ends())
-        hooks.install(layer, choice.recipe, is_forced=choice.is_forced, why_spared=reason)
+        hooks.install(layer, choice.recipe, name, is_forced=choice.is_forced, why_spared=reason)
 
     def report(self) -> str:
         groups = {f"Converted to {recipe}": names for recipe, names in self.converted.items()}
         for recipe, names in self.traced.items():
-            groups[f"Converted to {recipe} wherever a method multiplies by them"] = names
+            groups[f"Converted to {recipe} wherever a method multiplies by their weights"] = names
         if not groups:
             groups[f"Converted to {self.recipe}"] = []
         groups |= {f"Not converted, {reason}": names for reason, names in self.left.items()}
-        return "\n".join(f"{title} ({len(names)}): {_summary(names)}" for title, names in groups.items())
+        return "\n".join(f"{title} ({len(set(names))}): {_summary(names)}" for title, names in groups.items())
 
 
 def _name(path: Path, layer: nnx.Module) -> str:
-    return dotted(path) or type(layer).__name__
+    """The path by which `where` knows a layer. That of the model itself is empty."""
+    return dotted(path) or f'"" (the {type(layer).__name__} itself)'
 
 
 def _stacks_in_bf16(modules: Mapping[Path, nnx.Module]) -> list[Path]:
