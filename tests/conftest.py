@@ -139,6 +139,7 @@ def interpreted(monkeypatch):
     monkeypatch.setattr(ptx, "uniform", lambda value: value)
     monkeypatch.setattr(wgmma, "start", product)
     monkeypatch.setattr(wgmma, "place_of", lambda ref: jax.numpy.int32(0))
+    monkeypatch.setattr(wgmma, "widened", lambda tile: tile.astype("float32"))
     monkeypatch.setattr(wgmma, "finish", lambda product, later: product)
     with devices.assume_gpu(multiprocessors=2), plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()):
         yield

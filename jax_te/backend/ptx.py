@@ -27,6 +27,9 @@ THREADS = 128
 WGMMA = plgpu.Layout.WGMMA  # the layout of the tensor cores' results
 SCALAR = plgpu.Layout.WG_SPLAT(())
 PER_THREAD = plgpu.Layout.WG_STRIDED((THREADS,), vec_size=1)
+# The type for handing one of a kernel's inputs to inline code.
+_ONLY_READS: dict[str, Any] = {"write": False} if MOSAIC_TRACKS_INLINE_WRITES else {}
+INPUT = plgpu.RefType(**_ONLY_READS)
 
 # A thread holds two columns of rows g and g + 8, where g is its lane / 4. Two shuffles give it those of rows 2g and
 # 2g + 1 instead. Bytes that are neighbours in the transpose then form 16-bit units, which stmatrix can transpose.
@@ -54,12 +57,6 @@ prmt.b32 out{4}, first, second, low;  prmt.b32 out{5}, first, second, high;
 
 def _run(text: str, *operands: ir.Value, constraints: str = "") -> None:
     llvm.inline_asm(ir.Type.parse("!llvm.void"), list(operands), text, constraints, has_side_effects=True)
-
-
-def input_type() -> plgpu.RefType:
-    """For inline code that reads one of the kernel's inputs from global memory."""
-    access: dict[str, Any] = {"write": False} if MOSAIC_TRACKS_INLINE_WRITES else {}
-    return plgpu.RefType(**access)
 
 
 def tile_transforms(width: int, dtype: DTypeLike) -> tuple[plgpu.TilingTransform, plgpu.SwizzleTransform]:
@@ -223,7 +220,7 @@ def prefetch(ref: Ref) -> None:
     text = f"""{{ .reg .b32 thread;  .reg .pred first;  mov.u32 thread, %tid.x;  setp.eq.u32 first, thread, 0;
     @first cp.async.bulk.prefetch.L2.global [$0], {size}; }}"""
 
-    @plgpu.inline_mgpu(arg_types=(input_type(),))
+    @plgpu.inline_mgpu(arg_types=(INPUT,))
     def start(_: object, memory: ir.Value) -> None:
         _run(text, llvm.ptrtoint(ir.IntegerType.get_signless(64), utils.memref_ptr(memory)), constraints="l")
 
@@ -299,7 +296,7 @@ def load_in_register_order(ref: Ref) -> jax.Array:
     """One such tile, in the layout of the tensor cores. From a plain matrix, a warp would read parts of cache lines."""
     result = plgpu.ShapeDtypeStruct((64, 64), jnp.float32, layout=WGMMA)
 
-    @plgpu.inline_mgpu(arg_types=(input_type(),), return_type=result)
+    @plgpu.inline_mgpu(arg_types=(INPUT,), return_type=result)
     def load(_: object, memory: ir.Value) -> mgpu.FragmentedArray:
         fours = mgpu.FragmentedArray.load_strided(memory, vec_size=4).registers.flat
         layout = WGMMA.to_mgpu()

@@ -67,6 +67,7 @@ class Schedule:
     blocks: int
     holds_keys: bool
     is_regular: bool
+    heads_at_once: int | None = None  # where a block is a job: among how many heads, at most, the jobs alternate
 
     @property
     def _is_paired(self) -> bool:
@@ -103,9 +104,11 @@ class Schedule:
         return jax.lax.fori_loop(0, own_jobs, lambda n, c: self._pair(worker + n * self.workers, do, c), carried)
 
     def _single(self, job: jax.Array) -> Place:
-        rest, head = mosaic.divide(job, self.heads)
-        batch, index = mosaic.divide(rest, self.blocks)  # under a causal mask, the longest go first
-        return Place(batch, head, index, jnp.bool_(False))
+        at_once = max(count for count in range(1, (self.heads_at_once or self.heads) + 1) if self.heads % count == 0)
+        rest, head = mosaic.divide(job, at_once)
+        rest, index = mosaic.divide(rest, self.blocks)  # under a causal mask, the longest go first
+        batch, wave = mosaic.divide(rest, self.heads // at_once)
+        return Place(batch, wave * at_once + head, index, jnp.bool_(False))
 
     def _pair(self, job: jax.Array, do: Callable[[Place, Carried], Carried], carried: Carried) -> Carried:
         rest, front = mosaic.divide(job, self._jobs_of_a_head)
