@@ -127,7 +127,7 @@ def interpreted(monkeypatch):
     monkeypatch.setattr(ptx, "prefetch", lambda ref: None)
     monkeypatch.setattr(ptx, "packed_magnitudes", mosaic.magnitudes)
     monkeypatch.setattr(ptx, "folded_magnitudes", lambda tile: mosaic.magnitudes(tile).reshape(64, -1, 8).max(1))
-    monkeypatch.setattr(ptx, "widened", lambda tile: tile.astype("float32"))
+    monkeypatch.setattr(ptx, "widened", lambda tile, in_order=False: tile.astype("float32"))
     monkeypatch.setattr(ptx, "side_by_side", lambda tiles: jax.numpy.concatenate(tiles, axis=1))
     monkeypatch.setattr(ptx, "divide", lambda numerator, values, layout: numerator / values)
     monkeypatch.setattr(ptx, "column_sums", lambda tile, scratch: tile.sum(0))
@@ -139,7 +139,6 @@ def interpreted(monkeypatch):
     monkeypatch.setattr(ptx, "uniform", lambda value: value)
     monkeypatch.setattr(wgmma, "start", product)
     monkeypatch.setattr(wgmma, "place_of", lambda ref: jax.numpy.int32(0))
-    monkeypatch.setattr(wgmma, "widened", lambda tile: tile.astype("float32"))
     monkeypatch.setattr(wgmma, "finish", lambda product, later: product)
     with devices.assume_gpu(multiprocessors=2), plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()):
         yield

@@ -144,17 +144,24 @@ def folded_magnitudes(tile: jax.Array) -> jax.Array:
     return folded(tile)
 
 
-def widened(tile: jax.Array) -> jax.Array:
-    """A bfloat16 tile as float32, in one instruction a value. A cast takes up to twice as many."""
-    text = "{ shl.b32 $0, $2, 16;  and.b32 $1, $2, 0xFFFF0000; }"
+def widened(tile: jax.Array, in_order: bool = False) -> jax.Array:
+    """A 16-bit tile as float32, in one instruction a value. With `in_order`, the compiler does not move those.
+
+    A cast takes up to twice as many, and gives a product that is reading the tile a second copy of it.
+    """
+    if tile.dtype == jnp.bfloat16:
+        text = "shl.b32 $0, $2, 16;  and.b32 $1, $2, 0xFFFF0000;"
+    else:
+        text = "{ .reg .b16 low, high;  mov.b32 {low, high}, $2;  cvt.f32.f16 $0, low;  cvt.f32.f16 $1, high; }"
 
     @plgpu.inline_mgpu(arg_types=(WGMMA,), return_type=plgpu.ShapeDtypeStruct(tile.shape, jnp.float32, layout=WGMMA))
     def widen(_: object, values: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         f32 = ir.F32Type.get()
+        two_floats = llvm.StructType.get_literal([f32, f32])
         pairs = np.empty_like(values.registers)
         for index, both in np.ndenumerate(values.registers):
             bits = llvm.bitcast(ir.IntegerType.get_signless(32), both)
-            wide = cast(ir.Value, llvm.inline_asm(llvm.StructType.get_literal([f32, f32]), [bits], text, "=&r,=r,r"))
+            wide = cast(ir.Value, llvm.inline_asm(two_floats, [bits], text, "=&f,=&f,r", has_side_effects=in_order))
             halves = [llvm.extractvalue(f32, wide, [half]) for half in range(2)]
             pairs[index] = vector.from_elements(ir.VectorType.get((2,), f32), halves)
         return mgpu.FragmentedArray(_registers=pairs, _layout=values.layout, _is_signed=None)

@@ -122,28 +122,6 @@ def finish(product: jax.Array, *, later: int) -> jax.Array:
     return wait(product)
 
 
-def widened(tile: jax.Array) -> jax.Array:
-    """A 16-bit tile as float32, while a product reads it. After `astype`, the product would get a second copy."""
-    if tile.dtype == jnp.bfloat16:
-        text = "shl.b32 $0, $2, 16;  and.b32 $1, $2, 0xFFFF0000;"
-    else:
-        text = "{ .reg .b16 low, high;  mov.b32 {low, high}, $2;  cvt.f32.f16 $0, low;  cvt.f32.f16 $1, high; }"
-    result = plgpu.ShapeDtypeStruct(tile.shape, jnp.float32, layout=WGMMA)
-
-    @plgpu.inline_mgpu(arg_types=(WGMMA,), return_type=result)
-    def widen(_: object, narrow: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        f32 = ir.F32Type.get()
-        types = llvm.StructType.get_literal([f32] * 2)
-        floats: list[ir.Value] = []
-        for pair in narrow.registers.flat:
-            bits = llvm.bitcast(ir.IntegerType.get_signless(32), pair)
-            both = llvm.inline_asm(types, [bits], text, "=&f,=&f,r", has_side_effects=True)
-            floats += [llvm.extractvalue(f32, cast(ir.Value, both), [index]) for index in range(2)]
-        return _tile(floats, tile.shape)
-
-    return widen(tile)
-
-
 class _Program:
     """A piece of PTX with `count` float results, which start as the `totals` if there are any."""
 

@@ -149,7 +149,8 @@ def _latent_turn(
     d_weights = wgmma.start(Shared(own.held("v")), Shared(turn.wait("d_out"), transposed=True))
     of_values = wgmma.start(weights, Shared(turn.buffer("d_out")), totals.values)
     d_weights = wgmma.finish(d_weights, later=1)
-    _, d_products = scores.gradients(Weights(wgmma.widened(weights), None), d_weights, scores.dropping())
+    wide_weights = Weights(ptx.widened(weights, in_order=True), None)
+    _, d_products = scores.gradients(wide_weights, d_weights, scores.dropping())
     d_products = ptx.finished(d_products)
     of_values = wgmma.finish(of_values, later=0)
     d_products = mosaic.rounded(jax.lax.optimization_barrier(d_products), dtype)  # into the weights' registers
