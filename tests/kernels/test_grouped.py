@@ -140,6 +140,7 @@ def test_ragged_products_by_rows(shape, a_block, b_block, dtype, split):
     [
         pytest.param((4200, 1024, 1152), None, BF16, marks=pytest.mark.gpu),
         pytest.param((4200, 1024, 1024), (1, 128), F32, marks=pytest.mark.gpu),
+        pytest.param((4200, 1408, 2048), (1, 128), BF16, marks=pytest.mark.gpu),  # a warpgroup of the last tiles idles
         ((700, 72, 40), None, F32),
     ],
     ids=str,
