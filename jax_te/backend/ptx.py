@@ -147,7 +147,7 @@ def folded_magnitudes(tile: jax.Array) -> jax.Array:
 def widened(tile: jax.Array, in_order: bool = False) -> jax.Array:
     """A 16-bit tile as float32, in one instruction a value. With `in_order`, the compiler does not move those.
 
-    A cast takes up to twice as many, and gives a product that is reading the tile a second copy of it.
+    `astype` takes up to twice as many instructions, and copies a tile that a running product still reads.
     """
     if tile.dtype == jnp.bfloat16:
         text = "shl.b32 $0, $2, 16;  and.b32 $1, $2, 0xFFFF0000;"

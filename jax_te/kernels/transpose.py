@@ -15,4 +15,5 @@ def reference(x: jax.Array) -> jax.Array:
     return x.mT
 
 
+# As for a fusion, `te.implementation("hopper")` accepts the reference, which stacks and odd sizes need.
 TRANSPOSE = Kernel("cast_transposed", reference, is_fusion=True)

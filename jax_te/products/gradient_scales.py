@@ -1,7 +1,8 @@
 """Scales for the gradients behind `log_probs`, whose size goes with the advantages and so can jump between two steps.
 
-A delayed scale would clip them. So the gradient that enters a chain of products is measured. One that a fused kernel
-makes from it cannot be, but the ratio of the two does not depend on their size, and their delayed scales tell that.
+A delayed scale would clip after such a jump. So the gradient that enters a chain of products is measured. A gradient
+inside the chain comes out of a fused kernel, which needs its scale beforehand. The ratio of the inner gradient to the
+entering one does not depend on the advantages, and the two delayed scales give that ratio.
 """
 
 import jax
@@ -20,7 +21,10 @@ def measured(scales: jax.Array) -> jax.Array:
 
 
 def following(scales: jax.Array, source: Operand, scales_of_source: jax.Array) -> jax.Array:
-    """The same for a gradient that is made from `source`, which has been cast. Unset scales give unset ones."""
+    """A product's delayed `scales`, moved as far as the scale of the gradient `source` has from its delayed one.
+
+    If either delayed scale is unset, so is the result.
+    """
     form = source.rowwise or source.columnwise
     if form is None:
         return measured(scales)

@@ -135,15 +135,15 @@ class Mode:
     recasts: bool = True  # whether a backward pass may make FP8 operands again, in place of keeping them
     reports_locally: bool = False  # whether the probe takes each device's own amax
     implementations: devices.Choices = ()  # what `te.implementation` has asked for
-    measures_rows: bool = False  # whether the forward product leaves the recipe, for that of `of_fprop`
+    measures_rows: bool = False  # whether the forward product alone uses row scaling, through `of_fprop`
 
     @classmethod
     def of(cls, product: Product, *dtypes: DTypeLike, may_mix_recipes: bool = False) -> "Mode":
         """The mode in the current scope, for an input and a result of these types.
 
         Independent rows concern only the forward product. So if a rule `may_mix_recipes`, and a probe keeps delayed
-        scales up to date, the backward pass keeps one scale for each tensor, and so its fused kernels. It takes E5M2's
-        range: see `gradient_scales`.
+        scales up to date, the backward pass keeps one scale for each tensor, and so its fused kernels. The gradients
+        have to be E5M2, whose range leaves the headroom that `gradient_scales` needs.
         """
         state = product.state
         if not isinstance(state, ScalingState):
@@ -152,8 +152,9 @@ class Mode:
         recipe = scope.recipe_for(state.recipe)
         probe = state.probe
         of_fprop = measuring_rows(recipe) if rows_are_independent() and not scope.calibrating else recipe
-        is_hybrid = isinstance(recipe, DelayedScaling) and recipe.fp8_format is Format.HYBRID
-        if not (may_mix_recipes and is_hybrid and probe is not None):
+        is_delayed_e5m2 = isinstance(recipe, DelayedScaling) and recipe.fp8_format is Format.HYBRID
+        backward_keeps_recipe = may_mix_recipes and is_delayed_e5m2 and probe is not None
+        if not backward_keeps_recipe:
             recipe = of_fprop
         if isinstance(recipe, DelayedScaling):
             _check_fit(state, recipe)

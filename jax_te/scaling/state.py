@@ -141,7 +141,7 @@ class ScalingState:
         return spread_to_columns(jnp.stack([jnp.broadcast_to(b, self.scale.shape[:-1]) for b in bits], axis=-1))
 
 
-@functools.partial(jax.jit, inline=True)  # traced once, for every cast asks
+@functools.partial(jax.jit, inline=True)  # every cast calls this, so all share one trace
 def _is_set(scale: jax.Array, history: jax.Array) -> jax.Array:
     looks_fresh = (scale == 1) | (scale == scale[..., OUTPUT, None])
     has_moved = floats.is_positive_and_finite(history[..., -1, :])
