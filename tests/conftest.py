@@ -136,6 +136,7 @@ def interpreted(monkeypatch):
     monkeypatch.setattr(tma, "buffer_for", lambda _, *tile: mosaic.shared_tile(*tile))  # it keeps two views apart
     monkeypatch.setattr(ptx, "finished", lambda value: value)
     monkeypatch.setattr(ptx, "keep_order", lambda: None)
+    monkeypatch.setattr(ptx, "warpgroup_barrier", lambda: None)
     monkeypatch.setattr(ptx, "uniform", lambda value: value)
     monkeypatch.setattr(wgmma, "start", product)
     monkeypatch.setattr(wgmma, "place_of", lambda ref: jax.numpy.int32(0))

@@ -238,6 +238,11 @@ def keep_order() -> None:
     plgpu.inline_mgpu()(lambda _: _run("pmevent 0;"))()  # only signals profilers, but nothing is moved across it
 
 
+def warpgroup_barrier() -> None:
+    """Wait for all four warps of this warpgroup."""
+    plgpu.inline_mgpu()(lambda _: utils.warpgroup_barrier())()
+
+
 def cluster_barrier() -> None:
     """Wait for all threads of the cluster. What they have written to global memory can then be read."""
     plgpu.inline_mgpu()(lambda _: _run("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;"))()

@@ -43,8 +43,12 @@ class Pipeline:
 
     def skip(self, step: jax.Array) -> None:
         """Let a step pass without multiplying."""
-        plgpu.barrier_wait(self.full(self.stage(step)))
-        plgpu.barrier_arrive(self.empty(self.stage(step)))
+        stage = self.stage(step)
+        plgpu.barrier_wait(self.full(stage))
+        # In a cluster, one warp releases the stage for all four, and here no product keeps them together. If the stage
+        # were filled again before a late warp had seen it full, that warp would wait for ever.
+        ptx.warpgroup_barrier()
+        plgpu.barrier_arrive(self.empty(stage))
 
     def multiply(self, accumulator: Ref, stage: jax.Array, row: jax.Array) -> None:
         """Start adding the stage's product for the rows from `row`."""
