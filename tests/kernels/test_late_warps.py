@@ -1,10 +1,8 @@
 """The pipelined kernels end, and are right, however far the warps of a warpgroup drift apart.
 
-A miss in a cache delays a warp only once in a million waits, so here some warps sleep before every wait.
+A warp is seldom late enough to show a race, so here each warp sleeps before some of its waits. Were all to sleep before
+every wait, they would stay together.
 """
-
-import faulthandler
-import functools
 
 import jax
 import pytest
@@ -16,10 +14,9 @@ from tests.kernels import grouped_checks, test_attention, test_decoding, test_ke
 from tests.kernels.test_grouped import LARGE_ROUTINGS
 from tests.kernels.test_kernels import BF16, run_kernel
 
-# For longer than TMA takes to fill a stage again. The two bits of 96 tell a warpgroup's warps apart.
-SLEEP = """{{ .reg .b32 warp;  .reg .pred late;  mov.u32 warp, %tid.x;  and.b32 warp, warp, 96;
-setp.{comparison}.u32 late, warp, 0;  @late nanosleep.u32 10000; }}"""
-PATIENCE = 180  # seconds
+# One time in 64, by a hash of the clock, and for much longer than TMA takes to fill a stage again.
+SLEEP = """{ .reg .b32 hash;  .reg .pred late;  mov.u32 hash, %clock;  mul.lo.u32 hash, hash, 0x9E3779B1;
+setp.lt.u32 late, hash, 0x04000000;  @late nanosleep.u32 50000; }"""
 LINES, BLOCKS = (1, 128), (128, 128)
 
 
@@ -45,22 +42,19 @@ CHECKS = {
 }
 
 
-@pytest.fixture(params=["eq", "ne"], ids=["first warp", "other warps"])
-def delayed_waits(request, monkeypatch):
+@pytest.fixture
+def delayed_waits(monkeypatch):
     """The list of the waits that have been traced with a sleep before them."""
     waits = []
-    sleep = functools.partial(ptx._run, SLEEP.format(comparison=request.param))
 
     def wait_late(barrier, wait=plgpu.barrier_wait):
         waits.append(barrier)
-        plgpu.inline_mgpu()(lambda _: sleep())()
+        plgpu.inline_mgpu()(lambda _: ptx._run(SLEEP))()
         wait(barrier)
 
     monkeypatch.setattr(plgpu, "barrier_wait", wait_late)
     jax.clear_caches()  # of kernels that were traced without the sleep
-    faulthandler.dump_traceback_later(PATIENCE, exit=True)  # Python cannot interrupt a kernel that hangs
     yield waits
-    faulthandler.cancel_dump_traceback_later()
     jax.clear_caches()
 
 
