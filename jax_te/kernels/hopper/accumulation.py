@@ -145,15 +145,16 @@ def scaled(pipeline: Pipeline, row: jax.Array, shape: tuple[int, int], is_relati
     """
     block = (WGMMA_M, shape[1])
     assert pipeline.block_scales is not None
-    # A dense wgrad, which has a scale for each column and a fixed number of steps, is slower if it waits ahead.
-    waits_ahead = pipeline.block_scales.b_is_even or not isinstance(pipeline.steps, int)
+    # A dense wgrad has a scale for each column, and a fixed number of steps. It is quicker in the plain order: each
+    # step waits for its own stage and reads its scales, and only then starts its product.
+    is_dense_wgrad = not pipeline.block_scales.b_is_even and isinstance(pipeline.steps, int)
 
     def locate(stage: jax.Array) -> _Stage:
         return _Stage(stage, *map(wgmma.place_of, pipeline.operands(stage, row)))
 
     def one_step(step: jax.Array, carried: tuple[_Stage, list[jax.Array]]) -> tuple[_Stage, list[jax.Array]]:
         (stage, a_place, b_place), totals = carried
-        if not waits_ahead:
+        if is_dense_wgrad:
             plgpu.barrier_wait(pipeline.full(stage))
         updated = []
         for index, total in enumerate(totals):
@@ -161,10 +162,14 @@ def scaled(pipeline: Pipeline, row: jax.Array, shape: tuple[int, int], is_relati
             start = row + index * WGMMA_M
             a, b = pipeline.operands(stage, start)
             place = a_place + index * WGMMA_M * TILE_K // wgmma.PLACE_BYTES
-            term = wgmma.start(wgmma.Shared(a, place=place), wgmma.Shared(b, transposed=True, place=b_place))
+            factors = wgmma.Shared(a, place=place), wgmma.Shared(b, transposed=True, place=b_place)
+            if not is_dense_wgrad:
+                term = wgmma.start(*factors)
             if index == 0:
                 of_columns = pipeline.column_scales(step)
             of_rows = pipeline.row_scales(step, start)
+            if is_dense_wgrad:
+                term = wgmma.start(*factors)
             ptx.keep_order()  # or a wait for the scales may hold up the rest of the product
             if is_relative:
                 total = ptx.finished(total * mosaic.spread(of_columns, 1, block))
@@ -172,7 +177,7 @@ def scaled(pipeline: Pipeline, row: jax.Array, shape: tuple[int, int], is_relati
                 of_rows *= of_columns
             if index == 0:
                 following = locate(jnp.where(stage == pipeline.stages - 1, 0, stage + 1))
-            if is_last and waits_ahead:
+            if is_last and not is_dense_wgrad:
                 wait_for_following = functools.partial(plgpu.barrier_wait, pipeline.full(following.number))
                 pl.when(step + 1 < pipeline.steps)(wait_for_following)
             term = wgmma.finish(term, later=0)
@@ -185,7 +190,7 @@ def scaled(pipeline: Pipeline, row: jax.Array, shape: tuple[int, int], is_relati
         return following, updated
 
     first = pipeline.stage(0)
-    if waits_ahead:
+    if not is_dense_wgrad:
         plgpu.barrier_wait(pipeline.full(first))
     zeros = [mosaic.zeros(block)] * (shape[0] // WGMMA_M)
     _, totals = jax.lax.fori_loop(0, pipeline.steps, one_step, (locate(first), zeros))
