@@ -59,7 +59,7 @@ def test_each_matrix_is_orthogonalized_by_itself_and_the_state_is_sharded_and_st
 def test_its_state_is_no_adamw_for_torch(tmp_path):
     model = tiny(num_layers=1)
     optimizer = nnx.eval_shape(lambda model: nnx.Optimizer(model, tenn.muon(model, 0.1), wrt=nnx.Param), model)
-    with pytest.raises(torch_shim.CheckpointError, match="Only AdamW over the whole model"):
+    with pytest.raises(torch_shim.CheckpointError, match=r"as Muon does\. Only AdamW over the whole model"):
         torch_shim.save_model(model, tmp_path, optimizer=optimizer, optimizer_settings={"learning_rate": 0.1})
 
 

@@ -85,6 +85,12 @@ def load_model(
     base, adapter = _base_and_adapter(local_path(path), ignore)
     further = cast(int, changes.get("prediction_layers", 0))
     source = read_source(base, ignore, dtype=param_dtype, with_recipe=recipe is ..., prediction_layers=further)
+    if further > source.config.prediction_layers:
+        raise CheckpointError(
+            f"prediction_layers={further}, but {base} has weights for {source.config.prediction_layers}. transformers "
+            "saves none. To add new ones, load it without that argument, build a LanguageModel whose config has them, "
+            "and call nnx.update(new_model, nnx.state(loaded_model))."
+        )
     config = dataclasses.replace(source.config, **changes)  # type: ignore[arg-type]
     chosen_recipe = source.recipe if recipe is ... else recipe
     compute_dtype = _compute_dtype(source, dtype)

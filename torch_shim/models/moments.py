@@ -12,6 +12,8 @@ from torch_shim.formats.tensors import FLOAT32, Tensor
 from torch_shim.models.assembly import named_parameters
 from torch_shim.models.source import OptimizerSource
 
+_ONLY_WHOLE = "Only AdamW over the whole model can be written. Leave optimizer= out, or keep the run with tenn.save."
+
 
 def adam_of(model: LanguageModel, optimizer: nnx.Optimizer) -> OptimizerSource:
     """The model's own weights serve as the masters."""
@@ -19,13 +21,12 @@ def adam_of(model: LanguageModel, optimizer: nnx.Optimizer) -> OptimizerSource:
     if len(found) != 1:
         raise CheckpointError(f"The optimizer must hold one state of optax.adamw or te.adamw; it has {len(found)}.")
     (adam,) = found
+    if not isinstance(adam.nu, nnx.State):
+        raise CheckpointError(f"The optimizer runs Adam on a part of the model, as Muon does. {_ONLY_WHOLE}")
     weights = named_parameters(model)
-    nu = named_parameters(model, adam.nu) if isinstance(adam.nu, nnx.State) else {}  # under Muon it is none
+    nu = named_parameters(model, adam.nu)
     if missing := sorted(name for name in weights.keys() - nu.keys() if not name.endswith(".expert_bias")):
-        raise CheckpointError(
-            f"The optimizer has no moments of Adam for {abridged(missing)}. Only AdamW over the whole model can be "
-            "written. With Muon or frozen parts, leave optimizer= out, or keep the run with tenn.save."
-        )
+        raise CheckpointError(f"The optimizer has no moments of Adam for {abridged(missing)}. {_ONLY_WHOLE}")
     if isinstance(adam, CompactAdamState):
         ratios = named_parameters(model, adam.ratio)
         mu = {name: _first_moment(ratios[name], nu[name]) for name in nu}

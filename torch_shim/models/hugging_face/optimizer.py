@@ -9,11 +9,12 @@ import optax
 from flax import nnx
 
 from jax_te.nnx.models.language_model import LanguageModel
-from torch_shim.checkpoints.adam import AdamState, ParameterId, master_weight
+from torch_shim.checkpoints.adam import MOMENTS, AdamState, ParameterId, master_weight
 from torch_shim.checkpoints.checkpoint import without_wrappers
 from torch_shim.checkpoints.loading.load_adam import OptimizerMismatchError
 from torch_shim.checkpoints.sources import read_optimizer
 from torch_shim.errors import CheckpointError
+from torch_shim.formats import detect
 from torch_shim.formats.tensors import DTYPES, FLOAT32, Tensor
 from torch_shim.models.assembly import named_parameters
 from torch_shim.models.families import Spelling, all_families
@@ -28,6 +29,8 @@ from torch_shim.models.source import OptimizerSource
 GROUPINGS = ("one", "trainer")
 _OPTAX_DEFAULTS = {"b1": 0.9, "b2": 0.999, "eps": 1e-8, "weight_decay": 1e-4}
 _FLAGS = {"amsgrad": False, "maximize": False, "foreach": None, "capturable": False, "differentiable": False}
+# transformers' model has no prediction layers. Their state lies under this further key of the file, which torch skips.
+_PREDICTION_LAYERS = "prediction_layers"
 
 Named = dict[str, Tensor]
 
@@ -47,13 +50,29 @@ def read_adam(path: Path, model: LanguageModel) -> OptimizerSource:
         for ids in _namings(adam, layout):
             entries = {key: adam.state.get(index, {}) for key, index in ids.items()}
             if _fit(entries, layout):
-                mu = _moments(layout, entries, "exp_avg")
-                nu = _moments(layout, entries, "exp_avg_sq")
+                further, further_entries = _read_prediction_layers(file, model.origin.spelling.family, model)
+                whole = {**layout, **further}
+                mu, nu = (_moments(whole, entries | further_entries, name) for name in ("exp_avg", "exp_avg_sq"))
                 return OptimizerSource(adam.step(), mu, nu, _masters(layout, entries, model))
     raise CheckpointError(
         f"It is not certain which parameters the state in {file} belongs to. It must cover the whole model, with "
         "names, in one group as from AdamW(model.parameters()), or in the two groups of transformers' Trainer."
     )
+
+
+def _read_prediction_layers(file: Path, family: str, model: LanguageModel) -> tuple[Layout, dict[str, Named]]:
+    """The places and the state of the model's prediction layers, if it has any."""
+    layout = _prediction_parameters(family, model)
+    if not layout:
+        return {}, {}
+    stored = detect.read(file).tree.get(_PREDICTION_LAYERS, {})
+    entries = {key: stored[key] for key in layout if stored.get(key, {}).keys() >= MOMENTS}
+    if not _fit(entries, layout):
+        raise CheckpointError(
+            f"{file} has no state for the model's prediction layers. Only save_model writes that, from a model with "
+            "them. Load the model without prediction_layers=, or go on with a new optimizer."
+        )
+    return layout, entries
 
 
 def adamw_state_dict(
@@ -73,27 +92,43 @@ def adamw_state_dict(
     complete_settings = _with_defaults(settings or {})
     adam = adam_of(model, optimizer)
     group_settings = _group_settings(complete_settings, adam.step)
-    mu, nu = (to_theirs(layout, moment) for moment in (adam.mu, adam.nu))
+    entries = _entries(layout, adam)
     groups: list[dict[str, object]] = []
     state: dict[int, Named] = {}
     for keys in _grouped(layout, grouping):
         ids = range(len(state), len(state) + len(keys))
-        for index, key in zip(ids, keys, strict=True):
-            state[index] = {
-                "step": Tensor.of(np.array(adam.step, np.float32)),
-                "exp_avg": mu[key].astype(FLOAT32),
-                "exp_avg_sq": nu[key].astype(FLOAT32),
-            }
+        state |= {index: entries[key] for index, key in zip(ids, keys, strict=True)}
         groups.append(group_settings | {"params": list(ids), "param_names": keys})
     for group in groups[1:]:
         group["weight_decay"] = 0.0
-    return {"state": state, "param_groups": groups}
+    further = _entries(_prediction_parameters(family, model), adam)
+    return {"state": state, "param_groups": groups} | ({_PREDICTION_LAYERS: further} if further else {})
 
 
-def _parameters(spelling: Spelling, model: LanguageModel) -> Layout:
-    """Those of transformers' model, which has no prediction layers."""
-    layout = spelling.layout(dataclasses.replace(model.config, prediction_layers=0))
+def _entries(layout: Layout, adam: OptimizerSource) -> dict[str, Named]:
+    """Each parameter's state as torch keeps it, by its key."""
+    mu, nu = (to_theirs(layout, moment) for moment in (adam.mu, adam.nu))
+    return {
+        key: {
+            "step": Tensor.of(np.array(adam.step, np.float32)),
+            "exp_avg": mu[key].astype(FLOAT32),
+            "exp_avg_sq": nu[key].astype(FLOAT32),
+        }
+        for key in layout
+    }
+
+
+def _parameters(spelling: Spelling, model: LanguageModel, prediction_layers: int = 0) -> Layout:
+    """By default those of transformers' model, which has no prediction layers."""
+    layout = spelling.layout(dataclasses.replace(model.config, prediction_layers=prediction_layers))
     return {key: place for key, place in layout.items() if not key.endswith(EXPERT_BIAS_KEY)}
+
+
+def _prediction_parameters(family: str, model: LanguageModel) -> Layout:
+    spelling = Spelling(family, fused_experts=True)
+    in_transformers = _parameters(spelling, model)
+    layout = _parameters(spelling, model, model.config.prediction_layers)
+    return {key: place for key, place in layout.items() if key not in in_transformers}
 
 
 def _grouped(layout: Layout, grouping: str) -> list[list[str]]:

@@ -28,7 +28,7 @@ from torch_shim.models.families.common.settings import MXFP4, UnsupportedSetting
 from torch_shim.models.fp8_weights import kernels_in_blocks
 from torch_shim.models.hugging_face.folder import CONFIG, as_json
 from torch_shim.models.hugging_face.origin import FolderOrigin, copied, form_of, in_memory
-from torch_shim.models.hugging_face.prediction_layers import shared_tables
+from torch_shim.models.hugging_face.prediction_layers import shared_tables, with_stored_ones
 from torch_shim.models.hugging_face.tokenizer_files import read_companions
 from torch_shim.models.source import ModelSource
 from torch_shim.te import extra_state, recipes
@@ -70,6 +70,7 @@ def read_folder(
     stored = {key: gpt2.as_stored(weight) for key, weight in checkpoint.weights.items()}
     spelling = Spelling.of(family, stored)
     starts = tuple(map(spelling.spelt, family.other_parts(family.given(settings))))
+    config = with_stored_ones(config, spelling, stored)
     config, copies = _with_ties(config, spelling, stored)
     copies |= {key: original for key, original in shared_tables(config, spelling).items() if key in stored}
     layout = spelling.layout(config)

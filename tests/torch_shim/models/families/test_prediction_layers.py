@@ -1,14 +1,18 @@
 """Multi-token prediction against the layers with which transformers drafts tokens."""
 
+import dataclasses
 import json
 
 import numpy as np
+import optax
 import pytest
+from flax import nnx
 from safetensors.numpy import save_file
 
+import jax_te.nnx as tenn
 import torch_shim
-from tests.helpers import exhaustive
-from tests.nnx.models.tiny import tiny
+from tests.helpers import assert_same_bits, exhaustive
+from tests.nnx.models.tiny import filled, tiny
 from tests.torch_shim.models.families import test_deepseek_v3
 from tests.torch_shim.models.families.comparison import TOKENS
 from tests.torch_shim.models.folders import tensors_in
@@ -75,5 +79,39 @@ def test_a_family_without_such_layers_is_saved_without_them(tmp_path):
     with pytest.warns(UserWarning, match="llama has no layers that predict"):
         torch_shim.save_model(tiny(num_layers=1, prediction_layers=1), tmp_path)
     assert not any("layers.1" in key for key in tensors_in(tmp_path))
-    with pytest.raises(torch_shim.MismatchError, match=r"missing: layers\.1"):
+    with pytest.raises(torch_shim.CheckpointError, match=r"prediction_layers=1, but .* has weights for 0"):
         torch_shim.load_model(tmp_path, prediction_layers=1)
+
+
+def test_new_layers_join_a_folder_and_keep_their_moments(compare, torch, tmp_path):
+    theirs = compare.written(SETTINGS)  # its config.json counts two layers that it lacks
+    with pytest.raises(torch_shim.CheckpointError, match=r"has weights for 0.*nnx\.update"):
+        torch_shim.load_model(tmp_path / "theirs", prediction_layers=1)
+    loaded = torch_shim.load_model(tmp_path / "theirs")
+    config = dataclasses.replace(loaded.config, prediction_layers=1)
+    model = filled(lambda: tenn.LanguageModel(config, recipe=None, rngs=nnx.Rngs(0)))
+    nnx.update(model, nnx.state(loaded))
+    np.testing.assert_array_equal(model.head.embedding[...], theirs.lm_head.weight.detach())
+
+    def adamw(model):
+        return nnx.jit(lambda model: nnx.Optimizer(model, optax.adamw(1e-3), wrt=nnx.Param))(model)
+
+    def save(model, optimizer, name):
+        torch_shim.save_model(model, tmp_path / name, optimizer=optimizer, optimizer_settings={"learning_rate": 1e-3})
+
+    optimizer = adamw(model)
+    nnx.jit(lambda model, optimizer: optimizer.update(model, nnx.state(model, nnx.Param)))(model, optimizer)
+    save(model, optimizer, "run")
+    torch.optim.AdamW(theirs.parameters()).load_state_dict(torch.load(tmp_path / "run" / "optimizer.pt"))
+
+    resumed = torch_shim.load_model(tmp_path / "run", prediction_layers=1)
+    resumed_optimizer = adamw(resumed)
+    assert torch_shim.load_optimizer(tmp_path / "run", resumed, resumed_optimizer) == 1
+    assert_same_bits(nnx.state(resumed_optimizer), nnx.state(optimizer))
+
+    without = torch_shim.load_model(tmp_path / "run")
+    optimizer = adamw(without)
+    assert torch_shim.load_optimizer(tmp_path / "run", without, optimizer) == 1
+    save(without, optimizer, "without")
+    with pytest.raises(torch_shim.CheckpointError, match="no state for the model's prediction layers"):
+        torch_shim.load_optimizer(tmp_path / "without", resumed, resumed_optimizer)
