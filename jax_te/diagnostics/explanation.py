@@ -144,8 +144,10 @@ class Explanation:
 
     def __str__(self) -> str:
         native = [product for product in self.products if product.is_fp8]
-        parts = [f"{_count(native)} of {_count(self.products)} products run on FP8 units"]
-        parts.append(_product_table(self.products))
+        summary = f"{_count(native)} of {_count(self.products)} products run on FP8 units"
+        if emulated := [product for product in self.products if product.backend == "emulation"]:
+            summary += f"\n{_count(emulated)} emulate FP8 on wider units"
+        parts = [summary, _product_table(self.products)]
         if self.kernels:
             parts.append(aligned(("pass", "back end", "why"), [dataclasses.astuple(kernel) for kernel in self.kernels]))
         if self.collectives:

@@ -82,8 +82,9 @@ def test_each_turn_of_a_scan_counts_also_inside_a_branch():
 
     explanation = te.explain(layers, np.ones((5, 64, 64), np.float32), X)
     assert sorted((p.role, p.count) for p in explanation.products) == [("fprop", 5), ("other", 5)]
-    summary, _, _, *rows = str(explanation).splitlines()
-    assert summary.endswith("of 10 products run on FP8 units") and [row.split()[0] for row in rows[:2]] == ["5", "5"]
+    summary, table, *_ = (part.splitlines() for part in str(explanation).split("\n\n"))
+    assert summary[0].endswith("of 10 products run on FP8 units") and [row.split()[0] for row in table[1:]] == ["5"] * 2
+    assert summary[1:] == (["5 emulate FP8 on wider units"] if jax.default_backend() == "cpu" else [])
 
 
 @exhaustive
