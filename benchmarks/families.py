@@ -124,7 +124,9 @@ def main():
     entries = [entry for entry in entries if re.search(options.only, " ".join(entry))]
     entries.sort(key=lambda entry: entry[1] != DEFAULT)  # first, so that they give their memory back
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
-    print_ratios(report_turns(partial(prepare, options), entries, as_line, options.json))
+    report = report_turns(partial(prepare, options), entries, as_line, options.json)
+    if not options.tiny:  # whose times mean nothing
+        print_ratios(report)
 
 
 if __name__ == "__main__":
