@@ -10,6 +10,7 @@ import pytest
 from tests import selection
 
 jax.config.update("jax_num_cpu_devices", 8)
+gc.set_threshold(50_000)  # tracing makes many objects, and Python's own setting collects far too often for that
 
 
 def quick_xla_flags():
@@ -64,6 +65,7 @@ def frees_its_programs():
     yield
     jax.clear_caches()
     gc.collect()
+    gc.freeze()  # what is left is mostly imported modules, which later collections need not search again
 
 
 @pytest.fixture(autouse=True)
